@@ -1,0 +1,44 @@
+"""Turn a table of past decisions into a better policy, a verdict on it, and a service."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nextbest.errors import InputError
+
+if TYPE_CHECKING:
+    from nextbest.evaluation.evaluate import evaluate as evaluate
+    from nextbest.evaluation.result import Evaluation as Evaluation
+    from nextbest.logs.log import Log as Log
+    from nextbest.logs.read import read_log as read_log
+    from nextbest.policies.loading import load as load
+    from nextbest.policies.policy import Decision as Decision
+    from nextbest.policies.policy import Policy as Policy
+    from nextbest.training.train import Run as Run
+    from nextbest.training.train import train as train
+
+# Imported on first use, so that serving never loads JAX and --help loads nothing.
+_HOMES = {
+    "Approximator": "networks.approximator",
+    "Decision": "policies.policy",
+    "Evaluation": "evaluation.result",
+    "Log": "logs.log",
+    "Policy": "policies.policy",
+    "Run": "training.train",
+    "evaluate": "evaluation.evaluate",
+    "load": "policies.loading",
+    "online": "training.online",
+    "read_log": "logs.read",
+    "rollout": "training.rollout",
+    "train": "training.train",
+}
+__all__ = ["InputError", *_HOMES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nextbest' has no attribute {name!r}")
+    return getattr(import_module(f"nextbest.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,31 @@
+"""The errors that users see, and helpers for wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad input or usage. The message gives the place, the cause and the way out."""
+
+
+class TrainingError(InputError):
+    """Learning could not go on with these settings, as when the loss diverges."""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Names for a message, cut short where there are many."""
+    shown = [f'"{name}"' for name in names]
+    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    folded = {other.casefold(): other for other in known}
+    if near := get_close_matches(name.casefold(), folded, n=1):
+        return f'Did you mean "{folded[near[0]]}"?'
+    return f"Choose from {listing(folded.values())}." if folded else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")

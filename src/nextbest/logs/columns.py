@@ -1,0 +1,67 @@
+"""The roles that users give their columns."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from nextbest.settings import Settings
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value) if isinstance(value, int | float | Path) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+Text = Annotated[str | None, BeforeValidator(_text)]
+
+
+class Columns(Settings):
+    """Each field is a flag, a keyword of `read_log` and a key under [columns]."""
+
+    action: Text = None
+    reward: str | None = None
+    episode: str | None = None
+    time: str | None = None
+    propensity: str | float | None = None
+    available: str | None = None
+    weight: str | None = None
+    terminal: str | None = None
+    truncated: str | None = None
+    max_steps: int | None = Field(None, ge=1)
+    next_action: str | None = None
+    end_marker: Text = None
+    next_prefix: str | None = Field(None, min_length=1)
+    features: Names | None = None
+    ignore: Names = ()
+    confounders: Names = ()
+    categorical: Names = ()
+    lists: Names = ()
+    continuous: bool = False
+    bounds: Annotated[tuple[float, ...], BeforeValidator(_split)] | None = None
+    action_features: Text = None
+    clicked: str | None = None
+    encoding: str = "utf-8"
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.end_marker is not None and self.next_action is None:
+            raise ValueError("--end-marker needs --next-action, the column that holds it")
+        if self.bounds is not None and not self.continuous:
+            raise ValueError("--bounds is for amounts. Add --continuous, or leave it out")
+        return self
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+def flag(role: str) -> str:
+    return "--" + role.replace("_", "-")

@@ -1,0 +1,160 @@
+"""Arrange typed rows into episodes, and apply the rules about how they end."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from nextbest.logs.columns import Columns
+from nextbest.logs.layout import (
+    ACTION,
+    AVAILABLE,
+    EPISODE,
+    LEARNED,
+    REWARD,
+    ROW,
+    STEP,
+    TERMINAL,
+    TIME,
+)
+from nextbest.logs.roles import EVERY_EPISODE
+from nextbest.logs.rows import CUT, ENDS, KEY, NAMED, NEXT, TAKEN
+from nextbest.logs.table import Table
+
+_acted = pl.col(ACTION).is_not_null()
+_last = pl.col(EPISODE).ne_missing(pl.col(EPISODE).shift(-1))
+_first = pl.col(EPISODE).ne_missing(pl.col(EPISODE).shift(1))
+_BROKEN, _ENDED = "@broken", "@ended"
+
+
+@dataclass
+class Tally:
+    """How many rows are of each sort, and the first of each."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, int] = field(default_factory=dict)
+
+    def add(self, rows: pl.DataFrame, /, **sorts: pl.Expr) -> None:
+        for sort, condition in sorts.items():
+            found = rows.select(pl.col(ROW).filter(condition)).to_series()
+            if len(found):
+                self.counts[sort] += len(found)
+                row = int(found.to_numpy().min())
+                self.first[sort] = min(row, self.first.get(sort, row))
+
+
+def has_endings(columns: Columns) -> bool:
+    marked = columns.truncated and columns.truncated != EVERY_EPISODE
+    return bool(columns.terminal or columns.next_action or marked)
+
+
+def keyed(rows: pl.LazyFrame, columns: Columns) -> pl.LazyFrame:
+    """Give rows that name no episode a KEY: endings split them in order, or each stands alone."""
+    if columns.episode:
+        return rows
+    if not has_endings(columns):
+        return rows.with_columns(pl.col(ROW).alias(KEY))
+    if columns.time:
+        rows = rows.sort(TIME, ROW)
+    return rows.with_columns(_follows_an_ending().cum_sum().alias(KEY))
+
+
+def _follows_an_ending() -> pl.Expr:
+    # A closing row still belongs to the episode whose last decision was marked.
+    return (pl.col(ENDS) | pl.col(CUT)).shift(1, fill_value=False) & _acted
+
+
+def arrange(table: Table, columns: Columns, rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+    """Whole episodes, in the form that layout.py describes."""
+    rows = _in_episodes(rows, tally)
+    stray = ~_acted & (~_last if columns.episode or has_endings(columns) else pl.lit(True))
+    table.forbid(
+        rows,
+        stray,
+        f'"{columns.action}" is blank, but only the closing row of an episode may have no action. '
+        'Correct the row; if doing nothing was the decision, give it a name such as "none".',
+    )
+    tally.add(rows, rows=pl.lit(True), undecided=_first & ~_acted)
+    rows = _with_endings(rows.filter(_acted | ~_first), columns)
+    rows = _with_successors(_with_own_action(rows, tally))
+    tally.add(
+        rows,
+        episodes=_first,
+        transitions=pl.col(LEARNED),
+        terminal=pl.col(TERMINAL),
+        broken_links=pl.col(_BROKEN),
+        overlong=pl.col(STEP).eq(columns.max_steps or -1) & _acted,
+    )
+    return rows.drop(KEY, ENDS, CUT, NAMED, TAKEN, _BROKEN, _ENDED, strict=False)
+
+
+def _in_episodes(rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+    rows = rows.with_columns(pl.col(ROW).min().over(KEY).alias(EPISODE))
+    order = rows.select(pl.arg_sort_by(EPISODE, TIME, ~_acted, ROW)).to_series()
+    if not order.is_sorted():
+        rows = rows[order]
+    tally.add(rows, restarts=~_first & _follows_an_ending())
+    number = (_first | _follows_an_ending()).cum_sum()
+    return rows.with_columns(pl.col(ROW).min().over(number).alias(EPISODE))
+
+
+def _with_endings(rows: pl.DataFrame, columns: Columns) -> pl.DataFrame:
+    def marked(name: str) -> pl.Expr:
+        """On an episode's last row: whether it, or the decision that it closes, has the mark."""
+        return pl.col(name) | (~_acted & pl.col(name).shift(1, fill_value=False))
+
+    position = pl.int_range(pl.len(), dtype=pl.Int32)
+    rows = rows.with_columns((position - pl.when(_first).then(position).forward_fill()).alias(STEP))
+    ended = marked(ENDS) if columns.terminal or columns.next_action else ~marked(CUT)
+    if columns.truncated == EVERY_EPISODE:
+        ended = pl.lit(False)
+    if columns.max_steps:
+        ended &= pl.col(STEP) + _acted < columns.max_steps
+    rows = rows.with_columns((_last & ended).alias(_ENDED))
+
+    closed = _acted & ~_acted.shift(-1, fill_value=True)
+    broken = pl.lit(False)
+    if columns.next_action:
+        broken = ~_last & ~closed & pl.col(NAMED).ne_missing(pl.col(TAKEN).shift(-1))
+    closing_reward = pl.when(closed).then(pl.col(REWARD).shift(-1)).fill_null(0)
+    rows = rows.with_columns(
+        pl.when(_acted).then(pl.col(REWARD) + closing_reward).otherwise(0).alias(REWARD),
+        (_acted & (pl.col(_ENDED) | (closed & pl.col(_ENDED).shift(-1)))).alias(TERMINAL),
+        (_acted & broken).alias(_BROKEN),
+    )
+    learned = _acted & (pl.col(TERMINAL) | (~_last & ~pl.col(_BROKEN)))
+    # The state after a true ending has no value to learn.
+    return rows.with_columns(learned.alias(LEARNED)).filter(_acted | ~pl.col(_ENDED))
+
+
+def _with_own_action(rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+    """What was done was evidently available; a closing row that lists nothing allows anything."""
+    listed, action = pl.col(AVAILABLE), pl.col(ACTION)
+    if rows[AVAILABLE].null_count() == len(rows):
+        return rows
+    taken = action if rows.schema[ACTION] == pl.List else pl.concat_list(action)
+    lacking = taken.list.set_difference(listed)
+    wrong = _acted & (lacking.list.len() > 0)
+    tally.add(rows, unavailable=wrong)
+    mended = pl.when(wrong).then(pl.concat_list(listed, lacking)).when(listed.list.len() > 0)
+    return rows.with_columns(mended.then(listed).alias(AVAILABLE))
+
+
+def _with_successors(rows: pl.DataFrame) -> pl.DataFrame:
+    """Where a row carries a next state that the row below is not, insert it as a row."""
+    twins = {name.removeprefix(NEXT): name for name in rows.columns if name.startswith(NEXT)}
+    if not twins:
+        return rows
+    same = pl.all_horizontal(pl.col(t).eq_missing(pl.col(n).shift(-1)) for n, t in twins.items())
+    known = pl.any_horizontal(pl.col(twin).is_not_null() for twin in twins.values())
+    own = _acted & ~pl.col(TERMINAL) & ~pl.col(_BROKEN) & known & (_last | ~same)
+    rows = rows.with_columns(pl.col(LEARNED) | own, own.alias("@own")).with_row_index("@position")
+    states = rows.filter("@own").with_columns(
+        *(pl.col(twin).alias(name) for name, twin in twins.items()),
+        *(pl.lit(None, rows.schema[name]).alias(name) for name in (ACTION, AVAILABLE)),
+        pl.col(STEP) + 1,
+        pl.lit(0.0).alias(REWARD),
+        pl.lit(False).alias(LEARNED),
+    )
+    merged = pl.concat([rows, states]).sort("@position", maintain_order=True)
+    return merged.drop("@position", "@own", *twins.values())

@@ -1,0 +1,24 @@
+"""The columns that every part of a Log has, beside its features and confounders.
+
+Rows are sorted by episode and step, and a row's successor is always the row below it.
+A row whose ACTION is null is only a state: it is there to be a successor.
+"""
+
+from typing import Literal
+
+ROW = "@row"  # position in the source, for messages
+EPISODE = "@episode"  # the lowest ROW of the episode
+STEP = "@step"  # decisions made before this row, in its episode
+TIME = "@time"  # a number that orders rows
+ACTION = "@action"  # an index into the labels; an array of amounts; for slates, a list of indices
+AVAILABLE = "@available"  # a list of indices, or null where every action is available
+CLICKED = "@clicked"  # slates only: the index of the item taken, or null
+REWARD = "@reward"
+PROPENSITY = "@propensity"  # null throughout where the log has none
+WEIGHT = "@weight"
+TERMINAL = "@terminal"  # this decision really ended its episode
+LEARNED = "@learned"  # a transition: terminal, or linked to the row below
+
+# How features are held: number and boolean as Float64, label as String, date as Float64 days
+# since 1970, list as List(String), map as List(Struct(key: String, value: Float64)).
+Kind = Literal["number", "boolean", "label", "date", "list", "map"]

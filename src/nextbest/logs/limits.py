@@ -1,0 +1,7 @@
+"""Limits on input, well above real use. docs/logs.md states them."""
+
+MOST_COLUMNS = 10_000
+MOST_ACTIONS = 5_000  # without --action-features
+MOST_CELL_BYTES = 1_000_000
+MOST_LINE_BYTES = 16_000_000
+MOST_NESTING = 16

@@ -1,0 +1,155 @@
+"""A log of decisions, held as parts that each fit in memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import polars as pl
+
+from nextbest.logs.actions import Actions, Choices
+from nextbest.logs.columns import Columns
+from nextbest.logs.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, Kind
+from nextbest.logs.table import Table
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Frames of whole episodes in the form of layout.py, read one at a time."""
+
+    queries: tuple[pl.LazyFrame, ...]
+
+    def __len__(self) -> int:
+        return len(self.queries)
+
+    def __iter__(self) -> Iterator[pl.DataFrame]:
+        for query in self.queries:
+            if len(part := query.collect()):
+                yield part
+
+    def where(self, episodes: pl.Expr) -> "Parts":
+        return Parts(tuple(query.filter(episodes) for query in self.queries))
+
+    def select(self, *columns: pl.Expr | str) -> pl.DataFrame:
+        """The same query on every part, with the results stacked."""
+        return pl.concat(query.select(*columns).collect() for query in self.queries)
+
+
+@dataclass(frozen=True)
+class Size:
+    rows: int  # decisions, and rows that are only a state
+    decisions: int
+    episodes: int
+    transitions: int
+    terminal: int
+    longest: int  # decisions in the longest episode
+
+
+@dataclass(frozen=True, repr=False)
+class Log:
+    """What `read_log` returns. Only `summary()` is public."""
+
+    table: Table
+    columns: Columns
+    actions: Actions
+    features: dict[str, Kind]
+    confounders: dict[str, Kind]
+    parts: Parts
+    items: pl.DataFrame | None = None  # what is known about each action, by index
+    spellings: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)  # of the source's rows, by sort
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Log of {self.table.name}: {self.size.episodes:,} episodes>"
+
+    @cached_property
+    def size(self) -> Size:
+        acted = pl.col(ACTION).is_not_null()
+        each = self.parts.select(
+            pl.len().alias("rows"),
+            acted.sum().alias("decisions"),
+            (pl.col(STEP) == 0).sum().alias("episodes"),
+            pl.col(LEARNED).sum().alias("transitions"),
+            pl.col(TERMINAL).sum().alias("terminal"),
+            (pl.col(STEP) + acted).max().fill_null(0).alias("longest"),
+        )
+        total = each.select(pl.exclude("longest").cast(pl.Int64).sum(), pl.col("longest").max())
+        return Size(**total.row(0, named=True))
+
+    def summary(self) -> dict[str, Any]:
+        """How the log was understood, as `nextbest inspect --json` prints it."""
+        return {
+            "rows": self.counts["rows"],
+            "episodes": self.size.episodes,
+            "transitions": self.size.transitions,
+            "terminal": self.size.terminal,
+            "cut_off": self.size.episodes - self.size.terminal,
+            "broken_links": self.counts.get("broken_links", 0),
+            "actions": self._action_counts(),
+            "features": dict(self.features),
+            "notes": list(self.notes),
+            "warnings": list(self.warnings),
+        }
+
+    def _action_counts(self) -> dict[str, Any]:
+        if self.actions.kind == "amounts":
+            bounds = zip(self.actions.names, self.actions.low, self.actions.high, strict=True)
+            return {name: {"low": low, "high": high} for name, low, high in bounds}
+        labels = self.actions.labels if isinstance(self.actions, Choices) else self.items[:, 0]
+        taken = pl.concat_list(ACTION).explode().drop_nulls().alias(ACTION)
+        each = self.parts.select(taken.value_counts().struct.unnest())
+        counts = each.group_by(ACTION).sum().sort(ACTION)
+        return {str(labels[index]): count for index, count in counts.iter_rows()}
+
+    def sample(self, rows: int, seed: int = 0) -> pl.DataFrame:
+        """Whole episodes at random, about this many rows of them, or all there are."""
+        parts = self.parts
+        if rows < self.size.rows:
+            draws = self._per_episode(episode_draw(seed))
+            wanted = max(1, len(draws) * rows // self.size.rows)
+            parts = parts.where(episode_draw(seed) <= np.partition(draws, wanted - 1)[wanted - 1])
+        frame = pl.concat(query.collect() for query in parts.queries)
+        # In the source's order, so that the sample does not depend on how the log was cut.
+        return frame.sort(EPISODE, maintain_order=True) if len(parts) > 1 else frame
+
+    def split(
+        self, share: float, by: Literal["random", "time"] = "random", seed: int = 0
+    ) -> tuple["Log", "Log"]:
+        """The episodes to learn from, and the `share` of them to hold out."""
+        rank = episode_draw(seed, purpose=1)
+        if by == "time":
+            rank = pl.when(pl.col(STEP) == 0).then(TIME).forward_fill()
+        ranks, episodes = self._per_episode(rank), self._per_episode(pl.col(EPISODE))
+        kept = len(ranks) - round(share * len(ranks))
+        last = np.lexsort((episodes, ranks))[max(kept, 1) - 1]
+        held = (rank > ranks[last]) | ((rank == ranks[last]) & (pl.col(EPISODE) > episodes[last]))
+        return self.where(~held), self.where(held)
+
+    def where(self, episodes: pl.Expr) -> "Log":
+        """The episodes for whose rows the condition holds."""
+        parts = self.parts.where(episodes)
+        if len(parts) == 1:
+            parts = Parts((parts.queries[0].collect().lazy(),))
+        return replace(self, parts=parts)
+
+    def _per_episode(self, value: pl.Expr) -> np.ndarray:
+        return self.parts.select(value.filter(pl.col(STEP) == 0)).to_series().to_numpy()
+
+
+def episode_draw(seed: int, purpose: int = 0) -> pl.Expr:
+    """A number in [0, 1) for each episode. Draws with another seed or purpose are independent.
+
+    This is SplitMix64 rather than Polars' hash, whose values change between versions.
+    """
+
+    def word(value: int) -> pl.Expr:
+        return pl.lit(value % 2**64, pl.UInt64)
+
+    start = int(np.random.SeedSequence([seed, purpose]).generate_state(1, np.uint64)[0])
+    mixed = pl.col(EPISODE).cast(pl.UInt64) * word(0x9E3779B97F4A7C15) + word(start)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = mixed.xor(mixed // word(2**shift)) * word(factor)
+    return (mixed // word(2**11)).cast(pl.Float64) / 2.0**53

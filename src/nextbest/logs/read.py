@@ -1,0 +1,83 @@
+"""`read_log`: from a table and the roles of its columns to a Log."""
+
+from typing import Any
+
+import polars as pl
+
+from nextbest.errors import counted
+from nextbest.logs.actions import action_reader
+from nextbest.logs.columns import Columns
+from nextbest.logs.episodes import Tally, arrange, has_endings, keyed
+from nextbest.logs.log import Log
+from nextbest.logs.partition import in_parts
+from nextbest.logs.roles import assign_roles
+from nextbest.logs.rows import check_rows, type_rows
+from nextbest.logs.table import Table, open_table
+from nextbest.progress import advance
+
+FINDINGS = {
+    "unavailable": "{rows} took an action that was not among the available ones, first at {place}. "
+    "It counts as available there; check the --available column.",
+    "broken_links": "{rows} named a next action that did not follow, first at {place}. "
+    "Such broken links are not learned from.",
+    "restarts": "{rows} came after an ending of the same episode, first at {place}. "
+    "Each starts a new episode.",
+    "undecided": "{rows} closed an episode that had no decision, first at {place}. "
+    "They are left out.",
+    "overlong": "{rows} went past --max-steps, first at {place}. Check the limit.",
+}
+
+
+def read_log(source: Any, **columns: Any) -> Log:
+    """Read a file, folder, glob, journal or frame. The keywords are the column flags."""
+    given = Columns.parse({k: v for k, v in columns.items() if v is not None}, "columns")
+    advance("Reading")
+    return read_table(open_table(source, given.encoding), given)
+
+
+def read_table(table: Table, given: Columns) -> Log:
+    roles = assign_roles(table, given)
+    table, columns = roles.table, roles.columns
+    reader = action_reader(table, columns)
+    rows = type_rows(roles, reader)
+    tally = Tally()
+
+    def checked_and_arranged(part: pl.DataFrame) -> pl.DataFrame:
+        check_rows(table, columns, part)
+        return arrange(table, columns, part, tally)
+
+    parts = in_parts(table, keyed(rows.frame, columns), checked_and_arranged)
+    return Log(
+        table=table,
+        columns=columns,
+        actions=reader.actions,
+        features={name: rows.kinds[name] for name in roles.features},
+        confounders={name: rows.kinds[name] for name in roles.confounders},
+        parts=parts,
+        items=reader.items,
+        spellings=rows.spellings,
+        counts=dict(tally.counts),
+        notes=(*roles.notes, *_assumptions(columns)),
+        warnings=(*rows.warnings, *_findings(table, tally)),
+    )
+
+
+def _assumptions(columns: Columns) -> list[str]:
+    if has_endings(columns) or columns.truncated:
+        return []
+    if columns.episode:
+        limit = " unless it reaches --max-steps" if columns.max_steps else ""
+        notes = [f"No column marks endings, so each episode's last row is terminal{limit}."]
+    else:
+        notes = ["With no --episode and no ending column, each row is a terminal one-step episode."]
+    if columns.next_prefix:
+        notes.append("A terminal row's next state is unused; pass --truncated all if none ended.")
+    return notes
+
+
+def _findings(table: Table, tally: Tally) -> list[str]:
+    return [
+        message.format(rows=counted(tally.counts[sort], "row"), place=table.place(tally.first[sort]))
+        for sort, message in FINDINGS.items()
+        if tally.counts[sort]
+    ]

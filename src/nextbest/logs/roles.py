@@ -1,0 +1,112 @@
+"""Match the roles that a user named to the columns that a table has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from nextbest.errors import InputError, listing
+from nextbest.logs import spellings
+from nextbest.logs.columns import Columns, flag
+from nextbest.logs.table import Table
+
+OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", "truncated")
+MAP_FIELDS = 256  # a struct with more numeric fields than this is a map from id to score
+EVERY_EPISODE = "all"
+
+
+@dataclass(frozen=True)
+class Roles:
+    table: Table  # with its structs flattened
+    columns: Columns  # spelled as the table spells them, and without the empty ones
+    features: list[str]
+    confounders: list[str]
+    successors: dict[str, str]  # the column that holds each feature's next value
+    notes: list[str]
+
+
+def assign_roles(table: Table, given: Columns) -> Roles:
+    for role in ("action", "reward"):
+        if getattr(given, role) is None:
+            raise InputError(
+                f"{table.name}: {flag(role)} is missing. Name one of {listing(table.schema)}."
+            )
+    whole = [given.available, given.next_action, None if given.continuous else given.action]
+    table = table.flattened([*(table.find(name) for name in whole if name), *_maps(table)])
+    found = _find_columns(table, given)
+    taken = {name for name in found.values() if isinstance(name, str)}
+    if given.continuous:
+        taken |= set(table.matching(str(given.action).split(","), "--action"))
+    notes = []
+    for role in _empty_roles(table, found):
+        notes.append(f'"{found[role]}" is empty throughout, so {flag(role)} counts as not given.')
+        found[role] = None
+    columns = given.model_copy(update=found)
+
+    prefix = columns.next_prefix
+    twins = {name: table.find(prefix + name) for name in table.schema} if prefix else {}
+    successors = {name: twin for name, twin in twins.items() if twin}
+    if prefix and not successors:
+        raise InputError(
+            f'{table.name}: no column has a twin that starts with "{prefix}" (--next-prefix). '
+            f"Name them as {prefix}x beside x."
+        )
+    taken |= {*successors.values(), *table.matching(columns.ignore, "--ignore")}
+    confounders = [n for n in table.matching(columns.confounders, "--confounders") if n not in taken]
+    chosen = table.schema if columns.features is None else table.matching(columns.features, "--features")
+    features = [name for name in chosen if name not in taken and name not in confounders]
+    return Roles(table, columns, features, confounders, successors, notes)
+
+
+def _maps(table: Table) -> list[str]:
+    return [
+        name
+        for name, dtype in table.schema.items()
+        if isinstance(dtype, pl.Struct)
+        and len(dtype.fields) > MAP_FIELDS
+        and all(field.dtype.is_numeric() for field in dtype.fields)
+    ]
+
+
+def _find_columns(table: Table, given: Columns) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for role in ("action", "reward", *OPTIONAL, "next_action", "clicked"):
+        name = getattr(given, role)
+        if not isinstance(name, str) or (role == "action" and given.continuous):
+            continue
+        if role == "truncated" and name == EVERY_EPISODE:
+            continue
+        if role == "propensity" and table.find(name) is None:
+            if (number := _fraction(name)) is not None:
+                found[role] = number
+                continue
+        found[role] = table.need(name, flag(role))
+    if found.get("action") == found["reward"]:
+        raise InputError(f'"{found["reward"]}" cannot be both --action and --reward.')
+    return found
+
+
+def _fraction(text: str) -> float | None:
+    """A number written as 0.25 or 1/4."""
+    above, _, below = text.partition("/")
+    try:
+        return float(above) / float(below or 1)
+    except (ValueError, ZeroDivisionError):
+        return None
+
+
+def _empty_roles(table: Table, found: dict[str, Any]) -> list[str]:
+    def filled(name: str) -> pl.Expr:
+        cell, dtype = pl.col(name), table.schema[name]
+        if dtype == pl.String:
+            return spellings.tidy(cell, spellings.NO_VALUE).count()
+        if dtype == pl.List:
+            return (cell.list.len() > 0).sum()
+        return (cell.fill_nan(None) if dtype.is_float() else cell).count()
+
+    named = {role: found[role] for role in OPTIONAL if isinstance(found.get(role), str)}
+    query = table.frame.select(pl.len(), **{role: filled(name) for role, name in named.items()})
+    counts = table.collect(query).row(0, named=True)
+    if not counts["len"]:
+        raise InputError(f"{table.name} has no rows. A log needs at least one decision.")
+    return [role for role in named if not counts[role]]

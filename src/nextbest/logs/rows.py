@@ -1,0 +1,137 @@
+"""Type each row's cells by their roles, and refuse the values that cannot be right."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from nextbest.errors import InputError
+from nextbest.logs import spellings
+from nextbest.logs.actions import ActionReader
+from nextbest.logs.columns import Columns
+from nextbest.logs.layout import ACTION, PROPENSITY, REWARD, ROW, TIME, WEIGHT, Kind
+from nextbest.logs.roles import EVERY_EPISODE, Roles
+from nextbest.logs.survey import Reading, Wanted, survey
+from nextbest.logs.table import Table
+
+# Columns that exist only until the rows are arranged into episodes.
+KEY, ENDS, CUT, NAMED, TAKEN, NEXT = "@key", "@ends", "@cut", "@named", "@taken", "@next "
+
+
+@dataclass(frozen=True)
+class Rows:
+    frame: pl.LazyFrame
+    kinds: dict[str, Kind]  # of features and confounders
+    spellings: dict[str, str]
+    warnings: list[str]
+
+
+def type_rows(roles: Roles, reader: ActionReader) -> Rows:
+    table, columns = roles.table, roles.columns
+    wanted: dict[str, Wanted] = dict.fromkeys([*roles.features, *roles.confounders])
+    seen = list(wanted)
+    for kind, patterns in (("label", columns.categorical), ("list", columns.lists)):
+        purpose = "--categorical" if kind == "label" else "--lists"
+        wanted |= {name: kind for name in table.matching(patterns, purpose) if name in seen}
+    truncated = None if columns.truncated == EVERY_EPISODE else columns.truncated
+    needs = {"number": (columns.reward, columns.propensity, columns.weight)}
+    for kind, names in (needs | {"boolean": (columns.terminal, truncated)}).items():
+        wanted |= {name: kind for name in names if isinstance(name, str)}
+    if columns.time:
+        wanted[columns.time] = "order"
+    readings = survey(table, wanted)
+
+    def value(name: str | float | None, default: float | None) -> pl.Expr:
+        if isinstance(name, str):
+            return readings[name].value
+        return pl.lit(default if name is None else name, pl.Float64)
+
+    ends, cut = value(columns.terminal, 0), value(truncated, 0)
+    cells = {name: readings[name].value for name in seen}
+    cells |= _successors(roles, readings, seen)
+    cells |= {
+        REWARD: value(columns.reward, None),
+        PROPENSITY: value(columns.propensity, None),
+        WEIGHT: value(columns.weight, 1),
+        TIME: _order(table, columns.time, readings),
+        ENDS: ends.fill_null(0) != 0,
+        CUT: cut.fill_null(0) != 0,
+    }
+    for name, mark in ((columns.terminal, ends), (truncated, cut)):
+        if name:
+            message = f'"{name}" is <cell>, but an ending is true or false. Correct the row.'
+            table.forbid(table.frame, ~mark.is_in([0.0, 1.0]), message, cell=pl.col(name))
+    if columns.episode:
+        cells[KEY] = _episode_key(table, columns.episode)
+    if columns.next_action:
+        cells[NAMED], cells[TAKEN] = (
+            _comparable(table, name) for name in (columns.next_action, str(columns.action))
+        )
+        marker = spellings.label_of(columns.end_marker)
+        cells[ENDS] |= cells[NAMED].eq_missing(marker or None)
+    frame = table.frame.select(ROW, *reader.read(), *(e.alias(n) for n, e in cells.items()))
+    return Rows(
+        frame,
+        {name: readings[name].kind for name in seen},
+        {name: how for name in seen if (how := readings[name].spelling) not in (None, "plain")},
+        [reading.warning for reading in readings.values() if reading.warning],
+    )
+
+
+def _successors(roles: Roles, readings: dict[str, Reading], seen: list[str]) -> dict[str, pl.Expr]:
+    """The next state's cells, each read as its twin is."""
+    twins = {twin: name for name, twin in roles.successors.items() if name in seen}
+    known = {twin: how for twin, name in twins.items() if (how := readings[name].spelling)}
+    found = survey(roles.table, {twin: readings[name].kind for twin, name in twins.items()}, known)
+    return {NEXT + name: found[twin].value for twin, name in twins.items()}
+
+
+def _order(table: Table, name: str | None, readings: dict[str, Reading]) -> pl.Expr:
+    if name is None:
+        return pl.col(ROW)
+    # Counters and timestamps in nanoseconds are too fine for a float.
+    if table.schema[name].is_integer() or table.schema[name] == pl.Datetime:
+        return pl.col(name).to_physical()
+    return readings[name].value
+
+
+def _episode_key(table: Table, name: str) -> pl.Expr:
+    """Ids stay as they were written: 007 is not 7, and a long id keeps its last digit."""
+    if table.schema[name] != pl.String:
+        return pl.col(name)
+    return spellings.tidy(pl.col(name), spellings.BLANK)
+
+
+def _comparable(table: Table, name: str) -> pl.Expr:
+    if name not in table.schema or table.schema[name].is_nested():
+        raise InputError(f"{table.name}: --next-action needs actions that are single labels.")
+    return spellings.label(pl.col(name))
+
+
+def check_rows(table: Table, columns: Columns, rows: pl.DataFrame) -> None:
+    acted = pl.col(ACTION).is_not_null()
+
+    def demand(name: object, cell: str, sound: pl.Expr, rule: str, where: pl.Expr = acted) -> None:
+        if isinstance(name, str):
+            wrong = where & ~sound.fill_null(False)
+            shown = pl.col(cell).cast(pl.String).str.strip_suffix(".0")
+            table.forbid(rows, wrong, f'"{name}" is <cell>, but {rule}.', cell=shown)
+
+    reward, chance, weight = pl.col(REWARD), pl.col(PROPENSITY), pl.col(WEIGHT)
+    rule = "a reward must be a finite number. Correct the row; write 0 where nothing was earned"
+    demand(columns.reward, REWARD, reward.abs() < 1e30, rule, acted | reward.is_not_null())
+    most = float("inf") if columns.continuous else 1 + 1e-6
+    needed = "a density above 0" if columns.continuous else "a probability above 0 and at most 1"
+    if isinstance(columns.propensity, float) and not 0 < columns.propensity < most:
+        raise InputError(f"--propensity is {columns.propensity:g}, but it must be {needed}.")
+    rule = (
+        f"a logged action needs {needed}. "
+        "Correct the row, or leave out --propensity to have the probabilities estimated"
+    )
+    demand(columns.propensity, PROPENSITY, (chance > 0) & (chance < most), rule)
+    rule = "a weight must be a finite number, 0 or more. Correct the row"
+    demand(columns.weight, WEIGHT, (weight >= 0) & weight.is_finite(), rule)
+    everywhere = pl.lit(True)
+    rule = "every row needs its place in time. Correct the row, or leave out --time"
+    demand(columns.time, TIME, pl.col(TIME).is_not_null(), rule, everywhere)
+    rule = "every row needs its episode. Correct the row"
+    demand(columns.episode, KEY, pl.col(KEY).is_not_null(), rule, everywhere)

@@ -1,0 +1,76 @@
+"""Parallel work goes through an Executor: this process by default, or a Dask cluster."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from nextbest.errors import InputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CONNECT_SECONDS = 5
+
+
+class Inline(Executor):
+    """Runs each task at once. Polars, LightGBM and XLA already use every core."""
+
+    width = 1
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        future: Future[R] = Future()
+        try:
+            future.set_result(fn(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+INLINE = Inline()
+
+
+def stream(executor: Executor, task: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `executor.map`, but with few items in memory at a time."""
+    width = getattr(executor, "width", 2)
+    pending: deque[Future[R]] = deque()
+    for item in items:
+        pending.append(executor.submit(task, item))
+        if len(pending) >= width:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+@contextmanager
+def connect(cluster: str | None) -> Iterator[Executor]:
+    """The executor of the Dask scheduler at this address, or the local one."""
+    if cluster is None:
+        yield INLINE
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError(
+            '--cluster needs Dask. Install it with: pip install "nextbest[dask]"'
+        ) from None
+    open_client: Any = Client
+    try:
+        client = open_client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--cluster {cluster}: no Dask scheduler answered ({error}). "
+            "Start one with `dask scheduler`, or leave out --cluster."
+        ) from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+        except TimeoutError:
+            raise InputError(
+                f"--cluster {cluster}: the scheduler has no workers. "
+                f"Start one with `dask worker {cluster}`."
+            ) from None
+        executor = client.get_executor(pure=False)
+        executor.width = 1 + sum(client.nthreads().values())
+        yield executor

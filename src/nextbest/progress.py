@@ -1,0 +1,43 @@
+"""How long work reports on itself. The library is silent; the command listens."""
+
+import logging
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol, TypeVar
+
+T = TypeVar("T", covariant=True)
+Listener = Callable[[str, float, float | None], None]
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_logger = logging.getLogger("nextbest")
+
+
+class Counted(Sized, Protocol[T]):
+    def __iter__(self) -> Iterator[T]: ...
+
+
+def note(message: str) -> None:
+    """Say something that a user should be able to read afterwards."""
+    _logger.info(message)
+
+
+def advance(phase: str, done: float = 0, total: float | None = None) -> None:
+    """Say how far the current phase has come."""
+    if listener := _listener.get():
+        listener(phase, done, total)
+
+
+def tracked(phase: str, items: Counted[T]) -> Iterator[T]:
+    for done, item in enumerate(items):
+        advance(phase, done, len(items))
+        yield item
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
