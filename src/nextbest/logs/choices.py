@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from nextbest.errors import InputError
+from nextbest.errors import InputError, listing
 from nextbest.logs import spellings
 from nextbest.logs.actions import Choices, Label
 from nextbest.logs.columns import Columns
@@ -44,6 +44,18 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
             f'{table.name}: "{name}" has more than {MOST_ACTIONS:,} different actions, the limit. '
             "Pass --continuous for amounts, or describe a catalogue with --action-features."
         )
+    if columns.available:
+        # An action that was open but never taken still matters to a verdict.
+        listed = spellings.items(pl.col(columns.available), table.schema[columns.available])
+        offered = table.frame.select(listed.explode().alias(name)).drop_nulls().unique()
+        offered_texts = table.collect(offered.head(MOST_ACTIONS + 1)).to_series()
+        if not offered_texts.is_in(texts.implode()).any():
+            raise InputError(
+                f'{table.name}: "{columns.available}" (--available) never lists an action of '
+                f'"{name}"; it holds {listing(offered_texts, 3)}. Separate actions with |.'
+            )
+        if len(offered_texts) <= MOST_ACTIONS:
+            texts = pl.concat([texts, offered_texts]).unique()
     labels = sorted(typed_labels(texts, table.schema[name], table.typed))
     available = pl.lit(None, pl.List(pl.Int32))
     if columns.available:

@@ -36,7 +36,7 @@ class Tally:
 
     def add(self, rows: pl.DataFrame, /, **sorts: pl.Expr) -> None:
         for sort, condition in sorts.items():
-            found = rows.select(pl.col(ROW).filter(condition)).to_series()
+            found = rows.lazy().filter(condition).select(ROW).collect().to_series()
             if len(found):
                 self.counts[sort] += len(found)
                 row = int(found.to_numpy().min())

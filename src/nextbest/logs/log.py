@@ -115,6 +115,15 @@ class Log:
         # In the source's order, so that the sample does not depend on how the log was cut.
         return frame.sort(EPISODE, maintain_order=True) if len(parts) > 1 else frame
 
+    def chunks(self, rows: int) -> Iterator[pl.DataFrame]:
+        """Every episode once, in frames of at most about this many rows, each a random share."""
+        for part in self.parts:
+            if (count := -(-len(part) // rows)) == 1:
+                yield part
+                continue
+            share = part.select((episode_draw(0, purpose=2) * count).floor()).to_series()
+            yield from (part.filter(share == index) for index in share.unique().sort())
+
     def split(
         self, share: float, by: Literal["random", "time"] = "random", seed: int = 0
     ) -> tuple["Log", "Log"]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -42,7 +43,7 @@ class Table:
     pieces: tuple[Piece, ...]
     scratch: Scratch = field(default_factory=Scratch)
 
-    @property
+    @cached_property
     def schema(self) -> dict[str, pl.DataType]:
         return {name: kind for name, kind in self.frame.collect_schema().items() if name != ROW}
 
@@ -103,6 +104,9 @@ class Table:
             ]
             found += hits or [self.need(pattern, purpose)]
         return list(dict.fromkeys(found))
+
+    def with_columns(self, columns: Iterable[pl.Expr]) -> "Table":
+        return replace(self, frame=self.frame.with_columns(columns))
 
     def flattened(self, whole: Iterable[str | None] = ()) -> "Table":
         """Each struct as its fields, named struct.field, except the columns in `whole`."""
