@@ -1,5 +1,6 @@
 """`read_log`: from a table and the roles of its columns to a Log."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
@@ -8,6 +9,7 @@ from nextbest.errors import counted
 from nextbest.logs.actions import action_reader
 from nextbest.logs.columns import Columns
 from nextbest.logs.episodes import Tally, arrange, has_endings, keyed
+from nextbest.logs.layout import Kind
 from nextbest.logs.log import Log
 from nextbest.logs.partition import in_parts
 from nextbest.logs.roles import assign_roles
@@ -35,11 +37,24 @@ def read_log(source: Any, **columns: Any) -> Log:
     return read_table(open_table(source, given.encoding), given)
 
 
-def read_table(table: Table, given: Columns) -> Log:
-    roles = assign_roles(table, given)
+def with_features(log: Log, kinds: Mapping[str, Kind], spellings: Mapping[str, str]) -> Log:
+    """The same log, with these features among its own, named and typed as a policy has them."""
+    if kinds.items() <= (log.features | log.confounders).items():
+        return log
+    return read_table(log.table, log.columns, kinds, spellings)
+
+
+def read_table(
+    table: Table,
+    given: Columns,
+    kinds: Mapping[str, Kind] | None = None,
+    spellings: Mapping[str, str] | None = None,
+) -> Log:
+    """`kinds` and `spellings` are those of a policy's features, if one is to see the log."""
+    roles = assign_roles(table, given, kinds or {})
     table, columns = roles.table, roles.columns
     reader = action_reader(table, columns)
-    rows = type_rows(roles, reader)
+    rows = type_rows(roles, reader, kinds or {}, spellings or {})
     tally = Tally()
 
     def checked_and_arranged(part: pl.DataFrame) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """Match the roles that a user named to the columns that a table has."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ import polars as pl
 from nextbest.errors import InputError, listing
 from nextbest.logs import spellings
 from nextbest.logs.columns import Columns, flag
+from nextbest.logs.features import find_features
+from nextbest.logs.layout import Kind
 from nextbest.logs.table import Table
 
 OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", "truncated")
@@ -25,14 +28,15 @@ class Roles:
     notes: list[str]
 
 
-def assign_roles(table: Table, given: Columns) -> Roles:
+def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Roles:
+    """The `needed` columns are features whatever else the flags say."""
     for role in ("action", "reward"):
         if getattr(given, role) is None:
             raise InputError(
                 f"{table.name}: {flag(role)} is missing. Name one of {listing(table.schema)}."
             )
     whole = [given.available, given.next_action, None if given.continuous else given.action]
-    table = table.flattened([*(table.find(name) for name in whole if name), *_maps(table)])
+    table = find_features(table, needed, *whole, *_maps(table))
     found = _find_columns(table, given)
     taken = {name for name in found.values() if isinstance(name, str)}
     if given.continuous:
@@ -55,6 +59,7 @@ def assign_roles(table: Table, given: Columns) -> Roles:
     confounders = [n for n in table.matching(columns.confounders, "--confounders") if n not in taken]
     chosen = table.schema if columns.features is None else table.matching(columns.features, "--features")
     features = [name for name in chosen if name not in taken and name not in confounders]
+    features += [name for name in needed if name not in features and name not in confounders]
     return Roles(table, columns, features, confounders, successors, notes)
 
 

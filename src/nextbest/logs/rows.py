@@ -1,5 +1,6 @@
 """Type each row's cells by their roles, and refuse the values that cannot be right."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import polars as pl
@@ -25,20 +26,24 @@ class Rows:
     warnings: list[str]
 
 
-def type_rows(roles: Roles, reader: ActionReader) -> Rows:
+def type_rows(
+    roles: Roles, reader: ActionReader, kinds: Mapping[str, Kind], known: Mapping[str, str]
+) -> Rows:
+    """`kinds` and the `known` spellings come from a policy that is to see these rows."""
     table, columns = roles.table, roles.columns
     wanted: dict[str, Wanted] = dict.fromkeys([*roles.features, *roles.confounders])
     seen = list(wanted)
     for kind, patterns in (("label", columns.categorical), ("list", columns.lists)):
         purpose = "--categorical" if kind == "label" else "--lists"
         wanted |= {name: kind for name in table.matching(patterns, purpose) if name in seen}
+    wanted |= kinds
     truncated = None if columns.truncated == EVERY_EPISODE else columns.truncated
     needs = {"number": (columns.reward, columns.propensity, columns.weight)}
     for kind, names in (needs | {"boolean": (columns.terminal, truncated)}).items():
         wanted |= {name: kind for name in names if isinstance(name, str)}
     if columns.time:
         wanted[columns.time] = "order"
-    readings = survey(table, wanted)
+    readings = survey(table, wanted, known)
 
     def value(name: str | float | None, default: float | None) -> pl.Expr:
         if isinstance(name, str):

@@ -1,0 +1,1 @@
+"""The fitted encoding of columns, as an ONNX graph."""

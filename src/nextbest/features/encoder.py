@@ -1,0 +1,130 @@
+"""The one encoding that training and serving share."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from pydantic import Field
+
+from nextbest.features.bags import Bag, fit_bag
+from nextbest.features.block import Cells, Packed, Slot
+from nextbest.features.dates import Date, fit_date
+from nextbest.features.graph import PACKED, ROWS, Feed, Graph, Session
+from nextbest.features.labels import Labels, fit_labels
+from nextbest.features.numbers import Numbers, fit_numbers
+from nextbest.logs.layout import Kind
+from nextbest.settings import Settings
+
+CHUNK_ROWS = 1024  # small enough for a layer's activations to stay in cache
+BATCH_ROWS = 32 * CHUNK_ROWS  # packed at a time
+
+
+class Nothing(Settings):
+    """With no features, the graph still needs an input that says how many rows there are."""
+
+    kind: Literal["nothing"] = "nothing"
+
+    def slots(self) -> list[Slot]:
+        return [Slot("", "constant")]
+
+    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
+        rows = graph.input(prefix + ROWS, np.float64)
+        return graph.zeros(graph.pack(rows, f"{packed}/0", np.float64, [ROWS]), 1)
+
+    def pack(self, frame: pl.DataFrame) -> Packed:
+        return [np.zeros(len(frame))]
+
+    def pack_row(self, cells: Cells) -> Packed:
+        return [np.zeros(1)]
+
+
+AnyBlock = Annotated[Numbers | Labels | Bag | Date | Nothing, Field(discriminator="kind")]
+
+
+class Encoder(Settings):
+    """Turns a row into one float vector: the dense slots first, then those that hold codes."""
+
+    blocks: tuple[AnyBlock, ...]
+    prefix: str = ""  # of its inputs' names, so that two encoders can share a graph
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        return [slot for block in self.blocks for slot in block.slots()]
+
+    @property
+    def width(self) -> int:
+        return len(self.slots)
+
+    @property
+    def dense(self) -> int:
+        return sum(not slot.ids for slot in self.slots)
+
+    def draw(self, graph: Graph) -> str:
+        numbered = enumerate(self.blocks)
+        return graph.join([b.draw(graph, self.prefix, f"{self.prefix}{n}") for n, b in numbered])
+
+    def pack(self, frame: pl.DataFrame) -> Feed:
+        return self._named([block.pack(frame) for block in self.blocks])
+
+    def pack_row(self, cells: Cells) -> Feed:
+        return self._named([block.pack_row(cells) for block in self.blocks])
+
+    def _named(self, packs: list[Packed]) -> Feed:
+        return {
+            f"{PACKED}{self.prefix}{number}/{index}": tensor
+            for number, tensors in enumerate(packs)
+            for index, tensor in enumerate(tensors)
+        }
+
+    def encode(self, frame: pl.DataFrame) -> NDArray[np.float32]:
+        """The states of rows in the form of logs/layout.py."""
+        return run_rows(self._session, self.pack, frame)["state"]
+
+    @cached_property
+    def _session(self) -> Session:
+        graph = Graph()
+        return Session(graph.model({"state": (self.draw(graph), (ROWS, self.width))}))
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """A cluster's workers open sessions of their own."""
+        return super().__getstate__() | {"__dict__": {"blocks": self.blocks, "prefix": self.prefix}}
+
+
+def run_rows(session: Session, pack: Callable[[pl.DataFrame], Feed], frame: pl.DataFrame) -> Feed:
+    """Each output for all of a frame's rows, on every core."""
+    if len(frame) <= CHUNK_ROWS:
+        return session.run(pack(frame))
+    first = session.run(pack(frame.head(1)))
+    outputs = {n: np.empty((len(frame), *a.shape[1:]), a.dtype) for n, a in first.items()}
+
+    def fill(offset: int) -> None:
+        batch = frame.slice(offset, size)
+        feed = pack(batch)
+        for start in range(0, len(batch), CHUNK_ROWS):
+            chunk = {name: tensor[start : start + CHUNK_ROWS] for name, tensor in feed.items()}
+            for name, values in session.run(chunk).items():
+                outputs[name][offset + start : offset + start + len(values)] = values
+
+    threads = pl.thread_pool_size()
+    size = min(BATCH_ROWS, -(-len(frame) // threads))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, range(0, len(frame), size)))
+    return outputs
+
+
+def fit_encoder(frame: pl.DataFrame, kinds: Mapping[str, Kind], prefix: str = "") -> Encoder:
+    def of(*wanted: Kind) -> list[str]:
+        return [name for name, kind in kinds.items() if kind in wanted]
+
+    blocks: list[AnyBlock] = []
+    if numbers := of("number", "boolean"):
+        blocks.append(fit_numbers(frame, numbers))
+    blocks += [fit_date(frame[name]) for name in of("date")]
+    blocks += [fit_bag(frame[name]) for name in of("list", "map")]
+    blocks += fit_labels(frame, of("label"))
+    blocks.sort(key=lambda block: bool(block.slots()[0].ids))
+    return Encoder(blocks=tuple(blocks) or (Nothing(),), prefix=prefix)

@@ -1,0 +1,140 @@
+"""Building ONNX graphs, and running them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+from onnx import helper, numpy_helper
+
+ROWS = "rows"
+OPSETS = {"": 21, "ai.onnx.ml": 4}
+PACKED = "nextbest/packed/"
+
+Shape = Sequence[int | str]
+Feed = dict[str, NDArray[Any]]
+Outputs = Mapping[str, tuple[str, Shape]]  # for each name, its float tensor and shape
+
+
+class Graph:
+    """Tensors are known by their names."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._packed: list[onnx.ValueInfoProto] = []
+        self._names = 0
+
+    def fresh(self) -> str:
+        self._names += 1
+        return f"nextbest/{self._names}"
+
+    def input(self, name: str, dtype: DTypeLike, shape: Shape = (ROWS,)) -> str:
+        self._inputs.append(_described(name, dtype, shape))
+        return name
+
+    def pack(self, tensor: str, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        """Mark a tensor as one that `open_session` takes in place of the columns behind it."""
+        self.nodes.append(helper.make_node("Identity", [tensor], [PACKED + name]))
+        self._packed.append(_described(PACKED + name, dtype, shape))
+        return PACKED + name
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), self.fresh()))
+        return self.constants[-1].name
+
+    def integers(self, values: ArrayLike) -> str:
+        return self.constant(values, np.int64)
+
+    def op(self, kind: str, *inputs: str | ArrayLike, domain: str = "", **attributes: Any) -> str:
+        """Add a node with one output. An input that is not a name is a float constant."""
+        return self.ops(1, kind, *inputs, domain=domain, **attributes)[0]
+
+    def ops(
+        self, count: int, kind: str, *inputs: str | ArrayLike, domain: str = "", **attributes: Any
+    ) -> list[str]:
+        names = [given if isinstance(given, str) else self.constant(given) for given in inputs]
+        outputs = [self.fresh() for _ in range(count)]
+        self.nodes.append(helper.make_node(kind, names, outputs, domain=domain, **attributes))
+        return outputs
+
+    def cast(self, tensor: str, dtype: DTypeLike) -> str:
+        return self.op("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def join(self, tensors: Sequence[str]) -> str:
+        return tensors[0] if len(tensors) == 1 else self.op("Concat", *tensors, axis=1)
+
+    def stack(self, vectors: Sequence[str]) -> str:
+        axis = self.integers([1])
+        return self.join([self.op("Unsqueeze", vector, axis) for vector in vectors])
+
+    def columns(self, tensor: str, start: int, stop: int) -> str:
+        return self.op("Slice", tensor, *(self.integers([at]) for at in (start, stop, 1)))
+
+    def zeros(self, like: str, width: int) -> str:
+        """A float matrix with as many rows as `like`."""
+        rows = self.op("Shape", like, end=1)
+        return self.op("ConstantOfShape", self.op("Concat", rows, self.integers([width]), axis=0))
+
+    def model(self, outputs: Outputs) -> bytes:
+        taken = {given.name for given in self._inputs}
+        nodes, described = list(self.nodes), []
+        for name, (tensor, shape) in outputs.items():
+            name = f"nextbest/{name}" if name in taken else name  # a column may be called "scores"
+            nodes.append(helper.make_node("Identity", [tensor], [name]))
+            described.append(_described(name, np.float32, shape))
+        graph = helper.make_graph(
+            nodes, "nextbest", self._inputs, described, self.constants, value_info=self._packed
+        )
+        opsets = [helper.make_opsetid(domain, version) for domain, version in OPSETS.items()]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        model.producer_name = "nextbest"
+        return bytes(model.SerializeToString())
+
+
+def _described(name: str, dtype: DTypeLike, shape: Shape) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, kind, list(shape))
+
+
+class Session:
+    """Runs a graph from its packed tensors on. Hundreds of separate inputs would be slow."""
+
+    def __init__(self, model: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # callers spread chunks of rows over the cores
+        options.log_severity_level = 3
+        self._session = onnxruntime.InferenceSession(
+            _from_packed(model), options, providers=["CPUExecutionProvider"]
+        )
+        self._stored = [output.name for output in self._session.get_outputs()]
+        self.outputs = [name.removeprefix("nextbest/") for name in self._stored]
+
+    def run(self, feed: Feed) -> Feed:
+        return dict(zip(self.outputs, self._session.run(self._stored, feed), strict=True))
+
+
+def _from_packed(content: bytes) -> bytes:
+    model = onnx.load_model_from_string(content)
+    graph = model.graph
+    if any(constant.external_data for constant in graph.initializer):
+        raise ValueError("it refers to other files")
+    packed = [tensor for tensor in graph.value_info if tensor.name.startswith(PACKED)]
+    given = {tensor.name for tensor in packed}
+    needed, kept = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output) - given:
+            kept.append(node)
+            needed.update(node.input)
+    cut = helper.make_graph(
+        kept[::-1],
+        graph.name,
+        [*packed, *(tensor for tensor in graph.input if tensor.name in needed)],
+        graph.output,
+        [constant for constant in graph.initializer if constant.name in needed],
+    )
+    graph.CopyFrom(cut)
+    return bytes(model.SerializeToString())

@@ -1,0 +1,100 @@
+"""Numbers and booleans: standardised, tamed where skewed, and marked where missing."""
+
+from typing import Literal
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from nextbest.features.block import Cells, Packed, Slot
+from nextbest.features.graph import ROWS, Graph
+from nextbest.settings import Settings
+
+SKEWED = 7.0  # deviations from the mean; a normal column never gets there
+REACH = 1e4  # far outside anything learned, but safe to multiply
+
+
+class Scaling(Settings):
+    """z = (x - centre) * factor. A skewed column goes on to (asinh(z) - shift) * stretch."""
+
+    column: str
+    centre: float = 0.0
+    factor: float = 0.0
+    skewed: bool = False
+    shift: float = 0.0
+    stretch: float = 1.0
+    gaps: bool = False
+
+
+def fit_scaling(column: str, cells: NDArray[np.float64]) -> Scaling:
+    values = cells[np.isfinite(cells)]
+    gaps = len(values) < len(cells)
+    if not len(values) or values.min() == values.max():
+        return Scaling(column=column, gaps=gaps)  # nothing was learned about other values
+    unit = max(np.abs(values).max(), 1e-250)  # squares of huge numbers would overflow
+    values = values / unit
+    centre, spread = values.mean(), values.std()
+    two_valued = np.isin(values, (values.min(), values.max())).all()
+    if two_valued:
+        spread = max(spread, np.ptp(values) / SKEWED)  # a rare flag must not dwarf the rest
+    if two_valued or np.abs(values - centre).max() < SKEWED * spread:
+        factor = 1 / (spread or 1) / unit
+        return Scaling(column=column, centre=centre * unit, factor=factor, gaps=gaps)
+    centre = np.median(values)
+    spread = max(np.median(np.abs(values - centre)[values != centre]), 1e-30)
+    tamed = np.arcsinh((values - centre) / spread)
+    return Scaling(
+        column=column,
+        centre=centre * unit,
+        factor=1 / spread / unit,
+        skewed=True,
+        shift=tamed.mean(),
+        stretch=1 / max(tamed.std(), np.abs(tamed).max() / (2 * SKEWED)),
+        gaps=gaps,
+    )
+
+
+class Numbers(Settings):
+    kind: Literal["numbers"] = "numbers"
+    scalings: tuple[Scaling, ...]
+
+    def slots(self) -> list[Slot]:
+        values = [Slot(each.column, each.column) for each in self.scalings]
+        gaps = [Slot(each.column, f"{each.column} missing") for each in self.scalings if each.gaps]
+        return values + gaps
+
+    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
+        def each(field: str, dtype: type = np.float32) -> str:
+            return graph.constant([getattr(scaling, field) for scaling in self.scalings], dtype)
+
+        inputs = [graph.input(prefix + scaling.column, np.float64) for scaling in self.scalings]
+        raw = graph.pack(graph.stack(inputs), f"{packed}/0", np.float64, (ROWS, len(inputs)))
+        # In double precision up to here, so that 1e9 and 1e9 + 1 stay apart.
+        centred = graph.op("Sub", raw, each("centre", np.float64))
+        z = graph.cast(graph.op("Mul", centred, each("factor", np.float64)), np.float32)
+        present = graph.op("Less", graph.op("Abs", z), np.inf)
+        if any(scaling.skewed for scaling in self.scalings):
+            z = graph.op("Where", each("skewed", np.bool_), _asinh(graph, z), z)
+            z = graph.op("Mul", graph.op("Sub", z, each("shift")), each("stretch"))
+        parts = [graph.op("Where", present, graph.op("Clip", z, -REACH, REACH), 0)]
+        if gaps := [index for index, scaling in enumerate(self.scalings) if scaling.gaps]:
+            marks = graph.op("Gather", present, graph.integers(gaps), axis=1)
+            parts.append(graph.cast(graph.op("Not", marks), np.float32))
+        return graph.join(parts)
+
+    def pack(self, frame: pl.DataFrame) -> Packed:
+        return [frame[[scaling.column for scaling in self.scalings]].to_numpy(order="c")]
+
+    def pack_row(self, cells: Cells) -> Packed:
+        return [np.array([[cells[scaling.column] for scaling in self.scalings]], np.float64)]
+
+
+def _asinh(graph: Graph, z: str) -> str:
+    """From operators that the runtime vectorises, which its own Asinh is not."""
+    size = graph.op("Min", graph.op("Abs", z), 1e18)
+    root = graph.op("Sqrt", graph.op("Add", graph.op("Mul", size, size), 1))
+    return graph.op("Mul", graph.op("Sign", z), graph.op("Log", graph.op("Add", size, root)))
+
+
+def fit_numbers(frame: pl.DataFrame, columns: list[str]) -> Numbers:
+    return Numbers(scalings=tuple(fit_scaling(name, frame[name].to_numpy()) for name in columns))

@@ -1,0 +1,1 @@
+"""Equinox modules, their optimiser and their ONNX export."""

@@ -1,0 +1,70 @@
+"""A policy that picks one of a fixed set of labels."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from nextbest.errors import InputError, listing
+from nextbest.logs.actions import Choices, Label
+from nextbest.logs.choices import availability, listed_indices
+from nextbest.logs.layout import AVAILABLE
+from nextbest.logs.spellings import items_of, label_of
+from nextbest.logs.table import Table
+from nextbest.policies.policy import Decision, Policy
+from nextbest.policies.samplers import draw
+
+
+class ChoicePolicy(Policy):
+    @cached_property
+    def labels(self) -> tuple[Label, ...]:
+        assert isinstance(self.manifest.actions, Choices)
+        return self.manifest.actions.labels
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return {label_of(label): index for index, label in enumerate(self.labels)}
+
+    def open_indices(self, available: Any) -> list[int]:
+        """The listed actions that this policy knows. It cannot score the others."""
+        if available is None:
+            return list(range(len(self.labels)))
+        listed = items_of(available)
+        if indices := sorted({self._indices[text] for text in listed if text in self._indices}):
+            return indices
+        found = f"lists {listing(listed, 5)}, which this policy never saw" if listed else "is empty"
+        raise InputError(f'"available" {found}. List at least one of {listing(self.labels)}.')
+
+    def decide(self, row: Mapping[str, Any], available: Iterable[Any] | None = None) -> Decision:
+        scores = self.row_outputs(row)["scores"][0].tolist()
+        indices = self.open_indices(self.listed_in(row) if available is None else available)
+        scored = {self.labels[index]: scores[index] for index in indices}
+        sampler = self.manifest.sampler
+        if not sampler.explores:
+            return Decision(max(scored, key=scored.__getitem__), 1.0, scored)
+        offered = np.array([list(scored.values())])
+        chances = sampler.probabilities(offered, np.ones(offered.shape, bool))
+        place = draw(chances, self.random)[0]
+        return Decision(self.labels[indices[place]], float(chances[0, place]), scored)
+
+    def probabilities(self, rows: pl.DataFrame, available: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """The chance of each action in each row, exactly as served."""
+        return self.manifest.sampler.probabilities(self.outputs(rows)["scores"], available)
+
+    def read_available(self, table: Table, column: str) -> pl.Expr:
+        return listed_indices(column, table.schema[column], self.labels)
+
+    def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
+        available = availability(rows[AVAILABLE], len(self.labels))
+        if self.manifest.sampler.explores:
+            chances = self.probabilities(rows, available)
+            chosen = draw(chances, self.random)
+            chance = chances[np.arange(len(rows)), chosen]
+        else:
+            chosen = np.where(available, self.outputs(rows)["scores"], -np.inf).argmax(axis=1)
+            chance = available[np.arange(len(rows)), chosen].astype(float)
+        answers = pl.DataFrame({"action": pl.Series(self.labels)[chosen], "probability": chance})
+        return answers.select(pl.when(pl.col("probability") > 0).then(pl.all()))

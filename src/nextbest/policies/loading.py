@@ -1,0 +1,63 @@
+"""Open a run folder. Nothing in it is run as code."""
+
+import json
+from hashlib import sha256
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from nextbest.errors import InputError
+from nextbest.files import PathLike
+from nextbest.policies.choices import ChoicePolicy
+from nextbest.policies.manifest import FORMAT_VERSION, MANIFEST, MODEL, Manifest, check_version
+from nextbest.policies.policy import Policy
+
+KINDS: dict[str, type[Policy]] = {
+    "choices": ChoicePolicy,
+}
+MEND = "Restore the run folder from a copy, or train again."
+
+
+def load(run: PathLike, seed: int | None = None) -> Policy:
+    """The policy in a run folder. A seed makes its random choices repeatable."""
+    folder = Path(run).expanduser()
+    manifest = read_manifest(folder)
+    model = _content(folder / MODEL)
+    if sha256(model).hexdigest() != manifest.model_sha256:
+        raise InputError(f"{folder / MODEL} is damaged, or belongs to another run. {MEND}")
+    try:
+        policy = assemble(manifest, model, seed)
+    except Exception as error:  # ONNX and its runtime share no narrower base
+        raise InputError(f"{folder / MODEL} cannot be loaded: {error}. {MEND}") from None
+    policy.folder = folder
+    return policy
+
+
+def assemble(manifest: Manifest, model: bytes, seed: int | None = None) -> Policy:
+    return KINDS[manifest.actions.kind](manifest, model, seed)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.exists():
+        if (folder / "checkpoints").is_dir():
+            raise InputError(f"{folder} holds no {MANIFEST} yet. Finish its training with --resume.")
+        state = f"holds no {MANIFEST}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {state}. Name the folder that was given as --out.")
+    try:
+        stored = json.loads(_content(path))
+        check_version(path, stored.get("format_version"), FORMAT_VERSION)
+        return Manifest.model_validate(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+    except (json.JSONDecodeError, UnicodeError, AttributeError, RecursionError):
+        cause = "it is not a JSON object"
+    raise InputError(f"{path} is damaged ({cause}). {MEND}")
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. {MEND}") from None

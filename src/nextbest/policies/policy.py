@@ -1,0 +1,130 @@
+"""What every kind of policy does: decide on a row, and predict for a table."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from nextbest.errors import InputError
+from nextbest.features.cells import CellReader
+from nextbest.features.encoder import run_rows
+from nextbest.features.graph import Feed, Session
+from nextbest.files import write_whole
+from nextbest.logs.features import typed_features
+from nextbest.logs.layout import AVAILABLE
+from nextbest.logs.table import Table, fold, open_table, reading
+from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
+from nextbest.progress import advance
+
+BATCH_CELLS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What to do, the chance that this was picked, and each available action's score."""
+
+    action: Any
+    probability: float | None
+    scores: dict[Any, float]
+
+
+class Policy(ABC):
+    """A scorer times a sampler. `decide`, `predict` and `id` are public."""
+
+    def __init__(self, manifest: Manifest, model: bytes, seed: int | None = None) -> None:
+        self.manifest = manifest.model_copy(update={"model_sha256": sha256(model).hexdigest()})
+        self.model = model
+        self.folder: Path | None = None  # where it was loaded from
+        self.random = np.random.default_rng(seed)
+        self.session = Session(model)
+        self.cells = CellReader(manifest.features, manifest.spellings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.manifest, self.model)
+
+    def __repr__(self) -> str:
+        return f"<Policy {self.id}, learned by {self.manifest.learner}>"
+
+    @cached_property
+    def id(self) -> str:
+        """A short name that changes whenever the decisions could."""
+        return sha256(self.manifest.model_dump_json().encode()).hexdigest()[:12]
+
+    @abstractmethod
+    def decide(self, row: Mapping[str, Any], available: Iterable[Any] | None = None) -> Decision:
+        """Choose for one row, given as the log had it."""
+
+    @abstractmethod
+    def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """`action` and `probability`, for rows with typed features and AVAILABLE."""
+
+    def read_available(self, table: Table, column: str) -> pl.Expr:
+        """A table's --available column, as `choose` takes it."""
+        return pl.lit(None, pl.List(pl.Int32))
+
+    def predict(self, table: Any, keep: Sequence[str] = (), encoding: str = "utf-8") -> pl.DataFrame:
+        """One row of `action` and `probability` for each row of a frame or file, in order."""
+        return pl.concat(self.predictions(open_table(table, encoding), keep))
+
+    def predictions(self, source: Table, keep: Sequence[str] = ()) -> Iterator[pl.DataFrame]:
+        """`predict`, a batch at a time. There is always a first batch, if only an empty one."""
+        kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
+        # The table's own "action" is the logged one.
+        shown = {n: f"logged_{n}" if n in ("action", "probability") else n for n in kept}
+        source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
+        table, features = typed_features(
+            source, self.manifest.features, self.manifest.spellings, self.manifest.columns.available
+        )
+        available = pl.lit(None, pl.List(pl.Int32))
+        if column := table.find(self.manifest.columns.available or ""):
+            available = self.read_available(table, column)
+        query = table.frame.select(pl.col("^@(keep .*|row)$"), *features, available.alias(AVAILABLE))
+        for batch in _batches(table, query):
+            beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
+            yield pl.DataFrame([*beside, *self.choose(batch)])
+
+    def outputs(self, rows: pl.DataFrame) -> Feed:
+        """The model's outputs, for rows with typed features."""
+        return run_rows(self.session, self.manifest.encoder.pack, rows)
+
+    def row_outputs(self, row: Mapping[str, Any]) -> Feed:
+        return self.session.run(self.manifest.encoder.pack_row(self.cells.read(row)))
+
+    def listed_in(self, row: Mapping[str, Any]) -> Any:
+        """What a row's --available column lists, or None if the row has no such column."""
+        if name := self.manifest.columns.available:
+            key = name if name in row else {fold(str(key)): key for key in row.keys()}.get(fold(name))  # noqa: SIM118
+            if key is not None:
+                return [] if row[key] is None else row[key]
+        return None
+
+    def exploring(self, share: float) -> Self:
+        """The same policy, acting at random on a further share of decisions."""
+        if not 0 <= share <= 1:
+            raise InputError(f"--explore is {share:g}, but it is a share between 0 and 1.")
+        sampler = self.manifest.sampler.exploring(share)
+        other = type(self)(self.manifest.model_copy(update={"sampler": sampler}), self.model)
+        other.folder, other.random = self.folder, self.random
+        return other
+
+    def save(self, folder: Path) -> None:
+        write_whole(folder / MODEL, self.model)
+        write_whole(folder / MANIFEST, self.manifest.model_dump_json(indent=1) + "\n")
+        self.folder = folder
+
+
+def _batches(table: Table, query: pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    size, done = max(1, BATCH_CELLS // len(query.collect_schema())), 0
+    if table.rows <= size:
+        yield table.collect(query)
+        return
+    with reading(table.name):
+        for batch in query.collect_batches(chunk_size=size):
+            advance("Predicting", done := done + len(batch), table.rows)
+            yield batch

@@ -1,0 +1,1 @@
+"""The training loops, checkpoints, and the run folder that they fill."""
