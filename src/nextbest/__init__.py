@@ -31,7 +31,7 @@ _HOMES = {
     "rollout": "training.rollout",
     "train": "training.train",
 }
-__all__ = ["InputError", *_HOMES]  # noqa: PLE0604
+__all__ = ["InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -32,14 +32,17 @@ class CellReader:
         self._folded = {name: fold(name) for name in kinds}
         nested: dict[str, Callable[[Any], Any]] = {"label": _label, "list": _list, "map": _map}
         self._readers = {
-            name: nested.get(kind) or partial(_date if kind == "date" else _number, spelled.get(name))
+            name: nested.get(kind)
+            or partial(_date if kind == "date" else _number, spelled.get(name))
             for name, kind in kinds.items()
         }
 
     def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A column that the row lacks is a missing value."""
         if not hasattr(row, "keys"):
-            raise InputError(f"A row maps column names to values; it is not a {type(row).__name__}.")
+            raise InputError(
+                f"A row maps column names to values; it is not a {type(row).__name__}."
+            )
         cells, flat = {}, None
         for name, read in self._readers.items():
             if name in row:

@@ -31,7 +31,9 @@ class Date(Settings):
         def double(value: float) -> str:
             return graph.constant(value, np.float64)
 
-        days = graph.pack(graph.input(prefix + self.column, np.float64), f"{packed}/0", float, [ROWS])
+        days = graph.pack(
+            graph.input(prefix + self.column, np.float64), f"{packed}/0", float, [ROWS]
+        )
         present = graph.op("Less", graph.op("Abs", days), double(1e9))
         days = graph.op("Where", present, days, double(0))
         whole = graph.op("Floor", days)

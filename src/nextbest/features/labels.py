@@ -38,7 +38,9 @@ class Vocabulary(Settings):
 
     @cached_property
     def _table(self) -> tuple[pl.Series, pl.Series]:
-        return pl.Series(self.labels, dtype=pl.String), pl.Series(self.codes.values(), dtype=pl.Int64)
+        return pl.Series(self.labels, dtype=pl.String), pl.Series(
+            self.codes.values(), dtype=pl.Int64
+        )
 
     def code(self, text: pl.Expr) -> pl.Expr:
         return text.replace_strict(*self._table, default=0, return_dtype=pl.Int64)

@@ -92,7 +92,9 @@ def _assumptions(columns: Columns) -> list[str]:
 
 def _findings(table: Table, tally: Tally) -> list[str]:
     return [
-        message.format(rows=counted(tally.counts[sort], "row"), place=table.place(tally.first[sort]))
+        message.format(
+            rows=counted(tally.counts[sort], "row"), place=table.place(tally.first[sort])
+        )
         for sort, message in FINDINGS.items()
         if tally.counts[sort]
     ]

@@ -56,8 +56,12 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
             f"Name them as {prefix}x beside x."
         )
     taken |= {*successors.values(), *table.matching(columns.ignore, "--ignore")}
-    confounders = [n for n in table.matching(columns.confounders, "--confounders") if n not in taken]
-    chosen = table.schema if columns.features is None else table.matching(columns.features, "--features")
+    confounders = [
+        n for n in table.matching(columns.confounders, "--confounders") if n not in taken
+    ]
+    chosen = (
+        table.schema if columns.features is None else table.matching(columns.features, "--features")
+    )
     features = [name for name in chosen if name not in taken and name not in confounders]
     features += [name for name in needed if name not in features and name not in confounders]
     return Roles(table, columns, features, confounders, successors, notes)

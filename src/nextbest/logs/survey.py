@@ -73,7 +73,9 @@ def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> R
         return Reading("map" if wanted == "map" else "number", empty)
     if wanted in (None, "map") and (pairs := _pairs(cell, dtype)) is not None:
         return Reading("map", pairs)
-    if (wanted == "list" and scalar) or (wanted in (None, "list") and inner and not inner.is_nested()):
+    if (wanted == "list" and scalar) or (
+        wanted in (None, "list") and inner and not inner.is_nested()
+    ):
         return Reading("list", spellings.items(cell, dtype))
     if scalar and (wanted == "label" or (wanted is None and dtype in (pl.Categorical, pl.Enum))):
         return Reading("label", spellings.label(cell))

@@ -189,15 +189,15 @@ def _paths(source: PathLike) -> list[Path]:
 
 def _is_data(path: Path) -> bool:
     hidden = any(part.startswith((".", "_", "~$")) for part in path.parts)
-    return not hidden and _format(path) in DELIMITED | JSON_LINES | PARQUET | WORKBOOKS
+    return not hidden and format_of(path) in DELIMITED | JSON_LINES | PARQUET | WORKBOOKS
 
 
-def _format(path: Path) -> str:
+def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _open_file(path: Path, encoding: str, scratch: Scratch) -> Piece:
-    name, kind = str(path), _format(path)
+    name, kind = str(path), format_of(path)
     with reading(name):
         if kind in PARQUET:
             return _piece(name, pl.scan_parquet(path, glob=False))

@@ -50,7 +50,9 @@ class ChoicePolicy(Policy):
         place = draw(chances, self.random)[0]
         return Decision(self.labels[indices[place]], float(chances[0, place]), scored)
 
-    def probabilities(self, rows: pl.DataFrame, available: NDArray[np.bool_]) -> NDArray[np.float64]:
+    def probabilities(
+        self, rows: pl.DataFrame, available: NDArray[np.bool_]
+    ) -> NDArray[np.float64]:
         """The chance of each action in each row, exactly as served."""
         return self.manifest.sampler.probabilities(self.outputs(rows)["scores"], available)
 

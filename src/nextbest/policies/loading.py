@@ -41,7 +41,9 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.exists():
         if (folder / "checkpoints").is_dir():
-            raise InputError(f"{folder} holds no {MANIFEST} yet. Finish its training with --resume.")
+            raise InputError(
+                f"{folder} holds no {MANIFEST} yet. Finish its training with --resume."
+            )
         state = f"holds no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {state}. Name the folder that was given as --out.")
     try:

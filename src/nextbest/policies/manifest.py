@@ -28,7 +28,9 @@ class Manifest(Settings):
 def check_version(place: object, found: object, newest: int) -> None:
     """Refuse what a later release stored."""
     if not isinstance(found, int) or found < 1:
-        raise InputError(f"{place} is damaged: it states no format version. Restore it from a copy.")
+        raise InputError(
+            f"{place} is damaged: it states no format version. Restore it from a copy."
+        )
     if found > newest:
         raise InputError(
             f"{place} has format version {found}, but this nextbest reads up to version "

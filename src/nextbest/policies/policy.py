@@ -17,7 +17,7 @@ from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import write_whole
 from nextbest.logs.features import typed_features
-from nextbest.logs.layout import AVAILABLE
+from nextbest.logs.layout import AVAILABLE, ROW
 from nextbest.logs.table import Table, fold, open_table, reading
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
 from nextbest.progress import advance
@@ -68,7 +68,9 @@ class Policy(ABC):
         """A table's --available column, as `choose` takes it."""
         return pl.lit(None, pl.List(pl.Int32))
 
-    def predict(self, table: Any, keep: Sequence[str] = (), encoding: str = "utf-8") -> pl.DataFrame:
+    def predict(
+        self, table: Any, keep: Sequence[str] = (), encoding: str = "utf-8"
+    ) -> pl.DataFrame:
         """One row of `action` and `probability` for each row of a frame or file, in order."""
         return pl.concat(self.predictions(open_table(table, encoding), keep))
 
@@ -84,10 +86,19 @@ class Policy(ABC):
         available = pl.lit(None, pl.List(pl.Int32))
         if column := table.find(self.manifest.columns.available or ""):
             available = self.read_available(table, column)
-        query = table.frame.select(pl.col("^@(keep .*|row)$"), *features, available.alias(AVAILABLE))
+        query = table.frame.select(
+            pl.col("^@(keep .*|row)$"), *features, available.alias(AVAILABLE)
+        )
         for batch in _batches(table, query):
             beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
             yield pl.DataFrame([*beside, *self.choose(batch)])
+
+    def typed(self, table: Any) -> pl.DataFrame:
+        """A small table's features, read as this policy's log was."""
+        source, features = typed_features(
+            open_table(table), self.manifest.features, self.manifest.spellings
+        )
+        return source.collect(source.frame.select(ROW, *features))
 
     def outputs(self, rows: pl.DataFrame) -> Feed:
         """The model's outputs, for rows with typed features."""
@@ -99,7 +110,9 @@ class Policy(ABC):
     def listed_in(self, row: Mapping[str, Any]) -> Any:
         """What a row's --available column lists, or None if the row has no such column."""
         if name := self.manifest.columns.available:
-            key = name if name in row else {fold(str(key)): key for key in row.keys()}.get(fold(name))  # noqa: SIM118
+            key = (
+                name if name in row else {fold(str(key)): key for key in row.keys()}.get(fold(name))
+            )
             if key is not None:
                 return [] if row[key] is None else row[key]
         return None

@@ -1,0 +1,43 @@
+"""The `nextbest` command. Its modules import what they need only when they run."""
+
+import errno
+import os
+import sys
+
+import typer
+
+from nextbest.cli import demo, inspect, predict, simulate, train
+from nextbest.errors import InputError
+
+app = typer.Typer(
+    help="Turn a table of past decisions into a better policy, judge it, and serve it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(inspect.inspect)
+app.command()(train.train)
+app.command()(predict.predict)
+app.command()(simulate.simulate)
+app.command()(demo.demo)
+
+
+def main() -> None:
+    try:
+        app(prog_name="nextbest")
+    except InputError as error:
+        _fail(str(error))
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        way_out = "Check the path and its permissions."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space" in str(error):
+            scratch = os.environ.get("TMPDIR", "the temporary folder")
+            way_out = (
+                f"Free some space there or in {scratch}; a training run goes on with --resume."
+            )
+        _fail(f"{place}{error.strerror or error}. {way_out}")
+
+
+def _fail(message: str) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,79 @@
+"""Flags that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+LogPath = Annotated[
+    str, Argument(metavar="LOG", help="A file, folder or glob of past decisions, or a journal.")
+]
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+Out = Annotated[Path, Option(metavar="RUN", help="The run folder to write.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Seed = Annotated[int | None, Option(min=0, help="Makes the result repeatable; 0 by default.")]
+Gamma = Annotated[
+    float | None, Option(help="What a reward one step later is worth; 0.99 by default.")
+]
+ConfigFile = Annotated[
+    Path | None, Option(metavar="FILE.toml", help="Settings. A flag overrides the file.")
+]
+Resume = Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
+Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to work on.")]
+
+COLUMN_FLAGS = {
+    "action": ("COLUMN", "What was done."),
+    "reward": ("COLUMN", "What it earned."),
+    "episode": ("COLUMN", "Whose history the row belongs to."),
+    "time": ("COLUMN", "Order within an episode; file order by default."),
+    "propensity": ("COLUMN|P", "The chance that the logged action had; otherwise estimated."),
+    "available": ("COLUMN", "The actions allowed in the row, as a list or as a|b."),
+    "weight": ("COLUMN", "How much the row counts in learning."),
+    "terminal": ("COLUMN", "True where the episode really ended."),
+    "truncated": ("COLUMN|all", "True where the episode was only cut off."),
+    "max_steps": ("N", "An episode with this many decisions was cut off."),
+    "next_action": ("COLUMN", "Names the following action of a chain."),
+    "end_marker": ("VALUE", "What --next-action holds at the end of a chain."),
+    "next_prefix": ("PREFIX", "Rows carry their next state, as next_x beside x."),
+    "features": ("COLUMNS", "What the policy sees; all other columns by default."),
+    "ignore": ("COLUMNS", "Columns that nothing sees. Patterns such as x* work."),
+    "confounders": ("COLUMNS", "Seen by the old rule and the verdict, but not by the policy."),
+    "categorical": ("COLUMNS", "Numbers that are really labels."),
+    "lists": ("COLUMNS", "Text that holds lists, such as north|delta."),
+    "continuous": ("", "The actions are amounts."),
+    "bounds": ("LOW,HIGH", "Of amounts; the logged range by default."),
+    "action_features": ("FILE", "A table that describes each action."),
+    "clicked": ("COLUMN", "For slates: the item taken."),
+    "encoding": ("NAME", "Of a text file; UTF-8 by default."),
+}
+
+
+def with_columns(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the column flags to a command, which gets those that were given as `columns`."""
+
+    @wraps(command)
+    def wrapped(**arguments: Any) -> None:
+        flags = {name: arguments.pop(name) for name in COLUMN_FLAGS}
+        command(**arguments, columns={k: v for k, v in flags.items() if v not in (None, False)})
+
+    own = inspect.signature(command).parameters
+    parameters = [own[name] for name in own if name != "columns"]
+    wrapped.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [*parameters, *map(_parameter, COLUMN_FLAGS)]
+    )
+    return wrapped
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    metavar, meaning = COLUMN_FLAGS[name]
+    flag = "--" + name.replace("_", "-")
+    option = Option(flag, metavar=metavar or None, help=meaning, rich_help_panel="Columns")
+    annotation: Any = Annotated[str | None, option] if metavar else Annotated[bool, option]
+    default = None if metavar else False
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )

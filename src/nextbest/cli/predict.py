@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nextbest.cli.options import RunPath, Seed
+
+
+def predict(
+    run: RunPath,
+    table: Annotated[str, Argument(metavar="TABLE", help="The rows to decide on.")],
+    keep: Annotated[
+        str, Option(metavar="COLUMNS", help="Columns to copy beside the answers.")
+    ] = "",
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Where to write; CSV is printed by default.")
+    ] = None,
+    encoding: Annotated[
+        str, Option(metavar="NAME", help="Of a text file.", show_default=False)
+    ] = "utf-8",
+    seed: Seed = None,
+) -> None:
+    """Choose an action for each row of a table."""
+    from nextbest.cli.terminal import working
+    from nextbest.errors import InputError
+    from nextbest.logs.table import open_table
+    from nextbest.logs.write import check_writable, write_table
+    from nextbest.policies.loading import load
+
+    if out:
+        check_writable(out)
+        if out.resolve() == Path(table).resolve():
+            raise InputError(f"--out {out} is the table itself. Name another file.")
+    policy = load(run, seed)
+    kept = [name.strip() for name in keep.split(",") if name.strip()]
+    with working():
+        write_table(policy.predictions(open_table(table, encoding), kept), out)

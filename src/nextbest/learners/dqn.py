@@ -1,0 +1,130 @@
+"""The one update of value learning. Double, dueling, n-step and conservative are its settings."""
+
+from abc import abstractmethod
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from pydantic import Field
+
+from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.gradient import GradientLearner, Stats
+from nextbest.learners.learner import Fitted
+from nextbest.learners.problem import Problem
+from nextbest.learners.transitions import Rows, Transitions
+from nextbest.maths.values import best_action, conservative_penalty, huber, next_value, squared
+from nextbest.networks.q import QNetwork
+
+Scalar = Float[Array, ""]
+Atoms = Float[Array, "atom"]
+
+
+class ValueState(eqx.Module):
+    network: Any
+    target: Any  # None where every episode is one step, and nothing follows
+    moments: Any
+    updates: Int[Array, ""]
+
+
+class ValueLearner(GradientLearner):
+    """A subclass says what the atoms of an action mean."""
+
+    double: bool = True
+    dueling: bool = True
+    conservative: float = Field(0.0, ge=0)
+    target_every: int = Field(100, ge=1)  # updates between copies to the target network
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """Atoms for each action."""
+
+    @abstractmethod
+    def mean(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]: ...
+
+    @abstractmethod
+    def row_loss(
+        self, taken: Atoms, reward: Scalar, discount: Scalar, following: Atoms
+    ) -> tuple[Scalar, Scalar]:
+        """The loss of one transition, and its priority."""
+
+    @abstractmethod
+    def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs: ...
+
+    def network(self, problem: Problem, key: PRNGKeyArray) -> Any:
+        slots, actions = problem.encoder.slots, problem.action_count
+        return QNetwork(slots, self.hidden, actions, self.width, self.dueling, key)
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> ValueState:
+        network = self.network(problem, key)
+        target = None if problem.one_step else network
+        return ValueState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
+
+    def following(self, state: ValueState, batch: Transitions) -> Float[Array, "row atom"]:
+        if state.target is None:
+            return jnp.zeros((len(batch.reward), self.width))
+        judge = state.target(batch.next_state, batch.next_candidates)
+        chooser = state.network(batch.next_state, batch.next_candidates) if self.double else judge
+        return jax.vmap(next_value)(self.mean(chooser), judge, batch.next_available)
+
+    def batch_loss(self, network: Any, batch: Transitions, following: Rows) -> tuple[Scalar, Stats]:
+        atoms = network(batch.state, batch.candidates)
+        taken = jnp.take_along_axis(atoms, batch.action[:, None, None], axis=1)[:, 0]
+        losses, priority = jax.vmap(self.row_loss)(taken, batch.reward, batch.discount, following)
+        if self.conservative:
+            penalty = jax.vmap(conservative_penalty)(
+                self.mean(atoms), batch.action, batch.available
+            )
+            losses += self.conservative * penalty
+        loss = jnp.mean(batch.weight * losses)
+        return loss, Stats(loss, self.mean(taken).mean(), priority)
+
+    def update(
+        self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+    ) -> tuple[ValueState, Stats]:
+        following = self.following(state, batch)
+        gradients, stats = jax.grad(self.batch_loss, has_aux=True)(state.network, batch, following)
+        network, moments = self.descend(state.network, gradients, state.moments, pace)
+        updates, target = state.updates + 1, state.target
+        if target is not None:
+            target = optax.periodic_update(network, target, updates, self.target_every)
+        return ValueState(network, target, moments, updates), stats
+
+    def act(
+        self, state: ValueState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
+    ) -> Rows:
+        """Epsilon-greedy."""
+        whether, which = jax.random.split(key)
+        at_random = jax.random.uniform(whether, (len(observed), 1)) < noise
+        values = self.mean(state.network(observed))
+        values = jnp.where(at_random, jax.random.uniform(which, values.shape), values)
+        return jax.vmap(best_action)(values, available)
+
+    def export(self, state: ValueState, problem: Problem) -> Fitted:
+        network = jax.device_get(state.network)
+        return Fitted(self, lambda graph, at: self.draw(graph, network.draw(graph, at), problem))
+
+
+class DQN(ValueLearner):
+    name: str = "dqn"
+    loss: Literal["squared", "huber"] = "squared"  # Huber misses the mean of rare, large rewards
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def mean(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
+        return atoms[..., 0]
+
+    def row_loss(
+        self, taken: Atoms, reward: Scalar, discount: Scalar, following: Atoms
+    ) -> tuple[Scalar, Scalar]:
+        error = reward + discount * following[0] - taken[0]
+        return huber(error) if self.loss == "huber" else squared(error), jnp.abs(error)
+
+    def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:
+        values = problem.draw_unscaled(graph, graph.op("Squeeze", atoms, graph.integers([2])))
+        return {"scores": (problem.draw_untried_last(graph, values), (ROWS, "actions"))}

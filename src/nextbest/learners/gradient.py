@@ -1,0 +1,52 @@
+"""Learners that improve by small updates. The logged and the live loop call the same ones."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
+
+from jaxtyping import Array, Float, PRNGKeyArray
+from pydantic import Field, PositiveInt
+
+from nextbest.learners.learner import Fitted, Learner
+from nextbest.learners.problem import Problem
+from nextbest.learners.transitions import Rows, Transitions
+from nextbest.networks.optimiser import Adam
+
+State = Any  # a pytree of arrays: everything that the next update needs
+
+
+class Stats(NamedTuple):
+    loss: Float[Array, ""]
+    value: Float[Array, ""]  # of the batch's own actions, on average
+    priority: Float[Array, "row"]  # how much is left to learn from each row
+
+
+class GradientLearner(Learner, Adam, ABC):
+    """Batches come as `Problem.scaled` gives them. The settings are a static argument of jit."""
+
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    batch_size: int = Field(128, ge=1)
+    updates: int | None = Field(None, ge=1)  # without it, training stops when it has converged
+    decay: float = Field(0.25, ge=0, le=1)  # the last share of a run, where the rate falls to 0
+    n_step: int = Field(1, ge=1)
+
+    def suited_to(self, problem: Problem) -> Self:
+        """These settings, with those that depend on the problem filled in."""
+        return self
+
+    @abstractmethod
+    def init(self, problem: Problem, key: PRNGKeyArray) -> State: ...
+
+    @abstractmethod
+    def update(
+        self, state: State, batch: Transitions, pace: Float[Array, ""], key: PRNGKeyArray
+    ) -> tuple[State, Stats]:
+        """One step, at `pace` times the learning rate. The stats are from before the step."""
+
+    @abstractmethod
+    def act(
+        self, state: State, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
+    ) -> Rows:
+        """An action for each encoded row. `noise` runs from 0, the best guess, to 1."""
+
+    @abstractmethod
+    def export(self, state: State, problem: Problem) -> Fitted: ...

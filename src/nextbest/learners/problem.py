@@ -1,0 +1,61 @@
+"""What a learner needs to know about a task before it sees the rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextbest.features.encoder import Encoder
+from nextbest.features.graph import Graph
+from nextbest.learners.transitions import Block, Rows
+from nextbest.logs.actions import Actions, Amounts, Choices
+
+UNTRIED = 1e3  # an action that was never taken scores this many scales below the rest
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Networks learn (Q - offset) / scale, so that their defaults suit any reward."""
+
+    encoder: Encoder
+    actions: Actions
+    gamma: float
+    one_step: bool = False  # every transition ends its episode
+    tried: NDArray[np.bool_] | None = None  # which choices the log took; None if all
+    offset: float = 0.0
+    scale: float = 1.0
+    lowest: float = -1.0  # the range of returns, in the reward's units
+    highest: float = 1.0
+
+    @property
+    def action_count(self) -> int:
+        """How many choices, or how many amounts."""
+        if isinstance(self.actions, Amounts):
+            return len(self.actions.names)
+        assert isinstance(self.actions, Choices)
+        return len(self.actions.labels)
+
+    def scaled_reward(self, reward: Rows, discount: Rows) -> Rows:
+        """This shifts every value by the same offset, whatever the lengths of episodes."""
+        return (reward - (1 - discount) * self.offset) / self.scale
+
+    def scaled(self, block: Block) -> Block:
+        """A block as networks take it: rewards scaled, and amounts between -1 and 1."""
+        done = dict(block.done)
+        done["reward"] = self.scaled_reward(done["reward"], done["discount"])
+        done["returns"] = (done["returns"] - self.offset) / self.scale
+        if isinstance(self.actions, Amounts):
+            low, high = np.array(self.actions.low), np.array(self.actions.high)
+            done["action"] = (2 * done["action"] - low - high) / np.where(high > low, high - low, 1)
+        return block._replace(done=done)
+
+    def draw_unscaled(self, graph: Graph, values: str) -> str:
+        """Scaled values, back in the reward's units."""
+        return graph.op("Add", graph.op("Mul", values, self.scale), self.offset)
+
+    def draw_untried_last(self, graph: Graph, scores: str) -> str:
+        """Nothing is known of an action that was never taken, so it is a last resort."""
+        if self.tried is None:
+            return scores
+        floor = self.lowest - UNTRIED * self.scale
+        return graph.op("Where", graph.constant(self.tried, np.bool_), scores, floor)

@@ -1,0 +1,47 @@
+"""What learners learn from. The arrays are NumPy's or JAX's, with one row for each transition."""
+
+from typing import Any, NamedTuple
+
+Rows = Any
+
+
+class Transitions(NamedTuple):
+    state: Rows  # [row, slot]
+    action: Rows  # an index into `available`, or [row, amount]
+    reward: Rows
+    discount: Rows  # 0 after a true ending, and gamma^k after k steps
+    next_state: Rows
+    available: Rows = None  # [row, action]; None for amounts
+    next_available: Rows = None
+    weight: Rows = 1.0
+    propensity: Rows = None  # NaN where the log has none
+    returns: Rows = None  # the discounted sum from here to where the episode's record stops
+    episode: Rows = None
+    step: Rows = None
+    candidates: Rows = None  # [row, action]: where actions differ by row, the item in each place
+    next_candidates: Rows = None
+
+
+class Block(NamedTuple):
+    """Transitions that hold each state once."""
+
+    seen: dict[str, Rows]  # for each state: "state", and "available" and "candidates" if any
+    done: dict[str, Rows]  # for each transition: the other fields of Transitions
+    here: Rows  # for each transition, its row of `seen`
+    there: Rows  # and that of its next state
+
+    @property
+    def size(self) -> int:
+        return len(self.here)
+
+    def take(self, picks: Any = slice(None)) -> Transitions:
+        here, there = self.here[picks], self.there[picks]
+        return Transitions(
+            **{name: rows[here] for name, rows in self.seen.items()},
+            **{f"next_{name}": rows[there] for name, rows in self.seen.items()},
+            **{name: rows[picks] for name, rows in self.done.items()},
+        )
+
+    def select(self, picks: Any) -> "Block":
+        done = {name: rows[picks] for name, rows in self.done.items()}
+        return Block(self.seen, done, self.here[picks], self.there[picks])

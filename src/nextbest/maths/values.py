@@ -1,0 +1,40 @@
+"""Targets and losses of value learning, each for one transition."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+def best_action(values: Float[Array, "action"], available: Bool[Array, "action"]) -> Int[Array, ""]:
+    return jnp.argmax(jnp.where(available, values, -jnp.inf))
+
+
+def next_value(
+    chooser: Float[Array, "action"],
+    judge: Float[Array, "action atom"],
+    available: Bool[Array, "action"],
+) -> Float[Array, "atom"]:
+    """One network picks the next action and the other values it."""
+    return judge[best_action(chooser, available)]
+
+
+def squared(error: Float[Array, "..."]) -> Float[Array, "..."]:
+    return 0.5 * error**2
+
+
+def huber(error: Float[Array, "..."], threshold: float = 1.0) -> Float[Array, "..."]:
+    inside = jnp.minimum(jnp.abs(error), threshold)
+    return inside * (jnp.abs(error) - 0.5 * inside)
+
+
+def conservative_penalty(
+    values: Float[Array, "action"], action: Int[Array, ""], available: Bool[Array, "action"]
+) -> Float[Array, ""]:
+    """Large where actions that the log did not take look better than the one that it took."""
+    return jax.nn.logsumexp(values, where=available) - values[action]
+
+
+def dueling(
+    value: Float[Array, "*row 1 atom"], advantages: Float[Array, "*row action atom"]
+) -> Float[Array, "*row action atom"]:
+    return value + advantages - advantages.mean(axis=-2, keepdims=True)
