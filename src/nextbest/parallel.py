@@ -53,7 +53,7 @@ def connect(cluster: str | None) -> Iterator[Executor]:
         from distributed import Client
     except ImportError:
         raise InputError(
-            '--cluster needs Dask. Install it with: pip install "nextbest[dask]"'
+            '--cluster needs Dask. Install it with: pip install "dask[distributed]"'
         ) from None
     open_client: Any = Client
     try:

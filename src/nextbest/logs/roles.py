@@ -85,11 +85,8 @@ def _find_columns(table: Table, given: Columns) -> dict[str, Any]:
             continue
         if role == "truncated" and name == EVERY_EPISODE:
             continue
-        if role == "propensity" and table.find(name) is None:
-            if (number := _fraction(name)) is not None:
-                found[role] = number
-                continue
-        found[role] = table.need(name, flag(role))
+        number = _fraction(name) if role == "propensity" and table.find(name) is None else None
+        found[role] = table.need(name, flag(role)) if number is None else number
     if found.get("action") == found["reward"]:
         raise InputError(f'"{found["reward"]}" cannot be both --action and --reward.')
     return found

@@ -113,8 +113,9 @@ def _regularity(grid: Grid) -> tuple[bool, int, int]:
 def _header_row(grid: Grid, name: str) -> int:
     """The first row that names most of the columns; a title fills only a cell or two."""
     width = max((sum(map(bool, row)) for row in grid), default=0)
+    usual = _usual_width(grid)
     for index, row in enumerate(grid):
-        if 2 * sum(bool(cell.strip()) for cell in row) > width and row != ["sep=", ""]:
-            if 2 * len(row) > _usual_width(grid) and not row[0].startswith("# "):
-                return index
+        full = 2 * sum(bool(cell.strip()) for cell in row) > width and 2 * len(row) > usual
+        if full and row != ["sep=", ""] and not row[0].startswith("# "):
+            return index
     raise InputError(f"{name} is empty. A table needs a header and at least one row.")

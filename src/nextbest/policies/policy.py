@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.features.cells import CellReader
+from nextbest.features.cells import CellReader, flattened
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import write_whole
@@ -109,13 +109,13 @@ class Policy(ABC):
 
     def listed_in(self, row: Mapping[str, Any]) -> Any:
         """What a row's --available column lists, or None if the row has no such column."""
-        if name := self.manifest.columns.available:
-            key = (
-                name if name in row else {fold(str(key)): key for key in row.keys()}.get(fold(name))
-            )
-            if key is not None:
-                return [] if row[key] is None else row[key]
-        return None
+        if (name := self.manifest.columns.available) is None:
+            return None
+        if name not in row:
+            row, name = flattened(row), fold(name)
+        if name not in row:
+            return None
+        return [] if row[name] is None else row[name]
 
     def exploring(self, share: float) -> Self:
         """The same policy, acting at random on a further share of decisions."""

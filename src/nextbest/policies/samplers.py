@@ -55,7 +55,7 @@ class Sampler(Settings):
         if share := self.random_share:
             uniform = available / np.maximum(available.sum(axis=1, keepdims=True), 1)
             chances = (1 - share) * chances + share * uniform
-        return chances
+        return np.asarray(chances)
 
 
 def draw(probabilities: NDArray[np.float64], random: np.random.Generator) -> NDArray[np.intp]:

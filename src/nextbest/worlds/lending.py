@@ -1,7 +1,7 @@
 """A loan application goes to one funder after another, until one accepts or the applicant leaves.
 
-Funders that pay more accept fewer and answer more slowly, and applicants lose patience. The order
-matters: a sure funder is best kept for last, unless the applicant is likely to leave.
+Funders that pay more accept fewer, one answers slowly, and applicants lose patience. The order
+matters: the surest funder is best kept for last, unless the applicant is likely to leave.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ COLUMNS: dict[str, Any] = {
     "lists": "refused",
 }
 MARGINS = np.array([150.0, 115.0, 100.0, 80.0, 55.0])
-LEAVING = np.array([0.10, 0.06, 0.30, 0.08, 0.05])  # after a refusal by each funder
+LEAVING = np.array([0.06, 0.04, 0.35, 0.05, 0.03])  # after a refusal by each funder
 PANEL = 3000  # applicants that true values are averaged over
 
 Floats = NDArray[np.float64]
@@ -70,11 +70,11 @@ def acceptance(rows: pl.DataFrame) -> Floats:
     income = (np.log(rows["income"].to_numpy()) - 10.3) / 0.45
     stated, purpose = np.nan_to_num(income), rows["purpose"].to_numpy()
     odds = [
-        -1.5 + 1.6 * score - 0.3 * size,
-        -1.1 + 1.3 * stated - 1.5 * np.isnan(income) + 1.2 * rows["homeowner"].to_numpy(),
-        -0.7 + 2.4 * (purpose == "business") + 0.6 * size,
-        -0.1 + 1.3 * (purpose == "car") - 0.9 * size + 0.3 * score,
-        2.3 + 0.4 * score,
+        -1.9 + 1.6 * score - 0.3 * size,
+        -1.6 + 1.3 * stated - 1.5 * np.isnan(income) + 1.2 * rows["homeowner"].to_numpy(),
+        -1.5 + 2.6 * (purpose == "business") + 0.6 * size,
+        -0.9 + 1.3 * (purpose == "car") - 0.9 * size + 0.3 * score,
+        1.0 + 0.4 * score,
     ]
     return np.asarray(expit(np.stack(odds, axis=1)))
 
@@ -90,13 +90,13 @@ def leaving(rows: pl.DataFrame) -> Floats:
 
 def logging_rule(rows: pl.DataFrame, available: Mask) -> Floats:
     """Favours whoever is likely to accept, and is somewhat random."""
-    return np.asarray(softmax(np.where(available, 1.5 * acceptance(rows), -np.inf), axis=1))
+    return np.asarray(softmax(np.where(available, 1.2 * acceptance(rows), -np.inf), axis=1))
 
 
 def myopic_rule(rows: pl.DataFrame, available: Mask) -> Floats:
     """The best that a policy can do by looking one step ahead."""
     worth = np.where(available, acceptance(rows) * margins(rows), -np.inf)
-    return np.eye(len(FUNDERS))[worth.argmax(axis=1)]
+    return np.eye(len(FUNDERS)).take(worth.argmax(axis=1), axis=0)
 
 
 def rule_of(policy: Any) -> Rule:
