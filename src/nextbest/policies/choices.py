@@ -38,7 +38,10 @@ class ChoicePolicy(Policy):
         found = f"lists {listing(listed, 5)}, which this policy never saw" if listed else "is empty"
         raise InputError(f'"available" {found}. List at least one of {listing(self.labels)}.')
 
-    def decide(self, row: Mapping[str, Any], available: Iterable[Any] | None = None) -> Decision:
+    def decide(
+        self, row: Mapping[str, Any], available: Iterable[Any] | None = None, candidates: Any = None
+    ) -> Decision:
+        self.refuse_candidates(candidates)
         scores = self.row_outputs(row)["scores"][0].tolist()
         indices = self.open_indices(self.listed_in(row) if available is None else available)
         scored = {self.labels[index]: scores[index] for index in indices}

@@ -24,6 +24,8 @@ from nextbest.progress import advance
 
 BATCH_CELLS = 4_000_000
 
+Row = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -32,6 +34,7 @@ class Decision:
     action: Any
     probability: float | None
     scores: dict[Any, float]
+    distributions: dict[Any, Any] | None = None  # of each action's return, where they were learned
 
 
 class Policy(ABC):
@@ -57,8 +60,18 @@ class Policy(ABC):
         return sha256(self.manifest.model_dump_json().encode()).hexdigest()[:12]
 
     @abstractmethod
-    def decide(self, row: Mapping[str, Any], available: Iterable[Any] | None = None) -> Decision:
-        """Choose for one row, given as the log had it."""
+    def decide(
+        self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None
+    ) -> Decision:
+        """Choose for one row, given as the log had it. `candidates` are rows of action features."""
+
+    def refuse_candidates(self, candidates: Any) -> None:
+        """For a policy whose actions have no features."""
+        if candidates is not None:
+            raise InputError(
+                'This policy was trained without --action-features, so it cannot score "candidates"'
+                '. Leave them out; "available" narrows its own actions.'
+            )
 
     @abstractmethod
     def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
