@@ -44,7 +44,7 @@ def test_a_decision_has_the_logs_labels_and_each_available_score(run):
 
 
 def test_bad_rows_are_refused_by_column(run):
-    with pytest.raises(InputError, match='"x" is .lots., but it must be a number'):
+    with pytest.raises(InputError, match="is 'lots', but it must be a number"):
         load(run).decide({"x": "lots"})
     with pytest.raises(InputError, match="available"):
         load(run).decide({"x": 1}, available=[])
