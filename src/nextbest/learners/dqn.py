@@ -1,14 +1,14 @@
 """The one update of value learning. Double, dueling, n-step and conservative are its settings."""
 
 from abc import abstractmethod
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.gradient import GradientLearner, Stats
@@ -16,10 +16,12 @@ from nextbest.learners.learner import Fitted
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Rows, Transitions
 from nextbest.maths.values import best_action, conservative_penalty, huber, next_value, squared
+from nextbest.networks.own import Code
 from nextbest.networks.q import QNetwork
 
 Scalar = Float[Array, ""]
 Atoms = Float[Array, "atom"]
+LASSO = 1.3  # over the root of a log's size, as the noise in a useless column's gradient is
 
 
 class ValueState(eqx.Module):
@@ -36,6 +38,19 @@ class ValueLearner(GradientLearner):
     dueling: bool = True
     conservative: float = Field(0.0, ge=0)
     target_every: int = Field(100, ge=1)  # updates between copies to the target network
+    lasso: float | None = Field(None, ge=0)  # by default it suits a log's size, and is 0 live
+
+    @model_validator(mode="after")
+    def _has_input_layer(self) -> Self:
+        if self.lasso and self.module:
+            raise ValueError("lasso needs the built-in network. Leave out lasso or module")
+        return self
+
+    def suited_to_log(self, transitions: int) -> Self:
+        if self.lasso is not None or self.module:
+            return self
+        # One digit, so that logs of about one size share a compiled loop.
+        return self.model_copy(update={"lasso": float(f"{LASSO / transitions**0.5:.1g}")})
 
     @property
     @abstractmethod
@@ -44,6 +59,10 @@ class ValueLearner(GradientLearner):
 
     @abstractmethod
     def mean(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]: ...
+
+    def score(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
+        """What actions are ranked by."""
+        return self.mean(atoms)
 
     @abstractmethod
     def row_loss(
@@ -56,7 +75,7 @@ class ValueLearner(GradientLearner):
 
     def network(self, problem: Problem, key: PRNGKeyArray) -> Any:
         slots, actions = problem.encoder.slots, problem.action_count
-        return QNetwork(slots, self.hidden, actions, self.width, self.dueling, key)
+        return QNetwork(slots, self.hidden, actions, self.width, self.dueling, key, self.module)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> ValueState:
         network = self.network(problem, key)
@@ -68,7 +87,7 @@ class ValueLearner(GradientLearner):
             return jnp.zeros((len(batch.reward), self.width))
         judge = state.target(batch.next_state, batch.next_candidates)
         chooser = state.network(batch.next_state, batch.next_candidates) if self.double else judge
-        return jax.vmap(next_value)(self.mean(chooser), judge, batch.next_available)
+        return jax.vmap(next_value)(self.score(chooser), judge, batch.next_available)
 
     def batch_loss(self, network: Any, batch: Transitions, following: Rows) -> tuple[Scalar, Stats]:
         atoms = network(batch.state, batch.candidates)
@@ -80,7 +99,8 @@ class ValueLearner(GradientLearner):
             )
             losses += self.conservative * penalty
         loss = jnp.mean(batch.weight * losses)
-        return loss, Stats(loss, self.mean(taken).mean(), priority)
+        sparse = self.lasso * network.lasso() if self.lasso else 0
+        return loss + sparse, Stats(loss, self.mean(taken).mean(), priority)
 
     def update(
         self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
@@ -99,7 +119,7 @@ class ValueLearner(GradientLearner):
         """Epsilon-greedy."""
         whether, which = jax.random.split(key)
         at_random = jax.random.uniform(whether, (len(observed), 1)) < noise
-        values = self.mean(state.network(observed))
+        values = self.score(state.network(observed))
         values = jnp.where(at_random, jax.random.uniform(which, values.shape), values)
         return jax.vmap(best_action)(values, available)
 
@@ -110,7 +130,8 @@ class ValueLearner(GradientLearner):
 
 class DQN(ValueLearner):
     name: str = "dqn"
-    loss: Literal["squared", "huber"] = "squared"  # Huber misses the mean of rare, large rewards
+    # Huber misses the mean of rare, large rewards. A user's own takes (prediction, target).
+    loss: Literal["squared", "huber"] | Code = "squared"
 
     @property
     def width(self) -> int:
@@ -122,7 +143,10 @@ class DQN(ValueLearner):
     def row_loss(
         self, taken: Atoms, reward: Scalar, discount: Scalar, following: Atoms
     ) -> tuple[Scalar, Scalar]:
-        error = reward + discount * following[0] - taken[0]
+        target = reward + discount * following[0]
+        error = target - taken[0]
+        if callable(self.loss):
+            return jnp.mean(self.loss(taken[0], target)), jnp.abs(error)
         return huber(error) if self.loss == "huber" else squared(error), jnp.abs(error)
 
     def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:

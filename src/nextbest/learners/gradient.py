@@ -10,6 +10,7 @@ from nextbest.learners.learner import Fitted, Learner
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Rows, Transitions
 from nextbest.networks.optimiser import Adam
+from nextbest.networks.own import OwnModule
 
 State = Any  # a pytree of arrays: everything that the next update needs
 
@@ -24,6 +25,7 @@ class GradientLearner(Learner, Adam, ABC):
     """Batches come as `Problem.scaled` gives them. The settings are a static argument of jit."""
 
     hidden: tuple[PositiveInt, ...] = (64, 64)
+    module: OwnModule | None = None  # a user's own network, in place of the hidden layers
     batch_size: int = Field(128, ge=1)
     updates: int | None = Field(None, ge=1)  # without it, training stops when it has converged
     decay: float = Field(0.25, ge=0, le=1)  # the last share of a run, where the rate falls to 0
@@ -31,6 +33,10 @@ class GradientLearner(Learner, Adam, ABC):
 
     def suited_to(self, problem: Problem) -> Self:
         """These settings, with those that depend on the problem filled in."""
+        return self
+
+    def suited_to_log(self, transitions: int) -> Self:
+        """These settings, with those that depend on the size of a log filled in."""
         return self
 
     @abstractmethod

@@ -1,5 +1,7 @@
 """Targets and losses of value learning, each for one transition."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -38,3 +40,9 @@ def dueling(
     value: Float[Array, "*row 1 atom"], advantages: Float[Array, "*row action atom"]
 ) -> Float[Array, "*row action atom"]:
     return value + advantages - advantages.mean(axis=-2, keepdims=True)
+
+
+def group_lasso(squares: Float[Array, "input"], groups: Sequence[int]) -> Float[Array, ""]:
+    """The sum of the groups' norms, which is least when whole groups are zero."""
+    members = jax.nn.one_hot(jnp.array(groups), max(groups) + 1)
+    return jnp.sqrt(squares @ members + 1e-12).sum()  # a root has no slope at exactly 0

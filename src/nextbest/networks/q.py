@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nextbest.features.block import Slot
 from nextbest.features.graph import Graph
-from nextbest.maths.values import dueling
-from nextbest.networks.mlp import MLP
+from nextbest.maths.values import dueling, group_lasso
+from nextbest.networks.own import Body, Maker, make_body
 from nextbest.networks.stem import Stem
 
 
@@ -17,7 +18,9 @@ class QNetwork(eqx.Module):
     """Each action has `atoms` outputs: one for its mean, or many for a distribution."""
 
     stem: Stem
-    body: MLP
+    body: Body
+    columns: tuple[int, ...] = eqx.field(static=True)
+    actions: int = eqx.field(static=True)
     atoms: int = eqx.field(static=True)
     duels: bool = eqx.field(static=True)
 
@@ -29,29 +32,51 @@ class QNetwork(eqx.Module):
         atoms: int,
         duels: bool,
         key: PRNGKeyArray,
+        module: Maker | None = None,
     ) -> None:
         stem_key, body_key = jax.random.split(key)
         self.stem = Stem(slots, stem_key)
-        self.body = MLP([self.stem.width, *hidden, (duels + actions) * atoms], body_key)
-        self.atoms, self.duels = atoms, duels
+        sizes = [self.stem.width, *hidden, (duels + actions) * atoms]
+        self.body = make_body(sizes, body_key, module)
+        self.columns = column_numbers(slots)
+        self.actions, self.atoms, self.duels = actions, atoms, duels
 
     def __call__(
         self, state: Float[Array, "row slot"], candidates: None = None
     ) -> Float[Array, "row action atom"]:
-        return self._head(self.body(self.stem(state)))
-
-    def _head(self, outputs: Float[Array, "row output"]) -> Float[Array, "row action atom"]:
-        outputs = outputs.reshape(len(outputs), -1, self.atoms)
+        outputs = self.body(self.stem(state)).reshape(len(state), -1, self.atoms)
         return dueling(outputs[:, :1], outputs[:, 1:]) if self.duels else outputs
+
+    def lasso(self) -> Float[Array, ""]:
+        return column_lasso(self.stem, self.body.weights[0], self.columns)
 
     def draw(self, graph: Graph, state: str) -> str:
         """A tensor of rows, actions and atoms."""
-        # The head is linear, so it folds into the last layer.
-        weight, bias = self._head(self.body.weights[-1]), self._head(self.body.biases[-1][None])
-        body = eqx.tree_at(
-            lambda body: (body.weights[-1], body.biases[-1]),
-            self.body,
-            (weight.reshape(len(weight), -1), bias.ravel()),
+        flat = self.body.draw(graph, self.stem.draw(graph, state))
+        shape = graph.integers([-1, self.duels + self.actions, self.atoms])
+        outputs = graph.op("Reshape", flat, shape)
+        if not self.duels:
+            return outputs
+        value, advantages = graph.ops(
+            2, "Split", outputs, graph.integers([1, self.actions]), axis=1
         )
-        flat = body.draw(graph, self.stem.draw(graph, state))
-        return graph.op("Reshape", flat, graph.integers([-1, *bias.shape[1:]]))
+        mean = graph.op("ReduceMean", advantages, graph.integers([1]))
+        return graph.op("Add", advantages, graph.op("Sub", value, mean))
+
+
+def column_numbers(slots: Sequence[Slot]) -> tuple[int, ...]:
+    numbers: dict[str, int] = {}
+    return tuple(numbers.setdefault(slot.column, len(numbers)) for slot in slots)
+
+
+def column_lasso(
+    stem: Stem, weight: Float[Array, "input unit"], columns: Sequence[int]
+) -> Float[Array, ""]:
+    """The group lasso of the layer after a stem. A group is all that one column feeds."""
+    squares, start = jnp.square(weight).sum(axis=1), stem.dense
+    slots = [squares[:start]]
+    for table in stem.tables:  # a table counts too, or it could grow as its weights shrink
+        stop = start + table.shape[1]
+        slots.append(squares[start:stop].sum(keepdims=True) + jnp.square(table).sum())
+        start = stop
+    return group_lasso(jnp.concatenate(slots), columns)

@@ -73,7 +73,10 @@ def measure(learner: GradientLearner, state: State, batch: Transitions) -> tuple
 
 def fit_on_log(learner: GradientLearner, task: Task) -> Fitted:
     problem, workspace, seed = task.data.problem, task.workspace, task.seed
-    asked, learner = learner, learner.suited_to(problem)
+    asked, learner = (
+        learner,
+        learner.suited_to(problem).suited_to_log(task.data.log.size.transitions),
+    )
     feed = Feed(task.data, learner.n_step, seed)
     probe, held_back = _probe(feed)
     rounds_a_turn = max(1, max(feed.sizes) // (ROUND * learner.batch_size))

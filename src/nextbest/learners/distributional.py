@@ -1,0 +1,153 @@
+"""Value learners that learn each action's whole distribution of returns."""
+
+from abc import abstractmethod
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from pydantic import Field, PrivateAttr, field_validator
+
+from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.dqn import Atoms, Scalar, ValueLearner
+from nextbest.learners.problem import Problem
+from nextbest.maths.distributions import (
+    cross_entropy,
+    divergence,
+    projected,
+    tilted_loss,
+    worst_chances,
+)
+from nextbest.maths.values import squared
+from nextbest.networks.own import Code
+
+MARGIN = 0.1  # of the range of logged returns, since a better policy may pass them
+SMOOTHING = 0.05  # of the spread of returns; a wide threshold pulls quantiles towards the middle
+
+
+class Distributional(ValueLearner):
+    worst_share: float = Field(1.0, gt=0, le=1)  # rank by the mean of this share of returns
+
+    @abstractmethod
+    def draw_distribution(self, graph: Graph, atoms: str) -> tuple[str, str]:
+        """Scaled returns, lowest first, and their chances. Both are shaped like the atoms."""
+
+    def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:
+        returns, chances = self.draw_distribution(graph, atoms)
+        counted = chances
+        if (share := self.worst_share) < 1:
+            above = graph.op("CumSum", chances, graph.integers(2))
+            below = graph.op("Sub", above, chances)
+            counted = graph.op("Sub", graph.op("Min", above, share), graph.op("Min", below, share))
+            counted = graph.op("Div", counted, share)
+        parts = graph.op("Mul", returns, counted)
+        scores = graph.op("ReduceSum", parts, graph.integers([2]), keepdims=0)
+        scores = problem.draw_untried_last(graph, problem.draw_unscaled(graph, scores))
+        shape = (ROWS, "actions", self.width)
+        return {
+            "scores": (scores, shape[:2]),
+            "returns": (problem.draw_unscaled(graph, returns), shape),
+            "chances": (chances, shape),
+        }
+
+
+class C51(Distributional):
+    """An action's atoms are the logits of evenly spaced returns."""
+
+    name: str = "c51"
+    atoms: int = Field(51, ge=2)
+    support: tuple[float, float] | None = None  # the lowest and highest, in the reward's units
+    loss: Literal["cross-entropy", "kl"] | Code = "cross-entropy"  # or (logits, target chances)
+    _ends: tuple[float, float] = PrivateAttr((-1.0, 1.0))  # the support, scaled
+
+    @field_validator("support")
+    @classmethod
+    def _rises(cls, support: tuple[float, float] | None) -> tuple[float, float] | None:
+        if support and support[0] >= support[1]:
+            raise ValueError("give the lowest return, and then a higher one")
+        return support
+
+    def suited_to(self, problem: Problem) -> Self:
+        margin = max(MARGIN * (problem.highest - problem.lowest), problem.scale / 2)
+        low, high = self.support or (problem.lowest - margin, problem.highest + margin)
+        suited = self.model_copy()
+        suited._ends = (
+            (low - problem.offset) / problem.scale,
+            (high - problem.offset) / problem.scale,
+        )
+        return suited
+
+    @property
+    def width(self) -> int:
+        return self.atoms
+
+    @property
+    def returns(self) -> Atoms:
+        return jnp.asarray(np.linspace(*self._ends, self.atoms, dtype=np.float32))
+
+    def mean(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
+        return (jax.nn.softmax(atoms) * self.returns).sum(axis=-1)
+
+    def score(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
+        if self.worst_share == 1:
+            return self.mean(atoms)
+        return (worst_chances(jax.nn.softmax(atoms), self.worst_share) * self.returns).sum(axis=-1)
+
+    def row_loss(
+        self, taken: Atoms, reward: Scalar, discount: Scalar, following: Atoms
+    ) -> tuple[Scalar, Scalar]:
+        moved = reward + discount * self.returns
+        target = projected(moved, jax.nn.softmax(following), self.returns)
+        named = divergence if self.loss == "kl" else cross_entropy
+        loss = jnp.mean((self.loss if callable(self.loss) else named)(taken, target))
+        return loss, loss
+
+    def draw_distribution(self, graph: Graph, atoms: str) -> tuple[str, str]:
+        returns = graph.op("Expand", self.returns, graph.op("Shape", atoms))
+        return returns, graph.op("Softmax", atoms)
+
+
+class QRDQN(Distributional):
+    """An action's atoms are equally likely returns."""
+
+    name: str = "qr-dqn"
+    quantiles: int = Field(32, ge=1)
+    threshold: float | None = Field(None, ge=0)  # of Huber's smoothing, in the reward's units
+    loss: Literal["tilted"] | Code = "tilted"  # or (quantiles, target quantiles)
+    _threshold: float = PrivateAttr(SMOOTHING)  # scaled
+
+    def suited_to(self, problem: Problem) -> Self:
+        suited = self.model_copy()
+        if self.threshold is not None:
+            suited._threshold = self.threshold / problem.scale
+        return suited
+
+    @property
+    def width(self) -> int:
+        return self.quantiles
+
+    def mean(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
+        return atoms.mean(axis=-1)
+
+    def score(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
+        if self.worst_share == 1:
+            return self.mean(atoms)
+        chances = worst_chances(jnp.full(self.width, 1 / self.width), self.worst_share)
+        return (chances * jnp.sort(atoms)).sum(axis=-1)
+
+    def row_loss(
+        self, taken: Atoms, reward: Scalar, discount: Scalar, following: Atoms
+    ) -> tuple[Scalar, Scalar]:
+        targets = reward + discount * following
+        if callable(self.loss):
+            loss = jnp.mean(self.loss(taken, targets))
+            return loss, loss
+        loss = tilted_loss(taken, targets, self._threshold)
+        # Quantiles alone miss a reward that is rarer than the last of them. With the mean held
+        # right, the outermost one stands for that tail.
+        return loss + squared(targets.mean() - taken.mean()), loss
+
+    def draw_distribution(self, graph: Graph, atoms: str) -> tuple[str, str]:
+        returns, _ = graph.ops(2, "TopK", atoms, graph.integers([self.width]), largest=0)
+        return returns, graph.op("Expand", 1 / self.width, graph.op("Shape", atoms))

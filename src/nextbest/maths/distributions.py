@@ -1,0 +1,40 @@
+"""Distributions of returns: chances on fixed atoms, or quantiles. Each for one transition."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from nextbest.maths.values import huber
+
+Atoms = Float[Array, "atom"]
+
+
+def projected(moved: Atoms, chances: Atoms, support: Atoms) -> Atoms:
+    """Split each moved atom's mass between the two nearest of an evenly spaced support."""
+    last = len(support) - 1
+    place = jnp.clip((moved - support[0]) / (support[-1] - support[0]) * last, 0, last)
+    nearness = jax.nn.relu(1 - jnp.abs(place - jnp.arange(last + 1)[:, None]))
+    return (nearness * chances).sum(axis=1)
+
+
+def cross_entropy(logits: Atoms, target: Atoms) -> Float[Array, ""]:
+    return -(target * jax.nn.log_softmax(logits)).sum()
+
+
+def divergence(logits: Atoms, target: Atoms) -> Float[Array, ""]:
+    """Kullback-Leibler, with 0 log 0 = 0."""
+    return cross_entropy(logits, target) - jax.scipy.special.entr(target).sum()
+
+
+def tilted_loss(quantiles: Atoms, targets: Float[Array, "draw"], threshold: float) -> Array:
+    """Least at the targets' quantiles, lowest first. Errors below the threshold are smoothed."""
+    levels = (jnp.arange(len(quantiles)) + 0.5) / len(quantiles)
+    error = targets[:, None] - quantiles
+    size = huber(error, threshold) / threshold if threshold else jnp.abs(error)
+    return (jnp.where(error < 0, 1 - levels, levels) * size).mean()
+
+
+def worst_chances(chances: Float[Array, "*row atom"], share: float) -> Float[Array, "*row atom"]:
+    """The chances of rising returns, given that the return is among the worst `share`."""
+    above = jnp.cumsum(chances, axis=-1)
+    return (jnp.minimum(above, share) - jnp.minimum(above - chances, share)) / share
