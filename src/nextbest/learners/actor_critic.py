@@ -1,0 +1,280 @@
+"""The one update of actor-critic learning. DDPG, TD3 and SAC differ in how the actor proposes.
+
+An actor gives positions within each row's range. Live, that range is the bounds. On a log it is
+the amounts that were tried in such states, which a batch holds as `available`.
+"""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+from pydantic import Field
+
+from nextbest.features.graph import Graph, Outputs
+from nextbest.learners.gradient import GradientLearner, Stats
+from nextbest.learners.learner import Fitted
+from nextbest.learners.problem import Problem
+from nextbest.learners.transitions import Rows, Transitions
+from nextbest.logs.actions import Amounts
+from nextbest.maths import actors
+from nextbest.maths.actors import LOG_DEVIATIONS, Scalar
+from nextbest.maths.values import squared
+from nextbest.networks.actor import Actor, Critic
+from nextbest.policies.amounts import draw_amounts
+from nextbest.policies.samplers import Sampler
+
+TEMPERATURE_PACE = 3.0  # it has orders of magnitude to cross
+STEADY_DEVIATION = 0.2  # of an actor that learned none, under the softmax sampler
+
+
+class Networks(NamedTuple):
+    actor: Any
+    critics: tuple[Any, ...]
+
+
+class ActorState(eqx.Module):
+    networks: Networks
+    targets: Networks | None  # None where every episode is one step, and nothing follows
+    moments: Networks
+    log_temperature: Scalar
+    temperature_moments: Any
+    updates: Int[Array, ""]
+
+
+class Proposal(NamedTuple):
+    mean: Float[Array, "row amount"]  # before the tanh
+    position: Float[Array, "row amount"]
+    log_density: Float[Array, "row"]  # 0 where the actor is not random
+
+
+class ActorCritic(GradientLearner):
+    takes: ClassVar[tuple[str, ...]] = ("amounts",)
+    random: ClassVar[bool] = False  # whether the actor also gives deviations
+
+    critics: int = Field(2, ge=1, le=16)
+    tau: float = Field(0.01, gt=0, le=1)  # how far targets move towards the networks
+    delay: int = Field(1, ge=1)  # updates of the critics for each of the actor
+    cloning: float | None = Field(None, ge=0)  # the pull towards the logged amounts
+
+    @abstractmethod
+    def propose(self, actor: Any, observed: Rows, key: PRNGKeyArray) -> Proposal: ...
+
+    @abstractmethod
+    def propose_next(self, state: ActorState, observed: Rows, key: PRNGKeyArray) -> Proposal:
+        """The action that a target values."""
+
+    @abstractmethod
+    def explore(self, proposal: Proposal, noise: Rows, key: PRNGKeyArray) -> Rows: ...
+
+    def first_temperature(self) -> float:
+        return 1.0
+
+    def tune(self, state: ActorState, proposal: Proposal, pace: Scalar) -> tuple[Scalar, Any]:
+        """The next log temperature, and its moments."""
+        return state.log_temperature, state.temperature_moments
+
+    def suited_to(self, problem: Problem) -> Self:
+        if self.cloning is not None:
+            return self
+        # Errors compound only where values are built on values.
+        compounds = problem.ranges is not None and not problem.one_step
+        return self.model_copy(update={"cloning": 0.5 if compounds else 0.0})
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> ActorState:
+        slots, count = problem.encoder.slots, problem.action_count
+        first, *others = jax.random.split(key, 1 + self.critics)
+        inputs = count * (1 if problem.ranges is None else 2)
+        networks = Networks(
+            Actor(slots, self.hidden, count * (1 + self.random), first),
+            tuple(Critic(slots, self.hidden, inputs, key) for key in others),
+        )
+        log_temperature = jnp.log(jnp.float32(self.first_temperature()))
+        return ActorState(
+            networks,
+            None if problem.one_step else networks,
+            Networks(*map(self.moments, networks)),
+            log_temperature,
+            self.moments(log_temperature),
+            jnp.zeros((), jnp.int32),
+        )
+
+    def target(self, state: ActorState, batch: Transitions, key: PRNGKeyArray) -> Rows:
+        if state.targets is None:
+            return batch.reward
+        following = self.propose_next(state, batch.next_state, key)
+        action = _described(following.position, batch.next_available)
+        values = _values(state.targets.critics, batch.next_state, action)
+        bonus = -jnp.exp(state.log_temperature) * following.log_density
+        return jax.vmap(actors.soft_target)(batch.reward, batch.discount, values, bonus)
+
+    def critic_loss(self, critics: Any, batch: Transitions, target: Rows) -> tuple[Scalar, Stats]:
+        values = _values(critics, batch.state, _logged(batch))
+        errors = target[:, None] - values
+        loss = jnp.mean(batch.weight * squared(errors).mean(axis=1))
+        return loss, Stats(loss, values.mean(), jnp.abs(errors).mean(axis=1))
+
+    def actor_loss(
+        self, actor: Any, state: ActorState, batch: Transitions, key: PRNGKeyArray
+    ) -> tuple[Scalar, Proposal]:
+        """Its gradient follows the critics' slope, dQ/da."""
+
+        def value(position: Rows) -> Scalar:
+            action = _described(position, batch.available)
+            return _values(state.networks.critics, batch.state, action).mean(axis=1).sum()
+
+        proposal = self.propose(actor, batch.state, key)
+        slope = jax.grad(value)(jax.lax.stop_gradient(proposal.position))
+        logged = _logged(batch)[:, : slope.shape[1]]
+        held = jax.vmap(actors.restraint, (0, 0, 0, None))(
+            proposal.mean, proposal.position, logged, self.cloning or 0.0
+        )
+        losses = (
+            jnp.exp(state.log_temperature) * proposal.log_density
+            - (slope * proposal.position).sum(axis=1)
+            + jnp.abs(slope).mean() * held  # so that one setting suits any reward and horizon
+        )
+        return losses.mean(), proposal
+
+    def update(
+        self, state: ActorState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+    ) -> tuple[ActorState, Stats]:
+        next_key, key = jax.random.split(key)
+        target, (actor, critics) = self.target(state, batch, next_key), state.networks
+        gradients, stats = jax.grad(self.critic_loss, has_aux=True)(critics, batch, target)
+        critics, moments = self.descend(critics, gradients, state.moments.critics, pace)
+        state = replace(
+            state,
+            networks=Networks(actor, critics),
+            moments=state.moments._replace(critics=moments),
+            updates=state.updates + 1,
+        )
+        if self.delay == 1:
+            return self.improve(state, batch, pace, key), stats
+        due = state.updates % self.delay == 0
+        return jax.lax.cond(due, self.improve, lambda *_: state, state, batch, pace, key), stats
+
+    def improve(
+        self, state: ActorState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+    ) -> ActorState:
+        """A step of the actor, the temperature and the targets."""
+        actor, targets = state.networks.actor, state.targets
+        gradients, proposal = jax.grad(self.actor_loss, has_aux=True)(actor, state, batch, key)
+        actor, moments = self.descend(actor, gradients, state.moments.actor, pace)
+        networks = state.networks._replace(actor=actor)
+        if targets is not None:
+            targets = optax.incremental_update(networks, targets, self.tau)
+        tuned = self.tune(state, proposal, pace)
+        moments = state.moments._replace(actor=moments)
+        return ActorState(networks, targets, moments, *tuned, state.updates)
+
+    def act(
+        self, state: ActorState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
+    ) -> Rows:
+        """Amounts between -1 and 1. At a noise of 1 they are uniform."""
+        first, second, third = jax.random.split(key, 3)
+        position = self.explore(self.propose(state.networks.actor, observed, first), noise, second)
+        anywhere = jax.random.uniform(third, position.shape, minval=-1, maxval=1)
+        position = jnp.where(noise >= 1, anywhere, position)
+        return position if available is None else jax.vmap(actors.amount_at)(position, available)
+
+    def export(self, state: ActorState, problem: Problem) -> Fitted:
+        actor, count = jax.device_get(state.networks.actor), problem.action_count
+
+        def draw(graph: Graph, observed: str) -> Outputs:
+            assert isinstance(problem.actions, Amounts)
+            outputs = actor.draw(graph, observed)
+            deviation = graph.constant(STEADY_DEVIATION)
+            if self.random:
+                logs = graph.op("Clip", graph.columns(outputs, count, 2 * count), *LOG_DEVIATIONS)
+                outputs, deviation = graph.columns(outputs, 0, count), graph.op("Exp", logs)
+            ends = problem.ranges and problem.ranges.draw(graph, observed)
+            return draw_amounts(graph, problem.actions, outputs, deviation, ends)
+
+        return Fitted(self, draw, sampler=Sampler(name="softmax" if self.random else "greedy"))
+
+
+def _values(critics: Any, observed: Rows, action: Rows) -> Float[Array, "row critic"]:
+    return jnp.stack([critic(observed, action) for critic in critics], axis=1)
+
+
+def _described(position: Rows, ranges: Rows) -> Rows:
+    """On a log, critics see the position too: the amount itself may nearly follow the state."""
+    if ranges is None:
+        return position
+    return jnp.concatenate([position, jax.vmap(actors.amount_at)(position, ranges)], axis=1)
+
+
+def _logged(batch: Transitions) -> Rows:
+    if batch.available is None:
+        return batch.action
+    position = jax.vmap(actors.position_of)(batch.action, batch.available)
+    return jnp.concatenate([jnp.clip(position, -3, 3), batch.action], axis=1)
+
+
+class SteadyActorCritic(ActorCritic):
+    """The actor is deterministic. Noise is in halves of the range."""
+
+    target_noise: float = Field(0.0, ge=0)
+    noise_clip: float = Field(0.5, ge=0)
+
+    def propose(self, actor: Any, observed: Rows, key: PRNGKeyArray) -> Proposal:
+        mean = actor(observed)
+        return Proposal(mean, jnp.tanh(mean), jnp.zeros(len(mean)))
+
+    def propose_next(self, state: ActorState, observed: Rows, key: PRNGKeyArray) -> Proposal:
+        assert state.targets is not None
+        proposal = self.propose(state.targets.actor, observed, key)
+        noise = self.target_noise * jax.random.normal(key, proposal.position.shape)
+        position = actors.jittered(proposal.position, noise, self.noise_clip)
+        return proposal._replace(position=position)
+
+    def explore(self, proposal: Proposal, noise: Rows, key: PRNGKeyArray) -> Rows:
+        draws = noise * jax.random.normal(key, proposal.position.shape)
+        return jnp.clip(proposal.position + draws, -1, 1)
+
+
+class DDPG(SteadyActorCritic):
+    name: str = "ddpg"
+    critics: int = Field(1, ge=1, le=16)
+
+
+class TD3(SteadyActorCritic):
+    name: str = "td3"
+    delay: int = Field(2, ge=1)
+    target_noise: float = Field(0.2, ge=0)
+
+
+class SAC(ActorCritic):
+    """The actor is a Gaussian, squashed by tanh."""
+
+    name: str = "sac"
+    random: ClassVar[bool] = True
+    temperature: float = Field(0.1, gt=0)  # what entropy is worth at the start
+    tune_temperature: bool = True
+    entropy: float = -1.0  # that tuning aims at, for each amount
+
+    def propose(self, actor: Any, observed: Rows, key: PRNGKeyArray) -> Proposal:
+        mean, log_deviation = jnp.split(actor(observed), 2, axis=1)
+        log_deviation = jnp.clip(log_deviation, *LOG_DEVIATIONS)
+        sample = mean + jnp.exp(log_deviation) * jax.random.normal(key, mean.shape)
+        log_density = jax.vmap(actors.squashed_log_density)(sample, mean, log_deviation)
+        return Proposal(mean, jnp.tanh(sample), log_density)
+
+    def propose_next(self, state: ActorState, observed: Rows, key: PRNGKeyArray) -> Proposal:
+        return self.propose(state.networks.actor, observed, key)
+
+    def explore(self, proposal: Proposal, noise: Rows, key: PRNGKeyArray) -> Rows:
+        return jnp.where(noise > 0, proposal.position, jnp.tanh(proposal.mean))
+
+    def first_temperature(self) -> float:
+        return self.temperature
+
+    def tune(self, state: ActorState, proposal: Proposal, pace: Scalar) -> tuple[Scalar, Any]:
+        surplus = -proposal.log_density.mean() - self.entropy * proposal.mean.shape[1]
+        pace = pace * TEMPERATURE_PACE * self.tune_temperature
+        return self.descend(state.log_temperature, surplus, state.temperature_moments, pace)

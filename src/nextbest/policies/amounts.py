@@ -1,0 +1,130 @@
+"""A policy that sets one or several amounts, in the user's units."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from nextbest.errors import InputError
+from nextbest.features.graph import ROWS, Feed, Graph, Outputs
+from nextbest.logs.actions import Amounts
+from nextbest.policies.policy import Decision, Policy
+
+Floats = NDArray[np.float64]
+
+# A fixed amount has no density, so a policy that explores spreads even its own choice this wide.
+NUDGE = 0.04  # of the bounds
+EDGE = 1 - 1e-15  # the last position whose density is finite
+
+
+def draw_amounts(
+    graph: Graph, actions: Amounts, mean: str, deviation: str, ends: tuple[str, str] | None = None
+) -> Outputs:
+    """The outputs of every policy for amounts. "action" is tanh(mean), placed from low to high.
+
+    `ends` are each row's lowest and highest amounts, where -1 and 1 stand for the bounds.
+    """
+    shape = graph.op("Shape", mean)
+    bounds = np.array([actions.low, actions.high])
+
+    def in_units(scaled: str | float) -> str:
+        stretched = graph.op("Mul", scaled, (bounds[1] - bounds[0]) / 2)
+        return graph.op("Expand", graph.op("Add", stretched, bounds.mean(axis=0)), shape)
+
+    low, high = map(in_units, ends or (-1.0, 1.0))
+    share = graph.op("Sigmoid", graph.op("Add", mean, mean))  # (tanh + 1) / 2
+    action = graph.op("Add", low, graph.op("Mul", graph.op("Sub", high, low), share))
+    tensors = {
+        "action": graph.op("Min", action, high),
+        "low": low,
+        "high": high,
+        "mean": mean,
+        "deviation": graph.op("Expand", deviation, shape),
+    }
+    return {name: (tensor, (ROWS, len(actions.names))) for name, tensor in tensors.items()}
+
+
+class AmountPolicy(Policy):
+    """An action is a number, or a mapping where the log had several amounts or a struct.
+
+    Its probability is a density, and None unless the sampler is random. Softmax draws from the
+    actor's squashed Gaussian. Epsilon is the share of draws that are uniform within the bounds.
+    """
+
+    @cached_property
+    def amounts(self) -> Amounts:
+        assert isinstance(self.manifest.actions, Amounts)
+        return self.manifest.actions
+
+    @cached_property
+    def bounds(self) -> Floats:
+        return np.array([self.amounts.low, self.amounts.high])
+
+    @property
+    def _named(self) -> bool:
+        return self.amounts.struct or len(self.amounts.names) > 1
+
+    def decide(self, row: Mapping[str, Any], available: Iterable[Any] | None = None) -> Decision:
+        if available is not None:
+            raise InputError('This policy sets amounts, so it takes no "available". Leave it out.')
+        amounts, density = self.sample(self.row_outputs(row), self.random)
+        values = amounts[0].tolist()
+        action = dict(zip(self.amounts.names, values, strict=True)) if self._named else values[0]
+        return Decision(action, None if density is None else float(density[0]), {})
+
+    def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
+        amounts, density = self.sample(self.outputs(rows), self.random)
+        named = pl.DataFrame(dict(zip(self.amounts.names, amounts.T, strict=True)))
+        action = named.to_struct() if self._named else named.to_series()
+        probability = pl.lit(None if density is None else pl.Series(density), pl.Float64)
+        return action.to_frame("action").with_columns(probability=probability)
+
+    def sample(self, outputs: Feed, random: np.random.Generator) -> tuple[Floats, Floats | None]:
+        """Amounts for each row of the model's outputs, and their densities if they are random."""
+        sampler = self.manifest.sampler
+        if not sampler.explores:
+            return np.clip(outputs["action"], *self.bounds), None
+        if sampler.name == "softmax":
+            low, high, mean, deviation = self._gaussian(outputs)
+            position = np.tanh(mean + deviation * random.standard_normal(mean.shape))
+            amounts = np.clip(low + (high - low) * (position + 1) / 2, low, high)
+        else:
+            amounts = random.uniform(*self._nudged(outputs))
+        if share := sampler.random_share:
+            anywhere = random.uniform(*self.bounds, amounts.shape)
+            amounts = np.where(random.random((len(amounts), 1)) < share, anywhere, amounts)
+        return amounts, self.density(outputs, amounts)
+
+    def density(self, outputs: Feed, amounts: Floats) -> Floats:
+        """With which a random sampler serves these amounts, for each unit of each of them."""
+        sampler = self.manifest.sampler
+        if sampler.name == "softmax":
+            low, high, mean, deviation = self._gaussian(outputs)
+            position = np.clip(2 * (amounts - low) * _flat(amounts, low, high) - 1, -EDGE, EDGE)
+            gaussian = np.exp(-0.5 * ((np.arctanh(position) - mean) / deviation) ** 2)
+            squashed = 2 * gaussian / (deviation * np.sqrt(2 * np.pi) * (1 - position**2))
+            own = _flat(amounts, low, high) * np.where(high > low, squashed, 1)
+        else:
+            own = _flat(amounts, *self._nudged(outputs))
+        anywhere, share = _flat(amounts, *self.bounds), sampler.random_share
+        return np.asarray((1 - share) * own.prod(axis=1) + share * anywhere.prod(axis=1))
+
+    def _gaussian(self, outputs: Feed) -> tuple[Floats, Floats, Floats, Floats]:
+        low, high = (np.clip(outputs[end], *self.bounds) for end in ("low", "high"))
+        deviation = outputs["deviation"] * np.sqrt(self.manifest.sampler.temperature)
+        return low, high, outputs["mean"].astype(np.float64), deviation
+
+    def _nudged(self, outputs: Feed) -> tuple[Floats, Floats]:
+        """The narrow window around the policy's own amount, moved inside the bounds."""
+        low, high = self.bounds
+        half = NUDGE * (high - low) / 2
+        middle = np.clip(outputs["action"], low + half, high - half)
+        return np.maximum(middle - half, low), np.minimum(middle + half, high)
+
+
+def _flat(amounts: Floats, low: Floats, high: Floats) -> Floats:
+    """The uniform density of each amount. One that cannot vary counts as certain."""
+    return ((amounts >= low) & (amounts <= high)) / np.where(high > low, high - low, 1)
