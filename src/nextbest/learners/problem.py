@@ -22,6 +22,7 @@ class Problem:
     gamma: float
     one_step: bool = False  # every transition ends its episode
     tried: NDArray[np.bool_] | None = None  # which choices the log took; None if all
+    ranges: None = None  # the amounts that the log tried in each state; None if live
     offset: float = 0.0
     scale: float = 1.0
     lowest: float = -1.0  # the range of returns, in the reward's units

@@ -1,6 +1,6 @@
 """A policy that sets one or several amounts, in the user's units."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nextbest.errors import InputError
 from nextbest.features.graph import ROWS, Feed, Graph, Outputs
 from nextbest.logs.actions import Amounts
-from nextbest.policies.policy import Decision, Policy
+from nextbest.policies.policy import Decision, Policy, Row
 
 Floats = NDArray[np.float64]
 
@@ -67,7 +67,10 @@ class AmountPolicy(Policy):
     def _named(self) -> bool:
         return self.amounts.struct or len(self.amounts.names) > 1
 
-    def decide(self, row: Mapping[str, Any], available: Iterable[Any] | None = None) -> Decision:
+    def decide(
+        self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None
+    ) -> Decision:
+        self.refuse_candidates(candidates)
         if available is not None:
             raise InputError('This policy sets amounts, so it takes no "available". Leave it out.')
         amounts, density = self.sample(self.row_outputs(row), self.random)

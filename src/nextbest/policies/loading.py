@@ -8,12 +8,14 @@ from pydantic import ValidationError
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike
+from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.manifest import FORMAT_VERSION, MANIFEST, MODEL, Manifest, check_version
 from nextbest.policies.policy import Policy
 
 KINDS: dict[str, type[Policy]] = {
     "choices": ChoicePolicy,
+    "amounts": AmountPolicy,
 }
 MEND = "Restore the run folder from a copy, or train again."
 
