@@ -1,0 +1,1 @@
+"""The parts of learning in a Gymnasium environment."""
