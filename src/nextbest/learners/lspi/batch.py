@@ -1,0 +1,209 @@
+"""LSTDQ for one policy, and policy iteration, over chunks of samples."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from scipy import sparse
+
+from nextbest.errors import InputError, counted
+from nextbest.learners.lspi.basis import FEWER, Basis
+from nextbest.learners.lspi.checks import (
+    BYTES_PER_ENTRY,
+    BYTES_PER_WEIGHT,
+    Floats,
+    Indices,
+    check_room,
+    numbers,
+    whole,
+)
+from nextbest.learners.lspi.rmax import RMax, Tracker
+from nextbest.learners.lspi.samples import Samples, States, as_states, check_actions
+from nextbest.learners.lspi.solve import Solution, Solver, check_solver, diagonal, solve
+from nextbest.learners.lspi.system import Chunk, Share, greedy
+from nextbest.learners.lspi.workers import Workers, hired
+from nextbest.progress import advance
+
+DAMPING = 1e-6
+CHUNK_CELLS = 2_000_000  # features and values in one chunk
+KEPT_CELLS = 20_000_000  # up to here, features are built once for all iterations: about 500 MB
+STILL = 1e-9  # weights that move less than this, in proportion, have converged
+
+Chunks = Callable[[], Iterable[Chunk]]  # one pass over the samples
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The result of policy iteration. `weights` has a row for each action."""
+
+    basis: Basis = field(repr=False)
+    weights: Floats = field(repr=False)
+    status: Literal["converged", "cycle", "limit"]
+    iterations: int
+    cycle: int = 0  # how many policies follow one another round
+
+    def values(self, states: States) -> Floats:
+        """Q, with a row for each state and a column for each action."""
+        return np.asarray(self.basis(as_states(states)) @ self.weights.T)
+
+    def act(self, states: States, available: Any = None) -> Indices:
+        """The best available action of each state."""
+        return greedy(self.values(states), available)
+
+    def __str__(self) -> str:
+        taken = counted(self.iterations, "iteration")
+        if self.status == "converged":
+            return f"The policy stopped changing after {taken}."
+        cause = f"went round a cycle of {self.cycle} policies" if self.cycle else "had not settled"
+        return f"After {taken}, LSPI {cause}. The policy nearest to a fixed point was kept."
+
+
+def lstdq(
+    samples: Samples,
+    basis: Basis,
+    actions: int,
+    policy: Any = None,
+    *,
+    damping: Any = DAMPING,
+    rmax: RMax | None = None,
+    solver: Solver = "auto",
+    workers: int | None = None,
+    executor: Executor | None = None,
+    chunk_rows: int | None = None,
+) -> Solution:
+    """Value the policy that is greedy for the weights `policy`, which are zeros by default.
+
+    `damping` is one number, or one for each feature. `workers` defaults to the cores; they are
+    threads, unless an `executor` is given. The result is the same for any number of them.
+    """
+    check_solver(solver)
+    chunks = split(samples, basis, actions, tracked(samples, basis, actions, rmax), chunk_rows)
+    weights, ridge = as_weights(policy, basis, actions), as_ridge(damping, basis, actions)
+    with hired(executor, workers) as pool:
+        a, b, _ = summed(chunks(), pool, weights)
+    return solve(a + ridge, np.asarray(b), solver)
+
+
+def fit(
+    samples: Samples,
+    basis: Basis,
+    actions: int,
+    policy: Any = None,
+    *,
+    iterations: int = 100,
+    damping: Any = DAMPING,
+    rmax: RMax | None = None,
+    solver: Solver = "auto",
+    workers: int | None = None,
+    executor: Executor | None = None,
+    chunk_rows: int | None = None,
+) -> Model:
+    """Repeat `lstdq` from `policy` on, until the policy stops changing or comes round again."""
+    check_solver(solver)
+    tracker = tracked(samples, basis, actions, rmax)
+    chunks = split(samples, basis, actions, tracker, chunk_rows, keep=True)
+    weights, ridge = as_weights(policy, basis, actions), as_ridge(damping, basis, actions)
+    with hired(executor, workers) as pool:
+        return iterate(chunks, pool, basis, weights, ridge, whole("iterations", iterations), solver)
+
+
+def iterate(
+    chunks: Chunks,
+    pool: Workers,
+    basis: Basis,
+    weights: Floats,
+    ridge: Any,
+    iterations: int,
+    solver: Solver = "auto",
+) -> Model:
+    a, b, policy = summed(chunks(), pool, weights)
+    a, b, seen, tried = a + ridge, np.asarray(b), [policy], []
+    for done in range(1, iterations + 1):
+        advance("Iterating the policy", done)
+        before, weights = weights, solve(a, b, solver, weights.ravel()).w.reshape(weights.shape)
+        if np.abs(weights - before).max() <= STILL * np.abs(weights).max():
+            return Model(basis, weights, "converged", done)
+        change, _, policy = summed(chunks(), pool, weights, before)
+        if policy == seen[-1]:
+            return Model(basis, weights, "converged", done)
+        a = a + change
+        # Weights at a fixed point would also solve the system of their own policy.
+        tried.append((np.sum((a @ weights.ravel() - b) ** 2 / diagonal(a)), weights))
+        if policy in seen:
+            length = len(seen) - seen.index(policy)
+            return Model(basis, _nearest(tried[-length:]), "cycle", done, length)
+        seen.append(policy)
+    return Model(basis, _nearest(tried), "limit", iterations)
+
+
+def _nearest(tried: list[tuple[Any, Floats]]) -> Floats:
+    return min(tried, key=lambda each: each[0])[1]
+
+
+def summed(
+    chunks: Iterable[Chunk], pool: Workers, weights: Floats, before: Floats | None = None
+) -> Share:
+    shares = pool.map(partial(Chunk.share, weights=weights, before=before), chunks)
+    a, b, policy = next(shares)
+    for share in shares:
+        a, b, policy = a + share.A, b + share.b, policy + share.policy
+    return Share(a, b, policy)
+
+
+def split(
+    samples: Samples,
+    basis: Basis,
+    actions: int,
+    tracker: Tracker | None = None,
+    rows: int | None = None,
+    keep: bool = False,
+) -> Chunks:
+    """Chunks of a size that the samples alone decide, after a check that A will fit."""
+    if not len(samples):
+        raise InputError("There are no samples to learn from. Give at least one.")
+    first = basis(samples.state[:1])
+    active = first.nnz if sparse.issparse(first) else basis.size
+    blocks = actions + min(actions * (actions - 1), int(np.count_nonzero(samples.discount)))
+    needed = blocks * active**2 * BYTES_PER_ENTRY + basis.size * actions * BYTES_PER_WEIGHT
+    check_room(needed, f"A basis of {basis.size:,} features for {actions:,} actions", FEWER)
+    cells = (active + actions) * (actions if tracker else 1)
+    step = max(CHUNK_CELLS // cells, 1) if rows is None else whole("chunk_rows", rows)
+    keep = keep and len(samples) * cells <= KEPT_CELLS
+    return [Chunk(part, basis, tracker, keep) for part in slices(samples, step)].copy
+
+
+def slices(samples: Samples, rows: int) -> Iterator[Samples]:
+    return (samples[start : start + rows] for start in range(0, len(samples), rows))
+
+
+def tracked(samples: Samples, basis: Basis, actions: int, rmax: RMax | None) -> Tracker | None:
+    """Check the samples against the actions, and count their visits if R-max is to be used."""
+    check_actions(samples, whole("actions", actions))
+    if not isinstance(basis, Basis):
+        raise InputError(f"{basis!r} is not a basis. Wrap a function in Custom(function, size).")
+    if rmax is None:
+        return None
+    tracker = Tracker(rmax, basis, actions)
+    for part in slices(samples, 20_000):
+        tracker.observe(part)
+    return tracker
+
+
+def as_weights(policy: Any, basis: Basis, actions: int) -> Floats:
+    shape = actions, basis.size
+    weights = np.zeros(shape) if policy is None else numbers("policy", policy)
+    if weights.shape not in (shape, (actions * basis.size,)):
+        raise InputError(
+            f"policy has shape {weights.shape}. Give weights of shape {shape}, or the w of a solve."
+        )
+    return weights.reshape(shape)
+
+
+def as_ridge(damping: Any, basis: Basis, actions: int) -> Any:
+    values = numbers("damping", damping)
+    if values.shape not in ((), (basis.size,)) or (values < 0).any():
+        raise InputError("damping must be at least 0: one number, or one for each feature.")
+    return sparse.diags_array(np.broadcast_to(values, (actions, basis.size)).ravel(), format="csr")

@@ -1,0 +1,176 @@
+"""Bases over numbers that lie between `low` and `high`, one of each for every column."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nextbest.errors import InputError
+from nextbest.features.graph import Graph
+from nextbest.learners.lspi.basis import Basis, Features, as_matrix, checked_size, double, ones_at
+from nextbest.learners.lspi.checks import Floats, Indices, numbers, whole
+from nextbest.learners.lspi.samples import States
+
+
+class Ramp(NamedTuple):
+    """(x - centre) * factor, where x is a column held between `low` and `high`."""
+
+    column: int
+    low: float
+    high: float
+    centre: float = 0.0
+    factor: float = 1.0
+
+
+class Products(Basis):
+    """Each feature is the product of some ramps. The product of none is the constant."""
+
+    def __init__(self, width: int, ramps: Sequence[Ramp], terms: Sequence[Sequence[int]]) -> None:
+        self.width, self.ramps, self.terms, self.size = width, ramps, terms, len(terms)
+        # Short terms are filled up with a last ramp that is always 1.
+        table = np.array([*ramps, Ramp(0, 1, 1)]).T
+        self._columns, self._shapes = table[0].astype(np.intp), table[1:]
+        degree = max(1, *map(len, terms))
+        self._factors = np.array([[*t, *[len(ramps)] * (degree - len(t))] for t in terms]).T
+
+    def __call__(self, states: States) -> Features:
+        low, high, centre, factor = self._shapes
+        ramps = (as_matrix(states, self.width)[:, self._columns].clip(low, high) - centre) * factor
+        features = ramps.take(self._factors[0], axis=1)
+        for picks in self._factors[1:]:
+            features *= ramps.take(picks, axis=1)
+        return features
+
+    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+        ramps = graph.op("Gather", states, graph.integers(self._columns), axis=1)
+        for kind, values in zip(("Max", "Min", "Sub", "Mul"), self._shapes, strict=True):
+            ramps = graph.op(kind, ramps, double(graph, values))
+        features, *others = (
+            graph.op("Gather", ramps, graph.integers(picks), axis=1) for picks in self._factors
+        )
+        for other in others:
+            features = graph.op("Mul", features, other)
+        return graph.op("MatMul", features, double(graph, weights.T))
+
+
+class Polynomial(Products):
+    """Every product of up to `degree` columns, by rising degree. Columns are mapped to [-1, 1]."""
+
+    def __init__(self, low: Any, high: Any, degree: int = 2) -> None:
+        low, high = _bounds(low, high)
+        checked_size(math.comb(len(low) + whole("degree", degree, 0), degree), dense=True)
+        shapes = zip(low, high, (low + high) / 2, 2 / (high - low), strict=True)
+        ramps = [Ramp(column, *shape) for column, shape in enumerate(shapes)]
+        powers = (combinations_with_replacement(range(len(low)), n) for n in range(degree + 1))
+        super().__init__(len(low), ramps, [term for terms in powers for term in terms])
+
+
+class Radial(Basis):
+    """A constant, then Gaussians on a grid of `count` centres a column, from `low` to `high`.
+
+    `width` is their standard deviation: by default, the distance between centres.
+    """
+
+    def __init__(self, low: Any, high: Any, count: Any = 3, width: Any = None) -> None:
+        low, high = _bounds(low, high)
+        counts = _counts(count, len(low))
+        self.size = checked_size(1 + math.prod(counts), dense=True)
+        if width is None:
+            width = (high - low) / np.maximum(np.array(counts) - 1, 1)
+        self.width = _for_each("width", numbers("width", width), len(low))
+        if (self.width <= 0).any():
+            raise InputError(f"width is {width}, but must be above 0.")
+        self.middle = (low + high) / 2
+        axes = [np.linspace(-1, 1, n) if n > 1 else [0.0] for n in counts]
+        grid = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(low))
+        self._grid = grid * (high - low) / 2 / self.width  # in widths from the middle
+        self.centres = self.middle + self._grid * self.width
+
+    def _exponents(self, states: States) -> Floats:
+        at = (as_matrix(states, len(self.middle)) - self.middle) / self.width
+        exponents: Floats = at @ self._grid.T
+        exponents -= (self._grid**2).sum(axis=1) / 2
+        exponents -= (at**2).sum(axis=1, keepdims=True) / 2
+        return exponents
+
+    def __call__(self, states: States) -> Features:
+        features = np.ones((len(states), self.size))
+        np.exp(self._exponents(states), out=features[:, 1:])
+        return features
+
+    def cells(self, states: States) -> Indices:
+        """The nearest centre."""
+        return np.asarray(1 + self._exponents(states).argmax(axis=1))
+
+    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+        at = graph.op("Sub", states, double(graph, self.middle))
+        at = graph.op("Div", at, double(graph, self.width))
+        slopes = np.vstack([self._grid.T, np.full(self._grid.T.shape, -0.5)])
+        both = graph.join([at, graph.op("Mul", at, at)])
+        exponents = graph.op("MatMul", both, double(graph, slopes))
+        exponents = graph.op("Sub", exponents, double(graph, (self._grid**2).sum(axis=1) / 2))
+        values = graph.op("MatMul", graph.op("Exp", exponents), double(graph, weights[:, 1:].T))
+        return graph.op("Add", values, double(graph, weights[:, 0]))
+
+
+class Tiles(Basis):
+    """`tilings` shifted grids of `count` tiles a column. A state lies in one tile of each."""
+
+    def __init__(self, low: Any, high: Any, count: Any = 8, tilings: int = 8) -> None:
+        self.low, self.high = _bounds(low, high)
+        self.counts, tilings = _counts(count, len(self.low)), whole("tilings", tilings)
+        self.size = checked_size(tilings * math.prod(self.counts))
+        # The grids overhang the range by the largest shift. `high` itself stays in the last tile.
+        spans = np.array(self.counts) - (tilings - 1) / tilings - 1e-9
+        self.scale = spans / (self.high - self.low)
+        # Shifts by odd multiples keep the grids from lining up along the diagonal.
+        odd = 2 * np.arange(len(self.low)) + 1
+        self.shifts = np.arange(tilings)[:, None] * odd % tilings / tilings
+        self.strides = np.cumprod([1, *self.counts[:0:-1]])[::-1]
+        self.starts = np.arange(tilings) * math.prod(self.counts)
+
+    def _places(self, states: States, tilings: slice) -> Indices:
+        at = (as_matrix(states, len(self.low)).clip(self.low, self.high) - self.low) * self.scale
+        places: Indices = np.tile(self.starts[tilings], (len(at), 1))
+        for column, shifts, stride in zip(at.T, self.shifts[tilings].T, self.strides, strict=True):
+            places += (column[:, None] + shifts).astype(np.intp) * stride
+        return places
+
+    def __call__(self, states: States) -> Features:
+        return ones_at(self._places(states, slice(None)), self.size)
+
+    def cells(self, states: States) -> Indices:
+        """The tile of the first grid."""
+        return self._places(states, slice(1))[:, 0]
+
+    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+        steps = ("Max", self.low), ("Min", self.high), ("Sub", self.low), ("Mul", self.scale)
+        for kind, values in steps:
+            states = graph.op(kind, states, double(graph, values))
+        shifted = graph.op("Unsqueeze", states, graph.integers([1]))
+        tiles = graph.cast(graph.op("Add", shifted, double(graph, self.shifts)), np.int64)
+        places = graph.op("MatMul", tiles, graph.integers(self.strides[:, None]))
+        places = graph.op("Add", places, graph.integers(self.starts[:, None]))
+        values = graph.op("Gather", double(graph, weights.T), places)
+        return graph.op("ReduceSum", values, graph.integers([1, 2]), keepdims=0)
+
+
+def _bounds(low: Any, high: Any) -> tuple[Floats, Floats]:
+    low, high = numbers("low", low), numbers("high", high)
+    columns = max(low.size, high.size, 1)
+    low, high = _for_each("low", low, columns), _for_each("high", high, columns)
+    if (low >= high).any():
+        raise InputError(f"low is {low} and high is {high}, but each low must be below its high.")
+    return low, high
+
+
+def _counts(count: Any, columns: int) -> list[int]:
+    return [whole("count", each) for each in _for_each("count", count, columns).tolist()]
+
+
+def _for_each(name: str, values: Any, columns: int) -> Floats:
+    if np.shape(values) not in ((), (1,), (columns,)):
+        raise InputError(f"{name} is {values}. Give one number, or one for each of the columns.")
+    return np.broadcast_to(values, columns)

@@ -1,0 +1,105 @@
+"""R-max: what has rarely been tried is taken to be as good as anything can be."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nextbest.errors import InputError
+from nextbest.learners.lspi.basis import Basis
+from nextbest.learners.lspi.checks import Mask, numbers, whole
+from nextbest.learners.lspi.samples import Samples, States, as_states
+
+
+@dataclass(frozen=True)
+class RMax:
+    """No reward passes `rmax`. A state and action are known after `visits` samples.
+
+    Visits are counted in the `cells` of a basis: by default, the one that is fitted.
+    """
+
+    rmax: float
+    gamma: float
+    visits: int = 1
+    cells: Basis | None = None
+
+    def __post_init__(self) -> None:
+        numbers("rmax", self.rmax)
+        whole("visits", self.visits)
+        if not 0 <= self.gamma < 1:
+            raise InputError(
+                f"R-max values the unknown at rmax / (1 - gamma), so it cannot take a gamma of "
+                f"{self.gamma:g}. Use one from 0 to below 1, such as 0.99."
+            )
+
+    @property
+    def vmax(self) -> float:
+        """Where every reward is negative, the best that can happen is to end at once."""
+        return max(self.rmax / (1 - self.gamma), self.rmax)
+
+
+class Tracker:
+    """Counts visits, and so tells what is known."""
+
+    def __init__(self, rmax: RMax, basis: Basis, actions: int) -> None:
+        self.rmax, self._cells = rmax, (rmax.cells or basis).cells
+        self.counts = np.zeros(((rmax.cells or basis).size, actions), np.int64)
+
+    def observe(self, samples: Samples) -> None:
+        check_rewards(samples, self.rmax)
+        counted = samples if samples.weight.all() else samples[samples.weight > 0]
+        np.add.at(self.counts, (self._cells(counted.state), counted.action), 1)
+
+    def known_pairs(self, states: States) -> Mask:
+        """A row for each state, and a column for each action."""
+        return self.counts[self._cells(as_states(states))] >= self.rmax.visits
+
+    def known_states(self, states: States, available: Mask | None = None) -> Mask:
+        """A state is known when all its available actions are."""
+        return np.asarray(~_unknown(self, states, available).any(axis=1))
+
+
+def check_rewards(samples: Samples, rmax: RMax) -> None:
+    """A sample of k steps, whose discount is gamma^k, may hold up to k rewards."""
+    steps = np.maximum((1 - samples.discount) / (1 - rmax.gamma), 1)
+    most = rmax.rmax * np.where((samples.discount > 0) & (rmax.rmax > 0), steps, 1)
+    if (above := samples.reward > most + 1e-9 * abs(most)).any():
+        highest = samples.reward[above].max()
+        raise InputError(
+            f"rmax is {rmax.rmax:g}, but a sample has a reward of {highest:g}, so the unknown "
+            f"would not look best. Set rmax to at least {highest:g}."
+        )
+
+
+def optimistic(samples: Samples, tracker: Tracker) -> Samples:
+    """Plain samples whose system is the optimistic one: each unknown is an ending worth Vmax."""
+    rows, vmax = np.arange(len(samples)), tracker.rmax.vmax
+    others = _unknown(tracker, samples.state, samples.available)
+    others[rows, samples.action] = False
+    known = tracker.known_pairs(samples.state)[rows, samples.action]
+    onward = _leads_to_known(samples, tracker)
+    reward = np.where(known, samples.reward + ~onward * samples.discount * vmax, vmax)
+    repeated, untried = np.nonzero(others)
+    return samples[np.concatenate([rows, repeated])]._changed(
+        action=np.concatenate([samples.action, untried]),
+        reward=np.pad(reward, (0, len(untried)), constant_values=vmax),
+        discount=np.pad(samples.discount * (known & onward), (0, len(untried))),
+    )
+
+
+def settled(samples: Samples, tracker: Tracker) -> Mask:
+    """The samples that `optimistic` leaves as they are, now and after any further visits."""
+    known = tracker.known_pairs(samples.state)[np.arange(len(samples)), samples.action]
+    here = tracker.known_states(samples.state, samples.available)
+    return np.asarray(known & here & _leads_to_known(samples, tracker))
+
+
+def _unknown(tracker: Tracker, states: States, available: Mask | None) -> Mask:
+    unknown = ~tracker.known_pairs(states)
+    return unknown if available is None else unknown & np.asarray(available, bool)
+
+
+def _leads_to_known(samples: Samples, tracker: Tracker) -> Mask:
+    known = samples.discount == 0
+    going = samples[~known]
+    known[~known] = tracker.known_states(going.next_state, going.next_available)
+    return known

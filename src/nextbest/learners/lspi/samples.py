@@ -1,0 +1,134 @@
+"""Transitions as LSPI takes them."""
+
+from copy import copy
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from nextbest.errors import InputError
+from nextbest.learners.lspi.checks import Floats, Indices, Mask, check_room
+from nextbest.logs import layout
+from nextbest.logs.actions import Choices
+from nextbest.logs.choices import availability
+from nextbest.logs.log import Log
+
+States = Any  # an array or a Polars frame, with one row for each state
+
+
+class Samples:
+    """One row for each transition. A single number stands for every row.
+
+    `action` counts from 0. `discount` is gamma, or 0 after a true ending, or gamma^k after k
+    steps. `available` and `next_available` are masks with a column for each action.
+    """
+
+    def __init__(
+        self,
+        state: Any,
+        action: Any,
+        reward: Any,
+        discount: Any,
+        next_state: Any,
+        *,
+        weight: Any = 1.0,
+        available: Any = None,
+        next_available: Any = None,
+    ) -> None:
+        self.state: States = as_states(state)
+        rows = len(self.state)
+        self.next_state: States = _as_long("next_state", as_states(next_state), rows)
+        taken = _column("action", action, rows, 0, 2**31)
+        _check_rows("action", taken, taken % 1 == 0, "a whole number")
+        self.action: Indices = taken.astype(np.intp)
+        self.reward: Floats = _column("reward", reward, rows, -np.inf, np.inf)
+        self.discount: Floats = _column("discount", discount, rows, 0, 1)
+        self.weight: Floats = _column("weight", weight, rows, 0, np.inf)
+        self.available: Mask | None = _mask("available", available, rows)
+        self.next_available: Mask | None = _mask("next_available", next_available, rows)
+
+    @classmethod
+    def from_log(cls, log: Log, gamma: float) -> Self:
+        """States are Polars frames of the features. Actions are numbered in sorted order."""
+        if not isinstance(log.actions, Choices):
+            raise InputError(f"LSPI chooses among a few actions, and not {log.actions.kind}.")
+        needed = 24 * log.size.rows * (len(log.features) + 10)
+        check_room(needed, f"{log.size.rows:,} rows", "Use nextbest.train, which reads in blocks.")
+        rows = log.sample(log.size.rows)
+        here = np.flatnonzero(rows[layout.LEARNED])
+        taken, going = rows[here], ~rows[layout.TERMINAL].to_numpy()[here]
+        states = rows[list(log.features)] if log.features else np.zeros(len(rows))
+        available = availability(rows[layout.AVAILABLE], len(log.actions.labels))
+        return cls(
+            states[here],
+            taken[layout.ACTION],
+            taken[layout.REWARD],
+            gamma * going,
+            states[here + going],
+            weight=taken[layout.WEIGHT],
+            available=available[here],
+            next_available=available[here + going],
+        )
+
+    def __len__(self) -> int:
+        return len(self.action)
+
+    def __getitem__(self, rows: Any) -> Self:
+        """The samples that a slice, a mask or a list of row numbers picks."""
+        if not isinstance(rows, slice):
+            rows = np.atleast_1d(np.arange(len(self))[rows])
+        return self._changed(**{k: v if v is None else v[rows] for k, v in vars(self).items()})
+
+    def _changed(self, **fields: Any) -> Self:
+        other = copy(self)
+        vars(other).update(fields)
+        return other
+
+
+def as_states(states: Any) -> States:
+    return states if isinstance(states, pl.DataFrame) else np.atleast_1d(states)
+
+
+def check_actions(samples: Samples, actions: int) -> None:
+    if not isinstance(samples, Samples):
+        raise InputError("LSPI takes Samples. Make them from arrays, or with Samples.from_log.")
+    wanted = f"below {actions}, the number of actions"
+    _check_rows("action", samples.action, samples.action < actions, wanted)
+    for name in ("available", "next_available"):
+        if (mask := getattr(samples, name)) is not None and mask.shape[1] != actions:
+            raise InputError(f"{name} has {mask.shape[1]} columns. Give one for each of {actions}.")
+
+
+def _as_long(name: str, values: Any, rows: int) -> Any:
+    if len(values) != rows:
+        raise InputError(f"{name} has {len(values):,} rows, but state has {rows:,}. Give as many.")
+    return values
+
+
+def _column(name: str, values: Any, rows: int, low: float, high: float) -> Floats:
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError):
+        array = None
+    if array is None or array.ndim > 1:
+        raise InputError(f"{name} must be one number for each sample.")
+    column = np.broadcast_to(_as_long(name, array, rows) if array.ndim else array, rows)
+    _check_rows(name, column, np.isfinite(column), "a finite number")
+    _check_rows(name, column, column >= low, f"at least {low}")
+    _check_rows(name, column, column <= high, f"at most {high}")
+    return column
+
+
+def _mask(name: str, values: Any, rows: int) -> Mask | None:
+    if values is None:
+        return None
+    mask = np.asarray(values)
+    if mask.ndim != 2 or (mask.dtype != bool and not np.isin(mask, (0, 1)).all()):
+        raise InputError(f"{name} must be true or false, for each sample and each action.")
+    return np.asarray(_as_long(name, mask, rows), bool)
+
+
+def _check_rows(name: str, values: Any, right: Mask, wanted: str) -> None:
+    if not right.all():
+        row = right.argmin()
+        raise InputError(f"{name}[{row}] is {values[row]:g}, but must be {wanted}.")
