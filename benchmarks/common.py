@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import venv
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,5 +60,5 @@ def measure(*arguments, python=sys.executable, cores=None):
 
 def print_table(header, rows):
     """As Markdown, ready for the docs."""
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -17,12 +17,15 @@ from nextbest.files import PathLike
 from nextbest.logs import text
 from nextbest.logs.layout import ROW
 from nextbest.logs.limits import MOST_COLUMNS, MOST_NESTING
+from nextbest.progress import advance
 from nextbest.scratch import Scratch
 
 DELIMITED = {".csv", ".tsv", ".txt", ".psv", ".tab"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
 PARQUET = {".parquet", ".pq"}
 WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
+BATCH_CELLS = 4_000_000
+PREVIEW_ROWS = 2_000
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,28 @@ class Table:
     def collect(self, query: pl.LazyFrame) -> pl.DataFrame:
         with reading(self.name):
             return query.collect(engine="streaming")
+
+    def batches(self, query: pl.LazyFrame, phase: str) -> Iterator[pl.DataFrame]:
+        """A query's rows in order. There is always a first batch, if only an empty one."""
+        size, done = max(1, int(BATCH_CELLS / self.cells_a_row(query))), 0
+        if self.rows <= size:
+            yield self.collect(query)
+            return
+        # Polars queues dozens of its own chunks for each thread, so they must be small.
+        queued = max(100, size // (4 * pl.thread_pool_size()))
+        with reading(self.name), pl.Config(streaming_chunk_size=queued):
+            for batch in query.collect_batches(chunk_size=size):
+                advance(phase, done := done + len(batch), self.rows)
+                yield batch
+
+    def cells_a_row(self, query: pl.LazyFrame) -> float:
+        """A row's size in numbers, of which a long list or text counts as many."""
+        width = len(query.collect_schema())
+        if self.rows <= PREVIEW_ROWS:
+            return width
+        return max(
+            width, self.collect(query.head(PREVIEW_ROWS)).estimated_size() / 8 / PREVIEW_ROWS
+        )
 
     def find(self, name: str) -> str | None:
         """A column by its name, forgiving case and spaces, or a struct's field by its own."""
