@@ -18,6 +18,7 @@ class Slot(NamedTuple):
     column: str
     name: str
     ids: int = 0  # above 0, the slot holds a code below this, to be embedded
+    pooled: bool = False  # one of a list's codes, or of the weights that follow them
 
 
 class Block(Protocol):

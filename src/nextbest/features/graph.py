@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 ROWS = "rows"
 OPSETS = {"": 21, "ai.onnx.ml": 4}
+RUNTIME = "com.microsoft"  # ONNX Runtime's own operators, declared only where one is used
 PACKED = "nextbest/packed/"
 
 Shape = Sequence[int | str]
@@ -27,19 +28,20 @@ class Graph:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._packed: list[onnx.ValueInfoProto] = []
         self._names = 0
+        self.axis = ROWS  # what inputs call their rows; items do not number as many as states
 
     def fresh(self) -> str:
         self._names += 1
         return f"nextbest/{self._names}"
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape = (ROWS,)) -> str:
-        self._inputs.append(_described(name, dtype, shape))
+        self._inputs.append(_described(name, dtype, (self.axis, *shape[1:])))
         return name
 
     def pack(self, tensor: str, name: str, dtype: DTypeLike, shape: Shape) -> str:
         """Mark a tensor as one that `open_session` takes in place of the columns behind it."""
         self.nodes.append(helper.make_node("Identity", [tensor], [PACKED + name]))
-        self._packed.append(_described(PACKED + name, dtype, shape))
+        self._packed.append(_described(PACKED + name, dtype, (self.axis, *shape[1:])))
         return PACKED + name
 
     def constant(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
@@ -89,7 +91,8 @@ class Graph:
         graph = helper.make_graph(
             nodes, "nextbest", self._inputs, described, self.constants, value_info=self._packed
         )
-        opsets = [helper.make_opsetid(domain, version) for domain, version in OPSETS.items()]
+        versions = OPSETS | {node.domain: 1 for node in nodes if node.domain == RUNTIME}
+        opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items()]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         model.producer_name = "nextbest"
         return bytes(model.SerializeToString())

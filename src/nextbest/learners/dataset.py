@@ -18,6 +18,7 @@ from nextbest.logs.choices import availability
 from nextbest.logs.log import Log
 from nextbest.maths.returns import n_step, returns_to_go
 from nextbest.parallel import INLINE, stream
+from nextbest.policies.samplers import Sampler
 
 ENCODER_CELLS = 5_000_000  # the encoder and the reward's scale are fitted on a sample this large
 BLOCK_CELLS = 16_000_000  # 64 MB of encoded states
@@ -55,7 +56,9 @@ class Dataset:
         return replace(self, log=log)
 
 
-def prepare(log: Log, gamma: float, executor: Executor = INLINE) -> Dataset:
+def prepare(
+    log: Log, gamma: float, executor: Executor = INLINE, sampler: Sampler | None = None
+) -> Dataset:
     if not log.size.transitions:
         raise InputError(
             f"{log.table.name} has nothing to learn from: no row ends an episode or leads to "

@@ -18,8 +18,9 @@ class Transitions(NamedTuple):
     returns: Rows = None  # the discounted sum from here to where the episode's record stops
     episode: Rows = None
     step: Rows = None
-    candidates: Rows = None  # [row, action]: where actions differ by row, the item in each place
+    candidates: Rows = None  # [row, action, slot]: where actions are items, each one encoded
     next_candidates: Rows = None
+    clicked: Rows = None  # slates: the place of the item taken, or -1; `action` counts those shown
 
 
 class Block(NamedTuple):
@@ -29,6 +30,7 @@ class Block(NamedTuple):
     done: dict[str, Rows]  # for each transition: the other fields of Transitions
     here: Rows  # for each transition, its row of `seen`
     there: Rows  # and that of its next state
+    items: Rows = None  # [item, slot], which seen["candidates"] indexes
 
     @property
     def size(self) -> int:
@@ -36,12 +38,16 @@ class Block(NamedTuple):
 
     def take(self, picks: Any = slice(None)) -> Transitions:
         here, there = self.here[picks], self.there[picks]
-        return Transitions(
+        batch = Transitions(
             **{name: rows[here] for name, rows in self.seen.items()},
             **{f"next_{name}": rows[there] for name, rows in self.seen.items()},
             **{name: rows[picks] for name, rows in self.done.items()},
         )
+        if self.items is None:
+            return batch
+        now, then = self.items[batch.candidates], self.items[batch.next_candidates]
+        return batch._replace(candidates=now, next_candidates=then)
 
     def select(self, picks: Any) -> "Block":
         done = {name: rows[picks] for name, rows in self.done.items()}
-        return Block(self.seen, done, self.here[picks], self.there[picks])
+        return Block(self.seen, done, self.here[picks], self.there[picks], self.items)

@@ -22,6 +22,8 @@ class Manifest(Settings):
     actions: Actions
     sampler: Sampler
     encoder: Encoder
+    item_encoder: Encoder | None = None  # where actions are items
+    catalogue: str = ""  # their table, as Parquet in base64
     model_sha256: str = ""  # ties the two files together; set when they are saved
 
 

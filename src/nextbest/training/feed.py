@@ -27,12 +27,14 @@ class Feed:
         self._seed, self._scratch = seed, Scratch()
         self._shards: list[Block | Path] = []
         self.sizes: list[int] = []
-        self._states = 0
+        self._states, self._items = 0, None
         weight = data.log.parts.select(_mean_weight()).to_numpy().mean() or 1
         for block in data.blocks(steps):
             advance("Encoding", sum(self.sizes), data.log.size.transitions)
             order = np.random.default_rng([seed, len(self.sizes)]).permutation(block.size)
-            block = data.problem.scaled(block).select(order)
+            if self._items is None:
+                self._items = jax.device_put(block.items)  # the same in every block
+            block = data.problem.scaled(block).select(order)._replace(items=None)
             block.done["weight"] = block.done["weight"] / weight
             block = jax.tree.map(_single_precision, block)
             self._layout = jax.tree.structure(block)
@@ -64,7 +66,7 @@ class Feed:
             block = jax.tree.unflatten(self._layout, leaves)
         assert isinstance(block, Block)
         padded = jax.tree.map(lambda rows: _padded(rows, _rounded_up(self._states)), block)
-        return Loaded(jax.device_put(padded), block.size)
+        return Loaded(jax.device_put(padded)._replace(items=self._items), block.size)
 
     def _stored(self, block: Block) -> Path:
         folder = self._scratch.file()

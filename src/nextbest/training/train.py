@@ -84,7 +84,7 @@ def train_with(
     request = {"settings": settings, "log": _outline(log)}
     split = hold_out(log, config)
     with connect(cluster) as executor:
-        data = prepare(split.learned, config.gamma, executor)
+        data = prepare(split.learned, config.gamma, executor, config.sampler)
         with claim(folder, request, resume, overwrite) as workspace:
             fitted = fit(learner, Task(data, config.seed, workspace))
             if fitted.stopped:
