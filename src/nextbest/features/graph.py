@@ -1,6 +1,7 @@
 """Building ONNX graphs, and running them."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,12 @@ class Session:
         )
         self._stored = [output.name for output in self._session.get_outputs()]
         self.outputs = [name.removeprefix("nextbest/") for name in self._stored]
+
+    def only(self, name: str) -> "Session":
+        """The same model, fetching one of its outputs."""
+        other = copy(self)
+        other._stored, other.outputs = [self._stored[self.outputs.index(name)]], [name]
+        return other
 
     def run(self, feed: Feed) -> Feed:
         return dict(zip(self.outputs, self._session.run(self._stored, feed), strict=True))
