@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nextbest.policies.loading import load as load
     from nextbest.policies.policy import Decision as Decision
     from nextbest.policies.policy import Policy as Policy
+    from nextbest.training.online import online as online
     from nextbest.training.rollout import rollout as rollout
     from nextbest.training.train import Run as Run
     from nextbest.training.train import train as train

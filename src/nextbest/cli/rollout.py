@@ -36,10 +36,13 @@ def rollout(
     json: Json = False,
 ) -> None:
     """Play a policy in a Gymnasium environment."""
+    import sys
+    from contextlib import redirect_stdout
+
     from nextbest.cli import terminal
     from nextbest.training.rollout import rollout
 
-    with terminal.working():
+    with terminal.working(), redirect_stdout(sys.stderr):  # environments print
         played = rollout(
             run,
             env,

@@ -1,13 +1,11 @@
 """`rollout`: play a policy in a Gymnasium environment. This needs no JAX."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 from pydantic import Field
 
 from nextbest.errors import InputError
@@ -60,12 +58,11 @@ def rollout(
     _Request.parse({"episodes": episodes, "seed": seed, "max_steps": max_steps})
     if path := log and Path(log).expanduser():
         check_writable(path)
-    policy = copy.copy(run) if isinstance(run, Policy) else load(run)
-    policy.random = np.random.default_rng([seed, 1])  # not the environment's own stream
+    policy = run if isinstance(run, Policy) else load(run)
     if explore:
         policy = policy.exploring(explore)
     with opened(env, max_steps) as environment:
-        player = Player(policy, environment, _listed(observation), _listed(actions))
+        player = Player(policy, environment, seed, _listed(observation), _listed(actions))
         record = Record(player) if path else None
         returns = []
         for episode in range(episodes):

@@ -44,7 +44,7 @@ class Environment:
         self.name, self._env, self._steps = name, env, 0
         try:
             self.columns, self._read = columns_of(env.observation_space)
-            self.actions = actions_of(env.action_space)
+            self.actions = actions = actions_of(env.action_space)
         except (InputError, AttributeError) as error:
             raise InputError(f"{name}: {error}") from None
         if names := env.metadata.get("observation_names"):
@@ -58,9 +58,22 @@ class Environment:
         self._labels = [(at, column) for at, column in enumerate(self.columns) if column.label]
         self._limit = max_steps or (env.spec and env.spec.max_episode_steps) or LONGEST
         self._limit_is_news = not max_steps and self._limit == LONGEST
+        self.action_count = len(actions.names if isinstance(actions, Amounts) else actions.labels)
+        self.masks = False  # whether it has ever given one
         self._ask_mask = None
         if env.has_wrapper_attr("action_masks"):
             self._ask_mask = env.get_wrapper_attr("action_masks")
+
+    def outline(self) -> dict[str, Any]:
+        """Enough to notice that a resumed run was given another environment."""
+        return {"name": self.name, "columns": self.names, "actions": self.action_count}
+
+    def cells(self, sight: Sight) -> dict[str, Any]:
+        """An observation as the encoder takes it."""
+        cells = dict(zip(self.names, sight.values, strict=True))
+        for _, column in self._labels:
+            cells[column.name] = str(cells[column.name])
+        return cells
 
     def reset(self, seed: int) -> Sight:
         self._steps = 0
@@ -108,7 +121,7 @@ class Environment:
         mask = self._ask_mask() if self._ask_mask else info.get("action_mask")
         if mask is None or not isinstance(self.actions, Choices):
             return Sight(values, None)
-        mask, count = np.array(mask, bool), len(self.actions.labels)
+        mask, count, self.masks = np.array(mask, bool), self.action_count, True
         if mask.shape != (count,):
             raise EnvironmentFaultError(f"an action mask of shape {mask.shape} for {count} actions")
         if mask.any():

@@ -1,5 +1,6 @@
 """Play a served policy in an environment, whether it was learned there or from a log."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,10 +31,12 @@ class Player:
         self,
         policy: Policy,
         environment: Environment,
+        seed: int,
         observation: Sequence[str] = (),
         actions: Sequence[Any] = (),
     ) -> None:
-        self.policy, self.environment = policy, environment
+        self.policy, self.environment = copy.copy(policy), environment
+        self.policy.random = np.random.default_rng([seed, 1])  # not the environment's own stream
         self.names = _observed(list(policy.manifest.features), environment, observation)
         own, wanted = policy.manifest.actions, environment.actions
         self.labels: list[Any] = []  # for each of the environment's choices
@@ -92,7 +95,7 @@ def _observed(features: list[str], environment: Environment, given: Sequence[str
 def _in_order(own: Sequence[Any], given: Sequence[Any], environment: Environment) -> list[Any]:
     """A log may have tried only some of the choices, but must have every amount."""
     wanted, known = environment.actions, {label_of(label): label for label in own}
-    count = len(wanted.names if isinstance(wanted, Amounts) else wanted.labels)
+    count = environment.action_count
     texts = [label_of(label) for label in given]
     whole = isinstance(wanted, Choices) or len(own) == count
     if not (whole and len(texts) == len(set(texts)) == count and set(known) <= set(texts)):

@@ -22,7 +22,9 @@ ROLES = {
 }
 
 
-def log_columns(environment: Environment, names: Sequence[str], actions: Actions) -> Columns:
+def log_columns(
+    environment: Environment, names: Sequence[str], actions: Actions, masks: bool
+) -> Columns:
     """The roles in a log whose observations have these names."""
 
     def free(name: str) -> str:
@@ -36,8 +38,9 @@ def log_columns(environment: Environment, names: Sequence[str], actions: Actions
             "bounds": [
                 edge for pair in zip(actions.low, actions.high, strict=True) for edge in pair
             ],
-            "available": None,
         }
+    if not masks:
+        del roles["available"]
     labels = [name for name, c in zip(names, environment.columns, strict=True) if c.label]
     return Columns(**roles, categorical=tuple(labels))
 
@@ -47,7 +50,7 @@ class Record:
 
     def __init__(self, player: Player) -> None:
         self._player, actions = player, player.policy.manifest.actions
-        self._columns = log_columns(player.environment, player.names, actions)
+        self._columns = log_columns(player.environment, player.names, actions, True)
         self._taken = str(self._columns.action).split(",")
         if isinstance(actions, Amounts):
             self._taken = [self._taken[actions.names.index(name)] for name in player.amounts]

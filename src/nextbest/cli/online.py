@@ -1,0 +1,54 @@
+from typing import Annotated
+
+from typer import Option
+
+from nextbest.cli import options
+from nextbest.cli.rollout import EnvId, described
+
+LEARNERS = "auto, dqn, c51, qr-dqn, reinforce, lspi, ddpg, td3 or sac"
+
+
+def online(
+    env: EnvId,
+    out: options.Out,
+    learner: Annotated[str | None, Option(metavar="NAME", help=f"{LEARNERS}.")] = None,
+    steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="Steps to learn from; 50,000 by default.")
+    ] = None,
+    gamma: options.Gamma = None,
+    seed: options.Seed = None,
+    config: options.ConfigFile = None,
+    resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Learn a policy in a Gymnasium environment."""
+    import sys
+    from contextlib import redirect_stdout
+
+    from nextbest.cli import terminal
+    from nextbest.training.online import online
+
+    try:
+        with terminal.working(), redirect_stdout(sys.stderr):  # environments print
+            run = online(
+                env,
+                out,
+                learner=learner,
+                steps=steps,
+                gamma=gamma,
+                seed=seed,
+                config=config,
+                resume=resume,
+                overwrite=overwrite,
+            )
+    except KeyboardInterrupt:
+        terminal.err.print("Stopped. Add --resume to go on.")
+        raise
+    if json:
+        keys = ("steps", "episodes", "best_step", "mean_return", "returns")
+        terminal.print_json({key: getattr(run, key) for key in keys})
+    else:
+        terminal.out.print(f"The best policy came at step {run.best_step:,} of {run.steps:,}.")
+        terminal.out.print(described(run.returns))
+    terminal.err.print(f"Saved the policy in {out}.")

@@ -1,0 +1,107 @@
+"""REINFORCE with a learned baseline.
+
+Live, each batch comes from the policy itself. On a log, a row counts by how much likelier the
+policy is to take its action than the old rule was. The returns are then the old rule's, so the
+result is one step of improvement on it; a small `n_step` leans on the baseline to go further.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+from pydantic import Field
+
+from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.gradient import GradientLearner, Stats
+from nextbest.learners.learner import Fitted
+from nextbest.learners.problem import Problem
+from nextbest.learners.transitions import Rows, Transitions
+from nextbest.maths.policy_gradient import entropy, log_chances, reinforce_loss, truncated_ratio
+from nextbest.maths.values import best_action, squared
+from nextbest.networks.q import QNetwork
+
+Scalar = Float[Array, ""]
+UNTRIED = -1e4  # the log-probability of an action that the log never took
+
+
+class Networks(NamedTuple):
+    policy: Any
+    critic: Any  # the baseline, and then the old rule's logits, for logs that lack propensities
+
+
+class ReinforceState(eqx.Module):
+    networks: Networks
+    moments: Any
+
+
+class Reinforce(GradientLearner):
+    name: str = "reinforce"
+    # The whole episode. Where one is cut off, the baseline stands in for the rest.
+    n_step: int = Field(1000, ge=1)
+    entropy: float = Field(0.01, ge=0)  # the reward for staying undecided, in scaled units
+    max_ratio: float = Field(20.0, ge=1)  # no row of a log counts for more
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> ReinforceState:
+        slots, count = problem.encoder.slots, problem.action_count
+        networks = Networks(
+            *(
+                QNetwork(slots, self.hidden, outputs, 1, False, key, self.module)
+                for outputs, key in zip((count, 1 + count), jax.random.split(key), strict=True)
+            )
+        )
+        return ReinforceState(networks, self.moments(networks))
+
+    def batch_loss(self, networks: Networks, batch: Transitions) -> tuple[Scalar, Stats]:
+        def taken(logs: Rows) -> Rows:
+            return jnp.take_along_axis(logs, batch.action[:, None], axis=1)[:, 0]
+
+        fixed, judged = jax.lax.stop_gradient, networks.critic(batch.state)[..., 0]
+        baseline, following = judged[:, 0], networks.critic(batch.next_state)[:, 0, 0]
+        advantage = batch.reward + batch.discount * fixed(following) - baseline
+        logs = jax.vmap(log_chances)(networks.policy(batch.state)[..., 0], batch.available)
+        ratio, cloning = jnp.ones(()), jnp.zeros(())
+        if batch.propensity is not None:
+            guessed = taken(jax.vmap(log_chances)(judged[:, 1:], batch.available))
+            unknown = jnp.isnan(batch.propensity)
+            old = jnp.where(unknown, guessed, jnp.log(batch.propensity))
+            ratio = fixed(truncated_ratio(taken(logs), old, self.max_ratio))
+            cloning = -guessed * unknown
+        fitting = ratio * squared(advantage) + cloning
+        losses = fitting + ratio * reinforce_loss(taken(logs), advantage)
+        losses -= self.entropy * jax.vmap(entropy)(logs, batch.available)
+        # The gradient's own loss says nothing of progress; the return that the policy forgoes does.
+        shown = jnp.mean(batch.weight * (fitting - (ratio - 1) * (advantage + baseline)))
+        stats = Stats(shown, jnp.mean(batch.weight * baseline), jnp.abs(advantage))
+        return jnp.mean(batch.weight * losses), stats
+
+    def update(
+        self, state: ReinforceState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+    ) -> tuple[ReinforceState, Stats]:
+        gradients, stats = jax.grad(self.batch_loss, has_aux=True)(state.networks, batch)
+        return ReinforceState(*self.descend(state.networks, gradients, state.moments, pace)), stats
+
+    def act(
+        self, state: ReinforceState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
+    ) -> Rows:
+        """At any noise above 0, a draw from the policy itself."""
+        logits = state.networks.policy(observed)[..., 0]
+        drawn = logits + (noise > 0) * jax.random.gumbel(key, logits.shape)
+        return jax.vmap(best_action)(drawn, available)
+
+    def export(self, state: ReinforceState, problem: Problem) -> Fitted:
+        policy, critic = jax.device_get(state.networks)
+
+        def draw(graph: Graph, observed: str) -> Outputs:
+            logits = graph.op("Squeeze", policy.draw(graph, observed), graph.integers([2]))
+            if problem.tried is not None:
+                logits = graph.op("Where", graph.constant(problem.tried, bool), logits, UNTRIED)
+            judged = graph.op("Flatten", critic.draw(graph, observed))
+            baseline = graph.op("Gather", judged, graph.integers(0), axis=1)
+            return {
+                "scores": (graph.op("LogSoftmax", logits, axis=1), (ROWS, "actions")),
+                "value": (problem.draw_unscaled(graph, baseline), (ROWS,)),
+            }
+
+        return Fitted(self, draw)
