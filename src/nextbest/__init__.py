@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from nextbest.errors import InputError
 
 if TYPE_CHECKING:
-    from nextbest.evaluation.evaluate import evaluate as evaluate
     from nextbest.evaluation.result import Evaluation as Evaluation
     from nextbest.logs.log import Log as Log
     from nextbest.logs.read import read_log as read_log
     from nextbest.policies.loading import load as load
     from nextbest.policies.policy import Decision as Decision
     from nextbest.policies.policy import Policy as Policy
+    from nextbest.training.evaluate import evaluate as evaluate
     from nextbest.training.online import online as online
     from nextbest.training.rollout import rollout as rollout
     from nextbest.training.train import Run as Run
@@ -26,7 +26,7 @@ _HOMES = {
     "Log": "logs.log",
     "Policy": "policies.policy",
     "Run": "training.train",
-    "evaluate": "evaluation.evaluate",
+    "evaluate": "training.evaluate",
     "load": "policies.loading",
     "online": "training.online",
     "read_log": "logs.read",

@@ -1,7 +1,12 @@
 """The result of judging a policy."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
+
+from nextbest.files import strict_json
+
+Verdict = Literal["better", "worse", "unclear"]
 
 
 @dataclass(frozen=True)
@@ -12,19 +17,35 @@ class Estimate:
     low: float | None = None
     high: float | None = None
 
+    @property
+    def sign(self) -> int:
+        """1 if the whole interval is above 0, -1 if it is below, and otherwise 0."""
+        if self.low is None or self.high is None:
+            return 0
+        return (self.low > 0) - (self.high < 0)
+
 
 @dataclass(frozen=True)
 class Evaluation:
-    verdict: Literal["better", "worse", "unclear"] = "unclear"
+    """Values are mean discounted returns of an episode."""
+
+    verdict: Verdict = "unclear"
     logged: Estimate = Estimate()
     policy: Estimate = Estimate()
-    lift: Estimate = Estimate()
+    lift: Estimate = Estimate()  # over `against` if there is one, and otherwise over `logged`
     estimator: str | None = None
     estimates: dict[str, Estimate] = field(default_factory=dict)
     episodes: int = 0
     effective_sample_size: float | None = None
     warnings: list[str] = field(default_factory=list)
+    reason: str = ""  # for the verdict, in plain words
+    more_episodes: int | None = None  # roughly how many would settle an unclear verdict
+    against: Estimate | None = None
+    unsupported: float | None = None  # the share of decisions that leave what the log tried
+    propensities: Literal["logged", "estimated"] | None = None
+    gamma: float | None = None
+    assumptions: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it."""
-        return asdict(self)
+        return dict(json.loads(strict_json(asdict(self))))

@@ -4,7 +4,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
-from nextbest.evaluation.evaluate import evaluate
+from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
 from nextbest.files import strict_json, write_whole
 from nextbest.logs.log import Log
@@ -36,8 +36,8 @@ def hold_out(log: Log, config: Config) -> Split:
 
 def judge(split: Split, policy: Policy, folder: Path, seed: int, executor: Executor) -> Evaluation:
     if split.held is None:
-        evaluation = Evaluation(warnings=[split.reason])
+        evaluation = Evaluation(warnings=[split.reason], reason=split.reason)
     else:
-        evaluation = evaluate(split.held, policy)
+        evaluation = Judge(split.held, policy.manifest.gamma, seed, executor).evaluate(policy)
     write_whole(folder / EVALUATION, strict_json(evaluation.to_dict(), indent=1) + "\n")
     return evaluation

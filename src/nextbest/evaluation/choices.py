@@ -1,0 +1,185 @@
+"""The lens for actions that are labels."""
+
+from concurrent.futures import Executor
+
+import numpy as np
+import polars as pl
+
+from nextbest.errors import InputError, listing, suggestion
+from nextbest.evaluation.decisions import Decisions, Flags, Floats, Matrix
+from nextbest.evaluation.intervals import SURE, plain_interval
+from nextbest.evaluation.lens import Always, Chosen, Lens, Plan, Subject, Uniform, joined
+from nextbest.evaluation.models import MOST_OPTIONS
+from nextbest.evaluation.propensities import fit_logging_rule
+from nextbest.logs.actions import Choices
+from nextbest.logs.choices import availability, index_of
+from nextbest.logs.layout import ACTION, AVAILABLE, PROPENSITY, ROW
+from nextbest.logs.log import Log
+from nextbest.logs.spellings import label_of
+from nextbest.policies.choices import ChoicePolicy
+
+MOST_MARKED = 10  # actions that a history counts one by one
+MOST_MASKED = 32  # actions whose availability the models see
+SLICE_CELLS = 1_000_000  # rows times actions
+# As shares of an even chance: below RARE, see whether the log really took the action there.
+# Below FLOOR, an estimated propensity is too rough to divide by.
+RARE, FLOOR = 0.2, 0.05
+UNKNOWN = "(not in the log)"
+
+
+class ChoiceLens(Lens):
+    categorical = (0,)
+
+    def __init__(self, log: Log, sample: pl.DataFrame) -> None:
+        super().__init__(log, sample)
+        assert isinstance(log.actions, Choices)
+        self.labels = [label_of(label) for label in log.actions.labels]
+        self.bars = [*self.labels, UNKNOWN]
+        self.masked = log.columns.available is not None
+        counts = np.bincount(sample[ACTION].to_numpy(), minlength=len(self.labels))
+        self.common = np.argsort(-counts, kind="stable")
+
+    def context(self, rows: pl.DataFrame) -> Matrix:
+        if not self.masked:
+            return super().context(rows)
+        listed = pl.col(AVAILABLE).list
+        flags = (listed.contains(int(a)).alias(str(a)) for a in self.common[:MOST_MASKED])
+        return rows.select(listed.len(), *flags).cast(pl.Float32).to_numpy()
+
+    def marks(self, rows: pl.DataFrame) -> Matrix:
+        taken = rows.select(ACTION).to_numpy()
+        flags = taken == self.common[:MOST_MARKED]
+        many = len(self.labels) > MOST_MARKED
+        return np.hstack([flags, taken + 1] if many else [flags], dtype=np.float32)
+
+    def fit(self, sample: Decisions, executor: Executor) -> None:
+        # Beside logged propensities, the model only has to find gaps and misfits.
+        rounds = 40 if self.estimated else 12
+        self.rule = fit_logging_rule(sample, len(self.labels), executor, rounds)
+        if not self.estimated:
+            self.misfit = self._misfit(sample)
+
+    def _misfit(self, sample: Decisions) -> str | None:
+        """Under true propensities, no rule's ratios average above 1, its own model's included."""
+        usual = np.concatenate([self._taken(part, self._usual(part)) for part in self._cut(sample)])
+        found = plain_interval(usual / sample.rows[PROPENSITY].to_numpy(), SURE)
+        if found.low is None or found.low < 1.02:
+            return None
+        return (
+            "The logged propensities do not fit the logged actions: actions were taken about "
+            f"{found.value:.2f} times as often as they say. Check --propensity, or leave it out "
+            "to have the probabilities estimated."
+        )
+
+    def check(self, log: Log, subject: Subject) -> None:
+        if isinstance(subject, ChoicePolicy):
+            known = [label_of(label) for label in subject.labels]
+            if not set(known) & set(self.labels):
+                raise InputError(
+                    f'{log.table.name}: "{log.columns.action}" holds {listing(self.labels, 5)}, '
+                    f"but the run chooses among {listing(known, 5)}. Check --action."
+                )
+        elif isinstance(subject, Always | Chosen):
+            self._check_choices(log, subject)
+
+    def _check_choices(self, log: Log, subject: Always | Chosen) -> None:
+        taken = log.parts.select(pl.col(ACTION).drop_nulls().unique()).to_series().unique().sort()
+        logged = [self.labels[index] for index in taken]
+        if isinstance(subject, Chosen):
+            name, way_out = f'"{subject.column}"', "Correct the row."
+        else:
+            name, way_out = "--always", "Use --choice, with a column that says what to do there."
+        text, index = _text(subject), index_of(_text(subject), self.labels)
+        closed = ~pl.col(AVAILABLE).list.contains(index).fill_null(True)
+        wrong = pl.col(ACTION).is_not_null() & (~text.is_in(logged).fill_null(False) | closed)
+        faults = log.parts.where(wrong).select(ROW, text.alias("text"))
+        for row, found in faults.bottom_k(1, by=ROW).iter_rows():
+            if found is None:
+                log.table.refuse(
+                    row, f"{name} is blank, but every decision needs a choice. Fill it."
+                )
+            if found in logged:
+                log.table.refuse(
+                    row, f'{name} is "{found}", which is not available here. {way_out}'
+                )
+            message = (
+                f'{name} is "{found[:80]}", which the log never took, so it cannot be judged. '
+                + suggestion(found[:80], logged)
+            )
+            if isinstance(subject, Always):
+                raise InputError(f"{log.table.name}: {message}")
+            log.table.refuse(row, message)
+
+    def plan(self, seen: Decisions, subject: Subject) -> Plan:
+        plans, done = [], 0
+        for part in self._cut(seen):
+            dice = seen.dice[done : (done := done + len(part))]
+            plans.append(self._plan(part, subject).thinned(MOST_OPTIONS, dice))
+        return joined(plans)
+
+    def _plan(self, seen: Decisions, subject: Subject) -> Plan:
+        available = self._available(seen)
+        chances, usual = self._chances(seen.rows, available, subject), self._usual(seen)
+        known, unknown = chances[:, :-1], chances[:, -1]
+        even = 1 / available.sum(axis=1, keepdims=True)
+        own, rare = self._taken(seen, chances), usual < RARE * even
+        if self.estimated:
+            ratio = own / self._taken(seen, np.maximum(usual, FLOOR * even))
+        else:
+            ratio = own / seen.rows[PROPENSITY].to_numpy()
+        row, action = np.nonzero(chances)
+        taken = seen.rows[ACTION].to_numpy().astype(np.intp)
+        return Plan(
+            row=row,
+            chance=chances[row, action],
+            # With the policy's own chance, one split tells its actions from the others.
+            options=np.column_stack([action, chances[row, action]]).astype(np.float32),
+            bar=action,
+            taken=np.column_stack([taken, own]).astype(np.float32),
+            taken_bar=taken,
+            ratio=ratio,
+            unsupported=unknown + (known * rare).sum(axis=1) - ratio * self._taken(seen, rare),
+        )
+
+    def _chances(self, rows: pl.DataFrame, available: Flags, subject: Subject) -> Floats:
+        """A column for each of the log's labels, and a last one for anything else."""
+        chances = np.zeros((len(rows), len(self.bars)))
+        if isinstance(subject, Uniform):
+            chances[:, :-1] = available / available.sum(axis=1, keepdims=True)
+        elif isinstance(subject, Always | Chosen):
+            picks = rows.select(ROW, pick=index_of(_text(subject), self.labels))["pick"]
+            chances[np.arange(len(rows)), picks.to_numpy()] = 1
+        else:
+            assert isinstance(subject, ChoicePolicy)
+            indices = {label: index for index, label in enumerate(self.labels)}
+            places = np.array([indices.get(label_of(label), -1) for label in subject.labels])
+            unlisted = rows[AVAILABLE].is_null().to_numpy()
+            served = subject.probabilities(rows, np.column_stack([available, unlisted])[:, places])
+            chances[:, places[places >= 0]] = served[:, places >= 0]
+            chances[:, -1] = (1 - chances.sum(axis=1)).round(9).clip(0)
+        return chances
+
+    def _cut(self, seen: Decisions) -> list[Decisions]:
+        size = max(1, SLICE_CELLS // len(self.labels))
+        if len(seen) <= size:
+            return [seen]
+        return [
+            Decisions(seen.rows[at : at + size], seen.state[at : at + size], seed=seen.seed)
+            for at in range(0, len(seen), size)
+        ]
+
+    def _available(self, seen: Decisions) -> Flags:
+        return availability(seen.rows[AVAILABLE], len(self.labels))
+
+    def _usual(self, seen: Decisions) -> Floats:
+        return self.rule.chances(seen.state, seen.fold, self._available(seen))
+
+    @staticmethod
+    def _taken(seen: Decisions, values: Floats | Flags) -> Floats:
+        return values[np.arange(len(seen)), seen.rows[ACTION].to_numpy()].astype(np.float64)
+
+
+def _text(subject: Always | Chosen) -> pl.Expr:
+    if isinstance(subject, Chosen):
+        return pl.col(subject.column)
+    return pl.repeat(label_of(subject.action), pl.len(), dtype=pl.String)

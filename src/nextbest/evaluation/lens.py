@@ -1,0 +1,124 @@
+"""What the estimators need to know of a policy, whatever its kind of action."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+import polars as pl
+
+from nextbest.evaluation.decisions import Decisions, Flags, Floats, Indices, Matrix
+from nextbest.logs.layout import Kind
+from nextbest.logs.log import Log
+from nextbest.policies.policy import Policy
+
+
+@dataclass(frozen=True)
+class Always:
+    action: str  # as the user wrote it
+
+
+@dataclass(frozen=True)
+class Chosen:
+    column: str  # the rows hold it, read as the lens's `choice_kind`
+
+
+@dataclass(frozen=True)
+class Uniform:
+    pass
+
+
+Subject = Policy | Always | Chosen | Uniform
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a policy would do in N decisions, as M options with a chance above 0."""
+
+    row: Indices  # [M], ascending: the decision that an option belongs to
+    chance: Floats  # [M], summing to 1 in each decision
+    options: Matrix  # [M, D]: what the value model sees of an option
+    bar: Indices  # [M]: its place among the lens's `bars`
+    taken: Matrix  # [N, D]: the same of the logged action
+    taken_bar: Indices  # [N]
+    ratio: Floats  # [N]: the policy's chance of the logged action, over the logging rule's
+    # [N]: the policy's chance of what the log did not try in such states. Only its mean counts,
+    # so a lens may count all that is rare, and take off `ratio` where the log did take it.
+    unsupported: Floats
+
+    def expected(self, values: Floats) -> Floats:
+        """Each decision's mean of a value for each option."""
+        return np.bincount(self.row, self.chance * values, len(self.ratio)).astype(np.float64)
+
+    def where(self, kept: Flags) -> "Plan":
+        own = self._options(kept[self.row])
+        return replace(
+            own,
+            row=(np.cumsum(kept) - 1)[own.row],
+            taken=self.taken[kept],
+            taken_bar=self.taken_bar[kept],
+            ratio=self.ratio[kept],
+            unsupported=self.unsupported[kept],
+        )
+
+    def thinned(self, most: int, dice: Floats) -> "Plan":
+        """At most this many options a decision, by systematic sampling, which biases no mean."""
+        counts = np.bincount(self.row, minlength=len(self.ratio))
+        if counts.max(initial=0) <= most:
+            return self
+        totals = np.concatenate([[0], np.cumsum(self.chance)])
+        start = totals[np.cumsum(counts) - counts][self.row] - dice[self.row] / most
+        draws = np.floor((totals[1:] - start) * most) - np.floor((totals[:-1] - start) * most)
+        chance = np.where(counts[self.row] > most, draws / most, self.chance)
+        return replace(self, chance=chance)._options(chance > 0)
+
+    def _options(self, kept: Flags) -> "Plan":
+        return replace(
+            self,
+            row=self.row[kept],
+            chance=self.chance[kept],
+            options=self.options[kept],
+            bar=self.bar[kept],
+        )
+
+
+def joined(plans: Sequence[Plan]) -> Plan:
+    """The plans of consecutive slices of decisions, as one."""
+    offsets = np.cumsum([0, *(len(plan.ratio) for plan in plans)])
+    moved = [vars(plan) | {"row": plan.row + offsets[n]} for n, plan in enumerate(plans)]
+    return Plan(**{name: np.concatenate([each[name] for each in moved]) for name in moved[0]})
+
+
+class Lens(ABC):
+    """One kind of action, fitted on a sample. It travels to workers, so it keeps no Log."""
+
+    choice_kind: ClassVar[Kind] = "label"  # how a --choice column is read
+    categorical: tuple[int, ...] = ()  # the columns of a plan's options that hold codes
+    bars: Sequence[str] = ()  # names in the report's chart of old and new actions
+    assumptions: Sequence[str] = ()  # sentences, beside those that hold for every kind
+    warnings: Sequence[str] = ()
+    misfit: str | None = None  # why the logged propensities cannot be right, if they cannot
+
+    def __init__(self, log: Log, sample: pl.DataFrame) -> None:
+        self.estimated = log.columns.propensity is None
+
+    def context(self, rows: pl.DataFrame) -> Matrix:
+        """What the models should see of a decision beside its columns, such as what was open."""
+        return np.empty((len(rows), 0), np.float32)
+
+    @abstractmethod
+    def marks(self, rows: pl.DataFrame) -> Matrix:
+        """A few finite numbers for each logged action. Histories hold their lags and sums."""
+
+    @abstractmethod
+    def fit(self, sample: Decisions, executor: Executor) -> None:
+        """Learn the logging rule, cross-fitted by `sample.fold`."""
+
+    @abstractmethod
+    def check(self, log: Log, subject: Subject) -> None:
+        """Raise InputError, with the row, if this subject cannot be judged on the log."""
+
+    @abstractmethod
+    def plan(self, seen: Decisions, subject: Subject) -> Plan: ...

@@ -1,0 +1,8 @@
+"""The lens for each kind of action."""
+
+from nextbest.evaluation.choices import ChoiceLens
+from nextbest.evaluation.lens import Lens
+
+LENSES: dict[str, type[Lens]] = {
+    "choices": ChoiceLens,
+}

@@ -1,0 +1,96 @@
+"""All that a verdict keeps of a log: sums that do not depend on how the log was cut."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from nextbest.evaluation import estimators
+from nextbest.evaluation.decisions import Decisions, Floats
+from nextbest.evaluation.estimators import GROUPS, STEP_GROUPS, Guesses, Term
+from nextbest.evaluation.intervals import (
+    USUAL,
+    interval,
+    jump_sizes,
+    percentile_interval,
+    resamples,
+)
+from nextbest.evaluation.result import Estimate
+
+# Each assumes less than the one before, and is noisier.
+LADDER = ("marginal_dr", "dr", "ips")
+SIDES = ("policy", "against")
+
+
+@dataclass(frozen=True)
+class Tally:
+    sums: dict[str, Floats]
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally({name: sums + other.sums[name] for name, sums in self.sums.items()})
+
+    @property
+    def sides(self) -> list[str]:
+        return [side for side in SIDES if f"{side} steps" in self.sums]
+
+    @property
+    def episodes(self) -> int:
+        return int(self.sums["episodes"].sum())
+
+    @property
+    def earning(self) -> int:
+        """Episodes that returned anything but 0."""
+        return int(self.sums["earning"].sum())
+
+    @property
+    def length(self) -> float:
+        """An episode's mean number of decisions."""
+        return float(self.sums["decisions"].sum()) / self.episodes
+
+    def mean(self, name: str, level: float = USUAL) -> Estimate:
+        sums, weights, surprises = np.split(self.sums[name], [GROUPS, GROUPS + 4])
+        return interval(sums, self.sums["episodes"], jump_sizes(weights, surprises), level)
+
+    def differs(self) -> bool:
+        """Whether the two sides ever weigh a decision differently."""
+        return bool(self.sums["lift dr"][GROUPS : GROUPS + 4].max() > 1e-6)
+
+    def effective_size(self, side: str, estimator: str) -> float:
+        """Kish's (sum w)^2 / sum w^2 over decisions, as a number of episodes."""
+        kind = "marginal_dr" if estimator == "marginal_dr" else "dr"
+        count, total, squares = self.sums[f"{side} spread {kind}"]
+        size = self.episodes * (total / count) * (total / squares) if squares else 0.0
+        return float(size) if np.isfinite(size) else 0.0
+
+    def self_normalised(self) -> dict[str, Estimate]:
+        episodes = self.sums["episodes"].reshape(STEP_GROUPS, -1).sum(axis=1)
+        found = estimators.self_normalised(
+            self.sums["policy steps"], episodes, resamples(STEP_GROUPS)
+        )
+        return {name: percentile_interval(values) for name, values in found.items()}
+
+
+def tally(
+    seen: Decisions, sides: Sequence[Guesses], gamma: float, usual_reward: float, steps: int
+) -> Tally:
+    """`sides` is the policy, and then the run that it is set against, if any."""
+    logged = estimators.logged_term(seen, gamma, usual_reward)
+    groups = seen.groups(GROUPS)[seen.first]
+    means: dict[str, Term] = {"logged": logged}
+    sums = {
+        "episodes": np.bincount(groups, minlength=GROUPS).astype(np.float64),
+        "decisions": np.array([len(seen)], np.float64),
+        "earning": np.array([np.count_nonzero(logged.values)], np.float64),
+    }
+    for side, guesses in zip(SIDES, sides, strict=False):
+        found = estimators.terms(seen, guesses, gamma) | estimators.checks(seen, guesses)
+        means |= {f"{side} {name}": term for name, term in found.items()}
+        spreads = estimators.spreads(seen, guesses, gamma)
+        sums |= {f"{side} spread {name}": spread for name, spread in spreads.items()}
+        sums[f"{side} steps"] = estimators.step_sums(seen, guesses, gamma, steps)
+    for name in LADDER:
+        means[f"lift {name}"] = means[f"policy {name}"] - means.get(f"against {name}", logged)
+    for bolder, safer in pairwise(LADDER):
+        means[f"gap {bolder}"] = means[f"lift {safer}"] - means[f"lift {bolder}"]
+    return Tally(sums | {name: term.sums(groups) for name, term in means.items()})
