@@ -15,7 +15,7 @@ from nextbest.learners.gradient import GradientLearner, Stats
 from nextbest.learners.learner import Fitted
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Rows, Transitions
-from nextbest.maths.values import best_action, conservative_penalty, huber, next_value, squared
+from nextbest.maths.values import row_at, best_action, conservative_penalty, huber, next_value, squared
 from nextbest.networks.own import Code
 from nextbest.networks.q import QNetwork
 
@@ -91,7 +91,7 @@ class ValueLearner(GradientLearner):
 
     def batch_loss(self, network: Any, batch: Transitions, following: Rows) -> tuple[Scalar, Stats]:
         atoms = network(batch.state, batch.candidates)
-        taken = jnp.take_along_axis(atoms, batch.action[:, None, None], axis=1)[:, 0]
+        taken = jax.vmap(row_at)(atoms, batch.action)
         losses, priority = jax.vmap(self.row_loss)(taken, batch.reward, batch.discount, following)
         if self.conservative:
             penalty = jax.vmap(conservative_penalty)(

@@ -11,6 +11,11 @@ def best_action(values: Float[Array, "action"], available: Bool[Array, "action"]
     return jnp.argmax(jnp.where(available, values, -jnp.inf))
 
 
+def row_at(rows: Float[Array, "action atom"], action: Int[Array, ""]) -> Float[Array, "atom"]:
+    """`rows[action]`, in a form whose gradient needs no scatter."""
+    return jnp.where(jnp.arange(len(rows))[:, None] == action, rows, 0).sum(axis=0)
+
+
 def next_value(
     chooser: Float[Array, "action"],
     judge: Float[Array, "action atom"],
