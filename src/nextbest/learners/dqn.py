@@ -13,15 +13,24 @@ from pydantic import Field, model_validator
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.gradient import GradientLearner, Stats
 from nextbest.learners.learner import Fitted
+from nextbest.learners.priorities import Prioritised
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Rows, Transitions
-from nextbest.maths.values import row_at, best_action, conservative_penalty, huber, next_value, squared
+from nextbest.maths.values import (
+    best_action,
+    conservative_penalty,
+    huber,
+    next_value,
+    row_at,
+    squared,
+)
 from nextbest.networks.own import Code
 from nextbest.networks.q import QNetwork
 
 Scalar = Float[Array, ""]
 Atoms = Float[Array, "atom"]
-LASSO = 1.3  # over the root of a log's size, as the noise in a useless column's gradient is
+LASSO = 2.0  # over the root of a log's size, as the noise in a useless column's gradient is
+MOST_LASSO = 0.04
 
 
 class ValueState(eqx.Module):
@@ -31,7 +40,7 @@ class ValueState(eqx.Module):
     updates: Int[Array, ""]
 
 
-class ValueLearner(GradientLearner):
+class ValueLearner(GradientLearner, Prioritised):
     """A subclass says what the atoms of an action mean."""
 
     double: bool = True
@@ -50,7 +59,12 @@ class ValueLearner(GradientLearner):
         if self.lasso is not None or self.module:
             return self
         # One digit, so that logs of about one size share a compiled loop.
-        return self.model_copy(update={"lasso": float(f"{LASSO / transitions**0.5:.1g}")})
+        strength = float(f"{min(LASSO / transitions**0.5, MOST_LASSO):.1g}")
+        return self.model_copy(update={"lasso": strength})
+
+    @property
+    def lag(self) -> int:
+        return self.target_every
 
     @property
     @abstractmethod
@@ -98,9 +112,13 @@ class ValueLearner(GradientLearner):
                 self.mean(atoms), batch.action, batch.available
             )
             losses += self.conservative * penalty
-        loss = jnp.mean(batch.weight * losses)
-        sparse = self.lasso * network.lasso() if self.lasso else 0
-        return loss + sparse, Stats(loss, self.mean(taken).mean(), priority)
+        loss, value = jnp.mean(batch.weight * losses), self.mean(taken)
+        stats = Stats(loss, value.mean(), priority)
+        if self.lasso:  # in proportion to the noise, so that an exact log is fitted exactly
+            error = batch.reward + batch.discount * self.mean(following) - value
+            noise = jnp.sqrt(jnp.mean(batch.weight * error**2) * jnp.mean(batch.weight))
+            loss += self.lasso * jax.lax.stop_gradient(noise) * network.lasso()
+        return loss, stats
 
     def update(
         self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray

@@ -31,6 +31,11 @@ class GradientLearner(Learner, Adam, ABC):
     decay: float = Field(0.25, ge=0, le=1)  # the last share of a run, where the rate falls to 0
     n_step: int = Field(1, ge=1)
 
+    @property
+    def lag(self) -> int:
+        """About how many updates a reward needs to reach the values one step before it."""
+        return 100
+
     def suited_to(self, problem: Problem) -> Self:
         """These settings, with those that depend on the problem filled in."""
         return self

@@ -1,7 +1,7 @@
 """A plain network that can draw itself into an ONNX graph."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import equinox as eqx
 import jax
@@ -18,10 +18,11 @@ class MLP(eqx.Module):
     def __init__(self, sizes: Sequence[int], key: PRNGKeyArray) -> None:
         """`sizes` runs from the input to the output."""
         shapes = list(pairwise(sizes))
-        keys = jax.random.split(key, len(shapes))
+        *cuts, total = accumulate(before * after for before, after in shapes)
+        draws = jax.random.uniform(key, (total,), minval=-1, maxval=1)  # each call compiles slowly
         self.weights = tuple(
-            jax.random.uniform(key, shape, minval=-1, maxval=1) / shape[0] ** 0.5
-            for key, shape in zip(keys, shapes, strict=True)
+            part.reshape(shape) / shape[0] ** 0.5
+            for part, shape in zip(jnp.split(draws, cuts), shapes, strict=True)
         )
         self.biases = tuple(jnp.zeros(after) for _, after in shapes)
 

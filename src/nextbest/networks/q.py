@@ -65,18 +65,20 @@ class QNetwork(eqx.Module):
 
 
 def column_numbers(slots: Sequence[Slot]) -> tuple[int, ...]:
-    numbers: dict[str, int] = {}
-    return tuple(numbers.setdefault(slot.column, len(numbers)) for slot in slots)
+    """The column behind each dense slot, and then behind each of a stem's tables."""
+    embedded = dict.fromkeys(slot.column for slot in slots if slot.ids)
+    names = [*(slot.column for slot in slots if not slot.ids), *embedded]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    return tuple(numbers[name] for name in names)
 
 
 def column_lasso(
     stem: Stem, weight: Float[Array, "input unit"], columns: Sequence[int]
 ) -> Float[Array, ""]:
     """The group lasso of the layer after a stem. A group is all that one column feeds."""
-    squares, start = jnp.square(weight).sum(axis=1), stem.dense
-    slots = [squares[:start]]
-    for table in stem.tables:  # a table counts too, or it could grow as its weights shrink
-        stop = start + table.shape[1]
-        slots.append(squares[start:stop].sum(keepdims=True) + jnp.square(table).sum())
-        start = stop
-    return group_lasso(jnp.concatenate(slots), columns)
+    squares, start = [jnp.square(weight[: stem.dense]).sum(axis=1)], stem.dense
+    for table in stem.tables:
+        after = weight[start : (start := start + table.shape[1])]
+        # The squares of table @ after, which is what a slot for each label would have.
+        squares.append(jnp.abs(jnp.vdot(table.T @ table, after @ after.T))[None])
+    return group_lasso(jnp.concatenate(squares), columns)

@@ -9,6 +9,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.errors import InputError, listing
+from nextbest.features.encoder import run_rows
+from nextbest.features.graph import Feed
 from nextbest.logs.actions import Choices, Label
 from nextbest.logs.choices import availability, listed_indices
 from nextbest.logs.layout import AVAILABLE
@@ -16,6 +18,18 @@ from nextbest.logs.spellings import items_of, label_of
 from nextbest.logs.table import Table
 from nextbest.policies.policy import Decision, Policy
 from nextbest.policies.samplers import draw
+
+
+def distributions(
+    outputs: Feed, labels: Iterable[Any], indices: Iterable[int]
+) -> dict[Any, dict[str, list[float]]] | None:
+    """Each action's "returns", lowest first, and their "chances", if the model gives them."""
+    if "returns" not in outputs:
+        return None
+    return {
+        label: {name: outputs[name][0, index].tolist() for name in ("returns", "chances")}
+        for label, index in zip(labels, indices, strict=True)
+    }
 
 
 class ChoicePolicy(Policy):
@@ -42,22 +56,28 @@ class ChoicePolicy(Policy):
         self, row: Mapping[str, Any], available: Iterable[Any] | None = None, candidates: Any = None
     ) -> Decision:
         self.refuse_candidates(candidates)
-        scores = self.row_outputs(row)["scores"][0].tolist()
+        outputs = self.row_outputs(row)
+        scores = outputs["scores"][0].tolist()
         indices = self.open_indices(self.listed_in(row) if available is None else available)
         scored = {self.labels[index]: scores[index] for index in indices}
+        spreads = distributions(outputs, scored, indices)
         sampler = self.manifest.sampler
         if not sampler.explores:
-            return Decision(max(scored, key=scored.__getitem__), 1.0, scored)
+            return Decision(max(scored, key=scored.__getitem__), 1.0, scored, spreads)
         offered = np.array([list(scored.values())])
         chances = sampler.probabilities(offered, np.ones(offered.shape, bool))
         place = draw(chances, self.random)[0]
-        return Decision(self.labels[indices[place]], float(chances[0, place]), scored)
+        return Decision(self.labels[indices[place]], float(chances[0, place]), scored, spreads)
+
+    def scores(self, rows: pl.DataFrame) -> NDArray[np.float32]:
+        """Without the distributions, which would be many times larger."""
+        return run_rows(self.session.only("scores"), self.manifest.encoder.pack, rows)["scores"]
 
     def probabilities(
         self, rows: pl.DataFrame, available: NDArray[np.bool_]
     ) -> NDArray[np.float64]:
         """The chance of each action in each row, exactly as served."""
-        return self.manifest.sampler.probabilities(self.outputs(rows)["scores"], available)
+        return self.manifest.sampler.probabilities(self.scores(rows), available)
 
     def read_available(self, table: Table, column: str) -> pl.Expr:
         return listed_indices(column, table.schema[column], self.labels)
@@ -69,7 +89,7 @@ class ChoicePolicy(Policy):
             chosen = draw(chances, self.random)
             chance = chances[np.arange(len(rows)), chosen]
         else:
-            chosen = np.where(available, self.outputs(rows)["scores"], -np.inf).argmax(axis=1)
+            chosen = np.where(available, self.scores(rows), -np.inf).argmax(axis=1)
             chance = available[np.arange(len(rows)), chosen].astype(float)
         answers = pl.DataFrame({"action": pl.Series(self.labels)[chosen], "probability": chance})
         return answers.select(pl.when(pl.col("probability") > 0).then(pl.all()))
