@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from nextbest.cli import demo, inspect, online, predict, rollout, simulate, train
+from nextbest.cli import demo, init, inspect, online, predict, rollout, serve, simulate, train
 from nextbest.errors import InputError
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app = typer.Typer(
 app.command()(inspect.inspect)
 app.command()(train.train)
 app.command()(predict.predict)
+app.command()(init.init)
+app.command()(serve.serve)
 app.command()(online.online)
 app.command()(rollout.rollout)
 app.command()(simulate.simulate)

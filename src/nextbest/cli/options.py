@@ -48,6 +48,8 @@ COLUMN_FLAGS = {
     "bounds": ("LOW,HIGH", "Of amounts; the logged range by default."),
     "action_features": ("FILE", "A table that describes each action."),
     "clicked": ("COLUMN", "For slates: the item taken."),
+    "default_reward": ("NUMBER", "For a journal: what a decision earned if nothing was reported."),
+    "reward_wait": ("TIME", "How long to wait before --default-reward, such as 90s, 2h or 7d."),
     "encoding": ("NAME", "Of a text file; UTF-8 by default."),
 }
 

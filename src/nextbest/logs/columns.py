@@ -1,5 +1,7 @@
 """The roles that users give their columns."""
 
+import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -18,6 +20,14 @@ def _text(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))
     return str(value) if isinstance(value, int | float | Path) else value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value.total_seconds() if isinstance(value, timedelta) else value
+    if not (spelled := re.fullmatch(r"(\d*\.?\d+) ?([smhd]?)", value.strip())):
+        raise ValueError("write a time such as 90s, 15m, 2h or 7d")
+    return float(spelled[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(spelled[2], 1)
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
@@ -49,6 +59,8 @@ class Columns(Settings):
     bounds: Annotated[tuple[float, ...], BeforeValidator(_split)] | None = None
     action_features: Text = None
     clicked: str | None = None
+    default_reward: float | None = Field(None, gt=-1e30, lt=1e30)
+    reward_wait: Annotated[float | None, BeforeValidator(_seconds)] = Field(None, ge=0)
     encoding: str = "utf-8"
 
     @model_validator(mode="after")
@@ -57,6 +69,11 @@ class Columns(Settings):
             raise ValueError("--end-marker needs --next-action, the column that holds it")
         if self.bounds is not None and not self.continuous:
             raise ValueError("--bounds is for amounts. Add --continuous, or leave it out")
+        if (self.default_reward is None) != (self.reward_wait is None):
+            raise ValueError(
+                "--default-reward and --reward-wait go together: the reward that silence stands "
+                "for, and the time after which it does, such as 2h"
+            )
         return self
 
     def given(self) -> dict[str, Any]:

@@ -88,6 +88,7 @@ class Log:
             "terminal": self.size.terminal,
             "cut_off": self.size.episodes - self.size.terminal,
             "broken_links": self.counts.get("broken_links", 0),
+            **({"waiting": self.counts["waiting"]} if self.table.journal else {}),
             "actions": self._action_counts(),
             "features": dict(self.features),
             "notes": list(self.notes),

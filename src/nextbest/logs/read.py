@@ -51,6 +51,10 @@ def read_table(
     spellings: Mapping[str, str] | None = None,
 ) -> Log:
     """`kinds` and `spellings` are those of a policy's features, if one is to see the log."""
+    if table.journal:
+        from nextbest.logs.journal.log import read_journal
+
+        return read_journal(table.journal, given, kinds or {}, spellings or {})
     roles = assign_roles(table, given, kinds or {})
     table, columns = roles.table, roles.columns
     reader = action_reader(table, columns)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import polars as pl
 
@@ -19,6 +19,9 @@ from nextbest.logs.layout import ROW
 from nextbest.logs.limits import MOST_COLUMNS, MOST_NESTING
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
+
+if TYPE_CHECKING:
+    from nextbest.logs.journal.table import Journal
 
 DELIMITED = {".csv", ".tsv", ".txt", ".psv", ".tab"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
@@ -45,6 +48,7 @@ class Table:
     frame: pl.LazyFrame  # the named columns, and ROW
     pieces: tuple[Piece, ...]
     scratch: Scratch = field(default_factory=Scratch)
+    journal: "Journal | None" = None  # where the rows are a service's own, what else it stored
 
     @cached_property
     def schema(self) -> dict[str, pl.DataType]:
@@ -178,11 +182,15 @@ def reading(name: str) -> Iterator[None]:
 
 
 def open_table(source: Any, encoding: str = "utf-8") -> Table:
-    """Open a file, a folder, a glob, or a Polars or pandas frame."""
+    """Open a file, a folder, a glob, a journal, or a Polars or pandas frame."""
+    from nextbest.logs.journal.table import journal_in, open_journals
+
     scratch = Scratch()
     if isinstance(source, str | Path) or hasattr(source, "__fspath__"):
-        name = str(source)
-        pieces = [_open_file(path, encoding, scratch) for path in _paths(source)]
+        name, paths = str(source), _paths(journal_in(source) or source)
+        if journals := open_journals(name, paths):
+            return journals
+        pieces = [_open_file(path, encoding, scratch) for path in paths]
     else:
         name = "the frame"
         pieces = [_piece(name, _from_frame(source))]

@@ -1,0 +1,95 @@
+"""The real service in a process of its own, on loopback, for tests and benchmarks."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from http.client import HTTPConnection
+from typing import NamedTuple
+
+HOST = "127.0.0.1"
+
+
+class Answer(NamedTuple):
+    status: int
+    body: object
+
+
+class Client:
+    """One connection that is kept open."""
+
+    def __init__(self, port):
+        self.connection = HTTPConnection(HOST, port, timeout=60)
+
+    def send(self, path, body=None, **headers):
+        """A GET without a body. A body that is not bytes is sent as JSON."""
+        content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        self.connection.request("GET" if body is None else "POST", path, content, headers)
+        response = self.connection.getresponse()
+        text = response.read().decode()
+        is_json = response.getheader("content-type") == "application/json"
+        return Answer(response.status, json.loads(text) if is_json else text)
+
+    def ok(self, path, body=None):
+        answer = self.send(path, body)
+        assert answer.status == 200, answer
+        return answer.body
+
+    def decide(self, features=None, **more):
+        return self.ok("/decide", {"features": features or {}, **more})
+
+    def reward(self, decision, reward, **more):
+        return self.ok("/reward", {"id": decision["id"], "reward": reward, **more})
+
+
+class Server(Client):
+    """Starts on a free port, and is stopped at the end of a `with` block."""
+
+    def __init__(self, *arguments, program=("-m", "nextbest", "serve"), token=""):
+        self.output = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, *program, *map(str, arguments), "--port", "0"],
+            stderr=self.output,
+            env=os.environ | {"NEXTBEST_TOKEN": token},
+        )
+        try:
+            self.port = int(self.wait_for(rf"http://{HOST}:(\d+)")[1])
+        except BaseException:
+            self.process.kill()
+            raise
+        self.url = f"http://{HOST}:{self.port}"
+        super().__init__(self.port)
+
+    @property
+    def said(self):
+        return os.pread(self.output.fileno(), 1 << 20, 0).decode()
+
+    def wait_for(self, pattern):
+        """Until the service has printed this."""
+
+        def printed():
+            assert self.process.poll() is None, self.said
+            return re.search(pattern, self.said)
+
+        return until(printed)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.connection.close()
+        self.process.terminate()
+        self.process.wait()
+        with self.output:
+            assert "Traceback" not in self.said, self.said
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found

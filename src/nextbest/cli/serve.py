@@ -1,0 +1,29 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from nextbest.cli.options import RunPath
+
+
+def serve(
+    run: RunPath,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any but loopback needs a token in NEXTBEST_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    journal: Annotated[
+        Path | None, Option(metavar="FILE", help="RUN/journal.sqlite by default.")
+    ] = None,
+    explore: Annotated[
+        float, Option(metavar="EPSILON", help="The share of decisions to make at random.")
+    ] = 0.0,
+    seed: Annotated[int | None, Option(min=0, help="Makes the random choices repeatable.")] = None,
+) -> None:
+    """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
+    from nextbest.serving import server
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("nextbest").setLevel(logging.INFO)
+    server.serve(run, host, port, journal, explore, seed)

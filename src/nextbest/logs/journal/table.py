@@ -1,0 +1,175 @@
+"""One or several journals as a table of every decision, converted a batch at a time."""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from nextbest.errors import InputError
+from nextbest.files import PathLike
+from nextbest.logs.journal.actions import ActionCells, action_cells
+from nextbest.logs.journal.features import Census
+from nextbest.logs.journal.format import (
+    FILE_NAME,
+    Description,
+    is_database,
+    opened_to_read,
+    parsed,
+)
+from nextbest.logs.layout import ROW
+from nextbest.logs.table import Piece, Table, fold
+from nextbest.progress import advance
+from nextbest.scratch import Scratch
+
+BATCH_ROWS, BATCH_BYTES, BATCH_CELLS = 20_000, 8_000_000, 1_000_000
+STORED = {
+    "number": pl.Int64,
+    "id": pl.String,
+    "time": pl.Float64,
+    "policy": pl.String,
+    "episode": pl.String,
+    "action": pl.String,
+    "probability": pl.Float64,
+    "available": pl.String,
+    "reward": pl.Float64,
+    "delay": pl.Float64,
+    "terminal": pl.Int8,
+    "clicked": pl.String,
+    "features": pl.String,
+    "candidates": pl.String,
+}
+QUERY = """
+SELECT number, id, decisions.time, policy, episode, action, probability, available,
+    reward, rewards.time - decisions.time, terminal, clicked, features, candidates
+FROM decisions LEFT JOIN rewards USING (number) WHERE number > ? AND number <= ? ORDER BY number
+"""
+OWN = tuple(name for name in STORED if name not in ("number", "features", "candidates"))
+
+
+@dataclass(frozen=True)
+class Journal:
+    table: Table
+    names: dict[str, str]  # what the table calls each of the journal's own columns
+    policies: dict[str, Description]  # by id, the one that decided last at the end
+    census: Census
+    actions: ActionCells
+
+    def column(self, own: str) -> pl.Expr:
+        return pl.col(self.names[own])
+
+
+def journal_in(source: PathLike) -> Path | None:
+    """A run folder stands for the journal that it holds."""
+    path = Path(source).expanduser() / FILE_NAME
+    return path if path.is_file() else None
+
+
+def open_journals(name: str, paths: Sequence[Path]) -> Table | None:
+    """The table of the journals among these files, or None if they are other tables."""
+    journals = [path for path in paths if is_database(path)]
+    if not journals:
+        return None
+    beside = {f"{path}{suffix}" for path in journals for suffix in ("", "-wal", "-shm")}
+    if others := [path for path in paths if str(path) not in beside]:
+        raise InputError(f"{journals[0]} is a journal, but {others[0]} is not. Read them apart.")
+    journal = _convert(name, journals)
+    return replace(journal.table, journal=journal)
+
+
+def _convert(name: str, paths: Sequence[Path]) -> Journal:
+    scratch, copies, pieces = Scratch(), [], []
+    policies: dict[str, Description] = {}
+    items: dict[str, str | None] = {}
+    latest: dict[str, float] = {}
+    for path in paths:
+        rows = 0
+        with opened_to_read(path) as journal:
+            for batch in _batches(journal):
+                copies.append(scratch.file(".arrow"))
+                batch.write_ipc(copies[-1], compression="lz4")
+                latest |= dict(batch.group_by("policy").agg(pl.col("time").max()).iter_rows())
+                advance("Reading the journal", rows := rows + len(batch))
+            for policy, description, catalogue in journal.execute("SELECT * FROM policies"):
+                policies[policy] = Description.model_validate_json(description)
+                items[policy] = catalogue
+        pieces.append(Piece(str(path), pl.LazyFrame(), rows))
+    if not copies:
+        raise InputError(f"{name} holds no decisions yet. Send the service some, at /decide.")
+
+    policies = {policy: policies[policy] for policy in sorted(latest, key=latest.__getitem__)}
+    census = Census({n: kind for each in policies.values() for n, kind in each.features.items()})
+    actions = action_cells(policies, items)
+    for copy in copies:
+        batch = pl.read_ipc(copy.read_bytes())
+        census.count(parsed(batch["features"]))
+        actions.count(batch)
+    forms = census.forms()
+    names = _own_names(list(policies.values()), forms)
+    forms = {key: form for key, form in forms.items() if key not in map(fold, names.values())}
+
+    typed = []
+    for done, copy in enumerate(copies):
+        advance("Typing the journal's features", done, len(copies))
+        for batch in pl.read_ipc(copy.read_bytes()).iter_slices(BATCH_CELLS // (len(forms) + 1)):
+            own = _own_columns(batch, actions).rename(names)
+            typed.append(scratch.file(".arrow"))
+            features = census.columns(parsed(batch["features"]), forms)
+            own.hstack(features).write_ipc(typed[-1], compression="lz4")
+        copy.unlink()
+    frame = pl.scan_ipc(typed, glob=False).with_row_index(ROW).cast({ROW: pl.Int64})
+    return Journal(Table(name, frame, tuple(pieces), scratch), names, policies, census, actions)
+
+
+def _batches(journal: sqlite3.Connection) -> Iterator[pl.DataFrame]:
+    """Each in a transaction of its own: a long one would make a busy service's log file grow."""
+    last = journal.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0
+    done, clock = 0, 0.0
+    while True:
+        rows, size, cursor = [], 0, journal.execute(QUERY, (done, last))
+        for row in cursor:
+            rows.append(row)
+            size += len(row[-2]) + len(row[-1] or "")
+            if size > BATCH_BYTES or len(rows) == BATCH_ROWS:
+                break
+        cursor.close()
+        if not rows:
+            return
+        batch = pl.DataFrame(dict(zip(STORED, zip(*rows, strict=True), strict=True)), STORED)
+        # A clock can be set back, but the decisions stay in their order.
+        batch = batch.with_columns(pl.col("time").cum_max().clip(lower_bound=clock))
+        done, clock = batch["number"][-1], batch["time"][-1]
+        yield batch
+
+
+def _own_columns(batch: pl.DataFrame, actions: ActionCells) -> pl.DataFrame:
+    return batch.with_columns(
+        *actions.columns(batch),
+        time=(pl.col("time") * 1e6).cast(pl.Int64).cast(pl.Datetime("us")),
+        terminal=pl.col("episode").is_null() | pl.col("terminal").eq_missing(1),
+    ).select(OWN)
+
+
+def _own_names(policies: list[Description], features: Mapping[str, Any]) -> dict[str, str]:
+    """A feature may be called "action" or "reward"; then the journal's own column gives way.
+
+    Requests may hold the column of available actions, and candidates hold the action's column. So
+    those keep the names that the policies knew, and the next policy takes the same requests.
+    """
+    taken = {part for key in features for part in key.split(".")}
+    names = {}
+    for own in OWN:
+        names[own] = own
+        while names[own] in taken:
+            names[own] = "journal_" + names[own]
+    seen = {fold(name) for policy in policies for name in policy.features}
+    for policy in policies:
+        for own, name in (
+            ("action", policy.action_column),
+            ("available", policy.columns.available),
+        ):
+            if name and name != own and fold(name) not in {*seen, *names.values()}:
+                names[own] = name
+    return names

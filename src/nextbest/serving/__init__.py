@@ -1,0 +1,1 @@
+"""The HTTP service: it decides, journals, and takes up new runs while it works."""

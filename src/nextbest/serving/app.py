@@ -1,0 +1,129 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi import FastAPI
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from nextbest.errors import InputError
+from nextbest.serving.access import admit
+from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question, RefusalError, parse
+from nextbest.serving.metrics import Metrics
+from nextbest.serving.openapi import describe
+from nextbest.serving.run import ServedRun
+from nextbest.serving.writer import Writer
+
+Handler = Callable[[bytes], Awaitable[Response]]
+ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+@dataclass(frozen=True)
+class Service:
+    run: ServedRun
+    journal: Writer
+    token: bytes | None
+    metrics: Metrics = field(default_factory=Metrics)
+
+    async def decide(self, body: bytes) -> Response:
+        question, policy = parse(Question, body), self.run.policy
+        decision = policy.decide(question.features, question.available, question.candidates)
+        name = await self.journal.add_decision(policy, question, decision)
+        self.metrics.decided(policy, question.features, decision)
+        return _answer(
+            {
+                "id": name,
+                "action": decision.action,
+                "probability": decision.probability,
+                "scores": decision.scores,
+                "policy": policy.id,
+            }
+        )
+
+    async def reward(self, body: bytes) -> Response:
+        outcome = parse(Outcome, body)
+        return _answer({"id": outcome.id, "duplicate": await self.journal.add_reward(outcome)})
+
+    async def health(self, _: bytes) -> Response:
+        if self.journal.fault:
+            await self.journal.recover()
+        if self.journal.fault:
+            raise RefusalError(503, f"The journal cannot be written ({self.journal.fault}).")
+        broken = bool(self.run.fault)
+        return _answer({"status": "ok", "policy": self.run.policy.id, "run_broken": broken})
+
+    async def counts(self, _: bytes) -> Response:
+        self.metrics.stale.set(bool(self.run.fault))
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def openapi(self, _: bytes) -> Response:
+        return _answer(describe(self.run.policy, guarded=bool(self.token)))
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A route as a plain ASGI app. FastAPI's injection would cost more than a decision does."""
+
+    path: str
+    handler: Handler
+    service: Service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+        try:
+            if self.path != "/health":  # a load balancer has no token
+                admit(scope, self.service.token)
+            response = await self.handler(await _body(receive))
+        except (RefusalError, InputError) as error:
+            response = _answer({"detail": str(error)}, getattr(error, "status", 422))
+        await response(scope, receive, send)
+        seconds = time.perf_counter() - started
+        self.service.metrics.answered(self.path, response.status_code, seconds)
+
+
+def make_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        watching = asyncio.create_task(service.run.watch())
+        yield
+        watching.cancel()
+        service.journal.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    for method, path, handler in (
+        ("POST", "/decide", service.decide),
+        ("POST", "/reward", service.reward),
+        ("GET", "/health", service.health),
+        ("GET", "/metrics", service.counts),
+        ("GET", "/openapi.json", service.openapi),
+    ):
+        app.router.routes.append(Route(path, Endpoint(path, handler, service), methods=[method]))
+    return app
+
+
+async def _body(receive: Receive) -> bytes:
+    chunks, size, more = [], 0, True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise RefusalError(400, "The body was cut short.")
+        chunks.append(message.get("body", b""))
+        size, more = size + len(chunks[-1]), message.get("more_body", False)
+        if size > MOST_BODY_BYTES:
+            raise RefusalError(
+                413, f"The body is larger than the limit of {MOST_BODY_BYTES:,} bytes. Send less."
+            )
+    return b"".join(chunks)
+
+
+def _answer(content: Any, status: int = 200) -> Response:
+    body = to_json(content, inf_nan_mode="null")
+    return Response(body, status, ADVICE.get(status), "application/json")

@@ -1,0 +1,103 @@
+"""What requests and answers hold, and how a faulty request is refused."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from nextbest.errors import suggestion
+from nextbest.logs.actions import Label
+from nextbest.logs.limits import MOST_NESTING
+
+MOST_BODY_BYTES = 4_000_000
+MOST_REWARD = 1e30  # a log refuses larger ones
+
+Id = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class RefusalError(Exception):
+    """Becomes an answer with this status, whose `detail` is the message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Message(BaseModel):
+    """A misspelt field is refused: an "available" that went unnoticed would allow anything."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class Question(Message):
+    features: dict[str, Any] = Field(description="an object that maps each column to its value")
+    available: list[Label] | str | None = Field(
+        None, description="a list of the actions that are allowed, or text such as a|b"
+    )
+    episode: Id | int | None = Field(
+        None, description="text or a whole number that the decisions of one episode share"
+    )
+    candidates: list[dict[str, Any]] | None = Field(
+        None, description="a list of objects, each the features of one action"
+    )
+
+
+class Outcome(Message):
+    id: Id = Field(description="the text that /decide gave as its id")
+    reward: float = Field(
+        gt=-MOST_REWARD, lt=MOST_REWARD, description="a finite number, between -1e30 and 1e30"
+    )
+    terminal: bool | None = Field(None, description="true or false: whether the episode has ended")
+    clicked: Label | None = Field(None, description="the item of the slate that was taken, or null")
+
+
+M = TypeVar("M", bound=Message)
+
+
+def parse(kind: type[M], body: bytes) -> M:
+    try:
+        message = kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+    except ValidationError as error:
+        raise _refusal(kind, error) from None
+    if body.count(b"{") + body.count(b"[") > MOST_NESTING:
+        for name, value in message:
+            if path := _too_deep(value, MOST_NESTING):
+                raise RefusalError(422, _nested(f'"{".".join([name, *path[:-1]][:2])[:80]}"'))
+    return message
+
+
+def _refusal(kind: type[Message], error: ValidationError) -> RefusalError:
+    faults = error.errors(include_url=False)
+    fault = next((each for each in faults if each["type"] == "extra_forbidden"), faults[0])
+    if fault["type"] == "json_invalid":
+        cause = fault["ctx"]["error"]
+        if "recursion limit" in cause:
+            return RefusalError(422, _nested("The body"))
+        return RefusalError(400, f"The body is not valid JSON: {cause}.")
+    fields = kind.model_fields
+    if not fault["loc"]:
+        needed = " and ".join(f'"{name}"' for name in fields if fields[name].is_required())
+        return RefusalError(422, f"The body must be a JSON object with {needed}.")
+    name = str(fault["loc"][0])[:80]
+    if name not in fields:
+        hint = suggestion(name, fields)
+        if "features" in fields and not hint.startswith("Did"):
+            hint = 'Columns go inside "features".'
+        return RefusalError(422, f'"{name}" is not a field of this request. {hint}')
+    found = "is missing" if fault["type"] == "missing" else f"holds {fault['input']!r:.80}"
+    return RefusalError(422, f'"{name}" {found}, but it must be {fields[name].description}.')
+
+
+def _too_deep(value: Any, levels: int) -> list[str]:
+    """The keys that lead to something nested deeper than this, or nothing."""
+    if not isinstance(value, dict | list):
+        return []
+    if not levels:
+        return [""]
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(inner, dict | list) and (path := _too_deep(inner, levels - 1)):
+            return [str(key), *path]
+    return []
+
+
+def _nested(place: str) -> str:
+    return f"{place} is nested deeper than the limit of {MOST_NESTING} levels. Flatten it."

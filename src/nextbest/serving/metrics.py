@@ -1,0 +1,94 @@
+"""What Prometheus is told."""
+
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from nextbest.logs.actions import Amounts
+from nextbest.logs.spellings import label_of
+from nextbest.policies.policy import Decision, Policy, Row
+
+SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
+MOST_ACTIONS = 500  # named one by one; a catalogue would make too many series
+AMOUNT_BINS = 10
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Any:
+            # Looking a series up costs several times what counting does.
+            return cache(Counter(f"nextbest_{name}", meaning, labels, registry=registry).labels)
+
+        seconds = Histogram(
+            "nextbest_request_seconds",
+            "Time to answer, with the wait for the journal.",
+            ["route"],
+            registry=registry,
+            buckets=SECONDS,
+        )
+        self._seconds = cache(seconds.labels)
+        self._requests = counter("requests", "Requests, by their answer.", "route", "status")
+        self._actions = counter("actions", "How often each action was served.", "action")
+        self._missing = counter("missing_features", "Decisions that lacked a feature.", "feature")
+        self._unseen = counter("unseen_labels", "Labels that the policy never saw.", "feature")
+        self._decisions = counter("decisions", "Decisions, by the policy's id.", "policy")
+        self.stale = Gauge(
+            "nextbest_run_broken", "1 while an older policy stands in.", registry=registry
+        )
+        self._named: set[str] = set()
+
+    def answered(self, route: str, status: int, seconds: float) -> None:
+        self._seconds(route).observe(seconds)
+        self._requests(route, status).inc()
+
+    def decided(self, policy: Policy, features: Row, decision: Decision) -> None:
+        self._decisions(policy.id).inc()
+        for name in _action_names(policy, decision.action):
+            if len(self._named) < MOST_ACTIONS:
+                self._named.add(name)
+            self._actions(name if name in self._named else "(other)").inc()
+        known = known_labels(policy)
+        for name, cell in policy.cells.read(features).items():
+            if cell != cell or cell == "" or (not cell and features.get(name) is None):
+                self._missing(name).inc()
+            elif (labels := known.get(name)) is not None:
+                sent = (cell,) if isinstance(cell, str) else cell
+                if unseen := sum(label not in labels for label in sent):
+                    self._unseen(name).inc(unseen)
+
+
+@lru_cache(maxsize=1)
+def known_labels(policy: Policy) -> dict[str, dict[str, int]]:
+    """For each column of labels, lists or maps."""
+    vocabularies = [
+        vocabulary
+        for block in policy.manifest.encoder.blocks
+        for vocabulary in getattr(block, "vocabularies", [getattr(block, "vocabulary", None)])
+    ]
+    return {each.column: each.codes for each in vocabularies if each}
+
+
+def _action_names(policy: Policy, action: Any) -> Iterator[str]:
+    """A slate counts for each of its items, and an amount for its tenth of the bounds."""
+    amounts = policy.manifest.actions
+    if not isinstance(amounts, Amounts):
+        yield from map(label_of, action if isinstance(action, list) else [action])
+        return
+    for name, low, high in zip(amounts.names, amounts.low, amounts.high, strict=True):
+        value, step = action[name] if isinstance(action, dict) else action, high - low
+        step /= AMOUNT_BINS
+        start = low + step * min((value - low) // (step or 1), AMOUNT_BINS - 1)
+        yield f"{name} {start:g} to {start + step:g}"

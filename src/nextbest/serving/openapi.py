@@ -1,0 +1,136 @@
+"""The OpenAPI description, with the columns and actions of the policy in service."""
+
+from importlib.metadata import version
+from typing import Any
+
+from nextbest.logs.actions import Amounts, Choices
+from nextbest.logs.limits import MOST_NESTING
+from nextbest.policies.policy import Policy
+from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question
+from nextbest.serving.metrics import known_labels
+
+Schema = dict[str, Any]
+
+LABEL = ["string", "number", "boolean"]
+TEXT, TRUTH, NUMBER = {"type": "string"}, {"type": "boolean"}, {"type": "number"}
+KINDS: dict[str, Schema] = {
+    "number": {"type": ["number", "null"]},
+    "boolean": {"type": ["boolean", "null"]},
+    "label": {"type": [*LABEL, "null"]},
+    "date": {"anyOf": [TEXT | {"format": f} for f in ("date", "date-time")] + [{"type": "null"}]},
+    "list": {"type": ["array", "null"], "items": {"type": LABEL}},
+    "map": {"type": ["object", "null"], "additionalProperties": NUMBER},
+}
+REFUSALS = {
+    "400": "The body is not JSON.",
+    "401": "The token is missing or wrong.",
+    "403": "A web page elsewhere sent this, and the service has no token.",
+    "404": "No decision has this id.",
+    "409": "Another reward is stored for this decision.",
+    "413": f"The body is larger than {MOST_BODY_BYTES:,} bytes.",
+    "422": f"A field is wrong, or nested deeper than {MOST_NESTING} levels.",
+    "503": "The journal cannot be written. Nothing was stored.",
+}
+MOST_EXAMPLES = 20
+
+
+def describe(policy: Policy, guarded: bool) -> Schema:
+    def operation(name: str, summary: str, answer: Schema, *statuses: str) -> Schema:
+        answers = {status: _response(REFUSALS[status], _ref("Refusal")) for status in statuses}
+        return {"operationId": name, "summary": summary, "responses": {"200": answer, **answers}}
+
+    def post(name: str, summary: str, body: str, answer: str, *statuses: str) -> Schema:
+        statuses = ("400", refused, *statuses, "413", "422", "503")
+        described = operation(name, summary, _response("Stored.", _ref(answer)), *statuses)
+        return {"post": described | {"requestBody": {"required": True, **_content(_ref(body))}}}
+
+    refused = "401" if guarded else "403"
+    health = operation("health", "Whether it works", _response("It does.", _ref("Health")), "503")
+    text = {"description": "Prometheus text.", "content": {"text/plain": {"schema": TEXT}}}
+    document: Schema = {
+        "openapi": "3.1.0",
+        "info": {"title": f"nextbest policy {policy.id}", "version": version("nextbest")},
+        "paths": {
+            "/decide": post("decide", "Choose an action", "Question", "Decision"),
+            "/reward": post("reward", "Say what it earned", "Outcome", "Receipt", "404", "409"),
+            "/health": {"get": health | {"security": []}},
+            "/metrics": {"get": operation("metrics", "Counts and latency", text, refused)},
+        },
+        "components": {"schemas": _schemas(policy)},
+    }
+    document["paths"]["/decide"]["post"]["responses"]["200"]["links"] = {
+        "reward": {"operationId": "reward", "requestBody": {"id": "$response.body#/id"}}
+    }
+    if guarded:
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"token": []}]
+    return document
+
+
+def _schemas(policy: Policy) -> Schema:
+    question, outcome = Question.model_json_schema(), Outcome.model_json_schema()
+    fields, actions = question["properties"], policy.manifest.actions
+    fields["features"] = _ref("Features")
+    if isinstance(actions, Amounts):
+        del fields["available"]
+    if isinstance(actions, Choices):
+        fields["available"]["anyOf"][0] |= {"items": _ref("Action"), "minItems": 1}
+    if isinstance(actions, Amounts | Choices):
+        del fields["candidates"]
+    if actions.kind != "slates":
+        del outcome["properties"]["clicked"]
+    chance = {"type": ["number", "null"], "description": "of this action; for amounts a density"}
+    scores = {"type": "object", "additionalProperties": {"type": ["number", "null"]}}
+    return {
+        "Question": question,
+        "Features": _features(policy),
+        "Action": _action(policy),
+        "Decision": _object(
+            id=TEXT, action=_ref("Action"), probability=chance, scores=scores, policy=TEXT
+        ),
+        "Outcome": outcome,
+        "Receipt": _object(id=TEXT, duplicate=TRUTH),
+        "Health": _object(status=TEXT, policy=TEXT, run_broken=TRUTH),
+        "Refusal": _object(detail=TEXT),
+    }
+
+
+def _features(policy: Policy) -> Schema:
+    columns = {name: dict(KINDS[kind]) for name, kind in policy.manifest.features.items()}
+    for name, labels in known_labels(policy).items():
+        if policy.manifest.features[name] == "label":
+            columns[name]["examples"] = [label for label in labels if label][:MOST_EXAMPLES]
+    return {
+        "type": "object",
+        "description": "The policy's columns; each may be missing. Others are only journaled. "
+        'A name such as "a.b" may also be sent as the field "b" of an object "a".',
+        "properties": columns,
+    }
+
+
+def _action(policy: Policy) -> Schema:
+    actions = policy.manifest.actions
+    if isinstance(actions, Choices):
+        return {"enum": list(actions.labels)}
+    if isinstance(actions, Amounts):
+        bounds = zip(actions.names, actions.low, actions.high, strict=True)
+        each = {name: NUMBER | {"minimum": low, "maximum": high} for name, low, high in bounds}
+        return _object(**each) if actions.struct or len(each) > 1 else each[actions.names[0]]
+    item = {"type": [*LABEL, "object"]}
+    return {"type": "array", "items": item} if actions.kind == "slates" else item
+
+
+def _object(**properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _content(schema: Schema) -> Schema:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _response(meaning: str, schema: Schema) -> Schema:
+    return {"description": meaning, **_content(schema)}
