@@ -1,8 +1,9 @@
 """Parallel work goes through an Executor: this process by default, or a Dask cluster."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor, Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -50,7 +51,8 @@ def connect(cluster: str | None) -> Iterator[Executor]:
         yield INLINE
         return
     try:
-        from distributed import Client
+        from distributed import Client, KilledWorker
+        from distributed.comm import CommClosedError
     except ImportError:
         raise InputError(
             '--cluster needs Dask. Install it with: pip install "dask[distributed]"'
@@ -73,4 +75,16 @@ def connect(cluster: str | None) -> Iterator[Executor]:
             ) from None
         executor = client.get_executor(pure=False)
         executor.width = 1 + sum(client.nthreads().values())
-        yield executor
+        try:
+            with warnings.catch_warnings():
+                # Tasks carry their rows, so that workers need no shared disk and can be lost.
+                warnings.filterwarnings("ignore", "Sending large graph")
+                yield executor
+        except Exception as error:
+            if isinstance(error, KilledWorker):
+                cause = "a task killed several workers. Give them more memory"
+            elif client.status != "running" or isinstance(error, CancelledError | CommClosedError):
+                cause = "the scheduler went away. Start it again"
+            else:
+                raise
+            raise InputError(f"--cluster {cluster}: {cause}, and go on with --resume.") from None

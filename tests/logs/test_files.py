@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
 from nextbest.logs import limits
+from nextbest.logs.features import typed_features
 from nextbest.logs.table import open_table
 from nextbest.logs.write import write_table
 
@@ -192,3 +193,50 @@ def test_written_csv_keeps_text_as_text(tmp_path):
         "a,b",
     ]
     assert rows[1][1] == "-1"
+
+
+@pytest.mark.parametrize("last", ["Total,,3", '"Grand total",,3\n,,\n', ",Sum:,3"])
+def test_a_row_of_totals_is_refused(read, last):
+    with pytest.raises(InputError, match=r"last row.*sums up"):
+        read(f"x,a,r\nu,p,1\nv,q,2\n{last}")
+    assert read("x,a,r\ntotal,p,1\npartial,p,1\ntotal,q,2\n").size.rows == 3
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("(12.5)", -12.5),
+        ("12.5-", -12.5),
+        ("12.5%", 0.125),
+        ("\uff11\uff12", 12),
+        ('"1,200"', 1200),
+    ],
+)
+def test_dressed_numbers(read, cell, value):
+    assert cells(read(f"x,a,r\n{cell},p,1\n"))[0][0] == value
+
+
+def test_a_point_among_semicolons_needs_another_column_to_settle_it(read):
+    with pytest.raises(InputError, match=r'"1\.200".*thousands or decimals'):
+        read("x;a;r\n1.200;p;1\n980;p;1\n")
+    assert cells(read("x;a;r\n1.200;p;1,5\n"))[0][0] == 1200
+    assert cells(read("x;a;r\n1.200;p;1.5\n"))[0][0] == 1.2
+
+
+def test_a_column_of_dates_takes_bare_numbers_or_refuses_them(tmp_path):
+    def read_dates(cell):
+        (tmp_path / "t.csv").write_text(f"d\n{cell}\n")
+        table, features = typed_features(open_table(tmp_path / "t.csv"), {"d": "date"}, {})
+        return table.frame.select(features).collect().item()
+
+    assert read_dates("20250425") == read_dates("45772") == APRIL_25
+    with pytest.raises(InputError, match='"7", which is not a date'):
+        read_dates("7")
+
+
+def test_text_that_was_kept_from_a_spreadsheet_reads_back_as_it_was(tmp_path):
+    write_table([pl.DataFrame({"a": ["-10% off", "=x"], "r": 1})], tmp_path / "out.csv")
+    assert read_log(tmp_path / "out.csv", action="a", reward="r").actions.labels == (
+        "-10% off",
+        "=x",
+    )

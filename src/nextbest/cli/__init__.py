@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import sys
 
 import typer
@@ -27,6 +28,8 @@ app.command()(demo.demo)
 
 
 def main() -> None:
+    # Unwind as Ctrl-C does, so that a checkpoint is saved and scratch files are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="nextbest")
     except InputError as error:

@@ -16,6 +16,8 @@ TRUTHS = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "1": 1.0, "1.0": 1.0}
 TRUTHS |= {"false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0, "0": 0.0, "0.0": 0.0}
 MICROSECONDS_A_DAY = 86_400e6
 
+# These would be numbers, were they not in a column that is known to hold dates.
+BARE_DAYS = ["%Y%m%d", "spreadsheet days"]
 DAYS = ["%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y"]
 DAYS += ["%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%d.%m.%Y", "%d.%m.%y"]
 DAYS += [
@@ -25,7 +27,8 @@ DAYS += [
 ]
 CLOCKS = ["", " %H:%M:%S%.f", " %H:%M:%S%.f%#z", " %H:%M", " %I:%M %p", " %I:%M:%S %p"]
 
-_WHOLE = r"^(-?\d+)\.0+$"
+# A whole number with a point, or the apostrophe that keeps a spreadsheet from running text.
+_PADDED = r"^(-?\d+)\.0+$|^'([=+\-@])"
 
 
 def tidy(cell: pl.Expr, blanks: list[str]) -> pl.Expr:
@@ -35,7 +38,7 @@ def tidy(cell: pl.Expr, blanks: list[str]) -> pl.Expr:
 
 def label(cell: pl.Expr) -> pl.Expr:
     """A label as text, the same whether the file held 1, 1.0 or "1"."""
-    return tidy(cell.cast(pl.String), BLANK).str.replace(_WHOLE, "${1}")
+    return tidy(cell.cast(pl.String), BLANK).str.replace(_PADDED, "${1}${2}")
 
 
 def label_of(value: Any) -> str:
@@ -45,7 +48,7 @@ def label_of(value: Any) -> str:
         return ""
     if text in ("True", "False") and not isinstance(value, str):
         return text.lower()
-    return re.sub(_WHOLE, r"\1", text) if text.endswith("0") else text
+    return re.sub(_PADDED, r"\1\2", text) if text.endswith("0") or text[0] == "'" else text
 
 
 def items(cell: pl.Expr, dtype: pl.DataType) -> pl.Expr:
@@ -75,9 +78,13 @@ def _plain(text: pl.Expr) -> pl.Expr:
 
 
 def _dressed(text: pl.Expr, decimal: str, thousands: str) -> pl.Expr:
-    """A number as a spreadsheet shows it: grouped, with a currency, a % or in brackets."""
-    bare = text.str.replace_all(r"\s*[\p{Sc}%]\s*", "").str.replace("\u2212", "-")
-    bare = bare.str.replace(r"^\((.*)\)$", "-${1}")
+    """A number as a spreadsheet shows it: grouped, with a currency or %, or in accounts' style."""
+    bare = (
+        text.str.normalize("NFKC")
+        .str.replace_all(r"\s*[\p{Sc}%]\s*", "")
+        .str.replace("\u2212", "-")
+    )
+    bare = bare.str.replace(r"^\((.*)\)$|^(.*\d)-$", "-${1}${2}")
     group = rf"[{thousands}\s'\u2019]"
     whole = rf"([1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}|\d*)"
     fits = bare.str.contains(rf"^[+-]?{whole}([{decimal}]\d*)?([eE][+-]?\d+)?$")
@@ -99,13 +106,20 @@ def _date(text: pl.Expr, day: str) -> pl.Expr:
     return pl.when(moment > -300_000).then(moment)
 
 
+def _spreadsheet_days(text: pl.Expr) -> pl.Expr:
+    """Spreadsheets count days from the end of 1899."""
+    count = _plain(text)
+    return pl.when(count.is_between(10_000, 100_000)).then(count - 25_569)
+
+
 # In order of preference. Each gives Float64, and null for a cell that is not spelled its way.
 SPELLINGS: dict[str, tuple[Kind, Callable[[pl.Expr], pl.Expr]]] = {
     "plain": ("number", _plain),
     "1,234.5": ("number", partial(_dressed, decimal=".", thousands=",")),
     "1.234,5": ("number", partial(_dressed, decimal=",", thousands=".")),
     "yes/no": ("boolean", _truth),
-    **{day: ("date", partial(_date, day=day)) for day in DAYS},
+    **{day: ("date", partial(_date, day=day)) for day in [*DAYS, "%Y%m%d"]},
+    "spreadsheet days": ("date", _spreadsheet_days),
 }
 
 

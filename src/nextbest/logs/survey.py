@@ -9,7 +9,7 @@ from nextbest.errors import InputError
 from nextbest.logs import spellings
 from nextbest.logs.layout import ROW, Kind
 from nextbest.logs.limits import MOST_CELL_BYTES
-from nextbest.logs.spellings import NO_VALUE, SPELLINGS, spelled, tidy
+from nextbest.logs.spellings import BARE_DAYS, NO_VALUE, SPELLINGS, spelled, tidy
 from nextbest.logs.table import Table
 
 PREVIEW_CELLS = 300
@@ -170,7 +170,8 @@ def _count_slowly(table: Table, name: str, wanted: Wanted, filled: int) -> Count
     allowed = set(kinds.get(wanted, ("number", "boolean")))
     if not preview[name].str.contains(r"\d+\D+\w+\W+\d|^[A-Za-z]+ \d+,? \d").any():
         allowed.discard("date")  # there are many ways to write dates, and trying them is slow
-    tried = [spelling for spelling, (kind, _) in SPELLINGS.items() if kind in allowed]
+    tried = [s for s, (kind, _) in SPELLINGS.items() if kind in allowed and s not in BARE_DAYS]
+    tried += BARE_DAYS * (wanted == "date")
     hits = preview.select(pl.len(), *(spelled(cell, s).count().alias(s) for s in tried)).row(0)
     likely = [s for s, hit in zip(tried, hits[1:], strict=True) if hit]
     if not likely:
@@ -203,13 +204,15 @@ def _from_text(
     if complete:
         spelling = complete[0]
         if counts.rivals_differ:
-            settled = [hint for hint in (habit, known, "plain") if hint in complete]
+            # Where the comma marks decimals, spreadsheets separate cells with semicolons.
+            usual = {";": (), ",": ("plain", POINT)}.get(table.pieces[0].separator, ("plain",))
+            settled = [hint for hint in (habit, known, *usual) if hint in complete]
             spelling = settled[0] if settled else _refuse_ambiguous(table, name, complete[0])
         return Reading(SPELLINGS[spelling][0], spelled(cell, spelling), spelling)
     best = max(counts.read, key=counts.read.__getitem__, default="plain")
     share = counts.read.get(best, 0) / counts.filled
     kind = SPELLINGS[best][0] if share else wanted
-    odd = tidy(cell, NO_VALUE).is_not_null() & spelled(cell, best).is_null()
+    odd = tidy(cell, NO_VALUE).is_not_null() & (spelled(cell, best).is_null() | (not share))
     noun = {"boolean": "yes or no", "date": "a date", "order": "a number or date"}
     needed = noun.get(str(kind), "a number")
     if wanted is not None or (share >= MOSTLY and kind != "boolean"):
@@ -230,8 +233,11 @@ def _refuse_ambiguous(table: Table, name: str, spelling: str) -> str:
     if SPELLINGS[spelling][0] == "date":
         mark, cause = "[/-]", "the day or the month could come first. Write dates as 2025-04-25"
     else:
-        mark = ","
-        cause = "the comma could mark thousands or decimals. Write numbers as 1234 or 1.234"
+        mark = "[,.]"
+        cause = (
+            "the mark could be for thousands or decimals. "
+            "Write thousands as 1234, or decimals as 1.2340"
+        )
     cell = pl.col(name)
     message = f'"{name}" is "<cell>", which is ambiguous: in this column {cause}.'
     table.forbid(table.frame, cell.str.contains(rf"\d{mark}\d"), message, cell=cell)

@@ -40,6 +40,7 @@ class Piece:
     rows: int
     above: int = 0  # the header and any title, so that row numbers are a spreadsheet's
     typed: bool = True  # whether the format tells numbers from text
+    separator: str = ""
 
 
 @dataclass(frozen=True)
@@ -235,14 +236,15 @@ def _open_file(path: Path, encoding: str, scratch: Scratch) -> Piece:
         if kind in PARQUET:
             return _piece(name, pl.scan_parquet(path, glob=False))
         if kind in WORKBOOKS:
-            rows, header, above = text.scan_workbook(path)
+            sheet = text.scan_workbook(path)
         else:
             copy = scratch.file(".txt")
             text.copy_as_utf8(path, encoding, copy)
             if kind in JSON_LINES:
                 return _piece(name, pl.scan_ndjson(copy, infer_schema_length=None))
-            rows, header, above = text.scan_delimited(copy, name)
-        return replace(_piece(name, rows, header), above=above, typed=False)
+            sheet = text.scan_delimited(copy, name)
+        piece = _piece(name, sheet.rows, sheet.header)
+        return replace(piece, above=sheet.above, typed=False, separator=sheet.separator)
 
 
 def _piece(name: str, frame: pl.LazyFrame, header: list[str] | None = None) -> Piece:

@@ -4,11 +4,13 @@ import codecs
 import csv
 import gzip
 import io
+import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
@@ -18,6 +20,7 @@ from nextbest.logs.limits import MOST_LINE_BYTES
 SEPARATORS = ",;\t|"
 PREVIEW_ROWS = 60
 CHUNK = 1 << 20
+TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 Grid = Sequence[Sequence[str]]
 
@@ -51,8 +54,15 @@ def copy_as_utf8(path: Path, encoding: str, copy: Path) -> None:
         raise InputError(f"{path} is damaged or cut short ({error}). Export it again.") from None
 
 
-def scan_delimited(path: Path, name: str) -> tuple[pl.LazyFrame, list[str], int]:
-    """The rows as text, the header's cells, and how many rows come before the first."""
+class Sheet(NamedTuple):
+    rows: pl.LazyFrame
+    header: list[str]
+    above: int  # rows before the first, the header among them
+    separator: str = ""
+
+
+def scan_delimited(path: Path, name: str) -> Sheet:
+    """Every cell is text."""
     with path.open(encoding="utf-8") as file:
         start = "".join(islice(file, 4 * PREVIEW_ROWS))
     grids = {separator: _preview(start, separator, name) for separator in SEPARATORS}
@@ -71,10 +81,14 @@ def scan_delimited(path: Path, name: str) -> tuple[pl.LazyFrame, list[str], int]
         missing_columns="insert",
         glob=False,
     )
-    return rows, header, above
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - CHUNK // 16))
+        last = file.read().rstrip(f"{separator} \n".encode()).rpartition(b"\n")[2]
+    _refuse_total(name, grid[above:], last.decode(errors="replace").split(separator))
+    return Sheet(rows, header, above, separator)
 
 
-def scan_workbook(path: Path) -> tuple[pl.LazyFrame, list[str], int]:
+def scan_workbook(path: Path) -> Sheet:
     """The first sheet, as `scan_delimited` gives a text file."""
     import fastexcel
 
@@ -85,10 +99,20 @@ def scan_workbook(path: Path) -> tuple[pl.LazyFrame, list[str], int]:
         sheet = fastexcel.read_excel(path).load_sheet(
             0, header_row=None, skip_rows=above, schema_sample_rows=None
         )
-        return pl.DataFrame(sheet).lazy(), list(top[above - 1]), above
     except fastexcel.FastExcelError as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"{path} is not a readable workbook ({cause}). Save it again.") from None
+    rows = pl.DataFrame(sheet)
+    for last in rows.tail(1).cast(pl.String).fill_null("").rows():
+        _refuse_total(str(path), top[above:], last)
+    return Sheet(rows.lazy(), list(top[above - 1]), above)
+
+
+def _refuse_total(name: str, first: Grid, last: Sequence[str]) -> None:
+    """A row of sums would pass for one huge decision. A word that other rows use is a label."""
+    word = next((cell.strip('" ') for cell in last if cell.strip('" ')), "")
+    if TOTAL.fullmatch(word) and not any(word in row for row in [*filter(any, first)][:-1]):
+        raise InputError(f'{name}: the last row, "{word}", sums up the others. Remove it.')
 
 
 def _preview(start: str, separator: str, name: str) -> list[list[str]]:
