@@ -101,7 +101,7 @@ class Log:
             return {name: {"low": low, "high": high} for name, low, high in bounds}
         labels = self.actions.labels if isinstance(self.actions, Choices) else self.items[:, 0]
         taken = pl.concat_list(ACTION).explode().drop_nulls().alias(ACTION)
-        each = self.parts.select(taken.value_counts().struct.unnest())
+        each = self.parts.select(taken.value_counts()).unnest(ACTION)
         counts = each.group_by(ACTION).sum().sort(ACTION)
         return {str(labels[index]): count for index, count in counts.iter_rows()}
 
