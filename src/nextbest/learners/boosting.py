@@ -51,8 +51,13 @@ def grow(
     return booster
 
 
-def draw_trees(graph: Graph, booster: lightgbm.Booster, inputs: str) -> str:
-    """The raw scores of inputs that hold no NaN: one column, or one for each class."""
+def draw_trees(
+    graph: Graph, booster: lightgbm.Booster, inputs: str, places: NDArray[np.intp] | None = None
+) -> str:
+    """The raw scores of inputs that hold no NaN: one column, or one for each class.
+
+    `places` says where each of the booster's inputs is, if they have been moved.
+    """
     dump, fields = booster.dump_model(), defaultdict[str, list[Any]](list)
     width = dump["num_tree_per_iteration"]
     for index, tree in enumerate(dump["tree_info"]):
@@ -63,6 +68,8 @@ def draw_trees(graph: Graph, booster: lightgbm.Booster, inputs: str) -> str:
         for place, weight in leaves.items():
             for name, value in zip(LEAF_FIELDS, (index, place, index % width, weight), strict=True):
                 fields[f"target_{name}"].append(value)
+    if places is not None:
+        fields["nodes_featureids"] = places[fields["nodes_featureids"]].clip(0).tolist()
     kept: dict[str, Any] = fields
     return graph.op("TreeEnsembleRegressor", inputs, domain="ai.onnx.ml", n_targets=width, **kept)
 

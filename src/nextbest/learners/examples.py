@@ -1,0 +1,119 @@
+"""A sample of a log, as the learners that are built on trees take it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextbest.features.graph import ROWS, Graph, Session
+from nextbest.learners.dataset import Dataset
+from nextbest.learners.problem import Problem
+from nextbest.learners.states import Floats, Indices, States, distinct
+from nextbest.learners.transitions import Block
+from nextbest.maths.returns import returns_to_go
+
+Draw = Callable[[Graph, str], str]  # from the encoded state to a column for each action
+
+MOST_GROUPS = 64  # trees tell this many actions apart, and take the rarest together
+FEWEST_TO_HOLD = 150  # with fewer rows, none can be spared to say when to stop growing
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Rewards are scaled as `Problem` scales them. Arrays have a row for each transition."""
+
+    block: Block
+    problem: Problem
+    seed: int
+
+    @classmethod
+    def of(cls, data: Dataset, rows: int, seed: int) -> "Examples":
+        block = data.sample(min(rows, data.block_rows), seed=seed)
+        return cls(data.problem.scaled(block), data.problem, seed)
+
+    @property
+    def size(self) -> int:
+        return self.block.size
+
+    @cached_property
+    def coded(self) -> list[int]:
+        slots = self.problem.encoder.slots
+        return [index for index, slot in enumerate(slots) if slot.ids and not slot.pooled]
+
+    @cached_property
+    def state(self) -> States:
+        """Without the slots of pooled lists, which mean nothing one at a time."""
+        width = self.problem.encoder.dense + len(self.coded)
+        return np.asarray(self.block.seen["state"][self.block.here, :width])
+
+    @cached_property
+    def available(self) -> NDArray[np.bool_]:
+        return np.asarray(self.block.seen["available"][self.block.here])
+
+    @cached_property
+    def action(self) -> Indices:
+        return np.asarray(self.block.done["action"], np.intp)
+
+    @cached_property
+    def weight(self) -> Floats:
+        weight = np.asarray(self.block.done["weight"], float)
+        return weight / (weight.mean() or 1)
+
+    @cached_property
+    def groups(self) -> Indices:
+        """Each action's group. The commonest have one to themselves."""
+        taken = np.bincount(self.action, minlength=self.problem.action_count)
+        return np.minimum(np.argsort(-taken, kind="stable").argsort(), MOST_GROUPS - 1)
+
+    @property
+    def group_count(self) -> int:
+        return min(self.problem.action_count, MOST_GROUPS)
+
+    @cached_property
+    def held(self) -> NDArray[np.bool_] | None:
+        """A fifth of the rows: whole episodes, unless there are few of those."""
+        if self.size < FEWEST_TO_HOLD:
+            return None
+        episodes, unit = np.unique(self.block.done["episode"], return_inverse=True)
+        if len(episodes) < 25:
+            unit = np.arange(self.size)
+        return np.asarray(
+            np.random.default_rng(self.seed).permutation(unit.max() + 1)[unit] % 5 == 0
+        )
+
+    @cached_property
+    def onward(self) -> Floats:
+        """The discount, where the next transition carries on from this one, and otherwise 0."""
+        linked = np.append(self.block.there[:-1] == self.block.here[1:], False)
+        return np.asarray(self.block.done["discount"] * linked)
+
+    @cached_property
+    def returns(self) -> Floats:
+        """What the old rule went on to earn. Beyond a cut-off, that is taken to be as usual."""
+        return returns_to_go(self.block.done["reward"], self.onward)
+
+    @cached_property
+    def sorts(self) -> tuple[Indices, Indices]:
+        """Of the block's states: the first of each sort, and each one's sort."""
+        return distinct(self.block.seen["state"])[:2]
+
+    def outputs(self, draw: Draw, rows: Indices) -> Iterator[tuple[Indices, NDArray[Any]]]:
+        """Run a model just as it will be served, on these of the block's states, some at a time."""
+        graph, states = Graph(), self.block.seen["state"]
+        state = graph.input("state", np.float32, (ROWS, states.shape[1]))
+        session = Session(graph.model({"scores": (draw(graph, state), (ROWS, "actions"))}))
+        first, sort = self.sorts
+        order = np.argsort(sort[rows], kind="stable")
+        for places in np.array_split(order, len(rows) // 1024 + 1):
+            needed, again = np.unique(sort[rows[places]], return_inverse=True)
+            yield places, session.run({"state": states[first[needed]]})["scores"][again]
+
+    def at_taken(self, draw: Draw) -> Floats:
+        """A model's output for the action that each transition took."""
+        found = np.zeros(self.size)
+        for places, scores in self.outputs(draw, self.block.here):
+            found[places] = scores[np.arange(len(places)), self.action[places]]
+        return found

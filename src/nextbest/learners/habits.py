@@ -1,0 +1,59 @@
+"""What the old rule tended to do in each state, as a model that can be served."""
+
+from dataclasses import dataclass
+
+import lightgbm
+import numpy as np
+
+from nextbest.features.graph import Graph
+from nextbest.learners.boosting import draw_trees, grow
+from nextbest.learners.examples import Examples
+from nextbest.learners.states import Floats
+
+MOST_CELLS = 400_000  # rows times classes
+SETTINGS = {"objective": "multiclass", "learning_rate": 0.3, "num_leaves": 6, "max_bin": 63}
+
+
+@dataclass(frozen=True, eq=False)
+class Habits:
+    examples: Examples
+    base: Floats  # the log of how often each action was taken
+    booster: lightgbm.Booster | None
+
+    def draw(self, graph: Graph, state: str) -> str:
+        """Each action's log chance, less that of the likeliest."""
+        logits = graph.zeros(state, len(self.base))
+        if self.booster is not None:
+            groups = graph.integers(self.examples.groups)
+            logits = graph.op("Gather", draw_trees(graph, self.booster, state), groups, axis=1)
+        logits = graph.op("Add", logits, self.base)
+        return graph.op("Sub", logits, graph.op("ReduceMax", logits, graph.integers([1])))
+
+
+def fit_habits(examples: Examples) -> Habits:
+    """Whether an action was closed or passed over, it was not tried, so masks play no part."""
+    classes = examples.group_count
+    rate = np.bincount(examples.action, minlength=examples.problem.action_count) + 0.01
+    if classes == 1:
+        return Habits(examples, np.log(rate), None)
+    rows = np.random.default_rng(examples.seed).permutation(examples.size)
+    rows = rows[: int(np.clip(MOST_CELLS // classes, 15_000, 50_000))]
+    held = None if examples.held is None else examples.held[rows]
+    settings = SETTINGS | {
+        "num_class": classes,
+        "seed": examples.seed,
+        "min_data_in_leaf": int(np.clip(len(rows) // 30, 5, 30)),
+        "min_sum_hessian_in_leaf": 1e-6,
+        "lambda_l2": 0.5,
+        "min_gain_to_split": 8,  # about what the best of many splits gains by chance
+    }
+    booster = grow(
+        examples.state[rows],
+        examples.groups[examples.action[rows]],
+        settings,
+        40,
+        held,
+        coded=examples.coded,
+        init_score=np.tile(np.log(np.bincount(examples.groups, rate)), (len(rows), 1)),
+    )
+    return Habits(examples, np.log(rate), booster)

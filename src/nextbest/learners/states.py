@@ -1,0 +1,98 @@
+"""The distinct states of a log, and which of them any other row is most like."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextbest.features.encoder import Encoder
+from nextbest.features.graph import Graph
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+States = NDArray[np.float32]
+
+MOST_STATES = 5_000
+FEW_STATES = 64  # so few are kept apart even if none repeats
+MOST_GROUPS = 500
+BLUR = 0.1  # states this much further than the nearest, in squared distance, still count
+
+
+def distinct(rows: NDArray[np.float32] | NDArray[np.bool_]) -> tuple[Indices, Indices, Indices]:
+    """The first row of each sort, each row's sort, and the size of each sort."""
+    factors = np.random.default_rng(0).integers(2**63, size=rows.shape[1], dtype=np.uint64) * 2 + 1
+    keys = np.zeros(len(rows), np.uint64)
+    for start in range(0, len(rows), 4096):
+        # Adding 0 makes -0 into 0. The fold brings a round number's bits down from the top.
+        bits = (rows[start : start + 4096] + np.float32(0)).view(np.uint32)
+        keys[start : start + 4096] = (bits ^ (bits >> 16)).astype(np.uint64) @ factors
+    _, first, sort, sizes = np.unique(keys, True, True, True)
+    return first, sort, sizes
+
+
+def repeated_share(sizes: Indices) -> float:
+    """The share of rows in a state that repeats and that a table has room for."""
+    kept = np.sort(sizes)[-MOST_STATES:]
+    return float(kept[kept > 1].sum() / sizes.sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Landmarks:
+    """States as points. Labels that are held as codes become points too, all about as far apart."""
+
+    encoder: Encoder
+    states: States
+    visits: Indices
+    exact: bool  # else the rows do not repeat, and each landmark stands for the rows near it
+
+    def _directions(self) -> dict[int, Floats]:
+        """For each slot of codes, a unit vector for each; "other" lies in the middle of them."""
+        found = {}
+        for index, slot in enumerate(self.encoder.slots):
+            if slot.ids and not slot.pooled:
+                vectors = np.random.default_rng(index).normal(size=(slot.ids, 8))
+                found[index] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+                found[index][0] = 0
+        return found
+
+    def _points(self, states: States) -> Floats:
+        coded = [table[states[:, at].astype(int)] for at, table in self._directions().items()]
+        return np.hstack([states[:, : self.encoder.dense].astype(float), *coded])
+
+    def nearest(self, states: States) -> Indices:
+        first, sort, _ = distinct(states)
+        marks, points = self._points(self.states), self._points(states[first])
+        lengths, chunks = (marks**2).sum(axis=1), np.array_split(points, len(points) // 512 + 1)
+        return np.concatenate([(lengths - 2 * rows @ marks.T).argmin(1) for rows in chunks])[sort]
+
+    def draw(self, graph: Graph, state: str, values: Floats) -> str:
+        """A known state's own row of `values`. Any other gets a mean of the nearest rows."""
+
+        def double(numbers: Floats | float) -> str:
+            return graph.constant(numbers, np.float64)  # states may lie very close together
+
+        parts = [graph.cast(graph.columns(state, 0, self.encoder.dense), np.float64)]
+        for at, table in self._directions().items():
+            codes = graph.cast(graph.op("Gather", state, graph.integers(at), axis=1), np.int64)
+            parts.append(graph.op("Gather", double(table), codes))
+        point, marks, axis = graph.join(parts), self._points(self.states), graph.integers([1])
+        # Squared distances, less the point's own squared length.
+        far = graph.op("Gemm", point, double(-2 * marks.T), double((marks**2).sum(axis=1)))
+        least = graph.op("ReduceMin", far, axis)
+        gap = graph.op("Abs", graph.op("Add", least, graph.op("ReduceSumSquare", point, axis)))
+        reach = graph.op("Add", graph.op("Mul", gap, double(BLUR)), double(1e-12))
+        behind = graph.cast(graph.op("Sub", least, far), np.float32)
+        logits = graph.op("Div", behind, graph.cast(reach, np.float32))
+        weights = graph.op("Softmax", graph.op("Add", logits, np.log(self.visits)))
+        return graph.op("MatMul", weights, values)
+
+
+def find_landmarks(encoder: Encoder, states: States, rows_each: int, seed: int) -> Landmarks:
+    """The commonest states. Where rows do not repeat, one row in `rows_each`, picked at random."""
+    first, _, sizes = distinct(states)
+    if len(first) <= FEW_STATES or repeated_share(sizes) >= 0.5:
+        kept = np.argsort(-sizes, kind="stable")[:MOST_STATES]
+        return Landmarks(encoder, states[first[kept]], sizes[kept], exact=True)
+    count = np.clip(len(first) // rows_each, 1, MOST_GROUPS)
+    picked = np.random.default_rng(seed).choice(first, count, replace=False)
+    return Landmarks(encoder, states[picked], np.ones(count, np.intp), exact=False)

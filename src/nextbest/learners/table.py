@@ -1,0 +1,193 @@
+"""`table`: counts over distinct states, trusted as far as their visits allow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from pydantic import Field
+from scipy import sparse
+
+from nextbest.errors import counted
+from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.dataset import Dataset
+from nextbest.learners.learner import DirectLearner, Fitted
+from nextbest.learners.problem import Problem
+from nextbest.learners.states import Floats, Indices, Landmarks, distinct, find_landmarks
+from nextbest.progress import advance
+
+MOST_CELLS = 10_000_000  # of a tally; a log is read only until it holds this many
+MOST_SWEEPS, MOST_WORK = 3_000, 2e9  # the second in cells times sweeps
+POOLED = 20  # a state's noise is judged as if it also had this many visits like the rest
+MOST_SHRUNK = 3  # standard errors, so that a plain difference is never explained away
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What followed each pair of a state and an action, with rewards as `Problem` scales them.
+
+    A successor is a state together with the actions that were open in it.
+    """
+
+    visits: Floats  # [state, action]
+    pair: Indices  # for each sort of transition; pairs count along the rows of `visits`
+    share: Floats  # of its pair's transitions
+    reward: Floats
+    square: Floats  # the mean of the squared reward
+    discount: Floats
+    successor: Indices
+    state: Indices  # for each successor
+    available: NDArray[np.bool_]
+
+    def mean(self, values: Floats) -> Floats:
+        """From a value for each sort of transition, one for each pair."""
+        sums = np.bincount(self.pair, self.share * values, self.visits.size)
+        return sums.reshape(self.visits.shape)
+
+    def settle(self, values: Floats, worth: Callable[[Floats], Floats]) -> tuple[Floats, Floats]:
+        """Sweep until nothing moves. `worth` values each successor, given each pair's value."""
+        moves = sparse.csr_array(
+            (self.share * self.discount, (self.pair, self.successor)),
+            (self.visits.size, len(self.state)),
+        )
+        rewards, work = self.mean(self.reward), moves.nnz + self.available.size + self.visits.size
+        for _ in range(int(min(MOST_SWEEPS, MOST_WORK / work))):
+            q = rewards + (moves @ values).reshape(rewards.shape)
+            values, before = worth(q), values
+            if np.abs(values - before).max() < 1e-6:
+                break
+        return q, values
+
+    def noise(self, values: Floats) -> Floats:
+        """For each state, the deviation of one visit's outcome from its pair's mean."""
+        later = self.discount * values[self.successor]
+        squares = self.mean(self.square + 2 * self.reward * later + later**2)
+        spread = (self.visits * np.maximum(squares - self.mean(self.reward + later) ** 2, 0)).sum(1)
+        free = np.maximum(self.visits - 1, 0).sum(axis=1)
+        pooled = spread.sum() / max(free.sum(), 1)
+        return np.asarray(np.sqrt((spread + POOLED * pooled) / (free + POOLED))[:, None])
+
+
+def count(data: Dataset, landmarks: Landmarks) -> Tally:
+    actions, sorts = data.problem.action_count, pl.DataFrame()
+    successors = np.zeros((0, 1 + actions), np.float32)
+    for block in map(data.problem.scaled, data.blocks()):
+        advance("Counting", sorts["visits"].sum() if len(sorts) else 0, data.log.size.transitions)
+        state = landmarks.nearest(block.seen["state"])
+        seen = np.column_stack([state.astype(np.float32), block.seen["available"]])
+        # Those that earlier blocks met keep their numbers.
+        known, seen = len(successors), np.vstack([successors, seen])
+        first, sort, _ = distinct(seen)
+        successors, number = seen[np.sort(first)], first.argsort().argsort()[sort[known:]]
+        weight, reward = block.done["weight"].astype(float), block.done["reward"]
+        keys = {
+            "pair": state[block.here] * actions + block.done["action"],
+            "discount": block.done["discount"],
+            "successor": number[block.there],
+        }
+        sums = {"weight": weight, "reward": weight * reward, "square": weight * reward**2}
+        rows = pl.DataFrame(keys | sums | {"visits": np.ones(block.size)}).filter(weight > 0)
+        sorts = pl.concat([sorts, rows], how="diagonal").group_by(*keys, maintain_order=True).sum()
+        if 4 * len(sorts) + successors.size > MOST_CELLS:
+            break
+    pair, weight = sorts["pair"].to_numpy(), sorts["weight"].to_numpy()
+    visits = np.bincount(pair, sorts["visits"], len(landmarks.states) * actions)
+    return Tally(
+        visits=visits.reshape(-1, actions).astype(float),
+        pair=pair,
+        share=weight / np.bincount(pair, weight)[pair],
+        reward=sorts["reward"].to_numpy() / weight,
+        square=sorts["square"].to_numpy() / weight,
+        discount=sorts["discount"].to_numpy(),
+        successor=sorts["successor"].to_numpy(),
+        state=successors[:, 0].astype(np.intp),
+        available=successors[:, 1:] > 0,
+    )
+
+
+def prior_visits(advantage: Floats, visits: Floats, noise: Floats) -> float:
+    """How many visits it takes to tell as much about an action as its neighbours already do.
+
+    This is empirical Bayes, with a t distribution so that a few stark states do not decide it.
+    """
+    others = 1 - visits / np.maximum(visits.sum(axis=1, keepdims=True), 1)
+    usable = (visits > 0) & (others > 0) & (noise > 1e-6)
+    if not usable.any():
+        return 0.0
+    squares = (advantage / np.maximum(noise, 1e-6))[usable] ** 2 / others[usable]
+
+    def surprise(prior: float) -> float:
+        variance = 1 / visits[usable] + 1 / prior
+        return float((np.log(variance) + 9 * np.log1p(squares / variance / 8)).sum())
+
+    # Among few pairs the estimate is itself noisy, and is kept low.
+    return float(min(np.geomspace(0.01, min(10 * usable.sum(), 300), 40), key=surprise))
+
+
+def in_order(values: Floats, ranks: Floats) -> Floats:
+    """`values`, each lowered as far as it takes for them to rank as `ranks` do."""
+    order = np.argsort(-ranks, axis=1, kind="stable")
+    steps = 1e-4 * np.arange(values.shape[1])
+    falling = np.minimum.accumulate(np.take_along_axis(values, order, 1) + steps, axis=1) - steps
+    return np.take_along_axis(falling, order.argsort(axis=1), 1)
+
+
+class Counts(DirectLearner):
+    name: str = "table"
+    pessimism: float = Field(0.25, ge=0)  # standard errors taken off each pair's value
+    shrinkage: float = Field(0.5, ge=0)  # toward the state's mean; 1 is plain empirical Bayes
+
+    def fit(self, data: Dataset, seed: int) -> Fitted:
+        problem = data.problem
+        states = data.sample(seed=seed).seen["state"]
+        landmarks = find_landmarks(problem.encoder, states, 30 * problem.action_count, seed)
+        del states
+        scores = problem.offset + problem.scale * self.solve(count(data, landmarks), problem)
+
+        def draw(graph: Graph, state: str) -> Outputs:
+            found = problem.draw_untried_last(graph, landmarks.draw(graph, state, scores))
+            return {"scores": (found, (ROWS, "actions"))}
+
+        stopped = f"Counted what followed each action in {counted(len(scores), 'distinct state')}."
+        if not landmarks.exact:
+            stopped = (
+                f"The rows do not repeat, so the table pools them in {counted(len(scores), 'group')}"
+                " of like rows. The learner trees would probably do better."
+            )
+        return Fitted(self, draw, stopped, details={"states": len(scores)})
+
+    def solve(self, tally: Tally, problem: Problem) -> Floats:
+        """Choose warily, and then value those choices without the penalty."""
+        visits, state = tally.visits, tally.state
+        habit = visits / np.maximum(visits.sum(axis=1, keepdims=True), 1)
+
+        def usual(q: Floats) -> Floats:
+            return np.asarray((habit * q).sum(axis=1, keepdims=True))
+
+        q, values = tally.settle(np.zeros(len(state)), lambda q: usual(q)[state, 0])
+        noise, advantage = tally.noise(values), q - usual(q)
+        error = noise / np.sqrt(np.maximum(visits, 1))
+        prior = self.shrinkage * prior_visits(advantage, visits, noise)
+        doubt, limit = prior / np.maximum(visits + prior, 1), MOST_SHRUNK * error
+        # Without a discount, dawdling would tie with getting on.
+        penalty = self.pessimism * error + 1e-4 * (problem.gamma == 1)
+        elsewhere = (visits * advantage).sum(axis=0) / (visits.sum(axis=0) + 1)
+        tried, visited = visits > 0, visits.any(axis=1, keepdims=True)
+        stranger = 0.1 * np.tanh(elsewhere) - np.where(visited, 0.5, 0.1)
+
+        def completed(q: Floats) -> Floats:
+            """What a state never tried comes last, in the order that other states suggest."""
+            worst = np.where(visited, np.where(tried, q, np.inf).min(axis=1, keepdims=True), 0)
+            return np.where(tried, q, worst + stranger)
+
+        def wary(q: Floats) -> Floats:
+            return completed(q - np.clip(doubt * (q - usual(q)), -limit, limit) - penalty)
+
+        def offered(q: Floats) -> Floats:
+            return np.where(tally.available, q[state], -np.inf)
+
+        ranks = wary(tally.settle(values, lambda q: offered(wary(q)).max(axis=1))[0])
+        chosen = offered(ranks).argmax(axis=1)
+        q, _ = tally.settle(values, lambda q: completed(q)[state, chosen])
+        return in_order(completed(q), ranks)

@@ -1,0 +1,119 @@
+"""`trees`: fitted Q iteration on LightGBM, wary of actions that such states rarely saw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import Field
+
+from nextbest.errors import counted
+from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.dataset import Dataset
+from nextbest.learners.examples import Draw, Examples
+from nextbest.learners.habits import Habits, fit_habits
+from nextbest.learners.learner import DirectLearner, Fitted
+from nextbest.learners.regression import Regression, regress
+from nextbest.learners.states import Floats
+from nextbest.maths.returns import returns_to_go
+from nextbest.progress import advance
+
+MOST_ROWS = 300_000
+MOST_PAIRS = 2_000_000  # of a state and an action, to be valued in each round
+TRACE = 0.9  # how far a target follows the log for as long as the log did as the policy would
+SETTLED = 0.003  # of the spread of returns
+NEVER = 0.25  # with fewer visits than this nearby, an action counts as never tried there
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """The mean of some regressions, less a penalty for each action that is rarer than the usual."""
+
+    members: Sequence[Regression]
+    habits: Habits
+    wariness: float  # taken off an action that was tried once nearby
+
+    def draw(self, graph: Graph, state: str) -> str:
+        mean = graph.op("Mean", *(member.draw(graph, state) for member in self.members))
+        if not self.wariness:
+            return mean
+        # A larger log is cut into more neighbourhoods, which also hold more rows each.
+        nearby = self.habits.examples.size**0.6
+        visits = graph.op("Mul", graph.op("Softmax", self.habits.draw(graph, state)), nearby)
+        error = graph.op("Pow", graph.op("Add", visits, NEVER), -0.5)
+        unknown = graph.op("Relu", graph.op("Sub", 1, graph.op("Div", visits, NEVER)))
+        penalty = graph.op(
+            "Add", graph.op("Mul", error, self.wariness), graph.op("Mul", unknown, 3)
+        )
+        least = graph.op("ReduceMin", penalty, graph.integers([1]))
+        return graph.op("Sub", mean, graph.op("Sub", penalty, least))
+
+
+def targets(examples: Examples, draw: Draw, trace: float) -> tuple[Floats, Floats]:
+    """Watkins's targets for the policy that is greedy in `draw`, and its value of each state."""
+    block, problem = examples.block, examples.problem
+    available, taken = block.seen["available"], np.zeros(len(block.seen["state"]), np.intp)
+    taken[block.here] = examples.action
+    best, own = np.zeros((2, len(taken)))
+    for rows, scores in examples.outputs(draw, np.arange(len(taken))):
+        best[rows] = np.where(available[rows], scores, -np.inf).max(axis=1)
+        own[rows] = scores[np.arange(len(rows)), taken[rows]]
+    followed = own == best
+    reward, discount = block.done["reward"], block.done["discount"]
+    if discount.all():  # nothing ends, so the level of all values can be solved for at once
+        best += (reward + discount * best[block.there] - own[block.here]).mean() / (
+            1 - problem.gamma
+        )
+    carry = trace * examples.onward * followed[block.there]
+    return returns_to_go(reward + (discount - carry) * best[block.there], carry), best
+
+
+class Trees(DirectLearner):
+    name: str = "trees"
+    rounds: int | None = Field(None, ge=1)  # without it, by the length of episodes and of the log
+    trees: int = Field(300, ge=1)  # at most, in each model
+    leaves: int = Field(8, ge=2, le=256)
+    pessimism: float = Field(1.0, ge=0)  # standard errors taken off a rarely tried action
+
+    def fit(self, data: Dataset, seed: int) -> Fitted:
+        problem = data.problem
+        most = MOST_ROWS if problem.one_step else max(50_000, MOST_PAIRS // problem.action_count)
+        examples = Examples.of(data, min(most, MOST_ROWS), seed)
+        habits, rounds = fit_habits(examples), self.rounds or _rounds_for(data, examples.size)
+
+        def fitted_to(target: Floats, final: bool) -> Values:
+            members = [
+                regress(examples, target, smooth, self.leaves, self.trees, final)
+                for smooth in (True, False)
+            ]
+            noise = max(members[0].lines.left.std(), 1e-3)
+            return Values(members, habits, self.pessimism * noise)
+
+        target, before, done = examples.returns, np.inf, 1
+        while done < rounds:
+            advance("Growing trees", done - 1, rounds)
+            done += 1
+            target, best = targets(examples, fitted_to(target, False).draw, TRACE * (done < rounds))
+            if np.abs(best - before).max() < SETTLED:
+                break
+            before = best
+        values = fitted_to(target, True)
+
+        def draw(graph: Graph, state: str) -> Outputs:
+            scores = problem.draw_unscaled(graph, values.draw(graph, state))
+            return {"scores": (problem.draw_untried_last(graph, scores), (ROWS, "actions"))}
+
+        grown = sum(member.booster.num_trees() for member in values.members)
+        stopped = (
+            f"Grew {counted(grown, 'tree')} on {counted(examples.size, 'row')}, "
+            f"in {counted(done, 'round')} of fitted Q iteration."
+        )
+        return Fitted(self, draw, stopped, details={"rounds": done, "trees": grown})
+
+
+def _rounds_for(data: Dataset, rows: int) -> int:
+    """Enough to look to the end of an episode, as far as the log's size leaves time for."""
+    size = data.log.size
+    if data.problem.one_step:
+        return 1
+    affordable = int(np.clip(60_000 // rows, 6, 40))
+    return min(size.longest + 1, affordable) if size.terminal == size.episodes else affordable
