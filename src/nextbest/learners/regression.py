@@ -61,7 +61,7 @@ class Regression:
         groups, used = self.examples.group_count, self.booster.feature_importance() > 0
         used[-1] = True
         # One row for each pair of a state and a group, with only the inputs that a tree asks for.
-        columns = graph.integers(np.flatnonzero(used[:-1]).tolist() + [0])
+        columns = graph.integers([*np.flatnonzero(used[:-1]), 0])
         inputs = graph.op(
             "Gather", state, graph.op("Unsqueeze", columns, graph.integers([0])), axis=1
         )

@@ -152,8 +152,8 @@ class Counts(DirectLearner):
         stopped = f"Counted what followed each action in {counted(len(scores), 'distinct state')}."
         if not landmarks.exact:
             stopped = (
-                f"The rows do not repeat, so the table pools them in {counted(len(scores), 'group')}"
-                " of like rows. The learner trees would probably do better."
+                "The rows do not repeat, so the table pools like rows, in "
+                f"{counted(len(scores), 'group')}. The learner trees would probably do better."
             )
         return Fitted(self, draw, stopped, details={"states": len(scores)})
 
