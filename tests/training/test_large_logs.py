@@ -49,7 +49,7 @@ def shrink(monkeypatch, tmp_path):
     return apply
 
 
-def test_streaming_gives_the_same_answers_and_cleans_up(folder, shrink, tmp_path):
+def test_streaming_gives_the_same_answers_and_cleans_up(folder, shrink, tmp_path, monkeypatch):
     whole = read_log(folder, **lending.COLUMNS)
     run = train(whole, tmp_path / "whole", learner=LEARNER, holdout=0)
     judged, answers = evaluate(whole, run.policy), run.policy.predict(folder)
@@ -63,6 +63,8 @@ def test_streaming_gives_the_same_answers_and_cleans_up(folder, shrink, tmp_path
     assert again.estimates["ips"].value == pytest.approx(judged.estimates["ips"].value)
     assert again.lift.value == pytest.approx(judged.lift.value)
 
+    # As with real shards, a turn is about one pass.
+    monkeypatch.setattr("nextbest.training.logged.ROUND", 10)
     streamed = train(cut, tmp_path / "cut", learner=LEARNER, holdout=0)
     gains = [lending.gain(lending.rule_of(each.policy)) for each in (run, streamed)]
     assert gains[1] == pytest.approx(gains[0], abs=0.15)
