@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from nextbest.evaluation.result import Evaluation as Evaluation
     from nextbest.logs.log import Log as Log
     from nextbest.logs.read import read_log as read_log
+    from nextbest.networks.approximator import Approximator as Approximator
     from nextbest.policies.loading import load as load
     from nextbest.policies.policy import Decision as Decision
     from nextbest.policies.policy import Policy as Policy

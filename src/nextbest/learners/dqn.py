@@ -1,7 +1,7 @@
 """The one update of value learning. Double, dueling, n-step and conservative are its settings."""
 
 from abc import abstractmethod
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
@@ -43,6 +43,7 @@ class ValueState(eqx.Module):
 class ValueLearner(GradientLearner, Prioritised):
     """A subclass says what the atoms of an action mean."""
 
+    takes: ClassVar[tuple[str, ...]] = ("choices", "items")
     double: bool = True
     dueling: bool = True
     conservative: float = Field(0.0, ge=0)
@@ -104,7 +105,9 @@ class ValueLearner(GradientLearner, Prioritised):
         return jax.vmap(next_value)(self.score(chooser), judge, batch.next_available)
 
     def batch_loss(self, network: Any, batch: Transitions, following: Rows) -> tuple[Scalar, Stats]:
-        atoms = network(batch.state, batch.candidates)
+        candidates = batch.candidates  # of items, the one that was taken comes first
+        needed = candidates if candidates is None or self.conservative else candidates[:, :1]
+        atoms = network(batch.state, needed)
         taken = jax.vmap(row_at)(atoms, batch.action)
         losses, priority = jax.vmap(self.row_loss)(taken, batch.reward, batch.discount, following)
         if self.conservative:

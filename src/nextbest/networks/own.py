@@ -37,11 +37,21 @@ def _imported(code: Any) -> Any:
         ) from None
 
 
-def _exportable(maker: Maker) -> Maker:
+def _need_extra() -> None:
     if not find_spec("jax2onnx"):
         raise InputError(
             "Exporting your own module needs an extra. Run: pip install 'nextbest[networks]'"
         )
+
+
+def _exportable(maker: Maker) -> Maker:
+    """Checked with the settings, so that no training is lost."""
+    if isinstance(maker, eqx.Module):
+        raise ValueError(
+            "its sizes follow from the log, so give a class or a function that makes it from "
+            "(inputs, outputs, key)"
+        )
+    _need_extra()
     return maker
 
 
@@ -62,6 +72,10 @@ class Own(eqx.Module):
         module = eqx.nn.inference_mode(module)  # no random key reaches it, so dropout is off
         self.weights, self.rest = eqx.partition(module, eqx.is_inexact_array)
         self.inputs, self.outputs = inputs, outputs
+        if any(map(eqx.is_array, jax.tree.leaves(self.rest))):
+            raise InputError(
+                f"The module {name_of(module)} holds an array of integers. Keep it as a tuple."
+            )
         needed = f"It must turn a vector of {inputs} numbers into one of {outputs}."
         try:
             given = jax.eval_shape(lambda row: module(row), jnp.zeros(inputs))
@@ -76,7 +90,7 @@ class Own(eqx.Module):
         return jnp.reshape(rows, (*values.shape[:-1], self.outputs))
 
     def draw(self, graph: Graph, tensor: str) -> str:
-        _exportable(self)
+        _need_extra()
         from jax2onnx import to_onnx
 
         module = eqx.combine(jax.device_put(self.weights), self.rest)

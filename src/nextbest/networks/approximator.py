@@ -1,0 +1,179 @@
+"""A network with its loss and optimiser, for people who write their own agents."""
+
+import copy
+import json
+import zipfile
+from pathlib import Path
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from numpy.typing import ArrayLike, NDArray
+
+from nextbest.errors import InputError, TrainingError
+from nextbest.features.graph import ROWS, Graph
+from nextbest.files import PathLike, replacing, write_whole
+from nextbest.networks import regression
+from nextbest.networks.batches import lesson, numbers, question, shuffled
+from nextbest.networks.optimiser import Moments
+from nextbest.networks.own import Body, Own, make_body, name_of
+from nextbest.networks.regression import Batch, Regression
+from nextbest.policies.manifest import check_version
+
+FORMAT_VERSION = 1
+Floats = NDArray[np.float32]
+Optional = ArrayLike | None
+
+
+class Approximator:
+    """Takes and gives NumPy arrays: one state, or a row for each.
+
+    `actions` pick one output for each row, or with `action_inputs` are amounts that enter beside
+    the state. The settings are `action_inputs`, `hidden`, `loss`, `learning_rate`, `half_life`,
+    `betas`, `max_gradient_norm` and `seed`.
+    """
+
+    def __init__(self, inputs: int, outputs: int = 1, *, module: Any = None, **settings: Any):
+        self._settings = given = Regression.parse(dict(settings, inputs=inputs, outputs=outputs))
+        sizes = [given.inputs + given.action_inputs, *given.hidden, given.outputs]
+        self._module = None if module is None else name_of(module)
+        self._network: Body = (
+            Own(module, sizes[0], sizes[-1])
+            if isinstance(module, eqx.Module)
+            else make_body(sizes, jax.random.key(given.seed), module)
+        )
+        self._moments = given.moments(self._network)
+
+    @property
+    def learning_rate(self) -> float:
+        """That of the next update."""
+        return float(self._settings.learning_rate * self._settings.pace(self._moments.steps))
+
+    def predict(self, states: ArrayLike, actions: Optional = None) -> Floats:
+        return self._answer(regression.outputs, states, actions)
+
+    def update(
+        self,
+        states: ArrayLike,
+        targets: ArrayLike,
+        actions: Optional = None,
+        weights: Optional = None,
+    ) -> float:
+        """One step on these rows. Gives the loss before it: the mean of weight times loss."""
+        batch = lesson(self._settings, states, targets, actions, weights)
+        return float(self._descend(jax.tree.map(lambda rows: rows[None], batch))[0])
+
+    def fit(
+        self,
+        states: ArrayLike,
+        targets: ArrayLike,
+        actions: Optional = None,
+        weights: Optional = None,
+        *,
+        epochs: int = 1,
+        batch_size: int = 128,
+    ) -> list[float]:
+        """Go on from the present weights, in shuffled batches. Gives each epoch's mean loss."""
+        if not all(isinstance(n, int | np.integer) and n > 0 for n in (epochs, batch_size)):
+            raise InputError("epochs and batch_size must be whole numbers, 1 or more.")
+        rows, history = lesson(self._settings, states, targets, actions, weights), []
+        for _ in range(epochs):
+            random = np.random.default_rng([self._settings.seed, int(self._moments.steps)])
+            batches = shuffled(rows, batch_size, random)
+            padding = batches.weights.size / rows.weights.size
+            history.append(float(self._descend(batches).mean() * padding))
+        return history
+
+    def loss_gradient(
+        self,
+        states: ArrayLike,
+        targets: ArrayLike,
+        actions: Optional = None,
+        weights: Optional = None,
+    ) -> Floats:
+        """Of the loss that `update` descends, in the order of `get_weights`."""
+        batch = lesson(self._settings, states, targets, actions, weights)
+        return np.array(regression.loss_by_weights(self._settings, self._network, batch))
+
+    def output_gradient(self, states: ArrayLike, actions: Optional = None) -> Floats:
+        """Of each number that `predict` gives, along a further axis of weights."""
+        return self._answer(regression.outputs_by_weights, states, actions)
+
+    def action_gradient(self, states: ArrayLike, actions: ArrayLike) -> Floats:
+        """Of each number that `predict` gives, along a further axis of amounts."""
+        if not self._settings.action_inputs:
+            raise InputError("Only amounts have a gradient. Set action_inputs to their number.")
+        slopes = self._answer(regression.outputs_by_inputs, states, actions)
+        return slopes[..., self._settings.inputs :]
+
+    def get_weights(self) -> Floats:
+        """A copy of all weights, as one vector."""
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(self._network)])
+
+    def set_weights(self, weights: ArrayLike) -> None:
+        flat, shaped = ravel_pytree(self._network)
+        self._network = shaped(numbers("weights", weights, flat.shape))
+
+    def clone(self) -> Self:
+        """An independent twin, optimiser included."""
+        return copy.copy(self)  # its parts are never changed in place
+
+    def save(self, path: PathLike) -> None:
+        """Arrays and JSON in one .npz file. Of a user's own code, only the names are kept."""
+        settings = self._settings.model_dump()
+        own = {"module": self._module} if self._module else {}
+        if callable(settings["loss"]):
+            own["loss"] = name_of(settings.pop("loss"))
+        note = json.dumps({"format_version": FORMAT_VERSION, "settings": settings, "own": own})
+        with replacing(Path(path).expanduser()) as draft, draft.open("wb") as file:
+            np.savez(file, note=note, weights=self.get_weights(), **self._moments._asdict())
+
+    @classmethod
+    def load(cls, path: PathLike, *, module: Any = None, loss: Any = None) -> Self:
+        """It goes on exactly. The file runs no code, so pass your own module and loss again."""
+        given = {"module": module} | ({} if loss is None else {"loss": loss})
+        try:
+            with Path(path).expanduser().open("rb") as file, np.load(file) as stored:
+                note = json.loads(stored["note"].item())
+                check_version(path, note.get("format_version"), FORMAT_VERSION)
+                for role, name in note["own"].items():
+                    if given.get(role) is None:
+                        raise InputError(f"{path} was saved with the {role} {name}. Pass {role}=.")
+                loaded = cls(**note["settings"] | given)
+                loaded.set_weights(stored["weights"])
+                parts = loaded._moments._asdict().items()
+                moments = [numbers(name, stored[name], part.shape) for name, part in parts]
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+            raise InputError(f"{path} is damaged, or Approximator.save did not write it.") from None
+        loaded._moments = Moments(*jax.device_put(moments))
+        return loaded
+
+    def export(self, path: PathLike) -> None:
+        """An ONNX model from "states", and "actions" if they are amounts, to "outputs"."""
+        graph, given = Graph(), self._settings
+        widths = {"states": given.inputs, "actions": given.action_inputs}
+        inputs = [graph.input(name, np.float32, (ROWS, n)) for name, n in widths.items() if n]
+        outputs = self._network.draw(graph, graph.join(inputs))
+        model = graph.model({"outputs": (outputs, (ROWS, given.outputs))})
+        write_whole(Path(path).expanduser(), model)
+
+    def _answer(self, compute: Any, states: ArrayLike, actions: Optional) -> Floats:
+        batch, rows = question(self._settings, states, actions)
+        answers = np.array(compute(self._network, batch))
+        return answers.reshape(rows + answers.shape[1 if batch.picked is None else 2 :])
+
+    def _descend(self, batches: Batch) -> Floats:
+        *after, losses = regression.descend(self._settings, self._network, self._moments, batches)
+        if not np.isfinite(losses := np.asarray(losses)).all():
+            raise TrainingError(
+                "The loss or its gradient is not finite, so the weights stay as they were. "
+                "Lower learning_rate, or rescale the states and targets."
+            )
+        self._network, self._moments = after
+        return losses
