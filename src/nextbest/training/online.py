@@ -79,6 +79,9 @@ def online(
     `env` is an id, an environment, or a function that makes one. `learner`, `live`,
     `exploration` and `sampler` are those sections of a config file.
     """
+    # Handing each small decision to another thread takes longer than making it. JAX reads this
+    # when it first computes, and no result depends on it.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     folder = Path(out).expanduser()
     check_free(folder, resume, overwrite)
     stored = stored_request(folder) if resume else {}

@@ -63,7 +63,7 @@ class Plan(Settings):
 
 def plan_from(outline: Outline) -> Plan:
     steps = outline.steps
-    live = {"warmup": min(1000, -(-steps // 10)), "evaluate_every": max(1000, steps // 20)}
+    live = {"warmup": min(1000, -(-steps // 10)), "evaluate_every": max(1000, steps // 10)}
     return Plan(
         steps=steps,
         gamma=outline.gamma,

@@ -103,7 +103,10 @@ class Environment:
         if self._steps < self._limit:
             return False
         if self._limit_is_news:
-            note(f"{self.name} has no time limit, so episodes are cut off at {LONGEST:,} steps.")
+            note(
+                f"{self.name} states no time limit, so episodes are cut off at {LONGEST:,} steps. "
+                "Set max_steps for another."
+            )
             self._limit_is_news = False
         return True
 
@@ -186,7 +189,7 @@ def _by_name(name: str) -> object:
         if hasattr(module, label):
             return getattr(module, label)
     try:
-        # Our own checks name the step, and let a NaN through to no warning.
+        # Environment makes the checks, and they name the step.
         return gymnasium.make(label, disable_env_checker=True)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
         raise InputError(

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 from numpy.typing import NDArray
 
-from nextbest.learners.agent import Arrays, Step
+from nextbest.learners.agent import Arrays, Mask, Step
 from nextbest.learners.gradient import GradientLearner
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Transitions
@@ -35,6 +35,10 @@ class EpisodeAgent(GradientAgent):
     def __init__(self, learner: GradientLearner, problem: Problem, plan: Plan) -> None:
         super().__init__(learner, problem, plan)
         self._rows: list[NDArray[np.float32]] = []
+
+    def act(self, state: NDArray[np.float32], available: Mask, noise: float) -> Any:
+        """Whatever the schedule says, since the gradient holds only for the policy's own draws."""
+        return super().act(state, available, 1.0)
 
     def remember(self, step: Step) -> None:
         if self.steps <= self.plan.live.warmup:

@@ -28,7 +28,7 @@ from nextbest.training.live.replay import LAST, REWARD, TERMINAL, Layout
 from nextbest.training.live.scales import RewardScale, reward_scale
 
 RUNAWAY = 1e6  # scaled values are near 1
-SURPRISE = 2.0  # a reward this many times the expected range of returns calls for a new scale
+SURPRISE = 5.0  # a reward this many times the expected range of returns calls for a new scale
 LEARNING = 1 << 31  # sets the keys of updates apart from those of decisions
 
 

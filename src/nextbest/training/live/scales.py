@@ -72,7 +72,7 @@ def reward_scale(reward: Floats, terminal: Flags, last: Flags, gamma: float) -> 
     highest = max(returns.max(), min(reach.max(), returns.max() + spare))
     # What a horizon of such rewards adds up to, were their signs random.
     scale = np.sqrt(np.mean(reward**2 * np.where(terminal, 1, horizon)))
-    scale = max(scale, (highest - lowest) / 20)
+    scale = max(scale, (highest - lowest) / 10)
     offset = level * horizon
     return RewardScale(offset, float(scale), float(offset + lowest), float(offset + highest))
 

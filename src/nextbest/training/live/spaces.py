@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from nextbest.errors import InputError
+from nextbest.features.labels import MOST_EMBEDDED
 from nextbest.logs.actions import Amounts, Choices
 from nextbest.logs.limits import MOST_ACTIONS
 
@@ -31,9 +32,9 @@ Reader = Callable[[Any], list[Any]]
 def columns_of(space: spaces.Space[Any], name: str = "") -> tuple[list[Column], Reader]:
     """The columns, and a function that gives an observation's value in each."""
     if isinstance(space, spaces.Discrete):
-        start = int(space.start)
-        column = Column(name or "state", start, start + int(space.n) - 1, label=True)
-        return [column], lambda seen: [int(seen)]
+        return [_label(name or "state", space.start, space.start + space.n - 1)], lambda seen: [
+            int(seen)
+        ]
     if isinstance(space, spaces.Tuple | spaces.Dict):
         keys: list[Any] = [*(space if isinstance(space, spaces.Dict) else range(len(space)))]
         parts = {key: columns_of(space[key], _part_name(name, key)) for key in keys}
@@ -56,8 +57,16 @@ def columns_of(space: spaces.Space[Any], name: str = "") -> tuple[list[Column], 
         )
     names = [name] if name and low.size == 1 else [_part_name(name, at) for at in range(low.size)]
     bounds = zip(names, map(_bound, low.flat), map(_bound, high.flat), strict=True)
-    columns = [Column(*each, label=kind == np.int64) for each in bounds]
+    columns = [_label(*each) if kind == np.int64 else Column(*each) for each in bounds]
     return columns, lambda seen: np.asarray(seen, kind).ravel().tolist()
+
+
+def _label(name: str, low: Any, high: Any) -> Column:
+    if (count := int(high) - int(low) + 1) > MOST_EMBEDDED:
+        raise InputError(
+            f'"{name}" takes {count:,} values, and the limit is {MOST_EMBEDDED:,}. Make it a Box.'
+        )
+    return Column(name, int(low), int(high), label=True)
 
 
 def _part_name(whole: str, key: object) -> str:
