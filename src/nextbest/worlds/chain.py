@@ -28,6 +28,7 @@ class Chain(gymnasium.Env[int, int]):
     def __init__(self, length: int = 20, paid: Sequence[int] = (1, 20)) -> None:
         self.length = length
         self.rewards = np.isin(np.arange(1, length + 1), paid).astype(float)
+        self.metadata = {"render_modes": [], "observation_names": ["position"]}
         self.observation_space = Discrete(length, start=1)
         self.action_space = Discrete(2)
         self.position = 1
@@ -65,6 +66,7 @@ class Lock(gymnasium.Env[int, int]):
 
     def __init__(self, length: int = 20, combination_seed: int = 0) -> None:
         self.combination = np.random.default_rng(combination_seed).integers(2, size=length)
+        self.metadata = {"render_modes": [], "observation_names": ["position"]}
         self.observation_space = Discrete(length, start=1)
         self.action_space = Discrete(2)
         self.position = 1

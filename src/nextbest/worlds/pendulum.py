@@ -49,6 +49,7 @@ class Pendulum(gymnasium.Env[Floats, int]):
     """Passing the horizontal pays -1 and ends the episode. Every other step pays 0."""
 
     def __init__(self) -> None:
+        self.metadata = {"render_modes": [], "observation_names": ["angle", "speed"]}
         reach = np.array([np.pi, 15.0])  # beyond where a fall ends
         self.observation_space = Box(-reach, reach, dtype=np.float64)
         self.action_space = Discrete(len(FORCES))

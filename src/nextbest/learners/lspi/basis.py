@@ -40,6 +40,10 @@ class Basis(ABC):
             "Give RMax cells=Tiles(...) or cells=OneHot(...)."
         )
 
+    def one(self) -> Floats:
+        """Weights that value every state at 1. Unless overridden, feature 0 is the constant."""
+        return np.eye(1, self.size)[0]
+
     def draw(self, graph: Graph, states: str, weights: Floats) -> str:
         """The values of rows and actions, in double precision like `states`."""
         raise InputError(f"A {type(self).__name__} basis cannot be exported.")
@@ -80,6 +84,14 @@ class Joined(Basis):
         if any(map(sparse.issparse, blocks)):
             return sparse.hstack([sparse.csr_array(block) for block in blocks], format="csr")
         return np.hstack(blocks)
+
+    def cells(self, states: States) -> Indices:
+        basis, columns = self.parts[0]
+        return basis.cells(states[:, columns])
+
+    def one(self) -> Floats:
+        first = self.parts[0][0]
+        return np.pad(first.one(), (0, self.size - first.size))
 
     def draw(self, graph: Graph, states: str, weights: Floats) -> str:
         total, start = "", 0

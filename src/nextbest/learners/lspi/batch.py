@@ -1,6 +1,6 @@
 """LSTDQ for one policy, and policy iteration, over chunks of samples."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
@@ -172,11 +172,7 @@ def split(
     cells = (active + actions) * (actions if tracker else 1)
     step = max(CHUNK_CELLS // cells, 1) if rows is None else whole("chunk_rows", rows)
     keep = keep and len(samples) * cells <= KEPT_CELLS
-    return [Chunk(part, basis, tracker, keep) for part in slices(samples, step)].copy
-
-
-def slices(samples: Samples, rows: int) -> Iterator[Samples]:
-    return (samples[start : start + rows] for start in range(0, len(samples), rows))
+    return [Chunk(part, basis, tracker, keep) for part in samples.slices(step)].copy
 
 
 def tracked(samples: Samples, basis: Basis, actions: int, rmax: RMax | None) -> Tracker | None:
@@ -187,8 +183,7 @@ def tracked(samples: Samples, basis: Basis, actions: int, rmax: RMax | None) -> 
     if rmax is None:
         return None
     tracker = Tracker(rmax, basis, actions)
-    for part in slices(samples, 20_000):
-        tracker.observe(part)
+    tracker.observe(samples)
     return tracker
 
 

@@ -1,12 +1,12 @@
 """LSTDQ that takes new samples without solving again, by keeping the inverse of A."""
 
-from copy import deepcopy
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 from nextbest.learners.lspi.basis import Basis
-from nextbest.learners.lspi.batch import DAMPING, as_ridge, as_weights, lstdq, slices, tracked
+from nextbest.learners.lspi.batch import DAMPING, as_ridge, as_weights, lstdq, tracked
 from nextbest.learners.lspi.checks import Floats, check_room
 from nextbest.learners.lspi.rmax import RMax, Tracker, optimistic, settled
 from nextbest.learners.lspi.samples import Samples, check_actions
@@ -74,13 +74,13 @@ class Incremental:
         """Take one sample or many, and return the new `w`. After an error, nothing has changed."""
         check_actions(samples, len(self._policy))
         tracker, changes = self.tracker, [(samples, 1)]
-        if self.tracker and tracker:
-            tracker = deepcopy(tracker)
+        if self.tracker:
+            tracker = copy(self.tracker)
             tracker.observe(samples)
             changes = [(optimistic(samples, tracker), 1), *self._revisions(self.tracker, tracker)]
         inverse, a, b = self.inverse, self._a, self.b
         for changed, sign in changes:
-            for block in slices(changed, BLOCK_ROWS):
+            for block in changed.slices(BLOCK_ROWS):
                 design = Design(block, self._basis, len(self._policy))
                 u = design.here.spread(design.actions, sign * design.weight)
                 v = design.difference(design.chosen(self._policy))

@@ -73,6 +73,9 @@ class Lookup(Basis):
         places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         return np.where(self.keys[places] == keys, places + 1, 0)
 
+    def one(self) -> Floats:
+        return np.ones(self.size)
+
     def draw(self, graph: Graph, states: str, weights: Floats) -> str:
         terms, factors = [graph.cast(states, np.int64)], [self.multiples, *self.steps]
         owners = np.repeat(np.arange(len(self.borders)), [len(each) for each in self.borders])

@@ -22,6 +22,7 @@ class Ramp(NamedTuple):
     high: float
     centre: float = 0.0
     factor: float = 1.0
+    bends: bool = False  # whether it covers only one side of the column's range
 
 
 class Products(Basis):
@@ -31,7 +32,7 @@ class Products(Basis):
         self.width, self.ramps, self.terms, self.size = width, ramps, terms, len(terms)
         # Short terms are filled up with a last ramp that is always 1.
         table = np.array([*ramps, Ramp(0, 1, 1)]).T
-        self._columns, self._shapes = table[0].astype(np.intp), table[1:]
+        self._columns, self._shapes = table[0].astype(np.intp), table[1:5]
         degree = max(1, *map(len, terms))
         self._factors = np.array([[*t, *[len(ramps)] * (degree - len(t))] for t in terms]).T
 
@@ -144,6 +145,13 @@ class Tiles(Basis):
     def cells(self, states: States) -> Indices:
         """The tile of the first grid."""
         return self._places(states, slice(1))[:, 0]
+
+    def one(self) -> Floats:
+        return np.full(self.size, 1 / len(self.starts))
+
+    def centre(self, feature: int) -> Floats:
+        tiling, *tile = np.unravel_index(feature, (len(self.starts), *self.counts))
+        return np.asarray(self.low + (np.array(tile) + 0.5 - self.shifts[tiling]) / self.scale)
 
     def draw(self, graph: Graph, states: str, weights: Floats) -> str:
         steps = ("Max", self.low), ("Min", self.high), ("Sub", self.low), ("Mul", self.scale)

@@ -6,8 +6,10 @@ import numpy as np
 
 from nextbest.errors import InputError
 from nextbest.learners.lspi.basis import Basis
-from nextbest.learners.lspi.checks import Mask, numbers, whole
+from nextbest.learners.lspi.checks import Indices, Mask, numbers, whole
 from nextbest.learners.lspi.samples import Samples, States, as_states
+
+COUNTED_ROWS = 20_000  # at a time, since finding a cell may take a row of features
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,28 @@ class Tracker:
     """Counts visits, and so tells what is known."""
 
     def __init__(self, rmax: RMax, basis: Basis, actions: int) -> None:
-        self.rmax, self._cells = rmax, (rmax.cells or basis).cells
-        self.counts = np.zeros(((rmax.cells or basis).size, actions), np.int64)
+        self.rmax, self._basis = rmax, rmax.cells or basis
+        self.counts = np.zeros((self._basis.size, actions), np.int64)
 
     def observe(self, samples: Samples) -> None:
         check_rewards(samples, self.rmax)
-        counted = samples if samples.weight.all() else samples[samples.weight > 0]
-        np.add.at(self.counts, (self._cells(counted.state), counted.action), 1)
+        self.counts = self.counts + visits_of(samples, self._basis, self.counts.shape[1])
 
     def known_pairs(self, states: States) -> Mask:
         """A row for each state, and a column for each action."""
-        return self.counts[self._cells(as_states(states))] >= self.rmax.visits
+        return self.counts[self._basis.cells(as_states(states))] >= self.rmax.visits
 
     def known_states(self, states: States, available: Mask | None = None) -> Mask:
         """A state is known when all its available actions are."""
         return np.asarray(~_unknown(self, states, available).any(axis=1))
+
+
+def visits_of(samples: Samples, basis: Basis, actions: int) -> Indices:
+    """A row for each cell, and a column for each action. A sample without weight is no visit."""
+    counts = np.zeros((basis.size, actions), np.intp)
+    for part in samples.slices(COUNTED_ROWS):
+        np.add.at(counts, (basis.cells(part.state), part.action), (part.weight > 0).astype(np.intp))
+    return counts
 
 
 def check_rewards(samples: Samples, rmax: RMax) -> None:

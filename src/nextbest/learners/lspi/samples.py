@@ -1,5 +1,6 @@
 """Transitions as LSPI takes them."""
 
+from collections.abc import Iterator
 from copy import copy
 from typing import Any, Self
 
@@ -78,6 +79,10 @@ class Samples:
         if not isinstance(rows, slice):
             rows = np.atleast_1d(np.arange(len(self))[rows])
         return self._changed(**{k: v if v is None else v[rows] for k, v in vars(self).items()})
+
+    def slices(self, rows: int) -> Iterator[Self]:
+        """The samples in order, this many at a time."""
+        return (self[start : start + rows] for start in range(0, len(self), rows))
 
     def _changed(self, **fields: Any) -> Self:
         other = copy(self)
