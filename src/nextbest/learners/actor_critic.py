@@ -6,7 +6,7 @@ the amounts that were tried in such states, which a batch holds as `available`.
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -23,8 +23,9 @@ from nextbest.learners.transitions import Rows, Transitions
 from nextbest.logs.actions import Amounts
 from nextbest.maths import actors
 from nextbest.maths.actors import LOG_DEVIATIONS, Scalar
-from nextbest.maths.values import squared
+from nextbest.maths.values import huber, squared
 from nextbest.networks.actor import Actor, Critic
+from nextbest.networks.own import Code
 from nextbest.policies.amounts import draw_amounts
 from nextbest.policies.samplers import Sampler
 
@@ -60,6 +61,8 @@ class ActorCritic(GradientLearner):
     tau: float = Field(0.01, gt=0, le=1)  # how far targets move towards the networks
     delay: int = Field(1, ge=1)  # updates of the critics for each of the actor
     cloning: float | None = Field(None, ge=0)  # the pull towards the logged amounts
+    loss: Literal["squared", "huber"] | Code = "squared"  # a user's own takes (prediction, target)
+    lasso: float | None = Field(None, ge=0)
 
     @abstractmethod
     def propose(self, actor: Any, observed: Rows, key: PRNGKeyArray) -> Proposal: ...
@@ -90,8 +93,8 @@ class ActorCritic(GradientLearner):
         first, *others = jax.random.split(key, 1 + self.critics)
         inputs = count * (1 if problem.ranges is None else 2)
         networks = Networks(
-            Actor(slots, self.hidden, count * (1 + self.random), first),
-            tuple(Critic(slots, self.hidden, inputs, key) for key in others),
+            Actor(slots, self.hidden, count * (1 + self.random), first, self.module),
+            tuple(Critic(slots, self.hidden, inputs, key, self.module) for key in others),
         )
         log_temperature = jnp.log(jnp.float32(self.first_temperature()))
         return ActorState(
@@ -115,8 +118,13 @@ class ActorCritic(GradientLearner):
     def critic_loss(self, critics: Any, batch: Transitions, target: Rows) -> tuple[Scalar, Stats]:
         values = _values(critics, batch.state, _logged(batch))
         errors = target[:, None] - values
-        loss = jnp.mean(batch.weight * squared(errors).mean(axis=1))
-        return loss, Stats(loss, values.mean(), jnp.abs(errors).mean(axis=1))
+        if callable(self.loss):
+            losses = jax.vmap(jax.vmap(self.loss, (0, None)))(values, target)
+        else:
+            losses = huber(errors) if self.loss == "huber" else squared(errors)
+        loss = jnp.mean(batch.weight * losses.mean(axis=1))
+        sparse = self.lasso * sum(c.lasso() for c in critics) / len(critics) if self.lasso else 0
+        return loss + sparse, Stats(loss, values.mean(), jnp.abs(errors).mean(axis=1))
 
     def actor_loss(
         self, actor: Any, state: ActorState, batch: Transitions, key: PRNGKeyArray

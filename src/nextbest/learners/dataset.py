@@ -12,6 +12,7 @@ from nextbest.errors import InputError
 from nextbest.features.encoder import fit_encoder
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Block, Transitions
+from nextbest.learners.tried import fit_ranges
 from nextbest.logs import layout
 from nextbest.logs.actions import Amounts, Choices
 from nextbest.logs.choices import availability
@@ -70,12 +71,14 @@ def prepare(
             "Use a gamma below 1, such as 0.99."
         )
     rows = log.sample(ENCODER_CELLS // (len(log.features) + 10))
+    encoder = fit_encoder(rows, log.features)
     problem = Problem(
-        encoder=fit_encoder(rows, log.features),
+        encoder=encoder,
         actions=log.actions,
         gamma=gamma,
         one_step=gamma == 0 or log.size.terminal == log.size.transitions,
         tried=_tried(log),
+        ranges=fit_ranges(rows, encoder, log.actions) if isinstance(log.actions, Amounts) else None,
         **_reward_scale(rows, gamma),
     )
     return Dataset(log, problem, executor)
@@ -123,6 +126,8 @@ def to_block(rows: pl.DataFrame, problem: Problem, steps: int = 1) -> Block:
     seen = {"state": problem.encoder.encode(rows)}
     if not isinstance(problem.actions, Amounts):
         seen["available"] = _known_choices(rows, problem)
+    elif problem.ranges:
+        seen["available"] = problem.ranges.of(seen["state"])
     return Block(seen, done, here, there)
 
 

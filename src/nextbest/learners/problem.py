@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
 from nextbest.learners.transitions import Block, Rows
+from nextbest.learners.tried import TriedRanges, scaled_amounts
 from nextbest.logs.actions import Actions, Amounts, Choices
 
 UNTRIED = 1e3  # an action that was never taken scores this many scales below the rest
@@ -22,7 +23,7 @@ class Problem:
     gamma: float
     one_step: bool = False  # every transition ends its episode
     tried: NDArray[np.bool_] | None = None  # which choices the log took; None if all
-    ranges: None = None  # the amounts that the log tried in each state; None if live
+    ranges: TriedRanges | None = None  # the amounts that the log tried in each state; None if live
     offset: float = 0.0
     scale: float = 1.0
     lowest: float = -1.0  # the range of returns, in the reward's units
@@ -46,8 +47,7 @@ class Problem:
         done["reward"] = self.scaled_reward(done["reward"], done["discount"])
         done["returns"] = (done["returns"] - self.offset) / self.scale
         if isinstance(self.actions, Amounts):
-            low, high = np.array(self.actions.low), np.array(self.actions.high)
-            done["action"] = (2 * done["action"] - low - high) / np.where(high > low, high - low, 1)
+            done["action"] = scaled_amounts(done["action"], self.actions)
         return block._replace(done=done)
 
     def draw_unscaled(self, graph: Graph, values: str) -> str:

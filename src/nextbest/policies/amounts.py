@@ -17,7 +17,8 @@ Floats = NDArray[np.float64]
 
 # A fixed amount has no density, so a policy that explores spreads even its own choice this wide.
 NUDGE = 0.04  # of the bounds
-EDGE = 1 - 1e-15  # the last position whose density is finite
+# Amounts that round to an end of their range would have no density.
+FARTHEST_MEAN, EDGE = 10.0, 1 - 1e-15
 
 
 def draw_amounts(
@@ -118,7 +119,8 @@ class AmountPolicy(Policy):
     def _gaussian(self, outputs: Feed) -> tuple[Floats, Floats, Floats, Floats]:
         low, high = (np.clip(outputs[end], *self.bounds) for end in ("low", "high"))
         deviation = outputs["deviation"] * np.sqrt(self.manifest.sampler.temperature)
-        return low, high, outputs["mean"].astype(np.float64), deviation
+        mean = np.clip(outputs["mean"], -FARTHEST_MEAN, FARTHEST_MEAN).astype(np.float64)
+        return low, high, mean, deviation
 
     def _nudged(self, outputs: Feed) -> tuple[Floats, Floats]:
         """The narrow window around the policy's own amount, moved inside the bounds."""

@@ -1,0 +1,118 @@
+"""The range of amounts that a log tried in each state. Actors keep inside it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from nextbest.features.encoder import Encoder
+from nextbest.features.graph import ROWS, Graph, Session
+from nextbest.learners.boosting import draw_booster
+from nextbest.learners.habit import Floats, Habit, fit_habit
+from nextbest.logs.actions import Amounts
+from nextbest.logs.layout import ACTION
+
+MOST_ROWS = 60_000  # that ranges are fitted on
+TAIL = 0.01  # the share of amounts at each end that is too thin to learn from
+FENCE_DEPTH = 4
+FENCE_ROWS = 50  # the fewest in a group
+FENCE_EVIDENCE = 25.0  # the log-likelihood that a split must gain; chance gains about 10
+
+
+@dataclass(frozen=True)
+class Fences:
+    """A small tree of groups, each with the least and the most that it was ever given.
+
+    A habit blurs a hard limit, such as a cap on the rate for a risk group. This finds it exactly.
+    """
+
+    low: float
+    high: float
+    slot: int = 0
+    threshold: float = 0.0
+    sides: tuple[Self, Self] | None = None  # up to the threshold, and above it
+
+    def draw(self, graph: Graph, state: str) -> str:
+        if self.sides is None:
+            return graph.constant([[self.low, self.high]])
+        column = graph.columns(state, self.slot, self.slot + 1)
+        below = graph.op("LessOrEqual", column, self.threshold)
+        return graph.op("Where", below, *(side.draw(graph, state) for side in self.sides))
+
+
+def fit_fences(state: Floats, amount: Floats, depth: int = FENCE_DEPTH) -> Fences:
+    low, high = float(amount.min()), float(amount.max())
+    if not depth or len(amount) < 2 * FENCE_ROWS or low == high or not state.size:
+        return Fences(low, high)
+    splits = [_best_split(column, (amount - low) / (high - low)) for column in state.T]
+    slot = int(np.argmax([gain for gain, _ in splits]))
+    gain, threshold = splits[slot]
+    if gain < FENCE_EVIDENCE:
+        return Fences(low, high)
+    below = state[:, slot] <= threshold
+    left, right = (fit_fences(state[side], amount[side], depth - 1) for side in (below, ~below))
+    return Fences(low, high, slot, threshold, (left, right))
+
+
+def _best_split(column: Floats, share: Floats) -> tuple[float, float]:
+    """The gain and the threshold of the split that most narrows the two sides' ranges."""
+
+    def narrowing(shares: Floats) -> Floats:
+        widths = np.maximum.accumulate(shares) - np.minimum.accumulate(shares)
+        rows = np.arange(1, len(shares))
+        return np.where(rows < FENCE_ROWS, -np.inf, -rows * np.log(np.maximum(widths[:-1], 0.01)))
+
+    order = np.argsort(column)
+    column, share = column[order], share[order]
+    gains = narrowing(share) + narrowing(share[::-1])[::-1]
+    gains[column[:-1] == column[1:]] = -np.inf
+    best = gains.argmax()
+    return float(gains[best]), float(column[best : best + 2].mean())
+
+
+@dataclass(frozen=True, eq=False)
+class TriedRanges:
+    """Amounts are scaled, so that the bounds are -1 and 1."""
+
+    habits: tuple[Habit, ...]
+    fences: tuple[Fences, ...]
+
+    def draw(self, graph: Graph, state: str) -> tuple[str, str]:
+        """Each row's lowest amounts, and its highest."""
+        ends = []
+        for habit, fences in zip(self.habits, self.fences, strict=True):
+            line = graph.op("Gemm", state, habit.slopes[:, None], [habit.intercept])
+            centre = graph.op("Add", line, draw_booster(graph, habit.bend, state))
+            spread = graph.op("Exp", draw_booster(graph, habit.log_spread, state))
+            reach = graph.op("Mul", spread, np.quantile(habit.deviates, [TAIL, 1 - TAIL]))
+            limits = graph.op("Clip", fences.draw(graph, state), -1, 1)
+            inside = graph.op("Max", graph.op("Add", centre, reach), graph.columns(limits, 0, 1))
+            ends.append(graph.op("Min", inside, graph.columns(limits, 1, 2)))
+        low, high = (graph.join([graph.columns(end, at, at + 1) for end in ends]) for at in (0, 1))
+        return low, high
+
+    def of(self, state: Floats) -> Floats:
+        """An array of rows, the two ends and amounts, from the graph that is served."""
+        graph, shape = Graph(), (ROWS, len(self.habits))
+        low, high = self.draw(graph, graph.input("state", np.float32, (ROWS, state.shape[1])))
+        ends = Session(graph.model({"low": (low, shape), "high": (high, shape)}))
+        return np.stack(list(ends.run({"state": state}).values()), axis=1)
+
+
+def fit_ranges(rows: pl.DataFrame, encoder: Encoder, actions: Amounts) -> TriedRanges:
+    """From rows in the form of logs/layout.py."""
+    rows = rows.drop_nulls(ACTION)
+    rows = rows.sample(min(len(rows), MOST_ROWS), seed=0)
+    state, amounts = encoder.encode(rows), scaled_amounts(rows[ACTION].to_numpy(), actions)
+    codes = list(range(encoder.dense, encoder.width))
+    return TriedRanges(
+        tuple(fit_habit(state, amount, codes) for amount in amounts.T),
+        tuple(fit_fences(state[:, : encoder.dense], amount) for amount in amounts.T),
+    )
+
+
+def scaled_amounts(amounts: Floats, actions: Amounts) -> Floats:
+    """With the bounds at -1 and 1. An amount that never varied is 0."""
+    low, high = np.array(actions.low), np.array(actions.high)
+    return np.asarray((2 * amounts - low - high) / np.where(high > low, high - low, 1))
