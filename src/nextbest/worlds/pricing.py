@@ -85,7 +85,7 @@ def simulate(episodes: int, seed: int = 0) -> pl.DataFrame:
 
 
 @cache
-def _panel() -> pl.DataFrame:
+def panel() -> pl.DataFrame:
     return customers(PANEL, np.random.default_rng([0, 1]))  # a stream that no log uses
 
 
@@ -96,16 +96,16 @@ def rule_of(policy: Policy) -> Rule:
 
 def true_value(rule: Rule) -> float:
     """The mean profit from a customer."""
-    prices = rule(_panel())
-    return float(np.mean((prices - COST) * buying(_panel(), prices)))
+    prices = rule(panel())
+    return float(np.mean((prices - COST) * buying(panel(), prices)))
 
 
 @cache
 def logged_value() -> float:
     """Of the old rule, by quadrature over its random part."""
     nodes, weights = np.polynomial.legendre.leggauss(24)
-    prices = usual_prices(_panel()) + JITTER * REACH * nodes[:, None]
-    profits = ((prices - COST) * buying(_panel(), prices)).mean(axis=1)
+    prices = usual_prices(panel()) + JITTER * REACH * nodes[:, None]
+    profits = ((prices - COST) * buying(panel(), prices)).mean(axis=1)
     return float(np.average(profits, weights=weights * np.exp(-0.5 * (REACH * nodes) ** 2)))
 
 
