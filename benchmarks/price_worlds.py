@@ -56,7 +56,12 @@ class BuiltIn:
         def value(prices):
             return pricing.true_value(lambda _: prices)
 
-        return pricing.panel(), value, pricing.logged_value(), pricing.true_value(pricing.best_prices)
+        return (
+            pricing.panel(),
+            value,
+            pricing.logged_value(),
+            pricing.true_value(pricing.best_prices),
+        )
 
 
 WORLDS = {

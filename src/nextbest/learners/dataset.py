@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.features.encoder import fit_encoder
+from nextbest.features.encoder import Encoder, fit_encoder
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Block, Transitions
-from nextbest.learners.tried import fit_ranges
 from nextbest.logs import layout
 from nextbest.logs.actions import Amounts, Choices
 from nextbest.logs.choices import availability
@@ -20,6 +20,9 @@ from nextbest.logs.log import Log
 from nextbest.maths.returns import n_step, returns_to_go
 from nextbest.parallel import INLINE, stream
 from nextbest.policies.samplers import Sampler
+
+if TYPE_CHECKING:
+    from nextbest.learners.tried import TriedRanges
 
 ENCODER_CELLS = 5_000_000  # the encoder and the reward's scale are fitted on a sample this large
 BLOCK_CELLS = 16_000_000  # 64 MB of encoded states
@@ -78,7 +81,7 @@ def prepare(
         gamma=gamma,
         one_step=gamma == 0 or log.size.terminal == log.size.transitions,
         tried=_tried(log),
-        ranges=fit_ranges(rows, encoder, log.actions) if isinstance(log.actions, Amounts) else None,
+        ranges=_ranges(rows, encoder, log),
         **_reward_scale(rows, gamma),
     )
     return Dataset(log, problem, executor)
@@ -90,6 +93,16 @@ def _tried(log: Log) -> np.ndarray | None:
     taken = log.parts.select(pl.col(layout.ACTION).filter(layout.LEARNED).unique()).to_series()
     tried = np.isin(np.arange(len(log.actions.labels)), taken.to_numpy())
     return None if tried.all() else tried
+
+
+def _ranges(rows: pl.DataFrame, encoder: Encoder, log: Log) -> "TriedRanges | None":
+    if not isinstance(log.actions, Amounts):
+        return None
+    from nextbest.learners.tried import fit_ranges  # only amounts pay for importing LightGBM
+
+    rows = rows.drop_nulls(layout.ACTION)
+    amounts = log.actions.scaled(rows[layout.ACTION].to_numpy())
+    return fit_ranges(encoder.encode(rows), amounts, range(encoder.dense, encoder.width))
 
 
 def _reward_scale(rows: pl.DataFrame, gamma: float) -> dict[str, float]:

@@ -3,24 +3,20 @@
 An amount is modelled as centre(state) + spread(state) times a deviate of any shape.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from lightgbm import Booster
 from numpy.typing import NDArray
+
+from nextbest.learners.boosting import grow
 
 Floats = NDArray[np.floating]
 
-BOOSTING = {
-    "learning_rate": 0.15,
-    "num_leaves": 15,
-    "min_data_in_leaf": 40,
-    "max_bin": 127,
-    "deterministic": True,
-    "force_col_wise": True,
-    "verbosity": -1,
-}
+BOOSTING = {"learning_rate": 0.15, "num_leaves": 15, "min_data_in_leaf": 40}
 MOST_TREES = 200
+TAIL = 0.01  # the share of amounts at each end that is too thin to learn from
 RIDGE = 1e-4  # of the number of rows
 
 
@@ -30,54 +26,50 @@ class Habit:
 
     slopes: Floats
     intercept: float
-    bend: Any  # a LightGBM Booster for what the line misses
-    log_spread: Any  # and one for the spread
+    bend: Booster  # what the line misses
+    log_spread: Booster
     deviates: Floats  # of the log's own amounts, sorted
 
-    def centre(self, state: Floats) -> Floats:
-        return np.asarray(state @ self.slopes + self.intercept + self.bend.predict(state))
+    def density(self, state: Floats, amount: Floats) -> Floats:
+        """From a histogram of the deviates, which keeps a hard edge hard. It is never 0."""
+        centre = state @ self.slopes + self.intercept + self.bend.predict(state)
+        spread = np.asarray(self.log_spread.predict(state))
+        low, high = np.quantile(self.deviates, [TAIL / 2, 1 - TAIL / 2])
+        bins = int(np.ceil(1.5 * len(self.deviates) ** (1 / 3)))
+        counts, edges = np.histogram(self.deviates, bins, (low, max(high, low + 1e-6)))
+        heights = (counts + 0.5) / len(self.deviates) / np.diff(edges)
+        return np.asarray(heights[np.digitize((amount - centre) / spread, edges[1:-1])] / spread)
 
-    def spread(self, state: Floats) -> Floats:
-        return np.asarray(np.exp(self.log_spread.predict(state, raw_score=True)))
 
+def fit_habit(state: Floats, amount: Floats, codes: Sequence[int] = ()) -> Habit:
+    """Rows come in random order. `codes` are the columns of `state` that hold labels' codes."""
+    held = np.arange(len(amount)) % 4 == 3
+    slopes, intercept = _line(state, amount, codes, held)
 
-def fit_habit(state: Floats, amount: Floats, codes: list[int], seed: int = 0) -> Habit:
-    """`codes` are the columns of `state` that hold labels' codes."""
-    checked = np.random.default_rng(seed).permutation(len(amount)) % 4 == 3
-    slopes, intercept = _line(state, amount, codes, checked)
+    def boosted(target: Floats, objective: str) -> Booster:
+        settings, inputs = BOOSTING | {"objective": objective}, state.astype(np.float32)
+        return grow(inputs, target, settings, MOST_TREES, held if held.any() else None, coded=codes)
+
     missed = amount - state @ slopes - intercept
-    bend = _boost(state, missed, codes, checked, "l2")
+    bend = boosted(missed, "l2")
     missed = missed - bend.predict(state)
-    distance = np.abs(missed) + 0.01 * np.abs(missed).mean() + 1e-7  # above 0, for the logarithm
-    log_spread = _boost(state, distance, codes, checked, "gamma")
+    usual = np.abs(missed).mean() or 1.0
+    log_spread = boosted(np.abs(missed) / usual + 0.01, "gamma")  # which needs targets above 0
     # Rows that were not fitted show how far new rows will fall.
-    deviates = (missed / log_spread.predict(state))[checked if checked.any() else ~checked]
+    deviates = (missed / log_spread.predict(state))[held if held.any() else ~held]
     return Habit(slopes, intercept, bend, log_spread, np.sort(deviates))
 
 
 def _line(
-    state: Floats, amount: Floats, codes: list[int], checked: NDArray[np.bool_]
+    state: Floats, amount: Floats, codes: Sequence[int], held: NDArray[np.bool_]
 ) -> tuple[Floats, float]:
-    """Least squares, shrunk as far as the checked rows ask."""
+    """Least squares, shrunk as far as the held rows ask."""
     middle, mean = state.mean(axis=0, dtype=np.float64), amount.mean()
     centred = state - middle
-    centred[:, codes] = 0
-    fitted = centred[~checked]
+    centred[:, list(codes)] = 0
+    fitted = centred[~held]
     damped = fitted.T @ fitted + RIDGE * len(fitted) * np.diag(centred.var(axis=0) + 1e-9)
-    slopes = np.linalg.solve(damped, fitted.T @ (amount[~checked] - mean))
-    guess = centred[checked] @ slopes
-    slopes *= np.clip(guess @ (amount[checked] - mean) / (guess @ guess + 1e-30), 0, 1)
+    slopes = np.linalg.solve(damped, fitted.T @ (amount[~held] - mean))
+    guess = centred[held] @ slopes
+    slopes *= np.clip(guess @ (amount[held] - mean) / (guess @ guess + 1e-30), 0, 1)
     return slopes, float(mean - middle @ slopes)
-
-
-def _boost(
-    state: Floats, target: Floats, codes: list[int], checked: NDArray[np.bool_], objective: str
-) -> Any:
-    import lightgbm
-
-    settings = BOOSTING | {"objective": objective}
-    rows = lightgbm.Dataset(state[~checked], target[~checked], categorical_feature=codes)
-    if not checked.any():
-        return lightgbm.train(settings, rows, 1)
-    check = rows.create_valid(state[checked], target[checked])
-    return lightgbm.train(settings | {"early_stopping_round": 5}, rows, MOST_TREES, [check])

@@ -1,6 +1,7 @@
 """What a learner needs to know about a task before it sees the rows."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,8 +9,10 @@ from numpy.typing import NDArray
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
 from nextbest.learners.transitions import Block, Rows
-from nextbest.learners.tried import TriedRanges, scaled_amounts
 from nextbest.logs.actions import Actions, Amounts, Choices
+
+if TYPE_CHECKING:
+    from nextbest.learners.tried import TriedRanges
 
 UNTRIED = 1e3  # an action that was never taken scores this many scales below the rest
 
@@ -23,7 +26,7 @@ class Problem:
     gamma: float
     one_step: bool = False  # every transition ends its episode
     tried: NDArray[np.bool_] | None = None  # which choices the log took; None if all
-    ranges: TriedRanges | None = None  # the amounts that the log tried in each state; None if live
+    ranges: "TriedRanges | None" = None  # the amounts that a log tried in each state
     offset: float = 0.0
     scale: float = 1.0
     lowest: float = -1.0  # the range of returns, in the reward's units
@@ -47,7 +50,7 @@ class Problem:
         done["reward"] = self.scaled_reward(done["reward"], done["discount"])
         done["returns"] = (done["returns"] - self.offset) / self.scale
         if isinstance(self.actions, Amounts):
-            done["action"] = scaled_amounts(done["action"], self.actions)
+            done["action"] = self.actions.scaled(done["action"])
         return block._replace(done=done)
 
     def draw_unscaled(self, graph: Graph, values: str) -> str:

@@ -1,20 +1,16 @@
 """The range of amounts that a log tried in each state. Actors keep inside it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import polars as pl
 
-from nextbest.features.encoder import Encoder
 from nextbest.features.graph import ROWS, Graph, Session
-from nextbest.learners.boosting import draw_booster
-from nextbest.learners.habit import Floats, Habit, fit_habit
-from nextbest.logs.actions import Amounts
-from nextbest.logs.layout import ACTION
+from nextbest.learners.boosting import draw_trees
+from nextbest.learners.habit import TAIL, Floats, Habit, fit_habit
 
-MOST_ROWS = 60_000  # that ranges are fitted on
-TAIL = 0.01  # the share of amounts at each end that is too thin to learn from
+MOST_ROWS, MOST_SLOTS = 60_000, 50  # ranges are fitted on no more, and on fewer wider rows
 FENCE_DEPTH = 4
 FENCE_ROWS = 50  # the fewest in a group
 FENCE_EVIDENCE = 25.0  # the log-likelihood that a split must gain; chance gains about 10
@@ -43,7 +39,7 @@ class Fences:
 
 def fit_fences(state: Floats, amount: Floats, depth: int = FENCE_DEPTH) -> Fences:
     low, high = float(amount.min()), float(amount.max())
-    if not depth or len(amount) < 2 * FENCE_ROWS or low == high or not state.size:
+    if not depth or len(amount) < 2 * FENCE_ROWS or low == high:
         return Fences(low, high)
     splits = [_best_split(column, (amount - low) / (high - low)) for column in state.T]
     slot = int(np.argmax([gain for gain, _ in splits]))
@@ -83,8 +79,8 @@ class TriedRanges:
         ends = []
         for habit, fences in zip(self.habits, self.fences, strict=True):
             line = graph.op("Gemm", state, habit.slopes[:, None], [habit.intercept])
-            centre = graph.op("Add", line, draw_booster(graph, habit.bend, state))
-            spread = graph.op("Exp", draw_booster(graph, habit.log_spread, state))
+            centre = graph.op("Add", line, draw_trees(graph, habit.bend, state))
+            spread = graph.op("Exp", draw_trees(graph, habit.log_spread, state))
             reach = graph.op("Mul", spread, np.quantile(habit.deviates, [TAIL, 1 - TAIL]))
             limits = graph.op("Clip", fences.draw(graph, state), -1, 1)
             inside = graph.op("Max", graph.op("Add", centre, reach), graph.columns(limits, 0, 1))
@@ -100,19 +96,12 @@ class TriedRanges:
         return np.stack(list(ends.run({"state": state}).values()), axis=1)
 
 
-def fit_ranges(rows: pl.DataFrame, encoder: Encoder, actions: Amounts) -> TriedRanges:
-    """From rows in the form of logs/layout.py."""
-    rows = rows.drop_nulls(ACTION)
-    rows = rows.sample(min(len(rows), MOST_ROWS), seed=0)
-    state, amounts = encoder.encode(rows), scaled_amounts(rows[ACTION].to_numpy(), actions)
-    codes = list(range(encoder.dense, encoder.width))
+def fit_ranges(state: Floats, amounts: Floats, codes: Sequence[int] = ()) -> TriedRanges:
+    """`codes` are the columns of `state` that hold labels' codes."""
+    every = -(-max(len(state), state.size // MOST_SLOTS) // MOST_ROWS)
+    picks = np.random.default_rng(0).permutation(len(state))[::every]
+    state, amounts = state[picks], amounts[picks]
     return TriedRanges(
         tuple(fit_habit(state, amount, codes) for amount in amounts.T),
-        tuple(fit_fences(state[:, : encoder.dense], amount) for amount in amounts.T),
+        tuple(fit_fences(state, amount) for amount in amounts.T),
     )
-
-
-def scaled_amounts(amounts: Floats, actions: Amounts) -> Floats:
-    """With the bounds at -1 and 1. An amount that never varied is 0."""
-    low, high = np.array(actions.low), np.array(actions.high)
-    return np.asarray((2 * amounts - low - high) / np.where(high > low, high - low, 1))

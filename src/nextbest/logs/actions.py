@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal, Protocol
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 from pydantic import Field
 
 from nextbest.settings import Settings
@@ -29,6 +31,11 @@ class Amounts(Settings):
     low: tuple[float, ...]
     high: tuple[float, ...]
     struct: bool = False  # whether the log held them as the fields of one column
+
+    def scaled(self, amounts: NDArray[np.floating]) -> NDArray[np.float64]:
+        """With the bounds at -1 and 1. An amount that never varied is 0."""
+        low, high = np.array(self.low), np.array(self.high)
+        return np.asarray((2 * amounts - low - high) / np.where(high > low, high - low, 1))
 
 
 Actions = Annotated[Choices | Amounts, Field(discriminator="kind")]
