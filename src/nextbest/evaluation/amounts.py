@@ -75,7 +75,10 @@ class AmountLens(Lens):
         # A fold without episodes has nothing to judge, but the other one needs a model.
         others = [kept if (kept := sample.fold != f).any() else ~kept for f in range(FOLDS)]
         tasks = ((sample.state[kept], taken[kept], sample.categorical) for kept in others)
-        self.ranges = tuple(stream(executor, _fit_ranges, tasks))
+        self.ranges = [
+            ranges.calibrated(sample.state[~kept], taken[~kept])
+            for kept, ranges in zip(others, stream(executor, _fit_ranges, tasks), strict=True)
+        ]
         if not self.estimated:
             self.misfit = self._misfit(sample)
 

@@ -21,6 +21,7 @@ class Guesses:
     taken: Floats  # Q(s, a) of the logged action
     reach: Floats  # w(s)
     unsupported: Floats
+    tilt: Floats | float = 1.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def errors(seen: Decisions, guesses: Guesses, gamma: float) -> Floats:
 
 
 def terms(seen: Decisions, guesses: Guesses, gamma: float) -> dict[str, Term]:
-    discount, error = gamma**seen.step, errors(seen, guesses, gamma)
+    discount, error = guesses.tilt * gamma**seen.step, errors(seen, guesses, gamma)
     ordinary = discount * products(seen, guesses.ratio)
     start = guesses.worth[seen.first]
 
@@ -95,7 +96,7 @@ def step_sums(seen: Decisions, guesses: Guesses, gamma: float, steps: int) -> Fl
         weights * (seen.step < steps),
         weights * seen.last * (seen.step < steps),
         weights * discount * seen.reward,
-        weights * discount * errors(seen, guesses, gamma),
+        weights * discount * guesses.tilt * errors(seen, guesses, gamma),
         guesses.worth * seen.first,
     )
     sums = [np.bincount(cell, figure, STEP_GROUPS * steps) for figure in figures]

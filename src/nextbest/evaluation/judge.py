@@ -43,7 +43,7 @@ class Side:
             worth[own] = options.expected(values(part, options.row, options.options))
             taken[own] = values(part, np.arange(len(part)), options.taken)
             reach[own] = weights(part, worth[own])
-        return Guesses(plan.ratio, worth, taken, reach, plan.unsupported)
+        return Guesses(plan.ratio, worth, taken, reach, plan.unsupported, plan.tilt)
 
 
 @dataclass(frozen=True)

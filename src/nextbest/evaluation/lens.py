@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -47,6 +47,13 @@ class Plan:
     # [N]: the policy's chance of what the log did not try in such states. Only its mean counts,
     # so a lens may count all that is rare, and take off `ratio` where the log did take it.
     unsupported: Floats
+    # [N]: a signed factor of the ratio, for the row's own term alone; 1 unless a lens smooths.
+    # A plan that has one may have signed chances too, and is never thinned.
+    tilt: Floats = field(default_factory=lambda: np.ones(0))
+
+    def __post_init__(self) -> None:
+        if not len(self.tilt):
+            object.__setattr__(self, "tilt", np.ones(len(self.ratio)))
 
     def expected(self, values: Floats) -> Floats:
         """Each decision's mean of a value for each option."""
@@ -61,12 +68,13 @@ class Plan:
             taken_bar=self.taken_bar[kept],
             ratio=self.ratio[kept],
             unsupported=self.unsupported[kept],
+            tilt=self.tilt[kept],
         )
 
     def thinned(self, most: int, dice: Floats) -> "Plan":
         """At most this many options a decision, by systematic sampling, which biases no mean."""
         counts = np.bincount(self.row, minlength=len(self.ratio))
-        if counts.max(initial=0) <= most:
+        if counts.max(initial=0) <= most or self.chance.min() < 0:
             return self
         totals = np.concatenate([[0], np.cumsum(self.chance)])
         start = totals[np.cumsum(counts) - counts][self.row] - dice[self.row] / most

@@ -4,7 +4,8 @@ An amount is modelled as centre(state) + spread(state) times a deviate of any sh
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from lightgbm import Booster
@@ -28,17 +29,26 @@ class Habit:
     intercept: float
     bend: Booster  # what the line misses
     log_spread: Booster
-    deviates: Floats  # of the log's own amounts, sorted
+    deviates: Floats  # of the log's own amounts
+
+    def standardised(self, state: Floats, amount: Floats) -> tuple[Floats, Floats]:
+        """Each amount's deviate, and the spread that it is measured in."""
+        centre = state @ self.slopes + self.intercept + self.bend.predict(state)
+        spread = np.asarray(self.log_spread.predict(state))
+        return (amount - centre) / spread, spread
+
+    def calibrated(self, state: Floats, amount: Floats) -> Self:
+        """On rows that were not fitted, which show how far new rows will fall."""
+        return replace(self, deviates=self.standardised(state, amount)[0]) if len(amount) else self
 
     def density(self, state: Floats, amount: Floats) -> Floats:
         """From a histogram of the deviates, which keeps a hard edge hard. It is never 0."""
-        centre = state @ self.slopes + self.intercept + self.bend.predict(state)
-        spread = np.asarray(self.log_spread.predict(state))
-        low, high = np.quantile(self.deviates, [TAIL / 2, 1 - TAIL / 2])
-        bins = int(np.ceil(1.5 * len(self.deviates) ** (1 / 3)))
+        deviates, spread = self.standardised(state, amount)
+        low, high = np.quantile(self.deviates, [TAIL, 1 - TAIL])
+        bins = int(np.ceil(2 * len(self.deviates) ** (1 / 3)))
         counts, edges = np.histogram(self.deviates, bins, (low, max(high, low + 1e-6)))
-        heights = (counts + 0.5) / len(self.deviates) / np.diff(edges)
-        return np.asarray(heights[np.digitize((amount - centre) / spread, edges[1:-1])] / spread)
+        heights = np.maximum(counts, 1) / len(self.deviates) / np.diff(edges)
+        return np.asarray(heights[np.digitize(deviates, edges[1:-1])] / spread)
 
 
 def fit_habit(state: Floats, amount: Floats, codes: Sequence[int] = ()) -> Habit:
@@ -55,9 +65,8 @@ def fit_habit(state: Floats, amount: Floats, codes: Sequence[int] = ()) -> Habit
     missed = missed - bend.predict(state)
     usual = np.abs(missed).mean() or 1.0
     log_spread = boosted(np.abs(missed) / usual + 0.01, "gamma")  # which needs targets above 0
-    # Rows that were not fitted show how far new rows will fall.
-    deviates = (missed / log_spread.predict(state))[held if held.any() else ~held]
-    return Habit(slopes, intercept, bend, log_spread, np.sort(deviates))
+    habit = Habit(slopes, intercept, bend, log_spread, np.zeros(1))
+    return habit.calibrated(state[held], amount[held])
 
 
 def _line(

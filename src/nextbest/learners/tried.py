@@ -1,7 +1,7 @@
 """The range of amounts that a log tried in each state. Actors keep inside it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -73,6 +73,10 @@ class TriedRanges:
 
     habits: tuple[Habit, ...]
     fences: tuple[Fences, ...]
+
+    def calibrated(self, state: Floats, amounts: Floats) -> Self:
+        pairs = zip(self.habits, amounts.T, strict=True)
+        return replace(self, habits=tuple(habit.calibrated(state, each) for habit, each in pairs))
 
     def draw(self, graph: Graph, state: str) -> tuple[str, str]:
         """Each row's lowest amounts, and its highest."""
