@@ -25,6 +25,7 @@ from nextbest.policies.amounts import AmountPolicy
 
 BARS = 12
 POINT = 1e-5  # amounts this close are the same
+EXTREME = 0.002
 REACH = 1.5  # of a target from the middle of its window, in half-widths, before it is unsupported
 COARSE = 0.005  # amounts in steps this large are spread over their step, to give them a density
 MISFIT = (0.5, 1.15)  # logged densities may be this far from the log's own
@@ -36,6 +37,7 @@ class Tried(NamedTuple):
     taken: Floats
     low: Floats
     high: Floats
+    extremes: Floats  # a thinner tail at each end, which a window enters only after a target
     density: Floats  # of the logged amounts together, by the model
 
     def holds(self, amounts: Floats) -> Flags:
@@ -92,7 +94,7 @@ class AmountLens(Lens):
         if found.high > MISFIT[0] and found.low < MISFIT[1]:
             return None
         return (
-            f"The logged densities do not fit the logged amounts, which fell about {found.value:.2g} "
+            f"The logged densities do not fit the log: its amounts fell about {found.value:.2g} "
             "times as densely as they say. A propensity must be a density in the amount's units. "
             "Check --propensity, or leave it out to have the densities estimated."
         )
@@ -140,6 +142,8 @@ class AmountLens(Lens):
             supported = self._supported(target, middle, half)
             ratio, unsupported = ratio * supported, 1.0 - supported
             tilt = kernels.tilt(aim, place, half > POINT) * (ratio > 0)
+            # Weights should average 1. Making them so cancels what the value model misses overall.
+            tilt /= np.clip(ratio @ tilt / max(supported.sum(), 1), 0.8, 1.25)
             chance = kernels.tilt(aim[:, None], points, half[:, None] > POINT) * supported[:, None]
         chance = chance / points.shape[1]
         options = np.concatenate([target[None], nodes])
@@ -160,7 +164,9 @@ class AmountLens(Lens):
         """Its middle and half-width. It slides so as to stay within what was tried."""
         width = tried.high - tried.low
         half = np.minimum(np.maximum(kernels.half_widths(width, self.size), self.steps), width / 2)
-        return np.clip(target, tried.low + half, tried.high - half), half
+        wanted = np.clip(target, *tried.extremes)
+        low, high = np.minimum(tried.low, wanted), np.maximum(tried.high, wanted)
+        return np.clip(target, low + half, high - half), half
 
     def _supported(self, target: Floats, middle: Floats, half: Floats) -> Flags:
         """Whether the target is by its window, and not in a gap that the whole log leaves."""
@@ -210,13 +216,15 @@ class AmountLens(Lens):
 
     def _tried(self, seen: Decisions) -> Tried:
         taken = self._spread(seen)
-        low, high, density = np.empty((3, *taken.shape))
+        ends, density = np.empty((4, *taken.shape)), np.empty(taken.shape)
         for fold, ranges in enumerate(self.ranges):
             if (own := seen.fold == fold).any():
-                low[own], high[own] = ranges.of(seen.state[own]).swapaxes(0, 1)
+                found = ranges.of(seen.state[own]), ranges.of(seen.state[own], EXTREME)
+                ends[:, own] = np.hstack(found).swapaxes(0, 1)
                 for index, habit in enumerate(ranges.habits):
                     density[own, index] = habit.density(seen.state[own], taken[own, index])
-        return Tried(taken, low, high, np.where(high - low > 2 * POINT, density, 1).prod(axis=1))
+        density = np.where(ends[1] - ends[0] > 2 * POINT, density, 1).prod(axis=1)
+        return Tried(taken, ends[0], ends[1], ends[2:], density)
 
 
 def _fit_ranges(task: tuple[Matrix, Floats, tuple[int, ...]]) -> TriedRanges:

@@ -78,24 +78,25 @@ class TriedRanges:
         pairs = zip(self.habits, amounts.T, strict=True)
         return replace(self, habits=tuple(habit.calibrated(state, each) for habit, each in pairs))
 
-    def draw(self, graph: Graph, state: str) -> tuple[str, str]:
+    def draw(self, graph: Graph, state: str, tail: float = TAIL) -> tuple[str, str]:
         """Each row's lowest amounts, and its highest."""
         ends = []
         for habit, fences in zip(self.habits, self.fences, strict=True):
             line = graph.op("Gemm", state, habit.slopes[:, None], [habit.intercept])
             centre = graph.op("Add", line, draw_trees(graph, habit.bend, state))
             spread = graph.op("Exp", draw_trees(graph, habit.log_spread, state))
-            reach = graph.op("Mul", spread, np.quantile(habit.deviates, [TAIL, 1 - TAIL]))
+            reach = graph.op("Mul", spread, np.quantile(habit.deviates, [tail, 1 - tail]))
             limits = graph.op("Clip", fences.draw(graph, state), -1, 1)
             inside = graph.op("Max", graph.op("Add", centre, reach), graph.columns(limits, 0, 1))
             ends.append(graph.op("Min", inside, graph.columns(limits, 1, 2)))
         low, high = (graph.join([graph.columns(end, at, at + 1) for end in ends]) for at in (0, 1))
         return low, high
 
-    def of(self, state: Floats) -> Floats:
+    def of(self, state: Floats, tail: float = TAIL) -> Floats:
         """An array of rows, the two ends and amounts, from the graph that is served."""
         graph, shape = Graph(), (ROWS, len(self.habits))
-        low, high = self.draw(graph, graph.input("state", np.float32, (ROWS, state.shape[1])))
+        given = graph.input("state", np.float32, (ROWS, state.shape[1]))
+        low, high = self.draw(graph, given, tail)
         ends = Session(graph.model({"low": (low, shape), "high": (high, shape)}))
         return np.stack(list(ends.run({"state": state}).values()), axis=1)
 

@@ -12,7 +12,7 @@ def half_widths(ranges: Floats, decisions: int) -> Floats:
     Bias grows with the fourth power of a window's width, which gives the exponent.
     """
     amounts = ranges.shape[-1]
-    return ranges * min(0.35 * amounts**0.5 * decisions ** (-1 / (8 + amounts)), 0.5)
+    return ranges * min(0.3 * amounts**0.5 * decisions ** (-1 / (8 + amounts)), 0.5)
 
 
 def tilt(target: Floats, points: Floats, varies: NDArray[np.bool_]) -> Floats:
