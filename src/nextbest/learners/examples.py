@@ -19,6 +19,16 @@ Draw = Callable[[Graph, str], str]  # from the encoded state to a column for eac
 
 MOST_GROUPS = 64  # trees tell this many actions apart, and take the rarest together
 FEWEST_TO_HOLD = 150  # with fewer rows, none can be spared to say when to stop growing
+LONG = 12  # decisions between endings
+
+
+def has_long_episodes(data: Dataset) -> bool:
+    """Whether decisions often have many more after them, and the discount lets those matter."""
+    size, gamma = data.log.size, data.problem.gamma
+    if data.problem.one_step or gamma < 0.8:
+        return False
+    endless = size.transitions > LONG * size.terminal
+    return endless or (size.longest > 2 * LONG and size.transitions > LONG / 2 * size.terminal)
 
 
 @dataclass(frozen=True, eq=False)

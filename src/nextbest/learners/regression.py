@@ -21,6 +21,7 @@ class Lines:
 
     columns: Indices
     weights: Floats  # [action, 1 + column]
+    means: Floats  # each action's, over the rows
     left: Floats  # what it does not explain of each target
 
     def draw(self, graph: Graph, state: str) -> str:
@@ -45,8 +46,9 @@ def fit_lines(examples: Examples, target: Floats, sloped: bool = True) -> Lines:
     for group, groups in ((0 * action, 1), (action, count)):
         found = sparse_ridge(inputs, left, weight, group, groups)
         weights, left = weights + found, left - np.einsum("ri,ri->r", inputs, found[group])
-    weights[:, 0] += mean - weights @ centre
-    return Lines(columns, weights, left)
+    means = weights[:, 0] + mean
+    weights[:, 0] = means - weights @ centre
+    return Lines(columns, weights, means, left)
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,7 +72,7 @@ class Trees(DirectLearner):
     rounds: int | None = Field(None, ge=1)  # without it, by the length of episodes and of the log
     trees: int = Field(300, ge=1)  # at most, in each model
     leaves: int = Field(8, ge=2, le=256)
-    pessimism: float = Field(1.0, ge=0)  # standard errors taken off a rarely tried action
+    pessimism: float = Field(0.5, ge=0)  # standard errors taken off a rarely tried action
 
     def fit(self, data: Dataset, seed: int) -> Fitted:
         problem = data.problem

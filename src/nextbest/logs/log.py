@@ -11,6 +11,7 @@ import polars as pl
 from nextbest.logs.actions import Actions, Choices
 from nextbest.logs.columns import Columns
 from nextbest.logs.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, Kind
+from nextbest.logs.suspects.warnings import suspicions
 from nextbest.logs.table import Table
 
 
@@ -79,6 +80,11 @@ class Log:
         total = each.select(pl.exclude("longest").cast(pl.Int64).sum(), pl.col("longest").max())
         return Size(**total.row(0, named=True))
 
+    @cached_property
+    def suspicions(self) -> list[str]:
+        """Warnings about columns that leak or are only ids, and a rule that never varied."""
+        return suspicions(self)
+
     def summary(self) -> dict[str, Any]:
         """How the log was understood, as `nextbest inspect --json` prints it."""
         return {
@@ -92,7 +98,7 @@ class Log:
             "actions": self._action_counts(),
             "features": dict(self.features),
             "notes": list(self.notes),
-            "warnings": list(self.warnings),
+            "warnings": [*self.warnings, *self.suspicions],
         }
 
     def _action_counts(self) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from nextbest.errors import InputError, suggestion
 from nextbest.learners.learner import Learner
 
 HOMES = {
-    "auto": "learners.dqn:DQN",
+    "auto": "training.auto.chooser:Auto",
+    "single": "learners.baselines:Single",
+    "clone": "learners.baselines:Clone",
     #
     "dqn": "learners.dqn:DQN",
     "c51": "learners.distributional:C51",

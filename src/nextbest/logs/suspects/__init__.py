@@ -1,0 +1,1 @@
+"""Warnings about columns that spoil a policy quietly, and about a rule that never varied."""

@@ -1,0 +1,117 @@
+"""The learner `auto`."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import polars as pl
+import pydantic
+
+from nextbest.errors import InputError, TrainingError
+from nextbest.learners.dataset import Dataset
+from nextbest.learners.examples import has_long_episodes
+from nextbest.learners.learner import Fitted
+from nextbest.logs.layout import LEARNED, REWARD
+from nextbest.progress import note
+from nextbest.training.auto import rule
+from nextbest.training.auto.field import FIELDS, Field
+from nextbest.training.auto.race import JUDGED, OUT_OF_TIME, Race, failure
+from nextbest.training.auto.results import Result
+from nextbest.training.config import section
+from nextbest.training.fit import Chooser, fit
+from nextbest.training.registry import check_fits, parse_learner
+from nextbest.training.task import Task
+
+HEAT_ROWS, FINAL_ROWS = 25_000, 120_000
+FEWEST_JUDGED = 10  # episodes
+
+
+class Auto(Chooser):
+    name: str = "auto"
+    takes: ClassVar[tuple[str, ...]] = tuple(FIELDS)
+    time_budget: float = pydantic.Field(300, ge=0)  # seconds for the race; the refit comes after
+    candidates: tuple[str | dict[str, Any], ...] = ()  # in place of the usual; the favourite first
+
+    def choose(self, task: Task) -> Fitted:
+        field = self._field(task.data)
+        favourite = next(iter(field.entries))
+        results: list[Result] = []
+        if obstacle := _obstacle(task.data, field):
+            won, said = favourite, f"There was no race, since {obstacle}."
+        else:
+            race = Race(task, field.entries, self.time_budget)
+            won, said = _run(race, task.data)
+            results = race.results
+        if won == favourite:
+            said += f" The cautious choice is {won}, because {field.reason}."
+
+        # A refit may fail where a heat did not; the next in line then takes its place.
+        faults: list[Exception] = []
+        for name in dict.fromkeys([won, *field.entries]):
+            learner = parse_learner(field.entries[name])
+            workspace = task.workspace.named(f"model-{len(faults)}") if faults else task.workspace
+            try:
+                fitted = fit(learner, replace(task, workspace=workspace))
+            except (TrainingError, ArithmeticError, RuntimeError) as error:
+                said += f" On all the episodes, {name} {failure(error)}."
+                results = [
+                    replace(r, fault=failure(error)) if r.name == name else r for r in results
+                ]
+                faults.append(error)
+                continue
+            said += f" So {name} was taken." * bool(faults)
+            standings = rule.standings(results, name)
+            if standings:
+                note(rule.as_text(standings))
+            note(said)
+            return replace(fitted, details=fitted.details | {"race": standings, "rule": said})
+        raise faults[0]
+
+    def _field(self, data: Dataset) -> Field:
+        if not self.candidates:
+            return FIELDS[data.log.actions.kind](data)
+        entries: dict[str, dict[str, Any]] = {}
+        for number, given in enumerate(self.candidates, start=1):
+            entry = dict(section(given) or {})
+            learner = parse_learner(entry)
+            if isinstance(learner, Chooser):
+                raise InputError("[learner] Each of the candidates needs a name other than auto.")
+            check_fits(learner, data.log.actions.kind)
+            entries[f"{learner.name} ({number})" if learner.name in entries else learner.name] = (
+                entry
+            )
+        return Field(entries, "it is the first of the candidates")
+
+
+def _obstacle(data: Dataset, field: Field) -> str:
+    """Why a race would tell nothing, if it would not."""
+    if data.log.actions.kind == "choices" and data.problem.action_count == 1:
+        return "the log has only one action"
+    if len(field.entries) == 1:
+        return "there is one candidate"
+    reward = pl.col(REWARD).filter(LEARNED)
+    ends = data.log.parts.select(reward.min().alias("low"), reward.max().alias("high"))
+    low, high = ends.select(pl.min("low"), pl.max("high")).row(0)
+    if low == high and (low == 0 or data.problem.one_step):
+        return f"the reward is always {low:g}, so no action is better than another"
+    if JUDGED * data.log.size.episodes < FEWEST_JUDGED:
+        return "there are too few episodes to compare candidates on"
+    return ""
+
+
+def _run(race: Race, data: Dataset) -> tuple[str, str]:
+    """The winner, and how it won."""
+    favourite, *_ = names = list(race.entries)
+    heat = race.heat(1, names, min(HEAT_ROWS, data.block_rows))
+    rows = min(FINAL_ROWS, data.block_rows, race.learned.size.rows)
+    if rows >= 2 * heat[0].rows and (finalists := rule.finalists(heat)):
+        final = race.heat(2, finalists, rows)
+        heat = final if final[0].lifts else heat
+    long = has_long_episodes(data)
+    won = rule.winner(heat, rule.LONG_MARGIN if long else rule.MARGIN) or favourite
+    if won != favourite:
+        beaten = "had no result" if race.results[0].fault else "was clearly behind"
+        return won, f"The race went to {won}: the favourite, {favourite}, {beaten}."
+    said = f"No candidate clearly beat {won}"
+    if any(result.fault == OUT_OF_TIME for result in race.results):
+        return won, f"{said} before {OUT_OF_TIME}."
+    return won, said + ("; on long episodes, estimates seldom can." if long else ".")

@@ -1,0 +1,70 @@
+"""Who enters the race, and who is the favourite, which stands unless it is clearly beaten."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nextbest.learners.dataset import Dataset
+from nextbest.learners.examples import has_long_episodes
+from nextbest.learners.states import MOST_STATES, distinct, repeated_share
+
+Entry = dict[str, Any]  # a [learner] section
+
+SAMPLE_ROWS = 100_000
+NETWORK_ROWS = 10_000  # on smaller logs a network costs most of the time, and seldom wins
+WELL_COUNTED = 50  # visits to a typical row's state and action
+TINY = 150  # rows
+
+
+@dataclass(frozen=True)
+class Field:
+    entries: dict[str, Entry]  # by the name that the race shows; the favourite comes first
+    reason: str = ""  # for the favourite, as a clause that follows "because"
+
+
+def for_choices(data: Dataset) -> Field:
+    problem, rows = data.problem, data.log.size.transitions
+    long, (repeats, visits) = has_long_episodes(data), _repeats(data)
+    entries: dict[str, Entry] = {"trees": {"name": "trees"}}
+    reason = "it makes the most of few rows, and avoids actions that like rows rarely saw"
+    if repeats and (visits >= WELL_COUNTED or rows < TINY or long):
+        entries = {"table": {"name": "table"}} | entries
+        reason = "the states repeat, and counting assumes least about them"
+    elif repeats:
+        entries["table"] = {"name": "table"}
+    if not problem.one_step:
+        # Learns from whole returns, so it holds even where a row omits some of what matters.
+        entries["trees, one round"] = {"name": "trees", "rounds": 1}
+    entries |= {"single": {"name": "single"}, "clone": {"name": "clone"}}
+    if rows >= NETWORK_ROWS and next(iter(entries)) != "table":
+        entries["dqn"] = {"name": "dqn"} | ({"conservative": 0.03, "n_step": 5} if long else {})
+    return Field(entries, reason)
+
+
+def _repeats(data: Dataset) -> tuple[bool, float]:
+    """Whether a table can hold the log, and the visits to a typical row's state and action."""
+    block = data.sample(min(SAMPLE_ROWS, data.block_rows))
+    _, state, sizes = distinct(block.seen["state"])
+    pairs = state[block.here] * data.problem.action_count + block.done["action"]
+    _, pair, visits = np.unique(pairs, return_inverse=True, return_counts=True)
+    if block.size < TINY:
+        return repeated_share(sizes) >= 0.5, 1
+    repeats = (
+        np.sort(sizes)[-MOST_STATES:].sum() >= 0.99 * sizes.sum() and repeated_share(sizes) > 0.9
+    )
+    typical = float(np.median(visits[pair])) * data.log.size.transitions / block.size
+    return bool(repeats and typical >= 3), typical
+
+
+def _alone(name: str) -> Callable[[Dataset], Field]:
+    return lambda data: Field({name: {"name": name}}, "no other learner suits such actions better")
+
+
+FIELDS: dict[str, Callable[[Dataset], Field]] = {
+    "choices": for_choices,
+    "amounts": _alone("td3"),
+    "items": _alone("dqn"),
+    "slates": _alone("slate-q"),
+}
