@@ -93,3 +93,31 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return found
+
+
+def lending_requests(rows):
+    """Bodies for /decide, from rows of the lending log."""
+    from nextbest.worlds.lending import COLUMNS
+
+    roles = {name for role, name in COLUMNS.items() if role != "lists"}
+    return [
+        {
+            "features": {name: cell for name, cell in row.items() if name not in roles}
+            | {"refused": [name for name in row["refused"].split("|") if name]},
+            "available": row["open_funders"].split("|"),
+            "episode": row["applicant"],
+        }
+        for row in rows.iter_rows(named=True)
+    ]
+
+
+def lending_run(folder, **sampler):
+    """Save a briefly trained network for the lending world, and give requests for it."""
+    import nextbest
+    from nextbest.worlds import lending
+
+    rows = lending.simulate(1000)
+    log = nextbest.read_log(rows, **lending.COLUMNS)
+    learner = {"name": "dqn", "updates": 200}
+    nextbest.train(log, folder, learner=learner, sampler=sampler or None, holdout=0)
+    return lending_requests(rows)

@@ -1,0 +1,106 @@
+"""Small policies whose decisions can be worked out by hand, and journals written without HTTP."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from nextbest import read_log
+from nextbest.features.encoder import fit_encoder
+from nextbest.features.graph import ROWS, Graph
+from nextbest.policies.loading import assemble
+from nextbest.policies.manifest import Manifest
+from nextbest.policies.samplers import Sampler
+from nextbest.serving.first import parse_actions, random_policy
+from nextbest.serving.messages import Outcome, Question
+from nextbest.serving.writer import Writer
+
+OFFERS = {
+    "x": [90, 110, 90, 110],
+    "city": ["Porto", "Faro"] * 2,
+    "member": [True, False] * 2,
+    "joined": ["2025-01-31"] * 4,
+    "tags": [["new"], ["old"]] * 2,
+    "likes": [[{"key": "tea", "value": 1.0}]] * 4,
+    "offer": ["call", "email", "none", "none"],
+    "open": ["call|email|none"] * 4,
+    "paid": [0] * 4,
+}
+
+
+def policy_for(log, scores, **sampler):
+    """`scores` draws them from the encoded state."""
+    graph, encoder = Graph(), fit_encoder(log.sample(10_000), log.features)
+    drawn = scores(graph, encoder.draw(graph)), (ROWS, len(log.actions.labels))
+    manifest = Manifest(
+        learner="by hand",
+        gamma=0.9,
+        columns=log.columns,
+        features=log.features,
+        spellings=log.spellings,
+        actions=log.actions,
+        sampler=Sampler(**sampler),
+        encoder=encoder,
+    )
+    return assemble(manifest, graph.model({"scores": drawn}))
+
+
+def offers(none=0.25, **sampler):
+    """With z = (x - 100) / 10, call scores z and email -z. The other columns change nothing."""
+    log = read_log(pl.DataFrame(OFFERS), action="offer", reward="paid", available="open")
+
+    def scores(graph, state):
+        return graph.op("Gemm", graph.columns(state, 0, 1), [[1, -1, 0]], [0, 0, none])
+
+    return policy_for(log, scores, **sampler)
+
+
+def indifferent(log):
+    """A policy with this log's columns, as training on it would give."""
+    count = len(log.actions.labels)
+    return policy_for(log, lambda graph, state: graph.zeros(state, count), name="epsilon")
+
+
+def at_random(actions="a,b", bounds=None):
+    policy = random_policy(parse_actions(actions, bounds))
+    policy.random = np.random.default_rng(0)
+    return policy
+
+
+@dataclass
+class Step:
+    features: dict = field(default_factory=dict)
+    reward: float | None = 0.0  # None if it never comes
+    terminal: bool | None = None
+    episode: str | None = None
+    available: list | None = None
+    candidates: list | None = None
+    click: int | None = None  # the place in the slate
+
+
+def journal(path, steps, policy=None):
+    """Add these decisions and their rewards, and give the decisions."""
+    policy = policy or at_random()
+    questions = [
+        Question(
+            features=s.features, episode=s.episode, available=s.available, candidates=s.candidates
+        )
+        for s in steps
+    ]
+    decisions = [policy.decide(q.features, q.available, q.candidates) for q in questions]
+
+    def outcome(name, step, decision):
+        clicked = None if step.click is None else decision.action[step.click]
+        return Outcome(id=name, reward=step.reward, terminal=step.terminal, clicked=clicked)
+
+    async def write(writer):
+        pairs = zip(questions, decisions, strict=True)
+        names = await asyncio.gather(*(writer.add_decision(policy, *pair) for pair in pairs))
+        each = zip(names, steps, decisions, strict=True)
+        rewarded = [outcome(*one) for one in each if one[1].reward is not None]
+        await asyncio.gather(*map(writer.add_reward, reversed(rewarded)))
+        writer.close()
+
+    asyncio.run(write(Writer(path)))
+    return decisions
