@@ -1,4 +1,4 @@
-"""Lists of ids as multi-hot, and maps from id to score likewise."""
+"""Lists of ids, and maps from id to score: multi-hot if the ids are few, and pooled if many."""
 
 from typing import Any, Literal
 
@@ -8,19 +8,56 @@ from numpy.typing import NDArray
 
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph
-from nextbest.features.labels import Vocabulary, commonest, scatter
+from nextbest.features.labels import Vocabulary, commonest, fit_vocabulary, scatter
 from nextbest.features.numbers import REACH
 from nextbest.settings import Settings
 
 MOST_MULTI_HOT = 256
+BESIDE_A_POOL = 64  # the commonest ids stay multi-hot, for learners that have no embeddings
+FEWEST_POOLED, MOST_POOLED = 16, 128  # ids of one cell
 
 
-class Bag(Settings):
+class Entries(Settings):
     """The graph takes a matrix of ids, padded with empty text, and a map's `.scores` beside it."""
 
-    kind: Literal["bag"] = "bag"
     vocabulary: Vocabulary
     factor: float | None = None  # scales a map's scores; a list has none
+
+    def draw_entries(self, graph: Graph, name: str, packed: str) -> tuple[str, str]:
+        """The codes, and the value of each."""
+        shape = (ROWS, f"{name} items")
+        codes = graph.pack(self.vocabulary.draw(graph, name), f"{packed}/0", np.int64, shape)
+        if self.factor is None:
+            return codes, graph.cast(graph.op("Sign", codes), np.float32)
+        scores = graph.pack(f"{name}.scores", f"{packed}/1", np.float64, shape)
+        scaled = graph.op("Mul", scores, graph.constant(self.factor, np.float64))
+        values = graph.op("Clip", graph.cast(scaled, np.float32), -REACH, REACH)
+        return codes, graph.op("Where", graph.op("IsNaN", values), 0, values)
+
+    def pack_entries(self, frame: pl.DataFrame, most: int | None = None) -> Packed:
+        """Without what the graph would drop, so that one long cell does not widen every row."""
+        cells = frame[self.vocabulary.column]
+        ids, scores = _entries(cells)
+        codes = self.vocabulary.code(ids)
+        rows = np.repeat(np.arange(len(cells)), cells.list.len().fill_null(0).to_numpy())
+        kept = np.flatnonzero(codes)
+        if most and np.bincount(rows[kept], minlength=1).max() > most:
+            kept = kept[np.lexsort((codes[kept], rows[kept]))]
+            kept = kept[np.arange(len(kept)) - np.searchsorted(rows[kept], rows[kept]) < most]
+        lengths = np.bincount(rows[kept], minlength=len(cells))
+        flat = [codes] if scores is None else [codes, scores.to_numpy()]
+        return [padded(values[kept], lengths) for values in flat]
+
+    def pack_row(self, cells: Cells) -> Packed:
+        entries = cells[self.vocabulary.column]
+        codes = np.array([self.vocabulary.code_each(list(entries)) or [0]], np.int64)
+        if self.factor is None:
+            return [codes]
+        return [codes, np.array([list(entries.values()) or [0.0]], np.float64)]
+
+
+class Bag(Entries):
+    kind: Literal["bag"] = "bag"
 
     def slots(self) -> list[Slot]:
         column = self.vocabulary.column
@@ -28,33 +65,42 @@ class Bag(Settings):
 
     def draw(self, graph: Graph, prefix: str, packed: str) -> str:
         name = prefix + self.vocabulary.column
-        shape = (ROWS, f"{name} items")
-        codes = self.vocabulary.draw(graph, graph.input(name, object, shape))
-        codes = graph.pack(codes, f"{packed}/0", np.int64, shape)
-        if self.factor is None:
-            values = graph.cast(graph.op("Sign", codes), np.float32)
-        else:
-            scores = graph.input(f"{name}.scores", np.float64, shape)
-            scores = graph.pack(scores, f"{packed}/1", np.float64, shape)
-            scaled = graph.op("Mul", scores, graph.constant(self.factor, np.float64))
-            values = graph.op("Clip", graph.cast(scaled, np.float32), -REACH, REACH)
-            values = graph.op("Where", graph.op("IsNaN", values), 0, values)
-        return scatter(graph, codes, values, len(self.slots()))
+        graph.input(name, object, (ROWS, f"{name} items"))
+        if self.factor is not None:
+            graph.input(f"{name}.scores", np.float64, (ROWS, f"{name} items"))
+        return scatter(graph, *self.draw_entries(graph, name, packed), len(self.slots()))
 
     def pack(self, frame: pl.DataFrame) -> Packed:
-        cells = frame[self.vocabulary.column]
-        lengths = cells.list.len().fill_null(0).to_numpy()
-        ids, scores = _entries(cells)
-        codes = pl.select(self.vocabulary.code(pl.lit(ids))).to_series().to_numpy()
-        flat = [codes] if scores is None else [codes, scores.to_numpy()]
-        return [padded(values, lengths) for values in flat]
+        return self.pack_entries(frame)
 
-    def pack_row(self, cells: Cells) -> Packed:
-        entries = cells[self.vocabulary.column]
-        codes = np.array([[self.vocabulary.codes.get(key, 0) for key in entries] or [0]], np.int64)
-        if self.factor is None:
-            return [codes]
-        return [codes, np.array([list(entries.values()) or [0.0]], np.float64)]
+
+class Pool(Entries):
+    """A cell's commonest ids as codes, then a weight for each. It shares a Bag's inputs.
+
+    Weights fall with the root of their number, so long and short cells pool to a like size.
+    """
+
+    kind: Literal["pool"] = "pool"
+    places: int
+
+    def slots(self) -> list[Slot]:
+        column = self.vocabulary.column
+        return [Slot(column, column, self.vocabulary.size, pooled=True)] * (2 * self.places)
+
+    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
+        codes, values = self.draw_entries(graph, prefix + self.vocabulary.column, packed)
+        spare = graph.zeros(codes, self.places)
+        codes, values = (graph.join([m, spare]) for m in (graph.cast(codes, np.float32), values))
+        rarity = graph.op("Where", graph.op("Greater", codes, 0), codes, np.inf)
+        _, kept = graph.ops(2, "TopK", rarity, graph.integers([self.places]), largest=0)
+        codes, values = (graph.op("GatherElements", m, kept, axis=1) for m in (codes, values))
+        known = graph.op("Sign", codes)
+        count = graph.op("Max", graph.op("ReduceSum", known, graph.integers([1])), 1)
+        weights = graph.op("Div", graph.op("Mul", values, known), graph.op("Sqrt", count))
+        return graph.join([codes, weights])
+
+    def pack(self, frame: pl.DataFrame) -> Packed:
+        return self.pack_entries(frame, self.places)
 
 
 def padded(flat: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
@@ -72,10 +118,19 @@ def _entries(cells: pl.Series) -> tuple[pl.Series, pl.Series | None]:
     return flat, None
 
 
-def fit_bag(cells: pl.Series) -> Bag:
+def fit_bags(cells: pl.Series) -> list[Bag | Pool]:
     ids, scores = _entries(cells)
-    vocabulary = Vocabulary(column=cells.name, labels=commonest(ids.drop_nulls(), MOST_MULTI_HOT))
-    if scores is None:
-        return Bag(vocabulary=vocabulary)
-    sizes = np.abs(scores.filter(scores.is_finite() & (scores != 0)).to_numpy())
-    return Bag(vocabulary=vocabulary, factor=1 / np.quantile(sizes, 0.9) if len(sizes) else 1.0)
+    factor = None
+    if scores is not None:
+        sizes = np.abs(scores.filter(scores.is_finite() & (scores != 0)).to_numpy())
+        factor = 1 / np.quantile(sizes, 0.9) if len(sizes) else 1.0
+    ranked = commonest(ids.drop_nulls())
+    many = len(ranked) > MOST_MULTI_HOT
+    labels = tuple(sorted(ranked.head(BESIDE_A_POOL) if many else ranked))
+    bag = Bag(vocabulary=Vocabulary(column=cells.name, labels=labels), factor=factor)
+    if not many:
+        return [bag]
+    places = int(
+        np.clip(cells.list.len().fill_null(0).to_numpy().max(), FEWEST_POOLED, MOST_POOLED)
+    )
+    return [bag, Pool(vocabulary=fit_vocabulary(cells.name, ranked), factor=factor, places=places)]

@@ -10,7 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
-from nextbest.features.bags import Bag, fit_bag
+from nextbest.features.bags import Bag, Pool, fit_bags
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.dates import Date, fit_date
 from nextbest.features.graph import PACKED, ROWS, Feed, Graph, Session
@@ -42,11 +42,11 @@ class Nothing(Settings):
         return [np.zeros(1)]
 
 
-AnyBlock = Annotated[Numbers | Labels | Bag | Date | Nothing, Field(discriminator="kind")]
+AnyBlock = Annotated[Numbers | Labels | Bag | Pool | Date | Nothing, Field(discriminator="kind")]
 
 
 class Encoder(Settings):
-    """Turns a row into one float vector: the dense slots first, then those that hold codes."""
+    """Turns a row into one float vector: dense slots, then labels' codes, then pooled lists."""
 
     blocks: tuple[AnyBlock, ...]
     prefix: str = ""  # of its inputs' names, so that two encoders can share a graph
@@ -63,7 +63,13 @@ class Encoder(Settings):
     def dense(self) -> int:
         return sum(not slot.ids for slot in self.slots)
 
+    @property
+    def plain(self) -> int:
+        """How many slots come before the pooled ones, which only a network can use."""
+        return sum(not slot.pooled for slot in self.slots)
+
     def draw(self, graph: Graph) -> str:
+        graph.axis = self.prefix + ROWS
         numbered = enumerate(self.blocks)
         return graph.join([b.draw(graph, self.prefix, f"{self.prefix}{n}") for n, b in numbered])
 
@@ -72,6 +78,9 @@ class Encoder(Settings):
 
     def pack_row(self, cells: Cells) -> Feed:
         return self._named([block.pack_row(cells) for block in self.blocks])
+
+    def beside(self, block: "AnyBlock") -> "Encoder":
+        return Encoder(blocks=_in_order([*self.blocks, block]), prefix=self.prefix)
 
     def _named(self, packs: list[Packed]) -> Feed:
         return {
@@ -124,7 +133,10 @@ def fit_encoder(frame: pl.DataFrame, kinds: Mapping[str, Kind], prefix: str = ""
     if numbers := of("number", "boolean"):
         blocks.append(fit_numbers(frame, numbers))
     blocks += [fit_date(frame[name]) for name in of("date")]
-    blocks += [fit_bag(frame[name]) for name in of("list", "map")]
+    blocks += [block for name in of("list", "map") for block in fit_bags(frame[name])]
     blocks += fit_labels(frame, of("label"))
-    blocks.sort(key=lambda block: bool(block.slots()[0].ids))
-    return Encoder(blocks=tuple(blocks) or (Nothing(),), prefix=prefix)
+    return Encoder(blocks=_in_order(blocks) or (Nothing(),), prefix=prefix)
+
+
+def _in_order(blocks: list[AnyBlock]) -> tuple[AnyBlock, ...]:
+    return tuple(sorted(blocks, key=lambda b: (bool(b.slots()[0].ids), isinstance(b, Pool))))

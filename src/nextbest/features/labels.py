@@ -1,18 +1,21 @@
 """Labels: one-hot where they are few, and a code to embed where they are many."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph
+from nextbest.features.hashing import buckets, draw_buckets
 from nextbest.settings import Settings
 
 MOST_ONE_HOT = 64
-MOST_EMBEDDED = 50_000
+MOST_EMBEDDED = 32_768  # labels with a code of their own. Past that, the rest share as many again.
 
 
 class Vocabulary(Settings):
@@ -20,6 +23,11 @@ class Vocabulary(Settings):
 
     column: str
     labels: tuple[str, ...]
+    buckets: int = 0  # further codes, among which every other label is hashed
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.labels) + self.buckets
 
     @cached_property
     def codes(self) -> dict[str, int]:
@@ -27,7 +35,7 @@ class Vocabulary(Settings):
 
     def draw(self, graph: Graph, texts: str) -> str:
         codes = self.codes or {"": 0}  # the operator needs an entry
-        return graph.op(
+        own = graph.op(
             "LabelEncoder",
             texts,
             domain="ai.onnx.ml",
@@ -35,23 +43,55 @@ class Vocabulary(Settings):
             values_int64s=list(codes.values()),
             default_int64=0,
         )
+        if not self.buckets:
+            return own
+        shared = draw_buckets(graph, texts, graph.integers(self.buckets))
+        shared = graph.op("Add", shared, graph.integers(1 + len(self.labels)))
+        listed = graph.op("Greater", own, graph.integers(0))
+        blank = graph.op("Equal", texts, graph.constant("", object))
+        return graph.op("Where", graph.op("Or", listed, blank), own, shared)
 
     @cached_property
-    def _table(self) -> tuple[pl.Series, pl.Series]:
-        return pl.Series(self.labels, dtype=pl.String), pl.Series(
-            self.codes.values(), dtype=pl.Int64
-        )
+    def _enum(self) -> pl.Enum:
+        return pl.Enum(self.labels)
 
-    def code(self, text: pl.Expr) -> pl.Expr:
-        return text.replace_strict(*self._table, default=0, return_dtype=pl.Int64)
+    def code(self, texts: pl.Series) -> NDArray[np.int64]:
+        texts = texts.fill_null("")
+        places = texts.cast(self._enum, strict=False).to_physical().cast(pl.Int64)
+        codes = (places + 1).fill_null(0).to_numpy(writable=True)
+        if self.buckets:
+            rest = (codes == 0) & (texts != "").to_numpy()
+            codes[rest] = self._hashed(texts.filter(rest).to_list())
+        return codes
+
+    def code_one(self, text: str) -> int:
+        code = self.codes.get(text, 0)
+        return code if code or not (self.buckets and text) else int(self._hashed([text])[0])
+
+    def code_each(self, texts: Sequence[str]) -> list[int]:
+        codes = [self.codes.get(text, 0) for text in texts]
+        if not self.buckets or all(codes):
+            return codes
+        shared = zip(texts, codes, self._hashed(texts).tolist(), strict=True)
+        return [code or (bucket if text else 0) for text, code, bucket in shared]
+
+    def _hashed(self, texts: Sequence[str]) -> NDArray[np.int64]:
+        return 1 + len(self.labels) + buckets(texts, self.buckets)
 
 
-def commonest(texts: pl.Series, most: int) -> tuple[str, ...]:
+def commonest(texts: pl.Series) -> pl.Series:
     """Among many labels, one seen once teaches nothing about itself, but stands for new ones."""
-    counts = texts.rename("label").value_counts().sort("count", "label", descending=[True, False])
+    counts = texts.rename("label").value_counts()
     if len(counts) > MOST_ONE_HOT:
         counts = counts.filter(pl.col("count") > 1)
-    return tuple(sorted(counts["label"].head(most)))
+    return counts.sort("count", "label", descending=[True, False])["label"]
+
+
+def fit_vocabulary(column: str, ranked: pl.Series) -> Vocabulary:
+    """A few labels go by the alphabet, and many from the commonest down."""
+    labels = ranked.sort() if len(ranked) <= MOST_ONE_HOT else ranked.head(MOST_EMBEDDED)
+    hashed = len(ranked) > MOST_EMBEDDED
+    return Vocabulary(column=column, labels=tuple(labels), buckets=MOST_EMBEDDED * hashed)
 
 
 class Labels(Settings):
@@ -63,7 +103,7 @@ class Labels(Settings):
 
     def slots(self) -> list[Slot]:
         if self.embedded:
-            return [Slot(v.column, v.column, len(v.labels) + 1) for v in self.vocabularies]
+            return [Slot(v.column, v.column, v.size) for v in self.vocabularies]
         return [
             Slot(each.column, f"{each.column} = {label}" if label else f"{each.column} missing")
             for each in self.vocabularies
@@ -81,11 +121,10 @@ class Labels(Settings):
         return scatter(graph, places, graph.cast(known, np.float32), width)
 
     def pack(self, frame: pl.DataFrame) -> Packed:
-        codes = frame.select(v.code(pl.col(v.column).fill_null("")) for v in self.vocabularies)
-        return [codes.to_numpy(order="c")]
+        return [np.column_stack([v.code(frame[v.column]) for v in self.vocabularies])]
 
     def pack_row(self, cells: Cells) -> Packed:
-        return [np.array([[v.codes.get(cells[v.column], 0) for v in self.vocabularies]], np.int64)]
+        return [np.array([[v.code_one(cells[v.column]) for v in self.vocabularies]], np.int64)]
 
 
 def scatter(graph: Graph, places: str, values: str, width: int) -> str:
@@ -95,10 +134,7 @@ def scatter(graph: Graph, places: str, values: str, width: int) -> str:
 
 
 def fit_labels(frame: pl.DataFrame, columns: list[str]) -> list[Labels]:
-    fitted = [
-        Vocabulary(column=name, labels=commonest(frame[name].fill_null(""), MOST_EMBEDDED))
-        for name in columns
-    ]
+    fitted = [fit_vocabulary(name, commonest(frame[name].fill_null(""))) for name in columns]
     few = tuple(each for each in fitted if 0 < len(each.labels) <= MOST_ONE_HOT)
     many = tuple(each for each in fitted if not 0 < len(each.labels) <= MOST_ONE_HOT)
     return [Labels(vocabularies=some, embedded=some is many) for some in (few, many) if some]

@@ -1,6 +1,8 @@
 """The start of every network: dense slots pass through, and codes are embedded."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,15 +16,32 @@ from nextbest.features.graph import Graph
 EMBEDDING_WIDTH = 8
 
 
+class Span(NamedTuple):
+    """Where a column's codes stand in the state. If pooled, as many weights follow them."""
+
+    start: int
+    stop: int
+    pooled: bool
+
+    @property
+    def end(self) -> int:
+        return self.stop + self.pooled * (self.stop - self.start)
+
+
 class Stem(eqx.Module):
     tables: tuple[Float[Array, "code embedding"], ...]
     dense: int = eqx.field(static=True)
+    spans: tuple[Span, ...] = eqx.field(static=True)
 
     def __init__(self, slots: Sequence[Slot], key: PRNGKeyArray) -> None:
-        coded = [slot for slot in slots if slot.ids]
-        self.dense = len(slots) - len(coded)
+        self.dense = start = sum(not slot.ids for slot in slots)
+        spans = []
+        for slot, run in groupby(slots[self.dense :]):
+            spans.append(Span(start, start + len(list(run)) // (1 + slot.pooled), slot.pooled))
+            start = spans[-1].end
+        self.spans = tuple(spans)
         # From zero, so that a label which is rarely seen stays close to "other".
-        self.tables = tuple(jnp.zeros((slot.ids, EMBEDDING_WIDTH)) for slot in coded)
+        self.tables = tuple(jnp.zeros((slots[span.start].ids, EMBEDDING_WIDTH)) for span in spans)
 
     @property
     def width(self) -> int:
@@ -31,15 +50,25 @@ class Stem(eqx.Module):
     def __call__(self, state: Float[Array, "*row slot"]) -> Float[Array, "*row width"]:
         if not self.tables:
             return state
-        codes = jax.lax.stop_gradient(state[..., self.dense :]).astype(jnp.int32)
-        embedded = [table[codes[..., index]] for index, table in enumerate(self.tables)]
-        return jnp.concatenate([state[..., : self.dense], *embedded], axis=-1)
+        parts, coded = [state[..., : self.dense]], jax.lax.stop_gradient(state)
+        for span, table in zip(self.spans, self.tables, strict=True):
+            vectors = table[coded[..., span.start : span.stop].astype(jnp.int32)]
+            if span.pooled:
+                vectors *= coded[..., span.stop : span.end, None]
+            parts.append(vectors.sum(axis=-2))
+        return jnp.concatenate(parts, axis=-1)
 
     def draw(self, graph: Graph, state: str) -> str:
         if not self.tables:
             return state
         parts = [graph.columns(state, 0, self.dense)] if self.dense else []
-        for index, table in enumerate(self.tables, start=self.dense):
-            codes = graph.cast(graph.op("Gather", state, graph.integers(index), axis=1), np.int64)
-            parts.append(graph.op("Gather", table, codes))
+        for span, table in zip(self.spans, self.tables, strict=True):
+            codes = graph.cast(graph.columns(state, span.start, span.stop), np.int64)
+            vectors = graph.op("Gather", table, codes)
+            if span.pooled:
+                weights = graph.columns(state, span.stop, span.end)
+                vectors = graph.op(
+                    "Mul", vectors, graph.op("Unsqueeze", weights, graph.integers([2]))
+                )
+            parts.append(graph.op("ReduceSum", vectors, graph.integers([1]), keepdims=0))
         return graph.join(parts)
