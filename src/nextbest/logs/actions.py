@@ -7,6 +7,8 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
+from nextbest.errors import InputError
+from nextbest.logs.layout import ITEM, Kind
 from nextbest.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,7 +40,34 @@ class Amounts(Settings):
         return np.asarray((2 * amounts - low - high) / np.where(high > low, high - low, 1))
 
 
-Actions = Annotated[Choices | Amounts, Field(discriminator="kind")]
+class Described(Settings):
+    """Actions that are drawn from a catalogue, whose items can change."""
+
+    key: str | None  # None where an item is nothing but its features
+    text_keys: bool = False  # whether the log held even keys such as 7 as text
+    features: dict[str, Kind]
+    spellings: dict[str, str]
+
+    @property
+    def column(self) -> str:
+        """The first of a catalogue, which tells its items apart."""
+        return self.key or ITEM
+
+
+class Items(Described):
+    """One item."""
+
+    kind: Literal["items"] = "items"
+
+
+class Slates(Described):
+    """Several items in order, of which the user takes one or none."""
+
+    kind: Literal["slates"] = "slates"
+    size: int = Field(ge=1)  # of the log's longest
+
+
+Actions = Annotated[Choices | Amounts | Items | Slates, Field(discriminator="kind")]
 
 
 class ActionReader(Protocol):
@@ -55,10 +84,20 @@ class ActionReader(Protocol):
         """ACTION and AVAILABLE, and CLICKED for slates, from the table's own columns."""
 
 
-def action_reader(table: "Table", columns: "Columns") -> ActionReader:
+def action_reader(table: "Table", columns: "Columns", items: "Table | None" = None) -> ActionReader:
+    """`items` is the table of --action-features."""
     from nextbest.logs.amounts import survey_amounts
+    from nextbest.logs.candidates import holds_records
     from nextbest.logs.choices import survey_choices
+    from nextbest.logs.items import survey_items
 
+    described = items is not None or columns.clicked
+    if columns.continuous and described:
+        raise InputError(
+            "--continuous is for amounts, which have no --action-features or --clicked."
+        )
     if columns.continuous:
         return survey_amounts(table, columns)
+    if described or holds_records(table, columns.available):
+        return survey_items(table, columns, items)
     return survey_choices(table, columns)

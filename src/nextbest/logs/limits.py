@@ -2,6 +2,7 @@
 
 MOST_COLUMNS = 10_000
 MOST_ACTIONS = 5_000  # without --action-features
+MOST_SHOWN = 100  # items in a slate
 MOST_CELL_BYTES = 1_000_000
 MOST_LINE_BYTES = 16_000_000
 MOST_NESTING = 16

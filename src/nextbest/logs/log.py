@@ -1,5 +1,6 @@
 """A log of decisions, held as parts that each fit in memory."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -58,6 +59,7 @@ class Log:
     confounders: dict[str, Kind]
     parts: Parts
     items: pl.DataFrame | None = None  # what is known about each action, by index
+    item_table: Table | None = None  # the source of that, from --action-features
     spellings: dict[str, str] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # of the source's rows, by sort
     notes: tuple[str, ...] = ()
@@ -109,7 +111,10 @@ class Log:
         taken = pl.concat_list(ACTION).explode().drop_nulls().alias(ACTION)
         each = self.parts.select(taken.value_counts()).unnest(ACTION)
         counts = each.group_by(ACTION).sum().sort(ACTION)
-        return {str(labels[index]): count for index, count in counts.iter_rows()}
+        named: Counter[str] = Counter()  # a key can have several rows, where its features varied
+        for index, count in counts.iter_rows():
+            named[str(labels[index])] += count
+        return dict(named)
 
     def sample(self, rows: int, seed: int = 0) -> pl.DataFrame:
         """Whole episodes at random, about this many rows of them, or all there are."""

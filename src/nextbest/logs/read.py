@@ -1,14 +1,18 @@
 """`read_log`: from a table and the roles of its columns to a Log."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
 from nextbest.errors import counted
 from nextbest.logs.actions import action_reader
+from nextbest.logs.catalogue import PATTERNS
 from nextbest.logs.columns import Columns
 from nextbest.logs.episodes import Tally, arrange, has_endings, keyed
+from nextbest.logs.items import for_the_log, with_counts
 from nextbest.logs.layout import Kind
 from nextbest.logs.log import Log
 from nextbest.logs.partition import in_parts
@@ -32,16 +36,19 @@ FINDINGS = {
 
 def read_log(source: Any, **columns: Any) -> Log:
     """Read a file, folder, glob, journal or frame. The keywords are the column flags."""
+    items = None
+    if not isinstance(columns.get("action_features"), str | os.PathLike | None):
+        items = replace(open_table(columns.pop("action_features")), name="the item table")
     given = Columns.parse({k: v for k, v in columns.items() if v is not None}, "columns")
     advance("Reading")
-    return read_table(open_table(source, given.encoding), given)
+    return read_table(open_table(source, given.encoding), given, items=items)
 
 
 def with_features(log: Log, kinds: Mapping[str, Kind], spellings: Mapping[str, str]) -> Log:
     """The same log, with these features among its own, named and typed as a policy has them."""
     if kinds.items() <= (log.features | log.confounders).items():
         return log
-    return read_table(log.table, log.columns, kinds, spellings)
+    return read_table(log.table, log.columns, kinds, spellings, log.item_table)
 
 
 def read_table(
@@ -49,15 +56,22 @@ def read_table(
     given: Columns,
     kinds: Mapping[str, Kind] | None = None,
     spellings: Mapping[str, str] | None = None,
+    items: Table | None = None,
 ) -> Log:
-    """`kinds` and `spellings` are those of a policy's features, if one is to see the log."""
+    """`kinds` and `spellings` are those of a policy's features, if one is to see the log.
+
+    `items` stands in for the file of --action-features.
+    """
     if table.journal:
         from nextbest.logs.journal.log import read_journal
 
         return read_journal(table.journal, given, kinds or {}, spellings or {})
-    roles = assign_roles(table, given, kinds or {})
-    table, columns = roles.table, roles.columns
-    reader = action_reader(table, columns)
+    if items is None and given.action_features:
+        items = open_table(given.action_features, given.encoding)
+    roles = assign_roles(table, for_the_log(given, table, items), kinds or {})
+    table = roles.table
+    columns = roles.columns.model_copy(update={role: getattr(given, role) for role in PATTERNS})
+    reader = action_reader(table, columns, items)
     rows = type_rows(roles, reader, kinds or {}, spellings or {})
     tally = Tally()
 
@@ -73,11 +87,12 @@ def read_table(
         features={name: rows.kinds[name] for name in roles.features},
         confounders={name: rows.kinds[name] for name in roles.confounders},
         parts=parts,
-        items=reader.items,
+        items=None if reader.items is None else with_counts(reader.items, parts),
+        item_table=items,
         spellings=rows.spellings,
         counts=dict(tally.counts),
         notes=(*roles.notes, *_assumptions(columns)),
-        warnings=(*rows.warnings, *_findings(table, tally)),
+        warnings=(*rows.warnings, *getattr(reader, "warnings", ()), *_findings(table, tally)),
     )
 
 

@@ -35,7 +35,8 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
             raise InputError(
                 f"{table.name}: {flag(role)} is missing. Name one of {listing(table.schema)}."
             )
-    whole = [given.available, given.next_action, None if given.continuous else given.action]
+    whole = [given.available, given.next_action, given.clicked]
+    whole += [None if given.continuous else given.action]
     table = find_features(table, needed, *whole, *_maps(table))
     found = _find_columns(table, given)
     taken = {name for name in found.values() if isinstance(name, str)}
