@@ -7,7 +7,18 @@ import sys
 
 import typer
 
-from nextbest.cli import demo, init, inspect, online, predict, rollout, serve, simulate, train
+from nextbest.cli import (
+    catalogue,
+    demo,
+    init,
+    inspect,
+    online,
+    predict,
+    rollout,
+    serve,
+    simulate,
+    train,
+)
 from nextbest.errors import InputError
 
 app = typer.Typer(
@@ -19,6 +30,7 @@ app = typer.Typer(
 app.command()(inspect.inspect)
 app.command()(train.train)
 app.command()(predict.predict)
+app.command()(catalogue.catalogue)
 app.command()(init.init)
 app.command()(serve.serve)
 app.command()(online.online)

@@ -12,6 +12,9 @@ def predict(
     keep: Annotated[
         str, Option(metavar="COLUMNS", help="Columns to copy beside the answers.")
     ] = "",
+    action_features: Annotated[
+        str | None, Option(metavar="FILE", help="The items to choose from, in place of the run's.")
+    ] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Where to write; CSV is printed by default.")
     ] = None,
@@ -29,9 +32,11 @@ def predict(
 
     if out:
         check_writable(out)
-        if out.resolve() == Path(table).resolve():
+        if out.resolve() in (Path(name).resolve() for name in (table, action_features) if name):
             raise InputError(f"--out {out} is the table itself. Name another file.")
     policy = load(run, seed)
+    if action_features:
+        policy = policy.with_items(action_features, encoding)
     kept = [name.strip() for name in keep.split(",") if name.strip()]
     with working():
         write_table(policy.predictions(open_table(table, encoding), kept), out)

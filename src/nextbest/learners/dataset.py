@@ -11,6 +11,7 @@ import polars as pl
 
 from nextbest.errors import InputError
 from nextbest.features.encoder import Encoder, fit_encoder
+from nextbest.learners.candidates import encode_items, with_candidates
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Block, Transitions
 from nextbest.logs import layout
@@ -40,6 +41,8 @@ class Dataset:
     def block_rows(self) -> int:
         """How many rows are held at a time."""
         masks = self.problem.action_count // 4 if isinstance(self.log.actions, Choices) else 0
+        if self.problem.items:
+            masks = self.problem.items.width * 5 // 4
         return max(1_000, BLOCK_CELLS // (self.problem.encoder.width + masks + 12))
 
     def sample(self, rows: int | None = None, steps: int = 1, seed: int = 0) -> Block:
@@ -82,6 +85,7 @@ def prepare(
         one_step=gamma == 0 or log.size.terminal == log.size.transitions,
         tried=_tried(log),
         ranges=_ranges(rows, encoder, log),
+        items=encode_items(log, sampler),
         **_reward_scale(rows, gamma),
     )
     return Dataset(log, problem, executor)
@@ -133,10 +137,14 @@ def to_block(rows: pl.DataFrame, problem: Problem, steps: int = 1) -> Block:
     summed, discount, there = n_step(reward, terminal, learned, problem.gamma, steps)
     here = np.flatnonzero(learned)
     taken = rows.select(pl.col("^@(action|weight|propensity|episode|step)$").filter(layout.LEARNED))
+    if problem.items:
+        taken = taken.drop(layout.ACTION)
     done = {name.removeprefix("@"): taken[name].to_numpy() for name in taken.columns}
     done["reward"], done["discount"] = summed, discount
     done["returns"] = returns_to_go(reward, problem.gamma * (learned & ~terminal))[here]
     seen = {"state": problem.encoder.encode(rows)}
+    if problem.items:
+        return with_candidates(Block(seen, done, here, there), rows, problem.items)
     if not isinstance(problem.actions, Amounts):
         seen["available"] = _known_choices(rows, problem)
     elif problem.ranges:

@@ -25,6 +25,7 @@ from nextbest.maths.values import (
     squared,
 )
 from nextbest.networks.own import Code
+from nextbest.networks.pairs import PairNetwork
 from nextbest.networks.q import QNetwork
 
 Scalar = Float[Array, ""]
@@ -89,6 +90,9 @@ class ValueLearner(GradientLearner, Prioritised):
     def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs: ...
 
     def network(self, problem: Problem, key: PRNGKeyArray) -> Any:
+        if problem.items:
+            sides = problem.encoder.slots, problem.items.encoder.slots
+            return PairNetwork(*sides, self.hidden, self.width, self.dueling, key, self.module)
         slots, actions = problem.encoder.slots, problem.action_count
         return QNetwork(slots, self.hidden, actions, self.width, self.dueling, key, self.module)
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
+from nextbest.learners.candidates import EncodedItems
 from nextbest.learners.transitions import Block, Rows
 from nextbest.logs.actions import Actions, Amounts, Choices
 
@@ -27,6 +28,7 @@ class Problem:
     one_step: bool = False  # every transition ends its episode
     tried: NDArray[np.bool_] | None = None  # which choices the log took; None if all
     ranges: "TriedRanges | None" = None  # the amounts that a log tried in each state
+    items: EncodedItems | None = None  # where actions come from a catalogue
     offset: float = 0.0
     scale: float = 1.0
     lowest: float = -1.0  # the range of returns, in the reward's units

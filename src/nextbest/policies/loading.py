@@ -10,11 +10,15 @@ from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
+from nextbest.policies.items import ItemPolicy
 from nextbest.policies.manifest import FORMAT_VERSION, MANIFEST, MODEL, Manifest, check_version
 from nextbest.policies.policy import Policy
+from nextbest.policies.slates import SlatePolicy
 
 KINDS: dict[str, type[Policy]] = {
     "choices": ChoicePolicy,
+    "items": ItemPolicy,
+    "slates": SlatePolicy,
     "amounts": AmountPolicy,
 }
 MEND = "Restore the run folder from a copy, or train again."

@@ -1,7 +1,7 @@
 """What every kind of policy does: decide on a row, and predict for a table."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -15,7 +15,7 @@ from nextbest.errors import InputError
 from nextbest.features.cells import CellReader, flattened
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
-from nextbest.files import write_whole
+from nextbest.files import PathLike, write_whole
 from nextbest.logs.features import typed_features
 from nextbest.logs.layout import AVAILABLE, ROW
 from nextbest.logs.table import Table, fold, open_table, reading
@@ -25,6 +25,7 @@ from nextbest.progress import advance
 BATCH_CELLS = 4_000_000
 
 Row = Mapping[str, Any]
+Chooser = Callable[[pl.DataFrame], pl.DataFrame]
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,12 @@ class Decision:
     action: Any
     probability: float | None
     scores: dict[Any, float]
-    distributions: dict[Any, Any] | None = None  # of each action's return, where they were learned
+    # From c51 and qr-dqn: each available action's "returns", lowest first, and their "chances".
+    distributions: dict[Any, dict[str, list[float]]] | None = None
 
 
 class Policy(ABC):
-    """A scorer times a sampler. `decide`, `predict` and `id` are public."""
+    """A scorer times a sampler. `decide`, `predict`, `with_items`, `save` and `id` are public."""
 
     def __init__(self, manifest: Manifest, model: bytes, seed: int | None = None) -> None:
         self.manifest = manifest.model_copy(update={"model_sha256": sha256(model).hexdigest()})
@@ -81,11 +83,34 @@ class Policy(ABC):
         """A table's --available column, as `choose` takes it."""
         return pl.lit(None, pl.List(pl.Int32))
 
+    def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
+        """A table's AVAILABLE, and what chooses for its rows."""
+        if column := table.find(self.manifest.columns.available or ""):
+            return self.read_available(table, column), self.choose
+        return pl.lit(None, pl.List(pl.Int32)), self.choose
+
+    @property
+    def item_table(self) -> pl.DataFrame | None:
+        """The policy's own items, as `read_log` takes them for `action_features`."""
+        return None
+
+    def with_items(self, table: Any, encoding: str = "utf-8") -> Self:
+        """The same policy, choosing from the items of this frame or file in place of its own."""
+        raise InputError(
+            "This policy was trained without --action-features, so it cannot take new items. "
+            "Train it again with a table that describes them."
+        )
+
     def predict(
-        self, table: Any, keep: Sequence[str] = (), encoding: str = "utf-8"
+        self,
+        table: Any,
+        keep: Sequence[str] = (),
+        encoding: str = "utf-8",
+        action_features: Any = None,
     ) -> pl.DataFrame:
         """One row of `action` and `probability` for each row of a frame or file, in order."""
-        return pl.concat(self.predictions(open_table(table, encoding), keep))
+        policy = self if action_features is None else self.with_items(action_features, encoding)
+        return pl.concat(policy.predictions(open_table(table, encoding), keep))
 
     def predictions(self, source: Table, keep: Sequence[str] = ()) -> Iterator[pl.DataFrame]:
         """`predict`, a batch at a time. There is always a first batch, if only an empty one."""
@@ -96,15 +121,13 @@ class Policy(ABC):
         table, features = typed_features(
             source, self.manifest.features, self.manifest.spellings, self.manifest.columns.available
         )
-        available = pl.lit(None, pl.List(pl.Int32))
-        if column := table.find(self.manifest.columns.available or ""):
-            available = self.read_available(table, column)
+        available, choose = self.chooser(table)
         query = table.frame.select(
             pl.col("^@(keep .*|row)$"), *features, available.alias(AVAILABLE)
         )
         for batch in _batches(table, query):
             beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
-            yield pl.DataFrame([*beside, *self.choose(batch)])
+            yield pl.DataFrame([*beside, *choose(batch)])
 
     def typed(self, table: Any) -> pl.DataFrame:
         """A small table's features, read as this policy's log was."""
@@ -139,7 +162,9 @@ class Policy(ABC):
         other.folder, other.random = self.folder, self.random
         return other
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: PathLike) -> None:
+        """Write policy.onnx and policy.json, which are enough to serve."""
+        folder = Path(folder).expanduser()
         write_whole(folder / MODEL, self.model)
         write_whole(folder / MANIFEST, self.manifest.model_dump_json(indent=1) + "\n")
         self.folder = folder

@@ -6,15 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from nextbest.logs.limits import MOST_SHOWN
 from nextbest.settings import Settings
 
 USUAL_EPSILON = 0.1
+
+Scores = NDArray[np.floating]
+Mask = NDArray[np.bool_]
+Slates = NDArray[np.intp]  # places in a row's scores, and -1 where too few were available
 
 
 class Sampler(Settings):
     name: Literal["greedy", "epsilon", "softmax", "top-k"] = "greedy"
     epsilon: float | None = Field(None, ge=0, le=1)  # the share of decisions made at random
     temperature: float = Field(1.0, gt=0)  # of softmax, in the units of the scores
+    k: int | None = Field(None, ge=1, le=MOST_SHOWN)  # items in a slate; the log's by default
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -56,6 +62,50 @@ class Sampler(Settings):
             uniform = available / np.maximum(available.sum(axis=1, keepdims=True), 1)
             chances = (1 - share) * chances + share * uniform
         return np.asarray(chances)
+
+    def draw_slates(
+        self, scores: Scores, available: Mask, size: int, random: np.random.Generator
+    ) -> tuple[Slates, NDArray[np.float64]]:
+        """A slate for each row, and its probability.
+
+        Softmax fills one place after another. The random share is of whole slates, all alike.
+        """
+        if not self.explores:
+            return top(scores, available, size), np.ones(len(scores))
+        ranks = scores.astype(np.float64)
+        if self.name == "softmax":
+            ranks = ranks / self.temperature + random.gumbel(size=scores.shape)
+        at_random = random.random(len(scores)) < self.random_share
+        ranks[at_random] = random.random((at_random.sum(), scores.shape[1]))
+        slates = top(ranks, available, size)
+        return slates, self.slate_probabilities(scores, available, slates)
+
+    def slate_probabilities(
+        self, scores: Scores, available: Mask, slates: Slates
+    ) -> NDArray[np.float64]:
+        """The chance of each row's slate, in that very order."""
+        steady = self.model_copy(update={"epsilon": 0.0})
+        rows, left = np.arange(len(scores)), available.copy()
+        by_score, at_random = np.ones(len(scores)), np.ones(len(scores))
+        for places in slates.T:
+            filled = places >= 0
+            by_score *= np.where(filled, steady.probabilities(scores, left)[rows, places], 1)
+            at_random /= np.where(filled, left.sum(axis=1), 1)
+            left[rows[filled], places[filled]] = False
+        chances = (1 - self.random_share) * by_score + self.random_share * at_random
+        # A long slate from a large catalogue is rarer than a float can say.
+        return np.maximum(chances, np.finfo(float).tiny * self.explores)
+
+
+def top(scores: Scores, available: Mask, size: int) -> Slates:
+    """The best places of each row, in order; the earlier of two that tie comes first."""
+    rows, left = np.arange(len(scores)), np.where(available, scores, -np.inf)
+    slates = np.empty((len(scores), size), np.intp)
+    for place in range(size):
+        best = left.argmax(axis=1)
+        slates[:, place] = np.where(left[rows, best] == -np.inf, -1, best)
+        left[rows, best] = -np.inf
+    return slates
 
 
 def draw(probabilities: NDArray[np.float64], random: np.random.Generator) -> NDArray[np.intp]:

@@ -1,0 +1,20 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from nextbest.cli.options import RunPath
+
+
+def catalogue(
+    run: RunPath,
+    items: Annotated[str, Argument(metavar="FILE", help="The items to choose from, from now on.")],
+    encoding: Annotated[
+        str, Option(metavar="NAME", help="Of a text file.", show_default=False)
+    ] = "utf-8",
+) -> None:
+    """Replace a run's table of items, without retraining."""
+    from nextbest.cli.terminal import err
+    from nextbest.policies.loading import load
+
+    load(run).with_items(items, encoding).save(run)
+    err.print(f"{run} now chooses from the items in {items}.")

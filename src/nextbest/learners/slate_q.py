@@ -1,0 +1,146 @@
+"""SlateQ (Ie and others, 2019): a click model, and the long-term value of each item if taken.
+
+A slate is worth its items' values, weighed by their chances of being the one taken. That holds
+where the reward and the next state depend on what was taken, and not on what else was shown.
+"""
+
+from functools import partial
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+from pydantic import Field
+
+from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.features.items import CANDIDATES
+from nextbest.learners.dqn import Scalar, ValueState
+from nextbest.learners.gradient import GradientLearner, Stats
+from nextbest.learners.learner import Fitted
+from nextbest.learners.problem import Problem
+from nextbest.learners.transitions import Rows, Transitions
+from nextbest.logs.actions import Slates
+from nextbest.maths.slates import REFINEMENTS, best_slate, click_loss, slate_value
+from nextbest.maths.values import squared
+from nextbest.networks.pairs import PairNetwork
+from nextbest.policies.samplers import Sampler
+
+LASSO = 0.5  # over the root of a log's size
+SUREST = 15.0  # a bound on logits, which a log where someone always clicks would push up for ever
+Each = Float[Array, "row item"]
+
+
+class SlateNetwork(eqx.Module):
+    pairs: PairNetwork  # its two atoms are a click's logit and a value
+    places: Float[Array, "place"]  # what each place in a logged slate adds to the logit
+    size: int = eqx.field(static=True)  # of the slates to serve
+
+    def __call__(self, state: Rows, candidates: Rows) -> tuple[Each, Each, Float[Array, "row"]]:
+        """Each item's logit, what taking it adds, and the value of taking nothing."""
+        common, own = self.pairs.parts(state, candidates)
+        logits = jnp.clip(common[:, :1] + own[..., 0], -SUREST, SUREST)
+        return logits, own[..., 1], common[:, 1]
+
+    def notice(self) -> Float[Array, "place"]:
+        """Places past the log's last are taken to be like it."""
+        return jnp.exp(self.places[np.minimum(np.arange(self.size), len(self.places) - 1)])
+
+
+class SlateQ(GradientLearner):
+    name: str = "slate-q"
+    takes: ClassVar[tuple[str, ...]] = ("slates",)
+    double: bool = True
+    target_every: int = Field(100, ge=1)
+    lasso: float | None = Field(None, ge=0)  # by default it suits the log's size
+
+    def suited_to_log(self, transitions: int) -> Self:
+        if self.lasso is not None:
+            return self
+        return self.model_copy(update={"lasso": float(f"{LASSO / transitions**0.5:.1g}")})
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> ValueState:
+        assert isinstance(problem.actions, Slates)
+        assert problem.items is not None
+        slots = problem.encoder.slots, problem.items.encoder.slots
+        pairs = PairNetwork(*slots, self.hidden, 2, True, key, self.module)
+        network = SlateNetwork(pairs, jnp.zeros(problem.actions.size), problem.items.served)
+        target = None if problem.one_step else network
+        return ValueState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
+
+    def targets(self, state: ValueState, batch: Transitions) -> Float[Array, "row"]:
+        if state.target is None:
+            return jnp.asarray(batch.reward)
+        following = batch.next_state, batch.next_candidates
+        logits, judged, idle = state.target(*following)
+        logits, chosen, _ = state.network(*following) if self.double else (logits, judged, idle)
+        pick = partial(best_slate, notice=state.network.notice())
+        slate, shown = jax.vmap(pick)(jnp.exp(logits), chosen, batch.next_available)
+        added = jax.vmap(slate_value)(shown, jnp.take_along_axis(judged, slate, axis=1))
+        return jnp.asarray(batch.reward + batch.discount * (idle + added))
+
+    def batch_loss(
+        self, network: SlateNetwork, batch: Transitions, targets: Rows
+    ) -> tuple[Scalar, Stats]:
+        places = jnp.arange(len(network.places))  # the logged slate comes first among candidates
+        logits, added, idle = network(batch.state, batch.candidates[:, : len(places)])
+        shown = places < batch.action[:, None]
+        surprise = jax.vmap(click_loss)(logits + network.places, shown, batch.clicked)
+        taken = idle + jnp.where(places == batch.clicked[:, None], added, 0).sum(axis=1)
+        loss = jnp.mean(batch.weight * (surprise + squared(targets - taken)))
+        sparse = self.lasso * network.pairs.lasso() if self.lasso else 0
+        return loss + sparse, Stats(loss, taken.mean(), jnp.abs(targets - taken))
+
+    def update(
+        self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+    ) -> tuple[ValueState, Stats]:
+        targets = self.targets(state, batch)
+        gradients, stats = jax.grad(self.batch_loss, has_aux=True)(state.network, batch, targets)
+        network, moments = self.descend(state.network, gradients, state.moments, pace)
+        updates, target = state.updates + 1, state.target
+        if target is not None:
+            target = optax.periodic_update(network, target, updates, self.target_every)
+        return ValueState(network, target, moments, updates), stats
+
+    def act(
+        self, state: ValueState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
+    ) -> Rows:
+        raise TypeError("slate-q learns from logs alone")
+
+    def export(self, state: ValueState, problem: Problem) -> Fitted:
+        draw = partial(draw_slates, jax.device_get(state.network), problem)
+        return Fitted(self, draw, sampler=Sampler(name="top-k", k=state.network.size))
+
+
+def draw_slates(network: SlateNetwork, problem: Problem, graph: Graph, state: str) -> Outputs:
+    """Scores whose top k are `best_slate`, beside the two parts that they are made of."""
+    common, own = network.pairs.draw_parts(graph, state)
+    assert common is not None
+    logits, added, usual, idle = (
+        graph.op("Gather", part, graph.integers(atom), axis=2)
+        for part in (own, common)
+        for atom in (0, 1)
+    )
+    clicks = graph.op("Exp", graph.op("Clip", graph.op("Add", logits, usual), -SUREST, SUREST))
+    listed = graph.op("GreaterOrEqual", CANDIDATES, graph.integers(0))
+    spare, across = graph.zeros(CANDIDATES, network.size), graph.integers([1])
+    # Spare places, which nobody clicks, fill a slate that has too few candidates.
+    open_clicks = graph.join([graph.op("Where", listed, clicks, 0), spare])
+    values, last = graph.join([added, spare]), graph.op("Sub", spare, np.inf)
+    scores = graph.op("Mul", clicks, added)
+    for _ in range(REFINEMENTS):
+        ranked = graph.join([graph.op("Where", listed, scores, -np.inf), last])
+        _, slate = graph.ops(2, "TopK", ranked, graph.integers([network.size]))
+        shown, worth = (graph.op("GatherElements", t, slate, axis=1) for t in (open_clicks, values))
+        shown = graph.op("Mul", shown, network.notice())
+        total = graph.op("ReduceSum", graph.op("Mul", shown, worth), across)
+        value = graph.op("Div", total, graph.op("Add", graph.op("ReduceSum", shown, across), 1))
+        scores = graph.op("Mul", clicks, graph.op("Sub", added, value))
+    shape = (ROWS, "actions")
+    return {
+        "scores": (graph.op("Mul", scores, problem.scale), shape),
+        "clicks": (clicks, shape),
+        "values": (problem.draw_unscaled(graph, graph.op("Add", added, idle)), shape),
+    }

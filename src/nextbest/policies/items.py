@@ -1,0 +1,221 @@
+"""A policy that scores each of a row's candidates from its features, and picks one."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from nextbest.errors import InputError, listing
+from nextbest.features.encoder import Encoder
+from nextbest.features.graph import Feed
+from nextbest.features.items import CANDIDATES
+from nextbest.logs import candidates as columns
+from nextbest.logs.actions import Described
+from nextbest.logs.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
+from nextbest.logs.choices import typed_labels
+from nextbest.logs.layout import AVAILABLE, Kind
+from nextbest.logs.places import Listed, Places, Rows
+from nextbest.logs.table import Table, open_table
+from nextbest.policies.choices import distributions
+from nextbest.policies.manifest import Manifest
+from nextbest.policies.policy import Chooser, Decision, Policy, Row
+from nextbest.policies.shelf import RecordReader, Shelf, as_records, distinct_keys, is_records
+
+PAIRS = 8192  # of a state and an item, scored at a time
+
+
+class ItemPolicy(Policy):
+    def __init__(self, manifest: Manifest, model: bytes, seed: int | None = None) -> None:
+        super().__init__(manifest, model, seed)
+        assert isinstance(manifest.actions, Described)
+        assert manifest.item_encoder is not None
+        self.actions: Described = manifest.actions
+        self.item_encoder: Encoder = manifest.item_encoder
+        self.shelf = self.shelved(unpacked(manifest.catalogue))
+
+    def shelved(self, catalogue: pl.DataFrame) -> Shelf:
+        return Shelf(catalogue, self.actions, self.item_encoder)
+
+    def with_items(self, table: Any, encoding: str = "utf-8") -> Self:
+        if (key := self.actions.key) is None:
+            raise InputError(
+                f"This policy's items have no key, so they take no --action-features. Describe "
+                f'them in each row\'s "{self.manifest.columns.available}", as its log did.'
+            )
+        frame = self._typed_items(keyed_items(open_table(table, encoding), key)).frame
+        other = copy(self)
+        other.manifest = self.manifest.model_copy(update={"catalogue": packed(frame)})
+        other.shelf = self.shelved(frame)
+        for name in ("id", "_records"):
+            vars(other).pop(name, None)
+        return other
+
+    @property
+    def item_table(self) -> pl.DataFrame | None:
+        return self.shelf.frame if self.actions.key and self.actions.features else None
+
+    def shelf_of(self, items: pl.DataFrame, kinds: Mapping[str, Kind]) -> Shelf:
+        """A log's catalogue, whose columns may have been read as other kinds."""
+        table = replace(
+            open_table(items.rename({items.columns[0]: self.actions.column})),
+            name="The log's item table",
+        )
+        dates = {
+            name: "number"
+            for name, kind in self.actions.features.items()
+            if kind == "date" and kinds.get(name) != "label"
+        }
+        wanted: dict[str, Any] = self.actions.features | dates  # they are days by now
+        return self.shelved(read_catalogue(table, self.actions.column, wanted, {}).frame)
+
+    def _typed_items(self, table: Table) -> Catalogue:
+        actions = self.actions
+        return read_catalogue(table, actions.column, actions.features, actions.spellings)
+
+    @property
+    def size(self) -> int:
+        """How many items a decision holds."""
+        return 1
+
+    def decide(
+        self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None
+    ) -> Decision:
+        state = self.manifest.encoder.pack_row(self.cells.read(row))
+        if available is None and candidates is None:
+            available = self.listed_in(row)
+        if candidates is None and is_records(available):
+            available, candidates = None, available
+        if candidates is None:
+            labels, feed = self._from_shelf(available)
+        else:
+            labels, feed = self._from_records(as_records(candidates), available)
+        outputs = self.session.run(state | feed | {CANDIDATES: np.arange(len(labels))[None]})
+        names = labels if self.actions.key else range(len(labels))
+        scores, sampler = outputs["scores"], self.manifest.sampler
+        slate, chance = sampler.draw_slates(
+            scores, np.ones(scores.shape, bool), self.size, self.random
+        )
+        spreads = distributions(outputs, names, range(len(names)))
+        chosen = [labels[place] for place in slate[0] if place >= 0]
+        scored = dict(zip(names, scores[0].tolist(), strict=True))
+        return Decision(self.action_of(chosen), float(chance[0]), scored, spreads)
+
+    def action_of(self, chosen: list[Any]) -> Any:
+        return chosen[0]
+
+    def _from_shelf(self, available: Any) -> tuple[Sequence[Any], Feed]:
+        shelf = self.shelf
+        if available is None and len(shelf):
+            return shelf.labels, shelf.feed
+        if (key := self.actions.key) is None or available is None:
+            raise InputError('This policy needs "candidates": a row of features for each item.')
+        try:  # at once, where the keys are all known and given as the log had them
+            listed = isinstance(available, list | tuple)
+            indices = itemgetter(*available)(shelf.indices) if listed and available[1:] else None
+        except (KeyError, TypeError):
+            indices = None
+        if indices is None or len(set(indices)) < len(indices):
+            keys = distinct_keys(available)
+            if not keys:
+                raise InputError('"available" is empty. List at least one item.')
+            if unknown := [text for text in keys if text not in shelf.indices]:
+                if not self.actions.features:  # a key is all that there is to know
+                    return self._from_records([{key: text} for text in keys], None)
+                raise InputError(
+                    f'"available" names {listing(unknown, 5)}, which the item table lacks. '
+                    'Describe new items in "candidates", or add them to the table.'
+                )
+            indices = [shelf.indices[text] for text in keys]
+        labels = list(map(shelf.labels.__getitem__, indices))
+        return labels, shelf.feed_of(np.fromiter(indices, np.intp, len(indices)))
+
+    @cached_property
+    def _records(self) -> RecordReader:
+        return RecordReader(self.actions, self.shelf)
+
+    def _from_records(self, records: Sequence[Row], available: Any) -> tuple[Sequence[Any], Feed]:
+        """`available`, if it is given too, narrows the candidates."""
+        frame = self._records.read(records)
+        if available is not None and (key := self.actions.key):
+            frame = frame.filter(pl.col(key).is_in(distinct_keys(available)))
+        if frame.is_empty():
+            raise InputError('No candidate is available. List at least one item in "candidates".')
+        texts, typed = frame.to_series(), self.actions.text_keys
+        labels = typed_labels(texts, pl.String(), typed) if self.actions.key else records
+        return labels, self.item_encoder.pack(frame)
+
+    def described(self, decision: Decision, candidates: Any = None) -> list[Row]:
+        """What a decision chose among, as a log's --available column holds it in the row."""
+        key = self.actions.key
+        if candidates is None:
+            return [{key: name} for name in decision.scores] if key else self.shelf.labels
+        records = as_records(candidates)
+        if key is None:
+            return list(records)
+        keys, scored = self._records.read(records).to_series(), distinct_keys(decision.scores)
+        return [row for row, kept in zip(records, keys.is_in(scored), strict=True) if kept]
+
+    def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
+        column, key = table.find(self.manifest.columns.available or ""), self.actions.key
+        known = Catalogue(self.shelf.frame, self.actions.features, self.actions.spellings)
+        if column and columns.holds_records(table, column):
+            if key is None:
+                listed = columns.listed_whole(table, [column], self._typed_items)
+            else:
+                listed = columns.listed_with_keys(table, column, key, self._stated_items, known)
+        elif column and key is None and table.rows and columns.offered_keys(table, column).len():
+            raise InputError(f'{table.name}: "{column}" must list a record for each candidate.')
+        elif not column and not len(self.shelf):
+            raise InputError(
+                f'{table.name} lacks "{self.manifest.columns.available}", which lists the '
+                "candidates. Add that column."
+            )
+        else:
+            if column and key and not self.actions.features:
+                known = Catalogue(columns.offered_keys(table, column).to_frame(key), {}, {})
+            listed = columns.listed_by_key(table, column, known)
+        frame = listed.catalogue.frame
+        shelf = self.shelf if frame is self.shelf.frame else self.shelved(frame)
+        return listed.available, partial(self.choose, shelf=shelf)
+
+    def _stated_items(self, table: Table) -> Catalogue:
+        """Records with a key may leave out any feature."""
+        flat = table.flattened(n for n, kind in self.actions.features.items() if kind == "map")
+        blank = (pl.lit(None).alias(name) for name in self.actions.features if not flat.find(name))
+        return self._typed_items(flat.with_columns(blank))
+
+    def choose(self, rows: pl.DataFrame, shelf: Shelf | None = None) -> pl.DataFrame:
+        shelf = self.shelf if shelf is None else shelf
+        chosen, chances = np.full((len(rows), self.size), -1), np.zeros(len(rows))
+        for some, places, outputs in self.scored(rows, shelf):
+            slates, chances[some] = self.manifest.sampler.draw_slates(
+                outputs["scores"], places >= 0, self.size, self.random
+            )
+            chosen[some] = np.where(slates < 0, -1, np.take_along_axis(places, slates, axis=1))
+        items = shelf.series.gather(pl.Series(chosen.ravel()).replace(-1, None))
+        answers = pl.DataFrame({"action": self.actions_of(items), "probability": chances})
+        return answers.select(pl.when(pl.Series(chosen[:, 0] >= 0)).then(pl.all()))
+
+    def actions_of(self, items: pl.Series) -> pl.Series:
+        """From `size` items for each row, with null in the places that are not filled."""
+        return items
+
+    def scored(self, rows: pl.DataFrame, shelf: Shelf) -> Iterator[tuple[Rows, Places, Feed]]:
+        """Some rows at a time, in no order: their candidates, and the model's outputs for each."""
+        if not len(shelf):
+            return
+        states = self.manifest.encoder.pack(rows)
+        session = self.session if "clicks" in self.session.outputs else self.session.only("scores")
+        for some, places in Listed(rows[AVAILABLE], len(shelf)).groups(PAIRS):
+            feed = {name: tensor[some] for name, tensor in states.items()}
+            if len(shelf) <= places.size:
+                feed |= shelf.feed | {CANDIDATES: places.astype(np.int64)}
+            else:
+                own = np.where(places < 0, -1, np.arange(places.size).reshape(places.shape))
+                feed |= shelf.feed_of(places.ravel()) | {CANDIDATES: own}
+            yield some, places, session.run(feed)
