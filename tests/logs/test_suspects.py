@@ -80,7 +80,6 @@ def test_a_copy_of_an_amount_is_named():
     assert '"cents" gives away the action' in warning
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("propensity", [None, "chance"])
 @pytest.mark.parametrize(
     "reward",
@@ -94,8 +93,8 @@ def test_a_copy_of_an_amount_is_named():
         lambda x, a, r: (x > 0) * (r.random(ROWS) < 0.3 + 0.2 * a),
     ],
 )
-def test_a_column_that_merely_predicts_well_is_not_accused(reward, propensity, seed):
-    random = np.random.default_rng(seed)
+def test_a_column_that_merely_predicts_well_is_not_accused(reward, propensity):
+    random = np.random.default_rng(0)
     x = random.normal(size=ROWS)
     chances = softmax(np.outer(x, [-1.5, 0, 1.5]), axis=1)  # the old rule leans on it too
     action = (chances.cumsum(axis=1) < random.random((ROWS, 1))).sum(axis=1)

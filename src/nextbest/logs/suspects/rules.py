@@ -43,7 +43,7 @@ def deciding_columns(evidence: Evidence, skipped: set[str], available: str) -> l
             return 0, 0
         cuts = [best_cut(values[learned], action[learned]) for _, values in columns]
         (gain, cut), (names, values) = max(zip(cuts, columns, strict=True), key=lambda x: x[0][0])
-        if gain < 4:
+        if gain < 1:
             return 0, 0
         used.update(dict.fromkeys(names, int(gain)))
         low, high = (
@@ -54,7 +54,7 @@ def deciding_columns(evidence: Evidence, skipped: set[str], available: str) -> l
 
     checked, learned = np.split(np.arange(len(rows)), [len(rows) // 3])
     sure, wrong = foretold(learned, checked, 0)
-    if sure < 0.85 * len(checked) or wrong > 0.015 * sure:
+    if sure < 0.85 * len(checked) or wrong > 0.01 * sure:
         return None
     return [name for name, gain in used.most_common(5) if gain >= 0.03 * used.total()]
 
