@@ -34,7 +34,7 @@ MODELLED = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SlatePlan(Plan):
     # [M]: how much more often than the click model said the user took this option, over the chance
     # of its being shown; 0 if it was not. So V does not rest on the click model alone.
