@@ -7,14 +7,15 @@ import numpy as np
 import polars as pl
 
 from nextbest import read_log
-from nextbest.features.encoder import fit_encoder
-from nextbest.features.graph import ROWS, Graph
-from nextbest.policies.loading import assemble
-from nextbest.policies.manifest import Manifest
+from nextbest.features.graph import ROWS
+from nextbest.features.items import CANDIDATES, ENCODED
+from nextbest.learners.dataset import prepare
+from nextbest.learners.learner import Fitted, Learner
 from nextbest.policies.samplers import Sampler
 from nextbest.serving.first import parse_actions, random_policy
 from nextbest.serving.messages import Outcome, Question
 from nextbest.serving.writer import Writer
+from nextbest.training.task import to_policy
 
 OFFERS = {
     "x": [90, 110, 90, 110],
@@ -31,19 +32,11 @@ OFFERS = {
 
 def policy_for(log, scores, **sampler):
     """`scores` draws them from the encoded state."""
-    graph, encoder = Graph(), fit_encoder(log.sample(10_000), log.features)
-    drawn = scores(graph, encoder.draw(graph)), (ROWS, len(log.actions.labels))
-    manifest = Manifest(
-        learner="by hand",
-        gamma=0.9,
-        columns=log.columns,
-        features=log.features,
-        spellings=log.spellings,
-        actions=log.actions,
-        sampler=Sampler(**sampler),
-        encoder=encoder,
-    )
-    return assemble(manifest, graph.model({"scores": drawn}))
+
+    def draw(graph, state):
+        return {"scores": (scores(graph, state), (ROWS, "actions"))}
+
+    return to_policy(Fitted(Learner(name="by hand"), draw), prepare(log, 0.9), Sampler(**sampler))
 
 
 def offers(none=0.25, **sampler):
@@ -60,6 +53,32 @@ def indifferent(log):
     """A policy with this log's columns, as training on it would give."""
     count = len(log.actions.labels)
     return policy_for(log, lambda graph, state: graph.zeros(state, count), name="epsilon")
+
+
+def by_first_feature(log, **sampler):
+    """For items or slates: each candidate scores its first number, as it is encoded."""
+
+    def scores(graph, _):
+        first = graph.op("Gather", ENCODED, graph.integers(0), axis=1)
+        return graph.op("Gather", first, CANDIDATES)
+
+    return policy_for(log, scores, **sampler)
+
+
+def shop(slates=False, **sampler):
+    """Prefers dear items. The catalogue has items 1, 2 and 3, which cost 10, 20 and 30."""
+    items = {"sku": [1, 2, 3], "price": [10, 20, 30], "size": [7, 7, 8], "new": [True, False, True]}
+    items["since"] = ["2025-01-31"] * 3
+    rows = {"x": [1, 2, 3], "sku": [[1, 2], [2, 3], [3, 1]] if slates else [1, 2, 3], "paid": 0}
+    log = read_log(
+        pl.DataFrame(rows | ({"took": [1, None, 1]} if slates else {})),
+        action="sku",
+        reward="paid",
+        clicked="took" if slates else None,
+        action_features=pl.DataFrame(items),
+        categorical="size",
+    )
+    return by_first_feature(log, **sampler)
 
 
 def at_random(actions="a,b", bounds=None):

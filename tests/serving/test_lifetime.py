@@ -14,7 +14,7 @@ from benchmarks.service import Client, Server, until
 from benchmarks.serving_faults import kill_under_load
 from nextbest import read_log
 from tests.policies.tanh_run import save_tanh_run
-from tests.serving.runs import offers
+from tests.serving.runs import offers, shop
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +86,32 @@ def test_a_broken_run_leaves_the_old_one_in_service(server, home, fault):
     (mended := offers(none=len(fault))).save(home / "live")
     serves(server, mended)
     assert not server.ok("/health")["run_broken"]
+
+
+def test_a_service_goes_over_to_slates(server, home):
+    (policy := shop(slates=True)).save(home / "live")
+    try:
+        serves(server, policy)
+        decision = server.decide(candidates=[{"sku": 1}, {"sku": 2}, {"sku": "new", "price": 50}])
+        assert (decision["action"], decision["probability"]) == (["new", "2"], 1)
+        status, body = server.send("/reward", {"id": decision["id"], "reward": 1, "clicked": 1})
+        assert (status, body["detail"].split()[0]) == (422, '"clicked"')
+        server.reward(decision, 1, clicked=2)
+        assert server.send("/reward", {"id": decision["id"], "reward": 1}).status == 409
+        for bad in (
+            [],
+            [{"price": 1}],
+            [{"sku": 1, "price": "dear"}],
+            [{"sku": 1, "price": 10**400}],
+        ):
+            assert server.send("/decide", {"features": {}, "candidates": bad}).status == 422
+        assert (
+            "clicked"
+            in server.ok("/openapi.json")["components"]["schemas"]["Outcome"]["properties"]
+        )
+    finally:
+        (policy := offers()).save(home / "live")
+        serves(server, policy)
 
 
 def test_a_locked_journal_gives_503_and_a_short_lock_only_a_wait(server, home):

@@ -65,7 +65,7 @@ def read_table(
     if table.journal:
         from nextbest.logs.journal.log import read_journal
 
-        return read_journal(table.journal, given, kinds or {}, spellings or {})
+        return read_journal(table.journal, given, kinds or {}, spellings or {}, items)
     if items is None and given.action_features:
         items = open_table(given.action_features, given.encoding)
     roles = assign_roles(table, for_the_log(given, table, items), kinds or {})

@@ -22,7 +22,9 @@ from nextbest.logs.journal.format import (
     open_to_write,
 )
 from nextbest.logs.spellings import items_of, label_of
+from nextbest.policies.items import ItemPolicy
 from nextbest.policies.policy import Decision, Policy
+from nextbest.policies.shelf import is_records
 from nextbest.progress import note
 from nextbest.serving.messages import Outcome, Question, RefusalError
 
@@ -67,9 +69,11 @@ class Writer:
         self, policy: Policy, question: Question, decision: Decision
     ) -> asyncio.Future[str]:
         """Gives the decision's id."""
-        listed = question.available
-        if listed is None:
+        listed, candidates = question.available, question.candidates
+        if listed is None and candidates is None:
             listed = policy.listed_in(question.features)
+            if isinstance(policy, ItemPolicy) and is_records(listed):
+                listed, candidates = None, listed
         row = (
             time.time(),
             policy.id,
@@ -78,7 +82,7 @@ class Writer:
             decision.probability,
             None if listed is None else _json(items_of(listed)),
             _json(question.features),
-            None if question.candidates is None else _json(question.candidates),
+            None if candidates is None else _json(candidates),
         )
         return self._queued(partial(self._insert_decision, policy, row))
 
@@ -94,7 +98,7 @@ class Writer:
     def _insert_decision(self, policy: Policy, row: tuple[Any, ...]) -> str:
         if policy.id not in self._described:
             description = Description.model_validate(policy.manifest, from_attributes=True)
-            stored = policy.id, description.model_dump_json(), None
+            stored = policy.id, description.model_dump_json(), policy.manifest.catalogue
             self._sql.execute("INSERT OR IGNORE INTO policies VALUES (?, ?, ?)", stored)
             self._described.add(policy.id)
         self._number += 1

@@ -1,6 +1,6 @@
 """A journal's actions as a log's columns, for each kind of action."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 import polars as pl
 
-from nextbest.logs.actions import Amounts, Choices, Label
-from nextbest.logs.journal.format import Description, parsed
+from nextbest.logs.actions import Amounts, Label
+from nextbest.logs.journal.format import parsed
 from nextbest.logs.spellings import label_of
 
 TEXTS = pl.List(pl.String)
@@ -24,30 +24,20 @@ DTYPES = {
 class ActionCells(Protocol):
     """Sees every batch of stored rows with `count`, and then converts each with `columns`."""
 
+    @property
+    def width(self) -> int:
+        """How many actions a row may come to list."""
+
     def count(self, batch: pl.DataFrame) -> None: ...
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
-        """`action`, null where a policy of another kind decided, and `available`."""
+        """`action`, null where a policy of another kind decided, and `available` if need be."""
 
     def flags(self, names: Mapping[str, str]) -> dict[str, Any]:
         """The column flags that read them, given what the table calls its columns."""
 
-
-def action_cells(
-    policies: Mapping[str, Description], items: Mapping[str, str | None]
-) -> ActionCells:
-    """The policy that decided last says what kind of action the journal is about."""
-    actions = {policy: described.actions for policy, described in policies.items()}
-    last = list(actions.values())[-1]
-    if isinstance(last, Amounts):
-        return AmountCells(
-            {p: a for p, a in actions.items() if isinstance(a, Amounts) and _alike(a, last)}
-        )
-    return ChoiceCells({p: a.labels for p, a in actions.items() if isinstance(a, Choices)})
-
-
-def _alike(one: Amounts, other: Amounts) -> bool:
-    return set(one.names) == set(other.names) or len(one.names) == len(other.names) == 1
+    def items(self) -> pl.DataFrame | None:
+        """The table for --action-features."""
 
 
 def taken(batch: pl.DataFrame, policies: Mapping[str, Any]) -> list[Any]:
@@ -56,29 +46,40 @@ def taken(batch: pl.DataFrame, policies: Mapping[str, Any]) -> list[Any]:
     return parsed(batch.select(theirs).to_series())
 
 
+def label_series(labels: list[Any], types: Iterable[type]) -> pl.Series:
+    """Of the one type that all labels have, or else as text."""
+    if dtype := DTYPES.get(frozenset(types)):
+        return pl.Series(values=labels, dtype=dtype)
+    return pl.Series(values=[None if x is None else label_of(x) for x in labels], dtype=pl.String)
+
+
 @dataclass
 class ChoiceCells:
     labels: dict[str, tuple[Label, ...]]  # of each policy
     narrowed: bool = False  # whether any request ruled something out
     seen: set[str] = field(default_factory=set)
 
+    @property
+    def width(self) -> int:
+        return max(map(len, self.labels.values())) if self._listed else 1
+
     def count(self, batch: pl.DataFrame) -> None:
         self.narrowed |= batch["available"].count() > 0
         self.seen.update(map(label_of, parsed(batch["action"].unique())))
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
-        types = frozenset(type(label) for labels in self.labels.values() for label in labels)
-        actions = taken(batch, self.labels)
-        if types not in DTYPES:
-            actions = [None if action is None else label_of(action) for action in actions]
-        available = batch["available"].str.json_decode(TEXTS)
-        if self._listed:
-            own = batch["policy"].replace_strict(self._texts, default=None, return_dtype=TEXTS)
-            available = available.fill_null(own)
-        return [pl.Series("action", actions, DTYPES.get(types, pl.String)), available]
+        types = {type(label) for labels in self.labels.values() for label in labels}
+        action = label_series(taken(batch, self.labels), types).alias("action")
+        if not self._listed:
+            return [action]
+        every = batch["policy"].replace_strict(self._texts, default=None, return_dtype=TEXTS)
+        return [action, batch["available"].str.json_decode(TEXTS).fill_null(every)]
 
     def flags(self, names: Mapping[str, str]) -> dict[str, Any]:
         return {"available": names["available"] if self._listed else None}
+
+    def items(self) -> None:
+        return None
 
     @cached_property
     def _texts(self) -> dict[str, list[str]]:
@@ -93,9 +94,13 @@ class ChoiceCells:
 @dataclass
 class AmountCells:
     amounts: dict[str, Amounts]  # of each policy
+    width: int = 1
 
     def count(self, batch: pl.DataFrame) -> None:
         pass
+
+    def items(self) -> None:
+        return None
 
     @cached_property
     def _last(self) -> Amounts:

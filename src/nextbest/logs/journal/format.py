@@ -25,7 +25,7 @@ TABLES = (
     """CREATE TABLE policies (
     id TEXT PRIMARY KEY,
     description TEXT NOT NULL, -- JSON: its actions, features and columns
-    items TEXT                 -- JSON: its catalogue, where it has one
+    items TEXT NOT NULL        -- its catalogue as Parquet in base64, or empty
 )""",
     """CREATE TABLE decisions (
     number INTEGER PRIMARY KEY,

@@ -1,13 +1,13 @@
 """A journal as a log. It knows the roles of its columns, so it needs no flags."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
 from nextbest.errors import InputError, counted, listing
+from nextbest.logs.catalogue import matches
 from nextbest.logs.columns import Columns, flag
 from nextbest.logs.journal.table import Journal
 from nextbest.logs.journal.waiting import Settlement, settle
@@ -16,7 +16,7 @@ from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
 from nextbest.logs.spellings import spelled
 from nextbest.logs.survey import survey
-from nextbest.logs.table import Table, fold
+from nextbest.logs.table import Table, fold, open_table
 
 # The flags that describe a file's layout. A journal has its own.
 ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
@@ -24,17 +24,28 @@ LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "contin
 
 
 def read_journal(
-    journal: Journal, given: Columns, kinds: Mapping[str, Kind], spellings: Mapping[str, str]
+    journal: Journal,
+    given: Columns,
+    kinds: Mapping[str, Kind],
+    spellings: Mapping[str, str],
+    items: Table | None,
 ) -> Log:
-    """`kinds` and `spellings` are those of a policy's features, if one is to see the log."""
+    """Takes what `read_table` does."""
+    if items is None and given.action_features:
+        items = open_table(given.action_features, given.encoding)
+    if items is not None and given.action and items.find(given.action):
+        journal = journal.with_action_named(given.action)  # as the user's items have their key
+    elif items is None and (own := journal.actions.items()) is not None:
+        items = replace(open_table(own), name=f"the items of {journal.table.name}")
     settled = settle(journal, given)
     table = _with_maps(_settled_rows(journal, settled), kinds)
     roles, role_warnings = _roles(journal, table, given)
+    labels = roles.pop("categorical", ())
     table, unseen = _without_spare_columns(journal, table, given, roles, kinds)
-    columns = given.model_copy(update=roles | _as_served(journal, table, given))
+    columns = given.model_copy(update=roles | _as_served(journal, table, given, labels))
     known = {n: how for each in journal.policies.values() for n, how in each.spellings.items()}
     table, columns, odd = _with_sound_text(journal, table, columns, kinds, known | dict(spellings))
-    log = read_table(table, columns, kinds, known | dict(spellings))
+    log = read_table(table, columns, kinds, known | dict(spellings), items)
 
     notes = list(settled.notes)
     if unseen:
@@ -70,6 +81,7 @@ def _settled_rows(journal: Journal, settled: Settlement) -> Table:
         "reward": reward,
         "episode": pl.col("@journal stretch"),
         "action": pl.when(reward.is_not_null()).then(journal.column("action")),
+        "clicked": pl.when(reward.is_not_null()).then(journal.column("clicked")),
         "terminal": reward.is_not_null() & journal.column("terminal"),
     }
     frame = (
@@ -126,41 +138,34 @@ def _without_spare_columns(
     # A policy that learned from a journal has the journal's own names for its roles.
     kept_out += [name for name in table.schema if name in named and name not in journal.names]
     flagged = (*given.confounders, *given.ignore, *given.categorical, *given.lists)
-    asked = present(table, [*kinds, *(given.features or ()), *flagged, given.weight or ""])
+    asked = matches(table, (*kinds, *(given.features or ()), *flagged, given.weight or ""))
     blank = [name for name, dtype in table.schema.items() if dtype == pl.Null]
     unseen = [
         name
-        for name in present(table, kept_out)
+        for name in dict.fromkeys(matches(table, tuple(kept_out)))
         if name not in (*asked, *own, *blank, *policies[-1].features)
     ]
     spare = {*unseen, *blank} - set(asked) | own - set(roles.values())
-    return replace(table, frame=table.frame.drop(spare)), unseen
+    return replace(table, frame=table.frame.drop(spare, strict=False)), unseen
 
 
-def _as_served(journal: Journal, table: Table, given: Columns) -> dict[str, Any]:
+def _as_served(
+    journal: Journal, table: Table, given: Columns, of_items: tuple[str, ...]
+) -> dict[str, Any]:
     """Features are read as the latest policy read them, unless a flag says otherwise."""
     last = list(journal.policies.values())[-1]
-    lists = present(table, given.lists)
+    lists = matches(table, given.lists)
     labels = [
         name
         for name, kind in last.features.items()
         if kind == "label" and table.schema.get(name) == pl.String and name not in lists
     ]
-    chosen = present(table, given.features or ())
-    confounders = [name for name in present(table, last.columns.confounders) if name not in chosen]
+    chosen = matches(table, given.features or ())
+    confounders = [name for name in matches(table, last.columns.confounders) if name not in chosen]
     return {
-        "categorical": tuple(dict.fromkeys([*given.categorical, *labels])),
+        "categorical": tuple(dict.fromkeys([*given.categorical, *labels, *of_items])),
         "confounders": given.confounders or tuple(confounders),
     }
-
-
-def present(table: Table, patterns: Iterable[str]) -> list[str]:
-    """The columns that these patterns match. One that matches nothing is no error."""
-    found = []
-    for pattern in filter(None, patterns):
-        with suppress(InputError):
-            found += table.matching([pattern], "")
-    return list(dict.fromkeys(found))
 
 
 def _with_sound_text(
@@ -171,7 +176,7 @@ def _with_sound_text(
     spellings: Mapping[str, str],
 ) -> tuple[Table, Columns, list[str]]:
     """Where a file would be refused for a few odd cells, they are missing, or all are labels."""
-    settled = present(table, [*columns.categorical, *columns.lists, *columns.ignore])
+    settled = matches(table, (*columns.categorical, *columns.lists, *columns.ignore))
     wanted = {table.find(name): kind for name, kind in kinds.items()}
     served = {n: kind for each in journal.policies.values() for n, kind in each.features.items()}
     warnings = []

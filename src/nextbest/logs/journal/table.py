@@ -10,7 +10,8 @@ import polars as pl
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike
-from nextbest.logs.journal.actions import ActionCells, action_cells
+from nextbest.logs.actions import Actions, Amounts, Choices, Described
+from nextbest.logs.journal.actions import ActionCells, AmountCells, ChoiceCells
 from nextbest.logs.journal.features import Census
 from nextbest.logs.journal.format import (
     FILE_NAME,
@@ -19,6 +20,7 @@ from nextbest.logs.journal.format import (
     opened_to_read,
     parsed,
 )
+from nextbest.logs.journal.items import ItemCells
 from nextbest.logs.layout import ROW
 from nextbest.logs.table import Piece, Table, fold
 from nextbest.progress import advance
@@ -60,6 +62,12 @@ class Journal:
     def column(self, own: str) -> pl.Expr:
         return pl.col(self.names[own])
 
+    def with_action_named(self, name: str) -> "Journal":
+        if name in self.table.schema:
+            return self
+        table = replace(self.table, frame=self.table.frame.rename({self.names["action"]: name}))
+        return replace(self, table=table, names=self.names | {"action": name})
+
 
 def journal_in(source: PathLike) -> Path | None:
     """A run folder stands for the journal that it holds."""
@@ -82,7 +90,7 @@ def open_journals(name: str, paths: Sequence[Path]) -> Table | None:
 def _convert(name: str, paths: Sequence[Path]) -> Journal:
     scratch, copies, pieces = Scratch(), [], []
     policies: dict[str, Description] = {}
-    items: dict[str, str | None] = {}
+    items: dict[str, str] = {}
     latest: dict[str, float] = {}
     for path in paths:
         rows = 0
@@ -101,20 +109,21 @@ def _convert(name: str, paths: Sequence[Path]) -> Journal:
 
     policies = {policy: policies[policy] for policy in sorted(latest, key=latest.__getitem__)}
     census = Census({n: kind for each in policies.values() for n, kind in each.features.items()})
-    actions = action_cells(policies, items)
+    actions = _action_cells(policies, items)
     for copy in copies:
         batch = pl.read_ipc(copy.read_bytes())
         census.count(parsed(batch["features"]))
         actions.count(batch)
+    names = _own_names(list(policies.values()), census.features)
+    for own in names.values():
+        census.features.pop(fold(own), None)
     forms = census.forms()
-    names = _own_names(list(policies.values()), forms)
-    forms = {key: form for key, form in forms.items() if key not in map(fold, names.values())}
 
-    typed = []
+    typed, size = [], max(1, BATCH_CELLS // (len(forms) + actions.width))
     for done, copy in enumerate(copies):
         advance("Typing the journal's features", done, len(copies))
-        for batch in pl.read_ipc(copy.read_bytes()).iter_slices(BATCH_CELLS // (len(forms) + 1)):
-            own = _own_columns(batch, actions).rename(names)
+        for batch in pl.read_ipc(copy.read_bytes()).iter_slices(size):
+            own = _own_columns(batch, actions).rename(names, strict=False)
             typed.append(scratch.file(".arrow"))
             features = census.columns(parsed(batch["features"]), forms)
             own.hstack(features).write_ipc(typed[-1], compression="lz4")
@@ -145,11 +154,31 @@ def _batches(journal: sqlite3.Connection) -> Iterator[pl.DataFrame]:
 
 
 def _own_columns(batch: pl.DataFrame, actions: ActionCells) -> pl.DataFrame:
-    return batch.with_columns(
+    rows = batch.drop("available").with_columns(
         *actions.columns(batch),
         time=(pl.col("time") * 1e6).cast(pl.Int64).cast(pl.Datetime("us")),
         terminal=pl.col("episode").is_null() | pl.col("terminal").eq_missing(1),
-    ).select(OWN)
+    )
+    return rows.select(name for name in OWN if name in rows.columns)
+
+
+def _action_cells(policies: Mapping[str, Description], items: Mapping[str, str]) -> ActionCells:
+    """The policy that decided last says what kind of action the journal is about."""
+    last = list(policies.values())[-1].actions
+    alike: dict[str, Any] = {p: d.actions for p, d in policies.items() if _alike(d.actions, last)}
+    if isinstance(last, Amounts):
+        return AmountCells(alike)
+    if isinstance(last, Choices):
+        return ChoiceCells({policy: actions.labels for policy, actions in alike.items()})
+    return ItemCells(alike, items)
+
+
+def _alike(one: Actions, other: Actions) -> bool:
+    if isinstance(one, Amounts) and isinstance(other, Amounts):
+        return set(one.names) == set(other.names) or len(one.names) == len(other.names) == 1
+    if isinstance(one, Described) and isinstance(other, Described) and one.key != other.key:
+        return False
+    return one.kind == other.kind
 
 
 def _own_names(policies: list[Description], features: Mapping[str, Any]) -> dict[str, str]:
@@ -172,4 +201,6 @@ def _own_names(policies: list[Description], features: Mapping[str, Any]) -> dict
         ):
             if name and name != own and fold(name) not in {*seen, *names.values()}:
                 names[own] = name
+    if key := getattr(policies[-1].actions, "key", None):
+        names["action"] = key
     return names
