@@ -43,6 +43,7 @@ class Model:
     weights: Floats = field(repr=False)
     status: Literal["converged", "cycle", "limit"]
     iterations: int
+    residual: float  # of the last solve
     cycle: int = 0  # how many policies follow one another round
 
     def values(self, states: States) -> Floats:
@@ -82,9 +83,9 @@ def lstdq(
     check_solver(solver)
     chunks = split(samples, basis, actions, tracked(samples, basis, actions, rmax), chunk_rows)
     weights, ridge = as_weights(policy, basis, actions), as_ridge(damping, basis, actions)
-    with hired(executor, workers) as pool:
+    with hired(executor, workers, len(list(chunks()))) as pool:
         a, b, _ = summed(chunks(), pool, weights)
-    return solve(a + ridge, np.asarray(b), solver)
+    return solve(sparse.csr_array(a + ridge), np.asarray(b), solver)
 
 
 def fit(
@@ -106,7 +107,7 @@ def fit(
     tracker = tracked(samples, basis, actions, rmax)
     chunks = split(samples, basis, actions, tracker, chunk_rows, keep=True)
     weights, ridge = as_weights(policy, basis, actions), as_ridge(damping, basis, actions)
-    with hired(executor, workers) as pool:
+    with hired(executor, workers, len(list(chunks()))) as pool:
         return iterate(chunks, pool, basis, weights, ridge, whole("iterations", iterations), solver)
 
 
@@ -123,20 +124,21 @@ def iterate(
     a, b, seen, tried = a + ridge, np.asarray(b), [policy], []
     for done in range(1, iterations + 1):
         advance("Iterating the policy", done)
-        before, weights = weights, solve(a, b, solver, weights.ravel()).w.reshape(weights.shape)
+        solution = solve(a, b, solver, weights.ravel())
+        before, weights, residual = weights, solution.w.reshape(weights.shape), solution.residual
         if np.abs(weights - before).max() <= STILL * np.abs(weights).max():
-            return Model(basis, weights, "converged", done)
+            return Model(basis, weights, "converged", done, residual)
         change, _, policy = summed(chunks(), pool, weights, before)
         if policy == seen[-1]:
-            return Model(basis, weights, "converged", done)
+            return Model(basis, weights, "converged", done, residual)
         a = a + change
         # Weights at a fixed point would also solve the system of their own policy.
         tried.append((np.sum((a @ weights.ravel() - b) ** 2 / diagonal(a)), weights))
         if policy in seen:
             length = len(seen) - seen.index(policy)
-            return Model(basis, _nearest(tried[-length:]), "cycle", done, length)
+            return Model(basis, _nearest(tried[-length:]), "cycle", done, residual, length)
         seen.append(policy)
-    return Model(basis, _nearest(tried), "limit", iterations)
+    return Model(basis, _nearest(tried), "limit", iterations, residual)
 
 
 def _nearest(tried: list[tuple[Any, Floats]]) -> Floats:

@@ -133,11 +133,14 @@ class Tiles(Basis):
         self.starts = np.arange(tilings) * math.prod(self.counts)
 
     def _places(self, states: States, tilings: slice) -> Indices:
-        at = (as_matrix(states, len(self.low)).clip(self.low, self.high) - self.low) * self.scale
-        places: Indices = np.tile(self.starts[tilings], (len(at), 1))
-        for column, shifts, stride in zip(at.T, self.shifts[tilings].T, self.strides, strict=True):
-            places += (column[:, None] + shifts).astype(np.intp) * stride
-        return places
+        columns = np.ascontiguousarray(as_matrix(states, len(self.low)).T)
+        at = (columns.clip(self.low[:, None], self.high[:, None]).T - self.low) * self.scale
+        # A row for each tiling, since NumPy is slow along a short last axis.
+        places = np.repeat(self.starts[tilings, None].astype(np.int32), len(at), axis=1)
+        for row, shifts in zip(places, self.shifts[tilings], strict=True):
+            for column, shift, stride in zip(at.T, shifts, self.strides.tolist(), strict=True):
+                row += (column + shift).astype(np.int32) * stride
+        return np.asarray(places.T)
 
     def __call__(self, states: States) -> Features:
         return ones_at(self._places(states, slice(None)), self.size)

@@ -77,8 +77,9 @@ class Samples:
     def __getitem__(self, rows: Any) -> Self:
         """The samples that a slice, a mask or a list of row numbers picks."""
         if not isinstance(rows, slice):
-            rows = np.atleast_1d(np.arange(len(self))[rows])
-        return self._changed(**{k: v if v is None else v[rows] for k, v in vars(self).items()})
+            rows = np.atleast_1d(rows)
+            rows = np.arange(len(self))[rows] if rows.dtype == bool else rows.astype(np.intp)
+        return self._changed(**{name: _picked(each, rows) for name, each in vars(self).items()})
 
     def slices(self, rows: int) -> Iterator[Self]:
         """The samples in order, this many at a time."""
@@ -88,6 +89,12 @@ class Samples:
         other = copy(self)
         vars(other).update(fields)
         return other
+
+
+def _picked(values: Any, rows: Any) -> Any:
+    if isinstance(values, np.ndarray) and values.ndim > 1 and not isinstance(rows, slice):
+        return values.take(rows, axis=0)  # several times as fast as indexing
+    return None if values is None else values[rows]
 
 
 def as_states(states: Any) -> States:

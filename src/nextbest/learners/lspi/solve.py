@@ -50,7 +50,10 @@ def check_solver(solver: str) -> None:
 
 
 def solve(a: Any, b: Floats, solver: Solver = "auto", start: Floats | None = None) -> Solution:
-    if not (np.isfinite(a.data).all() and np.isfinite(b).all()):
+    """`a` is a sparse matrix or, if it is small, may be an array."""
+    if solver not in ("auto", "dense"):
+        a = sparse.csr_array(a)
+    if not (np.isfinite(a.data if sparse.issparse(a) else a).all() and np.isfinite(b).all()):
         raise TrainingError("The system overflowed. Scale the features or the rewards down.")
     size, method = len(b), solver
     if solver == "auto":
@@ -74,7 +77,7 @@ def _factor(a: Any, b: Floats, dense: bool) -> Floats:
     divide: Callable[[Floats], Floats]
     if dense:
         check_room(24 * len(b) ** 2, f"A dense solve of {len(b):,} weights", 'Use solver "auto".')
-        scaled = a.toarray() * unit * unit[:, None]
+        scaled = (a.toarray() if sparse.issparse(a) else a) * unit * unit[:, None]
         with warnings.catch_warnings(action="ignore", category=linalg.LinAlgWarning):
             divide = partial(linalg.lu_solve, linalg.lu_factor(scaled), check_finite=False)
     else:

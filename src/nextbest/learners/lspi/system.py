@@ -10,9 +10,10 @@ from nextbest.learners.lspi.basis import Basis, Features
 from nextbest.learners.lspi.checks import Floats, Indices, Mask
 from nextbest.learners.lspi.rmax import Tracker, optimistic
 from nextbest.learners.lspi.samples import Samples
+from nextbest.learners.lspi.solve import MOST_DENSE
 
 TIE = 1e-11  # values this close, in proportion, differ by rounding alone
-ROWS_PER_PRODUCT = 8  # with fewer for each pair of actions, one sparse product beats dense ones
+FEWEST_DENSE = 16  # features; with fewer and many actions, one sparse product beats many dense
 
 
 def greedy(values: Floats, available: Mask | None = None) -> Indices:
@@ -44,27 +45,23 @@ class Pairs(NamedTuple):
 
 
 def outer_sum(left: Pairs, right: Pairs, scale: Floats, actions: int) -> Any:
-    """The sum of scale * phi(left) phi(right)^T over the rows."""
-    if not sparse.issparse(left.features):
-        blocks, counts = np.unique(left.action * actions + right.action, return_counts=True)
-        if 0 < len(blocks) * ROWS_PER_PRODUCT <= len(scale) * left.features.shape[1]:
-            return _dense_outer_sum(left, right, scale, actions, blocks, counts)
-    return left.spread(actions, scale).T.tocsr() @ right.spread(actions)
-
-
-def _dense_outer_sum(
-    left: Pairs, right: Pairs, scale: Floats, actions: int, blocks: Indices, counts: Indices
-) -> Any:
-    """One matrix product for each block of A."""
-    order = np.argsort(left.action * actions + right.action, kind="stable")
-    products = [
-        (left.features[rows].T * scale[rows]) @ right.features[rows]
-        for rows in np.split(order, counts.cumsum()[:-1])
-    ]
-    starts = np.searchsorted(blocks // actions, np.arange(actions + 1))
-    size = left.features.shape[1] * actions
-    content = np.array(products), (blocks % actions).astype(np.int32), starts.astype(np.int32)
-    return sparse.bsr_array(content, shape=(size, size)).tocsr()
+    """The sum of scale * phi(left) phi(right)^T over the rows: sparse, unless it is small."""
+    size, keys = left.features.shape[1], left.action * actions + right.action
+    if sparse.issparse(left.features) or (actions * size > MOST_DENSE and size < FEWEST_DENSE):
+        return left.spread(actions, scale).T.tocsr() @ right.spread(actions)
+    # Dense features take one matrix product for each block of A.
+    order = np.argsort(keys.astype(np.min_scalar_type(actions**2)), kind="stable")
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    blocks, products = keys[order[starts]], np.empty((len(starts), size, size))
+    for product, rows in zip(products, np.split(order, starts[1:]), strict=False):
+        product[:] = (left.features.take(rows, 0).T * scale[rows]) @ right.features.take(rows, 0)
+    shape = actions * size, actions * size
+    if actions * size <= MOST_DENSE:
+        total = np.zeros((actions, size, actions, size))
+        total[blocks // actions, :, blocks % actions] = products
+        return total.reshape(shape)
+    firsts = np.searchsorted(blocks // actions, np.arange(actions + 1)).astype(np.int32)
+    return sparse.bsr_array((products, (blocks % actions).astype(np.int32), firsts), shape).tocsr()
 
 
 class Design:
@@ -75,7 +72,8 @@ class Design:
         if sparse.issparse(features) and features.nnz > len(samples):
             # With like samples side by side, a sparse product finds its rows in the cache.
             first = features.indices.take(features.indptr[:-1], mode="clip")
-            order = np.argsort(samples.action * basis.size + first)
+            rank = (samples.action * basis.size + first) // (1 + basis.size * actions // 2**16)
+            order = np.argsort(rank.astype(np.uint16), kind="stable")  # a radix sort
             samples, features = samples[order], features[order]
         self.actions, self.weight, self.reward = actions, samples.weight, samples.reward
         self.here = Pairs(features, samples.action)

@@ -60,12 +60,14 @@ def _reporting(number: int) -> Iterator[None]:
 
 
 @contextmanager
-def hired(executor: Executor | None, workers: int | None) -> Iterator[Workers]:
+def hired(
+    executor: Executor | None, workers: int | None, tasks: int | None = None
+) -> Iterator[Workers]:
     """A caller's executor is left open. Our own threads have ended when the block does."""
     if workers is None:
         workers = getattr(executor, "width", None) or cores()
     workers = whole("workers", workers)
-    if executor is not None or workers == 1:
+    if executor is not None or 1 in (workers, tasks):
         yield Workers(executor or INLINE, workers)
         return
     pool = ThreadPoolExecutor(workers, thread_name_prefix="lstdq")
