@@ -77,7 +77,7 @@ def train_with(
 ) -> Run:
     learner = parse_learner(config.learner)
     check_fits(learner, log.actions.kind)
-    settings = config.model_dump(mode="json") | {
+    settings = config.model_dump(mode="json", exclude={"learner"}) | {
         "columns": log.columns.given(),
         "learner": learner.model_dump(mode="json"),
     }
