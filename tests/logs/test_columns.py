@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 from nextbest import InputError, read_log
+from nextbest.features.cells import CellReader
 
 
 def test_kinds_of_feature(read):
@@ -91,3 +92,20 @@ def test_a_missing_file_suggests_its_neighbour(read, tmp_path):
     read("a,r\nu,1\n", name="loans.csv")
     with pytest.raises(InputError, match=r'Did you mean "loans\.csv"'):
         read_log(tmp_path / "laons.csv", action="a", reward="r")
+
+
+def test_a_list_of_floats_is_a_vector():
+    rows = pl.DataFrame({"v": [[0.5, 1.5], [2.5]], "ids": [[1], [2]], "a": "p", "r": 1})
+    log = read_log(rows, action="a", reward="r")
+    assert log.features == {"v.0": "number", "v.1": "number", "ids": "list"}
+    assert pl.concat(log.parts)["v.1"].to_list() == [1.5, None]
+    assert CellReader(log.features, {}).read({"v": [3, 4]}) == {"v.0": 3, "v.1": 4, "ids": []}
+
+
+def test_available_actions_with_another_separator_are_refused(read):
+    with pytest.raises(InputError, match=r'holds "p;q"\. Separate actions with \|'):
+        read("a,r,open\np,1,p;q\nq,1,q\n", available="open")
+
+
+def test_actions_that_differ_only_in_case_get_a_warning(read):
+    assert '"Email", "email"' in read("a,r\nEmail,1\nemail,1\ncall,1\n").warnings[0]

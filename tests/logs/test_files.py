@@ -56,6 +56,9 @@ SAVED = {
     "month first": dated("4/25/2025", "4/3/2025"),
     "dotted": dated("25.04.2025", "03.04.2025"),
     "month names": dated("Apr 25, 2025", "Apr 3, 2025"),
+    "weekdays": dated("Friday, April 25th, 2025", "Thursday, April 3rd, 2025"),
+    "currency code": CLEAN.replace("1234.5", "1234.50 EUR"),
+    "title with separators": "Loans, by funder, city, day, 2025\n" + CLEAN,
     "timestamps": dated("2025-04-25T00:00:00Z", "2025-04-03T02:00:00+02:00"),
 }
 
@@ -207,6 +210,7 @@ def test_a_row_of_totals_is_refused(read, last):
     [
         ("(12.5)", -12.5),
         ("12.5-", -12.5),
+        ("9:30", 34_200),
         ("12.5%", 0.125),
         ("\uff11\uff12", 12),
         ('"1,200"', 1200),
@@ -240,3 +244,30 @@ def test_text_that_was_kept_from_a_spreadsheet_reads_back_as_it_was(tmp_path):
         "-10% off",
         "=x",
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("l.csv", "x,a,r\n1,p,1\n2,q,1,9\n3,p,1\n", "row 3 has 4 cells, but the header has 3"),
+        ("l.csv", 'x,a,r\n1,p,1\n"2,q,1\n3,p,1\n', "row 3 has a quote"),
+        ("l.csv", 'x,a,r\nu,p,1\n5" nail,p,1\nv,p,1\n', "row 3 has a quote"),
+        ("l.jsonl", '{"a": 1, "r": 1}\n{"a": 1, "r": NaN}\n', "row 2 .*write null"),
+        ("l.json", '[{"a": 1, "r": 1},\n{"a": 1, "r": 1}]\n', "row 1 .*one object on each line"),
+        ("l.csv", "@action,a,r\n1,p,1\n", '"@action" cannot be'),
+    ],
+)
+def test_a_malformed_row_is_named(read, name, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text, name=name)
+
+
+def test_numbers_with_a_unit_get_a_word(read):
+    log = read("x,a,r\n" + "".join(f"{n} kg,p,1\n" for n in range(20)))
+    assert '"x" is "0 kg", which is not a number' in log.warnings[0]
+
+
+def test_a_column_in_the_names_of_folders(tmp_path):
+    for action in "pq":
+        write_table([pl.DataFrame({"r": [1]})], tmp_path / f"a={action}" / "0.parquet")
+    assert read_log(tmp_path, action="a", reward="r").summary()["actions"] == {"p": 1, "q": 1}

@@ -6,12 +6,13 @@ from datetime import UTC, date, datetime, time, timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
 from nextbest.logs import spellings
 from nextbest.logs.layout import Kind
-from nextbest.logs.limits import MOST_NESTING
+from nextbest.logs.limits import MOST_COLUMNS, MOST_NESTING
 from nextbest.logs.table import fold
 
 NEEDED = {
@@ -59,12 +60,14 @@ class CellReader:
 
 
 def flattened(row: Mapping[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
-    """Every value, structs' fields included, by its folded name."""
+    """Every value, structs' fields and vectors' places included, by its folded name."""
     flat = {}
     for key, value in row.items():
         name = prefix + fold(str(key))
         flat[name] = value
-        if isinstance(value, dict) and depth < MOST_NESTING:
+        if isinstance(value, list | tuple | np.ndarray) and len(value) <= MOST_COLUMNS:
+            flat |= {f"{name}.{place}": item for place, item in enumerate(value)}
+        elif isinstance(value, dict) and depth < MOST_NESTING:
             flat |= flattened(value, name + ".", depth + 1)
     return flat
 

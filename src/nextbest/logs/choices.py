@@ -21,6 +21,7 @@ class ChoiceReader:
     actions: Choices
     action: pl.Expr
     available: pl.Expr
+    warnings: tuple[str, ...]
     items: None = None
 
     def read(self) -> list[pl.Expr]:
@@ -49,10 +50,14 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
         listed = spellings.items(pl.col(columns.available), table.schema[columns.available])
         offered = table.frame.select(listed.explode().alias(name)).drop_nulls().unique()
         offered_texts = table.collect(offered.head(MOST_ACTIONS + 1)).to_series()
-        if not offered_texts.is_in(texts.implode()).any():
+        unknown = offered_texts.filter(~offered_texts.is_in(texts.implode()))
+        pieces = unknown.str.replace_all(r"\s*[,;]\s*", "|").str.split("|")
+        joined = unknown.filter(pieces.list.eval(pl.element().is_in(texts.implode())).list.all())
+        if len(joined) or len(unknown) == len(offered_texts):
             raise InputError(
-                f'{table.name}: "{columns.available}" (--available) never lists an action of '
-                f'"{name}"; it holds {listing(offered_texts, 3)}. Separate actions with |.'
+                f'{table.name}: "{columns.available}" (--available) does not list actions of '
+                f'"{name}"; it holds {listing(joined if len(joined) else unknown, 3)}. '
+                "Separate actions with |."
             )
         if len(offered_texts) <= MOST_ACTIONS:
             texts = pl.concat([texts, offered_texts]).unique()
@@ -60,7 +65,16 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
     available = pl.lit(None, pl.List(pl.Int32))
     if columns.available:
         available = listed_indices(columns.available, table.schema[columns.available], labels)
-    return ChoiceReader(Choices(labels=tuple(labels)), index_of(text, labels), available)
+    actions = Choices(labels=tuple(labels))
+    return ChoiceReader(actions, index_of(text, labels), available, _case_twins(name, texts))
+
+
+def _case_twins(name: str, texts: pl.Series) -> tuple[str, ...]:
+    twins = texts.filter(texts.str.to_lowercase().is_duplicated()).sort()
+    advice = "They count as different actions; spell them alike if they are one."
+    return (f'"{name}" has {listing(twins)}, which differ only in case. {advice}',) * bool(
+        len(twins)
+    )
 
 
 def typed_labels(texts: pl.Series, dtype: pl.DataType, typed: bool) -> list[Label]:

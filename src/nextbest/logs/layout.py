@@ -4,6 +4,7 @@ Rows are sorted by episode and step, and a row's successor is always the row bel
 A row whose ACTION is null is only a state: it is there to be a successor.
 """
 
+import re
 from typing import Literal
 
 ROW = "@row"  # position in the source, for messages
@@ -20,6 +21,13 @@ PROPENSITY = "@propensity"  # null throughout where the log has none
 WEIGHT = "@weight"
 TERMINAL = "@terminal"  # this decision really ended its episode
 LEARNED = "@learned"  # a transition: terminal, or linked to the row below
+
+# Names that users' columns cannot have: these, the readers' working ones, and Polars' patterns.
+RESERVED = re.compile(
+    r"@(row|episode|step|time|action|available|clicked|reward|propensity|weight|terminal|learned"
+    r"|broken|candidates|cut|ended|ends|item|key|logged|named|own|pile|position|record|taken"
+    r"|(journal|keep|next) .*)|\^.*\$|\*"
+)
 
 # How features are held: number and boolean as Float64, label as String, date as Float64 days
 # since 1970, list as List(String), map as List(Struct(key: String, value: Float64)).

@@ -35,7 +35,7 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
             raise InputError(
                 f"{table.name}: {flag(role)} is missing. Name one of {listing(table.schema)}."
             )
-    whole = [given.available, given.next_action, given.clicked]
+    whole = [given.available, given.next_action, given.clicked, *given.lists]
     whole += [None if given.continuous else given.action]
     table = find_features(table, needed, *whole, *_maps(table))
     found = _find_columns(table, given)

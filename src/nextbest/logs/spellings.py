@@ -15,6 +15,9 @@ NO_VALUE = [*BLANK, "NA", "na", "N/a", "nan", "None", "none", "NaT", "-", "--", 
 TRUTHS = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "1": 1.0, "1.0": 1.0}
 TRUTHS |= {"false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0, "0": 0.0, "0.0": 0.0}
 MICROSECONDS_A_DAY = 86_400e6
+CURRENCY = (
+    r"(US|R|A|C)?\p{Sc}|\b(USD|EUR|GBP|CHF|CAD|AUD|BRL|INR|JPY|SEK|NOK|DKK|PLN|ZAR|kr|z\u0142)\b"
+)
 
 # These would be numbers, were they not in a column that is known to hold dates.
 BARE_DAYS = ["%Y%m%d", "spreadsheet days"]
@@ -81,7 +84,7 @@ def _dressed(text: pl.Expr, decimal: str, thousands: str) -> pl.Expr:
     """A number as a spreadsheet shows it: grouped, with a currency or %, or in accounts' style."""
     bare = (
         text.str.normalize("NFKC")
-        .str.replace_all(r"\s*[\p{Sc}%]\s*", "")
+        .str.replace_all(rf"\s*({CURRENCY}|%)\s*", "")
         .str.replace("\u2212", "-")
     )
     bare = bare.str.replace(r"^\((.*)\)$|^(.*\d)-$", "-${1}${2}")
@@ -97,13 +100,21 @@ def _truth(text: pl.Expr) -> pl.Expr:
 
 
 def _date(text: pl.Expr, day: str) -> pl.Expr:
-    text = text.str.replace(r"(\d)T(\d)", "${1} ${2}").str.replace(r" ?(UTC|Z)$", "")
+    text = text.str.replace(r"(\d)T(\d)", "${1} ${2}").str.replace(r" ?(UTC|GMT|Z)$", "")
+    text = text.str.replace(r"^(Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? ", "")
+    text = text.str.replace(r"(\d)(st|nd|rd|th)\b", "${1}").str.replace(r"^\d{4}-\d\d$", "${0}-01")
     moment = pl.coalesce(
         days(text.str.to_datetime(day + clock, time_unit="us", strict=False, cache=False))
         for clock in CLOCKS
     )
     # %Y also takes a two-digit year, and puts it in the first century.
     return pl.when(moment > -300_000).then(moment)
+
+
+def _clock(text: pl.Expr) -> pl.Expr:
+    """Seconds since midnight."""
+    moment = pl.coalesce(text.str.to_time(clock.strip(), strict=False) for clock in CLOCKS[1:])
+    return moment.cast(pl.Int64) / 1e9
 
 
 def _spreadsheet_days(text: pl.Expr) -> pl.Expr:
@@ -117,6 +128,7 @@ SPELLINGS: dict[str, tuple[Kind, Callable[[pl.Expr], pl.Expr]]] = {
     "plain": ("number", _plain),
     "1,234.5": ("number", partial(_dressed, decimal=".", thousands=",")),
     "1.234,5": ("number", partial(_dressed, decimal=",", thousands=".")),
+    "12:30": ("number", _clock),
     "yes/no": ("boolean", _truth),
     **{day: ("date", partial(_date, day=day)) for day in [*DAYS, "%Y%m%d"]},
     "spreadsheet days": ("date", _spreadsheet_days),

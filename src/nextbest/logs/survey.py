@@ -14,6 +14,8 @@ from nextbest.logs.table import Table
 
 PREVIEW_CELLS = 300
 MOSTLY = 0.9  # with this share of numbers, the other cells are mistakes rather than labels
+DATE_LIKE = r"\d+\D+\w+\W+\d|[A-Za-z]+ \d+\w*,? \d|^\d{4}-\d\d$"
+WITH_UNIT = r"^\s*-?\d[\d.,]* ?[^\d\s]{1,8}\s*$"
 POINT, COMMA = "1,234.5", "1.234,5"
 MAP = pl.List(pl.Struct({"key": pl.String, "value": pl.Float64}))
 
@@ -126,6 +128,7 @@ class Counts:
     filled: int
     read: dict[str, int]  # cells that each likely spelling can read
     rivals_differ: bool  # whether the first two that read everything disagree
+    units: bool = False  # whether the cells are many different numbers, each with a unit
 
     @property
     def complete(self) -> list[str]:
@@ -168,14 +171,16 @@ def _count_slowly(table: Table, name: str, wanted: Wanted, filled: int) -> Count
     preview = table.collect(cells.head(PREVIEW_CELLS))
     kinds = {"order": ("number", "date"), "date": ("date",), None: ("number", "boolean", "date")}
     allowed = set(kinds.get(wanted, ("number", "boolean")))
-    if not preview[name].str.contains(r"\d+\D+\w+\W+\d|^[A-Za-z]+ \d+,? \d").any():
+    if not preview[name].str.contains(DATE_LIKE).any():
         allowed.discard("date")  # there are many ways to write dates, and trying them is slow
     tried = [s for s, (kind, _) in SPELLINGS.items() if kind in allowed and s not in BARE_DAYS]
     tried += BARE_DAYS * (wanted == "date")
     hits = preview.select(pl.len(), *(spelled(cell, s).count().alias(s) for s in tried)).row(0)
     likely = [s for s, hit in zip(tried, hits[1:], strict=True) if hit]
     if not likely:
-        return Counts(filled, {}, False)
+        measured = preview[name].filter(preview[name].str.contains(WITH_UNIT))
+        units = len(measured) >= MOSTLY * len(preview) and measured.n_unique() > 10
+        return Counts(filled, {}, False, units)
     read = table.collect(cells.select(spelled(cell, s).count().alias(s) for s in likely))
     counts = Counts(filled, read.row(0, named=True), False)
     if len(counts.complete) < 2:
@@ -220,7 +225,7 @@ def _from_text(
         message = f'"{name}" is "<cell>", which is not {needed}. Correct the cell{labels}.'
         table.forbid(table.frame, odd, message, cell=cell)
     warning = None
-    if share >= 0.5 and kind != "boolean":
+    if (share >= 0.5 and kind != "boolean") or counts.units:
         row, value = table.collect(table.frame.filter(odd).select(ROW, cell).head(1)).row(0)
         warning = (
             f'{table.place(row)}: "{name}" is "{value[:80]}", which is not {needed}, so the whole '

@@ -2,20 +2,22 @@
 
 import glob
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
+from urllib.parse import unquote
 
 import polars as pl
 
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.files import PathLike
 from nextbest.logs import text
-from nextbest.logs.layout import ROW
+from nextbest.logs.faults import delimited_fault, json_fault
+from nextbest.logs.layout import RESERVED, ROW
 from nextbest.logs.limits import MOST_COLUMNS, MOST_NESTING
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
@@ -30,6 +32,8 @@ WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 BATCH_CELLS = 4_000_000
 PREVIEW_ROWS = 2_000
 
+Fault = Callable[[], str | None]  # looks for the row that keeps a file from being parsed
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -41,6 +45,7 @@ class Piece:
     above: int = 0  # the header and any title, so that row numbers are a spreadsheet's
     typed: bool = True  # whether the format tells numbers from text
     separator: str = ""
+    fault: Fault | None = None
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Table:
             self.refuse(row[ROW], message)
 
     def collect(self, query: pl.LazyFrame) -> pl.DataFrame:
-        with reading(self.name):
+        with self._reading():
             return query.collect(engine="streaming")
 
     def batches(self, query: pl.LazyFrame, phase: str) -> Iterator[pl.DataFrame]:
@@ -98,10 +103,13 @@ class Table:
             return
         # Polars queues dozens of its own chunks for each thread, so they must be small.
         queued = max(100, size // (4 * pl.thread_pool_size()))
-        with reading(self.name), pl.Config(streaming_chunk_size=queued):
+        with self._reading(), pl.Config(streaming_chunk_size=queued):
             for batch in query.collect_batches(chunk_size=size):
                 advance(phase, done := done + len(batch), self.rows)
                 yield batch
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return reading(self.name, {piece.name: piece.fault for piece in self.pieces})
 
     def cells_a_row(self, query: pl.LazyFrame) -> float:
         """A row's size in numbers, of which a long list or text counts as many."""
@@ -171,11 +179,14 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
+def reading(name: str, faults: dict[str, Fault | None] | None = None) -> Iterator[None]:
     """Turn a failure to parse into a message that names the file."""
     try:
         yield
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        for file, fault in (faults or {}).items():
+            if found := fault and fault():
+                raise InputError(f"{file}, {found}") from None
         cause = str(error).strip().splitlines()[0][:200]
         raise InputError(
             f"{name} cannot be read: {cause}. It may be damaged or cut short; export it again."
@@ -192,6 +203,7 @@ def open_table(source: Any, encoding: str = "utf-8") -> Table:
         if journals := open_journals(name, paths):
             return journals
         pieces = [_open_file(path, encoding, scratch) for path in paths]
+        pieces = [_with_folder_columns(piece, Path(source).expanduser()) for piece in pieces]
     else:
         name = "the frame"
         pieces = [_piece(name, _from_frame(source))]
@@ -232,19 +244,33 @@ def format_of(path: Path) -> str:
 
 def _open_file(path: Path, encoding: str, scratch: Scratch) -> Piece:
     name, kind = str(path), format_of(path)
-    with reading(name):
-        if kind in PARQUET:
+    fault: Fault | None = None
+    if kind in PARQUET:
+        with reading(name):
             return _piece(name, pl.scan_parquet(path, glob=False))
-        if kind in WORKBOOKS:
-            sheet = text.scan_workbook(path)
-        else:
-            copy = scratch.file(".txt")
-            text.copy_as_utf8(path, encoding, copy)
-            if kind in JSON_LINES:
+    if kind in WORKBOOKS:
+        sheet = text.scan_workbook(path)
+    else:
+        text.copy_as_utf8(path, encoding, copy := scratch.file(".txt"))
+        if kind in JSON_LINES:
+            with reading(name, {name: partial(json_fault, copy)}):
                 return _piece(name, pl.scan_ndjson(copy, infer_schema_length=None))
-            sheet = text.scan_delimited(copy, name)
+        sheet = text.scan_delimited(copy, name)
+        fault = partial(delimited_fault, copy, sheet.separator, sheet.above)
+    with reading(name, {name: fault}):
         piece = _piece(name, sheet.rows, sheet.header)
-        return replace(piece, above=sheet.above, typed=False, separator=sheet.separator)
+    return replace(piece, above=sheet.above, typed=False, separator=sheet.separator, fault=fault)
+
+
+def _with_folder_columns(piece: Piece, root: Path) -> Piece:
+    """Spark and its kin move a column into the names of folders, as in day=2025-04-25/."""
+    if not root.is_dir():
+        return piece
+    folders = Path(piece.name).parent.relative_to(root).parts
+    pairs = dict(map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
+    own = piece.frame.collect_schema()
+    added = {name: pl.lit(value) for name, value in pairs.items() if name not in own}
+    return replace(piece, frame=piece.frame.with_columns(**added))
 
 
 def _piece(name: str, frame: pl.LazyFrame, header: list[str] | None = None) -> Piece:
@@ -257,7 +283,7 @@ def _piece(name: str, frame: pl.LazyFrame, header: list[str] | None = None) -> P
     for new in names.values():
         if new in seen:
             raise InputError(f'{name} has two columns named "{new}". Rename one.')
-        if new == ROW or (new.startswith("^") and new.endswith("$")) or new == "*":
+        if RESERVED.fullmatch(new):
             raise InputError(f'{name}: "{new}" cannot be a column\'s name. Rename it.')
         seen.add(new)
     rows = frame.select(pl.len()).collect(engine="streaming").item()

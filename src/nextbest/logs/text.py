@@ -140,6 +140,9 @@ def _header_row(grid: Grid, name: str) -> int:
     usual = _usual_width(grid)
     for index, row in enumerate(grid):
         full = 2 * sum(bool(cell.strip()) for cell in row) > width and 2 * len(row) > usual
-        if full and row != ["sep=", ""] and not row[0].startswith("# "):
+        below = next(filter(any, grid[index + 1 :]), [])
+        # A title can hold separators too, but then the wider row below has no number in it.
+        title = len(row) < len(below) == usual and all(c and not c[0].isdigit() for c in below)
+        if full and not title and row != ["sep=", ""] and not row[0].startswith("# "):
             return index
     raise InputError(f"{name} is empty. A table needs a header and at least one row.")
