@@ -64,15 +64,20 @@ class ActorCritic(GradientLearner):
     loss: Literal["squared", "huber"] | Code = "squared"  # a user's own takes (prediction, target)
     lasso: float | None = Field(None, ge=0)
 
-    @abstractmethod
-    def propose(self, actor: Any, observed: Rows, key: PRNGKeyArray) -> Proposal: ...
+    @property
+    def lag(self) -> int:
+        return round(self.delay / self.tau)
 
     @abstractmethod
-    def propose_next(self, state: ActorState, observed: Rows, key: PRNGKeyArray) -> Proposal:
+    def propose(self, actor: Any, observed: Rows, draws: Rows) -> Proposal:
+        """`draws` are standard normal, one for each row and amount."""
+
+    @abstractmethod
+    def propose_next(self, state: ActorState, observed: Rows, draws: Rows) -> Proposal:
         """The action that a target values."""
 
     @abstractmethod
-    def explore(self, proposal: Proposal, noise: Rows, key: PRNGKeyArray) -> Rows: ...
+    def explore(self, proposal: Proposal, noise: Rows, draws: Rows) -> Rows: ...
 
     def first_temperature(self) -> float:
         return 1.0
@@ -106,10 +111,10 @@ class ActorCritic(GradientLearner):
             jnp.zeros((), jnp.int32),
         )
 
-    def target(self, state: ActorState, batch: Transitions, key: PRNGKeyArray) -> Rows:
+    def target(self, state: ActorState, batch: Transitions, draws: Rows) -> Rows:
         if state.targets is None:
             return batch.reward
-        following = self.propose_next(state, batch.next_state, key)
+        following = self.propose_next(state, batch.next_state, draws)
         action = _described(following.position, batch.next_available)
         values = _values(state.targets.critics, batch.next_state, action)
         bonus = -jnp.exp(state.log_temperature) * following.log_density
@@ -127,7 +132,7 @@ class ActorCritic(GradientLearner):
         return loss + sparse, Stats(loss, values.mean(), jnp.abs(errors).mean(axis=1))
 
     def actor_loss(
-        self, actor: Any, state: ActorState, batch: Transitions, key: PRNGKeyArray
+        self, actor: Any, state: ActorState, batch: Transitions, draws: Rows
     ) -> tuple[Scalar, Proposal]:
         """Its gradient follows the critics' slope, dQ/da."""
 
@@ -135,7 +140,7 @@ class ActorCritic(GradientLearner):
             action = _described(position, batch.available)
             return _values(state.networks.critics, batch.state, action).mean(axis=1).sum()
 
-        proposal = self.propose(actor, batch.state, key)
+        proposal = self.propose(actor, batch.state, draws)
         slope = jax.grad(value)(jax.lax.stop_gradient(proposal.position))
         logged = _logged(batch)[:, : slope.shape[1]]
         held = jax.vmap(actors.restraint, (0, 0, 0, None))(
@@ -151,8 +156,8 @@ class ActorCritic(GradientLearner):
     def update(
         self, state: ActorState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
     ) -> tuple[ActorState, Stats]:
-        next_key, key = jax.random.split(key)
-        target, (actor, critics) = self.target(state, batch, next_key), state.networks
+        next_draws, draws = jax.random.normal(key, (2, *batch.action.shape))
+        target, (actor, critics) = self.target(state, batch, next_draws), state.networks
         gradients, stats = jax.grad(self.critic_loss, has_aux=True)(critics, batch, target)
         critics, moments = self.descend(critics, gradients, state.moments.critics, pace)
         state = replace(
@@ -162,16 +167,16 @@ class ActorCritic(GradientLearner):
             updates=state.updates + 1,
         )
         if self.delay == 1:
-            return self.improve(state, batch, pace, key), stats
+            return self.improve(state, batch, pace, draws), stats
         due = state.updates % self.delay == 0
-        return jax.lax.cond(due, self.improve, lambda *_: state, state, batch, pace, key), stats
+        return jax.lax.cond(due, self.improve, lambda *_: state, state, batch, pace, draws), stats
 
     def improve(
-        self, state: ActorState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+        self, state: ActorState, batch: Transitions, pace: Scalar, draws: Rows
     ) -> ActorState:
         """A step of the actor, the temperature and the targets."""
         actor, targets = state.networks.actor, state.targets
-        gradients, proposal = jax.grad(self.actor_loss, has_aux=True)(actor, state, batch, key)
+        gradients, proposal = jax.grad(self.actor_loss, has_aux=True)(actor, state, batch, draws)
         actor, moments = self.descend(actor, gradients, state.moments.actor, pace)
         networks = state.networks._replace(actor=actor)
         if targets is not None:
@@ -184,10 +189,10 @@ class ActorCritic(GradientLearner):
         self, state: ActorState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
     ) -> Rows:
         """Amounts between -1 and 1. At a noise of 1 they are uniform."""
-        first, second, third = jax.random.split(key, 3)
-        position = self.explore(self.propose(state.networks.actor, observed, first), noise, second)
-        anywhere = jax.random.uniform(third, position.shape, minval=-1, maxval=1)
-        position = jnp.where(noise >= 1, anywhere, position)
+        actor = state.networks.actor
+        draws = jax.random.normal(key, (len(observed), actor.outputs // (1 + self.random)))
+        position = self.explore(self.propose(actor, observed, draws), noise, draws)
+        position = jnp.where(noise >= 1, jax.lax.erf(draws / 2**0.5), position)
         return position if available is None else jax.vmap(actors.amount_at)(position, available)
 
     def export(self, state: ActorState, problem: Problem) -> Fitted:
@@ -230,20 +235,18 @@ class SteadyActorCritic(ActorCritic):
     target_noise: float = Field(0.0, ge=0)
     noise_clip: float = Field(0.5, ge=0)
 
-    def propose(self, actor: Any, observed: Rows, key: PRNGKeyArray) -> Proposal:
+    def propose(self, actor: Any, observed: Rows, draws: Rows) -> Proposal:
         mean = actor(observed)
         return Proposal(mean, jnp.tanh(mean), jnp.zeros(len(mean)))
 
-    def propose_next(self, state: ActorState, observed: Rows, key: PRNGKeyArray) -> Proposal:
+    def propose_next(self, state: ActorState, observed: Rows, draws: Rows) -> Proposal:
         assert state.targets is not None
-        proposal = self.propose(state.targets.actor, observed, key)
-        noise = self.target_noise * jax.random.normal(key, proposal.position.shape)
-        position = actors.jittered(proposal.position, noise, self.noise_clip)
+        proposal = self.propose(state.targets.actor, observed, draws)
+        position = actors.jittered(proposal.position, self.target_noise * draws, self.noise_clip)
         return proposal._replace(position=position)
 
-    def explore(self, proposal: Proposal, noise: Rows, key: PRNGKeyArray) -> Rows:
-        draws = noise * jax.random.normal(key, proposal.position.shape)
-        return jnp.clip(proposal.position + draws, -1, 1)
+    def explore(self, proposal: Proposal, noise: Rows, draws: Rows) -> Rows:
+        return jnp.clip(proposal.position + noise * draws, -1, 1)
 
 
 class DDPG(SteadyActorCritic):
@@ -266,17 +269,17 @@ class SAC(ActorCritic):
     tune_temperature: bool = True
     entropy: float = -1.0  # that tuning aims at, for each amount
 
-    def propose(self, actor: Any, observed: Rows, key: PRNGKeyArray) -> Proposal:
+    def propose(self, actor: Any, observed: Rows, draws: Rows) -> Proposal:
         mean, log_deviation = jnp.split(actor(observed), 2, axis=1)
         log_deviation = jnp.clip(log_deviation, *LOG_DEVIATIONS)
-        sample = mean + jnp.exp(log_deviation) * jax.random.normal(key, mean.shape)
+        sample = mean + jnp.exp(log_deviation) * draws
         log_density = jax.vmap(actors.squashed_log_density)(sample, mean, log_deviation)
         return Proposal(mean, jnp.tanh(sample), log_density)
 
-    def propose_next(self, state: ActorState, observed: Rows, key: PRNGKeyArray) -> Proposal:
-        return self.propose(state.networks.actor, observed, key)
+    def propose_next(self, state: ActorState, observed: Rows, draws: Rows) -> Proposal:
+        return self.propose(state.networks.actor, observed, draws)
 
-    def explore(self, proposal: Proposal, noise: Rows, key: PRNGKeyArray) -> Rows:
+    def explore(self, proposal: Proposal, noise: Rows, draws: Rows) -> Rows:
         return jnp.where(noise > 0, proposal.position, jnp.tanh(proposal.mean))
 
     def first_temperature(self) -> float:

@@ -17,6 +17,7 @@ from nextbest.networks.stem import Stem
 class Actor(eqx.Module):
     stem: Stem
     body: Body
+    outputs: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -29,6 +30,7 @@ class Actor(eqx.Module):
         stem_key, body_key = jax.random.split(key)
         self.stem = Stem(slots, stem_key)
         self.body = make_body([self.stem.width, *hidden, outputs], body_key, module)
+        self.outputs = outputs
 
     def __call__(self, state: Float[Array, "row slot"]) -> Float[Array, "row output"]:
         return self.body(self.stem(state))
