@@ -18,6 +18,7 @@ from pydantic import Field
 from nextbest.features.graph import Graph, Outputs
 from nextbest.learners.gradient import GradientLearner, Stats
 from nextbest.learners.learner import Fitted
+from nextbest.learners.priorities import Prioritised
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Rows, Transitions
 from nextbest.logs.actions import Amounts
@@ -53,7 +54,7 @@ class Proposal(NamedTuple):
     log_density: Float[Array, "row"]  # 0 where the actor is not random
 
 
-class ActorCritic(GradientLearner):
+class ActorCritic(GradientLearner, Prioritised):
     takes: ClassVar[tuple[str, ...]] = ("amounts",)
     random: ClassVar[bool] = False  # whether the actor also gives deviations
 
