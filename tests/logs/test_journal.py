@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
 from nextbest.logs.journal import table as journal_table
+from nextbest.logs.journal.inherited import run_columns
 from nextbest.logs.layout import (
     ACTION,
     AVAILABLE,
+    CLICKED,
     EPISODE,
     LEARNED,
     PROPENSITY,
@@ -306,3 +308,38 @@ def test_what_is_no_journal_to_read_is_refused(path):
     change(path, "PRAGMA application_id = 0")
     with pytest.raises(InputError, match="not a nextbest journal"):
         read_log(path)
+
+
+def test_a_runs_columns_are_inherited_only_where_they_fit(path, tmp_path):
+    journal(path, [Step()])
+    assert run_columns(path, offers().manifest.columns) == {}
+    learned = read_log(path, default_reward=0, reward_wait="0s").columns
+    assert run_columns(path, learned) == {"default_reward": 0, "reward_wait": 0}
+    (file := tmp_path / "old.csv").write_text("action,reward,x\na,1,2\n")
+    assert run_columns(file, learned) == {"action": "action", "reward": "reward"}
+    assert run_columns(file, offers().manifest.columns)["available"] == "open"
+
+
+def test_a_journal_of_format_version_1_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old")) as database:
+        database.executescript((STORED / "journal-1.sql").read_text())
+    log = read_log(tmp_path / "old")
+    assert log.actions.labels == ("call", "email", "none")
+    columns = "x", "city", "tags", ACTION, AVAILABLE, PROPENSITY, REWARD, TERMINAL
+    assert rows_of(log).select(columns).rows() == [
+        (90, "Faro", ["new"], 1, [0, 1], 0.5, 0, False),
+        (105, None, None, 0, [0, 1, 2], pytest.approx(0.8), 12.5, True),
+        (None, "Porto", None, 2, [2], 1, -1, True),
+    ]
+    assert log.summary()["waiting"] == 1
+    journal(tmp_path / "old", [Step()], offers())  # and a service can go on with it
+    assert read_log(tmp_path / "old").summary()["rows"] == 4
+
+
+def test_a_journal_of_slates_of_format_version_1_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old")) as database:
+        database.executescript((STORED / "journal-1-slates.sql").read_text())
+    log = read_log(tmp_path / "old")
+    prices, rows = log.items["price"], rows_of(log)
+    assert [prices[slate].to_list() for slate in rows[ACTION]] == [[30, 20], [90, 10]]
+    assert [None if item is None else prices[item] for item in rows[CLICKED]] == [20, None]

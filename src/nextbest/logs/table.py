@@ -199,7 +199,7 @@ def open_table(source: Any, encoding: str = "utf-8") -> Table:
 
     scratch = Scratch()
     if isinstance(source, str | Path) or hasattr(source, "__fspath__"):
-        name, paths = str(source), _paths(journal_in(source) or source)
+        name, paths = str(source), paths_of(journal_in(source) or source)
         if journals := open_journals(name, paths):
             return journals
         pieces = [_open_file(path, encoding, scratch) for path in paths]
@@ -217,7 +217,7 @@ def open_table(source: Any, encoding: str = "utf-8") -> Table:
     return Table(name, frame, tuple(pieces), scratch)
 
 
-def _paths(source: PathLike) -> list[Path]:
+def paths_of(source: PathLike) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_file():
         return [path]

@@ -72,13 +72,14 @@ class Metrics:
 
 @lru_cache(maxsize=1)
 def known_labels(policy: Policy) -> dict[str, dict[str, int]]:
-    """For each column of labels, lists or maps."""
+    """For each column of labels, lists or maps, except those whose rare labels are hashed."""
     vocabularies = [
         vocabulary
         for block in policy.manifest.encoder.blocks
         for vocabulary in getattr(block, "vocabularies", [getattr(block, "vocabulary", None)])
     ]
-    return {each.column: each.codes for each in vocabularies if each}
+    fullest = {v.column: v for v in sorted(filter(None, vocabularies), key=lambda v: v.size)}
+    return {column: each.codes for column, each in fullest.items() if not each.buckets}
 
 
 def _action_names(policy: Policy, action: Any) -> Iterator[str]:

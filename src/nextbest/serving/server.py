@@ -59,7 +59,7 @@ def _listen(host: str, port: int) -> socket.socket:
             raise InputError(
                 f"Port {port} is in use on {host}. Stop what listens there, or pass another --port."
             ) from None
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such host"
+        cause = os.strerror(code) if (code := error.errno or 0) > 0 else "no such host"
         raise InputError(
             f"Cannot listen on {host}, port {port}: {cause}. Check --host and --port."
         ) from None

@@ -1,8 +1,9 @@
 """One or several journals as a table of every decision, converted a batch at a time."""
 
 import sqlite3
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ class Journal:
     policies: dict[str, Description]  # by id, the one that decided last at the end
     census: Census
     actions: ActionCells
+    opened: float = field(default_factory=time.time)  # so that a second reading agrees
 
     def column(self, own: str) -> pl.Expr:
         return pl.col(self.names[own])
@@ -115,8 +117,8 @@ def _convert(name: str, paths: Sequence[Path]) -> Journal:
         census.count(parsed(batch["features"]))
         actions.count(batch)
     names = _own_names(list(policies.values()), census.features)
-    for own in names.values():
-        census.features.pop(fold(own), None)
+    for role in names.values():
+        census.features.pop(fold(role), None)
     forms = census.forms()
 
     typed, size = [], max(1, BATCH_CELLS // (len(forms) + actions.width))

@@ -1,6 +1,5 @@
 """Which decisions have their reward, and what the others do to their episodes."""
 
-import time
 from dataclasses import dataclass
 
 import polars as pl
@@ -28,7 +27,7 @@ def settle(journal: Journal, columns: Columns) -> Settlement:
     readable = journal.column("action").is_not_null().alias("readable")
     query = journal.table.frame.select(ROW, readable, *(journal.column(n).alias(n) for n in own))
     rows = journal.table.collect(query).with_columns(
-        age=time.time() - pl.col("time").dt.epoch("us") / 1e6,
+        age=journal.opened - pl.col("time").dt.epoch("us") / 1e6,
         reported=pl.col("reward").is_not_null(),
     )
     reward = pl.col("reward")
