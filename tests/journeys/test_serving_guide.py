@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from nextbest import evaluate, read_log
+
 GUIDE = Path(__file__).parents[2] / "docs" / "serving.md"
 
 
@@ -37,7 +39,7 @@ def test_the_guide_closes_the_loop(tmp_path, command):
     assert last["scores"]["call"] > last["scores"]["email"]
     assert last["probability"] == pytest.approx(0.95 if last["action"] == "call" else 0.05)
 
-    judged = json.loads(command("evaluate", "live", "--run", "next", "--json").stdout)
+    judged = evaluate(read_log(tmp_path / "live"), tmp_path / "next").to_dict()
     assert (judged["verdict"], judged["episodes"]) == ("better", 80)
     assert judged["policy"]["value"] == pytest.approx(1, abs=0.25)
     answers = command("predict", "next", "live/journal.sqlite", "--keep", "member").stdout
