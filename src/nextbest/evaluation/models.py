@@ -99,22 +99,27 @@ def fit_values(
 def fit_weights(seen: Decisions, ratio: Floats, worth: Floats) -> Weights:
     """Poisson regression of the weight that arrives in each state, with traces run forwards."""
     later = ~seen.first
-    trees = Trees(_with_worth(seen, worth), seen.categorical, max_delta_step=1.5, lambda_l2=2.0)
+    trees = Trees(_with_worth(seen, worth), seen.categorical, max_delta_step=1.5, lambda_l2=5.0,min_gain_to_split=WG[0])
     before = np.roll(ratio, 1) * later
     if not later.any() or (noise := np.mean((before[later] - 1) ** 2)) < 1e-9:
         return Weights(0.0, trees.finish())
     trace, weights, level = np.minimum(before, 1), np.ones(len(seen)), 0.0
     for _ in range(_sweeps(len(seen))):
         arriving = carried(seen.first + (before - trace) * np.roll(weights, 1), trace)[later]
-        level += np.log((arriving.sum() + noise) / (weights[later].sum() + noise))
+        fitted = weights[later]
+        level += np.log((arriving.sum() + noise) / (fitted.sum() + noise))
+        # Large weights are noisy in proportion to their square, and must not pass for signal.
+        spread = np.maximum(fitted, 1)
+        spread *= max(noise, np.mean((arriving - fitted) ** 2 / spread**2))
         for _ in range(ROUNDS_A_SWEEP):
             fitted = np.exp(level + trees.fitted)
-            if not trees.grow((fitted - arriving) / noise, fitted / noise):
+            if not trees.grow((fitted - arriving) / spread, fitted / spread):
                 break
         weights[later] = np.exp(level + trees.fitted)
     return Weights(level, trees.finish())
 
 
+WG=[12.]
 def _with_worth(seen: Decisions, worth: Floats) -> Matrix:
     """An error in the weights does harm only where it lines up with values, so they see them."""
     return np.column_stack([seen.state[~seen.first], worth[~seen.first].astype(np.float32)])
