@@ -1,12 +1,13 @@
 """The lens for actions that are labels."""
 
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError, listing, suggestion
-from nextbest.evaluation.decisions import Decisions, Flags, Floats, Matrix
+from nextbest.evaluation.decisions import Decisions, Flags, Floats, Indices, Matrix
 from nextbest.evaluation.intervals import SURE, plain_interval
 from nextbest.evaluation.lens import Always, Chosen, Lens, Plan, Subject, Uniform, joined
 from nextbest.evaluation.models import MOST_OPTIONS
@@ -35,7 +36,7 @@ class ChoiceLens(Lens):
         assert isinstance(log.actions, Choices)
         self.labels = [label_of(label) for label in log.actions.labels]
         self.bars = [*self.labels, UNKNOWN]
-        self.masked = log.columns.available is not None
+        self.masked, self.sequential = log.columns.available is not None, log.size.longest > 1
         counts = np.bincount(sample[ACTION].to_numpy(), minlength=len(self.labels))
         self.common = np.argsort(-counts, kind="stable")
 
@@ -115,7 +116,13 @@ class ChoiceLens(Lens):
         for part in self._cut(seen):
             dice = seen.dice[done : (done := done + len(part))]
             plans.append(self._plan(part, subject).thinned(MOST_OPTIONS, dice))
-        return joined(plans)
+        plan = joined(plans)
+        if not self.sequential:
+            return plan
+        each = np.arange(len(seen))
+        options = np.hstack([plan.options, repeats(seen, plan.row, plan.bar)])
+        taken = np.hstack([plan.taken, repeats(seen, each, plan.taken_bar)])
+        return replace(plan, options=options, taken=taken)
 
     def _plan(self, seen: Decisions, subject: Subject) -> Plan:
         available = self._available(seen)
@@ -177,6 +184,17 @@ class ChoiceLens(Lens):
     @staticmethod
     def _taken(seen: Decisions, values: Floats | Flags) -> Floats:
         return values[np.arange(len(seen)), seen.rows[ACTION].to_numpy()].astype(np.float64)
+
+
+def repeats(seen: Decisions, row: Indices, action: Indices) -> Matrix:
+    """How often each row's episode had taken the action before, and 1 / the steps since."""
+    rows = len(seen)
+    done = np.sort(seen.rows[ACTION].to_numpy().astype(np.int64) * rows + np.arange(rows))
+    now = action * rows + row
+    until = np.searchsorted(done, now)
+    times = until - np.searchsorted(done, now - seen.step[row])
+    since = np.where(times > 0, now - done[until - 1], np.inf)
+    return np.column_stack([times, 1 / since]).astype(np.float32)
 
 
 def _text(subject: Always | Chosen) -> pl.Expr:

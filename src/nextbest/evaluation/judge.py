@@ -14,7 +14,7 @@ from nextbest.evaluation.decisions import FOLDS, Decisions, Describer, Floats
 from nextbest.evaluation.estimators import Guesses
 from nextbest.evaluation.lens import Lens, Plan, Subject
 from nextbest.evaluation.lenses import LENSES
-from nextbest.evaluation.models import MOST_OPTIONS, Values, Weights, fit_models
+from nextbest.evaluation.models import MOST_OPTIONS, Values, Weights, fit_models, memory
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.tally import Tally, tally
 from nextbest.evaluation.verdict import conclude, facts_of
@@ -34,6 +34,7 @@ class Side:
 
     subject: Subject
     models: tuple[tuple[Values, Weights], ...]
+    memory: float
 
     def guesses(self, seen: Decisions, plan: Plan) -> Guesses:
         worth, taken, reach = np.empty((3, len(seen)))
@@ -43,6 +44,8 @@ class Side:
             worth[own] = options.expected(values(part, options.row, options.options))
             taken[own] = values(part, np.arange(len(part)), options.taken)
             reach[own] = weights(part, worth[own])
+        arriving = np.where(seen.first, 1, np.roll(reach * plan.ratio, 1))
+        reach += self.memory * (arriving - reach)
         return Guesses(plan.ratio, worth, taken, reach, plan.unsupported, plan.tilt)
 
 
@@ -90,6 +93,10 @@ class Judge:
         self.reader = Reader(self.lens, Describer(sample, kinds, sequential), seed)
         self.sample = self.reader.decisions(sample)
         self.lens.fit(self.sample, executor)
+        self.memory = 1.0
+        if sequential:
+            columns = self.reader.describer.encoder.width + self.lens.context(sample[:1]).shape[1]
+            self.memory = memory(self.sample, self.lens.marks(sample), columns)
 
     def evaluate(self, subject: Subject, against: Subject | None = None) -> Evaluation:
         subjects = [subject] if against is None else [subject, against]
@@ -136,7 +143,7 @@ class Judge:
         others = (self.sample.fold != fold for fold in range(FOLDS))
         tasks = ((self.sample.where(kept), plan.where(kept)) for kept in others)
         fit = partial(fit_models, gamma=self.gamma, categorical=self.lens.categorical)
-        return Side(subject, tuple(stream(self.executor, fit, tasks)))
+        return Side(subject, tuple(stream(self.executor, fit, tasks)), self.memory)
 
 
 def _acted(rows: pl.DataFrame) -> pl.DataFrame:

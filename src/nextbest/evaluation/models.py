@@ -13,6 +13,7 @@ MOST_OPTIONS = 8  # a decision with more is judged on a random draw of them
 FITTED_OPTIONS = 2  # the same, for targets
 ROUNDS_A_SWEEP = 4  # between updates of the targets
 SLICE_CELLS = 4_000_000
+MEMORY_ROWS, MEMORY_MARKS = 3000, 4
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,13 @@ class Values:
 class Weights:
     """w(s): how much more often the policy reaches a state than the logging rule did."""
 
-    level: float
+    by_step: Floats
     trees: Trees
 
     def __call__(self, seen: Decisions, worth: Floats) -> Floats:
         weights, later = np.ones(len(seen)), ~seen.first
-        weights[later] = np.exp(self.level + self.trees(_with_worth(seen, worth)))
+        level = self.by_step.take(seen.step[later], mode="clip")
+        weights[later] = np.exp(level + self.trees(_with_worth(seen, worth)))
         return weights
 
 
@@ -52,7 +54,7 @@ def fit_models(
 ) -> tuple[Values, Weights]:
     seen, plan = task
     values, worth = fit_values(seen, plan.thinned(FITTED_OPTIONS, seen.dice), gamma, categorical)
-    return values, fit_weights(seen, plan.ratio, worth)
+    return values, fit_weights(seen, plan.ratio, worth, gamma)
 
 
 def return_bounds(lowest: float, highest: float, steps: int, gamma: float) -> tuple[float, float]:
@@ -76,54 +78,100 @@ def fit_values(
     bounds = return_bounds(seen.reward.min(), seen.reward.max(), seen.step.max() + 1, gamma)
     discount, counts = gamma * ~seen.last, np.bincount(seen.step)
     trace = discount * np.minimum(np.roll(plan.ratio, -1), 1)
-    targets = returns_to_go(seen.reward, discount)
-    by_step = np.bincount(seen.step, targets) / counts
-    scale = float(np.std(targets - by_step[seen.step])) or 1.0
+    returns = returns_to_go(seen.reward, discount)
+    by_step = np.bincount(seen.step, returns) / counts
+    missed = returns - by_step[seen.step]
+    scale = float(np.std(missed)) or 1.0
 
     later = ~seen.first[plan.row]
     options = np.hstack([plan.options[later], seen.state[plan.row[later]]])
-    lifts, worth, flat = np.zeros(len(plan.row)), np.zeros(len(seen)), np.ones(len(seen))
-    for _ in range(_sweeps(len(seen))):
-        since, wanted = trees.rounds, (targets - by_step[seen.step]) / scale
+    lifts, worth = np.zeros(len(plan.row)), np.zeros(len(seen))
+    for sweep in range(_sweeps(seen, gamma)):
+        since, wanted = trees.rounds, trees.fitted + missed / scale
+        noise = np.full(len(seen), np.var(missed / scale) + 1e-4)
         for _ in range(ROUNDS_A_SWEEP):
-            if not trees.grow(trees.fitted - wanted, flat):
+            if not trees.grow((trees.fitted - wanted) / noise, 1 / noise):
                 break
+        if sweep and trees.rounds == since:
+            break
         lifts[later] += trees(options, since)
-        worth = np.clip(by_step[seen.step] + scale * plan.expected(lifts), *bounds)
-        taken = by_step[seen.step] + scale * trees.fitted
-        targets = taken + returns_to_go(seen.reward + discount * np.roll(worth, -1) - taken, trace)
-        by_step = np.bincount(seen.step, targets - scale * trees.fitted) / counts
+        worth, taken = scale * plan.expected(lifts), scale * trees.fitted
+        # Each step's mean is solved for exactly, and the trees learn the rest.
+        rest = seen.reward + discount * np.roll(worth, -1) - taken
+        by_step = returns_to_go(*(np.bincount(seen.step, x) / counts for x in (rest, discount)))
+        worth = np.clip(worth + by_step[seen.step], *bounds)
+        errors = seen.reward + discount * np.roll(worth, -1) - taken - by_step[seen.step]
+        missed = returns_to_go(errors, trace)
     return Values(by_step, scale, trees.finish(), bounds), worth
 
 
-def fit_weights(seen: Decisions, ratio: Floats, worth: Floats) -> Weights:
+def fit_weights(seen: Decisions, ratio: Floats, worth: Floats, gamma: float) -> Weights:
     """Poisson regression of the weight that arrives in each state, with traces run forwards."""
     later = ~seen.first
-    trees = Trees(_with_worth(seen, worth), seen.categorical, max_delta_step=1.5, lambda_l2=5.0,min_gain_to_split=WG[0])
-    before = np.roll(ratio, 1) * later
-    if not later.any() or (noise := np.mean((before[later] - 1) ** 2)) < 1e-9:
-        return Weights(0.0, trees.finish())
-    trace, weights, level = np.minimum(before, 1), np.ones(len(seen)), 0.0
-    for _ in range(_sweeps(len(seen))):
+    cautious = {"max_delta_step": 1.5, "lambda_l2": 5.0, "min_gain_to_split": 15.0}
+    trees = Trees(_with_worth(seen, worth), seen.categorical, **cautious)
+    if not later.any() or (noise := np.mean((np.roll(ratio, 1)[later] - 1) ** 2)) < 1e-9:
+        return Weights(np.zeros(1), trees.finish())
+    shape, by_step = np.ones(len(seen)), _levels(seen, np.ones(len(seen)), ratio, noise)
+    for _ in range(_sweeps(seen, gamma)):
+        since, weights = trees.rounds, np.exp(by_step[seen.step]) * shape
+        # Ratios average 1. Left alone, their chance excess would compound from step to step.
+        held, passed = (np.bincount(seen.step, w) + noise for w in (weights, weights * ratio))
+        before = np.roll(ratio * (held / passed)[seen.step], 1) * later
+        trace = np.minimum(before, 1)
         arriving = carried(seen.first + (before - trace) * np.roll(weights, 1), trace)[later]
-        fitted = weights[later]
-        level += np.log((arriving.sum() + noise) / (fitted.sum() + noise))
         # Large weights are noisy in proportion to their square, and must not pass for signal.
-        spread = np.maximum(fitted, 1)
-        spread *= max(noise, np.mean((arriving - fitted) ** 2 / spread**2))
+        spread = np.maximum(weights[later], 1)
+        spread *= max(noise, np.mean((arriving - weights[later]) ** 2 / spread**2))
         for _ in range(ROUNDS_A_SWEEP):
-            fitted = np.exp(level + trees.fitted)
+            fitted = np.exp(by_step[seen.step[later]] + trees.fitted)
             if not trees.grow((fitted - arriving) / spread, fitted / spread):
                 break
-        weights[later] = np.exp(level + trees.fitted)
-    return Weights(level, trees.finish())
+        if trees.rounds == since:
+            break
+        shape[later] = np.exp(trees.fitted)
+        by_step = _levels(seen, shape, np.exp(by_step[seen.step]) * shape * ratio, noise)
+    return Weights(by_step, trees.finish())
 
 
-WG=[12.]
+def _levels(seen: Decisions, shape: Floats, flow: Floats, noise: float) -> Floats:
+    """Each step's log factor on `shape`, so that weight is lost only where episodes end."""
+    counts, prior = np.bincount(seen.step), 10 * (1 + noise)
+    usual = np.bincount(seen.step, ~seen.last) / counts
+    going, total = (np.bincount(seen.step, x) for x in (flow * ~seen.last, flow))
+    kept = ((going + prior * usual) / (total + prior))[:-1] / usual[:-1]
+    levels = np.cumsum(np.log(kept)) - np.log(np.bincount(seen.step, shape) / counts)[1:]
+    return np.append(0, levels)
+
+
+def memory(seen: Decisions, marks: Matrix, columns: int) -> float:
+    """How much of a decision's ratio the next decision's weight keeps as it is, from 0.3 to 1.
+
+    A ratio averages out only as far as the next row forgets the action. Where the row tells what
+    was done, as a list of funders who refused does, the true weight holds the ratio in full, and
+    trees are too coarse to learn that. So this follows how well the row's own `columns` tell it.
+    """
+    later = np.flatnonzero(~seen.first)
+    later = later[:: len(later) // MEMORY_ROWS + 1]
+    done = marks[later - 1, :MEMORY_MARKS]
+    done = done[:, np.ptp(done, axis=0) > 0] if len(later) else done
+    if not done.size:
+        return 1.0
+    done = ((done - done.mean(axis=0)) / done.std(axis=0)).squeeze()
+    own = seen.state[later, :columns]
+    trees = Trees(own, seen.categorical, done.size // len(later), learning_rate=0.5)
+    for _ in range(10):
+        trees.grow(trees.fitted - done, np.ones(done.shape))
+    explained = 1 - np.mean((trees.fitted - done) ** 2)
+    return float(np.clip((explained - 0.2) / 0.5, 0.3, 1))
+
+
 def _with_worth(seen: Decisions, worth: Floats) -> Matrix:
     """An error in the weights does harm only where it lines up with values, so they see them."""
     return np.column_stack([seen.state[~seen.first], worth[~seen.first].astype(np.float32)])
 
 
-def _sweeps(rows: int) -> int:
-    return int(np.clip(np.sqrt(rows) / 10, 8, 20))
+def _sweeps(seen: Decisions, gamma: float) -> int:
+    """More for a large sample, and for long episodes, since a sweep reaches about one step."""
+    horizon = min(2 * seen.step.mean(), 1 / (1 - gamma + 1e-9))
+    return int(np.clip(np.sqrt(len(seen)) / 10, 7, 16) + min(horizon, 60))
