@@ -10,6 +10,7 @@ import typer
 from nextbest.cli import (
     catalogue,
     demo,
+    evaluate,
     init,
     inspect,
     online,
@@ -29,6 +30,7 @@ app = typer.Typer(
 )
 app.command()(inspect.inspect)
 app.command()(train.train)
+app.command()(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(catalogue.catalogue)
 app.command()(init.init)

@@ -20,6 +20,7 @@ def demo(
 
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
+    from nextbest.evaluation.wording import figure, span
     from nextbest.logs.read import read_log
     from nextbest.training.train import train
     from nextbest.worlds import lending
@@ -37,14 +38,14 @@ def demo(
     found = run.evaluation
     terminal.out.print("\nThis world is simulated, so the truth is known:")
     rows = (
-        ("old rule", found.logged.value, logged),
-        ("new policy", found.policy.value, learned),
-        ("lift", found.lift.value, learned - logged),
-        ("best possible", None, best),
+        ("old rule", found.logged, logged),
+        ("new policy", found.policy, learned),
+        ("lift", found.lift, learned - logged),
     )
-    table = [(name, "" if x is None else f"{x:.1f}", f"{truth:.1f}") for name, x, truth in rows]
-    terminal.print_table(["", "estimate", "true value"], table, "lrr")
+    table = [(name, figure(x.value, x), span(x), figure(truth, x)) for name, x, truth in rows]
+    table.append(("best possible", "", "", figure(best, found.policy)))
+    terminal.print_table(["", "estimate", "95% interval", "true value"], table, "lrrr")
     terminal.out.print(
         f"The policy has {(learned - logged) / (best - logged):.0%} of the possible gain."
     )
-    terminal.err.print(f"The run is in {out}.")
+    terminal.err.print(f"The run is in {out}. Open {out / 'report.html'} in a browser.")

@@ -87,12 +87,13 @@ class Describer:
 
     def __init__(self, sample: pl.DataFrame, kinds: Mapping[str, Kind], sequential: bool) -> None:
         self.encoder, self.sequential = fit_encoder(sample, kinds), sequential
-        coded = [index for index, slot in enumerate(self.encoder.slots) if slot.ids]
+        slots = self.encoder.slots[: self.encoder.plain]
+        coded = [index for index, slot in enumerate(slots) if slot.ids]
         state = self.encoder.encode(sample) if coded else np.empty(0)
         self.common = {index: _commonest(state[:, index]) for index in coded}
 
     def __call__(self, rows: pl.DataFrame, context: Matrix, marks: Matrix, seed: int) -> Decisions:
-        state = self.encoder.encode(rows)
+        state = self.encoder.encode(rows)[:, : self.encoder.plain]
         for index, common in self.common.items():
             codes = state[:, index]
             state[:, index] = np.isin(codes, common) * (1 + np.searchsorted(common, codes))

@@ -50,6 +50,11 @@ def products(seen: Decisions, ratio: Floats) -> Floats:
     return carried(seen.first * ratio, ~seen.first * ratio)
 
 
+def arriving(seen: Decisions, weights: Floats) -> Floats:
+    """The weight of each decision's predecessor."""
+    return np.where(seen.first, 1, np.roll(weights, 1))
+
+
 def errors(seen: Decisions, guesses: Guesses, gamma: float) -> Floats:
     """Nothing follows the last logged row, so the policy's horizon is the log's."""
     return seen.reward + gamma * ~seen.last * np.roll(guesses.worth, -1) - guesses.taken
@@ -58,7 +63,7 @@ def errors(seen: Decisions, guesses: Guesses, gamma: float) -> Floats:
 def terms(seen: Decisions, guesses: Guesses, gamma: float) -> dict[str, Term]:
     discount, error = guesses.tilt * gamma**seen.step, errors(seen, guesses, gamma)
     ordinary = discount * products(seen, guesses.ratio)
-    start = guesses.worth[seen.first]
+    start, marginal = guesses.worth[seen.first], guesses.reach * guesses.ratio
 
     def corrected(weights: Floats) -> Term:
         return Term(start + seen.per_episode(weights * error), weights, error)
@@ -67,7 +72,9 @@ def terms(seen: Decisions, guesses: Guesses, gamma: float) -> dict[str, Term]:
         "ips": Term(seen.per_episode(ordinary * seen.reward), ordinary, seen.reward),
         "fqe": corrected(np.zeros(len(seen))),
         "dr": corrected(ordinary),
-        "marginal_dr": corrected(discount * guesses.reach * guesses.ratio),
+        "marginal_dr": corrected(discount * marginal),
+        # Marginal DR with one more ratio kept as it is: a check that long episodes can afford.
+        "deeper": corrected(discount * arriving(seen, marginal) * guesses.ratio),
     }
 
 

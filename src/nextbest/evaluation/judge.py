@@ -10,6 +10,7 @@ import polars as pl
 
 from nextbest.errors import InputError
 from nextbest.evaluation import estimators
+from nextbest.evaluation.contrast import Contrast, contrast
 from nextbest.evaluation.decisions import FOLDS, Decisions, Describer, Floats
 from nextbest.evaluation.estimators import Guesses
 from nextbest.evaluation.lens import Lens, Plan, Subject
@@ -41,11 +42,11 @@ class Side:
         for fold, (values, weights) in enumerate(self.models):
             own = seen.fold == fold
             part, options = seen.where(own), plan.where(own)
-            worth[own] = options.expected(values(part, options.row, options.options))
+            each = values(part, options.row, options.options)
+            worth[own] = options.corrected(each)
             taken[own] = values(part, np.arange(len(part)), options.taken)
-            reach[own] = weights(part, worth[own])
-        arriving = np.where(seen.first, 1, np.roll(reach * plan.ratio, 1))
-        reach += self.memory * (arriving - reach)
+            reach[own] = weights(part, options.expected(each))
+        reach += self.memory * (estimators.arriving(seen, reach * plan.ratio) - reach)
         return Guesses(plan.ratio, worth, taken, reach, plan.unsupported, plan.tilt)
 
 
@@ -82,9 +83,11 @@ class Judge:
         rows: int = SAMPLE_ROWS,
     ) -> None:
         advance("Modelling the logging rule")
+        log = LENSES[log.actions.kind].affordable(log)
         self.log, self.gamma, self.executor = log, gamma, executor
         kinds = {n: k for n, k in (log.features | log.confounders).items() if n not in hidden}
-        sequential = log.size.longest > 1
+        self.kinds, sequential = kinds, log.size.longest > 1
+        self._plans: list[tuple[Subject, Plan]] = []
         sample = log.sample(min(rows, SAMPLE_CELLS // (len(kinds) + 10 + 20 * sequential)), seed)
         self.whole, sample = len(sample) == log.size.rows, _acted(sample)
         if sample.is_empty():
@@ -95,7 +98,7 @@ class Judge:
         self.lens.fit(self.sample, executor)
         self.memory = 1.0
         if sequential:
-            columns = self.reader.describer.encoder.width + self.lens.context(sample[:1]).shape[1]
+            columns = self.reader.describer.encoder.plain + self.lens.context(sample[:1]).shape[1]
             self.memory = memory(self.sample, self.lens.marks(sample), columns)
 
     def evaluate(self, subject: Subject, against: Subject | None = None) -> Evaluation:
@@ -127,8 +130,17 @@ class Judge:
             terms = estimators.terms(self.sample, guesses, self.gamma)
         return {name: term.values - logged for name, term in terms.items()}
 
+    def contrast(self, subject: Subject, against: Subject | None = None) -> Contrast:
+        """Where the subject departs from the log or the other run, in the sample."""
+        other = None if against is None else self.plan(against)
+        return contrast(self.sample.rows, self.kinds, self.lens.bars, self.plan(subject), other)
+
     def plan(self, subject: Subject) -> Plan:
-        """What the subject would do in the sample."""
+        """What the subject would do in the sample. The last two plans are kept."""
+        self._plans = self._plans[-2:]
+        for known, plan in self._plans:
+            if known == subject:
+                return plan
         kind = self.log.actions.kind
         if isinstance(subject, Policy) and subject.manifest.actions.kind != kind:
             raise InputError(
@@ -136,7 +148,8 @@ class Judge:
                 f"{subject.manifest.actions.kind}. Read the log with the run's columns."
             )
         self.lens.check(self.log, subject)
-        return self.reader.plan(self.sample, subject)
+        self._plans.append((subject, self.reader.plan(self.sample, subject)))
+        return self._plans[-1][1]
 
     def _fit(self, subject: Subject, plan: Plan) -> Side:
         advance("Modelling the policy's values")

@@ -59,6 +59,10 @@ class Plan:
         """Each decision's mean of a value for each option."""
         return np.bincount(self.row, self.chance * values, len(self.ratio)).astype(np.float64)
 
+    def corrected(self, values: Floats) -> Floats:
+        """`expected`, for a plan whose chances are themselves a model that the log can correct."""
+        return self.expected(values)
+
     def where(self, kept: Flags) -> "Plan":
         own = self._options(kept[self.row])
         return replace(
@@ -111,6 +115,11 @@ class Lens(ABC):
 
     def __init__(self, log: Log, sample: pl.DataFrame) -> None:
         self.estimated = log.columns.propensity is None
+
+    @classmethod
+    def affordable(cls, log: Log) -> Log:
+        """The episodes to judge, where all of them would take too long."""
+        return log
 
     def context(self, rows: pl.DataFrame) -> Matrix:
         """What the models should see of a decision beside its columns, such as what was open."""

@@ -50,17 +50,27 @@ class Tally:
 
     def mean(self, name: str, level: float = USUAL) -> Estimate:
         sums, weights, surprises = np.split(self.sums[name], [GROUPS, GROUPS + 4])
+        if name.startswith(("lift", "gap")):  # rounding must not pass for a difference
+            sums = np.where(
+                np.abs(sums) < 1e-10 * np.abs(self.sums["logged"][:GROUPS]).max(), 0, sums
+            )
         return interval(sums, self.sums["episodes"], jump_sizes(weights, surprises), level)
+
+    def surely(self, name: str, level: float) -> float:
+        """The end of a mean's interval that is nearest to 0, or 0 if the interval holds it."""
+        found = self.mean(name, level)
+        return {1: found.low, -1: found.high}.get(found.sign) or 0.0
 
     def differs(self) -> bool:
         """Whether the two sides ever weigh a decision differently."""
         return bool(self.sums["lift dr"][GROUPS : GROUPS + 4].max() > 1e-6)
 
-    def effective_size(self, side: str, estimator: str) -> float:
-        """Kish's (sum w)^2 / sum w^2 over decisions, as a number of episodes."""
+    def effective_size(self, estimator: str, sides: Sequence[str] = ()) -> float:
+        """Kish's (sum w)^2 / sum w^2 over decisions, as episodes, for the poorest of the sides."""
         kind = "marginal_dr" if estimator == "marginal_dr" else "dr"
-        count, total, squares = self.sums[f"{side} spread {kind}"]
-        size = self.episodes * (total / count) * (total / squares) if squares else 0.0
+        spreads = [self.sums[f"{side} spread {kind}"] for side in sides or self.sides]
+        count, total, squares = np.transpose(spreads)
+        size = np.min(self.episodes * (total / count) * (total / squares))
         return float(size) if np.isfinite(size) else 0.0
 
     def self_normalised(self) -> dict[str, Estimate]:
@@ -89,8 +99,8 @@ def tally(
         spreads = estimators.spreads(seen, guesses, gamma)
         sums |= {f"{side} spread {name}": spread for name, spread in spreads.items()}
         sums[f"{side} steps"] = estimators.step_sums(seen, guesses, gamma, steps)
-    for name in LADDER:
+    for name in (*LADDER, "deeper"):
         means[f"lift {name}"] = means[f"policy {name}"] - means.get(f"against {name}", logged)
-    for bolder, safer in pairwise(LADDER):
-        means[f"gap {bolder}"] = means[f"lift {safer}"] - means[f"lift {bolder}"]
+    for bolder, safer in (*pairwise(LADDER), ("marginal_dr", "deeper")):
+        means[f"gap {safer}"] = means[f"lift {safer}"] - means[f"lift {bolder}"]
     return Tally(sums | {name: term.sums(groups) for name, term in means.items()})

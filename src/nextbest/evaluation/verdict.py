@@ -1,29 +1,23 @@
-"""From sums to a verdict: which estimator speaks, and when the log cannot tell."""
+"""From sums to a verdict."""
 
 import math
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from nextbest.errors import counted
-from nextbest.evaluation import wording
+from nextbest.evaluation import support, wording
 from nextbest.evaluation.decisions import Decisions
-from nextbest.evaluation.intervals import SURE
+from nextbest.evaluation.ladder import FEWEST_SHOWN, Pick, pick_estimator
 from nextbest.evaluation.lens import Lens
 from nextbest.evaluation.models import return_bounds
 from nextbest.evaluation.result import Estimate, Evaluation, Verdict
+from nextbest.evaluation.support import MOST_UNSUPPORTED, Doubt
 from nextbest.evaluation.tally import LADDER, Tally
 from nextbest.logs.layout import ACTION, REWARD
 from nextbest.logs.log import Log
 
-FEWEST_EFFECTIVE = 30  # episodes, for a verdict
-FEWEST_SHOWN = 5  # the same, for the interval of an estimator that does not decide
-FEWEST_EARNING = 10
-MOST_UNSUPPORTED = 0.02  # of decisions; a smaller share widens the interval by its worst case
-MOST_EXCESS = 0.1  # how far the ratios may average from 1, where no gap in the log explains it
-POWER = (2.8 / 1.96) ** 2  # an interval that just excludes 0 does so four times in five
+POWER = (2.8 / 1.96) ** 2  # a log this many times the bare minimum settles it four times in five
 VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "unclear"}
 
 
@@ -38,13 +32,9 @@ class Facts:
     returns: tuple[float, float]  # the same of an episode, in the sample
     lens: Lens
 
-
-@dataclass(frozen=True)
-class Doubt:
-    """A reason to give no interval."""
-
-    reason: str
-    growth: float | None = None  # how many times larger a log would remove it
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return return_bounds(*self.rewards, self.longest, self.gamma)
 
 
 def facts_of(log: Log, lens: Lens, sample: Decisions, gamma: float) -> Facts:
@@ -57,159 +47,99 @@ def facts_of(log: Log, lens: Lens, sample: Decisions, gamma: float) -> Facts:
 
 
 def conclude(sums: Tally, facts: Facts) -> Evaluation:
-    estimator, overruled = choose_estimator(sums, facts)
-    logged, estimates = sums.mean("logged"), _estimates(sums)
-    gaps = {side: _unsupported(sums, side, facts) for side in sums.sides}
-    values = {side: sums.mean(f"{side} {estimator}") for side in sums.sides}
-    lift = sums.mean(f"lift {estimator}")
-    size = min(sums.effective_size(side, estimator) for side in sums.sides)
-    doubts = _doubts(sums, facts, gaps, size)
+    lens, logged = facts.lens, sums.mean("logged")
+    pick = pick_estimator(sums, facts.longest == 1, lens.estimated)
+    size = sums.effective_size(pick.estimator)
+    gaps = {side: support.unsupported(sums, side, lens) for side in sums.sides}
+    constant = np.ptp(facts.returns) == 0 and np.ptp(facts.rewards) == 0
+    doubts = support.doubts(sums, lens, gaps, size, bool(constant))
+    figures = _figures(sums, facts, pick, gaps)
+    if doubts:
+        figures = {name: Estimate(found.value) for name, found in figures.items()}
+    lift, estimates = figures["lift"], _estimates(sums, doubts)
+    estimates[pick.estimator] = figures["policy"]
 
-    # What the log never tried may earn as little, or as much, as anything in it.
-    worst, best = (abs(end - (logged.value or 0)) * sums.length for end in facts.returns)
-    values = {s: _widened(values[s], gaps[s] * worst, gaps[s] * best) for s in values}
-    own, other = gaps["policy"], gaps.get("against", 0)
-    rounding = 1e-9 * max(map(abs, facts.returns))
-    if sums.differs():
-        lift = _widened(lift, own * worst + other * best, own * best + other * worst)
-    lift = _widened(lift, rounding, rounding)
-    if doubts or lift.low is None:
-        lift, values = Estimate(lift.value), {s: Estimate(values[s].value) for s in values}
-        estimates = {name: Estimate(found.value) for name, found in estimates.items()} | (
-            {} if facts.lens.misfit or own > MOST_UNSUPPORTED else estimates
-        )
-    estimates[estimator] = values["policy"]
-
-    bounds = return_bounds(*facts.rewards, facts.longest, facts.gamma)
-    objections = _objections(sums, estimator, overruled, lift, values["policy"], bounds)
+    objections = _objections(sums, pick, lift, figures["policy"], facts.bounds)
     verdict = "unclear" if objections else VERDICTS[lift.sign]
-    more = _more_episodes(sums.episodes, lift, doubts) if not lift.sign else None
-    reasons = [doubt.reason for doubt in doubts] + objections
-    reason = reasons[0] if reasons else wording.finding(lift, "against" in values)
+    more = None if objections else _more_episodes(sums.episodes, lift, doubts)
+    reasons = [*(doubt.reason for doubt in doubts), *objections]
+    reason = reasons[0] if reasons else wording.finding(lift, "against" in figures)
     reason += wording.settling(more)
     warnings = [reason, *reasons[1:]] if verdict == "unclear" else []
-    warnings += [wording.overruled(name, estimator) for name in overruled if not objections]
+    if not objections:
+        warnings += [wording.overruled(name, pick.estimator) for name in pick.overruled]
+    warnings += [wording.STRAINED] * pick.strained
     warnings += [wording.gap(s, gap) for s, gap in gaps.items() if 0 < gap <= MOST_UNSUPPORTED]
-    warnings += wording.out_of_range(estimates, bounds)
-    warnings += wording.cautions(facts.lens.estimated, facts.cut_off, sums.episodes)
+    warnings += wording.out_of_range(estimates, facts.bounds)
+    warnings += wording.cautions(lens.estimated, facts.cut_off, sums.episodes)
+    assumptions = wording.assumptions(lens.estimated, pick.estimator, facts.gamma, facts.longest)
     return Evaluation(
         verdict=verdict,
         logged=logged if sums.episodes >= FEWEST_SHOWN else Estimate(logged.value),
-        policy=values["policy"],
+        policy=figures["policy"],
         lift=lift,
-        estimator=estimator,
+        estimator=pick.estimator,
         estimates=estimates,
         episodes=sums.episodes,
         effective_sample_size=size,
-        warnings=[*warnings, *facts.lens.warnings],
+        warnings=[*warnings, *lens.warnings],
         reason=reason,
         more_episodes=more,
-        against=values.get("against"),
-        unsupported=own,
-        propensities="estimated" if facts.lens.estimated else "logged",
+        against=figures.get("against"),
+        unsupported=gaps["policy"],
+        propensities="estimated" if lens.estimated else "logged",
         gamma=facts.gamma,
-        assumptions=[
-            *wording.assumptions(facts.lens.estimated, estimator, facts.gamma, facts.longest),
-            *facts.lens.assumptions,
-        ],
+        assumptions=[*assumptions, *lens.assumptions],
     )
 
 
-def choose_estimator(sums: Tally, facts: Facts) -> tuple[str, list[str]]:
-    """The first of the ladder that the next does not contradict, and those that were passed over.
+def _figures(sums: Tally, facts: Facts, pick: Pick, gaps: dict[str, float]) -> dict[str, Estimate]:
+    """The lift and each side's value, with room for all that is not noise."""
+    # What the log never tried may earn as little, or as much, as anything in it.
+    usual = sums.mean("logged").value or 0
+    span = np.abs(np.array(facts.returns) - usual) * sums.length
+    room = {side: gap * span for side, gap in gaps.items()}
+    room["lift"] = sums.differs() * (room["policy"] + room.get("against", np.zeros(2))[::-1])
+    for name in ("policy", "lift"):
+        room[name] = room[name] + np.maximum([-pick.bias, pick.bias], 0)
+    figures = {}
+    for name, (down, up) in room.items():
+        found = figures[name] = sums.mean(f"{name} {pick.estimator}")
+        if found.low is not None and found.high is not None:
+            figures[name] = Estimate(found.value, float(found.low - down), float(found.high + up))
+    return figures
 
-    The rule never looks at which way an estimate points. With one step, marginal DR is DR.
-    IPS has no model to make up for estimated propensities, so it then overrules nothing.
-    """
-    ladder = LADDER[facts.longest == 1 : 2 if facts.lens.estimated else None]
-    overruled = []
-    for bolder, safer in pairwise(ladder):
-        size = min(sums.effective_size(side, safer) for side in sums.sides)
-        gap = _widened(sums.mean(f"gap {bolder}", SURE), *[1e-9 * max(map(abs, facts.returns))] * 2)
-        if size < FEWEST_SHOWN or not gap.sign:
-            return bolder, overruled
-        overruled.append(bolder)
-    return ladder[-1], overruled
 
-
-def _estimates(sums: Tally) -> dict[str, Estimate]:
+def _estimates(sums: Tally, doubts: list[Doubt]) -> dict[str, Estimate]:
     found = {name: sums.mean(f"policy {name}") for name in LADDER} | sums.self_normalised()
+    biased = any(doubt.growth is None for doubt in doubts) or sums.earning < support.FEWEST_EARNING
     for name, estimate in found.items():
-        if sums.effective_size("policy", name) < FEWEST_SHOWN:
+        if biased or sums.effective_size(name, ["policy"]) < FEWEST_SHOWN:
             found[name] = Estimate(estimate.value)
     # A model's own spread says nothing of its bias, so its value has no interval.
     found["fqe"] = Estimate(sums.mean("policy fqe").value)
     return {name: found[name] for name in wording.ESTIMATORS}
 
 
-def _unsupported(sums: Tally, side: str, facts: Facts) -> float:
-    """The share of decisions that leave what the log tried, where it is surely above 0."""
-    rare, excess = sums.mean(f"{side} unsupported", 0.99), sums.mean(f"{side} excess", SURE)
-    shares = [rare.value if rare.sign > 0 and rare.value else 0.0]
-    # Ratios average below 1 by the share of the policy that the logging rule never follows.
-    slack = MOST_EXCESS if facts.lens.estimated else MOST_UNSUPPORTED / 2
-    if excess.value and excess.high is not None and excess.high < -slack * sums.length:
-        shares.append(-excess.value)
-    return min(max(shares) / sums.length, 1.0)
-
-
-def _doubts(sums: Tally, facts: Facts, gaps: dict[str, float], size: float) -> list[Doubt]:
-    doubts = []
-    if sums.episodes < FEWEST_EFFECTIVE:
-        reason = f"The log has only {counted(sums.episodes, 'episode')}, too few to judge."
-        doubts.append(Doubt(reason, 2 * FEWEST_EFFECTIVE / max(size, 1)))
-    if facts.lens.misfit:
-        doubts.append(Doubt(facts.lens.misfit))
-    for side, gap in gaps.items():
-        if gap > MOST_UNSUPPORTED:
-            doubts.append(Doubt(wording.leaves(side, gap, facts.lens.estimated)))
-        excess = sums.mean(f"{side} excess", SURE)
-        if excess.value and (excess.low or 0) > MOST_EXCESS * sums.length:
-            doubts.append(Doubt(wording.too_alike(side, 1 + excess.value / sums.length)))
-    if size < FEWEST_EFFECTIVE <= sums.episodes:
-        growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
-        doubts.append(Doubt(wording.lopsided(size, sums.episodes), growth))
-    if sums.differs() and sums.episodes >= FEWEST_EFFECTIVE:
-        if sums.earning < FEWEST_EARNING:
-            reason = f"Only {counted(sums.earning, 'episode')} earned anything, too few to judge."
-            doubts.append(Doubt(reason, 3 * FEWEST_EARNING / max(sums.earning, 1)))
-        elif facts.returns[0] == facts.returns[1] and facts.rewards[0] == facts.rewards[1]:
-            doubts.append(Doubt("Every episode earned the same, so no action shows an effect."))
-    return doubts
-
-
 def _objections(
-    sums: Tally,
-    estimator: str,
-    overruled: list[str],
-    lift: Estimate,
-    value: Estimate,
-    bounds: tuple[float, float],
+    sums: Tally, pick: Pick, lift: Estimate, value: Estimate, bounds: tuple[float, float]
 ) -> list[str]:
     """Reasons to withhold the verdict that the interval alone would give."""
     found = []
-    for name in overruled:
+    for name in pick.overruled:
         other = sums.mean(f"lift {name}").value or 0
         if not lift.sign or np.sign(other) != lift.sign:
-            found.append(wording.disagreement(name, other, estimator, lift.value or 0))
+            found.append(wording.disagreement(name, other, pick.estimator, lift.value or 0))
     if lift.sign and ((value.low or 0) > bounds[1] or (value.high or 0) < bounds[0]):
         found.append("The estimate lies outside what the logged rewards allow.")
     return found
 
 
-def _widened(estimate: Estimate, down: float, up: float) -> Estimate:
-    if estimate.low is None or estimate.high is None:
-        return estimate
-    return replace(estimate, low=float(estimate.low - down), high=float(estimate.high + up))
-
-
 def _more_episodes(episodes: int, lift: Estimate, doubts: list[Doubt]) -> int | None:
     """To two figures, if the lift is what it seems. None where more of the same cannot help."""
     if doubts:
-        if any(doubt.growth is None for doubt in doubts):
-            return None
-        growth = max(doubt.growth or 0 for doubt in doubts)
-    elif lift.value and lift.low is not None and lift.high is not None:
+        growth = max(doubt.growth or math.inf for doubt in doubts)
+    elif lift.value and lift.low is not None and lift.high is not None and not lift.sign:
         reach = lift.value - lift.low if lift.value > 0 else lift.high - lift.value
         growth = POWER * min(reach / abs(lift.value), 1e3) ** 2
     else:

@@ -14,6 +14,10 @@ ESTIMATORS = {
     "wdr": "weighted doubly robust",
     "marginal_dr": "marginal doubly robust",
 }
+STRAINED = (
+    "The estimate moves when it follows episodes further back, so the rows may hide something "
+    "from earlier in the episode. The interval was widened to allow for that."
+)
 NAMES = {"policy": "the policy", "against": "the other run"}
 
 
@@ -29,20 +33,26 @@ def figure(value: float | None, beside: Estimate | None = None, sign: str = "") 
     return f"{value:{sign}z,.{max(0, 1 - math.floor(math.log10(unit)))}f}"
 
 
+def span(found: Estimate, sign: str = "") -> str:
+    if found.low is None or found.high is None:
+        return "no interval"
+    return f"{figure(found.low, found, sign)} to {figure(found.high, found, sign)}"
+
+
 def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
 
 
 def finding(lift: Estimate, against: bool) -> str:
-    other = "the other run" if against else "the logged rule"
+    other = "the other run" if against else "the old rule"
     if lift.value is None or lift.low is None or lift.high is None:
         return "The weights are too extreme for any estimate to be worked out."
-    span = f"{figure(lift.low, lift, '+')} to {figure(lift.high, lift, '+')}"
+    ends = span(lift, "+")
     if not lift.sign:
-        return f"The log cannot tell the policy from {other}: the lift's interval, {span}, holds 0."
+        return f"The log cannot tell the policy from {other}: the lift's interval, {ends}, holds 0."
     way = "more" if lift.sign > 0 else "less"
     amount = figure(abs(lift.value), lift)
-    return f"The policy earns about {amount} {way} per episode than {other} (95% interval {span})."
+    return f"The policy earns about {amount} {way} per episode than {other} (95% interval {ends})."
 
 
 def settling(more: int | None) -> str:
@@ -52,16 +62,19 @@ def settling(more: int | None) -> str:
 def leaves(side: str, share: float, estimated: bool) -> str:
     other = "" if estimated else " If the log did try them, its propensities are too high."
     return (
-        f"In {percent(share)} of rows {NAMES[side]} picks an action that the log never or hardly "
-        "ever took in such states, so that part of the estimate rests on a model's word. "
+        f"{_untried(side, share)}, so that part of the estimate rests on a model's word. "
         f"Try those actions on a small share of decisions first.{other}"
     )
 
 
 def gap(side: str, share: float) -> str:
+    return f"{_untried(side, share)}. The interval allows for the worst and best that the log saw."
+
+
+def _untried(side: str, share: float) -> str:
     return (
         f"In {percent(share)} of rows {NAMES[side]} picks an action that the log never or hardly "
-        "ever took in such states. The interval allows for the worst and best that the log saw."
+        "ever took in such states"
     )
 
 

@@ -1,10 +1,13 @@
 """`evaluate`: judge a run or a simple rule on a log."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
 from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.learned import overlap_warning
 from nextbest.evaluation.lens import Always, Chosen, Subject, Uniform
 from nextbest.evaluation.lenses import LENSES
 from nextbest.evaluation.result import Evaluation
@@ -15,7 +18,9 @@ from nextbest.logs.read import with_features
 from nextbest.parallel import connect
 from nextbest.policies.loading import load
 from nextbest.policies.policy import Policy
+from nextbest.report.page import Names, write_report
 from nextbest.training.config import Config, parse_config
+from nextbest.training.folder import read_metrics
 
 
 def evaluate(
@@ -53,16 +58,56 @@ def evaluate(
         gamma = runs[0].manifest.gamma if runs else Config().gamma
     gamma = parse_config({"gamma": gamma}).gamma
 
-    kinds: dict[str, Kind] = {}
-    spellings: dict[str, str] = {}
-    for run in reversed(runs):
-        kinds, spellings = kinds | run.manifest.features, spellings | run.manifest.spellings
+    kinds, spellings = needs(runs)
     hidden = [subject.column] if isinstance(subject, Chosen) else []
     kinds |= dict.fromkeys(hidden, LENSES[log.actions.kind].choice_kind)
     log = with_features(log, kinds, spellings)
+    log = replace(log, features={n: k for n, k in log.features.items() if n not in hidden})
+    if report is not None and Path(report).expanduser().is_dir():
+        raise InputError(f"--report {report} is a folder. Name a file, such as report.html.")
     with connect(cluster) as executor:
-        evaluation = Judge(log, gamma, 0, executor, hidden).evaluate(subject, other)
-    return replace(evaluation, warnings=[*evaluation.warnings, *log.warnings])
+        judge = Judge(log, gamma, 0, executor, hidden)
+        evaluation = judge.evaluate(subject, other)
+    seen = [warning for run in runs if (warning := overlap_warning(log, run))]
+    evaluation = with_warnings(evaluation, log, seen)
+    if report is not None:
+        folder = subject.folder if isinstance(subject, Policy) else None
+        scope, versus = f"episodes of {log.table.name}", describe(other) if other else None
+        names = Names(describe(subject), scope, str(log.columns.reward), versus)
+        records = read_metrics(folder) if folder else []
+        differences = judge.contrast(subject, other)
+        write_report(Path(report).expanduser(), evaluation, names, differences, records)
+    return evaluation
+
+
+def with_warnings(evaluation: Evaluation, log: Log, more: Sequence[str] = ()) -> Evaluation:
+    """With what is wrong with the log itself."""
+    warnings = [*evaluation.warnings, *more, *log.warnings, *log.suspicions]
+    return replace(evaluation, warnings=list(dict.fromkeys(warnings)))
+
+
+def describe(subject: Subject) -> str:
+    if isinstance(subject, Policy):
+        folder = f' "{subject.folder.resolve().name}"' if subject.folder else ""
+        return f"the run{folder} (policy {subject.id}, learned by {subject.manifest.learner})"
+    if isinstance(subject, Chosen):
+        return f'the choices in the column "{subject.column}"'
+    return f'always "{subject.action}"' if isinstance(subject, Always) else "choosing at random"
+
+
+def needs(runs: Sequence[Policy]) -> tuple[dict[str, Kind], dict[str, str]]:
+    """The features that these runs read, and how their logs spelled them."""
+    kinds: dict[str, Kind] = {}
+    spellings: dict[str, str] = {}
+    for run in runs:
+        for name, kind in run.manifest.features.items():
+            if {kinds.setdefault(name, kind), kind} not in ({kind}, {"number", "boolean"}):
+                raise InputError(
+                    f'One run reads "{name}" as a {kinds[name]} and the other as a {kind}, so '
+                    "they cannot be compared. Train both with the same --categorical and --lists."
+                )
+        spellings = run.manifest.spellings | spellings
+    return kinds, spellings
 
 
 def check_one(policy: object, choice: object, always: object, uniform: bool) -> None:

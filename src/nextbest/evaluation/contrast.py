@@ -1,0 +1,140 @@
+"""Where a policy departs from the old rule, and which columns go with that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from nextbest.evaluation.decisions import Floats, Indices
+from nextbest.evaluation.lens import Plan
+from nextbest.logs.layout import Kind
+
+MOST_BARS, MOST_SEGMENTS, MOST_DRIVERS, MOST_MOVES = 12, 6, 6, 5
+MOST_CELLS = 1_000_000  # rows times columns that are searched for drivers
+RATIO_EDGES = (1e-12, 0.5, 2, 5, 10, 20, 50)
+OTHERS = "(the others)"
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    share: float  # of decisions
+    shifts: list[float]  # each bar's new share less its old one
+
+
+@dataclass(frozen=True)
+class Driver:
+    column: str
+    strength: float  # the share of decisions whose change the column accounts for
+    segments: list[Segment]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Shares of decisions, in the states that the log met."""
+
+    bars: list[str]
+    old: list[float]
+    new: list[float]
+    changed: float
+    moves: list[tuple[str, str, float]]  # the commonest changes: from, to, share
+    drivers: list[Driver]
+    ratio_rows: list[float]  # the share of decisions between each pair of RATIO_EDGES
+    ratio_weight: list[float]  # and their share of the weight
+
+
+def contrast(
+    rows: pl.DataFrame,
+    kinds: Mapping[str, Kind],
+    bars: Sequence[str],
+    plan: Plan,
+    other: Plan | None = None,
+) -> Contrast:
+    count = len(plan.ratio)
+    before = (np.arange(count), plan.taken_bar, np.ones(count))
+    sides = (_options(other) if other else before), _options(plan)
+    totals = sum(np.bincount(bar, np.abs(chance), len(bars)) for _, bar, chance in sides)
+    shown = np.sort(np.argsort(-totals, kind="stable")[: min(MOST_BARS, np.count_nonzero(totals))])
+    names = [bars[index] for index in shown] + [OTHERS] * int(np.count_nonzero(totals) > MOST_BARS)
+    places = np.full(len(bars), len(names) - 1)
+    places[shown] = np.arange(len(shown))
+    old, new = (_shares(row, places[bar], p, count, len(names)) for row, bar, p in sides)
+
+    # Two rules that are alike but random have not changed anything, so only the excess moves.
+    lost, gained = np.maximum(old - new, 0), np.maximum(new - old, 0)
+    flows = lost.T @ (gained / np.maximum(gained.sum(axis=1, keepdims=True), 1e-12)) / count
+    largest = np.unravel_index(np.argsort(-flows, axis=None)[:MOST_MOVES], flows.shape)
+    moves = [(names[a], names[b], float(flows[a, b])) for a, b in zip(*largest, strict=True)]
+    band = np.searchsorted(RATIO_EDGES, plan.ratio, side="right")
+    weight = np.bincount(band, plan.ratio, len(RATIO_EDGES) + 1)
+    return Contrast(
+        bars=names,
+        old=old.mean(axis=0).tolist(),
+        new=new.mean(axis=0).tolist(),
+        changed=float(flows.sum()),
+        moves=[move for move in moves if move[2] > 0],
+        drivers=_drivers(rows, kinds, new - old),
+        ratio_rows=(np.bincount(band, minlength=len(weight)) / count).tolist(),
+        ratio_weight=(weight / (weight.sum() or 1)).tolist(),
+    )
+
+
+def _options(plan: Plan) -> tuple[Indices, Indices, Floats]:
+    return plan.row, plan.bar, plan.chance
+
+
+def _shares(row: Indices, place: Indices, chance: Floats, rows: int, bars: int) -> Floats:
+    shares = np.bincount(row * bars + place, chance, rows * bars).reshape(rows, bars).clip(0)
+    return np.asarray(shares / np.maximum(shares.sum(axis=1, keepdims=True), 1e-12))
+
+
+def _drivers(rows: pl.DataFrame, kinds: Mapping[str, Kind], shifts: Floats) -> list[Driver]:
+    """The columns between whose segments the shift varies by more than chance explains."""
+    stride = 1 + len(rows) * len(kinds) // MOST_CELLS
+    rows, shifts = rows.gather_every(stride), shifts[::stride]
+    usual, noise, drivers = shifts.mean(axis=0), shifts.var(axis=0).sum(), []
+    for column, kind in kinds.items():
+        names, segment = _segments(rows[column], kind)
+        sizes = np.bincount(segment, minlength=len(names))
+        sums = np.column_stack([np.bincount(segment, each, len(names)) for each in shifts.T])
+        filled = np.flatnonzero(sizes)
+        means, shares = sums[filled] / sizes[filled, None], sizes[filled] / len(rows)
+        if len(rows) * shares @ ((means - usual) ** 2).sum(axis=1) > 4 * len(filled) * noise > 0:
+            each = zip(filled, shares.tolist(), means.tolist(), strict=True)
+            segments = [Segment(names[index], share, shift) for index, share, shift in each]
+            strength = float(shares @ np.abs(means - usual).sum(axis=1) / 2)
+            drivers.append(Driver(column, strength, segments))
+    return sorted(drivers, key=lambda driver: -driver.strength)[:MOST_DRIVERS]
+
+
+def _segments(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
+    """Quarters of a column of numbers, or the commonest values of any other."""
+    if kind == "number" and cells.n_unique() > MOST_SEGMENTS:
+        values = cells.to_numpy()
+        known = np.isfinite(values)
+        edges = np.unique(np.quantile(values[known], [0.25, 0.5, 0.75], method="lower"))
+        marks = [_number(edge) for edge in edges]
+        spans = [f"{low} to {high}" for low, high in pairwise(marks)]
+        names = [f"up to {marks[0]}", *spans, f"above {marks[-1]}", "(blank)"]
+        return names, np.where(known, np.searchsorted(edges, values), len(names) - 1)
+    texts = pl.select(_as_text(pl.lit(cells), kind).fill_null("(blank)").alias("text"))["text"]
+    counts = texts.value_counts().sort("count", "text", descending=[True, False])
+    names = sorted(counts["text"].head(MOST_SEGMENTS))
+    codes = texts.replace_strict(names, range(len(names)), default=len(names))
+    return [*names, OTHERS], codes.to_numpy().astype(np.intp)
+
+
+def _as_text(cell: pl.Expr, kind: Kind) -> pl.Expr:
+    if kind == "date":
+        return cell.floor().cast(pl.Int32, strict=False).cast(pl.Date).dt.strftime("%A")
+    if kind in ("list", "map"):
+        ids = cell.list.eval(pl.element().struct["key"]) if kind == "map" else cell
+        return ids.list.sort().list.head(3).list.join(", ").replace("", "(none)")
+    text = cell.cast(pl.String).str.strip_suffix(".0")
+    return text.replace({"0": "no", "1": "yes"}) if kind == "boolean" else text
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"

@@ -1,0 +1,59 @@
+"""Whether a log can carry an interval at all."""
+
+from dataclasses import dataclass
+
+from nextbest.errors import counted
+from nextbest.evaluation import wording
+from nextbest.evaluation.intervals import SURE
+from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, LIKELY
+from nextbest.evaluation.lens import Lens
+from nextbest.evaluation.tally import Tally
+
+FEWEST_EARNING = 10  # episodes
+MOST_UNSUPPORTED = 0.02  # of decisions; a smaller share widens the interval by its worst case
+MOST_EXCESS = 0.1  # how far ratios may average from 1 by rounding, or by a model's error
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A reason to give no interval."""
+
+    reason: str
+    growth: float | None = None  # how many times larger a log would remove it, if any would
+
+
+def unsupported(sums: Tally, side: str, lens: Lens) -> float:
+    """The share of decisions that leave what the log tried, where it is surely above 0."""
+    shares = [0.0]
+    if sums.surely(f"{side} unsupported", LIKELY) > 0:
+        shares.append(sums.mean(f"{side} unsupported").value or 0)
+    # Ratios average below 1 by the share of the policy that the logging rule never follows.
+    slack = MOST_EXCESS if lens.estimated else MOST_UNSUPPORTED / 2
+    if sums.surely(f"{side} excess", SURE) < -slack * sums.length:
+        shares.append(-(sums.mean(f"{side} excess").value or 0))
+    return min(max(shares) / sums.length, 1.0)
+
+
+def doubts(
+    sums: Tally, lens: Lens, gaps: dict[str, float], size: float, constant: bool
+) -> list[Doubt]:
+    """`size` is the effective one, and `constant` says that every episode went the same way."""
+    growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
+    found = [Doubt(lens.misfit)] if lens.misfit else []
+    for side, gap in gaps.items():
+        if gap > MOST_UNSUPPORTED:
+            found.append(Doubt(wording.leaves(side, gap, lens.estimated)))
+        if sums.surely(f"{side} excess", SURE) > MOST_EXCESS * sums.length:
+            excess = sums.mean(f"{side} excess").value or 0
+            found.append(Doubt(wording.too_alike(side, 1 + excess / sums.length)))
+    if sums.episodes < FEWEST_EFFECTIVE:
+        reason = f"The log has only {counted(sums.episodes, 'episode')}, too few to judge."
+        return [Doubt(reason, growth), *found]
+    if size < FEWEST_EFFECTIVE:
+        found.append(Doubt(wording.lopsided(size, sums.episodes), growth if size > 1 else None))
+    if sums.differs() and constant:
+        found.append(Doubt("Every episode earned the same, so no action shows an effect."))
+    elif sums.differs() and sums.earning < FEWEST_EARNING:
+        reason = f"Only {counted(sums.earning, 'episode')} earned anything, too few to judge."
+        found.append(Doubt(reason, 3 * FEWEST_EARNING / max(sums.earning, 1)))
+    return found

@@ -1,0 +1,1 @@
+"""The HTML report, for whoever signs a policy off."""

@@ -1,0 +1,115 @@
+"""The report's charts, as Plotly figures in plain JSON."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from itertools import pairwise
+from typing import Any
+
+from nextbest.evaluation.contrast import RATIO_EDGES, Contrast
+from nextbest.evaluation.result import Estimate
+
+Figure = dict[str, Any]
+
+OLD, NEW, INK = "#9aa5b1", "#2563eb", "#1f2933"
+VERDICT_COLOURS = {"better": "#15803d", "worse": "#b91c1c", "unclear": "#b45309"}
+LONGEST_LABEL = 38
+
+
+def label(text: str) -> str:
+    """Plotly reads tags in a label, so users' text is escaped."""
+    short = text if len(text) <= LONGEST_LABEL else text[: LONGEST_LABEL - 1] + "…"
+    return escape(short, quote=False)
+
+
+def _figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
+    for axis in ("xaxis", "yaxis"):
+        layout[axis] = {"automargin": True, "fixedrange": True, **layout.get(axis, {})}
+    plain = {
+        "height": height,
+        "margin": {"l": 10, "r": 20, "t": 10, "b": 30},
+        "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "showlegend": len(traces) > 1,
+    }
+    return {"data": traces, "layout": plain | layout}
+
+
+def _rows(names: Sequence[str]) -> dict[str, Any]:
+    """An axis that lists names from the top. Positions keep equal and numeric names apart."""
+    ticks = {"tickvals": list(range(len(names))), "ticktext": [label(n) + " " for n in names]}
+    return ticks | {"range": [len(names) - 0.5, -0.5], "zeroline": False, "showgrid": False}
+
+
+def _title(text: str) -> dict[str, Any]:
+    return {"title": {"text": escape(text, quote=False), "standoff": 8, "font": {"size": 13}}}
+
+
+def intervals(
+    estimates: Mapping[str, Estimate], colours: Sequence[str], title: str, line: float | None
+) -> Figure | None:
+    """Points with their intervals, and a dotted line to compare them with."""
+    traces, ends = [], [] if line is None else [line]
+    for place, (found, colour) in enumerate(zip(estimates.values(), colours, strict=True)):
+        if found.value is None:
+            continue
+        dot = {"x": [found.value], "y": [place], "mode": "markers", "hoverinfo": "x"}
+        dot["marker"] = {"color": colour, "size": 12}
+        if found.low is not None and found.high is not None:
+            arms = {"array": [found.high - found.value], "arrayminus": [found.value - found.low]}
+            dot["error_x"] = arms | {"color": colour, "thickness": 3, "width": 6}
+        traces.append(dot)
+        ends += [end for end in (found.low, found.value, found.high) if end is not None]
+    if not traces:
+        return None
+    room = (max(ends) - min(ends)) / 12 or abs(ends[0]) or 1
+    mark = {"type": "line", "x0": line, "x1": line, "yref": "paper", "y0": 0, "y1": 1}
+    return _figure(
+        traces,
+        75 + 34 * len(estimates),
+        xaxis=_title(title) | {"range": [min(ends) - room, max(ends) + room], "zeroline": False},
+        yaxis=_rows(list(estimates)),
+        shapes=[] if line is None else [mark | {"line": {"dash": "dot", "color": INK}}],
+        showlegend=False,
+    )
+
+
+def bars(names: Sequence[str], series: Mapping[str, Sequence[float]], title: str) -> Figure:
+    """Shares, as one bar a name, or an old and a new one."""
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "x": list(shares),
+            "y": list(range(len(names))),
+            "marker": {"color": colour},
+            "texttemplate": "%{x:.0%}",
+            "textposition": "outside",
+            "cliponaxis": False,
+            "hovertemplate": "%{x:.1%}",
+        }
+        for (name, shares), colour in zip(series.items(), (OLD, NEW)[-len(series) :], strict=True)
+    ]
+    height = 90 + (10 + 17 * len(series)) * len(names)
+    widest = 1.1 * max(max(shares) for shares in series.values()) or 1
+    axis = _title(title) | {"tickformat": ".0%", "range": [0, widest]}
+    return _figure(traces, height, xaxis=axis, yaxis=_rows(names))
+
+
+def overlap(contrast: Contrast) -> Figure:
+    edges = RATIO_EDGES[1:]
+    spans = [f"{low:g} to {high:g} times" for low, high in pairwise(edges)]
+    names = ["not at all", f"under {edges[0]:g} times", *spans, f"{edges[-1]:g} times or more"]
+    filled = [index for index, share in enumerate(contrast.ratio_rows) if share]
+    series = {"logged decisions": contrast.ratio_rows, "the evidence": contrast.ratio_weight}
+    shown = {name: [shares[index] for index in filled] for name, shares in series.items()}
+    return bars([names[index] for index in filled], shown, "share")
+
+
+def curves(steps: Sequence[float], series: Mapping[str, Sequence[Any]], along: str) -> Figure:
+    traces = [
+        {"x": list(steps), "y": list(values), "name": name, "line": {"color": colour}}
+        | {"connectgaps": True}
+        for (name, values), colour in zip(series.items(), (NEW, OLD), strict=False)
+    ]
+    return _figure(traces, 240, xaxis=_title(along), showlegend=True)

@@ -1,0 +1,93 @@
+"""One HTML file that works offline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from nextbest.evaluation import wording
+from nextbest.evaluation.contrast import Contrast, Segment
+from nextbest.evaluation.result import Evaluation
+from nextbest.files import write_whole
+from nextbest.report import charts
+from nextbest.report.training import Record, summarise
+
+LEAST_SHIFT = 0.02  # of a segment's decisions, to be worth a mention
+METHODS = {
+    "ips": "Reweighs what the log earned. Needs no model, but is noisy.",
+    "snips": "The same, steadied by making the weights average 1.",
+    "fqe": "A model's word alone. It has no interval and never decides.",
+    "dr": "The model, corrected by the reweighed log.",
+    "wdr": "The same, steadied by making the weights average 1.",
+    "marginal_dr": "The same, with weights that follow states and not whole histories.",
+}
+
+
+@dataclass(frozen=True)
+class Names:
+    policy: str
+    scope: str  # which episodes were judged
+    reward: str
+    against: str | None = None
+
+
+def write_report(
+    path: Path,
+    evaluation: Evaluation,
+    names: Names,
+    contrast: Contrast | None = None,
+    records: Sequence[Record] = (),
+) -> None:
+    """`records` are those of the run's metrics.jsonl."""
+    pages = Environment(
+        loader=PackageLoader("nextbest.report", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    old = "the other run" if evaluation.against else "the old rule"
+    page = pages.get_template("report.html.j2").render(
+        found=evaluation,
+        names=names,
+        old=old,
+        contrast=contrast,
+        training=summarise(records),
+        charts=_charts(evaluation, names, contrast, old),
+        colour=charts.VERDICT_COLOURS[evaluation.verdict],
+        words=wording,
+        methods=METHODS,
+        shift=_shift,
+        plotly=get_plotlyjs(),
+    )
+    write_whole(path, page)
+
+
+def _charts(
+    found: Evaluation, names: Names, contrast: Contrast | None, old: str
+) -> dict[str, charts.Figure | None]:
+    unit, colour = f"{names.reward} per episode", charts.VERDICT_COLOURS[found.verdict]
+    estimates = {wording.ESTIMATORS[name]: each for name, each in found.estimates.items()}
+    colours = [charts.NEW if name == found.estimator else charts.OLD for name in found.estimates]
+    baseline = (found.against or found.logged).value
+    drawn = {
+        "lift": charts.intervals({"lift": found.lift}, [colour], f"gain in {unit}", 0),
+        "estimators": charts.intervals(estimates, colours, unit, baseline),
+    }
+    if contrast:
+        shares = {old: contrast.old, "the new policy": contrast.new}
+        drawn["actions"] = charts.bars(contrast.bars, shares, "share of decisions")
+        drawn["overlap"] = charts.overlap(contrast)
+    if contrast and contrast.drivers:
+        strengths = {"": [driver.strength for driver in contrast.drivers]}
+        columns = [driver.column for driver in contrast.drivers]
+        drawn["drivers"] = charts.bars(columns, strengths, "decisions whose change it explains")
+    return drawn
+
+
+def _shift(segment: Segment, bars: Sequence[str], sign: int) -> str:
+    """The action that gains most in a segment, or with a sign of -1, that loses most."""
+    size, bar = max((sign * shift, bar) for shift, bar in zip(segment.shifts, bars, strict=True))
+    return f"{bar} ({100 * sign * size:+.0f} points)" if size >= LEAST_SHIFT else ""
