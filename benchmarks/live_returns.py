@@ -17,6 +17,9 @@ TASKS = {
     "reinforce": ("CartPole-v1", {"learner": "reinforce"}, 475),
     "acrobot": ("Acrobot-v1", {"config": ROOT / "examples/acrobot.toml"}, -80),
     "mountain-car": ("MountainCar-v0", {"config": ROOT / "examples/mountain_car.toml"}, -110),
+    "ddpg": ("Pendulum-v1", {"learner": "ddpg", "steps": 20_000}, -170),
+    "td3": ("Pendulum-v1", {"learner": "td3", "steps": 20_000}, -170),
+    "sac": ("Pendulum-v1", {"learner": "sac", "steps": 20_000}, -170),
 }
 
 

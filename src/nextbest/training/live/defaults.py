@@ -7,7 +7,7 @@ AUTO = {"choices": "dqn", "amounts": "sac"}
 _VALUES = {"learner": {"batch_size": 64, "n_step": 3}}
 #
 _ACTORS = {
-    "live": {"train_every": 8, "updates_per_step": 1.0},
+    "live": {"train_every": 16, "updates_per_step": 0.5},
     "exploration": {"start": 0.3, "end": 0.1},
 }
 
