@@ -7,7 +7,7 @@ is quick to pass, and all else that a decision needs travels in one array.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ from nextbest.progress import note
 from nextbest.training.live.config import Plan
 from nextbest.training.live.replay import LAST, REWARD, TERMINAL, Layout
 from nextbest.training.live.scales import RewardScale, reward_scale
+from nextbest.training.rounds import first_state
 
 RUNAWAY = 1e6  # scaled values are near 1
 SURPRISE = 5.0  # a reward this many times the expected range of returns calls for a new scale
@@ -33,8 +34,11 @@ LEARNING = 1 << 31  # sets the keys of updates apart from those of decisions
 
 
 def key_of(words: Array) -> PRNGKeyArray:
-    """The seed and the step are the key, so there is no random state to keep."""
-    key: PRNGKeyArray = jax.random.wrap_key_data(words, impl="threefry2x32")
+    """The seed and the step are the key, so there is no random state to keep.
+
+    On a CPU the default generator compiles to loops, which treble the cost of a decision.
+    """
+    key: PRNGKeyArray = jax.random.wrap_key_data(words, impl="philox4x32")
     return key
 
 
@@ -61,7 +65,7 @@ class GradientAgent(ABC):
 
     def _begin(self, problem: Problem) -> None:
         self.problem, self.learner = problem, self._asked.suited_to(problem)
-        state = jax.jit(partial(self.learner.init, problem))(jax.random.key(self.plan.seed))
+        state = first_state(self.learner, problem, self.plan.seed)
         self.leaves, self.structure = jax.tree.flatten(state)
         self._act = _compiled_act(self.learner, self.layout, self.structure)
         self.latest: Any = np.zeros(2, np.float32)  # the loss and the value

@@ -23,7 +23,7 @@ from nextbest.training.live.scales import RewardScale, encoder_for, reward_scale
 from nextbest.training.live.trials import Trial, play, served
 from nextbest.training.live.walk import Trail, Walk
 
-REPORTS = 200  # lines of metrics in a run
+REPORTS = 100  # lines of metrics in a run
 CHECKPOINT_SECONDS = 5.0
 CHECKPOINT_SHARE = 0.05  # of the time, at most, since a replay can be large
 SHOW_SECONDS = 0.2
