@@ -7,7 +7,7 @@ from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Examples
 from nextbest.learners.habits import fit_habits
 from nextbest.learners.learner import DirectLearner, Fitted
-from nextbest.learners.regression import fit_lines
+from nextbest.learners.lines import fit_lines
 from nextbest.learners.table import in_order
 from nextbest.logs.actions import Choices
 

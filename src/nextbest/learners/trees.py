@@ -1,6 +1,5 @@
 """`trees`: fitted Q iteration on LightGBM, wary of actions that such states rarely saw."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +8,10 @@ from pydantic import Field
 from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.dataset import Dataset
-from nextbest.learners.examples import Draw, Examples
+from nextbest.learners.examples import Draw, Examples, has_long_episodes
 from nextbest.learners.habits import Habits, fit_habits
 from nextbest.learners.learner import DirectLearner, Fitted
-from nextbest.learners.regression import Regression, regress
+from nextbest.learners.regression import Regression, first_share, regress
 from nextbest.learners.states import Floats
 from nextbest.maths.returns import returns_to_go
 from nextbest.progress import advance
@@ -20,20 +19,26 @@ from nextbest.progress import advance
 MOST_ROWS = 300_000
 MOST_PAIRS = 2_000_000  # of a state and an action, to be valued in each round
 TRACE = 0.9  # how far a target follows the log for as long as the log did as the policy would
+SHORT, LONG = (0.5, 0.0), (1.0, 0.7)  # pessimism and trace, by the length of episodes
 SETTLED = 0.003  # of the spread of returns
 NEVER = 0.25  # with fewer visits than this nearby, an action counts as never tried there
 
 
 @dataclass(frozen=True, eq=False)
 class Values:
-    """The mean of some regressions, less a penalty for each action that is rarer than the usual."""
+    """A mix of two regressions, less a penalty for each action that is rarer than the usual."""
 
-    members: Sequence[Regression]
+    smooth: Regression
+    sharp: Regression
     habits: Habits
     wariness: float  # taken off an action that was tried once nearby
 
     def draw(self, graph: Graph, state: str) -> str:
-        mean = graph.op("Mean", *(member.draw(graph, state) for member in self.members))
+        share = first_share(self.smooth.misses, self.sharp.misses)
+        parts = [pair for pair in ((self.smooth, share), (self.sharp, 1 - share)) if pair[1]]
+        mean = graph.op(
+            "Sum", *(graph.op("Mul", each.draw(graph, state), part) for each, part in parts)
+        )
         if not self.wariness:
             return mean
         # A larger log is cut into more neighbourhoods, which also hold more rows each.
@@ -48,8 +53,12 @@ class Values:
         return graph.op("Sub", mean, graph.op("Sub", penalty, least))
 
 
-def targets(examples: Examples, draw: Draw, trace: float) -> tuple[Floats, Floats]:
-    """Watkins's targets for the policy that is greedy in `draw`, and its value of each state."""
+def targets(examples: Examples, draw: Draw, trace: float, stray: float) -> tuple[Floats, Floats]:
+    """Targets for the policy that is greedy in `draw`, and its value of each state.
+
+    A target takes in the next one by the share `trace` where the log did as the policy would
+    (Watkins's rule), and by the share `stray` where it did not (Peng's).
+    """
     block, problem = examples.block, examples.problem
     available, taken = block.seen["available"], np.zeros(len(block.seen["state"]), np.intp)
     taken[block.here] = examples.action
@@ -63,7 +72,7 @@ def targets(examples: Examples, draw: Draw, trace: float) -> tuple[Floats, Float
         best += (reward + discount * best[block.there] - own[block.here]).mean() / (
             1 - problem.gamma
         )
-    carry = trace * examples.onward * followed[block.there]
+    carry = examples.onward * np.where(followed[block.there], trace, stray)
     return returns_to_go(reward + (discount - carry) * best[block.there], carry), best
 
 
@@ -72,27 +81,33 @@ class Trees(DirectLearner):
     rounds: int | None = Field(None, ge=1)  # without it, by the length of episodes and of the log
     trees: int = Field(300, ge=1)  # at most, in each model
     leaves: int = Field(8, ge=2, le=256)
-    pessimism: float = Field(0.5, ge=0)  # standard errors taken off a rarely tried action
+    pessimism: float | None = Field(None, ge=0)  # standard errors off a rarely tried action
+    trace: float | None = Field(None, ge=0, le=1)  # how far targets follow what was really earned
 
     def fit(self, data: Dataset, seed: int) -> Fitted:
         problem = data.problem
         most = MOST_ROWS if problem.one_step else max(50_000, MOST_PAIRS // problem.action_count)
         examples = Examples.of(data, min(most, MOST_ROWS), seed)
         habits, rounds = fit_habits(examples), self.rounds or _rounds_for(data, examples.size)
+        # Errors compound along long episodes, so there the policy keeps closer to the log.
+        pessimism, stray = LONG if has_long_episodes(data) else SHORT
+        pessimism = pessimism if self.pessimism is None else self.pessimism
+        stray = stray if self.trace is None else self.trace
 
         def fitted_to(target: Floats, final: bool) -> Values:
-            members = [
-                regress(examples, target, smooth, self.leaves, self.trees, final)
-                for smooth in (True, False)
+            smooth, sharp = [
+                regress(examples, target, sloped, self.leaves, self.trees, final)
+                for sloped in (True, False)
             ]
-            noise = max(members[0].lines.left.std(), 1e-3)
-            return Values(members, habits, self.pessimism * noise)
+            noise = max(smooth.lines.left.std(), 1e-3)
+            return Values(smooth, sharp, habits, pessimism * noise)
 
         target, before, done = examples.returns, np.inf, 1
         while done < rounds:
             advance("Growing trees", done - 1, rounds)
             done += 1
-            target, best = targets(examples, fitted_to(target, False).draw, TRACE * (done < rounds))
+            trace = TRACE if done < rounds else stray
+            target, best = targets(examples, fitted_to(target, False).draw, trace, stray)
             if np.abs(best - before).max() < SETTLED:
                 break
             before = best
@@ -102,7 +117,7 @@ class Trees(DirectLearner):
             scores = problem.draw_unscaled(graph, values.draw(graph, state))
             return {"scores": (problem.draw_untried_last(graph, scores), (ROWS, "actions"))}
 
-        grown = sum(member.booster.num_trees() for member in values.members)
+        grown = values.smooth.booster.num_trees() + values.sharp.booster.num_trees()
         stopped = (
             f"Grew {counted(grown, 'tree')} on {counted(examples.size, 'row')}, "
             f"in {counted(done, 'round')} of fitted Q iteration."
