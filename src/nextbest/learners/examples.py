@@ -25,7 +25,7 @@ LONG = 12  # decisions between endings
 def has_long_episodes(data: Dataset) -> bool:
     """Whether decisions often have many more after them, and the discount lets those matter."""
     size, gamma = data.log.size, data.problem.gamma
-    if data.problem.one_step or gamma < 0.8:
+    if data.problem.one_step or gamma < 1 - 1 / LONG:
         return False
     endless = size.transitions > LONG * size.terminal
     return endless or (size.longest > 2 * LONG and size.transitions > LONG / 2 * size.terminal)

@@ -12,14 +12,14 @@ from nextbest.learners.examples import Draw, Examples, has_long_episodes
 from nextbest.learners.habits import Habits, fit_habits
 from nextbest.learners.learner import DirectLearner, Fitted
 from nextbest.learners.regression import Regression, first_share, regress
-from nextbest.learners.states import Floats
+from nextbest.learners.states import FEW_STATES, Floats
 from nextbest.maths.returns import returns_to_go
 from nextbest.progress import advance
 
 MOST_ROWS = 300_000
 MOST_PAIRS = 2_000_000  # of a state and an action, to be valued in each round
 TRACE = 0.9  # how far a target follows the log for as long as the log did as the policy would
-SHORT, LONG = (0.5, 0.0), (1.0, 0.7)  # pessimism and trace, by the length of episodes
+SHORT, LONG = (0.5, 0.0), (1.0, 0.8)  # pessimism and trace, by the length of episodes
 SETTLED = 0.003  # of the spread of returns
 NEVER = 0.25  # with fewer visits than this nearby, an action counts as never tried there
 
@@ -89,8 +89,9 @@ class Trees(DirectLearner):
         most = MOST_ROWS if problem.one_step else max(50_000, MOST_PAIRS // problem.action_count)
         examples = Examples.of(data, min(most, MOST_ROWS), seed)
         habits, rounds = fit_habits(examples), self.rounds or _rounds_for(data, examples.size)
-        # Errors compound along long episodes, so there the policy keeps closer to the log.
-        pessimism, stray = LONG if has_long_episodes(data) else SHORT
+        # Errors compound along long episodes, unless states are so few that trees fit them all.
+        few = len(examples.sorts[0]) <= FEW_STATES
+        pessimism, stray = LONG if has_long_episodes(data) and not few else SHORT
         pessimism = pessimism if self.pessimism is None else self.pessimism
         stray = stray if self.trace is None else self.trace
 

@@ -43,7 +43,8 @@ def deciding_columns(evidence: Evidence, skipped: set[str], available: str) -> l
             return 0, 0
         cuts = [best_cut(values[learned], action[learned]) for _, values in columns]
         (gain, cut), (names, values) = max(zip(cuts, columns, strict=True), key=lambda x: x[0][0])
-        if gain < 1:
+        strays = len(learned) - np.bincount(action[learned]).max()
+        if gain < (4 if strays > FEWEST_IN_LEAF else 0.05):
             return 0, 0
         used.update(dict.fromkeys(names, int(gain)))
         low, high = (

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from nextbest.learners.dataset import Dataset
-from nextbest.learners.examples import has_long_episodes
+from nextbest.learners.examples import LONG, has_long_episodes
 from nextbest.learners.states import MOST_STATES, distinct, repeated_share
 
 Entry = dict[str, Any]  # a [learner] section
 
 SAMPLE_ROWS = 100_000
-NETWORK_ROWS = 10_000  # on smaller logs a network costs most of the time, and seldom wins
+NETWORK_UPDATES = 10_000  # fixed, so that the race takes a time that is known
+NETWORK_ROWS = 20_000  # on smaller logs a network costs most of the time, and seldom wins
 WELL_COUNTED = 50  # visits to a typical row's state and action
 TINY = 150  # rows
 
@@ -25,21 +26,24 @@ class Field:
 
 
 def for_choices(data: Dataset) -> Field:
-    problem, rows = data.problem, data.log.size.transitions
-    long, (repeats, visits) = has_long_episodes(data), _repeats(data)
+    size, (repeats, visits) = data.log.size, _repeats(data)
     entries: dict[str, Entry] = {"trees": {"name": "trees"}}
     reason = "it makes the most of few rows, and avoids actions that like rows rarely saw"
-    if repeats and (visits >= WELL_COUNTED or rows < TINY or long):
+    # Along a long chain of decisions, a small error in each value adds up, and counts make none.
+    chained = size.longest > 2 * LONG or size.transitions > LONG * size.terminal
+    counting = repeats and (visits >= WELL_COUNTED or size.transitions < TINY or chained)
+    if counting:
         entries = {"table": {"name": "table"}} | entries
         reason = "the states repeat, and counting assumes least about them"
     elif repeats:
         entries["table"] = {"name": "table"}
-    if not problem.one_step:
-        # Learns from whole returns, so it holds even where a row omits some of what matters.
+    if not data.problem.one_step:
+        # It learns from whole returns, so it holds even where a row omits some of what matters.
         entries["trees, one round"] = {"name": "trees", "rounds": 1}
     entries |= {"single": {"name": "single"}, "clone": {"name": "clone"}}
-    if rows >= NETWORK_ROWS and next(iter(entries)) != "table":
-        entries["dqn"] = {"name": "dqn"} | ({"conservative": 0.03, "n_step": 5} if long else {})
+    if size.transitions >= NETWORK_ROWS and not counting:
+        wary = {"conservative": 0.03, "n_step": 5} if has_long_episodes(data) else {}
+        entries["dqn"] = {"name": "dqn", "updates": NETWORK_UPDATES, **wary}
     return Field(entries, reason)
 
 

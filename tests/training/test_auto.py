@@ -1,0 +1,183 @@
+import json
+import logging
+import pickle
+import tomllib
+from concurrent.futures import Executor
+
+import numpy as np
+import polars as pl
+import pytest
+
+import nextbest
+from nextbest.errors import TrainingError
+from nextbest.learners.baselines import Clone, Single
+from nextbest.learners.dataset import prepare
+from nextbest.learners.trees import Trees
+from nextbest.parallel import INLINE
+from nextbest.training.auto import chooser, rule
+from nextbest.training.auto.chooser import Auto
+from nextbest.training.auto.field import for_choices
+from nextbest.training.auto.results import Result, grouped
+from nextbest.training.folder import Workspace
+from nextbest.training.task import Task, to_policy
+
+
+def read(columns, **roles):
+    return nextbest.read_log(pl.DataFrame(columns), action="action", reward="reward", **roles)
+
+
+@pytest.fixture(scope="module")
+def log():
+    """Action 1 pays where x is above 0, and action 0 elsewhere. The log favours neither."""
+    random = np.random.default_rng(0)
+    x, action = random.normal(size=1200), random.integers(0, 2, 1200)
+    reward = (action == (x > 0)) + 0.2 * random.normal(size=1200)
+    return read({"x": x, "action": action, "reward": reward}, propensity=0.5)
+
+
+def outcomes(fitted):
+    return {entry["name"]: entry["outcome"] for entry in fitted.details["race"]}
+
+
+def test_the_race_is_shown_and_the_config_reruns_the_winner(log, tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "nextbest"):
+        run = nextbest.train(log, tmp_path / "first")
+    assert run.evaluation.verdict == "better"
+    assert all(word in caplog.text for word in ("single", "clone", "behind", "chosen"))
+    config = run.folder / "config.toml"
+    assert tomllib.loads(config.read_text())["learner"]["name"] == "trees"
+    assert nextbest.train(log, tmp_path / "again", config=config).policy.model == run.policy.model
+
+
+def test_a_challenger_that_is_clearly_ahead_wins_and_gets_more_rows(log, monkeypatch):
+    monkeypatch.setattr(chooser, "HEAT_ROWS", 300)
+    fitted = Auto(candidates=("single", "trees")).choose(Task(prepare(log, 0.99)))
+    assert outcomes(fitted) == {"single": "behind", "trees": "chosen"}
+    assert [entry["rows"] for entry in fitted.details["race"]] == [900, 900]
+    assert "1,200 rows" in fitted.stopped
+    trees = fitted.details["race"][1]
+    assert trees["low"] < 0.5 < trees["high"]
+
+
+def test_an_offer_whose_cost_no_column_records_is_not_made():
+    """It pays 1 now and costs 2 at the next step, which one-step targets blame on nothing."""
+    offer = np.random.default_rng(0).integers(0, 2, (1500, 6))
+    reward = offer - 2.0 * np.pad(offer, ((0, 0), (1, 0)))[:, :-1]
+    columns = {"id": np.arange(9000) // 6, "action": offer.ravel(), "reward": reward.ravel()}
+    data = prepare(read(columns, episode="id", propensity=0.5), 1)
+    assert to_policy(Auto().choose(Task(data)), data).decide({}).action == 0
+
+
+def test_a_failure_is_reported_and_the_race_goes_on(log, monkeypatch):
+    def diverge(*_):
+        raise TrainingError("Training diverged. Lower learning_rate.")
+
+    monkeypatch.setattr(Trees, "fit", diverge)
+    monkeypatch.setattr(Clone, "fit", lambda *_: 1 / 0)
+    fitted = Auto().choose(Task(prepare(log, 0.99)))
+    assert outcomes(fitted) == {
+        "trees": "failed: Training diverged",
+        "single": "chosen",
+        "clone": "failed: ZeroDivisionError: division by zero",
+    }
+    alone = Auto(time_budget=0).choose(Task(prepare(log, 0.99)))
+    assert alone.learner.name == "single"
+    assert "trees failed" in alone.details["rule"]
+
+
+def test_without_time_the_favourite_is_taken(log):
+    fitted = Auto(time_budget=0, candidates=("clone", "trees")).choose(Task(prepare(log, 0.99)))
+    assert outcomes(fitted) == {"clone": "chosen", "trees": "the time budget ran out"}
+
+
+def test_a_resumed_race_runs_only_what_is_left(log, tmp_path, monkeypatch):
+    task, auto = Task(prepare(log, 0.99), 0, Workspace(tmp_path)), Auto()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Clone, "fit", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            auto.choose(task)
+    monkeypatch.setattr(Single, "fit", interrupt)
+    assert outcomes(auto.choose(task)) == {"trees": "chosen", "single": "behind", "clone": "behind"}
+
+    path = tmp_path / "checkpoints" / "race.json"
+    path.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(nextbest.InputError, match="version 99"):
+        auto.choose(task)
+    path.write_text("[")
+    with pytest.raises(nextbest.InputError, match="damaged"):
+        auto.choose(task)
+
+
+def test_candidates_can_be_sent_to_other_processes(log):
+    class Remote(Executor):
+        def submit(self, *call):
+            future = INLINE.submit(*pickle.loads(pickle.dumps(call)))
+            return INLINE.submit(pickle.loads, pickle.dumps(future.result()))
+
+    fitted = Auto(candidates=("clone", "table")).choose(Task(prepare(log, 0.99, Remote())))
+    assert outcomes(fitted) == {"clone": "behind", "table": "chosen"}
+
+
+@pytest.mark.parametrize(
+    ("columns", "said"),
+    [
+        ({"x": range(10), "action": list("ab") * 5, "reward": [0, 1] * 5}, "too few episodes"),
+        ({"x": np.sin(range(300)), "action": "b", "reward": range(300)}, "only one action"),
+        ({"action": list("bba") * 99, "reward": 2}, "reward is always 2"),
+        ({"action": list("ab") * 99, "reward": [0, 1] * 99}, "No candidate clearly beat"),
+        ({"action": ["b"], "reward": [1]}, "only one action"),
+    ],
+)
+def test_a_thin_log_gives_a_policy_and_a_plain_note(columns, said):
+    data = prepare(read(columns), 0.99)
+    fitted = Auto().choose(Task(data))
+    assert said in fitted.details["rule"]
+    assert to_policy(fitted, data).decide({"x": 3}).action == "b"
+
+
+def test_the_favourite_goes_by_whether_states_repeat():
+    random = np.random.default_rng(0)
+    taken = {"action": random.integers(0, 2, 2000), "reward": random.normal(size=2000)}
+
+    def entries(count):
+        states = random.normal(size=(count, 5))[random.integers(0, count, 2000)]
+        return list(
+            for_choices(prepare(read(pl.DataFrame(states).with_columns(**taken)), 1)).entries
+        )
+
+    assert entries(10)[:2] == ["table", "trees"]
+    assert entries(200)[:2] == ["trees", "table"]
+    assert "table" not in entries(50_000)
+
+
+@pytest.mark.parametrize(
+    ("candidates", "said"),
+    [(("auto",), "other than auto"), (("tress",), "Did you mean"), (({"hidden": [1]},), "hidden")],
+)
+def test_bad_candidates_are_refused(log, candidates, said):
+    with pytest.raises(nextbest.InputError, match=said):
+        Auto(candidates=candidates).choose(Task(prepare(log, 0.99)))
+
+
+def test_a_lead_counts_only_if_it_is_clear_paired_and_supported():
+    shared, wobble = 100 * np.sin(np.arange(100)), np.tile([-1.0, 1.0], 50)  # an error of 0.1
+
+    def heat(ahead, unsupported=0.0):
+        challenger = Result("challenger", 1, 0, 0, list(shared + wobble + ahead), unsupported)
+        return [Result("favourite", 1, 0, 0, list(shared)), challenger]
+
+    assert rule.winner(heat(0.1), rule.MARGIN) == "favourite"
+    assert rule.winner(heat(0.2), rule.MARGIN) == "challenger"
+    assert rule.winner(heat(0.2), rule.LONG_MARGIN) == "favourite"
+    assert rule.winner(heat(9, unsupported=0.3), rule.MARGIN) == "favourite"
+    assert rule.finalists(heat(-0.05)) == ["favourite", "challenger"]
+    assert rule.finalists(heat(-0.2)) == []
+
+
+def test_grouping_keeps_the_mean():
+    lifts = np.random.default_rng(0).normal(size=333)
+    assert np.mean(grouped(lifts)) == pytest.approx(lifts.mean())
