@@ -129,7 +129,7 @@ def test_candidates_can_be_sent_to_other_processes(log):
         ({"x": np.sin(range(300)), "action": "b", "reward": range(300)}, "only one action"),
         ({"action": list("bba") * 99, "reward": 2}, "reward is always 2"),
         ({"action": list("ab") * 99, "reward": [0, 1] * 99}, "No candidate clearly beat"),
-        ({"action": ["b"], "reward": [1]}, "only one action"),
+        ({"action": ["b"], "reward": [1]}, "reward is always 1"),
     ],
 )
 def test_a_thin_log_gives_a_policy_and_a_plain_note(columns, said):

@@ -27,8 +27,7 @@ class Single(DirectLearner):
         action, count = examples.action, problem.action_count
         chance = examples.block.done["propensity"]
         if np.isnan(chance).any():
-            habits = fit_habits(examples)
-            chance = examples.at_taken(lambda g, state: g.op("Softmax", habits.draw(g, state)))
+            chance = examples.at_taken(fit_habits(examples).draw_chances)
         # Reweighted, so that no action gains by having been kept for the easy rows.
         weight = examples.weight / np.maximum(chance, 1 / (MOST_WEIGHT * count))
         total = np.maximum(np.bincount(action, weight, count), 1e-12)

@@ -1,6 +1,7 @@
 """What the old rule tended to do in each state, as a model that can be served."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import lightgbm
 import numpy as np
@@ -11,6 +12,8 @@ from nextbest.learners.examples import Examples
 from nextbest.learners.states import Floats
 
 MOST_CELLS = 400_000  # rows times classes
+CHECKED_ROWS = 10_000
+MOST_NEVER = 0.1
 SETTINGS = {"objective": "multiclass", "learning_rate": 0.3, "num_leaves": 6, "max_bin": 63}
 
 
@@ -28,6 +31,26 @@ class Habits:
             logits = graph.op("Gather", draw_trees(graph, self.booster, state), groups, axis=1)
         logits = graph.op("Add", logits, self.base)
         return graph.op("Sub", logits, graph.op("ReduceMax", logits, graph.integers([1])))
+
+    def draw_chances(self, graph: Graph, state: str) -> str:
+        return graph.op("Softmax", self.draw(graph, state))
+
+    @cached_property
+    def never(self) -> float:
+        """The chance below which the log all but never took an action, or 0 if there is none.
+
+        Boosting only approaches 0, and stops short of it where the old rule was certain.
+        """
+        examples, edges = self.examples, np.append(0, np.geomspace(1e-6, MOST_NEVER, 50))
+        rows = np.random.default_rng(0).permutation(examples.size)[:CHECKED_ROWS]
+        expected, seen = np.zeros((2, len(edges) - 1))
+        for places, chances in examples.outputs(self.draw_chances, examples.block.here[rows]):
+            expected += np.histogram(chances, edges, weights=chances)[0]
+            seen += np.histogram(
+                chances[np.arange(len(places)), examples.action[rows[places]]], edges
+            )[0]
+        absent = (seen.cumsum() + 0.5 <= 0.15 * expected.cumsum()) & (seen <= 0.3 * expected + 1)
+        return float(edges[1:][absent].max(initial=0))
 
 
 def fit_habits(examples: Examples) -> Habits:

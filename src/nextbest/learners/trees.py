@@ -21,7 +21,8 @@ MOST_PAIRS = 2_000_000  # of a state and an action, to be valued in each round
 TRACE = 0.9  # how far a target follows the log for as long as the log did as the policy would
 SHORT, LONG = (0.5, 0.0), (1.0, 0.8)  # pessimism and trace, by the length of episodes
 SETTLED = 0.003  # of the spread of returns
-NEVER = 0.25  # with fewer visits than this nearby, an action counts as never tried there
+UNKNOWN = 5  # spreads of returns, taken off an action that such states never saw
+NEVER = 0.1  # with fewer visits than this nearby, an action counts as never tried there
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +44,12 @@ class Values:
             return mean
         # A larger log is cut into more neighbourhoods, which also hold more rows each.
         nearby = self.habits.examples.size**0.6
-        visits = graph.op("Mul", graph.op("Softmax", self.habits.draw(graph, state)), nearby)
-        error = graph.op("Pow", graph.op("Add", visits, NEVER), -0.5)
-        unknown = graph.op("Relu", graph.op("Sub", 1, graph.op("Div", visits, NEVER)))
+        chance = self.habits.draw_chances(graph, state)
+        error = graph.op("Pow", graph.op("Add", graph.op("Mul", chance, nearby), 0.25), -0.5)
+        never = max(self.habits.never, NEVER / nearby)
+        unknown = graph.op("Clip", graph.op("Sub", 2, graph.op("Div", chance, never)), 0, 1)
         penalty = graph.op(
-            "Add", graph.op("Mul", error, self.wariness), graph.op("Mul", unknown, 3)
+            "Add", graph.op("Mul", error, self.wariness), graph.op("Mul", unknown, UNKNOWN)
         )
         least = graph.op("ReduceMin", penalty, graph.integers([1]))
         return graph.op("Sub", mean, graph.op("Sub", penalty, least))
@@ -104,11 +106,13 @@ class Trees(DirectLearner):
             return Values(smooth, sharp, habits, pessimism * noise)
 
         target, before, done = examples.returns, np.inf, 1
+        curve = [problem.offset + problem.scale * float(target.mean())]
         while done < rounds:
             advance("Growing trees", done - 1, rounds)
             done += 1
             trace = TRACE if done < rounds else stray
             target, best = targets(examples, fitted_to(target, False).draw, trace, stray)
+            curve.append(problem.offset + problem.scale * float(best.mean()))
             if np.abs(best - before).max() < SETTLED:
                 break
             before = best
@@ -123,7 +127,10 @@ class Trees(DirectLearner):
             f"Grew {counted(grown, 'tree')} on {counted(examples.size, 'row')}, "
             f"in {counted(done, 'round')} of fitted Q iteration."
         )
-        return Fitted(self, draw, stopped, details={"rounds": done, "trees": grown})
+        curves = {"Mean value of the logged states, by round": curve} if done > 1 else {}
+        return Fitted(
+            self, draw, stopped, details={"rounds": done, "trees": grown, "curves": curves}
+        )
 
 
 def _rounds_for(data: Dataset, rows: int) -> int:

@@ -35,7 +35,12 @@ class Auto(Chooser):
         field = self._field(task.data)
         favourite = next(iter(field.entries))
         results: list[Result] = []
-        if obstacle := _obstacle(task.data, field):
+        if (reward := _only_reward(task.data)) is not None:
+            won = "clone" if "clone" in field.entries else favourite
+            said = (
+                f"There was no race, since the reward is always {reward:g} and no action is better."
+            )
+        elif obstacle := _obstacle(task.data, field):
             won, said = favourite, f"There was no race, since {obstacle}."
         else:
             race = Race(task, field.entries, self.time_budget)
@@ -82,17 +87,21 @@ class Auto(Chooser):
         return Field(entries, "it is the first of the candidates")
 
 
+def _only_reward(data: Dataset) -> float | None:
+    """The reward, if it never changes, and making episodes longer or shorter is no help either."""
+    reward = pl.col(REWARD).filter(LEARNED)
+    ends = data.log.parts.select(reward.min().alias("low"), reward.max().alias("high"))
+    low, high = ends.select(pl.min("low"), pl.max("high")).row(0)
+    fixed = low == 0 or data.problem.one_step or not data.log.size.terminal
+    return float(low) if low == high and fixed else None
+
+
 def _obstacle(data: Dataset, field: Field) -> str:
     """Why a race would tell nothing, if it would not."""
     if data.log.actions.kind == "choices" and data.problem.action_count == 1:
         return "the log has only one action"
     if len(field.entries) == 1:
-        return "there is one candidate"
-    reward = pl.col(REWARD).filter(LEARNED)
-    ends = data.log.parts.select(reward.min().alias("low"), reward.max().alias("high"))
-    low, high = ends.select(pl.min("low"), pl.max("high")).row(0)
-    if low == high and (low == 0 or data.problem.one_step):
-        return f"the reward is always {low:g}, so no action is better than another"
+        return "there is only one candidate"
     if JUDGED * data.log.size.episodes < FEWEST_JUDGED:
         return "there are too few episodes to compare candidates on"
     return ""
