@@ -31,7 +31,7 @@ class Distributional(ValueLearner):
 
     @abstractmethod
     def draw_distribution(self, graph: Graph, atoms: str) -> tuple[str, str]:
-        """Scaled returns, lowest first, and their chances. Both are shaped like the atoms."""
+        """Scaled returns, lowest first, and their chances. Both are by row, action and atom."""
 
     def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:
         returns, chances = self.draw_distribution(graph, atoms)
@@ -44,7 +44,7 @@ class Distributional(ValueLearner):
         parts = graph.op("Mul", returns, counted)
         scores = graph.op("ReduceSum", parts, graph.integers([2]), keepdims=0)
         scores = problem.draw_untried_last(graph, problem.draw_unscaled(graph, scores))
-        shape = (ROWS, "actions", self.width)
+        shape = (ROWS, "actions", "atoms")
         return {
             "scores": (scores, shape[:2]),
             "returns": (problem.draw_unscaled(graph, returns), shape),
@@ -56,7 +56,7 @@ class C51(Distributional):
     """An action's atoms are the logits of evenly spaced returns."""
 
     name: str = "c51"
-    atoms: int = Field(51, ge=2)
+    atoms: int = Field(51, ge=2, le=1024)
     support: tuple[float, float] | None = None  # the lowest and highest, in the reward's units
     loss: Literal["cross-entropy", "kl"] | Code = "cross-entropy"  # or (logits, target chances)
     _ends: tuple[float, float] = PrivateAttr((-1.0, 1.0))  # the support, scaled
@@ -109,10 +109,14 @@ class C51(Distributional):
 
 
 class QRDQN(Distributional):
-    """An action's atoms are equally likely returns."""
+    """An action's first atom is its mean, and the rest place equally likely returns around it.
+
+    Quantiles alone would miss a reward that is rarer than the last of them. With the mean learned
+    apart, the outermost one stands for that tail.
+    """
 
     name: str = "qr-dqn"
-    quantiles: int = Field(32, ge=1)
+    quantiles: int = Field(32, ge=1, le=1024)
     threshold: float | None = Field(None, ge=0)  # of Huber's smoothing, in the reward's units
     loss: Literal["tilted"] | Code = "tilted"  # or (quantiles, target quantiles)
     _threshold: float = PrivateAttr(SMOOTHING)  # scaled
@@ -125,29 +129,35 @@ class QRDQN(Distributional):
 
     @property
     def width(self) -> int:
-        return self.quantiles
+        return 1 + self.quantiles
 
     def mean(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
-        return atoms.mean(axis=-1)
+        return atoms[..., 0]
+
+    def offsets(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row quantile"]:
+        return atoms[..., 1:] - atoms[..., 1:].mean(axis=-1, keepdims=True)
 
     def score(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
         if self.worst_share == 1:
             return self.mean(atoms)
-        chances = worst_chances(jnp.full(self.width, 1 / self.width), self.worst_share)
-        return (chances * jnp.sort(atoms)).sum(axis=-1)
+        chances = worst_chances(jnp.full(self.quantiles, 1 / self.quantiles), self.worst_share)
+        return self.mean(atoms) + (chances * jnp.sort(self.offsets(atoms))).sum(axis=-1)
 
     def row_loss(
         self, taken: Atoms, reward: Scalar, discount: Scalar, following: Atoms
     ) -> tuple[Scalar, Scalar]:
-        targets = reward + discount * following
+        mean, offsets = self.mean(taken), self.offsets(taken)
+        target = reward + discount * self.mean(following)
+        targets = target + discount * self.offsets(following)
         if callable(self.loss):
-            loss = jnp.mean(self.loss(taken, targets))
+            loss = jnp.mean(self.loss(mean + offsets, targets))
             return loss, loss
-        loss = tilted_loss(taken, targets, self._threshold)
-        # Quantiles alone miss a reward that is rarer than the last of them. With the mean held
-        # right, the outermost one stands for that tail.
-        return loss + squared(targets.mean() - taken.mean()), loss
+        loss = tilted_loss(jax.lax.stop_gradient(mean) + offsets, targets, self._threshold)
+        return loss + squared(target - mean), loss
 
     def draw_distribution(self, graph: Graph, atoms: str) -> tuple[str, str]:
-        returns, _ = graph.ops(2, "TopK", atoms, graph.integers([self.width]), largest=0)
-        return returns, graph.op("Expand", 1 / self.width, graph.op("Shape", atoms))
+        mean, rest = graph.ops(2, "Split", atoms, graph.integers([1, self.quantiles]), axis=2)
+        shift = graph.op("Sub", mean, graph.op("ReduceMean", rest, graph.integers([2])))
+        rising, _ = graph.ops(2, "TopK", rest, graph.integers([self.quantiles]), largest=0)
+        chances = graph.op("Expand", 1 / self.quantiles, graph.op("Shape", rest))
+        return graph.op("Add", rising, shift), chances

@@ -13,8 +13,9 @@ def projected(moved: Atoms, chances: Atoms, support: Atoms) -> Atoms:
     """Split each moved atom's mass between the two nearest of an evenly spaced support."""
     last = len(support) - 1
     place = jnp.clip((moved - support[0]) / (support[-1] - support[0]) * last, 0, last)
-    nearness = jax.nn.relu(1 - jnp.abs(place - jnp.arange(last + 1)[:, None]))
-    return (nearness * chances).sum(axis=1)
+    below = jnp.minimum(place.astype(jnp.int32), last - 1)
+    upper = chances * (place - below)
+    return jnp.zeros(last + 1).at[below].add(chances - upper).at[below + 1].add(upper)
 
 
 def cross_entropy(logits: Atoms, target: Atoms) -> Float[Array, ""]:

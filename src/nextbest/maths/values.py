@@ -30,8 +30,8 @@ def squared(error: Float[Array, "..."]) -> Float[Array, "..."]:
 
 
 def huber(error: Float[Array, "..."], threshold: float = 1.0) -> Float[Array, "..."]:
-    inside = jnp.minimum(jnp.abs(error), threshold)
-    return inside * (jnp.abs(error) - 0.5 * inside)
+    slope = jax.lax.stop_gradient(jnp.clip(error, -threshold, threshold))  # the rest cancels
+    return slope * (error - 0.5 * slope)
 
 
 def conservative_penalty(

@@ -62,8 +62,12 @@ class ChoicePolicy(Policy):
         scored = {self.labels[index]: scores[index] for index in indices}
         spreads = distributions(outputs, scored, indices)
         sampler = self.manifest.sampler
-        if not sampler.explores:
-            return Decision(max(scored, key=scored.__getitem__), 1.0, scored, spreads)
+        if sampler.name != "softmax":  # in plain Python: arrays would cost more than the model does
+            action = best = max(scored, key=scored.__getitem__)
+            if (share := sampler.random_share) and self.random.random() < share:
+                action = self.labels[indices[self.random.integers(len(indices))]]
+            chance = (1 - share) * (action == best) + share / len(indices)
+            return Decision(action, chance, scored, spreads)
         offered = np.array([list(scored.values())])
         chances = sampler.probabilities(offered, np.ones(offered.shape, bool))
         place = draw(chances, self.random)[0]
