@@ -1,33 +1,34 @@
-"""Fitted Q iteration on CartPole, built from nextbest.Approximator. It prints its mean return."""
+"""An agent built from nextbest.Approximator: fitted Q iteration on a frozen lake."""
 
 import gymnasium
 import numpy as np
 
 import nextbest
 
-env = gymnasium.make("CartPole-v1")
-env.action_space.seed(0)
-q = nextbest.Approximator(inputs=4, outputs=2)
+lake = gymnasium.make("FrozenLake-v1", is_slippery=False)
+lake.action_space.seed(0)
+squares = np.eye(16)  # a state is the square that the agent stands on
+q = nextbest.Approximator(inputs=16, outputs=4, hidden=[32], learning_rate=0.01, half_life=500)
 
 
-def play(choose, seed):
-    state, _ = env.reset(seed=seed)
+def play(choose):
+    here, _ = lake.reset()
     while True:
-        action = choose(state)
-        following, _, fell, out_of_time, _ = env.step(action)
-        yield state, action, following, fell
-        if fell or out_of_time:
+        action = choose(squares[here])
+        there, reward, ended, cut_off, _ = lake.step(action)
+        yield squares[here], action, reward, squares[there], ended
+        if ended or cut_off:
             return
-        state = following
+        here = there
 
 
-steps = [step for seed in range(400) for step in play(lambda _: env.action_space.sample(), seed)]
-states, actions, following, fell = map(np.array, zip(*steps, strict=True))
-spread = states.std(axis=0)  # networks learn best from numbers near 1
+steps = [step for _ in range(1000) for step in play(lambda _: lake.action_space.sample())]
+states, actions, rewards, following, ended = map(np.array, zip(*steps, strict=True))
 
-for _ in range(60):
-    targets = np.where(fell, -1, 0.95 * q.predict(following / spread).max(axis=1))
-    q.fit(states / spread, targets, actions, epochs=2)
+for _ in range(20):
+    targets = rewards + 0.9 * ~ended * q.predict(following).max(axis=1)
+    q.fit(states, targets, actions, epochs=2)
 
-episodes = [list(play(lambda state: q.predict(state / spread).argmax(), seed)) for seed in range(5)]
-print(np.mean([len(episode) for episode in episodes]))
+walk = list(play(lambda state: int(q.predict(state).argmax())))
+earned, expected = walk[-1][2], q.predict(squares[0]).max()
+print(f"{len(walk)} steps earn {earned:.0f}; the start is worth {expected:.2f}")

@@ -165,6 +165,6 @@ def test_a_file_from_a_later_release_is_refused(tmp_path):
         Approximator.load(tmp_path / "later.npz")
 
 
-def test_the_example_learns_to_balance(capsys):
-    runpy.run_path(Path(__file__).parents[2] / "examples/own_agent.py")
-    assert float(capsys.readouterr().out) > 150  # at random, an episode lasts 22 steps
+def test_the_example_finds_the_shortest_walk(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/own_agent.py"))
+    assert capsys.readouterr().out == f"6 steps earn 1; the start is worth {0.9**5:.2f}\n"
