@@ -39,8 +39,9 @@ def test_the_guide_closes_the_loop(tmp_path, command):
     assert last["scores"]["call"] > last["scores"]["email"]
     assert last["probability"] == pytest.approx(0.95 if last["action"] == "call" else 0.05)
 
+    assert json.loads((tmp_path / "next/evaluation.json").read_text())["lift"]["value"] > 0
     judged = evaluate(read_log(tmp_path / "live"), tmp_path / "next").to_dict()
-    assert (judged["verdict"], judged["episodes"]) == ("better", 80)
+    assert (judged["verdict"], judged["episodes"]) == ("better", 160)
     assert judged["policy"]["value"] == pytest.approx(1, abs=0.25)
     answers = command("predict", "next", "live/journal.sqlite", "--keep", "member").stdout
     assert set(answers.splitlines()[1:]) == {"true,email,1.0", "false,call,1.0"}

@@ -82,6 +82,11 @@ def test_an_episode_stays_cut_off_until_a_reward_ends_it(path):
     assert rows[LEARNED].to_list() == [True, True, True, False, True, True]
 
 
+def test_episodes_that_never_end_are_pointed_out(path):
+    journal(path, [Step(episode="e")] * 2)
+    assert warns(read_log(path), 'No reward said "terminal"')
+
+
 def test_a_waiting_decision_never_joins_the_steps_beside_it(path):
     rewards = [None, 1, None, None, 4, 5]
     journal(path, [Step({"x": x}, r, x == 5, "e") for x, r in enumerate(rewards)])

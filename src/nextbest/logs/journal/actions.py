@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from nextbest.logs.actions import Amounts, Label
+from nextbest.logs.journal.features import TEXTS
 from nextbest.logs.journal.format import parsed
 from nextbest.logs.spellings import label_of
 
-TEXTS = pl.List(pl.String)
 DTYPES = {
     frozenset({bool}): pl.Boolean,
     frozenset({int}): pl.Int64,

@@ -25,6 +25,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 NUMBERS = {"bool", "int", "float"}
 SCALARS = NUMBERS | {"str"}
+TEXTS = pl.List(pl.String)
 HUGE = 2**63
 MOST_FEATURES = MOST_COLUMNS - 20  # leaves room for the roles
 
@@ -47,18 +48,13 @@ def _entries(value: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _text(value: Any) -> str | None:
-    text = value if isinstance(value, str) else label_of(value)
-    return text if len(text) < 999 or len(text.encode()) <= MOST_CELL_BYTES else None
-
-
 FORMS = {
     "blank": Form(pl.Null, set()),
     "boolean": Form(pl.Boolean, {"bool"}),
     "integer": Form(pl.Int64, {"int"}),
     "number": Form(pl.Float64, NUMBERS, float),
-    "text": Form(pl.String, SCALARS, _text),
-    "list": Form(pl.List(pl.String), SCALARS | {"list", "empty"}, items_of),
+    "text": Form(pl.String, SCALARS, lambda v: v if isinstance(v, str) else label_of(v)),
+    "list": Form(TEXTS, SCALARS | {"list", "empty"}, items_of),
     "map": Form(MAP, {"dict", "pairs", "empty"}, _entries),
 }
 
@@ -184,6 +180,8 @@ def _leaves(
 def _sorts(cells: Cells) -> Counter[str]:
     values = [value for value in cells.values() if value is not None]
     types = Counter(map(type, values))
+    if types.keys() == {list} and _is_ready(values, TEXTS):
+        return +Counter(empty=values.count([]), list=sum(map(bool, values)))
     if list in types or (int in types and (len(types) > 1 or max(map(abs, values)) >= HUGE)):
         return Counter(map(_sort, values))
     return Counter({kind.__name__: count for kind, count in types.items()})
@@ -209,9 +207,20 @@ def _pair(entry: Any) -> tuple[str, Any] | None:
 
 
 def _series(feature: Feature, form: Form, cells: Cells, rows: int) -> pl.Series:
-    values: list[Any] = [None] * rows
-    all_fit, convert = feature.sorts.keys() <= form.fits, form.convert
-    for place, value in cells.items():
-        if value is not None and (all_fit or _sort(value) in form.fits):
-            values[place] = convert(value) if convert else value
-    return pl.Series(feature.name, values, form.dtype)
+    values = list(map(cells.get, range(rows)))
+    if not feature.sorts.keys() <= form.fits:
+        values = [value if _sort(value) in form.fits else None for value in values]
+    if form.convert and not _is_ready(values, form.dtype):
+        values = [None if value is None else form.convert(value) for value in values]
+    series = pl.Series(feature.name, values, form.dtype)
+    if form.dtype == pl.String:
+        return series.set((series.str.len_bytes() > MOST_CELL_BYTES).fill_null(False), None)
+    return series
+
+
+def _is_ready(values: list[Any], dtype: Any) -> bool:
+    """Whether Polars can take them as they are, which is most often so and much quicker."""
+    types = set(map(type, values)) - {type(None)}
+    if dtype == TEXTS and types == {list}:
+        return set(map(type, chain.from_iterable(filter(None, values)))) <= {str}
+    return (dtype, types) in ((pl.String, {str}), (pl.Float64, {float}))

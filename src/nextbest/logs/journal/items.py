@@ -8,8 +8,8 @@ import polars as pl
 
 from nextbest.logs.actions import Items, Slates
 from nextbest.logs.catalogue import unpacked
-from nextbest.logs.journal.actions import TEXTS, label_series, taken
-from nextbest.logs.journal.features import Census, Form
+from nextbest.logs.journal.actions import label_series, taken
+from nextbest.logs.journal.features import TEXTS, Census, Form
 from nextbest.logs.journal.format import parsed
 from nextbest.logs.spellings import MICROSECONDS_A_DAY, label_of
 from nextbest.logs.table import fold

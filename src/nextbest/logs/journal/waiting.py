@@ -42,6 +42,7 @@ def settle(journal: Journal, columns: Columns) -> Settlement:
         defaulted=(pl.col("settled") & ~pl.col("reported")).sum(),
         unreadable=(~pl.col("readable")).sum(),
         resumed=pl.col("resumed").sum(),
+        ended=(pl.col("settled") & pl.col("terminal")).sum(),
     ).row(0, named=True)
     if not counts["rows"]:
         way_out = "Send rewards to /reward, or pass --default-reward with --reward-wait"
@@ -91,6 +92,11 @@ def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> l
             "It seems that only successes are reported: no reward is 0, and many decisions are "
             "overdue. Without the failures every action looks good. If silence means failure, pass "
             "--default-reward 0 and the time after which it does, such as --reward-wait 2h."
+        )
+    if not counts["ended"]:
+        found.append(
+            'No reward said "terminal", so every episode is cut off and its last reward teaches '
+            'nothing. Send "terminal": true where one ends, or no "episode" for single decisions.'
         )
     if counts["unreadable"]:
         found.append(
