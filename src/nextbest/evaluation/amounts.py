@@ -232,7 +232,7 @@ def _fit_ranges(task: tuple[Matrix, Floats, tuple[int, ...]]) -> TriedRanges:
 
 
 def _random(seen: Decisions, purpose: int) -> np.random.Generator:
-    return np.random.default_rng([seen.seed, purpose, seen.rows[ROW][0]])
+    return np.random.default_rng([purpose, int(seen.dice[0] * 2**53)])
 
 
 def _distance(amounts: Floats, levels: Floats) -> Floats:

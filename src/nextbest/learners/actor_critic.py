@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from nextbest.features.graph import Graph, Outputs
 from nextbest.learners.gradient import GradientLearner, Stats
@@ -63,7 +63,13 @@ class ActorCritic(GradientLearner, Prioritised):
     delay: int = Field(1, ge=1)  # updates of the critics for each of the actor
     cloning: float | None = Field(None, ge=0)  # the pull towards the logged amounts
     loss: Literal["squared", "huber"] | Code = "squared"  # a user's own takes (prediction, target)
-    lasso: float | None = Field(None, ge=0)
+    lasso: float | None = Field(None, ge=0)  # on the critics' inputs
+
+    @model_validator(mode="after")
+    def _has_input_layer(self) -> Self:
+        if self.lasso and self.module:
+            raise ValueError("lasso needs the built-in network. Leave out lasso or module")
+        return self
 
     @property
     def lag(self) -> int:
@@ -206,8 +212,9 @@ class ActorCritic(GradientLearner, Prioritised):
             if self.random:
                 logs = graph.op("Clip", graph.columns(outputs, count, 2 * count), *LOG_DEVIATIONS)
                 outputs, deviation = graph.columns(outputs, 0, count), graph.op("Exp", logs)
-            ends = problem.ranges and problem.ranges.draw(graph, observed)
-            return draw_amounts(graph, problem.actions, outputs, deviation, ends)
+            ranges = problem.ranges
+            tried = (ranges.draw(graph, observed), ranges.gaps) if ranges else (None, ())
+            return draw_amounts(graph, problem.actions, outputs, deviation, *tried)
 
         return Fitted(self, draw, sampler=Sampler(name="softmax" if self.random else "greedy"))
 

@@ -18,6 +18,7 @@ Floats = NDArray[np.floating]
 BOOSTING = {"learning_rate": 0.15, "num_leaves": 15, "min_data_in_leaf": 40}
 MOST_TREES = 200
 TAIL = 0.01  # the share of amounts at each end that is too thin to learn from
+SLIPS = 0.0005  # the share at each end that may be mistyped, and must not bend the fit
 RIDGE = 1e-4  # of the number of rows
 
 
@@ -54,6 +55,7 @@ class Habit:
 def fit_habit(state: Floats, amount: Floats, codes: Sequence[int] = ()) -> Habit:
     """Rows come in random order. `codes` are the columns of `state` that hold labels' codes."""
     held = np.arange(len(amount)) % 4 == 3
+    amount = np.clip(amount, *np.quantile(amount, [SLIPS, 1 - SLIPS]))
     slopes, intercept = _line(state, amount, codes, held)
 
     def boosted(target: Floats, objective: str) -> Booster:

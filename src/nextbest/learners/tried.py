@@ -1,6 +1,6 @@
 """The range of amounts that a log tried in each state. Actors keep inside it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +11,7 @@ from nextbest.learners.boosting import draw_trees
 from nextbest.learners.habit import TAIL, Floats, Habit, fit_habit
 
 MOST_ROWS, MOST_SLOTS = 60_000, 50  # ranges are fitted on no more, and on fewer wider rows
+WIDE_GAP = 0.1  # of all that was tried
 FENCE_DEPTH = 4
 FENCE_ROWS = 50  # the fewest in a group
 FENCE_EVIDENCE = 25.0  # the log-likelihood that a split must gain; chance gains about 10
@@ -41,30 +42,41 @@ def fit_fences(state: Floats, amount: Floats, depth: int = FENCE_DEPTH) -> Fence
     low, high = float(amount.min()), float(amount.max())
     if not depth or len(amount) < 2 * FENCE_ROWS or low == high:
         return Fences(low, high)
-    splits = [_best_split(column, (amount - low) / (high - low)) for column in state.T]
-    slot = int(np.argmax([gain for gain, _ in splits]))
-    gain, threshold = splits[slot]
-    if gain < FENCE_EVIDENCE:
+    share = (amount - low) / (high - low)
+    # A cap for a pair of groups narrows neither group alone, but it does shift their means.
+    for gains in (_narrowing, _shifting):
+        splits = [_best_split(column, share, gains) for column in state.T]
+        slot = int(np.argmax([gain for gain, _ in splits]))
+        gain, threshold = splits[slot]
+        if gain >= FENCE_EVIDENCE:
+            break
+    else:
         return Fences(low, high)
     below = state[:, slot] <= threshold
     left, right = (fit_fences(state[side], amount[side], depth - 1) for side in (below, ~below))
     return Fences(low, high, slot, threshold, (left, right))
 
 
-def _best_split(column: Floats, share: Floats) -> tuple[float, float]:
-    """The gain and the threshold of the split that most narrows the two sides' ranges."""
-
-    def narrowing(shares: Floats) -> Floats:
-        widths = np.maximum.accumulate(shares) - np.minimum.accumulate(shares)
-        rows = np.arange(1, len(shares))
-        return np.where(rows < FENCE_ROWS, -np.inf, -rows * np.log(np.maximum(widths[:-1], 0.01)))
-
+def _best_split(
+    column: Floats, share: Floats, gains: Callable[[Floats], Floats]
+) -> tuple[float, float]:
+    """Its gain and its threshold. `gains` are those of a side with the first 1, 2... rows."""
     order = np.argsort(column)
     column, share = column[order], share[order]
-    gains = narrowing(share) + narrowing(share[::-1])[::-1]
-    gains[column[:-1] == column[1:]] = -np.inf
-    best = gains.argmax()
-    return float(gains[best]), float(column[best : best + 2].mean())
+    both = gains(share)[:-1] + gains(share[::-1])[-2::-1]
+    both[column[:-1] == column[1:]] = both[: FENCE_ROWS - 1] = both[1 - FENCE_ROWS :] = 0
+    best = both.argmax()
+    return float(both[best]), float(column[best : best + 2].mean())
+
+
+def _narrowing(shares: Floats) -> Floats:
+    widths = np.maximum.accumulate(shares) - np.minimum.accumulate(shares)
+    return np.asarray(-np.arange(1, len(shares) + 1) * np.log(np.maximum(widths, 0.01)))
+
+
+def _shifting(shares: Floats) -> Floats:
+    sums = np.cumsum(shares - shares.mean())
+    return np.asarray(sums**2 / np.arange(1, len(shares) + 1) / (2 * shares.var()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +85,7 @@ class TriedRanges:
 
     habits: tuple[Habit, ...]
     fences: tuple[Fences, ...]
+    gaps: Floats  # [gap, 2, amount]: wide stretches that no state was given, as in a price list
 
     def calibrated(self, state: Floats, amounts: Floats) -> Self:
         pairs = zip(self.habits, amounts.T, strict=True)
@@ -109,4 +122,15 @@ def fit_ranges(state: Floats, amounts: Floats, codes: Sequence[int] = ()) -> Tri
     return TriedRanges(
         tuple(fit_habit(state, amount, codes) for amount in amounts.T),
         tuple(fit_fences(state, amount) for amount in amounts.T),
+        _gaps(amounts),
     )
+
+
+def _gaps(amounts: Floats) -> Floats:
+    """The widest first. Where an amount has fewer than the others, the rest are empty."""
+    ordered = np.sort(np.clip(amounts, -1, 1), axis=0)
+    widths = np.diff(ordered, axis=0)
+    wide = widths > WIDE_GAP * (ordered[-1] - ordered[0])
+    widest = np.argsort(-widths, axis=0)[: wide.sum(axis=0).max()]
+    starts, stops = (np.take_along_axis(ordered, widest + side, axis=0) for side in (0, 1))
+    return np.stack([starts, np.where(np.take_along_axis(wide, widest, 0), stops, starts)], axis=1)

@@ -7,15 +7,18 @@ import polars as pl
 from nextbest.errors import InputError, counted
 from nextbest.logs.actions import Amounts
 from nextbest.logs.columns import Columns
-from nextbest.logs.layout import ACTION, AVAILABLE
+from nextbest.logs.layout import ACTION, AVAILABLE, ROW
 from nextbest.logs.survey import survey
 from nextbest.logs.table import Table
+
+FEW_LEVELS = 10
 
 
 @dataclass(frozen=True)
 class AmountReader:
     actions: Amounts
     amounts: list[pl.Expr]
+    warnings: tuple[str, ...] = ()
     items: None = None
 
     def read(self) -> list[pl.Expr]:
@@ -25,6 +28,8 @@ class AmountReader:
 
 def survey_amounts(table: Table, columns: Columns) -> AmountReader:
     """The table's structs are flat by now, so a struct of amounts is several columns."""
+    if columns.available:
+        raise InputError("--available lists choices, so amounts have none. Use --bounds instead.")
     action = str(columns.action)
     sources = table.matching(action.split(","), "--action")
     struct = all(source.startswith(action + ".") for source in sources)
@@ -51,4 +56,35 @@ def survey_amounts(table: Table, columns: Columns) -> AmountReader:
                 f"--bounds takes LOW,HIGH with LOW below HIGH, once or for each of the "
                 f"{counted(len(names), 'amount')}."
             )
-    return AmountReader(Amounts(names=tuple(names), low=low, high=high, struct=struct), amounts)
+    found = (_finding(table, *each) for each in zip(amounts, low, high, strict=True))
+    actions = Amounts(names=tuple(names), low=low, high=high, struct=struct)
+    return AmountReader(actions, amounts, tuple(filter(None, found)))
+
+
+def _finding(table: Table, amount: pl.Expr, low: float, high: float) -> str | None:
+    name, outside = amount.meta.output_name(), ~amount.is_between(low, high)
+    figures = table.frame.select(
+        outside=outside.sum(),
+        first=pl.col(ROW).filter(outside).min(),
+        inside=(~outside).sum(),
+        levels=amount.drop_nulls().approx_n_unique(),
+    )
+    beyond, first, inside, levels = table.collect(figures).row(0)
+    if not inside:
+        raise InputError(
+            f'{table.name}: no value of "{name}" lies within --bounds {low:g},{high:g}. '
+            "Give the bounds in the column's units, or leave them out."
+        )
+    if beyond:
+        return (
+            f'{counted(beyond, "row")} had a "{name}" outside --bounds {low:g},{high:g}, first at '
+            f"{table.place(first)}. They are learned from, but the policy keeps to the bounds."
+        )
+    if levels == 1:
+        return f'"{name}" never varies, so the log cannot show what another amount would earn.'
+    if levels <= FEW_LEVELS and inside >= 10 * levels:
+        return (
+            f'"{name}" takes only {levels} values. If no others are possible, leave out '
+            "--continuous: choices are judged more exactly than amounts."
+        )
+    return None

@@ -22,11 +22,17 @@ FARTHEST_MEAN, EDGE = 10.0, 1 - 1e-15
 
 
 def draw_amounts(
-    graph: Graph, actions: Amounts, mean: str, deviation: str, ends: tuple[str, str] | None = None
+    graph: Graph,
+    actions: Amounts,
+    mean: str,
+    deviation: str,
+    ends: tuple[str, str] | None = None,
+    gaps: Iterable[Floats] = (),
 ) -> Outputs:
     """The outputs of every policy for amounts. "action" is tanh(mean), placed from low to high.
 
-    `ends` are each row's lowest and highest amounts, where -1 and 1 stand for the bounds.
+    `ends` are each row's lowest and highest amounts, where -1 and 1 stand for the bounds. In the
+    same scale, `gaps` are stretches from which the action moves to the nearer side.
     """
     shape = graph.op("Shape", mean)
     bounds = np.array([actions.low, actions.high])
@@ -38,8 +44,14 @@ def draw_amounts(
     low, high = map(in_units, ends or (-1.0, 1.0))
     share = graph.op("Sigmoid", graph.op("Add", mean, mean))  # (tanh + 1) / 2
     action = graph.op("Add", low, graph.op("Mul", graph.op("Sub", high, low), share))
+    action = graph.op("Min", action, high)
+    for gap in gaps:
+        start, stop = bounds.mean(axis=0) + gap * (bounds[1] - bounds[0]) / 2
+        within = graph.op("And", graph.op("Greater", action, start), graph.op("Less", action, stop))
+        nearer = graph.op("Where", graph.op("Less", action, (start + stop) / 2), start, stop)
+        action = graph.op("Where", within, nearer, action)
     tensors = {
-        "action": graph.op("Min", action, high),
+        "action": action,
         "low": low,
         "high": high,
         "mean": mean,
