@@ -1,6 +1,7 @@
 """Read one raw row, as logs/survey.py reads a table, without the cost of a frame."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, date, datetime, time, timedelta
 from functools import partial
@@ -15,6 +16,7 @@ from nextbest.logs.layout import Kind
 from nextbest.logs.limits import MOST_COLUMNS, MOST_NESTING
 from nextbest.logs.table import fold
 
+PLAIN = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 NEEDED = {
     "number": "a number",
     "boolean": "true or false",
@@ -89,6 +91,8 @@ def _number(spelling: str | None, value: Any) -> float:
         return 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6
     if not isinstance(value, str):
         return float(value)
+    if spelling in (None, "plain") and PLAIN.fullmatch(value):
+        return float(value)  # as clients that read a CSV send it; the general way is slower
     if (truth := spellings.TRUTHS.get(value.strip().lower())) is not None:
         return truth
     return _spelled(value, [spelling or "plain", "plain", "1,234.5"])
