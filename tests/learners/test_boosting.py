@@ -33,5 +33,5 @@ def test_neighbouring_floats_stay_on_their_own_sides():
 def test_noise_stops_growth_early_and_a_constant_input_still_draws():
     random = np.random.default_rng(0)
     inputs, held = random.normal(size=(1000, 3)).astype("f4"), np.arange(1000) < 300
-    assert grow(inputs, random.normal(size=1000), {}, 200, held, refit=True).num_trees() < 15
+    assert grow(inputs, random.normal(size=1000), {}, 200, held).num_trees() < 15
     assert drawn(grow(0 * inputs, np.zeros(1000), {}, 200, held), inputs).shape == (1000, 1)

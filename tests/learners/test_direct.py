@@ -13,6 +13,7 @@ from nextbest.learners.table import in_order
 from nextbest.training.fit import fit
 from nextbest.training.registry import parse_learner
 from nextbest.training.task import Task, to_policy
+from nextbest.worlds import lending
 
 ALL = pytest.mark.parametrize("name", ["trees", "table", "single", "clone"])
 BOTH = pytest.mark.parametrize("name", ["trees", "table"])
@@ -185,3 +186,14 @@ def test_distinct_rows_agree_with_sorting():
     assert len(first) == len({tuple(row) for row in rows.tolist()})
     assert (rows[first][sort] == rows).all()
     assert sizes.sum() == 3000
+
+
+def test_trees_take_most_of_the_possible_gain_where_actions_are_often_closed():
+    data = prepare(nextbest.read_log(lending.simulate(2000), **lending.COLUMNS), 0.99)
+    policy = to_policy(fit(parse_learner({"name": "trees"}), Task(data)), data)
+    people = lending.applicants(300, np.random.default_rng(1))
+    logged, own, best = (
+        lending.true_value(rule, people=people)
+        for rule in (lending.logging_rule, lending.rule_of(policy), None)
+    )
+    assert own - logged > 0.87 * (best - logged)

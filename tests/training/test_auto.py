@@ -174,8 +174,8 @@ def test_a_lead_counts_only_if_it_is_clear_paired_and_supported():
     assert rule.winner(heat(0.2), rule.MARGIN) == "challenger"
     assert rule.winner(heat(0.2), rule.LONG_MARGIN) == "favourite"
     assert rule.winner(heat(9, unsupported=0.3), rule.MARGIN) == "favourite"
-    assert rule.finalists(heat(-0.05)) == ["favourite", "challenger"]
-    assert rule.finalists(heat(-0.2)) == []
+    assert rule.finalists(heat(-0.02), rule.MARGIN) == ["favourite", "challenger"]
+    assert rule.finalists(heat(-0.2), rule.MARGIN) == []
 
 
 def test_grouping_keeps_the_mean():

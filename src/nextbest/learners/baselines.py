@@ -5,9 +5,9 @@ import numpy as np
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Examples
-from nextbest.learners.habits import fit_habits
 from nextbest.learners.learner import DirectLearner, Fitted
 from nextbest.learners.lines import fit_lines
+from nextbest.learners.old_rule import fit_old_rule
 from nextbest.learners.table import in_order
 from nextbest.logs.actions import Choices
 
@@ -27,7 +27,7 @@ class Single(DirectLearner):
         action, count = examples.action, problem.action_count
         chance = examples.block.done["propensity"]
         if np.isnan(chance).any():
-            chance = examples.at_taken(fit_habits(examples).draw_chances)
+            chance = examples.at_taken(fit_old_rule(examples).draw_chances)
         # Reweighted, so that no action gains by having been kept for the easy rows.
         weight = examples.weight / np.maximum(chance, 1 / (MOST_WEIGHT * count))
         total = np.maximum(np.bincount(action, weight, count), 1e-12)
@@ -53,10 +53,10 @@ class Clone(DirectLearner):
 
     def fit(self, data: Dataset, seed: int) -> Fitted:
         problem, examples = data.problem, Examples.of(data, MOST_ROWS, seed)
-        habits, lines = fit_habits(examples), fit_lines(examples, examples.returns)
+        old_rule, lines = fit_old_rule(examples), fit_lines(examples, examples.returns)
 
         def draw(graph: Graph, state: str) -> Outputs:
-            logits, axis = habits.draw(graph, state), graph.integers([1])
+            logits, axis = old_rule.draw(graph, state), graph.integers([1])
             earned = graph.op("Mul", graph.op("Softmax", logits), lines.draw(graph, state))
             found = graph.op(
                 "Add", graph.op("ReduceSum", earned, axis), graph.op("Mul", logits, LEAN)

@@ -30,11 +30,10 @@ def grow(
     settings: Mapping[str, Any],
     most: int,
     held: NDArray[np.bool_] | None = None,
-    refit: bool = False,
     coded: Sequence[int] = (),
     **extras: NDArray[Any],
 ) -> lightgbm.Booster:
-    """Up to `most` rounds, as many as help on the `held` rows. A refit learns from those too.
+    """Up to `most` rounds, as many as help on the `held` rows.
 
     `coded` lists the inputs that hold labels, and `extras` are `weight` and `init_score`.
     """
@@ -44,11 +43,8 @@ def grow(
     if held is None:
         return lightgbm.train(settings, rows, most)
     learned, checked = (rows.subset(np.flatnonzero(part).tolist()) for part in (~held, held))
-    patient = settings | {"early_stopping_round": PATIENCE}
-    booster = lightgbm.train(patient, learned, most, valid_sets=[checked])
-    if refit:
-        return lightgbm.train(settings, rows, max(1, round(1.1 * booster.best_iteration)))
-    return booster
+    patient = {"early_stopping_round": PATIENCE} | settings
+    return lightgbm.train(patient, learned, most, valid_sets=[checked])
 
 
 def draw_trees(

@@ -50,14 +50,12 @@ class Examples:
 
     @cached_property
     def coded(self) -> list[int]:
-        slots = self.problem.encoder.slots
-        return [index for index, slot in enumerate(slots) if slot.ids and not slot.pooled]
+        return list(range(self.problem.encoder.dense, self.problem.encoder.plain))
 
     @cached_property
     def state(self) -> States:
         """Without the slots of pooled lists, which mean nothing one at a time."""
-        width = self.problem.encoder.dense + len(self.coded)
-        return np.asarray(self.block.seen["state"][self.block.here, :width])
+        return np.asarray(self.block.seen["state"][self.block.here, : self.problem.encoder.plain])
 
     @cached_property
     def available(self) -> NDArray[np.bool_]:

@@ -59,7 +59,10 @@ def regress(
     coded = [*examples.coded, inputs.shape[1] - 1]
 
     def grown(most: int, held: np.ndarray | None) -> lightgbm.Booster:
-        return grow(inputs, lines.left, settings, most, held, coded=coded, weight=examples.weight)
+        patience = {"early_stopping_round": 6} if quick and held is not None else {}
+        return grow(
+            inputs, lines.left, settings | patience, most, held, coded=coded, weight=examples.weight
+        )
 
     booster = grown(min(trees, QUICK_TREES) if quick else trees, held)
     if held is None:

@@ -89,7 +89,7 @@ class Landmarks:
 
 def find_landmarks(encoder: Encoder, states: States, rows_each: int, seed: int) -> Landmarks:
     """The commonest states. Where rows do not repeat, one row in `rows_each`, picked at random."""
-    first, _, sizes = distinct(states)
+    first, _, sizes = distinct(states[:, : encoder.plain])
     if len(first) <= FEW_STATES or repeated_share(sizes) >= 0.5:
         kept = np.argsort(-sizes, kind="stable")[:MOST_STATES]
         return Landmarks(encoder, states[first[kept]], sizes[kept], exact=True)

@@ -9,8 +9,8 @@ from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Draw, Examples, has_long_episodes
-from nextbest.learners.habits import Habits, fit_habits
 from nextbest.learners.learner import DirectLearner, Fitted
+from nextbest.learners.old_rule import OldRule, fit_old_rule
 from nextbest.learners.regression import Regression, first_share, regress
 from nextbest.learners.states import FEW_STATES, Floats
 from nextbest.maths.returns import returns_to_go
@@ -31,7 +31,7 @@ class Values:
 
     smooth: Regression
     sharp: Regression
-    habits: Habits
+    old_rule: OldRule
     wariness: float  # taken off an action that was tried once nearby
 
     def draw(self, graph: Graph, state: str) -> str:
@@ -43,11 +43,11 @@ class Values:
         if not self.wariness:
             return mean
         # A larger log is cut into more neighbourhoods, which also hold more rows each.
-        nearby = self.habits.examples.size**0.6
-        chance = self.habits.draw_chances(graph, state)
+        nearby = self.old_rule.examples.size**0.6
+        chance = self.old_rule.draw_chances(graph, state)
         error = graph.op("Pow", graph.op("Add", graph.op("Mul", chance, nearby), 0.25), -0.5)
-        never = max(self.habits.never, NEVER / nearby)
-        unknown = graph.op("Clip", graph.op("Sub", 2, graph.op("Div", chance, never)), 0, 1)
+        never = max(self.old_rule.never, NEVER / nearby)
+        unknown = graph.cast(graph.op("Less", chance, never), np.float32)
         penalty = graph.op(
             "Add", graph.op("Mul", error, self.wariness), graph.op("Mul", unknown, UNKNOWN)
         )
@@ -90,7 +90,7 @@ class Trees(DirectLearner):
         problem = data.problem
         most = MOST_ROWS if problem.one_step else max(50_000, MOST_PAIRS // problem.action_count)
         examples = Examples.of(data, min(most, MOST_ROWS), seed)
-        habits, rounds = fit_habits(examples), self.rounds or _rounds_for(data, examples.size)
+        old_rule, rounds = fit_old_rule(examples), self.rounds or _rounds_for(data, examples.size)
         # Errors compound along long episodes, unless states are so few that trees fit them all.
         few = len(examples.sorts[0]) <= FEW_STATES
         pessimism, stray = LONG if has_long_episodes(data) and not few else SHORT
@@ -103,7 +103,7 @@ class Trees(DirectLearner):
                 for sloped in (True, False)
             ]
             noise = max(smooth.lines.left.std(), 1e-3)
-            return Values(smooth, sharp, habits, pessimism * noise)
+            return Values(smooth, sharp, old_rule, pessimism * noise)
 
         target, before, done = examples.returns, np.inf, 1
         curve = [problem.offset + problem.scale * float(target.mean())]

@@ -110,13 +110,14 @@ def _obstacle(data: Dataset, field: Field) -> str:
 def _run(race: Race, data: Dataset) -> tuple[str, str]:
     """The winner, and how it won."""
     favourite, *_ = names = list(race.entries)
+    long = has_long_episodes(data)
+    margin = rule.LONG_MARGIN if long else rule.MARGIN
     heat = race.heat(1, names, min(HEAT_ROWS, data.block_rows))
     rows = min(FINAL_ROWS, data.block_rows, race.learned.size.rows)
-    if rows >= 2 * heat[0].rows and (finalists := rule.finalists(heat)):
+    if rows >= 2 * heat[0].rows and (finalists := rule.finalists(heat, margin)):
         final = race.heat(2, finalists, rows)
         heat = final if final[0].lifts else heat
-    long = has_long_episodes(data)
-    won = rule.winner(heat, rule.LONG_MARGIN if long else rule.MARGIN) or favourite
+    won = rule.winner(heat, margin) or favourite
     if won != favourite:
         beaten = "had no result" if race.results[0].fault else "was clearly behind"
         return won, f"The race went to {won}: the favourite, {favourite}, {beaten}."

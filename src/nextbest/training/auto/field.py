@@ -50,7 +50,7 @@ def for_choices(data: Dataset) -> Field:
 def _repeats(data: Dataset) -> tuple[bool, float]:
     """Whether a table can hold the log, and the visits to a typical row's state and action."""
     block = data.sample(min(SAMPLE_ROWS, data.block_rows))
-    _, state, sizes = distinct(block.seen["state"])
+    _, state, sizes = distinct(block.seen["state"][:, : data.problem.encoder.plain])
     pairs = state[block.here] * data.problem.action_count + block.done["action"]
     _, pair, visits = np.unique(pairs, return_inverse=True, return_counts=True)
     if block.size < TINY:

@@ -8,6 +8,7 @@ from nextbest.training.auto.results import Result, beats, lead
 MARGIN = 1.5  # standard errors by which a challenger must beat the favourite
 LONG_MARGIN = 3.0  # on long episodes, where a few of them decide an estimate
 MOST_UNSUPPORTED = 0.02  # beyond the favourite's share; more, and a lift is only a model's word
+CATCHING_UP = 2.0  # standard errors that a candidate may gain from more rows
 FINALISTS = 2
 
 
@@ -21,12 +22,13 @@ def comparable(heat: Sequence[Result]) -> tuple[Result | None, list[Result]]:
     return first, sorted(others, key=lambda each: -sum(each.lifts))
 
 
-def finalists(heat: Sequence[Result]) -> list[str]:
-    """The favourite and the best of those that are not behind it, if there are any."""
+def finalists(heat: Sequence[Result], margin: float) -> list[str]:
+    """The favourite and the best of those that more rows might take past it, if there are any."""
     first, others = comparable(heat)
     if first is None:
         return []
-    close = [each.name for each in others if lead(each, first) > -1 and each.lifts != first.lifts]
+    others = [each for each in others if each.lifts != first.lifts]
+    close = [each.name for each in others if lead(each, first) > margin - CATCHING_UP]
     return [first.name, *close[:FINALISTS]] if close else []
 
 

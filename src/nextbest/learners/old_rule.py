@@ -18,7 +18,7 @@ SETTINGS = {"objective": "multiclass", "learning_rate": 0.3, "num_leaves": 6, "m
 
 
 @dataclass(frozen=True, eq=False)
-class Habits:
+class OldRule:
     examples: Examples
     base: Floats  # the log of how often each action was taken
     booster: lightgbm.Booster | None
@@ -37,7 +37,7 @@ class Habits:
 
     @cached_property
     def never(self) -> float:
-        """The chance below which the log all but never took an action, or 0 if there is none.
+        """The chance below which the log all but never took an open action, or 0 if there is none.
 
         Boosting only approaches 0, and stops short of it where the old rule was certain.
         """
@@ -45,7 +45,8 @@ class Habits:
         rows = np.random.default_rng(0).permutation(examples.size)[:CHECKED_ROWS]
         expected, seen = np.zeros((2, len(edges) - 1))
         for places, chances in examples.outputs(self.draw_chances, examples.block.here[rows]):
-            expected += np.histogram(chances, edges, weights=chances)[0]
+            offered = chances[examples.available[rows[places]]]
+            expected += np.histogram(offered, edges, weights=offered)[0]
             seen += np.histogram(
                 chances[np.arange(len(places)), examples.action[rows[places]]], edges
             )[0]
@@ -53,12 +54,12 @@ class Habits:
         return float(edges[1:][absent].max(initial=0))
 
 
-def fit_habits(examples: Examples) -> Habits:
+def fit_old_rule(examples: Examples) -> OldRule:
     """Whether an action was closed or passed over, it was not tried, so masks play no part."""
     classes = examples.group_count
     rate = np.bincount(examples.action, minlength=examples.problem.action_count) + 0.01
     if classes == 1:
-        return Habits(examples, np.log(rate), None)
+        return OldRule(examples, np.log(rate), None)
     rows = np.random.default_rng(examples.seed).permutation(examples.size)
     rows = rows[: int(np.clip(MOST_CELLS // classes, 15_000, 50_000))]
     held = None if examples.held is None else examples.held[rows]
@@ -68,6 +69,7 @@ def fit_habits(examples: Examples) -> Habits:
         "min_data_in_leaf": int(np.clip(len(rows) // 30, 5, 30)),
         "min_sum_hessian_in_leaf": 1e-6,
         "lambda_l2": 0.5,
+        "early_stopping_round": 0 if held is None else 5,
         "min_gain_to_split": 8,  # about what the best of many splits gains by chance
     }
     booster = grow(
@@ -79,4 +81,4 @@ def fit_habits(examples: Examples) -> Habits:
         coded=examples.coded,
         init_score=np.tile(np.log(np.bincount(examples.groups, rate)), (len(rows), 1)),
     )
-    return Habits(examples, np.log(rate), booster)
+    return OldRule(examples, np.log(rate), booster)
