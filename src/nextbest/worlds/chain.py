@@ -22,7 +22,7 @@ LOGGED_STEPS = 25
 Step = tuple[int, float, bool, bool, dict[str, Any]]
 
 
-class Chain(gymnasium.Env[int, int]):
+class Chain(gymnasium.Env[Any, Any]):
     """Positions count from 1. Move 0 is left and 1 is right. Each step from a paid one earns 1."""
 
     def __init__(self, length: int = 20, paid: Sequence[int] = (1, 20)) -> None:
@@ -58,7 +58,7 @@ class Chain(gymnasium.Env[int, int]):
         return values
 
 
-class Lock(gymnasium.Env[int, int]):
+class Lock(gymnasium.Env[Any, Any]):
     """One action at each position leads on, and the other back to the start.
 
     The right action at the last position opens the lock, which pays 1 and ends the episode.

@@ -45,7 +45,7 @@ def fallen(state: Floats) -> NDArray[np.bool_]:
     return np.abs(state[..., 0]) > np.pi / 2
 
 
-class Pendulum(gymnasium.Env[Floats, int]):
+class Pendulum(gymnasium.Env[Floats, Any]):
     """Passing the horizontal pays -1 and ends the episode. Every other step pays 0."""
 
     def __init__(self) -> None:

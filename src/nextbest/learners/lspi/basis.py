@@ -42,7 +42,7 @@ class Basis(ABC):
 
     def one(self) -> Floats:
         """Weights that value every state at 1. Unless overridden, feature 0 is the constant."""
-        return np.eye(1, self.size)[0]
+        return np.eye(1, self.size).ravel()
 
     def draw(self, graph: Graph, states: str, weights: Floats) -> str:
         """The values of rows and actions, in double precision like `states`."""

@@ -99,6 +99,7 @@ def _plan(
 
 def _informed(samples: Samples, basis: Joined, visits: Indices) -> Samples:
     """Targets must not lean on an action that was never tried in the next state."""
+    assert samples.next_available is not None
     tried = visits[basis.cells(samples.next_state)] > 0
     return samples._changed(next_available=tried & samples.next_available)
 

@@ -29,7 +29,8 @@ def by_column(
     table: dict[str, dict[str, float]] = {}
     for feature in largest[sizes[largest] >= 0].tolist():
         owner = np.searchsorted(starts, feature, side="right") - 1
-        name = words.feature(*basis.parts[owner], feature - starts[owner])
+        part, slots = basis.parts[owner]
+        name = words.feature(part, slots, feature - starts[owner])
         pairs = zip(actions, shown[:, feature].tolist(), strict=False)
         row = {str(action): float(f"{w:.6g}") for action, w in pairs if not math.isnan(w)}
         table[f"{name} ({feature})" if name in table else name] = row

@@ -108,7 +108,7 @@ def _unknown(tracker: Tracker, states: States, available: Mask | None) -> Mask:
 
 
 def _leads_to_known(samples: Samples, tracker: Tracker) -> Mask:
-    known = samples.discount == 0
+    known: Mask = samples.discount == 0
     going = samples[~known]
     known[~known] = tracker.known_states(going.next_state, going.next_available)
     return known

@@ -152,8 +152,8 @@ def _label_damping(pairs: Indices, left: Floats, weight: Floats) -> float:
     """The variance within labels over that between them, or infinity if chance explains that."""
     totals, sums = np.bincount(pairs, weight), np.bincount(pairs, weight * left)
     seen = totals > 0
-    count, between = seen.sum(), np.sum(sums[seen] ** 2 / totals[seen])
-    noise = max(weight @ left**2 - between, 0) / max(len(pairs) - count, 1)
+    count, between = int(seen.sum()), np.sum(sums[seen] ** 2 / totals[seen])
+    noise = max(float(weight @ left**2 - between), 0) / max(len(pairs) - count, 1)
     if count == len(pairs) or between <= noise * chdtri(count, 0.01):
         return np.inf
     return float(max(noise * totals.sum() / (between - count * noise), DAMPING))
