@@ -47,6 +47,7 @@ def test_a_cycle_is_reported():
     model = fit(samples, Custom(lambda x: x[:, None], 1), 2, damping=0)
     assert (model.status, model.cycle, model.iterations) == ("cycle", 2, 2)
     assert "cycle of 2 policies" in str(model)
+    assert model.changes == pytest.approx([1.25, 2.25])
     assert model.weights[0, 0] in (pytest.approx(1), pytest.approx(-1.25))
 
 

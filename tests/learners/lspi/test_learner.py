@@ -1,4 +1,5 @@
 from concurrent.futures import Executor
+from datetime import date, timedelta
 from pickle import dumps, loads
 
 import numpy as np
@@ -121,6 +122,13 @@ def test_the_default_finds_a_bend_a_product_and_a_label_among_noise():
     assert details["weights"]["x * y"]["1"] == pytest.approx(1, abs=0.2)
 
 
+def test_dates_that_repeat_still_say_something_of_later_ones():
+    days = [date(2025, 3, 3) + timedelta(n // 20) for n in range(560)]  # from a Monday
+    policy, _ = learn({"day": days, "action": 0, "reward": [day.weekday() == 0 for day in days]})
+    found = [scores(policy, day=date(2025, 4, day))[0] for day in (7, 8)]
+    assert found == pytest.approx([1, 0], abs=0.05)
+
+
 def test_the_defaults_gain_on_lending_and_repeat_exactly():
     rows = lending.simulate(2000)
     first, second = (learn(rows, lending.COLUMNS, 0.99, workers=n)[0] for n in (1, 2))
@@ -149,10 +157,11 @@ def test_rmax_on_a_log():
     [
         ({"basis": "tiles", "resolution": 10_000}, "8,000,000,000,000 features would take"),
         ({"basis": "one-hot"}, "needs states that repeat"),
-        ({"basis": "tiles", "resolution": 3, "damping": 0}, "Raise damping"),
+        ({"basis": "tiles", "damping": 0}, "Raise damping"),
     ],
 )
-def test_settings_that_cannot_work_are_explained(settings, message):
+def test_settings_that_cannot_work_are_explained(settings, message, capfd):
     x, y, z = np.random.default_rng(0).random((3, 2000))
     with pytest.raises(InputError, match=message):
         learn({"x": x, "y": y, "z": z, "action": 0, "reward": x}, **settings)
+    assert capfd.readouterr() == ("", "")

@@ -112,7 +112,7 @@ def test_batch_parallel_and_incremental_match_a_plain_loop(visits, seed, basis, 
 @pytest.mark.parametrize("basis", [Polynomial(0, 5, 4), Radial(0, 5, 15)])
 def test_many_actions_keep_a_sparse_and_right(basis):
     random = np.random.default_rng(0)
-    actions = 1 + 500 // basis.size
+    actions = max(33, 1 + 500 // basis.size)
     samples, policy = random_samples(random, 12, actions), random.normal(size=(actions, basis.size))
     _, _, w = reference(samples, basis, policy, 1.0)
     np.testing.assert_allclose(lstdq(samples, basis, actions, policy, damping=1).w, w, atol=1e-8)

@@ -33,6 +33,7 @@ KEPT_CELLS = 20_000_000  # up to here, features are built once for all iteration
 STILL = 1e-9  # weights that move less than this, in proportion, have converged
 
 Chunks = Callable[[], Iterable[Chunk]]  # one pass over the samples
+Status = Literal["converged", "cycle", "limit"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +42,11 @@ class Model:
 
     basis: Basis = field(repr=False)
     weights: Floats = field(repr=False)
-    status: Literal["converged", "cycle", "limit"]
+    status: Status
     iterations: int
     residual: float  # of the last solve
-    cycle: int = 0  # how many policies follow one another round
+    cycle: int  # how many policies follow one another round, or 0
+    changes: list[float] = field(repr=False)  # the most that a weight moved in each iteration
 
     def values(self, states: States) -> Floats:
         """Q, with a row for each state and a column for each action."""
@@ -122,23 +124,29 @@ def iterate(
 ) -> Model:
     a, b, policy = summed(chunks(), pool, weights)
     a, b, seen, tried = a + ridge, np.asarray(b), [policy], []
-    for done in range(1, iterations + 1):
-        advance("Iterating the policy", done)
+    changes: list[float] = []
+
+    def result(status: Status, weights: Floats, cycle: int = 0) -> Model:
+        return Model(basis, weights, status, len(changes), solution.residual, cycle, changes)
+
+    for done in range(iterations):
+        advance("Iterating the policy", done + 1)
         solution = solve(a, b, solver, weights.ravel())
-        before, weights, residual = weights, solution.w.reshape(weights.shape), solution.residual
-        if np.abs(weights - before).max() <= STILL * np.abs(weights).max():
-            return Model(basis, weights, "converged", done, residual)
+        before, weights = weights, solution.w.reshape(weights.shape)
+        changes.append(float(np.abs(weights - before).max()))
+        if changes[-1] <= STILL * np.abs(weights).max():
+            return result("converged", weights)
         change, _, policy = summed(chunks(), pool, weights, before)
         if policy == seen[-1]:
-            return Model(basis, weights, "converged", done, residual)
+            return result("converged", weights)
         a = a + change
         # Weights at a fixed point would also solve the system of their own policy.
         tried.append((np.sum((a @ weights.ravel() - b) ** 2 / diagonal(a)), weights))
         if policy in seen:
             length = len(seen) - seen.index(policy)
-            return Model(basis, _nearest(tried[-length:]), "cycle", done, residual, length)
+            return result("cycle", _nearest(tried[-length:]), length)
         seen.append(policy)
-    return Model(basis, _nearest(tried), "limit", iterations, residual)
+    return result("limit", _nearest(tried))
 
 
 def _nearest(tried: list[tuple[Any, Floats]]) -> Floats:

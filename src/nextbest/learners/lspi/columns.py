@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from nextbest.errors import InputError
+from nextbest.features.dates import Date
 from nextbest.features.encoder import Encoder
 from nextbest.features.labels import Labels
 from nextbest.learners.lspi.basis import Basis, Features, Joined
@@ -47,6 +48,8 @@ class Columns:
     def are_labels(self) -> bool:
         """Whether states repeat enough for each to have its own weights."""
         rows = len(self.states)
+        if any(isinstance(block, Date) for block in self.encoder.blocks):
+            return False  # a day repeats in a log, but tomorrow is a new one
         if max(self.values, default=0) > min(max(FEW_VALUES, rows // OFTEN), MOST_VALUES):
             return False
         visits = np.bincount(self.lookup().cells(self.states[:, self.plain]))

@@ -28,6 +28,7 @@ EXACT_DAMPING, USUAL_DAMPING = 1e-9, 0.1
 # A reward may travel only one state an iteration, and on an exact basis each is an improvement.
 EXACT_ITERATIONS, USUAL_ITERATIONS = 1000, 20
 MOST_PASSES = 5  # further iterations over a log that is larger than its sample
+ROUND_ITERATIONS = 5  # while terms are chosen; each round goes on from the last
 TERM_ROWS = 50_000  # that terms are chosen on
 VISITS = 10
 
@@ -91,7 +92,7 @@ def _plan(
     some = sample[np.sort(np.random.default_rng(0).permutation(len(sample))[:TERM_ROWS])]
 
     def fit(basis: Joined, damping: Floats, start: Floats | None) -> Model:
-        plan = Plan("terms", basis, damping, start, USUAL_ITERATIONS // 2)
+        plan = Plan("terms", basis, damping, start, ROUND_ITERATIONS)
         return _iterated(settings, plan, Source(some), problem.action_count, None, pool)
 
     return Plan("terms", *select(some, problem.action_count, columns.dense, columns.codes, fit))
@@ -153,6 +154,7 @@ def _exported(
         "status": model.status,
         "iterations": model.iterations,
         "cycle": model.cycle,
+        "curves": {"Largest change in a weight": model.changes},
         "weights": by_column(plan.basis, shown, problem.encoder, problem.actions.labels),
     }
     return Fitted(settings, draw, str(model), details=details)

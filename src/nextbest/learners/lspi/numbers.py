@@ -31,14 +31,18 @@ class Products(Basis):
     def __init__(self, width: int, ramps: Sequence[Ramp], terms: Sequence[Sequence[int]]) -> None:
         self.width, self.ramps, self.terms, self.size = width, ramps, terms, len(terms)
         # Short terms are filled up with a last ramp that is always 1.
-        table = np.array([*ramps, Ramp(0, 1, 1)]).T
-        self._columns, self._shapes = table[0].astype(np.intp), table[1:5]
         degree = max(1, *map(len, terms))
-        self._factors = np.array([[*t, *[len(ramps)] * (degree - len(t))] for t in terms]).T
+        factors = np.array([[*term, *[len(ramps)] * (degree - len(term))] for term in terms]).T
+        used, self._factors = np.unique(factors, return_inverse=True)
+        table = np.array([*ramps, Ramp(0, 1, 1)])[used].T
+        self._columns, self._shapes = table[0].astype(np.intp), table[1:5]
 
     def __call__(self, states: States) -> Features:
         low, high, centre, factor = self._shapes
-        ramps = (as_matrix(states, self.width)[:, self._columns].clip(low, high) - centre) * factor
+        ramps = as_matrix(states, self.width).take(self._columns, axis=1)
+        ramps.clip(low, high, out=ramps)
+        ramps -= centre
+        ramps *= factor
         features = ramps.take(self._factors[0], axis=1)
         for picks in self._factors[1:]:
             features *= ramps.take(picks, axis=1)

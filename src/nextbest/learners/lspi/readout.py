@@ -24,6 +24,7 @@ def by_column(
     """The features with the largest weights, in the basis's order. A NaN weight is left out."""
     shown, words = weights[:MOST_ACTIONS], _Words(encoder)
     sizes = np.nan_to_num(np.abs(shown), nan=-1).max(axis=0)
+    shown = np.where(np.abs(shown) < 1e-7 * sizes.max(), 0, shown)  # rounding, and damping
     largest = np.sort(np.argsort(-sizes, kind="stable")[:MOST_FEATURES])
     starts = np.cumsum([0, *(part.size for part, _ in basis.parts)])
     table: dict[str, dict[str, float]] = {}

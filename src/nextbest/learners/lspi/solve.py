@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 from scipy import linalg, sparse
+from scipy.sparse.csgraph import structural_rank
 from scipy.sparse.linalg import LinearOperator, gcrotmk, splu
 
 from nextbest.errors import InputError, TrainingError, suggestion
@@ -57,7 +58,7 @@ def solve(a: Any, b: Floats, solver: Solver = "auto", start: Floats | None = Non
         raise TrainingError("The system overflowed. Scale the features or the rewards down.")
     size, method = len(b), solver
     if solver == "auto":
-        dense = size <= MOST_DENSE or 10 * a.nnz > size**2
+        dense = size <= MOST_DENSE or not sparse.issparse(a) or 10 * a.nnz > size**2
         method = "dense" if dense else "direct" if size <= MOST_DIRECT else "iterative"
     if method == "iterative":
         w, iterations, converged = _iterate(a, b, start)
@@ -82,6 +83,8 @@ def _factor(a: Any, b: Floats, dense: bool) -> Floats:
             divide = partial(linalg.lu_solve, linalg.lu_factor(scaled), check_finite=False)
     else:
         scaled = sparse.csc_array(sparse.diags_array(unit) @ a @ sparse.diags_array(unit))
+        if structural_rank(scaled) < len(b):  # SuperLU would print errors of its own
+            raise singular()
         try:
             divide = splu(scaled).solve
         except RuntimeError:

@@ -14,6 +14,7 @@ from nextbest.learners.lspi.solve import MOST_DENSE
 
 TIE = 1e-11  # values this close, in proportion, differ by rounding alone
 FEWEST_DENSE = 16  # features; with fewer and many actions, one sparse product beats many dense
+FEW_ACTIONS, MOST_FULL = 32, 2500  # up to here, dense features fill most of A, so it is an array
 
 
 def greedy(values: Floats, available: Mask | None = None) -> Indices:
@@ -56,7 +57,7 @@ def outer_sum(left: Pairs, right: Pairs, scale: Floats, actions: int) -> Any:
     for product, rows in zip(products, np.split(order, starts[1:]), strict=False):
         product[:] = (left.features.take(rows, 0).T * scale[rows]) @ right.features.take(rows, 0)
     shape = actions * size, actions * size
-    if actions * size <= MOST_DENSE:
+    if actions * size <= (MOST_FULL if actions <= FEW_ACTIONS else MOST_DENSE):
         total = np.zeros((actions, size, actions, size))
         total[blocks // actions, :, blocks % actions] = products
         return total.reshape(shape)

@@ -29,8 +29,8 @@ Fit = Callable[[Joined, Floats, Floats | None], Model]  # from a basis, damping 
 
 def select(
     samples: Samples, actions: int, dense: int, codes: Sequence[int], fit: Fit
-) -> tuple[Joined, Floats, Floats]:
-    """The basis, its damping, and first weights. The first `dense` columns are numbers or flags."""
+) -> tuple[Joined, Floats]:
+    """The basis and its damping. The first `dense` columns are numbers or flags."""
     most = max(2, MOST_WEIGHTS // actions)
     ramps, straight = _ramps(samples, actions, dense, min(MOST_COLUMNS, most - 1))
     width = samples.state.shape[1]
@@ -60,9 +60,7 @@ def select(
         if np.isfinite(shrink := _label_damping(pairs, left, samples.weight)):
             parts.append((lookup, [column]))
             damping = np.append(damping, np.full(lookup.size, shrink))
-    joined = Joined(parts)
-    start = np.pad(model.weights, ((0, 0), (0, joined.size - basis.size)))
-    return joined, damping, start
+    return Joined(parts), damping
 
 
 def _taken(samples: Samples, model: Model) -> Floats:
