@@ -1,8 +1,8 @@
 """Do intervals hold the true lift, and are verdicts right? The default run takes half an hour."""
 
 import argparse
-from statistics import median
 
+import numpy as np
 import polars as pl
 
 import nextbest
@@ -20,7 +20,7 @@ HEADER = [
     "hold, in all",
     "`better`: good",
     "`better`: same, worse",
-    "width over DR's",
+    "mean width over DR's",
 ]
 
 
@@ -53,14 +53,14 @@ def summary(world, found):
     }
     better = {policy: [each.verdict == "better" for each in found[policy]] for policy in POLICIES}
     pairs = ((each.policy, each.estimates["dr"]) for each in found["good"])
-    widths = [(a.high - a.low) / (b.high - b.low) for a, b in pairs if None not in (a.low, b.low)]
+    widths = [(a.high - a.low, b.high - b.low) for a, b in pairs if None not in (a.low, b.low)]
     return [
         share([each.lift.low is not None for policy in POLICIES for each in found[policy]]),
         ", ".join(share(holds[policy]) for policy in POLICIES),
         share([held for policy in POLICIES for held in holds[policy]]),
         share(better["good"]),
         f"{share(better['same'])}, {share(better['worse'])}",
-        f"{median(widths):.2f}" if widths else "-",
+        f"{np.divide(*np.mean(widths, axis=0)):.2f}" if widths else "-",
     ]
 
 

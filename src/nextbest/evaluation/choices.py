@@ -54,9 +54,7 @@ class ChoiceLens(Lens):
         return np.hstack([flags, taken + 1] if many else [flags], dtype=np.float32)
 
     def fit(self, sample: Decisions, executor: Executor) -> None:
-        # Beside logged propensities, the model only has to find gaps and misfits.
-        rounds = 40 if self.estimated else 12
-        self.rule = fit_logging_rule(sample, len(self.labels), executor, rounds)
+        self.rule = fit_logging_rule(sample, len(self.labels), executor, rough=not self.estimated)
         if not self.estimated:
             self.misfit = self._misfit(sample)
 
@@ -69,7 +67,8 @@ class ChoiceLens(Lens):
         return (
             "The logged propensities do not fit the logged actions: actions were taken about "
             f"{found.value:.2f} times as often as they say. Check --propensity, or leave it out "
-            "to have the probabilities estimated."
+            "to have the probabilities estimated. A column that was recorded after the action has "
+            "the same effect; leave that out with --ignore."
         )
 
     def check(self, log: Log, subject: Subject) -> None:

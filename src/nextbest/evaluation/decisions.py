@@ -66,6 +66,11 @@ class Decisions:
         """A random number in [0, 1) for each row, the same however the log is cut."""
         return (self._draw(_DICE) * (1 + 7919 * self.step)) % 1
 
+    def others(self, fold: int) -> Flags:
+        """The rows to fit a fold's models on. A log with one fold is too small for a verdict."""
+        others = self.fold != fold
+        return others if others.any() else ~others
+
     def groups(self, count: int) -> Indices:
         """A random group for each row's episode."""
         return (self._draw(_GROUP) * count).astype(np.intp)

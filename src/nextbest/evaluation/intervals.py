@@ -1,6 +1,7 @@
 """Intervals for means that a few large weights or rewards may dominate."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import stdtrit
@@ -13,28 +14,39 @@ SURE = 0.999  # for checks, which must seldom raise a false alarm
 RESAMPLES = 400
 
 
+@dataclass(frozen=True)
+class Jumps:
+    """The sizes of the events that a log may have happened to miss."""
+
+    down: float = 0.0
+    up: float = 0.0
+    tail: float = 0.0  # times the largest episode seen, where rewards are heavy-tailed
+
+
 def interval(
-    sums: Floats, counts: Floats, jumps: tuple[float, float] = (0, 0), level: float = USUAL
+    sums: Floats, counts: Floats, jumps: Jumps | None = None, level: float = USUAL
 ) -> Estimate:
     """The mean over episodes, from the sums and sizes of random groups of them.
 
     Two things set this apart from mean +- 1.96 errors, which fails on rare and heavy-tailed
     rewards. The degrees of freedom fall when a few groups make up the variance. And, as in
     Wilson's interval, each end uses the variance that would hold if the mean were there, having
-    got there by events that this log happened to miss; `jumps` is their size, down and up.
+    got there by `jumps`.
     """
-    total, filled = counts.sum(), counts > 0
+    total, jumps = counts.sum(), jumps or Jumps()
     mean = float(sums.sum() / total)
     if not math.isfinite(mean):
         return Estimate()
-    squares = ((sums - mean * counts)[filled] / total) ** 2
-    groups, variance = len(squares), squares.sum()
-    if groups < 2 or not math.isfinite(variance + sum(jumps)):
+    errors = (sums - mean * counts)[counts > 0] / total
+    groups, variance = len(errors), errors @ errors
+    if groups < 2 or not math.isfinite(variance + jumps.down + jumps.up):
         return Estimate(mean)
-    unevenness = ((squares / (variance or 1) - 1 / groups) ** 2).sum()
-    freedom = min(groups - 1, 2 / max(unevenness, 1e-12))
+    shares = errors**2 / (variance or 1)
+    freedom = min(groups - 1, 2 / max(((shares - 1 / groups) ** 2).sum(), 1e-12))
     reach = stdtrit(freedom, (1 + level) / 2) * math.sqrt(variance * groups / (groups - 1))
-    down, up = (stdtrit(groups - 1, (1 + level) / 2) ** 2 * jump / (2 * total) for jump in jumps)
+    largest = jumps.tail * (errors @ shares**2) / (shares @ shares or 1)  # with its sign
+    sizes = max(jumps.down / total, -largest), max(jumps.up / total, largest)
+    down, up = (stdtrit(groups - 1, (1 + level) / 2) ** 2 * size / 2 for size in sizes)
     low, high = mean - down - math.hypot(reach, down), mean + up + math.hypot(reach, up)
     return Estimate(mean, float(low), float(high))
 
@@ -44,21 +56,24 @@ def plain_interval(values: Floats, level: float = USUAL) -> Estimate:
 
 
 def tails(values: Floats) -> Floats:
-    """Sums of the sizes and squares of the values below 0, and of those above."""
-    below, above = np.maximum(-values, 0), np.maximum(values, 0)
-    return np.array([below.sum(), below @ below, above.sum(), above @ above])
+    """The sums of the first four powers of the sizes below 0, and then of those above."""
+    sizes = np.maximum(-values, 0), np.maximum(values, 0)
+    return np.array([[x.sum(), x @ x, x @ (x * x), (x * x) @ (x * x)] for x in sizes]).ravel()
 
 
-def jump_sizes(weights: Floats, surprises: Floats) -> tuple[float, float]:
-    """From `tails` of each: a typical weight times a typical surprise, downwards and upwards.
+def jump_sizes(weights: Floats, surprises: Floats) -> Jumps:
+    """From `tails` of each: a typical weight times a typical surprise.
 
     Typical is weighted by size. The two are taken apart, because the danger is a large reward
     that has not yet met a large weight.
     """
-    (less, more), (loss, gain) = (
-        t[1::2] / np.maximum(t[::2], 1e-300) for t in (weights, surprises)
+    (less, _, more, _), (loss, far_loss, gain, far_gain) = (
+        sums[1::2] / np.maximum(sums[::2], 1e-300) for sums in (weights, surprises)
     )
-    return float(max(more * loss, less * gain)), float(max(more * gain, less * loss))
+    # This is 1 for clicks and 1.5 for normal noise. From 2 on, the tail outlasts an exponential's.
+    heaviness = far_gain / gain if far_gain > far_loss else far_loss / (loss or 1)
+    tail = 3 * np.clip(heaviness - 1.5, 0, 0.5)
+    return Jumps(max(more * loss, less * gain), max(more * gain, less * loss), tail)
 
 
 def resamples(groups: int) -> Floats:

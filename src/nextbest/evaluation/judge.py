@@ -15,7 +15,7 @@ from nextbest.evaluation.decisions import FOLDS, Decisions, Describer, Floats
 from nextbest.evaluation.estimators import Guesses
 from nextbest.evaluation.lens import Lens, Plan, Subject
 from nextbest.evaluation.lenses import LENSES
-from nextbest.evaluation.models import MOST_OPTIONS, Values, Weights, fit_models, memory
+from nextbest.evaluation.models import MOST_OPTIONS, Values, Weights, fit_models, memory, outlook
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.tally import Tally, tally
 from nextbest.evaluation.verdict import conclude, facts_of
@@ -45,7 +45,7 @@ class Side:
             each = values(part, options.row, options.options)
             worth[own] = options.corrected(each)
             taken[own] = values(part, np.arange(len(part)), options.taken)
-            reach[own] = weights(part, options.expected(each))
+            reach[own] = weights(part, outlook(options, options.expected(each)))
         reach += self.memory * (estimators.arriving(seen, reach * plan.ratio) - reach)
         return Guesses(plan.ratio, worth, taken, reach, plan.unsupported, plan.tilt)
 
@@ -153,7 +153,7 @@ class Judge:
 
     def _fit(self, subject: Subject, plan: Plan) -> Side:
         advance("Modelling the policy's values")
-        others = (self.sample.fold != fold for fold in range(FOLDS))
+        others = (self.sample.others(fold) for fold in range(FOLDS))
         tasks = ((self.sample.where(kept), plan.where(kept)) for kept in others)
         fit = partial(fit_models, gamma=self.gamma, categorical=self.lens.categorical)
         return Side(subject, tuple(stream(self.executor, fit, tasks)), self.memory)

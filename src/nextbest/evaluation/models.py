@@ -13,6 +13,7 @@ MOST_OPTIONS = 8  # a decision with more is judged on a random draw of them
 FITTED_OPTIONS = 2  # the same, for targets
 ROUNDS_A_SWEEP = 4  # between updates of the targets
 SLICE_CELLS = 4_000_000
+MOST_OUTLOOK = 8
 MEMORY_ROWS, MEMORY_MARKS = 3000, 4
 
 
@@ -42,10 +43,10 @@ class Weights:
     by_step: Floats
     trees: Trees
 
-    def __call__(self, seen: Decisions, worth: Floats) -> Floats:
+    def __call__(self, seen: Decisions, outlook: Matrix) -> Floats:
         weights, later = np.ones(len(seen)), ~seen.first
         level = self.by_step.take(seen.step[later], mode="clip")
-        weights[later] = np.exp(level + self.trees(_with_worth(seen, worth)))
+        weights[later] = np.exp(level + self.trees(_with_outlook(seen, outlook)))
         return weights
 
 
@@ -54,7 +55,7 @@ def fit_models(
 ) -> tuple[Values, Weights]:
     seen, plan = task
     values, worth = fit_values(seen, plan.thinned(FITTED_OPTIONS, seen.dice), gamma, categorical)
-    return values, fit_weights(seen, plan.ratio, worth, gamma)
+    return values, fit_weights(seen, plan.ratio, outlook(plan, worth), gamma)
 
 
 def return_bounds(lowest: float, highest: float, steps: int, gamma: float) -> tuple[float, float]:
@@ -73,8 +74,6 @@ def fit_values(
     """
     codes = [*categorical, *(plan.taken.shape[1] + column for column in seen.categorical)]
     trees = Trees(np.hstack([plan.taken, seen.state]), codes)
-    if not len(seen):
-        return Values(np.zeros(1), 1.0, trees.finish(), (0, 0)), np.zeros(0)
     bounds = return_bounds(seen.reward.min(), seen.reward.max(), seen.step.max() + 1, gamma)
     discount, counts = gamma * ~seen.last, np.bincount(seen.step)
     trace = discount * np.minimum(np.roll(plan.ratio, -1), 1)
@@ -105,11 +104,11 @@ def fit_values(
     return Values(by_step, scale, trees.finish(), bounds), worth
 
 
-def fit_weights(seen: Decisions, ratio: Floats, worth: Floats, gamma: float) -> Weights:
+def fit_weights(seen: Decisions, ratio: Floats, outlook: Matrix, gamma: float) -> Weights:
     """Poisson regression of the weight that arrives in each state, with traces run forwards."""
     later = ~seen.first
     cautious = {"max_delta_step": 1.5, "lambda_l2": 5.0, "min_gain_to_split": 15.0}
-    trees = Trees(_with_worth(seen, worth), seen.categorical, **cautious)
+    trees = Trees(_with_outlook(seen, outlook), seen.categorical, **cautious)
     if not later.any() or (noise := np.mean((np.roll(ratio, 1)[later] - 1) ** 2)) < 1e-9:
         return Weights(np.zeros(1), trees.finish())
     shape, by_step = np.ones(len(seen)), _levels(seen, np.ones(len(seen)), ratio, noise)
@@ -145,7 +144,7 @@ def _levels(seen: Decisions, shape: Floats, flow: Floats, noise: float) -> Float
 
 
 def memory(seen: Decisions, marks: Matrix, columns: int) -> float:
-    """How much of a decision's ratio the next decision's weight keeps as it is, from 0.3 to 1.
+    """How much of a decision's ratio the next decision's weight keeps as it is, from 0.4 to 1.
 
     A ratio averages out only as far as the next row forgets the action. Where the row tells what
     was done, as a list of funders who refused does, the true weight holds the ratio in full, and
@@ -163,12 +162,20 @@ def memory(seen: Decisions, marks: Matrix, columns: int) -> float:
     for _ in range(10):
         trees.grow(trees.fitted - done, np.ones(done.shape))
     explained = 1 - np.mean((trees.fitted - done) ** 2)
-    return float(np.clip((explained - 0.2) / 0.5, 0.3, 1))
+    return float(np.clip((explained - 0.2) / 0.5, 0.4, 1))
 
 
-def _with_worth(seen: Decisions, worth: Floats) -> Matrix:
-    """An error in the weights does harm only where it lines up with values, so they see them."""
-    return np.column_stack([seen.state[~seen.first], worth[~seen.first].astype(np.float32)])
+def outlook(plan: Plan, worth: Floats) -> Matrix:
+    """An error in the weights does harm only where it lines up with an error in the values.
+
+    So their model also sees each state's value, and the mean of what the policy would do there.
+    """
+    means = [plan.expected(column) for column in plan.options.T[:MOST_OUTLOOK]]
+    return np.column_stack([worth, *means]).astype(np.float32)
+
+
+def _with_outlook(seen: Decisions, outlook: Matrix) -> Matrix:
+    return np.hstack([seen.state[~seen.first], outlook[~seen.first]])
 
 
 def _sweeps(seen: Decisions, gamma: float) -> int:

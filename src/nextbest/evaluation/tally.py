@@ -49,7 +49,7 @@ class Tally:
         return float(self.sums["decisions"].sum()) / self.episodes
 
     def mean(self, name: str, level: float = USUAL) -> Estimate:
-        sums, weights, surprises = np.split(self.sums[name], [GROUPS, GROUPS + 4])
+        sums, (weights, surprises) = self.sums[name][:GROUPS], self._tails(name)
         if name.startswith(("lift", "gap")):  # rounding must not pass for a difference
             sums = np.where(
                 np.abs(sums) < 1e-10 * np.abs(self.sums["logged"][:GROUPS]).max(), 0, sums
@@ -63,7 +63,10 @@ class Tally:
 
     def differs(self) -> bool:
         """Whether the two sides ever weigh a decision differently."""
-        return bool(self.sums["lift dr"][GROUPS : GROUPS + 4].max() > 1e-6)
+        return bool(self._tails("lift dr")[0].max() > 1e-6)
+
+    def _tails(self, name: str) -> Floats:
+        return self.sums[name][GROUPS:].reshape(2, -1)
 
     def effective_size(self, estimator: str, sides: Sequence[str] = ()) -> float:
         """Kish's (sum w)^2 / sum w^2 over decisions, as episodes, for the poorest of the sides."""
