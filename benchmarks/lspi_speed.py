@@ -56,6 +56,7 @@ def rate(clock):
 
 
 def beside_peer(clock):
+    """The peer still adds a next state's features after an ending, so its pendulum differs."""
     tiles = Tiles([0, 0], [1, 1], count=8, tilings=4)
     lows = -tiles.shifts / tiles.scale
     cases = {
