@@ -186,7 +186,7 @@ def test_propensities_that_do_not_fit_the_actions_are_noticed(wrong):
 
 
 def test_the_episodes_that_it_asks_for_follow_from_the_interval():
-    found = judged(shop(300, effect=0), {"always": "B"})
+    found = judged(shop(300, seed=1, effect=0), {"always": "B"})
     assert found.verdict == "unclear"
     assert "holds 0" in found.reason
     error = (found.lift.high - found.lift.low) / 2 / 1.96

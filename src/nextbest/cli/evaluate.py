@@ -85,7 +85,7 @@ def _read(source: str, flags: dict[str, Any], runs: "list[Policy]") -> "Log":
     table = open_table(source, flags.get("encoding") or stored.get("encoding", "utf-8"))
     items = runs[0].item_table if runs and "action_features" not in flags else None
     if table.journal:
-        stored = {}
+        stored, items = {}, items if table.journal.actions.items() is None else None
     elif runs and items is None:
         # Only the run's own features are read, so what it left out need not be there.
         stored |= dict.fromkeys(("features", "ignore", "categorical", "lists"), ())

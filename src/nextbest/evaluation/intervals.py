@@ -70,9 +70,10 @@ def jump_sizes(weights: Floats, surprises: Floats) -> Jumps:
     (less, _, more, _), (loss, far_loss, gain, far_gain) = (
         sums[1::2] / np.maximum(sums[::2], 1e-300) for sums in (weights, surprises)
     )
-    # This is 1 for clicks and 1.5 for normal noise. From 2 on, the tail outlasts an exponential's.
-    heaviness = far_gain / gain if far_gain > far_loss else far_loss / (loss or 1)
-    tail = 3 * np.clip(heaviness - 1.5, 0, 0.5)
+    # The far size over the typical one is 1 for clicks, and 1.5 for normal noise, which has two
+    # equal sides. Half a unit more than that marks a heavy tail.
+    (short, _), (long, typical) = sorted([(far_loss, loss), (far_gain, gain)])
+    tail = 3 * np.clip(long / typical - 1 - short / long / 2, 0, 0.5) if long else 0.0
     return Jumps(max(more * loss, less * gain), max(more * gain, less * loss), tail)
 
 
