@@ -18,6 +18,7 @@ class Exploration(Settings):
     end: float = Field(0.05, ge=0, le=1)
     steps: int = Field(ge=0)
     shape: Literal["linear", "exponential"] = "linear"
+    hold: int = Field(1, ge=1)  # steps that share a random draw, so that exploring gains momentum
 
     def at(self, step: int) -> float:
         if step >= self.steps:

@@ -34,6 +34,7 @@ def _compiled_update(learner: GradientLearner, structure: Any) -> Any:
 class EpisodeAgent(GradientAgent):
     def __init__(self, learner: GradientLearner, problem: Problem, plan: Plan) -> None:
         super().__init__(learner, problem, plan)
+        self._hold = 1
         self._rows: list[NDArray[np.float32]] = []
 
     def act(self, state: NDArray[np.float32], available: Mask, noise: float) -> Any:

@@ -60,6 +60,7 @@ class GradientAgent(ABC):
         count, amounts = problem.action_count, isinstance(problem.actions, Amounts)
         self.layout = Layout(problem.encoder.width, 0 if amounts else count, count * amounts)
         self._packet = np.full(3 + self.layout.slots + self.layout.choices, plan.seed, np.uint32)
+        self._hold = plan.exploration.hold
         self._numbers = self._packet[2:].view(np.float32)
         self._begin(problem)
 
@@ -99,7 +100,7 @@ class GradientAgent(ABC):
 
     def act(self, state: NDArray[np.float32], available: Mask, noise: float) -> Any:
         numbers, after = self._numbers, 1 + len(state)
-        self._packet[1], numbers[0], numbers[1:after] = self.steps, noise, state
+        self._packet[1], numbers[0], numbers[1:after] = self.steps // self._hold, noise, state
         if available is not None:
             numbers[after:] = available
             return int(np.asarray(self._act(self.leaves, self._packet)))
