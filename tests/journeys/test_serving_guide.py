@@ -11,8 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from nextbest import evaluate, read_log
-
 GUIDE = Path(__file__).parents[2] / "docs" / "serving.md"
 
 
@@ -40,7 +38,7 @@ def test_the_guide_closes_the_loop(tmp_path, command):
     assert last["probability"] == pytest.approx(0.95 if last["action"] == "call" else 0.05)
 
     assert json.loads((tmp_path / "next/evaluation.json").read_text())["lift"]["value"] > 0
-    judged = evaluate(read_log(tmp_path / "live"), tmp_path / "next").to_dict()
+    judged = json.loads(command("evaluate", "live", "--run", "next", "--json").stdout)
     assert (judged["verdict"], judged["episodes"]) == ("better", 160)
     assert judged["policy"]["value"] == pytest.approx(1, abs=0.25)
     answers = command("predict", "next", "live/journal.sqlite", "--keep", "member").stdout

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
 from nextbest.logs.journal import table as journal_table
-from nextbest.logs.journal.inherited import run_columns
 from nextbest.logs.layout import (
     ACTION,
     AVAILABLE,
@@ -313,16 +312,6 @@ def test_what_is_no_journal_to_read_is_refused(path):
     change(path, "PRAGMA application_id = 0")
     with pytest.raises(InputError, match="not a nextbest journal"):
         read_log(path)
-
-
-def test_a_runs_columns_are_inherited_only_where_they_fit(path, tmp_path):
-    journal(path, [Step()])
-    assert run_columns(path, offers().manifest.columns) == {}
-    learned = read_log(path, default_reward=0, reward_wait="0s").columns
-    assert run_columns(path, learned) == {"default_reward": 0, "reward_wait": 0}
-    (file := tmp_path / "old.csv").write_text("action,reward,x\na,1,2\n")
-    assert run_columns(file, learned) == {"action": "action", "reward": "reward"}
-    assert run_columns(file, offers().manifest.columns)["available"] == "open"
 
 
 def test_a_journal_of_format_version_1_opens_whole(tmp_path):

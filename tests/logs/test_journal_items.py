@@ -74,5 +74,5 @@ def test_items_that_are_nothing_but_their_features(path):
 def test_a_journal_of_labels_can_be_given_an_item_table(path):
     decisions = journal(path, [Step()] * 4, at_random("1,2"))
     items = pl.DataFrame({"sku": [1, 2], "price": [10, 20]})
-    log = read_log(path, action="sku", action_features=items)
+    log = read_log(path, action_features=items)
     assert prices(log, ACTION) == [10 * decision.action for decision in decisions]

@@ -33,9 +33,10 @@ def read_journal(
     """Takes what `read_table` does."""
     if items is None and given.action_features:
         items = open_table(given.action_features, given.encoding)
-    if items is not None and given.action and items.find(given.action):
-        journal = journal.with_action_named(given.action)  # as the user's items have their key
-    elif items is None and (own := journal.actions.items()) is not None:
+    if items is not None:  # the action takes the name of their key
+        key = items.find(given.action or journal.names["action"]) or next(iter(items.schema))
+        journal = journal.with_action_named(key)
+    elif (own := journal.actions.items()) is not None:
         items = replace(open_table(own), name=f"the items of {journal.table.name}")
     settled = settle(journal, given)
     table = _with_maps(_settled_rows(journal, settled), kinds)
