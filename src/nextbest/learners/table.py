@@ -20,6 +20,7 @@ from nextbest.progress import advance
 MOST_CELLS = 10_000_000  # of a tally; a log is read only until it holds this many
 MOST_SWEEPS, MOST_WORK = 3_000, 2e9  # the second in cells times sweeps
 POOLED = 20  # a state's noise is judged as if it also had this many visits like the rest
+MOST_PRIOR = 100  # visits
 MOST_SHRUNK = 3  # standard errors, so that a plain difference is never explained away
 
 
@@ -122,7 +123,7 @@ def prior_visits(advantage: Floats, visits: Floats, noise: Floats) -> float:
         return float((np.log(variance) + 9 * np.log1p(squares / variance / 8)).sum())
 
     # Among few pairs the estimate is itself noisy, and is kept low.
-    return float(min(np.geomspace(0.01, min(10 * usable.sum(), 300), 40), key=surprise))
+    return float(min(np.geomspace(0.01, min(10 * usable.sum(), MOST_PRIOR), 40), key=surprise))
 
 
 def in_order(values: Floats, ranks: Floats) -> Floats:
