@@ -44,7 +44,7 @@ class Tally:
     def mean(self, values: Floats) -> Floats:
         """From a value for each sort of transition, one for each pair."""
         sums = np.bincount(self.pair, self.share * values, self.visits.size)
-        return sums.reshape(self.visits.shape)
+        return np.asarray(sums, float).reshape(self.visits.shape)
 
     def settle(self, values: Floats, worth: Callable[[Floats], Floats]) -> tuple[Floats, Floats]:
         """Sweep until nothing moves. `worth` values each successor, given each pair's value."""
@@ -71,10 +71,10 @@ class Tally:
 
 
 def count(data: Dataset, landmarks: Landmarks) -> Tally:
-    actions, sorts = data.problem.action_count, pl.DataFrame()
+    actions, sorts, done = data.problem.action_count, pl.DataFrame(), 0
     successors = np.zeros((0, 1 + actions), np.float32)
     for block in map(data.problem.scaled, data.blocks()):
-        advance("Counting", sorts["visits"].sum() if len(sorts) else 0, data.log.size.transitions)
+        advance("Counting", done := done + block.size, data.log.size.transitions)
         state = landmarks.nearest(block.seen["state"])
         seen = np.column_stack([state.astype(np.float32), block.seen["available"]])
         # Those that earlier blocks met keep their numbers.

@@ -105,7 +105,7 @@ class Trees(DirectLearner):
             noise = max(smooth.lines.left.std(), 1e-3)
             return Values(smooth, sharp, old_rule, pessimism * noise)
 
-        target, before, done = examples.returns, np.inf, 1
+        target, before, done = examples.returns, np.array(np.inf), 1
         curve = [problem.offset + problem.scale * float(target.mean())]
         while done < rounds:
             advance("Growing trees", done - 1, rounds)

@@ -64,13 +64,13 @@ def _inputs(
     features: list[Feature], rows: Indices, action: Indices
 ) -> list[tuple[list[str], Floats]]:
     """What the tree may split on, each with the columns that it is made from."""
-    inputs = []
+    inputs: list[tuple[list[str], Floats]] = []
     for feature in features:
         codes = feature.codes[rows]
         if feature.ordered:
-            inputs.append(([feature.name], 1.0 * codes))
+            inputs.append(([feature.name], codes.astype(float)))
         elif 10 * feature.distinct <= len(rows):  # labels that go with one action lie together
-            inputs.append(([feature.name], group_means(codes, 1.0 * action) + 1e-9 * codes))
+            inputs.append(([feature.name], group_means(codes, action.astype(float)) + codes / 1e9))
     numeric = [feature for feature in features if feature.ordered]
     if 2 <= len(numeric) <= len(rows) / 20 and np.ptp(action):
         # A rule may go by a weighted sum, which splits on single columns only approach.
