@@ -181,6 +181,14 @@ class Delayed(World):
         return np.tile([0.0, 0, 1], (len(x), 1))
 
 
+class Regulars(Smooth):
+    """Long histories in which an action pays at once, and changes nothing later."""
+
+    def step(self, x, action, random):
+        mean, reward, *_ = super().step(x, action, random)
+        return 2 + mean, 2 + reward, random.normal(size=x.shape), 0.97
+
+
 class Null(World):
     """Actions change nothing."""
 
@@ -199,5 +207,6 @@ WORLDS = {
     "narrow logging": Narrow(5000),
     "a rule that never varied": Narrow(5000, straying=0, logged_chances=False),
     "offers": Offers(5000, actions=5, horizon=6),
+    "regular customers": Regulars(250, horizon=100),
     "delayed reward, no propensities": Delayed(600, 4, 3, 200, logged_chances=False),
 }

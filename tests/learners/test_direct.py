@@ -197,3 +197,12 @@ def test_trees_take_most_of_the_possible_gain_where_actions_are_often_closed():
         for rule in (lending.logging_rule, lending.rule_of(policy), None)
     )
     assert own - logged > 0.87 * (best - logged)
+
+
+def test_a_noisy_future_does_not_drown_what_an_action_pays_at_once():
+    random = np.random.default_rng(0)
+    x, action = random.normal(size=2000), random.integers(0, 2, 2000)
+    columns = {"id": np.cumsum(random.random(2000) < 0.04), "x": x, "action": action}
+    columns["reward"] = 10 + 0.5 * x * action + 0.1 * random.normal(size=2000)
+    policy = learned("trees", columns, 0.99, {"rounds": 3}, episode="id")
+    assert [policy.decide({"x": x}).action for x in (-2, 2)] == [0, 1]

@@ -40,12 +40,16 @@ class Lines:
         return graph.op("Gemm", inputs, self.weights[:, 1:].T, self.weights[:, 0])
 
 
-def fit_lines(examples: Examples, target: Floats, sloped: bool = True) -> Lines:
+def fit_lines(
+    examples: Examples, target: Floats, sloped: bool = True, level_prior: float = LEVEL_PRIOR
+) -> Lines:
     dense = examples.state[:, : examples.problem.encoder.dense if sloped else 0]
     most = min(MOST_SLOPES, int((1e6 / examples.problem.action_count) ** 0.5))
     columns = telling_columns(dense, target, examples.action, most)
     inputs = dense[:, columns].clip(-REACH, REACH)
-    lines = Lines(columns, np.zeros((2, 0), np.intp), *_solved(examples, inputs, target))
+    lines = Lines(
+        columns, np.zeros((2, 0), np.intp), *_solved(examples, inputs, target, level_prior)
+    )
     if examples.held is None or not len(columns):
         return lines
     sizes = np.linalg.norm(lines.weights[:, 1:], axis=0) * inputs.std(axis=0)
@@ -56,7 +60,7 @@ def fit_lines(examples: Examples, target: Floats, sloped: bool = True) -> Lines:
     if not len(kept):
         return lines
     inputs = np.hstack([inputs, products[:, kept]])
-    return Lines(columns, pairs[:, kept], *_solved(examples, inputs, target))
+    return Lines(columns, pairs[:, kept], *_solved(examples, inputs, target, level_prior))
 
 
 def _clearness(column: NDArray[np.float32], left: Floats, group: Indices) -> float:
@@ -67,7 +71,7 @@ def _clearness(column: NDArray[np.float32], left: Floats, group: Indices) -> flo
 
 
 def _solved(
-    examples: Examples, inputs: NDArray[np.float32], target: Floats
+    examples: Examples, inputs: NDArray[np.float32], target: Floats, level_prior: float
 ) -> tuple[Floats, Floats, Floats]:
     """First what all actions share, and then how each differs."""
     action, count, weight = examples.action, examples.problem.action_count, examples.weight
@@ -75,7 +79,7 @@ def _solved(
     inputs = np.column_stack([np.ones(examples.size, np.float32), inputs - centre])
     weights, left = np.zeros((count, inputs.shape[1])), target - mean
     for group, groups in ((0 * action, 1), (action, count)):
-        found = sparse_ridge(inputs, left, weight, group, groups)
+        found = sparse_ridge(inputs, left, weight, group, groups, level_prior)
         weights = weights + found
         left = left - np.einsum("ri,ri->r", inputs, found.astype(np.float32)[group])
     means = weights[:, 0] + mean
@@ -89,6 +93,7 @@ def sparse_ridge(
     weight: Floats,
     group: Indices,
     count: int,
+    level_prior: float = LEVEL_PRIOR,
 ) -> Floats:
     """Weights [group, input] for inputs whose first is a constant.
 
@@ -115,7 +120,7 @@ def sparse_ridge(
         left = total - 2 * (weights * sums).sum() + np.einsum("gi,gij,gj", weights, grams, weights)
         noise = max(left / max(len(target) - pinned.sum(), 1), 1e-6 * total / len(target))
         prior = (weights**2 + (weights**2).mean(0)) / (pinned + pinned.mean(0)) / STRICTNESS
-        prior = np.maximum(prior, noise * np.where(np.arange(width), 1e-9, 1 / LEVEL_PRIOR))
+        prior = np.maximum(prior, noise * np.where(np.arange(width), 1e-9, 1 / level_prior))
     return np.asarray(weights)
 
 

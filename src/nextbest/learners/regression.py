@@ -1,6 +1,7 @@
 """One step of fitted Q iteration: a value for every action, from a target for each one taken."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import lightgbm
 import numpy as np
@@ -38,11 +39,17 @@ class Regression:
         return graph.op("Add", self.lines.draw(graph, state), found)
 
 
-def regress(
-    examples: Examples, target: Floats, smooth: bool, leaves: int, trees: int, final: bool
-) -> Regression:
+class Growth(NamedTuple):
+    leaves: int
+    trees: int  # at most
+    final: bool  # else the fit is rough, and serves only to make the next targets
+    level_prior: float
+
+
+def regress(examples: Examples, target: Floats, smooth: bool, growth: Growth) -> Regression:
     """A smooth fit starts from slopes and splits at random. The other finds sharp thresholds."""
-    lines, held = fit_lines(examples, target, smooth), examples.held
+    leaves, trees, final, level_prior = growth
+    lines, held = fit_lines(examples, target, smooth, level_prior), examples.held
     fewest, quick = int(np.clip(examples.size // 150, 1, 20)), held is None or not final
     settings = {
         "seed": examples.seed,

@@ -10,8 +10,9 @@ from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Draw, Examples, has_long_episodes
 from nextbest.learners.learner import DirectLearner, Fitted
+from nextbest.learners.lines import LEVEL_PRIOR
 from nextbest.learners.old_rule import OldRule, fit_old_rule
-from nextbest.learners.regression import Regression, first_share, regress
+from nextbest.learners.regression import Growth, Regression, first_share, regress
 from nextbest.learners.states import FEW_STATES, Floats
 from nextbest.maths.returns import returns_to_go
 from nextbest.progress import advance
@@ -27,19 +28,15 @@ NEVER = 0.1  # with fewer visits than this nearby, an action counts as never tri
 
 @dataclass(frozen=True, eq=False)
 class Values:
-    """A mix of two regressions, less a penalty for each action that is rarer than the usual."""
+    """A sum of regressions, less a penalty for each action that is rarer than the usual."""
 
-    smooth: Regression
-    sharp: Regression
+    terms: list[tuple[Regression, float]]  # each with its share
     old_rule: OldRule
     wariness: float  # taken off an action that was tried once nearby
 
     def draw(self, graph: Graph, state: str) -> str:
-        share = first_share(self.smooth.misses, self.sharp.misses)
-        parts = [pair for pair in ((self.smooth, share), (self.sharp, 1 - share)) if pair[1]]
-        mean = graph.op(
-            "Sum", *(graph.op("Mul", each.draw(graph, state), part) for each, part in parts)
-        )
+        shares = (graph.op("Mul", each.draw(graph, state), share) for each, share in self.terms)
+        mean = graph.op("Sum", *shares)
         if not self.wariness:
             return mean
         # A larger log is cut into more neighbourhoods, which also hold more rows each.
@@ -71,11 +68,24 @@ def targets(examples: Examples, draw: Draw, trace: float, stray: float) -> tuple
     followed = own == best
     reward, discount = block.done["reward"], block.done["discount"]
     if discount.all():  # nothing ends, so the level of all values can be solved for at once
-        best += (reward + discount * best[block.there] - own[block.here]).mean() / (
-            1 - problem.gamma
-        )
+        errors = reward + discount * best[block.there] - own[block.here]
+        best += errors.mean() / (1 - problem.gamma)
     carry = examples.onward * np.where(followed[block.there], trace, stray)
     return returns_to_go(reward + (discount - carry) * best[block.there], carry), best
+
+
+def parts(examples: Examples, target: Floats) -> list[tuple[Floats, float]]:
+    """What to fit, each with how many rows it takes to believe that an action differs overall.
+
+    Where the future is much noisier than the reward, it would drown what actions do at once.
+    The two are then fitted apart, unless they offset each other, as when a sale ends an episode.
+    """
+    done, problem = examples.block.done, examples.problem
+    now = done["reward"] + (1 - done["discount"]) * problem.offset / problem.scale
+    later = target - now
+    if examples.held is not None and 1e-9 < 3 * now.var() < later.var() < 1.05 * target.var():
+        return [(now, LEVEL_PRIOR), (later, examples.size)]
+    return [(target, LEVEL_PRIOR)]
 
 
 class Trees(DirectLearner):
@@ -98,12 +108,14 @@ class Trees(DirectLearner):
         stray = stray if self.trace is None else self.trace
 
         def fitted_to(target: Floats, final: bool) -> Values:
-            smooth, sharp = [
-                regress(examples, target, sloped, self.leaves, self.trees, final)
-                for sloped in (True, False)
-            ]
-            noise = max(smooth.lines.left.std(), 1e-3)
-            return Values(smooth, sharp, old_rule, pessimism * noise)
+            terms, noise = [], 1e-3
+            for part, doubt in parts(examples, target) if final else [(target, LEVEL_PRIOR)]:
+                growth = Growth(self.leaves, self.trees, final, doubt)
+                smooth, sharp = (regress(examples, part, kind, growth) for kind in (True, False))
+                share = first_share(smooth.misses, sharp.misses)
+                terms += [term for term in ((smooth, share), (sharp, 1 - share)) if term[1]]
+                noise = max(noise, float(smooth.lines.left.std()))
+            return Values(terms, old_rule, pessimism * noise)
 
         target, before, done = examples.returns, np.array(np.inf), 1
         curve = [problem.offset + problem.scale * float(target.mean())]
@@ -122,7 +134,7 @@ class Trees(DirectLearner):
             scores = problem.draw_unscaled(graph, values.draw(graph, state))
             return {"scores": (problem.draw_untried_last(graph, scores), (ROWS, "actions"))}
 
-        grown = values.smooth.booster.num_trees() + values.sharp.booster.num_trees()
+        grown = sum(each.booster.num_trees() for each, _ in values.terms)
         stopped = (
             f"Grew {counted(grown, 'tree')} on {counted(examples.size, 'row')}, "
             f"in {counted(done, 'round')} of fitted Q iteration."

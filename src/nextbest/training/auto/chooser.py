@@ -14,7 +14,7 @@ from nextbest.logs.layout import LEARNED, REWARD
 from nextbest.progress import note
 from nextbest.training.auto import rule
 from nextbest.training.auto.field import FIELDS, Field
-from nextbest.training.auto.race import JUDGED, OUT_OF_TIME, Race, failure
+from nextbest.training.auto.race import JUDGED, OUT_OF_TIME, Race, failure, rows_for
 from nextbest.training.auto.results import Result
 from nextbest.training.config import section
 from nextbest.training.fit import Chooser, fit
@@ -112,8 +112,8 @@ def _run(race: Race, data: Dataset) -> tuple[str, str]:
     favourite, *_ = names = list(race.entries)
     long = has_long_episodes(data)
     margin = rule.LONG_MARGIN if long else rule.MARGIN
-    heat = race.heat(1, names, min(HEAT_ROWS, data.block_rows))
-    rows = min(FINAL_ROWS, data.block_rows, race.learned.size.rows)
+    heat = race.heat(1, names, rows_for(data, HEAT_ROWS))
+    rows = min(rows_for(data, FINAL_ROWS), race.learned.size.rows)
     if rows >= 2 * heat[0].rows and (finalists := rule.finalists(heat, margin)):
         final = race.heat(2, finalists, rows)
         heat = final if final[0].lifts else heat

@@ -37,12 +37,13 @@ def for_choices(data: Dataset) -> Field:
         reason = "the states repeat, and counting assumes least about them"
     elif repeats:
         entries["table"] = {"name": "table"}
-    if not data.problem.one_step:
+    long = has_long_episodes(data)
+    if not (data.problem.one_step or long):
         # It learns from whole returns, so it holds even where a row omits some of what matters.
         entries["trees, one round"] = {"name": "trees", "rounds": 1}
     entries |= {"single": {"name": "single"}, "clone": {"name": "clone"}}
     if size.transitions >= NETWORK_ROWS and not counting:
-        wary = {"conservative": 0.03, "n_step": 5} if has_long_episodes(data) else {}
+        wary = {"conservative": 0.03, "n_step": 5} if long else {}
         entries["dqn"] = {"name": "dqn", "updates": NETWORK_UPDATES, **wary}
     return Field(entries, reason)
 

@@ -24,7 +24,14 @@ from nextbest.training.task import Task, to_policy
 
 JUDGED = 0.25  # of the training episodes
 JUDGED_ROWS = 40_000
+USUAL_WIDTH = 32  # slots and actions
 OUT_OF_TIME = "the time budget ran out"
+
+
+def rows_for(data: Dataset, rows: int) -> int:
+    """Fewer where rows are wide, so that a race takes about as long on any log."""
+    width = data.problem.encoder.width + min(data.problem.action_count, 100)
+    return min(rows, data.block_rows, max(rows * USUAL_WIDTH // width, rows // 5))
 
 
 def failure(error: Exception) -> str:
@@ -60,9 +67,8 @@ class Race:
     @cached_property
     def judge(self) -> Judge:
         data = self.task.data
-        return Judge(
-            self.judged, data.problem.gamma, self.task.seed, data.executor, rows=JUDGED_ROWS
-        )
+        rows = rows_for(data, JUDGED_ROWS)
+        return Judge(self.judged, data.problem.gamma, self.task.seed, data.executor, rows=rows)
 
     def heat(self, number: int, names: Sequence[str], rows: int) -> list[Result]:
         """A result for each name. Those that an earlier run finished are not run again."""
