@@ -10,7 +10,8 @@ from nextbest.learners.examples import Examples
 from nextbest.learners.states import Floats, Indices
 
 STRICTNESS = 1.5  # above 1, a slope must stand further clear of the noise to be kept
-LEVEL_PRIOR = 30  # rows; a group's own level is never doubted more than this
+SCEPTICISM = 5  # the same, where groups are taken to be alike until they clearly differ
+LEVEL_PRIOR = 30  # rows; a group's own level is otherwise never doubted more than this
 MOST_SLOPES, MOST_PRODUCTS = 100, 8
 MOST_FACTORS = 8  # products are sought among the columns that matter most by themselves
 CLEAR = 14  # a squared z-score, which the best of all those products seldom reaches by chance
@@ -41,15 +42,13 @@ class Lines:
 
 
 def fit_lines(
-    examples: Examples, target: Floats, sloped: bool = True, level_prior: float = LEVEL_PRIOR
+    examples: Examples, target: Floats, sloped: bool = True, sceptical: bool = False
 ) -> Lines:
     dense = examples.state[:, : examples.problem.encoder.dense if sloped else 0]
     most = min(MOST_SLOPES, int((1e6 / examples.problem.action_count) ** 0.5))
     columns = telling_columns(dense, target, examples.action, most)
     inputs = dense[:, columns].clip(-REACH, REACH)
-    lines = Lines(
-        columns, np.zeros((2, 0), np.intp), *_solved(examples, inputs, target, level_prior)
-    )
+    lines = Lines(columns, np.zeros((2, 0), np.intp), *_solved(examples, inputs, target, sceptical))
     if examples.held is None or not len(columns):
         return lines
     sizes = np.linalg.norm(lines.weights[:, 1:], axis=0) * inputs.std(axis=0)
@@ -60,7 +59,7 @@ def fit_lines(
     if not len(kept):
         return lines
     inputs = np.hstack([inputs, products[:, kept]])
-    return Lines(columns, pairs[:, kept], *_solved(examples, inputs, target, level_prior))
+    return Lines(columns, pairs[:, kept], *_solved(examples, inputs, target, sceptical))
 
 
 def _clearness(column: NDArray[np.float32], left: Floats, group: Indices) -> float:
@@ -71,7 +70,7 @@ def _clearness(column: NDArray[np.float32], left: Floats, group: Indices) -> flo
 
 
 def _solved(
-    examples: Examples, inputs: NDArray[np.float32], target: Floats, level_prior: float
+    examples: Examples, inputs: NDArray[np.float32], target: Floats, sceptical: bool
 ) -> tuple[Floats, Floats, Floats]:
     """First what all actions share, and then how each differs."""
     action, count, weight = examples.action, examples.problem.action_count, examples.weight
@@ -79,7 +78,7 @@ def _solved(
     inputs = np.column_stack([np.ones(examples.size, np.float32), inputs - centre])
     weights, left = np.zeros((count, inputs.shape[1])), target - mean
     for group, groups in ((0 * action, 1), (action, count)):
-        found = sparse_ridge(inputs, left, weight, group, groups, level_prior)
+        found = sparse_ridge(inputs, left, weight, group, groups, sceptical and groups > 1)
         weights = weights + found
         left = left - np.einsum("ri,ri->r", inputs, found.astype(np.float32)[group])
     means = weights[:, 0] + mean
@@ -93,7 +92,7 @@ def sparse_ridge(
     weight: Floats,
     group: Indices,
     count: int,
-    level_prior: float = LEVEL_PRIOR,
+    sceptical: bool = False,
 ) -> Floats:
     """Weights [group, input] for inputs whose first is a constant.
 
@@ -112,15 +111,16 @@ def sparse_ridge(
     if total < 1e-18:
         return sums * 0
     noise = total / len(target)
-    prior = np.full((count, width), noise)
+    prior, floor = np.full((count, width), noise), np.full(width, 1e-9)
+    strictness, floor[0] = (SCEPTICISM, 1e-9) if sceptical else (STRICTNESS, 1 / LEVEL_PRIOR)
     for _ in range(10):
         inverse = np.linalg.inv(grams + np.eye(width) * (noise / prior)[:, None])
         weights = np.einsum("gij,gj->gi", inverse, sums)
         pinned = np.maximum(np.einsum("gij,gji->gi", inverse, grams), 1e-12)  # by the data
         left = total - 2 * (weights * sums).sum() + np.einsum("gi,gij,gj", weights, grams, weights)
         noise = max(left / max(len(target) - pinned.sum(), 1), 1e-6 * total / len(target))
-        prior = (weights**2 + (weights**2).mean(0)) / (pinned + pinned.mean(0)) / STRICTNESS
-        prior = np.maximum(prior, noise * np.where(np.arange(width), 1e-9, 1 / level_prior))
+        prior = (weights**2 + (weights**2).mean(0)) / (pinned + pinned.mean(0)) / strictness
+        prior = np.maximum(prior, noise * floor)
     return np.asarray(weights)
 
 

@@ -43,13 +43,13 @@ class Growth(NamedTuple):
     leaves: int
     trees: int  # at most
     final: bool  # else the fit is rough, and serves only to make the next targets
-    level_prior: float
+    sceptical: bool  # whether an effect must stand well clear of the noise
 
 
 def regress(examples: Examples, target: Floats, smooth: bool, growth: Growth) -> Regression:
     """A smooth fit starts from slopes and splits at random. The other finds sharp thresholds."""
-    leaves, trees, final, level_prior = growth
-    lines, held = fit_lines(examples, target, smooth, level_prior), examples.held
+    leaves, trees, final, sceptical = growth
+    lines, held = fit_lines(examples, target, smooth, sceptical), examples.held
     fewest, quick = int(np.clip(examples.size // 150, 1, 20)), held is None or not final
     settings = {
         "seed": examples.seed,
@@ -59,6 +59,7 @@ def regress(examples: Examples, target: Floats, smooth: bool, growth: Growth) ->
         "min_data_in_leaf": fewest,
         "min_data_per_group": fewest,
         "lambda_l2": (fewest - 1) / 2,
+        "min_gain_to_split": 12 * lines.left.var() * sceptical,
         "early_stopping_min_delta": 1e-5 * target.var(),
     }
     group = examples.groups[examples.action].astype(np.float32)

@@ -10,7 +10,6 @@ from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Draw, Examples, has_long_episodes
 from nextbest.learners.learner import DirectLearner, Fitted
-from nextbest.learners.lines import LEVEL_PRIOR
 from nextbest.learners.old_rule import OldRule, fit_old_rule
 from nextbest.learners.regression import Growth, Regression, first_share, regress
 from nextbest.learners.states import FEW_STATES, Floats
@@ -74,8 +73,8 @@ def targets(examples: Examples, draw: Draw, trace: float, stray: float) -> tuple
     return returns_to_go(reward + (discount - carry) * best[block.there], carry), best
 
 
-def parts(examples: Examples, target: Floats) -> list[tuple[Floats, float]]:
-    """What to fit, each with how many rows it takes to believe that an action differs overall.
+def parts(examples: Examples, target: Floats) -> list[tuple[Floats, bool]]:
+    """What to fit, each with whether to be sceptical that actions change it.
 
     Where the future is much noisier than the reward, it would drown what actions do at once.
     The two are then fitted apart, unless they offset each other, as when a sale ends an episode.
@@ -84,8 +83,8 @@ def parts(examples: Examples, target: Floats) -> list[tuple[Floats, float]]:
     now = done["reward"] + (1 - done["discount"]) * problem.offset / problem.scale
     later = target - now
     if examples.held is not None and 1e-9 < 3 * now.var() < later.var() < 1.05 * target.var():
-        return [(now, LEVEL_PRIOR), (later, examples.size)]
-    return [(target, LEVEL_PRIOR)]
+        return [(now, False), (later, True)]
+    return [(target, False)]
 
 
 class Trees(DirectLearner):
@@ -109,8 +108,8 @@ class Trees(DirectLearner):
 
         def fitted_to(target: Floats, final: bool) -> Values:
             terms, noise = [], 1e-3
-            for part, doubt in parts(examples, target) if final else [(target, LEVEL_PRIOR)]:
-                growth = Growth(self.leaves, self.trees, final, doubt)
+            for part, sceptical in parts(examples, target) if final else [(target, False)]:
+                growth = Growth(self.leaves, self.trees, final, sceptical)
                 smooth, sharp = (regress(examples, part, kind, growth) for kind in (True, False))
                 share = first_share(smooth.misses, sharp.misses)
                 terms += [term for term in ((smooth, share), (sharp, 1 - share)) if term[1]]

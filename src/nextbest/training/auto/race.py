@@ -30,7 +30,8 @@ OUT_OF_TIME = "the time budget ran out"
 
 def rows_for(data: Dataset, rows: int) -> int:
     """Fewer where rows are wide, so that a race takes about as long on any log."""
-    width = data.problem.encoder.width + min(data.problem.action_count, 100)
+    actions = data.problem.action_count if data.log.actions.kind == "choices" else 0
+    width = data.problem.encoder.width + min(actions, 100)
     return min(rows, data.block_rows, max(rows * USUAL_WIDTH // width, rows // 5))
 
 
