@@ -102,8 +102,8 @@ class ValueLearner(GradientLearner, Prioritised):
         return ValueState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
 
     def following(self, state: ValueState, batch: Transitions) -> Float[Array, "row atom"]:
-        if state.target is None:
-            return jnp.zeros((len(batch.reward), self.width))
+        if state.target is None:  # all zeros; XLA would take seconds to fold constant ones
+            return jnp.outer(batch.discount, jnp.ones(self.width))
         judge = state.target(batch.next_state, batch.next_candidates)
         chooser = state.network(batch.next_state, batch.next_candidates) if self.double else judge
         return jax.vmap(next_value)(self.score(chooser), judge, batch.next_available)

@@ -11,6 +11,25 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from nextbest.features.graph import Graph
 
 
+@jax.custom_vjp
+def product(rows: Float[Array, "*row before"], weight: Float[Array, "before after"]) -> Array:
+    """`rows @ weight`, with a gradient that is quicker on a CPU."""
+    return rows @ weight
+
+
+def _slopes(given: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    """XLA's best kernel takes no transposed factor, so the smaller one is transposed apart."""
+    (rows, weight), apart = given, jax.lax.optimization_barrier
+    before, after = weight.shape
+    flat, slope = rows.reshape(-1, before), slope.reshape(-1, after)
+    by_rows = apart(weight @ apart(slope.T)).T if 2 * len(slope) < after else slope @ weight.T
+    by_weight = apart(apart(slope.T) @ flat).T if after < before else apart(flat.T) @ slope
+    return by_rows.reshape(rows.shape), by_weight
+
+
+product.defvjp(lambda rows, weight: (rows @ weight, (rows, weight)), _slopes)
+
+
 class MLP(eqx.Module):
     weights: tuple[Float[Array, "before after"], ...]
     biases: tuple[Float[Array, "after"], ...]
@@ -28,8 +47,8 @@ class MLP(eqx.Module):
 
     def __call__(self, values: Float[Array, "*row input"]) -> Float[Array, "*row output"]:
         for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
-            values = jax.nn.relu(values @ weight + bias)
-        return values @ self.weights[-1] + self.biases[-1]
+            values = jax.nn.relu(product(values, weight) + bias)
+        return product(values, self.weights[-1]) + self.biases[-1]
 
     def draw(self, graph: Graph, tensor: str) -> str:
         for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
