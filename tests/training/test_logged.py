@@ -11,7 +11,7 @@ from pytest import approx  # noqa: PT013
 
 import nextbest
 from nextbest.errors import TrainingError
-from nextbest.learners.dataset import prepare
+from nextbest.learners.dataset import Dataset, prepare
 from nextbest.learners.dqn import DQN
 from nextbest.progress import listening
 from nextbest.training import logged
@@ -46,8 +46,8 @@ def switch(pay=1.0, base=0.0):
     return data_of(table | {"reward": base + pay * state}, episode="id", truncated="all")
 
 
-def gamble(prize, every, sure):
-    turn = np.arange(2000)
+def gamble(prize, every, sure, rows=2000):
+    turn = np.arange(rows)
     reward = np.where(turn % 2, sure, prize * (turn // 2 % every == 0))
     return data_of({"state": turn * 0, "action": turn % 2, "reward": reward})
 
@@ -88,16 +88,17 @@ def test_a_tiny_exact_log_is_fitted_exactly_despite_the_lasso():
     assert scores(data, 0, lasso=None) == approx({0: 1, 1: 0}, abs=0.05)
 
 
-def test_on_a_noisy_log_useless_columns_drop_out():
+def test_on_a_noisy_log_useless_columns_drop_out_and_one_of_many_labels_stays():
     random = np.random.default_rng(0)
-    noise = {f"noise {number}": random.normal(size=1000) for number in range(10)}
-    state, action = random.integers(2, size=(2, 1000))
-    reward = (state == action) + random.normal(size=1000)
+    noise = {f"noise {number}": random.normal(size=8000) for number in range(10)}
+    state, action = random.integers(100, size=(2, 8000)) % [[100], [2]]
+    reward = (state % 2 == action) + random.normal(size=8000)
     table = pl.DataFrame({"state": state, "action": action, "reward": reward, **noise})
-    data = data_of(table)
-    policy = to_policy(fitted(data, lasso=None), data)
+    data = data_of(table, categorical="state")
+    policy = to_policy(logged.fit_on_log(DQN(), Task(data)), data)
     values = policy.scores(policy.typed(table))
-    assert np.abs(values - np.eye(2)[state]).mean() < 0.1
+    assert np.abs(values - np.eye(2)[state % 2]).mean() < 0.2
+    assert values[state == 0].std(axis=0).max() < 0.02
 
 
 def test_priorities_leave_a_rare_reward_at_its_mean():
@@ -113,16 +114,19 @@ def test_a_cautious_policy_passes_over_a_gamble_whose_quantiles_are_smoothed_in_
     assert (decision.action, decision.scores) == (1, approx({0: 1 / 3, 1: 3}, abs=0.1))
 
 
-@pytest.mark.parametrize(
-    ("make", "settings"), [(switch, {}), (lambda: gamble(100, 10, 6), {"priorities": True})]
-)
-def test_a_run_goes_on_exactly_after_a_kill_and_after_ctrl_c(make, settings, tmp_path):
+@pytest.mark.parametrize(("priorities", "shards"), [(False, 1), (True, 1), (True, 3)])
+def test_a_run_goes_on_exactly_after_a_kill_and_after_ctrl_c(
+    priorities, shards, tmp_path, monkeypatch
+):
     def interrupt(phase, done, total):
         if done == 750 and phase.startswith("Training"):
             shutil.copytree(tmp_path / "stopped", tmp_path / "killed")
             raise KeyboardInterrupt
 
-    data = make()
+    data, settings = gamble(100, 10, 6) if priorities else switch(), {"priorities": priorities}
+    if shards > 1:
+        data = gamble(100, 10, 6, rows=1800 * shards)
+        monkeypatch.setattr(Dataset, "block_rows", 1800)
     (tmp_path / "stopped").mkdir()
     with listening(interrupt), pytest.raises(KeyboardInterrupt):
         fitted(data, tmp_path / "stopped", **settings)

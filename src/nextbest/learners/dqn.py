@@ -1,17 +1,18 @@
 """The one update of value learning. Double, dueling, n-step and conservative are its settings."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.gradient import GradientLearner, Stats
+from nextbest.learners.gradient import Stats
+from nextbest.learners.lasso import Lassoed
 from nextbest.learners.learner import Fitted
 from nextbest.learners.priorities import Prioritised
 from nextbest.learners.problem import Problem
@@ -30,8 +31,6 @@ from nextbest.networks.q import QNetwork
 
 Scalar = Float[Array, ""]
 Atoms = Float[Array, "atom"]
-LASSO = 2.0  # over the root of a log's size, as the noise in a useless column's gradient is
-MOST_LASSO = 0.04
 
 
 class ValueState(eqx.Module):
@@ -41,7 +40,7 @@ class ValueState(eqx.Module):
     updates: Int[Array, ""]
 
 
-class ValueLearner(GradientLearner, Prioritised):
+class ValueLearner(Lassoed, Prioritised):
     """A subclass says what the atoms of an action mean."""
 
     takes: ClassVar[tuple[str, ...]] = ("choices", "items")
@@ -49,20 +48,6 @@ class ValueLearner(GradientLearner, Prioritised):
     dueling: bool = True
     conservative: float = Field(0.0, ge=0)
     target_every: int = Field(100, ge=1)  # updates between copies to the target network
-    lasso: float | None = Field(None, ge=0)  # by default it suits a log's size, and is 0 live
-
-    @model_validator(mode="after")
-    def _has_input_layer(self) -> Self:
-        if self.lasso and self.module:
-            raise ValueError("lasso needs the built-in network. Leave out lasso or module")
-        return self
-
-    def suited_to_log(self, transitions: int) -> Self:
-        if self.lasso is not None or self.module:
-            return self
-        # One digit, so that logs of about one size share a compiled loop.
-        strength = float(f"{min(LASSO / transitions**0.5, MOST_LASSO):.1g}")
-        return self.model_copy(update={"lasso": strength})
 
     @property
     def lag(self) -> int:
@@ -108,7 +93,9 @@ class ValueLearner(GradientLearner, Prioritised):
         chooser = state.network(batch.next_state, batch.next_candidates) if self.double else judge
         return jax.vmap(next_value)(self.score(chooser), judge, batch.next_available)
 
-    def batch_loss(self, network: Any, batch: Transitions, following: Rows) -> tuple[Scalar, Stats]:
+    def batch_loss(
+        self, network: Any, batch: Transitions, following: Rows, updates: Rows
+    ) -> tuple[Scalar, Stats]:
         candidates = batch.candidates  # of items, the one that was taken comes first
         needed = candidates if candidates is None or self.conservative else candidates[:, :1]
         atoms = network(batch.state, needed)
@@ -121,17 +108,16 @@ class ValueLearner(GradientLearner, Prioritised):
             losses += self.conservative * penalty
         loss, value = jnp.mean(batch.weight * losses), self.mean(taken)
         stats = Stats(loss, value.mean(), priority)
-        if self.lasso:  # in proportion to the noise, so that an exact log is fitted exactly
+        if self.lasso:
             error = batch.reward + batch.discount * self.mean(following) - value
-            noise = jnp.sqrt(jnp.mean(batch.weight * error**2) * jnp.mean(batch.weight))
-            loss += self.lasso * jax.lax.stop_gradient(noise) * network.lasso()
+            loss += self.pressure(error, batch.weight, updates) * network.lasso()
         return loss, stats
 
     def update(
         self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
     ) -> tuple[ValueState, Stats]:
-        following = self.following(state, batch)
-        gradients, stats = jax.grad(self.batch_loss, has_aux=True)(state.network, batch, following)
+        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
+        gradients, stats = slope(state.network, batch, following, state.updates)
         network, moments = self.descend(state.network, gradients, state.moments, pace)
         updates, target = state.updates + 1, state.target
         if target is not None:

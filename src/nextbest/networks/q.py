@@ -80,5 +80,6 @@ def column_lasso(
     for table in stem.tables:
         after = weight[start : (start := start + table.shape[1])]
         # The squares of table @ after, which is what a slot for each label would have.
-        squares.append(jnp.abs(jnp.vdot(table.T @ table, after @ after.T))[None])
+        # The norm counts half, since a table starts from zero and learns later.
+        squares.append(jnp.abs(jnp.vdot(table.T @ table, after @ after.T))[None] / 4)
     return group_lasso(jnp.concatenate(squares), columns)
