@@ -114,7 +114,7 @@ class Approximator:
 
     def set_weights(self, weights: ArrayLike) -> None:
         flat, shaped = ravel_pytree(self._network)
-        self._network = shaped(numbers("weights", weights, flat.shape))
+        self._network = shaped(jax.device_put(numbers("weights", weights, flat.shape)))
 
     def clone(self) -> Self:
         """An independent twin, optimiser included."""

@@ -1,6 +1,6 @@
 """A plain network that can draw itself into an ONNX graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import equinox as eqx
@@ -19,7 +19,8 @@ def product(rows: Float[Array, "*row before"], weight: Float[Array, "before afte
 
 def _slopes(given: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
     """XLA's best kernel takes no transposed factor, so the smaller one is transposed apart."""
-    (rows, weight), apart = given, jax.lax.optimization_barrier
+    apart: Callable[[Array], Array] = jax.lax.optimization_barrier
+    rows, weight = given
     before, after = weight.shape
     flat, slope = rows.reshape(-1, before), slope.reshape(-1, after)
     by_rows = apart(weight @ apart(slope.T)).T if 2 * len(slope) < after else slope @ weight.T

@@ -43,5 +43,5 @@ class Adam(Settings):
         first = fast * moments.first + (1 - fast) * slope
         second = slow * moments.second + (1 - slow) * slope**2
         rate = self.learning_rate * pace * jnp.sqrt(1 - slow**steps) / (1 - fast**steps)
-        move = shaped(rate * first * jax.lax.rsqrt(second + 1e-18))
+        move = shaped(first * jax.lax.rsqrt(second + 1e-18) * rate)
         return jax.tree.map(jnp.subtract, network, move), Moments(first, second, steps)

@@ -34,8 +34,8 @@ def plan_round(
     random = np.random.default_rng([seed, updates.start])
     passes, rest = divmod(len(updates) * learner.batch_size, len(rows))
     # Without replacement, which halves the noise on a small log.
-    whole = random.permuted(np.indices((passes, len(rows)))[1], axis=1) if passes else []
-    picks = rows.start + np.append(whole, random.choice(len(rows), rest, replace=False))
+    whole = random.permuted(np.arange(passes * len(rows)).reshape(-1, len(rows)), axis=1)
+    picks = rows.start + np.append(whole % len(rows), random.choice(len(rows), rest, replace=False))
     done = np.array(updates)
     return Plan(
         picks.reshape(len(updates), -1).astype(np.int32),
