@@ -19,6 +19,7 @@ class Slot(NamedTuple):
     name: str
     ids: int = 0  # above 0, the slot holds a code below this, to be embedded
     pooled: bool = False  # one of a list's codes, or of the weights that follow them
+    rows: int = 0  # of the log that an embedding is learned from; 0 if live
 
 
 class Block(Protocol):

@@ -65,9 +65,8 @@ class QNetwork(eqx.Module):
 
 
 def column_numbers(slots: Sequence[Slot]) -> tuple[int, ...]:
-    """The column behind each dense slot, and then behind each of a stem's tables."""
-    embedded = dict.fromkeys(slot.column for slot in slots if slot.ids)
-    names = [*(slot.column for slot in slots if not slot.ids), *embedded]
+    """The column behind each dense slot."""
+    names = [slot.column for slot in slots if not slot.ids]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     return tuple(numbers[name] for name in names)
 
@@ -75,11 +74,7 @@ def column_numbers(slots: Sequence[Slot]) -> tuple[int, ...]:
 def column_lasso(
     stem: Stem, weight: Float[Array, "input unit"], columns: Sequence[int]
 ) -> Float[Array, ""]:
-    """The group lasso of the layer after a stem. A group is all that one column feeds."""
-    squares, start = [jnp.square(weight[: stem.dense]).sum(axis=1)], stem.dense
-    for table in stem.tables:
-        after = weight[start : (start := start + table.shape[1])]
-        # The squares of table @ after, which is what a slot for each label would have.
-        # The norm counts half, since a table starts from zero and learns later.
-        squares.append(jnp.abs(jnp.vdot(table.T @ table, after @ after.T))[None] / 4)
-    return group_lasso(jnp.concatenate(squares), columns)
+    """The group lasso of the layer after a stem, by column. Embeddings shrink themselves."""
+    if not columns:
+        return jnp.zeros(())
+    return group_lasso(jnp.square(weight[: stem.dense]).sum(axis=1), columns)
