@@ -50,10 +50,12 @@ class Encoder(Settings):
 
     blocks: tuple[AnyBlock, ...]
     prefix: str = ""  # of its inputs' names, so that two encoders can share a graph
+    rows: int = 0  # of the log that it serves, which says how far embeddings can be trusted
 
     @cached_property
     def slots(self) -> list[Slot]:
-        return [slot for block in self.blocks for slot in block.slots()]
+        slots = [slot for block in self.blocks for slot in block.slots()]
+        return [slot._replace(rows=self.rows) if slot.ids else slot for slot in slots]
 
     @property
     def width(self) -> int:
@@ -79,6 +81,9 @@ class Encoder(Settings):
     def pack_row(self, cells: Cells) -> Feed:
         return self._named([block.pack_row(cells) for block in self.blocks])
 
+    def for_log(self, rows: int) -> "Encoder":
+        return Encoder(blocks=self.blocks, prefix=self.prefix, rows=rows)
+
     def beside(self, block: "AnyBlock") -> "Encoder":
         return Encoder(blocks=_in_order([*self.blocks, block]), prefix=self.prefix)
 
@@ -100,7 +105,9 @@ class Encoder(Settings):
 
     def __getstate__(self) -> dict[Any, Any]:
         """A cluster's workers open sessions of their own."""
-        return super().__getstate__() | {"__dict__": {"blocks": self.blocks, "prefix": self.prefix}}
+        return super().__getstate__() | {
+            "__dict__": {name: getattr(self, name) for name in type(self).model_fields}
+        }
 
 
 def run_rows(session: Session, pack: Callable[[pl.DataFrame], Feed], frame: pl.DataFrame) -> Feed:

@@ -37,6 +37,7 @@ def encode_items(log: Log, sampler: Sampler | None) -> EncodedItems | None:
     assert log.items is not None
     taken = times_taken(log.parts, len(log.items))
     encoder = fit_item_encoder(log.items, actions.key, actions.features, taken)
+    encoder = encoder.for_log(log.size.transitions)
     offered = pl.col(AVAILABLE).list.len().fill_null(len(log.items))
     longest = log.parts.select(offered.filter(pl.col(ACTION).is_not_null()).max()).max().item()
     logged = actions.size if isinstance(actions, Slates) else 1

@@ -77,7 +77,7 @@ def prepare(
             "Use a gamma below 1, such as 0.99."
         )
     rows = log.sample(ENCODER_CELLS // (len(log.features) + 10))
-    encoder = fit_encoder(rows, log.features)
+    encoder = fit_encoder(rows, log.features).for_log(log.size.transitions)
     problem = Problem(
         encoder=encoder,
         actions=log.actions,

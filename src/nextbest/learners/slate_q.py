@@ -28,7 +28,7 @@ from nextbest.maths.values import squared
 from nextbest.networks.pairs import PairNetwork
 from nextbest.policies.samplers import Sampler
 
-LASSO = 0.5  # over the root of a log's size
+LASSO = 2.0  # over the root of a log's size
 SUREST = 15.0  # a bound on logits, which a log where someone always clicks would push up for ever
 Each = Float[Array, "row item"]
 
@@ -55,6 +55,10 @@ class SlateQ(GradientLearner):
     double: bool = True
     target_every: int = Field(100, ge=1)
     lasso: float | None = Field(None, ge=0)  # by default it suits the log's size
+
+    @property
+    def lag(self) -> int:
+        return self.target_every
 
     def suited_to_log(self, transitions: int) -> Self:
         if self.lasso is not None:

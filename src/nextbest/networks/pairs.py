@@ -16,6 +16,7 @@ from nextbest.networks.q import column_lasso, column_numbers
 from nextbest.networks.stem import Stem
 
 USUAL_UNITS = 64
+LENIENCE = 0.35  # of the lasso: a match pays only once both sides have formed, so it needs time
 
 
 class Side(eqx.Module):
@@ -89,7 +90,7 @@ class PairNetwork(eqx.Module):
         return self.value(jax.nn.relu(term)), advantages
 
     def lasso(self) -> Float[Array, ""]:
-        return self.state.lasso() + self.item.lasso()
+        return LENIENCE * (self.state.lasso() + self.item.lasso())
 
     def draw(self, graph: Graph, state: str) -> str:
         """A tensor of rows, candidates and atoms."""

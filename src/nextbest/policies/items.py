@@ -149,19 +149,8 @@ class ItemPolicy(Policy):
         labels = typed_labels(texts, pl.String(), typed) if self.actions.key else records
         return labels, self.item_encoder.pack(frame)
 
-    def described(self, decision: Decision, candidates: Any = None) -> list[Row]:
-        """What a decision chose among, as a log's --available column holds it in the row."""
-        key = self.actions.key
-        if candidates is None:
-            return [{key: name} for name in decision.scores] if key else self.shelf.labels
-        records = as_records(candidates)
-        if key is None:
-            return list(records)
-        keys, scored = self._records.read(records).to_series(), distinct_keys(decision.scores)
-        return [row for row, kept in zip(records, keys.is_in(scored), strict=True) if kept]
-
     def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
-        column, key = table.find(self.manifest.columns.available or ""), self.actions.key
+        column, key = self.available_in(table), self.actions.key
         known = Catalogue(self.shelf.frame, self.actions.features, self.actions.spellings)
         if column and columns.holds_records(table, column):
             if key is None:

@@ -18,11 +18,8 @@ from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike, write_whole
 from nextbest.logs.features import typed_features
 from nextbest.logs.layout import AVAILABLE, ROW
-from nextbest.logs.table import Table, fold, open_table, reading
+from nextbest.logs.table import Table, fold, open_table
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
-from nextbest.progress import advance
-
-BATCH_CELLS = 4_000_000
 
 Row = Mapping[str, Any]
 Chooser = Callable[[pl.DataFrame], pl.DataFrame]
@@ -83,9 +80,14 @@ class Policy(ABC):
         """A table's --available column, as `choose` takes it."""
         return pl.lit(None, pl.List(pl.Int32))
 
+    def available_in(self, table: Table) -> str | None:
+        """The column that lists each row's actions. A journal knows its own."""
+        own = table.journal.names["available"] if table.journal else self.manifest.columns.available
+        return table.find(own or "")
+
     def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
         """A table's AVAILABLE, and what chooses for its rows."""
-        if column := table.find(self.manifest.columns.available or ""):
+        if column := self.available_in(table):
             return self.read_available(table, column), self.choose
         return pl.lit(None, pl.List(pl.Int32)), self.choose
 
@@ -119,13 +121,13 @@ class Policy(ABC):
         shown = {n: f"logged_{n}" if n in ("action", "probability") else n for n in kept}
         source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
         table, features = typed_features(
-            source, self.manifest.features, self.manifest.spellings, self.manifest.columns.available
+            source, self.manifest.features, self.manifest.spellings, self.available_in(source)
         )
         available, choose = self.chooser(table)
         query = table.frame.select(
             pl.col("^@(keep .*|row)$"), *features, available.alias(AVAILABLE)
         )
-        for batch in _batches(table, query):
+        for batch in table.batches(query, "Predicting"):
             beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
             yield pl.DataFrame([*beside, *choose(batch)])
 
@@ -168,14 +170,3 @@ class Policy(ABC):
         write_whole(folder / MODEL, self.model)
         write_whole(folder / MANIFEST, self.manifest.model_dump_json(indent=1) + "\n")
         self.folder = folder
-
-
-def _batches(table: Table, query: pl.LazyFrame) -> Iterator[pl.DataFrame]:
-    size, done = max(1, BATCH_CELLS // len(query.collect_schema())), 0
-    if table.rows <= size:
-        yield table.collect(query)
-        return
-    with reading(table.name):
-        for batch in query.collect_batches(chunk_size=size):
-            advance("Predicting", done := done + len(batch), table.rows)
-            yield batch

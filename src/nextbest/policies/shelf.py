@@ -149,7 +149,10 @@ class RecordReader:
         for name, kind in self._actions.features.items():
             values, types = cells[name], set(map(type, cells[name]))
             if kind in ("number", "boolean") and types <= {float, int, bool}:
-                columns.append(pl.Series(name, np.array(values, np.float64)))
+                try:
+                    columns.append(pl.Series(name, np.array(values, np.float64)))
+                except OverflowError:  # `_each` says where
+                    return None
             elif kind == "label" and types in ({str}, {int}):
                 texts = {value: label_of(value) for value in set(values)}
                 columns.append(pl.Series(name, list(map(texts.get, values)), pl.String))

@@ -36,7 +36,7 @@ MINUTES = np.tile([5.0, 5.0, 4.0, 3.0, 5.0, 6.0], len(TOPICS))
 TIRING = np.tile([2, 2, 0, 0, -1, -1], len(TOPICS))
 FAVOURITE = 1.2  # is added to the logit of a video on the user's own topic
 NOTICE = np.array([0.0, -0.2, -0.4])  # and this, by its place
-LEAVING = np.array([0.15, 0.17, 0.22, 0.3, 0.42, 0.55])  # after a page, by fatigue
+LEAVING = np.array([0.2, 0.22, 0.27, 0.35, 0.45, 0.55])  # after a page, by fatigue
 FIRST_FATIGUE = np.array([0.4, 0.3, 0.2, 0.1, 0, 0])
 OFFERED, SIZE = 8, len(NOTICE)
 # Each page offers one of these sets of candidates, so that true values are finite sums.
