@@ -132,12 +132,11 @@ def test_gradients_agree_with_finite_differences(learner):
         assert float(both(0.0)[1]) == approx(difference, rel=1e-5)
 
 
-def test_a_lasso_group_is_every_slot_of_a_column_and_an_embedding_counts_half():
+def test_a_lasso_group_is_every_slot_of_a_column_but_not_its_embedding():
     slots = [Slot("a", "a"), Slot("b", "b"), Slot("a", "a missing"), Slot("c", "c", ids=2)]
     shapes = jax.eval_shape(lambda: QNetwork(slots, [4], 2, 1, False, jax.random.key(0)))
     network = jax.tree.map(lambda array: np.ones(array.shape, np.float32), shapes)
-    width = network.stem.tables[0].shape[1]  # each label's weight on each unit
-    expected = math.sqrt(2 * 4) + math.sqrt(4) + math.sqrt(2 * 4 * width**2) / 2
+    expected = math.sqrt(2 * 4) + math.sqrt(4)
     assert jit(QNetwork.lasso)(network) == approx(expected)
 
 

@@ -5,7 +5,7 @@ where the reward and the next state depend on what was taken, and not on what el
 """
 
 from functools import partial
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -18,7 +18,8 @@ from pydantic import Field
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.features.items import CANDIDATES
 from nextbest.learners.dqn import Scalar, ValueState
-from nextbest.learners.gradient import GradientLearner, Stats
+from nextbest.learners.gradient import Stats
+from nextbest.learners.lasso import Lassoed
 from nextbest.learners.learner import Fitted
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Rows, Transitions
@@ -28,7 +29,7 @@ from nextbest.maths.values import squared
 from nextbest.networks.pairs import PairNetwork
 from nextbest.policies.samplers import Sampler
 
-LASSO = 2.0  # over the root of a log's size
+CLICK_NOISE = 0.5  # about the error in the chance of one click
 SUREST = 15.0  # a bound on logits, which a log where someone always clicks would push up for ever
 Each = Float[Array, "row item"]
 
@@ -49,21 +50,15 @@ class SlateNetwork(eqx.Module):
         return jnp.exp(self.places[np.minimum(np.arange(self.size), len(self.places) - 1)])
 
 
-class SlateQ(GradientLearner):
+class SlateQ(Lassoed):
     name: str = "slate-q"
     takes: ClassVar[tuple[str, ...]] = ("slates",)
     double: bool = True
     target_every: int = Field(100, ge=1)
-    lasso: float | None = Field(None, ge=0)  # by default it suits the log's size
 
     @property
     def lag(self) -> int:
         return self.target_every
-
-    def suited_to_log(self, transitions: int) -> Self:
-        if self.lasso is not None:
-            return self
-        return self.model_copy(update={"lasso": float(f"{LASSO / transitions**0.5:.1g}")})
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> ValueState:
         assert isinstance(problem.actions, Slates)
@@ -86,7 +81,7 @@ class SlateQ(GradientLearner):
         return jnp.asarray(batch.reward + batch.discount * (idle + added))
 
     def batch_loss(
-        self, network: SlateNetwork, batch: Transitions, targets: Rows
+        self, network: SlateNetwork, batch: Transitions, targets: Rows, updates: Rows
     ) -> tuple[Scalar, Stats]:
         places = jnp.arange(len(network.places))  # the logged slate comes first among candidates
         logits, added, idle = network(batch.state, batch.candidates[:, : len(places)])
@@ -94,14 +89,17 @@ class SlateQ(GradientLearner):
         surprise = jax.vmap(click_loss)(logits + network.places, shown, batch.clicked)
         taken = idle + jnp.where(places == batch.clicked[:, None], added, 0).sum(axis=1)
         loss = jnp.mean(batch.weight * (surprise + squared(targets - taken)))
-        sparse = self.lasso * network.pairs.lasso() if self.lasso else 0
-        return loss + sparse, Stats(loss, taken.mean(), jnp.abs(targets - taken))
+        stats = Stats(loss, taken.mean(), jnp.abs(targets - taken))
+        if self.lasso:
+            error = jnp.hypot(targets - taken, CLICK_NOISE)
+            loss += self.pressure(error, batch.weight, updates) * network.pairs.lasso()
+        return loss, stats
 
     def update(
         self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
     ) -> tuple[ValueState, Stats]:
-        targets = self.targets(state, batch)
-        gradients, stats = jax.grad(self.batch_loss, has_aux=True)(state.network, batch, targets)
+        slopes = jax.grad(self.batch_loss, has_aux=True)
+        gradients, stats = slopes(state.network, batch, self.targets(state, batch), state.updates)
         network, moments = self.descend(state.network, gradients, state.moments, pace)
         updates, target = state.updates + 1, state.target
         if target is not None:

@@ -36,6 +36,12 @@ class Decision:
     distributions: dict[Any, dict[str, list[float]]] | None = None
 
 
+class ScoredRow(dict[str, Any]):
+    """A row that the model has already been run on, along with others."""
+
+    outputs: Feed
+
+
 class Policy(ABC):
     """A scorer times a sampler. `decide`, `predict`, `with_items`, `save` and `id` are public."""
 
@@ -143,6 +149,8 @@ class Policy(ABC):
         return run_rows(self.session, self.manifest.encoder.pack, rows)
 
     def row_outputs(self, row: Mapping[str, Any]) -> Feed:
+        if isinstance(row, ScoredRow):
+            return row.outputs
         return self.session.run(self.manifest.encoder.pack_row(self.cells.read(row)))
 
     def listed_in(self, row: Mapping[str, Any]) -> Any:
