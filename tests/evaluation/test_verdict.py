@@ -10,6 +10,7 @@ import nextbest
 from benchmarks.calibration_worlds import POLICIES, WORLDS
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.lens import Always, Chosen
+from nextbest.evaluation.result import Estimate
 from nextbest.logs import partition
 
 ROLES = {"action": "a", "reward": "r", "propensity": "p"}
@@ -167,6 +168,14 @@ def test_estimated_propensities_use_confounders_and_say_so():
     assert blind.lift.low > 0  # an ignored column is seen by nothing
 
 
+def test_the_logs_own_rule_has_no_lift():
+    found = judged(shop(), {"choice": "a"})
+    assert (found.verdict, found.lift) == ("unclear", Estimate(0, 0, 0))
+    rows = shop(chance=lambda x: 1.0 * (x > 0))
+    found = judged(rows | {"pick": rows["a"]}, {"choice": "pick"}, propensity=None, ignore="p")
+    assert (found.verdict, found.lift) == ("unclear", Estimate(0, 0, 0))
+
+
 def test_a_choice_column_is_no_feature():
     rows = shop()
     rows["pick"] = np.where(np.random.default_rng(5).random(2000) < 0.3, rows["a"], "B")
@@ -219,7 +228,7 @@ def test_weights_that_overflow_leave_strict_json():
 
 @pytest.mark.parametrize("name", ["lending", "hidden", "cut-off", "estimated"])
 def test_worlds_with_a_known_lift(name):
-    # Exact lifts, from benchmarks/calibration_worlds.py.
+    # From each world's own `lift`, which takes seconds to work out.
     truth = {"lending": 17.9, "hidden": 15.8, "cut-off": 16.6, "estimated": 17.9}[name]
     world = WORLDS[name]
     log = nextbest.read_log(world.simulate(2500, 0).drop("same", "worse"), **world.columns)

@@ -35,7 +35,7 @@ class ChoiceLens(Lens):
         super().__init__(log, sample)
         assert isinstance(log.actions, Choices)
         self.labels = [label_of(label) for label in log.actions.labels]
-        self.bars = [*self.labels, UNKNOWN]
+        self.bars, self.itself = [*self.labels, UNKNOWN], Chosen(str(log.columns.action))
         self.masked, self.sequential = log.columns.available is not None, log.size.longest > 1
         counts = np.bincount(sample[ACTION].to_numpy(), minlength=len(self.labels))
         self.common = np.argsort(-counts, kind="stable")
@@ -116,6 +116,9 @@ class ChoiceLens(Lens):
             dice = seen.dice[done : (done := done + len(part))]
             plans.append(self._plan(part, subject).thinned(MOST_OPTIONS, dice))
         plan = joined(plans)
+        if (self.estimated or subject == self.itself) and (plan.taken[:, 1] == 1).all():
+            # This is the log's own rule, and no model's error may pass for a difference.
+            plan = replace(plan, ratio=np.ones(len(seen)), unsupported=np.zeros(len(seen)))
         if not self.sequential:
             return plan
         each = np.arange(len(seen))

@@ -132,8 +132,8 @@ def cautions(estimated: bool, cut_off: int, episodes: int) -> list[str]:
     found = []
     if estimated:
         found.append(
-            "The log has no propensities, so they were estimated from its columns. If the old "
-            "rule saw something else that bears on the reward, add it with --confounders."
+            "The old rule's propensities were estimated from the log's columns. If it saw "
+            "something else that bears on the reward, add that with --confounders."
         )
     if cut_off > episodes / 10:
         found.append(
