@@ -185,7 +185,7 @@ class ChoiceLens(Lens):
 
     @staticmethod
     def _taken(seen: Decisions, values: Floats | Flags) -> Floats:
-        return values[np.arange(len(seen)), seen.rows[ACTION].to_numpy()].astype(np.float64)
+        return np.asarray(values[np.arange(len(seen)), seen.rows[ACTION].to_numpy()], np.float64)
 
 
 def repeats(seen: Decisions, row: Indices, action: Indices) -> Matrix:

@@ -68,7 +68,7 @@ class Decisions:
 
     def others(self, fold: int) -> Flags:
         """The rows to fit a fold's models on. A log with one fold is too small for a verdict."""
-        others = self.fold != fold
+        others: Flags = self.fold != fold
         return others if others.any() else ~others
 
     def groups(self, count: int) -> Indices:
@@ -94,7 +94,7 @@ class Describer:
         self.encoder, self.sequential = fit_encoder(sample, kinds), sequential
         slots = self.encoder.slots[: self.encoder.plain]
         coded = [index for index, slot in enumerate(slots) if slot.ids]
-        state = self.encoder.encode(sample) if coded else np.empty(0)
+        state = self.encoder.encode(sample) if coded else np.empty(0, np.float32)
         self.common = {index: _commonest(state[:, index]) for index in coded}
 
     def __call__(self, rows: pl.DataFrame, context: Matrix, marks: Matrix, seed: int) -> Decisions:
@@ -110,7 +110,7 @@ class Describer:
 
 
 def starts(rows: pl.DataFrame) -> Flags:
-    return np.diff(rows[EPISODE].to_numpy(), prepend=-1) != 0
+    return np.diff(rows[EPISODE].to_numpy(), prepend=-1).astype(bool)
 
 
 def history(marks: Floats, first: Flags) -> Floats:

@@ -41,7 +41,7 @@ class Term:
 
 
 def logged_term(seen: Decisions, gamma: float, usual_reward: float) -> Term:
-    discount = gamma**seen.step
+    discount = np.asarray(gamma**seen.step, np.float64)
     return Term(seen.per_episode(discount * seen.reward), discount, seen.reward - usual_reward)
 
 

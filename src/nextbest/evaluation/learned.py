@@ -113,7 +113,7 @@ def _bits(cells: pl.Series) -> Hashes:
         codes = pl.Series([zlib.crc32(text.encode()) for text in texts], dtype=pl.UInt64)
         return cells.replace_strict(texts, codes, default=0, return_dtype=pl.UInt64).to_numpy()
     numbers = cells.cast(pl.Float32).fill_null(math.inf).to_numpy() + np.float32(0)
-    return numbers.view(np.uint32).astype(np.uint64)
+    return np.asarray(numbers.view(np.uint32), np.uint64)
 
 
 def _mixed(values: Hashes) -> Hashes:

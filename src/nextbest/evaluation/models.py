@@ -75,7 +75,7 @@ def fit_values(
     codes = [*categorical, *(plan.taken.shape[1] + column for column in seen.categorical)]
     trees = Trees(np.hstack([plan.taken, seen.state]), codes)
     bounds = return_bounds(seen.reward.min(), seen.reward.max(), seen.step.max() + 1, gamma)
-    discount, counts = gamma * ~seen.last, np.bincount(seen.step)
+    discount, counts = np.where(seen.last, 0.0, gamma), np.bincount(seen.step)
     trace = discount * np.minimum(np.roll(plan.ratio, -1), 1)
     returns = returns_to_go(seen.reward, discount)
     by_step = np.bincount(seen.step, returns) / counts
@@ -107,9 +107,9 @@ def fit_values(
 def fit_weights(seen: Decisions, ratio: Floats, outlook: Matrix, gamma: float) -> Weights:
     """Poisson regression of the weight that arrives in each state, with traces run forwards."""
     later = ~seen.first
-    cautious = {"max_delta_step": 1.5, "lambda_l2": 5.0, "min_gain_to_split": 15.0}
-    trees = Trees(_with_outlook(seen, outlook), seen.categorical, **cautious)
-    if not later.any() or (noise := np.mean((np.roll(ratio, 1)[later] - 1) ** 2)) < 1e-9:
+    rows = _with_outlook(seen, outlook)
+    trees = Trees(rows, seen.categorical, max_delta_step=1.5, lambda_l2=5, min_gain_to_split=15)
+    if not later.any() or (noise := float(np.mean((np.roll(ratio, 1)[later] - 1) ** 2))) < 1e-9:
         return Weights(np.zeros(1), trees.finish())
     shape, by_step = np.ones(len(seen)), _levels(seen, np.ones(len(seen)), ratio, noise)
     for _ in range(_sweeps(seen, gamma)):

@@ -86,12 +86,12 @@ def _fit_habit(seen: Decisions, actions: int, rough: bool) -> Habit:
     counts = np.bincount(taken, minlength=actions)
     overall = np.zeros(actions)
     for _ in range(5):  # iterative scaling, since actions compete only where they are open
-        odds = available * np.exp(overall)
+        odds = np.where(available, np.exp(overall), 0.0)
         expected = (odds / odds.sum(axis=1, keepdims=True)).sum(axis=0)
         overall += np.log((counts + 0.5) / (expected + 0.5))
     modelled = np.argsort(-counts, kind="stable")[:MOST_MODELLED]
     modelled = modelled[: max(1, (counts >= FEWEST_IN_LEAF).sum())]
-    odds = available * np.exp(overall)
+    odds = np.where(available, np.exp(overall), 0.0)
     own, rest = odds[:, modelled], np.delete(odds, modelled, axis=1).sum(axis=1, keepdims=True)
 
     def boost(rounds: int, **settings: float) -> Trees:
@@ -99,7 +99,7 @@ def _fit_habit(seen: Decisions, actions: int, rough: bool) -> Habit:
         trees = Trees(state, seen.categorical, len(modelled), learning_rate=0.3, **settings)
         for _ in range(rounds if len(state) else 0):
             chances = own * np.exp(trees.fitted).reshape(own.shape)
-            chances /= chances.sum(axis=1, keepdims=True) + rest
+            chances = chances / (chances.sum(axis=1, keepdims=True) + rest)
             gradient, curvature = chances - (taken[:, None] == modelled), chances * (1 - chances)
             if not trees.grow(
                 *(x.reshape(trees.fitted.shape) for x in (gradient, curvature + 1e-9))
