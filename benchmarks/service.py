@@ -23,10 +23,14 @@ class Client:
 
     def __init__(self, port):
         self.connection = HTTPConnection(HOST, port, timeout=60)
+        self.used = time.monotonic()
 
     def send(self, path, body=None, **headers):
         """A GET without a body. A body that is not bytes is sent as JSON."""
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        if time.monotonic() - self.used > 30:  # the service closes idle connections
+            self.connection.close()
+        self.used = time.monotonic()
         self.connection.request("GET" if body is None else "POST", path, content, headers)
         response = self.connection.getresponse()
         text = response.read().decode()
