@@ -1,0 +1,40 @@
+import json
+
+import polars as pl
+
+import nextbest
+from benchmarks.public_amounts import LOAN_COLUMNS, PENDULUM_COLUMNS, strays
+from nextbest.worlds import pricing
+
+FLAGS = ["--action", "price", "--reward", "profit", "--propensity", "density", "--continuous"]
+BRIEF = {"name": "ddpg", "hidden": [], "updates": 250, "learning_rate": 0.05}
+
+
+def test_a_price_is_learned_judged_and_served(command, tmp_path):
+    command("simulate", "pricing", "--episodes", 12_000, "--out", "prices.csv")
+    verdict = json.loads(command("train", "prices.csv", *FLAGS, "--out", "run", "--json").stdout)
+    rule = pricing.rule_of(nextbest.load(tmp_path / "run"))
+    assert pricing.gain(rule) > 0.85
+    assert verdict["verdict"] == "better"
+    lift = pricing.true_value(rule) - pricing.logged_value()
+    assert verdict["lift"]["low"] < lift < verdict["lift"]["high"]
+    quotes = pl.read_csv(command("predict", "run", "prices.csv").stdout.encode())
+    assert quotes["action"].is_between(8, 96).all()
+    assert quotes["probability"].is_null().all()
+
+
+def test_offered_rates_stay_within_each_risk_groups_range(public_data, tmp_path):
+    path = public_data / "karlan_zinman/offers.csv.gz"
+    log = nextbest.read_log(path, continuous=True, **LOAN_COLUMNS | {"features": "risk,wave,age"})
+    run = nextbest.train(log, tmp_path, learner=BRIEF)  # a linear critic drives rates to an end
+    assert strays(run.policy, path) == 0
+    assert run.evaluation.lift.low is not None
+
+
+def test_a_struct_of_torques_runs_to_a_verdict(public_data, tmp_path):
+    path = public_data / "reagent/pendulum.jsonl.gz"
+    log = nextbest.read_log(path, continuous=True, **PENDULUM_COLUMNS)
+    assert any(warning.startswith("1,650 rows") for warning in log.warnings)
+    run = nextbest.train(log, tmp_path, learner=BRIEF)
+    assert run.evaluation.verdict == "unclear"  # nine episodes are held out
+    assert run.policy.predict(path)["action"].struct["3"].is_between(-2, 2).all()
