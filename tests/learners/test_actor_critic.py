@@ -64,7 +64,7 @@ def test_the_critics_gradient_matches_finite_differences():
     state = learner.init(Problem(Encoder(blocks=(Nothing(),)), amounts, 0.9), jax.random.key(0))
     rows = jnp.array(random.normal(size=(3, 5, 1)))
     batch = Transitions(rows[0], rows[1], None, None, None, weight=jnp.arange(5))
-    loss = jax.jit(lambda critics: learner.critic_loss(critics, batch, rows[2, :, 0])[0])
+    loss = jax.jit(lambda critics: learner.critic_loss(critics, batch, rows[2, :, 0], 0)[0])
     check_grads(loss, (state.networks.critics,), order=1, modes=["rev"], eps=1e-2)
 
 

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from nextbest.features.graph import Graph, Outputs
-from nextbest.learners.gradient import GradientLearner, Stats
+from nextbest.learners.gradient import Stats
+from nextbest.learners.lasso import Lassoed
 from nextbest.learners.learner import Fitted
 from nextbest.learners.priorities import Prioritised
 from nextbest.learners.problem import Problem
@@ -54,22 +55,16 @@ class Proposal(NamedTuple):
     log_density: Float[Array, "row"]  # 0 where the actor is not random
 
 
-class ActorCritic(GradientLearner, Prioritised):
+class ActorCritic(Lassoed, Prioritised):
     takes: ClassVar[tuple[str, ...]] = ("amounts",)
     random: ClassVar[bool] = False  # whether the actor also gives deviations
 
     critics: int = Field(2, ge=1, le=16)
     tau: float = Field(0.01, gt=0, le=1)  # how far targets move towards the networks
     delay: int = Field(1, ge=1)  # updates of the critics for each of the actor
-    cloning: float | None = Field(None, ge=0)  # the pull towards the logged amounts
+    # Keeps the actor, on average, within 1 / (4 cloning) of the range from the logged amounts.
+    cloning: float | None = Field(None, ge=0)
     loss: Literal["squared", "huber"] | Code = "squared"  # a user's own takes (prediction, target)
-    lasso: float | None = Field(None, ge=0)  # on the critics' inputs
-
-    @model_validator(mode="after")
-    def _has_input_layer(self) -> Self:
-        if self.lasso and self.module:
-            raise ValueError("lasso needs the built-in network. Leave out lasso or module")
-        return self
 
     @property
     def lag(self) -> int:
@@ -127,7 +122,9 @@ class ActorCritic(GradientLearner, Prioritised):
         bonus = -jnp.exp(state.log_temperature) * following.log_density
         return jax.vmap(actors.soft_target)(batch.reward, batch.discount, values, bonus)
 
-    def critic_loss(self, critics: Any, batch: Transitions, target: Rows) -> tuple[Scalar, Stats]:
+    def critic_loss(
+        self, critics: Any, batch: Transitions, target: Rows, updates: Rows
+    ) -> tuple[Scalar, Stats]:
         values = _values(critics, batch.state, _logged(batch))
         errors = target[:, None] - values
         if callable(self.loss):
@@ -135,8 +132,11 @@ class ActorCritic(GradientLearner, Prioritised):
         else:
             losses = huber(errors) if self.loss == "huber" else squared(errors)
         loss = jnp.mean(batch.weight * losses.mean(axis=1))
-        sparse = self.lasso * sum(c.lasso() for c in critics) / len(critics) if self.lasso else 0
-        return loss + sparse, Stats(loss, values.mean(), jnp.abs(errors).mean(axis=1))
+        stats = Stats(loss, values.mean(), jnp.abs(errors).mean(axis=1))
+        if self.lasso:
+            pressure = self.pressure(errors.mean(axis=1), batch.weight, updates)
+            loss += pressure * sum(critic.lasso() for critic in critics) / len(critics)
+        return loss, stats
 
     def actor_loss(
         self, actor: Any, state: ActorState, batch: Transitions, draws: Rows
@@ -165,7 +165,9 @@ class ActorCritic(GradientLearner, Prioritised):
     ) -> tuple[ActorState, Stats]:
         next_draws, draws = jax.random.normal(key, (2, *batch.action.shape))
         target, (actor, critics) = self.target(state, batch, next_draws), state.networks
-        gradients, stats = jax.grad(self.critic_loss, has_aux=True)(critics, batch, target)
+        gradients, stats = jax.grad(self.critic_loss, has_aux=True)(
+            critics, batch, target, state.updates
+        )
         critics, moments = self.descend(critics, gradients, state.moments.critics, pace)
         state = replace(
             state,

@@ -66,4 +66,4 @@ class Critic(eqx.Module):
 
     def lasso(self) -> Float[Array, ""]:
         """Of the state's columns. The action is never left out."""
-        return column_lasso(self.stem, self.body.weights[0][: self.stem.width], self.columns)
+        return column_lasso(self.stem, self.body.weights[0], self.columns)

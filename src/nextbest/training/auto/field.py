@@ -63,13 +63,21 @@ def _repeats(data: Dataset) -> tuple[bool, float]:
     return bool(repeats and typical >= 3), typical
 
 
+def for_amounts(data: Dataset) -> Field:
+    entries: dict[str, Entry] = {"td3": {"name": "td3"}}
+    # With one step the critic is a plain regression; with many, no race can tell.
+    if not data.problem.one_step and not has_long_episodes(data):
+        entries["td3, near the log"] = {"name": "td3", "cloning": 2.0}
+    return Field(entries, "it finds the best amount among those that like rows were given")
+
+
 def _alone(name: str) -> Callable[[Dataset], Field]:
     return lambda data: Field({name: {"name": name}}, "no other learner suits such actions better")
 
 
 FIELDS: dict[str, Callable[[Dataset], Field]] = {
     "choices": for_choices,
-    "amounts": _alone("td3"),
+    "amounts": for_amounts,
     "items": _alone("dqn"),
     "slates": _alone("slate-q"),
 }
