@@ -36,5 +36,5 @@ def test_a_struct_of_torques_runs_to_a_verdict(public_data, tmp_path):
     log = nextbest.read_log(path, continuous=True, **PENDULUM_COLUMNS)
     assert any(warning.startswith("1,650 rows") for warning in log.warnings)
     run = nextbest.train(log, tmp_path, learner=BRIEF)
-    assert run.evaluation.verdict == "unclear"  # nine episodes are held out
+    assert run.evaluation.verdict == "unclear"  # 30 episodes are too few
     assert run.policy.predict(path)["action"].struct["3"].is_between(-2, 2).all()
