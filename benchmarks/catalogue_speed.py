@@ -62,14 +62,14 @@ def train(folder):
     )
 
 
-def milliseconds(calls, repeats=300):
-    """Medians, taken in turns so that a busy moment falls on all alike."""
-    times = np.empty((repeats, len(calls)))
-    for repeat, place in np.ndindex(times.shape):
+def milliseconds(calls, repeats=10, run=30):
+    """Medians. The calls take turns, a run at a time, so that a busy moment falls on all alike."""
+    times = np.empty((repeats, len(calls), run))
+    for repeat, place, turn in np.ndindex(times.shape):
         started = time.perf_counter()
         calls[place]()
-        times[repeat, place] = time.perf_counter() - started
-    return 1000 * np.median(times, axis=0)
+        times[repeat, place, turn] = time.perf_counter() - started
+    return 1000 * np.median(times, axis=(0, 2))
 
 
 def decisions(folder):
@@ -113,8 +113,10 @@ def main():
         print_table(
             ("items", "train, s", "an update, ms", "peak MB", "load and decide, s", "verdict"), rows
         )
-        print()
-        print_table((f"among {CANDIDATES:,} candidates", "ms", "times bare"), decisions(folder))
+        for count in options.items:
+            print()
+            header = (f"{CANDIDATES:,} candidates of {count:,} items", "ms", "times bare")
+            print_table(header, decisions(folder.with_name(str(count))))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Literal
 
 import numpy as np
@@ -16,6 +16,7 @@ from nextbest.settings import Settings
 
 MOST_ONE_HOT = 64
 MOST_EMBEDDED = 32_768  # labels with a code of their own. Past that, the rest share as many again.
+FEW_TEXTS = 2_000  # up to here, a dict is quicker than starting a query
 
 
 class Vocabulary(Settings):
@@ -56,6 +57,8 @@ class Vocabulary(Settings):
         return pl.Enum(self.labels)
 
     def code(self, texts: pl.Series) -> NDArray[np.int64]:
+        if len(texts) <= FEW_TEXTS:
+            return np.array(self.code_each([text or "" for text in texts.to_list()]), np.int64)
         texts = texts.fill_null("")
         places = texts.cast(self._enum, strict=False).to_physical().cast(pl.Int64)
         codes = (places + 1).fill_null(0).to_numpy(writable=True)
@@ -69,7 +72,7 @@ class Vocabulary(Settings):
         return code if code or not (self.buckets and text) else int(self._hashed([text])[0])
 
     def code_each(self, texts: Sequence[str]) -> list[int]:
-        codes = [self.codes.get(text, 0) for text in texts]
+        codes = list(map(self.codes.get, texts, repeat(0)))
         if not self.buckets or all(codes):
             return codes
         shared = zip(texts, codes, self._hashed(texts).tolist(), strict=True)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -17,14 +16,14 @@ from nextbest.features.items import CANDIDATES
 from nextbest.logs import candidates as columns
 from nextbest.logs.actions import Described
 from nextbest.logs.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
-from nextbest.logs.choices import typed_labels
 from nextbest.logs.layout import AVAILABLE, Kind
 from nextbest.logs.places import Listed, Places, Rows
 from nextbest.logs.table import Table, open_table
 from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
-from nextbest.policies.shelf import RecordReader, Shelf, as_records, distinct_keys, is_records
+from nextbest.policies.records import RecordReader, is_records
+from nextbest.policies.shelf import Shelf
 
 PAIRS = 8192  # of a state and an item, scored at a time
 
@@ -93,7 +92,7 @@ class ItemPolicy(Policy):
         if candidates is None:
             labels, feed = self._from_shelf(available)
         else:
-            labels, feed = self._from_records(as_records(candidates), available)
+            labels, feed = self._from_records(candidates, available)
         outputs = self.session.run(state | feed | {CANDIDATES: np.arange(len(labels))[None]})
         names = labels if self.actions.key else range(len(labels))
         scores, sampler = outputs["scores"], self.manifest.sampler
@@ -109,44 +108,37 @@ class ItemPolicy(Policy):
         return chosen[0]
 
     def _from_shelf(self, available: Any) -> tuple[Sequence[Any], Feed]:
-        shelf = self.shelf
+        shelf, key = self.shelf, self.actions.key
         if available is None and len(shelf):
             return shelf.labels, shelf.feed
-        if (key := self.actions.key) is None or available is None:
+        if key is None:
             raise InputError('This policy needs "candidates": a row of features for each item.')
-        try:  # at once, where the keys are all known and given as the log had them
-            listed = isinstance(available, list | tuple)
-            indices = itemgetter(*available)(shelf.indices) if listed and available[1:] else None
-        except (KeyError, TypeError):
-            indices = None
-        if indices is None or len(set(indices)) < len(indices):
-            keys = distinct_keys(available)
-            if not keys:
-                raise InputError('"available" is empty. List at least one item.')
-            if unknown := [text for text in keys if text not in shelf.indices]:
-                if not self.actions.features:  # a key is all that there is to know
-                    return self._from_records([{key: text} for text in keys], None)
-                raise InputError(
-                    f'"available" names {listing(unknown, 5)}, which the item table lacks. '
-                    'Describe new items in "candidates", or add them to the table.'
-                )
-            indices = [shelf.indices[text] for text in keys]
-        labels = list(map(shelf.labels.__getitem__, indices))
-        return labels, shelf.feed_of(np.fromiter(indices, np.intp, len(indices)))
+        labels, indices = shelf.find(available)
+        if not labels:
+            raise InputError('"available" is empty. List at least one item.')
+        if indices is not None:
+            return labels, shelf.feed_of(indices)
+        if not self.actions.features:  # a key is all that there is to know
+            return self._from_records([{key: label} for label in labels], None)
+        unknown = [label for label in labels if label not in shelf.indices]
+        raise InputError(
+            f'"available" names {listing(unknown, 5)}, which the item table lacks. '
+            'Describe new items in "candidates", or add them to the table.'
+        )
 
     @cached_property
     def _records(self) -> RecordReader:
         return RecordReader(self.actions, self.shelf)
 
-    def _from_records(self, records: Sequence[Row], available: Any) -> tuple[Sequence[Any], Feed]:
+    def _from_records(self, candidates: Any, available: Any) -> tuple[Sequence[Any], Feed]:
         """`available`, if it is given too, narrows the candidates."""
-        frame = self._records.read(records)
-        if available is not None and (key := self.actions.key):
-            frame = frame.filter(pl.col(key).is_in(distinct_keys(available)))
-        if frame.is_empty():
+        labels, frame = self._records.read(candidates)
+        if available is not None and self.actions.key:
+            wanted = set(self.shelf.find(available)[0])
+            frame = frame.filter(pl.Series([label in wanted for label in labels], dtype=pl.Boolean))
+            labels = [label for label in labels if label in wanted]
+        if not labels:
             raise InputError('No candidate is available. List at least one item in "candidates".')
-        texts, typed = frame.to_series(), self.actions.text_keys
-        labels = typed_labels(texts, pl.String(), typed) if self.actions.key else records
         return labels, self.item_encoder.pack(frame)
 
     def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
@@ -174,9 +166,13 @@ class ItemPolicy(Policy):
 
     def _stated_items(self, table: Table) -> Catalogue:
         """Records with a key may leave out any feature."""
-        flat = table.flattened(n for n, kind in self.actions.features.items() if kind == "map")
-        blank = (pl.lit(None).alias(name) for name in self.actions.features if not flat.find(name))
-        return self._typed_items(flat.with_columns(blank))
+        stated = [
+            name
+            for name in self.actions.features
+            if table.find(name) or table.find(name.partition(".")[0])
+        ]
+        blank = (pl.lit(None).alias(name) for name in self.actions.features if name not in stated)
+        return self._typed_items(table.with_columns(blank))
 
     def choose(self, rows: pl.DataFrame, shelf: Shelf | None = None) -> pl.DataFrame:
         shelf = self.shelf if shelf is None else shelf
