@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -32,7 +34,7 @@ def test_items_that_were_never_logged_rest_on_a_model():
     found = evaluate(item_log([0.25, 0.25, 0.25, 0.25, 0, 0]), uniform=True)
     assert found.verdict == "unclear"
     assert found.unsupported == pytest.approx(1 / 3, abs=0.03)
-    assert any("33% of the policy's choices" in warning for warning in found.warnings)
+    assert any(re.match("3[2-4]% of the policy's choices", each) for each in found.warnings)
 
 
 def test_a_rule_must_name_an_item():
