@@ -17,6 +17,7 @@ def layers(module):
 
 def main(path, updates, seed):
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    torch.set_num_threads(1)
     arrays = dict(np.load(path))
     gamma, actions = float(arrays.pop("gamma")), int(arrays.pop("action_size"))
     dataset = d3rlpy.dataset.MDPDataset(

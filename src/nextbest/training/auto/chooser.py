@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import polars as pl
 import pydantic
+from numpy.linalg import LinAlgError
 
 from nextbest.errors import InputError, TrainingError
 from nextbest.learners.dataset import Dataset
@@ -37,9 +38,7 @@ class Auto(Chooser):
         results: list[Result] = []
         if (reward := _only_reward(task.data)) is not None:
             won = "clone" if "clone" in field.entries else favourite
-            said = (
-                f"There was no race, since the reward is always {reward:g} and no action is better."
-            )
+            said = f"There was no race, since the reward is always {reward:g}."
         elif obstacle := _obstacle(task.data, field):
             won, said = favourite, f"There was no race, since {obstacle}."
         else:
@@ -49,27 +48,15 @@ class Auto(Chooser):
         if won == favourite:
             said += f" The cautious choice is {won}, because {field.reason}."
 
-        # A refit may fail where a heat did not; the next in line then takes its place.
-        faults: list[Exception] = []
-        for name in dict.fromkeys([won, *field.entries]):
-            learner = parse_learner(field.entries[name])
-            workspace = task.workspace.named(f"model-{len(faults)}") if faults else task.workspace
-            try:
-                fitted = fit(learner, replace(task, workspace=workspace))
-            except (TrainingError, ArithmeticError, RuntimeError) as error:
-                said += f" On all the episodes, {name} {failure(error)}."
-                results = [
-                    replace(r, fault=failure(error)) if r.name == name else r for r in results
-                ]
-                faults.append(error)
-                continue
-            said += f" So {name} was taken." * bool(faults)
-            standings = rule.standings(results, name)
-            if standings:
-                note(rule.as_text(standings))
-            note(said)
-            return replace(fitted, details=fitted.details | {"race": standings, "rule": said})
-        raise faults[0]
+        taken, fitted, faults = _refit(field, won, task)
+        if faults:
+            failed = "; ".join(f"{name} {fault}" for name, fault in faults.items())
+            said += f" But on all the episodes, {failed}. So {taken} was taken."
+        results = [replace(each, fault=faults.get(each.name, each.fault)) for each in results]
+        if standings := rule.standings(results, taken):
+            note(rule.as_text(standings))
+        note(said)
+        return replace(fitted, details=fitted.details | {"race": standings, "rule": said})
 
     def _field(self, data: Dataset) -> Field:
         if not self.candidates:
@@ -81,9 +68,8 @@ class Auto(Chooser):
             if isinstance(learner, Chooser):
                 raise InputError("[learner] Each of the candidates needs a name other than auto.")
             check_fits(learner, data.log.actions.kind)
-            entries[f"{learner.name} ({number})" if learner.name in entries else learner.name] = (
-                entry
-            )
+            name = f"{learner.name} ({number})" if learner.name in entries else learner.name
+            entries[name] = entry
         return Field(entries, "it is the first of the candidates")
 
 
@@ -125,3 +111,18 @@ def _run(race: Race, data: Dataset) -> tuple[str, str]:
     if any(result.fault == OUT_OF_TIME for result in race.results):
         return won, f"{said} before {OUT_OF_TIME}."
     return won, said + ("; on long episodes, estimates seldom can." if long else ".")
+
+
+def _refit(field: Field, won: str, task: Task) -> tuple[str, Fitted, dict[str, str]]:
+    """Fit the winner on all episodes. If that fails, the next in line takes its place."""
+    errors: dict[str, Exception] = {}
+    for name in dict.fromkeys([won, *field.entries]):
+        # Each has a checkpoint of its own, since their shapes differ.
+        workspace = task.workspace.named(f"model-{len(errors)}") if errors else task.workspace
+        try:
+            fitted = fit(parse_learner(field.entries[name]), replace(task, workspace=workspace))
+        except (TrainingError, ArithmeticError, RuntimeError, LinAlgError) as error:
+            errors[name] = error
+        else:
+            return name, fitted, {each: failure(error) for each, error in errors.items()}
+    raise errors[won]

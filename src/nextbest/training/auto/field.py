@@ -72,7 +72,7 @@ def for_amounts(data: Dataset) -> Field:
 
 
 def _alone(name: str) -> Callable[[Dataset], Field]:
-    return lambda data: Field({name: {"name": name}}, "no other learner suits such actions better")
+    return lambda data: Field({name: {"name": name}}, "it is the default for such actions")
 
 
 FIELDS: dict[str, Callable[[Dataset], Field]] = {
