@@ -15,14 +15,18 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from nextbest.errors import InputError
+from nextbest.policies.items import ItemPolicy
+from nextbest.policies.policy import ScoredRow
 from nextbest.serving.access import admit
 from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question, RefusalError, parse
 from nextbest.serving.metrics import Metrics
 from nextbest.serving.openapi import describe
 from nextbest.serving.run import ServedRun
+from nextbest.serving.scoring import Scorer
 from nextbest.serving.writer import Writer
 
 Handler = Callable[[bytes], Awaitable[Response]]
+SHORT_BYTES = 20_000  # a longer request is scored alone, or its lists would widen every row
 ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -32,16 +36,17 @@ class Service:
     journal: Writer
     token: bytes | None
     metrics: Metrics = field(default_factory=Metrics)
+    scorer: Scorer = field(default_factory=Scorer)
 
     async def decide(self, body: bytes) -> Response:
         question, policy = parse(Question, body), self.run.policy
-        # Requests that came together take each stage in turn, which keeps the model in the
-        # processor's cache. Measured, that saves a quarter of the time.
-        await asyncio.sleep(0)
-        decision = policy.decide(question.features, question.available, question.candidates)
-        await asyncio.sleep(0)
+        row, cells = question.features, policy.cells.read(question.features)
+        if len(body) < SHORT_BYTES and not isinstance(policy, ItemPolicy):
+            row = ScoredRow(row)
+            row.outputs = await self.scorer.outputs(policy, cells)
+        decision = policy.decide(row, question.available, question.candidates)
         name = await self.journal.add_decision(policy, question, decision)
-        self.metrics.decided(policy, question.features, decision)
+        self.metrics.decided(policy, row, cells, decision)
         return _answer(
             {
                 "id": name,

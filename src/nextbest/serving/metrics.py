@@ -13,6 +13,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+from nextbest.features.block import Cells
 from nextbest.logs.actions import Amounts
 from nextbest.logs.spellings import label_of
 from nextbest.policies.policy import Decision, Policy, Row
@@ -54,20 +55,20 @@ class Metrics:
         self._seconds(route).observe(seconds)
         self._requests(route, status).inc()
 
-    def decided(self, policy: Policy, features: Row, decision: Decision) -> None:
+    def decided(self, policy: Policy, features: Row, cells: Cells, decision: Decision) -> None:
         self._decisions(policy.id).inc()
         for name in _action_names(policy, decision.action):
             if len(self._named) < MOST_ACTIONS:
                 self._named.add(name)
             self._actions(name if name in self._named else "(other)").inc()
         known = known_labels(policy)
-        for name, cell in policy.cells.read(features).items():
+        for name, cell in cells.items():
             if cell != cell or cell == "" or (not cell and features.get(name) is None):
                 self._missing(name).inc()
             elif (labels := known.get(name)) is not None:
-                sent = (cell,) if isinstance(cell, str) else cell
-                if unseen := sum(label not in labels for label in sent):
-                    self._unseen(name).inc(unseen)
+                for label in (cell,) if isinstance(cell, str) else cell:
+                    if label not in labels:
+                        self._unseen(name).inc()
 
 
 @lru_cache(maxsize=1)
