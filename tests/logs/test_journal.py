@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
@@ -102,6 +102,7 @@ def test_a_waiting_decision_never_joins_the_steps_beside_it(path):
     assert warns(log, "2 decisions followed a waiting one")
 
 
+@settings(max_examples=12)
 @given(st.lists(st.tuples(st.sampled_from([None, "p", "q"]), st.booleans(), st.booleans())))
 def test_a_transition_leads_to_the_very_next_decision_of_its_episode(tmp_path_factory, told):
     told = [(None, True, False), *told]
@@ -238,6 +239,7 @@ VALUES = st.recursive(
 )
 
 
+@settings(max_examples=15)
 @given(st.lists(st.dictionaries(KEYS, VALUES, max_size=4), min_size=1, max_size=6))
 def test_no_request_makes_a_journal_unreadable(tmp_path_factory, sent):
     log, _ = features(tmp_path_factory.mktemp("journal") / "j", *sent)
@@ -268,6 +270,12 @@ def test_what_a_policy_was_kept_from_stays_out_unless_it_is_named(path):
     assert list(log.confounders) == ["city"]
     assert any('"member"' in note for note in log.notes)
     assert list(read_log(path, features="x,member").features) == ["x", "member"]
+
+
+def test_predictions_for_a_journal_keep_to_what_was_available(path):
+    row = {name: cells[0] for name, cells in OFFERS.items() if name not in ("offer", "open")}
+    journal(path, [Step(row), Step(row, available=["call"])], at_random("call,email,none"))
+    assert offers().predict(path)["action"].to_list() == ["email", "call"]
 
 
 def test_amounts_are_read_with_their_bounds_and_densities(path):

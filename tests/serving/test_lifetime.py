@@ -102,7 +102,7 @@ def test_a_service_goes_over_to_slates(server, home):
             [],
             [{"price": 1}],
             [{"sku": 1, "price": "dear"}],
-            [{"sku": 1, "price": 10**400}],
+            [{"sku": 1, "price": 10**400, "size": 7, "new": True, "since": None}],
         ):
             assert server.send("/decide", {"features": {}, "candidates": bad}).status == 422
         assert (

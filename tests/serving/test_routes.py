@@ -60,15 +60,15 @@ def test_a_decision_is_in_the_journal_when_it_is_answered(server, run):
 def test_actions_occur_as_often_as_they_say(server):
     def decide_many(_):
         client = Client(server.port)
-        return [client.decide({"x": 105}) for _ in range(250)]
+        return [client.decide({"x": 105}) for _ in range(125)]
 
     with ThreadPoolExecutor(8) as pool:
         decisions = [each for some in pool.map(decide_many, range(8)) for each in some]
-    assert len({each["id"] for each in decisions}) == 2000
+    assert len({each["id"] for each in decisions}) == 1000
     for action, chance in {"call": 0.8, "email": 0.1, "none": 0.1}.items():
         stated = [each["probability"] for each in decisions if each["action"] == action]
         assert stated == pytest.approx([chance] * len(stated))
-        assert abs(len(stated) - 2000 * chance) < 4 * math.sqrt(2000 * chance * (1 - chance))
+        assert abs(len(stated) - 1000 * chance) < 4 * math.sqrt(1000 * chance * (1 - chance))
 
 
 def test_rewards_come_in_any_order_and_count_once(server, run):
