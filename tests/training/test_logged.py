@@ -100,6 +100,16 @@ def test_on_a_noisy_log_a_column_of_many_labels_is_found_among_useless_ones():
     assert np.abs(values - np.eye(2)[state % 2]).mean() < 0.2
 
 
+def test_columns_that_change_nothing_drop_out():
+    random = np.random.default_rng(0)
+    noise = {f"noise {number}": random.normal(size=2000) for number in range(10)}
+    action = np.arange(2000) % 2
+    table = pl.DataFrame({"action": action, "reward": action + random.normal(size=2000), **noise})
+    policy = to_policy(fitted(data := data_of(table), lasso=None), data)
+    # A straight line through these columns would vary by the root of 10 / 1000.
+    assert policy.scores(policy.typed(table)).std(axis=0).max() < 0.05
+
+
 def test_priorities_leave_a_rare_reward_at_its_mean():
     assert scores(gamble(100, 10, 6), 0, priorities=True) == approx({0: 10, 1: 6}, abs=1)
 
