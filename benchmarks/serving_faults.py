@@ -46,7 +46,7 @@ def kill_under_load(run, kills, seconds=0.3):
             before = len(rewards)
             loads = [pool.submit(keep_sending, server.port) for _ in range(CONNECTIONS)]
             try:
-                until(lambda before=before: len(rewards) > before)
+                until(lambda before=before: len(rewards) > before + 100)  # in full flow
                 time.sleep(moments.uniform(0, seconds))
             finally:
                 server.process.kill()
