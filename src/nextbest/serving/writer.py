@@ -24,7 +24,7 @@ from nextbest.logs.journal.format import (
 from nextbest.logs.spellings import items_of, label_of
 from nextbest.policies.items import ItemPolicy
 from nextbest.policies.policy import Decision, Policy
-from nextbest.policies.shelf import is_records
+from nextbest.policies.records import is_records
 from nextbest.progress import note
 from nextbest.serving.messages import Outcome, Question, RefusalError
 
