@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -147,3 +148,14 @@ def test_numbered_choices_match_however_they_are_written(command, tmp_path):
 def test_a_log_that_does_not_fit_the_run_is_refused(command, run, tmp_path, change, words):
     change(offers(50, 1)).write_csv(tmp_path / "new.csv")
     assert words in command("evaluate", "new.csv", "--run", run.folder, status=2).stderr
+
+
+def test_the_demo_sets_the_estimate_beside_the_truth(command, monkeypatch, tmp_path):
+    monkeypatch.setattr("nextbest.cli.demo.EPISODES", 2500)
+    quick = partial(nextbest.train, learner="trees")
+    monkeypatch.setattr("nextbest.training.train.train", quick)
+    printed = command("demo", "--out", "run").stdout.split("the truth is known")[1]
+    lift = next(line for line in printed.splitlines() if line.startswith("lift"))
+    _, _, low, _, high, truth = lift.split()
+    assert float(low) < float(truth) < float(high)
+    assert (tmp_path / "run/report.html").exists()

@@ -72,7 +72,10 @@ def evaluate(
     evaluation = with_warnings(evaluation, log, seen)
     if report is not None:
         folder = subject.folder if isinstance(subject, Policy) else None
-        scope, versus = f"episodes of {log.table.name}", describe(other) if other else None
+        scope, versus = (
+            f"episodes of {Path(log.table.name).name}",
+            describe(other) if other else None,
+        )
         names = Names(describe(subject), scope, str(log.columns.reward), versus)
         records = read_metrics(folder) if folder else []
         differences = judge.contrast(subject, other)

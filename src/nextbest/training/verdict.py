@@ -49,7 +49,7 @@ def judge(split: Split, policy: Policy, folder: Path, seed: int, executor: Execu
         evaluation, differences = held.evaluate(policy), held.contrast(policy)
     evaluation = with_warnings(evaluation, split.whole)
     write_whole(folder / EVALUATION, strict_json(evaluation.to_dict(), indent=1) + "\n")
-    scope = f"episodes held out from {split.whole.table.name}"
+    scope = "episodes that it did not learn from"
     names = Names(describe(policy), scope, str(split.whole.columns.reward))
     write_report(folder / REPORT, evaluation, names, differences, read_metrics(folder))
     return evaluation
