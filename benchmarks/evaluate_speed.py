@@ -31,7 +31,8 @@ def main():
                 yield f"{size:,}", name, f"{found.seconds:.1f}", f"{found.megabytes:.0f}", verdict
 
     with TemporaryDirectory() as folder:
-        print_table(["rows", "propensities", "seconds", "peak MB", "verdict"], rows(Path(folder)))
+        measured = list(rows(Path(folder)))  # first, since the commands print progress
+    print_table(["rows", "propensities", "seconds", "peak MB", "verdict"], measured)
 
 
 if __name__ == "__main__":
