@@ -91,7 +91,7 @@ class SlateLens(CatalogueLens):
         model, scale = self.fits[name]
 
         # A column for each item of each of the policy's slates, and a last one for nothing.
-        own = Shown(*(_and_nothing(np.hstack(parts)) for parts in zip(*served, strict=True)))
+        own = Shown._make(_and_nothing(np.hstack(parts)) for parts in zip(*served, strict=True))
         each = np.array([model.chances(seen, slate.items, slate.logits) for slate in served])
         chances = np.hstack([*each[..., :-1], each[..., -1:].sum(axis=0)]) / len(served)
         shown, rare = self.shown_chances(seen, offers, own.items)
@@ -108,11 +108,11 @@ class SlateLens(CatalogueLens):
 
         row, column = np.nonzero(chances)
         spot = np.where(took.any(axis=1), took.argmax(axis=1), -1)[:, None]
-        taken = Shown(*(picked(_and_nothing(part), spot)[:, 0] for part in logged))
+        taken = Shown._make(picked(_and_nothing(part), spot)[:, 0] for part in logged)
         return SlatePlan(
             row=row,
             chance=chances[row, column],
-            options=self._outcomes(Shown(*(part[row, column] for part in own))),
+            options=self._outcomes(Shown._make(part[row, column] for part in own)),
             bar=self._bars(own.items[row, column]),
             taken=self._outcomes(taken),
             taken_bar=self._bars(taken.items),

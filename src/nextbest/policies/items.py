@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -16,9 +15,9 @@ from nextbest.features.items import CANDIDATES
 from nextbest.logs import candidates as columns
 from nextbest.logs.actions import Described
 from nextbest.logs.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
-from nextbest.logs.layout import AVAILABLE, Kind
+from nextbest.logs.layout import AVAILABLE, ROW, Kind
 from nextbest.logs.places import Listed, Places, Rows
-from nextbest.logs.table import Table, open_table
+from nextbest.logs.table import Piece, Table, open_table
 from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
@@ -60,10 +59,9 @@ class ItemPolicy(Policy):
 
     def shelf_of(self, items: pl.DataFrame, kinds: Mapping[str, Kind]) -> Shelf:
         """A log's catalogue, whose columns may have been read as other kinds."""
-        table = replace(
-            open_table(items.rename({items.columns[0]: self.actions.column})),
-            name="The log's item table",
-        )
+        frame = items.rename({items.columns[0]: self.actions.column}).lazy().with_row_index(ROW)
+        name = "The log's item table"
+        table = Table(name, frame, (Piece(name, frame, len(items)),))
         dates = {
             name: "number"
             for name, kind in self.actions.features.items()

@@ -17,7 +17,7 @@ from nextbest.logs.survey import MAP
 from nextbest.logs.table import fold
 from nextbest.policies.shelf import Shelf
 
-DTYPES = {"label": pl.String, "list": pl.List(pl.String), "map": MAP}
+DTYPES: dict[str, Any] = {"label": pl.String, "list": pl.List(pl.String), "map": MAP}
 
 Records = Sequence[Mapping[str, Any]]
 
