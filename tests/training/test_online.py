@@ -8,7 +8,7 @@ import nextbest
 from nextbest import InputError
 from nextbest.training.config import to_toml
 from nextbest.training.folder import read_metrics
-from tests.training.live.toys import Corridor, Dial, Pension
+from tests.training.live.toys import Corridor, Dial, Pension, Scripted
 
 CORRIDOR = "tests.training.live.toys:Corridor"
 # Most tests share these, and so one compiled loop. The replay is small enough to turn over.
@@ -52,6 +52,23 @@ def test_it_learns_true_values_at_any_scale_within_the_mask(tmp_path, prize):
 def test_a_time_limit_is_no_ending_and_a_late_reward_sets_the_scale(tmp_path):
     run = nextbest.online(Pension(1e5, wait=30), tmp_path, steps=500, **SHARED)
     assert max(run.policy.decide({"state": 1}).scores.values()) == pytest.approx(1e6, rel=0.03)
+
+
+def test_returns_that_outgrow_the_scale_widen_it(tmp_path):
+    """With no warm-up, the first reward suggests returns of 4 at most. They reach 100."""
+    live = LIVE | {"warmup": 0, "train_every": 30, "max_steps": 60, "evaluate_episodes": 1}
+    nextbest.online(Scripted(), tmp_path, steps=3, live=live, learner=LEARNER)
+    assert stored(tmp_path)["['agent']['scale']"][-1] == 4
+    nextbest.online(Scripted(), tmp_path, steps=25, resume=True)
+    assert stored(tmp_path)["['agent']['scale']"][-1] > 60
+
+
+def test_a_random_choice_can_be_held(tmp_path):
+    exploration = {"end": 1, "hold": 5}
+    nextbest.online(env := Corridor(), tmp_path, steps=100, exploration=exploration, **SHARED)
+    held = np.reshape(env.taken[20:100], (-1, 5))
+    assert (held == held[:, :1]).all()
+    assert set(held[:, 0]) == {5, 6}
 
 
 def test_a_run_resumed_in_a_new_process_is_the_unbroken_one(

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -138,7 +139,13 @@ class Environment:
     def _fault(self, method: str, error: Exception) -> EnvironmentFaultError:
         if isinstance(error, EnvironmentFaultError):
             return EnvironmentFaultError(f"{method}() gave {error}")
-        return EnvironmentFaultError(f"{method}() raised {_described(error)}")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        if frame.filename == __file__:
+            return EnvironmentFaultError(
+                f"{method}() is not as Gymnasium asks ({_described(error)})"
+            )
+        place = f"{Path(frame.filename).name}, line {frame.lineno}"
+        return EnvironmentFaultError(f"{method}() raised {_described(error)} ({place})")
 
 
 @contextmanager

@@ -29,7 +29,7 @@ from nextbest.training.live.scales import RewardScale, reward_scale
 from nextbest.training.rounds import first_state
 
 RUNAWAY = 1e6  # scaled values are near 1
-SURPRISE = 5.0  # a reward this many times the expected range of returns calls for a new scale
+SURPRISE = 4.0  # a return this many times the largest expected calls for a new scale
 LEARNING = 1 << 31  # sets the keys of updates apart from those of decisions
 
 
@@ -60,6 +60,7 @@ class GradientAgent(ABC):
         count, amounts = problem.action_count, isinstance(problem.actions, Amounts)
         self.layout = Layout(problem.encoder.width, 0 if amounts else count, count * amounts)
         self._packet = np.full(3 + self.layout.slots + self.layout.choices, plan.seed, np.uint32)
+        self._earned = 0.0  # lately, in this episode: about as large as its returns
         self._hold = plan.exploration.hold
         self._numbers = self._packet[2:].view(np.float32)
         self._begin(problem)
@@ -111,17 +112,22 @@ class GradientAgent(ABC):
 
     def observe(self, step: Step) -> None:
         self.steps += 1
-        low, high = self.problem.lowest, self.problem.highest
-        if abs(step.reward) > SURPRISE * max(-low, high) and self.steps > self.plan.live.warmup:
+        self._earned = step.reward + self.plan.gamma * self._earned
+        expected = max(-self.problem.lowest, self.problem.highest)
+        if abs(self._earned) > SURPRISE * expected and self.steps > self.plan.live.warmup:
+            if expected:
+                note(f"Returns are far larger by step {self.steps:,}; relearning at their scale.")
             self._rescale(step)
+        if step.last:
+            self._earned = 0.0
         self.remember(step)
 
     def _rescale(self, step: Step) -> None:
-        """What was learned in the old scale is small beside this reward, so it can go."""
+        """What was learned in the old scale is small beside the new, so it can go."""
         newest = [step.reward, step.terminal, step.last]
         flow = np.vstack([self.remembered()[:, [REWARD, TERMINAL, LAST]], newest])
         scale = reward_scale(flow[:, 0], flow[:, 1] > 0, flow[:, 2] > 0, self.plan.gamma)
-        note(f"Step {self.steps:,} paid {step.reward:g}, so learning starts over at that scale.")
+        self._earned = 0.0
         self._begin(replace(self.problem, **scale._asdict()))
 
     def figures(self) -> dict[str, float]:
@@ -150,7 +156,7 @@ class GradientAgent(ABC):
     def snapshot(self) -> Arrays:
         scale = [getattr(self.problem, name) for name in RewardScale._fields]
         arrays = {"steps": np.array(self.steps), "scale": np.array(scale)}
-        arrays["latest"] = np.array(self.latest)
+        arrays |= {"latest": np.array(self.latest), "earned": np.array(self._earned)}
         for path, leaf in jax.tree.leaves_with_path(self._sound()):
             arrays[jax.tree_util.keystr(path)] = leaf
         return arrays | self.memory()
@@ -165,4 +171,5 @@ class GradientAgent(ABC):
             for path, leaf in zip(paths, self.leaves, strict=True)
         ]
         self.steps, self.latest = int(arrays["steps"]), arrays["latest"]
+        self._earned = float(arrays["earned"])
         self.recall(arrays)
