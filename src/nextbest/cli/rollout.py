@@ -77,7 +77,7 @@ def _flags(columns: dict[str, Any]) -> str:
 
     from nextbest.logs.columns import flag
 
-    words = []
+    words: list[str] = []
     for role, value in columns.items():
         text = ",".join(map(str, value)) if isinstance(value, list) else value
         words += [flag(role)] if value is True else [flag(role), text]

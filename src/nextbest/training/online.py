@@ -81,7 +81,7 @@ def online(
     """
     # Handing each small decision to another thread takes longer than making it. JAX reads this
     # when it first computes, and no result depends on it.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
     folder = Path(out).expanduser()
     check_free(folder, resume, overwrite)
     stored = stored_request(folder) if resume else {}

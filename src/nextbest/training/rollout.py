@@ -56,7 +56,7 @@ def rollout(
     in the environment's order.
     """
     _Request.parse({"episodes": episodes, "seed": seed, "max_steps": max_steps})
-    if path := log and Path(log).expanduser():
+    if path := Path(log).expanduser() if log else None:
         check_writable(path)
     policy = run if isinstance(run, Policy) else load(run)
     if explore:

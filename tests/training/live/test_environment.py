@@ -41,7 +41,7 @@ def test_nested_observations_become_named_columns():
         (gymnasium.Env(), "observation_space"),
         (Scripted(spaces.Text(5)), "These work: Box, Discrete"),
         (Scripted(spaces.Box(0, 255, (96, 96, 3))), "limit is 4,096"),
-        (Scripted(spaces.Discrete(10**9)), "limit is 50,000"),
+        (Scripted(spaces.Discrete(10**9)), "1,000,000,000 values, and the limit"),
         (Scripted(actions=spaces.MultiDiscrete([2, 2])), "These work: Discrete, and a Box"),
         (Scripted(actions=spaces.Box(-np.inf, np.inf)), "finite bounds"),
     ],
@@ -83,4 +83,4 @@ def test_own_and_built_in_environments_are_found(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     with opened(name) as environment:
-        assert environment.names == ["state"]
+        assert [column.label for column in environment.columns] == [True]

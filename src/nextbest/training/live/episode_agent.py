@@ -55,15 +55,17 @@ class EpisodeAgent(GradientAgent):
         count, gamma, steps = len(rows), self.problem.gamma, self.learner.n_step
         here, ends = np.arange(count), np.flatnonzero(rows[:, LAST])
         final = np.minimum(ends[np.searchsorted(ends, here)], here + steps - 1)
-        returns = returns_to_go(rows[:, REWARD], gamma * (1 - rows[:, LAST]))
+        returns = returns_to_go(rows[:, REWARD].astype(float), np.where(rows[:, LAST], 0.0, gamma))
         carried = gamma ** (final + 1 - here)
         reward = returns - carried * (1 - rows[final, LAST]) * returns[(final + 1) % count]
         discount = carried * (1 - rows[final, TERMINAL])
         reward = self.problem.scaled_reward(reward, discount)
         batch = self.layout.transitions(rows, rows[final], reward, discount)
         places = np.arange(max(FEWEST_ROWS, 1 << (count - 1).bit_length()))
-        batch = jax.tree.map(lambda part: part[places % count], batch._replace(weight=None))
-        return batch._replace(weight=(places < count) * len(places) / count)
+        padded: Transitions = jax.tree.map(
+            lambda part: part[places % count], batch._replace(weight=None)
+        )
+        return padded._replace(weight=(places < count) * len(places) / count)
 
     def remembered(self) -> NDArray[np.float32]:
         return np.array(self._rows, np.float32).reshape(-1, self.layout.width)

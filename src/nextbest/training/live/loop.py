@@ -139,9 +139,7 @@ class Loop:
                 self._whole = False
                 action = agent.act(state, walk.available(sight), plan.exploration.at(trail.steps))
             else:
-                action = (
-                    np.float32(trail.chosen) if isinstance(trail.chosen, list) else trail.chosen
-                )
+                action = np.asarray(trail.chosen)[()]  # an index, or an array
             walk.choose(action)
             self._whole = True
             step = self._step(sight, state, action, outcome := walk.take())

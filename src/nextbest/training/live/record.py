@@ -76,7 +76,7 @@ class Record:
     def _compact(self) -> None:
         roles = self._columns
         names = [roles.episode, roles.time, *self._player.names, "@available", *self._taken]
-        names += [roles.propensity, roles.reward, roles.terminal]
+        names += [str(roles.propensity), roles.reward, roles.terminal]
         schema = [str(name) for name in names]
         self._frames.append(
             pl.DataFrame(self._rows, schema, orient="row", infer_schema_length=None, strict=False)

@@ -57,17 +57,17 @@ class Layout(NamedTuple):
 
 class Replay(NamedTuple):
     rows: Float[Array, "row column"]
-    count: Int[Array, ""]  # of steps ever stored
+    stored: Int[Array, ""]  # steps, ever
     tree: sum_tree.Tree | None = None  # with priorities
     peak: Float[Array, ""] | None = None  # the largest mass so far, which new rows get
 
 
 def store(replay: Replay, fresh: Float[Array, "step column"]) -> Replay:
-    places = (replay.count + jnp.arange(len(fresh))) % len(replay.rows)
+    places = (replay.stored + jnp.arange(len(fresh))) % len(replay.rows)
     tree = replay.tree
     if tree is not None and replay.peak is not None:
         tree = sum_tree.write(tree, places, jnp.full(len(fresh), replay.peak))
-    return Replay(replay.rows.at[places].set(fresh), replay.count + len(fresh), tree, replay.peak)
+    return Replay(replay.rows.at[places].set(fresh), replay.stored + len(fresh), tree, replay.peak)
 
 
 def follow(
@@ -79,7 +79,7 @@ def follow(
     """
     size = len(replay.rows)
     places = (picks[:, None] + jnp.arange(steps)) % size
-    stops = (replay.rows[places, LAST] > 0) | (places == (replay.count - 1) % size)
+    stops = (replay.rows[places, LAST] > 0) | (places == (replay.stored - 1) % size)
     beyond = jnp.argmax(stops.at[:, -1].set(True), axis=1)
     powers = jnp.asarray(gamma ** np.arange(steps + 1), jnp.float32)
     counted = jnp.arange(steps) <= beyond[:, None]
@@ -112,7 +112,7 @@ def burst(
     """Several updates, and their mean loss and value."""
     learner, layout, gamma, updates = recipe
     draws, noise = jax.random.split(key)
-    filled = jnp.minimum(replay.count, len(replay.rows))
+    filled = jnp.minimum(replay.stored, len(replay.rows))
     shares = jax.random.uniform(draws, (updates, learner.batch_size))
 
     def step(carried: Any, inputs: Any) -> tuple[Any, Array]:

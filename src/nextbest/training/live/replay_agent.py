@@ -40,6 +40,10 @@ def _compiled_burst(recipe: Recipe, structure: Any) -> Any:
 
 
 class ReplayAgent(GradientAgent):
+    replay: Replay
+    _fresh: NDArray[np.float32]  # rows that the next burst will store
+    _waiting: int  # how many of them are filled
+
     def __init__(self, learner: GradientLearner, problem: Problem, plan: Plan) -> None:
         live = plan.live
         self._every = max(live.train_every, math.ceil(1 / live.updates_per_step))
@@ -78,8 +82,8 @@ class ReplayAgent(GradientAgent):
 
     def remembered(self) -> NDArray[np.float32]:
         held = self.memory()
-        in_order = np.roll(held["rows"], -int(self.replay.count) % self._size, axis=0)
-        wrapped = int(self.replay.count) > self._size
+        in_order = np.roll(held["rows"], -int(self.replay.stored) % self._size, axis=0)
+        wrapped = int(self.replay.stored) > self._size
         return np.vstack([in_order if wrapped else held["rows"], held["fresh"]])
 
     def memory(self) -> Arrays:

@@ -65,7 +65,7 @@ def reward_scale(reward: Floats, terminal: Flags, last: Flags, gamma: float) -> 
     if (terminal.all() or not terminal.any()) and 0 < 5 * reward.std() < abs(reward.mean()):
         level = float(reward.mean())
     reward = reward - level
-    returns = returns_to_go(reward, gamma * ~last)
+    returns = returns_to_go(reward, np.where(last, 0.0, gamma))
     reach = np.concatenate([[0], reward[terminal], reward[~terminal] * horizon])
     spare = HEADROOM * np.abs(returns).max()
     lowest = min(returns.min(), max(reach.min(), returns.min() - spare))

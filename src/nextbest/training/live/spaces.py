@@ -42,6 +42,7 @@ def columns_of(space: spaces.Space[Any], name: str = "") -> tuple[list[Column], 
             [column for columns, _ in parts.values() for column in columns],
             lambda seen: [value for key, (_, read) in parts.items() for value in read(seen[key])],
         )
+    kind: np.dtype[Any]
     if isinstance(space, spaces.Box):
         low, high, kind = space.low, space.high, np.dtype(np.float64)
     elif isinstance(space, spaces.MultiBinary):
