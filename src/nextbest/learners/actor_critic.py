@@ -27,6 +27,7 @@ from nextbest.maths import actors
 from nextbest.maths.actors import LOG_DEVIATIONS, Scalar
 from nextbest.maths.values import huber, squared
 from nextbest.networks.actor import Actor, Critic
+from nextbest.networks.optimiser import Moments
 from nextbest.networks.own import Code
 from nextbest.policies.amounts import draw_amounts
 from nextbest.policies.samplers import Sampler
@@ -40,12 +41,17 @@ class Networks(NamedTuple):
     critics: tuple[Any, ...]
 
 
+class Momenta(NamedTuple):
+    actor: Moments
+    critics: Moments
+
+
 class ActorState(eqx.Module):
     networks: Networks
     targets: Networks | None  # None where every episode is one step, and nothing follows
-    moments: Networks
+    moments: Momenta
     log_temperature: Scalar
-    temperature_moments: Any
+    temperature_moments: Moments
     updates: Int[Array, ""]
 
 
@@ -107,7 +113,7 @@ class ActorCritic(Lassoed, Prioritised):
         return ActorState(
             networks,
             None if problem.one_step else networks,
-            Networks(*map(self.moments, networks)),
+            Momenta(*map(self.moments, networks)),
             log_temperature,
             self.moments(log_temperature),
             jnp.zeros((), jnp.int32),
@@ -191,8 +197,8 @@ class ActorCritic(Lassoed, Prioritised):
         if targets is not None:
             targets = optax.incremental_update(networks, targets, self.tau)
         tuned = self.tune(state, proposal, pace)
-        moments = state.moments._replace(actor=moments)
-        return ActorState(networks, targets, moments, *tuned, state.updates)
+        momenta = state.moments._replace(actor=moments)
+        return ActorState(networks, targets, momenta, *tuned, state.updates)
 
     def act(
         self, state: ActorState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray

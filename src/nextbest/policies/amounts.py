@@ -110,7 +110,7 @@ class AmountPolicy(Policy):
         else:
             amounts = random.uniform(*self._nudged(outputs))
         if share := sampler.random_share:
-            anywhere = random.uniform(*self.bounds, amounts.shape)
+            anywhere = random.uniform(self.bounds[0], self.bounds[1], amounts.shape)
             amounts = np.where(random.random((len(amounts), 1)) < share, anywhere, amounts)
         return amounts, self.density(outputs, amounts)
 
