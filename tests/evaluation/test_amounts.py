@@ -129,3 +129,12 @@ def test_a_rule_that_is_no_amount_is_refused(subject, message):
     table = logged(peak, 3).with_columns(new=pl.Series([20.0, None, 21.0]))
     with pytest.raises(nextbest.InputError, match=message):
         judged(table, **subject)
+
+
+def test_an_amount_at_the_edge_is_carried_into_the_next_state_without_leaning():
+    """The first price becomes the second state, which alone pays."""
+    table = logged(peak, rows=8000, lean=0).with_columns(id=pl.row_index() // 2)
+    table = table.with_columns(x=(pl.col("price") - 20).shift(fill_value=0).over("id"))
+    table = table.with_columns(profit=pl.col("x") ** 3, new=20 + 3.9 * (pl.col("x") == 0))
+    log = nextbest.read_log(table, **COLUMNS, episode="id", propensity=1 / 8)
+    assert_holds(nextbest.evaluate(log, choice="new", gamma=1).policy, 3.9**3, within=15)

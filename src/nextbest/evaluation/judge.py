@@ -47,7 +47,13 @@ class Side:
             taken[own] = values(part, np.arange(len(part)), options.taken)
             reach[own] = weights(part, outlook(options, options.expected(each)))
         reach += self.memory * (estimators.arriving(seen, reach * plan.ratio) - reach)
-        return Guesses(plan.ratio, worth, taken, reach, plan.unsupported, plan.tilt)
+        tilt = plan.tilt
+        if (tilt != 1).any():
+            # Signed weights have no model, and a model of the plain ones would keep their bias.
+            with np.errstate(all="ignore"):
+                reach = estimators.arriving(seen, estimators.products(seen, plan.ratio))
+                tilt = estimators.products(seen, tilt)
+        return Guesses(plan.ratio, worth, taken, reach, plan.unsupported, tilt)
 
 
 @dataclass(frozen=True)

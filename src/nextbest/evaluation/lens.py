@@ -47,7 +47,7 @@ class Plan:
     # [N]: the policy's chance of what the log did not try in such states. Only its mean counts,
     # so a lens may count all that is rare, and take off `ratio` where the log did take it.
     unsupported: Floats
-    # [N]: a signed factor of the ratio, for the row's own term alone; 1 unless a lens smooths.
+    # [N]: a signed factor of the ratio, kept out of the models' fits; 1 unless a lens smooths.
     # A plan that has one may have signed chances too, and is never thinned.
     tilt: Floats = field(default_factory=lambda: np.ones(0))
 
