@@ -91,6 +91,12 @@ class Server(Client):
             assert "Traceback" not in self.said, self.said
 
 
+def raw_request(body):
+    """For /decide, where a client library would be slower than the service."""
+    head = f"POST /decide HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}\r\n\r\n"
+    return (head + body).encode()
+
+
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

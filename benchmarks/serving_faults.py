@@ -8,6 +8,7 @@ import json
 import math
 import random
 import re
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -20,7 +21,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from benchmarks.common import print_table
-from benchmarks.service import Client, Server, lending_run, until
+from benchmarks.service import HOST, Client, Server, lending_run, raw_request, until
 
 CONNECTIONS = 16
 
@@ -64,20 +65,22 @@ def kill_under_load(run, kills, seconds=0.3):
 
 def frequencies(server, rows, count):
     """For a few rows, how far each action's count lies from what its stated probability says."""
-
-    def decide_many(connection):
-        client, seen = Client(server.port), Counter()
-        for number in range(connection, count, CONNECTIONS):
-            decision = client.ok("/decide", rows[number % len(rows)])
-            seen[number % len(rows), decision["action"], decision["probability"]] += 1
-        return seen
-
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
-        seen = sum(pool.map(decide_many, range(CONNECTIONS)), Counter())
+    requests, seen = [raw_request(json.dumps(row)) for row in rows], Counter()
+    connections = [socket.create_connection((HOST, server.port)) for _ in range(100)]
+    for start in range(0, count, len(connections)):
+        asked = [((start + at) % len(rows), each) for at, each in enumerate(connections)]
+        for row, connection in asked[: count - start]:
+            connection.sendall(requests[row])
+        for row, connection in asked[: count - start]:
+            answer = b""
+            while not answer.endswith(b'"}'):
+                answer += connection.recv(65536) or sys.exit("The service hung up.")
+            decision = json.loads(answer.partition(b"\r\n\r\n")[2])
+            seen[row, decision["action"], decision["probability"]] += 1
     for row in range(len(rows)):
         assert math.isclose(sum(chance for at, _, chance in seen if at == row), 1)
-    asked = count / len(rows)
-    return [(n - asked * p) / math.sqrt(asked * p * (1 - p)) for (_, _, p), n in seen.items()]
+    times = count / len(rows)
+    return [(n - times * p) / math.sqrt(times * p * (1 - p)) for (_, _, p), n in seen.items()]
 
 
 def fuzz(server, folder, examples, phases="examples,coverage,fuzzing,stateful"):

@@ -23,7 +23,7 @@ import numpy as np
 import psutil
 
 from benchmarks.common import print_table
-from benchmarks.service import HOST, Server, lending_run
+from benchmarks.service import HOST, Server, lending_run, raw_request
 
 CONNECTIONS = 32
 # With the same event loop and HTTP parser as the service, and no access log.
@@ -69,8 +69,7 @@ def saturate(server, folder, seconds):
 
 def latencies(server, bodies, rate, seconds):
     """Requests fall due at random, and each is timed from then, so a stall cannot hide."""
-    head = "POST /decide HTTP/1.1\r\nHost: {}\r\nContent-Length: {}\r\n\r\n"
-    requests = [(head.format(HOST, len(body)) + body).encode() for body in bodies]
+    requests = list(map(raw_request, bodies))
     idle = deque(socket.create_connection((HOST, server.port)) for _ in range(CONNECTIONS))
     gaps = np.random.default_rng(0).exponential(1 / rate, int(rate * seconds))
     due, busy, taken = deque((time.perf_counter() + gaps.cumsum()).tolist()), {}, []
