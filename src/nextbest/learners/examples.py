@@ -68,7 +68,7 @@ class Examples:
     @cached_property
     def weight(self) -> Floats:
         weight = np.asarray(self.block.done["weight"], float)
-        return weight / float(weight.mean() or 1)
+        return np.asarray(weight / (weight.mean() or 1))
 
     @cached_property
     def groups(self) -> Indices:
