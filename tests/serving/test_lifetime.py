@@ -93,7 +93,7 @@ def test_a_service_goes_over_to_slates(server, home):
     try:
         serves(server, policy)
         decision = server.decide(candidates=[{"sku": 1}, {"sku": 2}, {"sku": "new", "price": 50}])
-        assert (decision["action"], decision["probability"]) == (["new", "2"], 1)
+        assert (decision["action"], decision["probability"]) == (["new", 2], 1)
         status, body = server.send("/reward", {"id": decision["id"], "reward": 1, "clicked": 1})
         assert (status, body["detail"].split()[0]) == (422, '"clicked"')
         server.reward(decision, 1, clicked=2)
