@@ -17,7 +17,7 @@ from benchmarks.scale import write_log
 from nextbest.features.cells import CellReader
 from nextbest.features.encoder import CHUNK_ROWS, fit_encoder
 from nextbest.features.graph import ROWS, Graph, Session
-from nextbest.logs.table import open_table
+from nextbest.logs.sources import open_table
 from nextbest.logs.write import write_table
 from nextbest.training.folder import read_metrics
 

@@ -38,6 +38,8 @@ __all__ = ["InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "lspi":
+        return import_module("nextbest.lspi")
     if name not in _HOMES:
         raise AttributeError(f"module 'nextbest' has no attribute {name!r}")
     return getattr(import_module(f"nextbest.{_HOMES[name]}"), name)

@@ -52,7 +52,7 @@ def connect(cluster: str | None) -> Iterator[Executor]:
         return
     try:
         from distributed import Client, KilledWorker
-        from distributed.comm import CommClosedError
+        from distributed.comm.core import CommClosedError
     except ImportError:
         raise InputError(
             '--cluster needs Dask. Install it with: pip install "dask[distributed]"'

@@ -76,7 +76,7 @@ def _read(source: str, flags: dict[str, Any], runs: "list[Policy]") -> "Log":
 
     from nextbest.logs.columns import Columns
     from nextbest.logs.read import read_table
-    from nextbest.logs.table import open_table
+    from nextbest.logs.sources import open_table
     from nextbest.progress import advance
     from nextbest.training.evaluate import needs
 

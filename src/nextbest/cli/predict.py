@@ -26,7 +26,7 @@ def predict(
     """Choose an action for each row of a table."""
     from nextbest.cli.terminal import working
     from nextbest.errors import InputError
-    from nextbest.logs.table import open_table
+    from nextbest.logs.sources import open_table
     from nextbest.logs.write import check_writable, write_table
     from nextbest.policies.loading import load
 

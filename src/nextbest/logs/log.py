@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import polars as pl
 
-from nextbest.logs.actions import Actions, Choices
+from nextbest.logs.actions import Actions
 from nextbest.logs.columns import Columns
 from nextbest.logs.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, Kind
 from nextbest.logs.suspects.warnings import suspicions
@@ -107,7 +107,7 @@ class Log:
         if self.actions.kind == "amounts":
             bounds = zip(self.actions.names, self.actions.low, self.actions.high, strict=True)
             return {name: {"low": low, "high": high} for name, low, high in bounds}
-        labels = self.actions.labels if isinstance(self.actions, Choices) else self.items[:, 0]
+        labels = getattr(self.actions, "labels", ()) if self.items is None else self.items[:, 0]
         taken = pl.concat_list(ACTION).explode().drop_nulls().alias(ACTION)
         each = self.parts.select(taken.value_counts()).unnest(ACTION)
         counts = each.group_by(ACTION).sum().sort(ACTION)

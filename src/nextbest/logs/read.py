@@ -18,7 +18,8 @@ from nextbest.logs.log import Log
 from nextbest.logs.partition import in_parts
 from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
-from nextbest.logs.table import Table, open_table
+from nextbest.logs.sources import open_table
+from nextbest.logs.table import Table
 from nextbest.progress import advance
 
 FINDINGS = {

@@ -10,7 +10,7 @@ import polars as pl
 
 from nextbest.errors import InputError
 from nextbest.files import replacing
-from nextbest.logs.table import DELIMITED, JSON_LINES, PARQUET, format_of
+from nextbest.logs.sources import DELIMITED, JSON_LINES, PARQUET, format_of
 from nextbest.scratch import Scratch
 
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"

@@ -40,7 +40,7 @@ def _imported(code: Any) -> Any:
 def _need_extra() -> None:
     if not find_spec("jax2onnx"):
         raise InputError(
-            "Exporting your own module needs an extra. Run: pip install 'nextbest[networks]'"
+            "Exporting your own module needs the networks extra. Run: pip install jax2onnx"
         )
 
 

@@ -17,7 +17,8 @@ from nextbest.logs.actions import Described
 from nextbest.logs.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
 from nextbest.logs.layout import AVAILABLE, ROW, Kind
 from nextbest.logs.places import Listed, Places, Rows
-from nextbest.logs.table import Piece, Table, open_table
+from nextbest.logs.sources import open_table
+from nextbest.logs.table import Piece, Table
 from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Chooser, Decision, Policy, Row

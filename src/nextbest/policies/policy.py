@@ -18,7 +18,8 @@ from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike, write_whole
 from nextbest.logs.features import typed_features
 from nextbest.logs.layout import AVAILABLE, ROW
-from nextbest.logs.table import Table, fold, open_table
+from nextbest.logs.sources import open_table
+from nextbest.logs.table import Table, fold
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
 
 Row = Mapping[str, Any]

@@ -96,7 +96,7 @@ def logging_rule(rows: pl.DataFrame, available: Mask) -> Floats:
 def myopic_rule(rows: pl.DataFrame, available: Mask) -> Floats:
     """The best that a policy can do by looking one step ahead."""
     worth = np.where(available, acceptance(rows) * margins(rows), -np.inf)
-    return np.eye(len(FUNDERS)).take(worth.argmax(axis=1), axis=0)
+    return np.asarray(np.eye(len(FUNDERS))[worth.argmax(axis=1)])
 
 
 def rule_of(policy: Any) -> Rule:

@@ -14,9 +14,10 @@ from nextbest.logs.journal.waiting import Settlement, settle
 from nextbest.logs.layout import Kind
 from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
+from nextbest.logs.sources import open_table
 from nextbest.logs.spellings import spelled
 from nextbest.logs.survey import survey
-from nextbest.logs.table import Table, fold, open_table
+from nextbest.logs.table import Table, fold
 
 # The flags that describe a file's layout. A journal has its own.
 ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
