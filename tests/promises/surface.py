@@ -20,7 +20,7 @@ from nextbest.training.registry import HOMES, parse_learner
 
 RECORD = Path(__file__).parents[1] / "stored" / "surface.txt"
 # These classes are made by nextbest, and have further members that are its own.
-ONLY = {"Log": ["summary"], "Policy": ["decide", "id", "predict", "save"]}
+ONLY = {"Log": ["summary"], "Policy": ["decide", "id", "predict", "save", "with_items"]}
 RESULTS = {"Decision", "Evaluation", "Model", "Run", "Solution"}  # users do not construct these
 INTERNAL = {"cells", "draw"}
 

@@ -40,18 +40,51 @@ class ValueState(eqx.Module):
     updates: Int[Array, ""]
 
 
-class ValueLearner(Lassoed, Prioritised):
-    """A subclass says what the atoms of an action mean."""
+class TargetLearner(Lassoed):
+    """Fits a network to targets that a lagging copy of it gives."""
 
-    takes: ClassVar[tuple[str, ...]] = ("choices", "items")
     double: bool = True
-    dueling: bool = True
-    conservative: float = Field(0.0, ge=0)
     target_every: int = Field(100, ge=1)  # updates between copies to the target network
 
     @property
     def lag(self) -> int:
         return self.target_every
+
+    @abstractmethod
+    def network(self, problem: Problem, key: PRNGKeyArray) -> Any: ...
+
+    @abstractmethod
+    def following(self, state: ValueState, batch: Transitions) -> Rows:
+        """What each row's next state is worth."""
+
+    @abstractmethod
+    def batch_loss(
+        self, network: Any, batch: Transitions, following: Rows, updates: Rows
+    ) -> tuple[Scalar, Stats]: ...
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> ValueState:
+        network = self.network(problem, key)
+        target = None if problem.one_step else network
+        return ValueState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
+
+    def update(
+        self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+    ) -> tuple[ValueState, Stats]:
+        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
+        gradients, stats = slope(state.network, batch, following, state.updates)
+        network, moments = self.descend(state.network, gradients, state.moments, pace)
+        updates, target = state.updates + 1, state.target
+        if target is not None:
+            target = optax.periodic_update(network, target, updates, self.target_every)
+        return ValueState(network, target, moments, updates), stats
+
+
+class ValueLearner(TargetLearner, Prioritised):
+    """A subclass says what the atoms of an action mean."""
+
+    takes: ClassVar[tuple[str, ...]] = ("choices", "items")
+    dueling: bool = True
+    conservative: float = Field(0.0, ge=0)
 
     @property
     @abstractmethod
@@ -81,11 +114,6 @@ class ValueLearner(Lassoed, Prioritised):
         slots, actions = problem.encoder.slots, problem.action_count
         return QNetwork(slots, self.hidden, actions, self.width, self.dueling, key, self.module)
 
-    def init(self, problem: Problem, key: PRNGKeyArray) -> ValueState:
-        network = self.network(problem, key)
-        target = None if problem.one_step else network
-        return ValueState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
-
     def following(self, state: ValueState, batch: Transitions) -> Float[Array, "row atom"]:
         if state.target is None:  # all zeros; XLA would take seconds to fold constant ones
             return jnp.outer(batch.discount, jnp.ones(self.width))
@@ -112,17 +140,6 @@ class ValueLearner(Lassoed, Prioritised):
             error = batch.reward + batch.discount * self.mean(following) - value
             loss += self.pressure(error, batch.weight, updates) * network.lasso()
         return loss, stats
-
-    def update(
-        self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
-    ) -> tuple[ValueState, Stats]:
-        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
-        gradients, stats = slope(state.network, batch, following, state.updates)
-        network, moments = self.descend(state.network, gradients, state.moments, pace)
-        updates, target = state.updates + 1, state.target
-        if target is not None:
-            target = optax.periodic_update(network, target, updates, self.target_every)
-        return ValueState(network, target, moments, updates), stats
 
     def act(
         self, state: ValueState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray

@@ -11,15 +11,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray
-from pydantic import Field
 
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.features.items import CANDIDATES
-from nextbest.learners.dqn import Scalar, ValueState
+from nextbest.learners.dqn import Scalar, TargetLearner, ValueState
 from nextbest.learners.gradient import Stats
-from nextbest.learners.lasso import Lassoed
 from nextbest.learners.learner import Fitted
 from nextbest.learners.problem import Problem
 from nextbest.learners.transitions import Rows, Transitions
@@ -50,39 +47,32 @@ class SlateNetwork(eqx.Module):
         return jnp.exp(self.places[np.minimum(np.arange(self.size), len(self.places) - 1)])
 
 
-class SlateQ(Lassoed):
+class SlateQ(TargetLearner):
     name: str = "slate-q"
     takes: ClassVar[tuple[str, ...]] = ("slates",)
-    double: bool = True
-    target_every: int = Field(100, ge=1)
 
-    @property
-    def lag(self) -> int:
-        return self.target_every
-
-    def init(self, problem: Problem, key: PRNGKeyArray) -> ValueState:
+    def network(self, problem: Problem, key: PRNGKeyArray) -> SlateNetwork:
         assert isinstance(problem.actions, Slates)
         assert problem.items is not None
         slots = problem.encoder.slots, problem.items.encoder.slots
         pairs = PairNetwork(*slots, self.hidden, 2, True, key, self.module)
-        network = SlateNetwork(pairs, jnp.zeros(problem.actions.size), problem.items.served)
-        target = None if problem.one_step else network
-        return ValueState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
+        return SlateNetwork(pairs, jnp.zeros(problem.actions.size), problem.items.served)
 
-    def targets(self, state: ValueState, batch: Transitions) -> Float[Array, "row"]:
+    def following(self, state: ValueState, batch: Transitions) -> Float[Array, "row"]:
         if state.target is None:
-            return jnp.asarray(batch.reward)
+            return jnp.zeros_like(batch.reward)
         following = batch.next_state, batch.next_candidates
         logits, judged, idle = state.target(*following)
         logits, chosen, _ = state.network(*following) if self.double else (logits, judged, idle)
         pick = partial(best_slate, notice=state.network.notice())
         slate, shown = jax.vmap(pick)(jnp.exp(logits), chosen, batch.next_available)
         added = jax.vmap(slate_value)(shown, jnp.take_along_axis(judged, slate, axis=1))
-        return jnp.asarray(batch.reward + batch.discount * (idle + added))
+        return jnp.asarray(idle + added)
 
     def batch_loss(
-        self, network: SlateNetwork, batch: Transitions, targets: Rows, updates: Rows
+        self, network: SlateNetwork, batch: Transitions, following: Rows, updates: Rows
     ) -> tuple[Scalar, Stats]:
+        targets = batch.reward + batch.discount * following
         places = jnp.arange(len(network.places))  # the logged slate comes first among candidates
         logits, added, idle = network(batch.state, batch.candidates[:, : len(places)])
         shown = places < batch.action[:, None]
@@ -94,17 +84,6 @@ class SlateQ(Lassoed):
             error = jnp.hypot(targets - taken, CLICK_NOISE)
             loss += self.pressure(error, batch.weight, updates) * network.pairs.lasso()
         return loss, stats
-
-    def update(
-        self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
-    ) -> tuple[ValueState, Stats]:
-        slopes = jax.grad(self.batch_loss, has_aux=True)
-        gradients, stats = slopes(state.network, batch, self.targets(state, batch), state.updates)
-        network, moments = self.descend(state.network, gradients, state.moments, pace)
-        updates, target = state.updates + 1, state.target
-        if target is not None:
-            target = optax.periodic_update(network, target, updates, self.target_every)
-        return ValueState(network, target, moments, updates), stats
 
     def act(
         self, state: ValueState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray

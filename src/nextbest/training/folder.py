@@ -119,7 +119,7 @@ def _check_same(folder: Path, stored: Any, asked: Any, name: str = "") -> None:
     elif stored != asked:
         raise InputError(
             f"{folder} was started with{name} = {stored}, not {asked}, so it cannot be resumed. "
-            "Give the same log and settings, or start again with --overwrite."
+            "Give it the same input and settings, or start again with --overwrite."
         )
 
 
