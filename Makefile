@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint lock
+.PHONY: setup demo test lint check-wheel check-git lock
 
 setup: $(READY)
 
@@ -26,6 +26,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-wheel check-git: check-%: $(READY)
+	VENV=$(VENV) .ci/check-install $*
 
 lock: $(READY)
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra dask --extra networks --group dev \

@@ -8,12 +8,12 @@ from nextbest.worlds import lending
 FLAGS = [part for role, name in lending.COLUMNS.items() for part in (flag(role), name)]
 
 
-def test_from_a_csv_to_predictions(installed, tmp_path):
-    installed("simulate", "lending", "--episodes", 1500, "--out", "loans.csv")
-    summary = json.loads(installed("inspect", "loans.csv", *FLAGS, "--json").stdout)
+def test_from_a_csv_to_predictions(command, installed, tmp_path):
+    command("simulate", "lending", "--episodes", 1500, "--out", "loans.csv")
+    summary = json.loads(command("inspect", "loans.csv", *FLAGS, "--json").stdout)
     assert summary["episodes"] == summary["terminal"] == 1500
 
-    trained = installed("train", "loans.csv", *FLAGS, "--learner", "dqn", "--out", "run", "--json")
+    trained = command("train", "loans.csv", *FLAGS, "--learner", "dqn", "--out", "run", "--json")
     assert json.loads(trained.stdout) == json.loads((tmp_path / "run/evaluation.json").read_text())
     assert json.loads(trained.stdout)["episodes"] == 450
 
