@@ -22,7 +22,7 @@ from nextbest.logs.write import write_table
 from nextbest.training.folder import read_metrics
 
 COLUMNS = {"action": "action", "reward": "reward", "episode": "customer", "time": "step"}
-UPDATES = 15_000
+UPDATES = 20_000
 
 
 def seconds(work, repeats=1):

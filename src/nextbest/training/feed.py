@@ -14,6 +14,8 @@ from nextbest.logs.layout import LEARNED, WEIGHT
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
 
+ALIGNMENT = 64  # bytes
+
 
 class Loaded(NamedTuple):
     block: Block  # on the device, and padded so that the loop compiles once
@@ -66,7 +68,8 @@ class Feed:
             block = jax.tree.unflatten(self._layout, leaves)
         assert isinstance(block, Block)
         padded = jax.tree.map(lambda rows: _padded(rows, _rounded_up(self._states)), block)
-        return Loaded(jax.device_put(padded)._replace(items=self._items), block.size)
+        on_device = jax.device_put(padded, may_alias=True)
+        return Loaded(on_device._replace(items=self._items), block.size)
 
     def _stored(self, block: Block) -> Path:
         folder = self._scratch.file()
@@ -93,6 +96,10 @@ def _rounded_up(rows: int) -> int:
 
 
 def _padded(rows: np.ndarray, length: int) -> np.ndarray:
-    padded = np.zeros((length, *rows.shape[1:]), rows.dtype)
+    """Aligned as JAX needs it to take the array without a further copy."""
+    size = length * rows[:1].nbytes
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    padded = memory[start : start + size].view(rows.dtype).reshape(length, *rows.shape[1:])
     padded[: len(rows)] = rows
     return padded
