@@ -27,6 +27,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # drawing panels would double the time of --help
 )
 app.command()(inspect.inspect)
 app.command()(train.train)

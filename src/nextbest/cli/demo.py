@@ -15,7 +15,7 @@ def demo(
     seed: Seed = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Go the whole way on a simulated lending log, and check the estimate against the truth."""
+    """Learn from a simulated log, and check against the truth."""
     from tempfile import mkdtemp
 
     from nextbest.cli import terminal

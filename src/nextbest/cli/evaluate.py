@@ -10,20 +10,20 @@ if TYPE_CHECKING:
     from nextbest.policies.policy import Policy
 
 
-def _policy(metavar: str | None, meaning: str, *names: str) -> Any:
-    return Option(*names, metavar=metavar, help=meaning, rich_help_panel="What to judge (one of)")
-
-
 @options.with_columns
 def evaluate(
     log: options.LogPath,
     run: Annotated[
-        Path | None, _policy("RUN", "A run; its columns are the default.", "--run")
+        Path | None, Option("--run", metavar="RUN", help="Judge a run, with its columns.")
     ] = None,
-    choice: Annotated[str | None, _policy("COLUMN", "Holds an action for each row.")] = None,
-    always: Annotated[str | None, _policy("ACTION", "One action, in every row.")] = None,
+    choice: Annotated[
+        str | None, Option(metavar="COLUMN", help="Or the actions in this column.")
+    ] = None,
+    always: Annotated[
+        str | None, Option(metavar="ACTION", help="Or one action, in every row.")
+    ] = None,
     uniform: Annotated[
-        bool, _policy(None, "Any available action, at random.", "--uniform")
+        bool, Option("--uniform", help="Or any available action, at random.")
     ] = False,
     against: Annotated[
         Path | None, Option(metavar="RUN", help="Take the lift over this run, not over the log.")

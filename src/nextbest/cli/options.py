@@ -73,7 +73,7 @@ def with_columns(command: Callable[..., None]) -> Callable[..., None]:
 def _parameter(name: str) -> inspect.Parameter:
     metavar, meaning = COLUMN_FLAGS[name]
     flag = "--" + name.replace("_", "-")
-    option = Option(flag, metavar=metavar or None, help=meaning, rich_help_panel="Columns")
+    option = Option(flag, metavar=metavar or None, help=meaning)
     annotation: Any = Annotated[str | None, option] if metavar else Annotated[bool, option]
     default = None if metavar else False
     return inspect.Parameter(
