@@ -34,7 +34,7 @@ class Fixed:
 def target(online, lagging, available=(True,) * 4):
     batch = Transitions(None, None, np.ones(1), 0.9, None, next_available=np.array([available]))
     state = ValueState(Fixed(online), Fixed(lagging), None, 0)
-    return jax.jit(lambda: batch.reward + batch.discount * SlateQ().following(state, batch))()[0]
+    return jax.jit(lambda: SlateQ().targets(batch, SlateQ().following(state, batch)))()[0]
 
 
 def test_the_target_is_the_reward_and_the_next_slates_value():

@@ -69,10 +69,13 @@ class SlateQ(TargetLearner):
         added = jax.vmap(slate_value)(shown, jnp.take_along_axis(judged, slate, axis=1))
         return jnp.asarray(idle + added)
 
+    def targets(self, batch: Transitions, following: Rows) -> Rows:
+        return batch.reward + batch.discount * following
+
     def batch_loss(
         self, network: SlateNetwork, batch: Transitions, following: Rows, updates: Rows
     ) -> tuple[Scalar, Stats]:
-        targets = batch.reward + batch.discount * following
+        targets = self.targets(batch, following)
         places = jnp.arange(len(network.places))  # the logged slate comes first among candidates
         logits, added, idle = network(batch.state, batch.candidates[:, : len(places)])
         shown = places < batch.action[:, None]
