@@ -38,9 +38,7 @@ class Facts:
 
 
 def facts_of(log: Log, lens: Lens, sample: Decisions, gamma: float) -> Facts:
-    reward = pl.col(REWARD).filter(pl.col(ACTION).is_not_null())
-    ends = log.parts.select(reward.min().alias("low"), reward.max().alias("high"))
-    rewards = ends.select(pl.min("low"), pl.max("high")).row(0)
+    rewards = log.parts.extremes(pl.col(REWARD).filter(pl.col(ACTION).is_not_null()))
     returns = sample.per_episode(gamma**sample.step * sample.reward)
     cut_off = log.size.episodes - log.size.terminal
     return Facts(gamma, log.size.longest, cut_off, rewards, (returns.min(), returns.max()), lens)

@@ -40,7 +40,7 @@ class Graph:
         return name
 
     def pack(self, tensor: str, name: str, dtype: DTypeLike, shape: Shape) -> str:
-        """Mark a tensor as one that `open_session` takes in place of the columns behind it."""
+        """Mark a tensor as one that a `Session` takes in place of the columns behind it."""
         self.nodes.append(helper.make_node("Identity", [tensor], [PACKED + name]))
         self._packed.append(_described(PACKED + name, dtype, (self.axis, *shape[1:])))
         return PACKED + name

@@ -80,6 +80,9 @@ class ActionReader(Protocol):
     def items(self) -> pl.DataFrame | None:
         """What is known about each action, in the order of their indices."""
 
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
+
     def read(self) -> list[pl.Expr]:
         """ACTION and AVAILABLE, and CLICKED for slates, from the table's own columns."""
 

@@ -37,6 +37,12 @@ class Parts:
         """The same query on every part, with the results stacked."""
         return pl.concat(query.select(*columns).collect() for query in self.queries)
 
+    def extremes(self, values: pl.Expr) -> tuple[float, float]:
+        """The lowest and the highest, over all parts."""
+        ends = self.select(values.min().alias("low"), values.max().alias("high"))
+        low, high = ends.select(pl.min("low"), pl.max("high")).row(0)
+        return low, high
+
 
 @dataclass(frozen=True)
 class Size:

@@ -93,7 +93,7 @@ def read_table(
         spellings=rows.spellings,
         counts=dict(tally.counts),
         notes=(*roles.notes, *_assumptions(columns)),
-        warnings=(*rows.warnings, *getattr(reader, "warnings", ()), *_findings(table, tally)),
+        warnings=(*rows.warnings, *reader.warnings, *_findings(table, tally)),
     )
 
 

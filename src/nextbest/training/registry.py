@@ -11,7 +11,6 @@ HOMES = {
     "auto": "training.auto.chooser:Auto",
     "single": "learners.baselines:Single",
     "clone": "learners.baselines:Clone",
-    #
     "dqn": "learners.dqn:DQN",
     "c51": "learners.distributional:C51",
     "qr-dqn": "learners.distributional:QRDQN",

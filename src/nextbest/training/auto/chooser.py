@@ -75,9 +75,7 @@ class Auto(Chooser):
 
 def _only_reward(data: Dataset) -> float | None:
     """The reward, if it never changes, and making episodes longer or shorter is no help either."""
-    reward = pl.col(REWARD).filter(LEARNED)
-    ends = data.log.parts.select(reward.min().alias("low"), reward.max().alias("high"))
-    low, high = ends.select(pl.min("low"), pl.max("high")).row(0)
+    low, high = data.log.parts.extremes(pl.col(REWARD).filter(LEARNED))
     fixed = low == 0 or data.problem.one_step or not data.log.size.terminal
     return float(low) if low == high and fixed else None
 
