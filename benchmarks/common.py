@@ -1,9 +1,11 @@
 """What benchmarks share: peers in environments of their own, pinned cores, and peak memory."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 import time
 import venv
 from itertools import chain
@@ -13,6 +15,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
 PEER_HOME = Path(os.environ.get("NEXTBEST_PEERS", ROOT / ".peers"))
+RELEASE = "7ef3013"
 PEERS = {
     "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
     "sb3": ["torch==2.13.0", "stable-baselines3==2.9.*", "sbx-rl==0.28.*"],
@@ -41,14 +44,16 @@ class Measured(NamedTuple):
         return json.loads(self.output.splitlines()[-1])
 
 
-def measure(*arguments, python=sys.executable, cores=None):
-    """Run Python with these arguments, on the first few cores if `cores` is given."""
+def measure(*arguments, python=sys.executable, cores=None, checkout=None):
+    """Run Python with these arguments: on the first few `cores`, and with a `checkout`'s code."""
+    path = {"PYTHONPATH": str(checkout / "src")} if checkout else {}
     allowed = sorted(os.sched_getaffinity(0))[:cores]
     started = time.perf_counter()
     child = subprocess.Popen(
         [python, *map(str, arguments)],
         stdout=subprocess.PIPE,
         text=True,
+        env=os.environ | path,
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
     )
     output = child.stdout.read()
@@ -62,3 +67,15 @@ def print_table(header, rows):
     """As Markdown, ready for the docs."""
     for row in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def release(commit):
+    """A checkout of an earlier commit, which is made on first use."""
+    home = PEER_HOME / commit
+    if not home.exists():
+        packed = subprocess.run(
+            ["git", "archive", commit], cwd=ROOT, capture_output=True, check=True
+        )
+        with tarfile.open(fileobj=io.BytesIO(packed.stdout)) as archive:
+            archive.extractall(home, filter="data")
+    return home

@@ -82,14 +82,18 @@ def write_runs():
     line.save("line.npz")
 
 
-if __name__ == "__main__":
+def store(name, *writers):
     with (
         tempfile.TemporaryDirectory() as scratch,
         chdir(scratch),
-        zipfile.ZipFile(STORED / f"{sys.argv[1]}.zip", "x", zipfile.ZIP_DEFLATED) as archive,
+        zipfile.ZipFile(STORED / f"{name}.zip", "x", zipfile.ZIP_DEFLATED) as archive,
     ):
-        write_logs()
-        write_runs()
+        for write in writers:
+            write()
         for path in sorted(Path().rglob("*.*")):
             if path.name != "report.html":  # megabytes of charting, which nextbest never reads
                 archive.write(path)
+
+
+if __name__ == "__main__":
+    store(sys.argv[1], write_logs, write_runs)
