@@ -19,15 +19,15 @@ import nextbest
 from benchmarks import sepsis
 from benchmarks.common import DATA, ROOT, measure, peer, print_table
 from benchmarks.worlds import WORLDS
+from nextbest.api.holdout import hold_out
 from nextbest.features.graph import ROWS
-from nextbest.learners.dataset import prepare
-from nextbest.learners.learner import Fitted, Learner
-from nextbest.logs.layout import ACTION, EPISODE, LEARNED, REWARD, TERMINAL
-from nextbest.training.config import Config
+from nextbest.learners.registry import parse_learner
+from nextbest.runs.config import Config
+from nextbest.tables.layout import ACTION, EPISODE, LEARNED, REWARD, TERMINAL
+from nextbest.training.dataset import prepare
 from nextbest.training.fit import fit
-from nextbest.training.registry import parse_learner
+from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task, to_policy
-from nextbest.training.verdict import hold_out
 from nextbest.worlds import lending
 
 PEERS = ("DoubleDQN", "BCQ", "CQL")
@@ -123,7 +123,7 @@ def d3rlpy_policies(data, updates, seed):
             tensor = graph.op("Gemm", tensor, *nets[name][at : at + 2], transB=1)
         return tensor
 
-    def draw(name, graph, state):
+    def to_onnx(name, graph, state):
         scores = network(graph, state, name)
         if name == "BCQ":
             logits = network(graph, state, "imitator")
@@ -132,7 +132,7 @@ def d3rlpy_policies(data, updates, seed):
             scores = graph.op("Where", allowed, scores, graph.op("Sub", scores, 100))
         return {"scores": (scores, (ROWS, "actions"))}
 
-    return {n: to_policy(Fitted(Learner(name=n), partial(draw, n)), data) for n in PEERS}
+    return {n: to_policy(Fitted(Learner(name=n), partial(to_onnx, n)), data) for n in PEERS}
 
 
 def row(name, case, options):

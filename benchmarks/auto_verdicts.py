@@ -9,10 +9,10 @@ import numpy as np
 import nextbest
 from benchmarks.common import DATA, measure, print_table
 from benchmarks.worlds import Null
+from nextbest.api.holdout import hold_out
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.lens import Always
-from nextbest.training.config import Config
-from nextbest.training.verdict import hold_out
+from nextbest.evaluation.ratios.model import Always
+from nextbest.runs.config import Config
 from nextbest.worlds import lending
 
 

@@ -9,7 +9,7 @@ import nextbest
 from benchmarks.calibration_worlds import POLICIES, WORLDS
 from benchmarks.common import DATA, print_table
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.lens import Chosen
+from nextbest.evaluation.ratios.model import Chosen
 
 HEADER = [
     "world",

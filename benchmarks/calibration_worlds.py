@@ -14,7 +14,7 @@ import polars as pl
 from scipy.special import expit, softmax
 
 from benchmarks import sepsis
-from nextbest.policies.samplers import draw
+from nextbest.policies.samplers import sample_index
 from nextbest.worlds import lending
 
 POLICIES = ("good", "same", "worse")
@@ -44,7 +44,8 @@ def mixed(policy, usual, good, poor):
 def with_choices(rows, labels, chances, seed):
     random = np.random.default_rng([seed, 7])
     return rows.with_columns(
-        pl.Series(labels)[draw(chances(policy), random)].alias(policy) for policy in POLICIES
+        pl.Series(labels)[sample_index(chances(policy), random)].alias(policy)
+        for policy in POLICIES
     )
 
 
@@ -94,7 +95,7 @@ def shoppers(count, random):
 def rare_log(episodes, seed):
     random = np.random.default_rng(seed)
     rows, buys, size, chances = shoppers(episodes, random)
-    taken = np.arange(episodes), draw(chances("same"), random)
+    taken = np.arange(episodes), sample_index(chances("same"), random)
     spend = (random.random(episodes) < buys[taken]) * size * random.lognormal(0, 1.5, episodes)
     rows = rows.with_columns(mail=taken[1], chance=chances("same")[taken], spend=spend)
     return with_choices(rows, range(3), chances, seed)
@@ -146,7 +147,7 @@ def subscribers(count, policy, random):
         net = gains - (5 - month) * 1.2 * TIRING
         usual = softmax(0.08 * gains, axis=1)
         chances = partial(mixed, usual=usual, good=net.argmax(axis=1), poor=net.argmin(axis=1))
-        taken = np.arange(n), draw(chances(policy), random)
+        taken = np.arange(n), sample_index(chances(policy), random)
         paid = 15 + 3 * keen - 3 * tired + gains[taken] + random.normal(0, 6, n)
         seen = {"subscriber": who, "month": month, "keen": keen, "thrift": thrift, "tired": tired}
         done = {"offer": pl.Series(OFFERS)[taken[1]], "chance": usual[taken], "paid": paid}

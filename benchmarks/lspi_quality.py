@@ -11,9 +11,9 @@ import polars as pl
 import nextbest
 from benchmarks import lspi_tasks as tasks
 from benchmarks.common import print_table
-from nextbest.learners.dataset import prepare
 from nextbest.learners.lspi.learner import LSPI
 from nextbest.lspi import OneHot, Radial, Samples, fit
+from nextbest.training.dataset import prepare
 from nextbest.training.task import to_policy
 from nextbest.worlds import chain, lending, pendulum
 

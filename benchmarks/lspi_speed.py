@@ -14,7 +14,7 @@ from benchmarks.common import ROOT, measure, peer, print_table
 from nextbest.learners.lspi.batch import as_ridge, split, summed
 from nextbest.learners.lspi.solve import solve
 from nextbest.learners.lspi.system import Design
-from nextbest.learners.lspi.workers import hired
+from nextbest.learners.lspi.workers import worker_pool
 from nextbest.lspi import Tiles, fit
 from nextbest.worlds.chain import Chain
 
@@ -29,7 +29,7 @@ def timed(work, clock):
 
 def build(samples, basis, weights, workers):
     """A and b as `lstdq` builds them, features included."""
-    with hired(None, workers) as pool:
+    with worker_pool(None, workers) as pool:
         return summed(split(samples, basis, len(weights))(), pool, weights)
 
 

@@ -14,12 +14,12 @@ import polars as pl
 import nextbest
 from benchmarks.common import print_table
 from benchmarks.scale import write_log
-from nextbest.features.cells import CellReader
 from nextbest.features.encoder import CHUNK_ROWS, fit_encoder
 from nextbest.features.graph import ROWS, Graph, Session
-from nextbest.logs.sources import open_table
-from nextbest.logs.write import write_table
-from nextbest.training.folder import read_metrics
+from nextbest.runs.folder import read_metrics
+from nextbest.sources.files import open_table
+from nextbest.sources.write import write_table
+from nextbest.tables.cells import CellReader
 
 COLUMNS = {"action": "action", "reward": "reward", "episode": "customer", "time": "step"}
 UPDATES = 20_000

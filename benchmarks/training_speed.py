@@ -36,9 +36,9 @@ def ours(table, width, batch, updates):
     import polars as pl
 
     import nextbest
-    from nextbest.learners.dataset import prepare
     from nextbest.learners.dqn import DQN
     from nextbest.progress import listening
+    from nextbest.training.dataset import prepare
     from nextbest.training.logged import fit_on_log
     from nextbest.training.stopping import ROUND
     from nextbest.training.task import Task, to_policy

@@ -9,7 +9,7 @@ from statistics import median
 
 import nextbest
 from benchmarks.common import DATA, ROOT, print_table
-from nextbest.training.config import read_toml
+from nextbest.runs.config import read_toml
 from nextbest.worlds import lending
 
 CARTPOLE = ROOT / "examples/cartpole_log.toml"

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from nextbest.errors import InputError
 
 if TYPE_CHECKING:
+    from nextbest.api.evaluate import evaluate as evaluate
+    from nextbest.api.online import online as online
+    from nextbest.api.rollout import rollout as rollout
+    from nextbest.api.train import Run as Run
+    from nextbest.api.train import train as train
     from nextbest.evaluation.result import Evaluation as Evaluation
     from nextbest.logs.log import Log as Log
     from nextbest.logs.read import read_log as read_log
     from nextbest.networks.approximator import Approximator as Approximator
-    from nextbest.policies.loading import load as load
     from nextbest.policies.policy import Decision as Decision
     from nextbest.policies.policy import Policy as Policy
-    from nextbest.training.evaluate import evaluate as evaluate
-    from nextbest.training.online import online as online
-    from nextbest.training.rollout import rollout as rollout
-    from nextbest.training.train import Run as Run
-    from nextbest.training.train import train as train
+    from nextbest.runs.loading import load as load
 
 # Imported on first use, so that serving never loads JAX and --help loads nothing.
 _HOMES = {
@@ -26,13 +26,13 @@ _HOMES = {
     "Evaluation": "evaluation.result",
     "Log": "logs.log",
     "Policy": "policies.policy",
-    "Run": "training.train",
-    "evaluate": "training.evaluate",
-    "load": "policies.loading",
-    "online": "training.online",
+    "Run": "api.train",
+    "evaluate": "api.evaluate",
+    "load": "runs.loading",
+    "online": "api.online",
     "read_log": "logs.read",
-    "rollout": "training.rollout",
-    "train": "training.train",
+    "rollout": "api.rollout",
+    "train": "api.train",
 }
 __all__ = ["InputError", *_HOMES]
 

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from nextbest import InputError, evaluate, read_log
-from nextbest.evaluation import catalogue
+from nextbest.evaluation.ratios import catalogue
 from nextbest.worlds import slates as world
 
 ITEMS = pl.DataFrame({"item": range(6), "worth": np.arange(6.0)})

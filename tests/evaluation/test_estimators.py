@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from nextbest.evaluation import estimators, intervals
-from nextbest.evaluation.choices import repeats
-from nextbest.evaluation.decisions import Decisions, history
-from nextbest.evaluation.estimators import STEP_GROUPS, Guesses
-from nextbest.evaluation.lens import Plan
-from nextbest.logs.layout import ACTION, EPISODE, REWARD
+from nextbest.evaluation.estimators import STEP_GROUPS, Nuisances
+from nextbest.evaluation.ratios.choices import repeats
+from nextbest.evaluation.ratios.model import TargetActions
+from nextbest.models.decisions import Decisions, history
+from nextbest.tables.layout import ACTION, EPISODE, REWARD
 
 
 def decisions(episodes, rewards=None, actions=None):
@@ -21,18 +21,18 @@ def decisions(episodes, rewards=None, actions=None):
 
 # One episode of two steps and one of a single step, with gamma 0.5.
 SEEN = decisions([0, 0, 2], [1, 4, 2])
-GUESSES = Guesses(
+NUISANCES = Nuisances(
     ratio=np.array([2.0, 3.0, 0.5]),
-    worth=np.array([5.0, 2.0, 1.0]),
+    value=np.array([5.0, 2.0, 1.0]),
     taken=np.array([3.0, 1.0, 6.0]),
-    reach=np.array([1.0, 1.5, 1.0]),
+    state_ratio=np.array([1.0, 1.5, 1.0]),
     unsupported=np.zeros(3),
 )
 
 
 def test_each_estimator_matches_a_calculation_by_hand():
     # The errors r + gamma V' - Q are -1, 3 and -4, and the products of ratios 2, 6 and 0.5.
-    found = estimators.terms(SEEN, GUESSES, 0.5)
+    found = estimators.terms(SEEN, NUISANCES, 0.5)
     assert found["ips"].values.tolist() == [2 * 1 + 0.5 * 6 * 4, 0.5 * 2]
     assert found["fqe"].values.tolist() == [5, 1]
     assert found["dr"].values.tolist() == [5 - 2 + 0.5 * 6 * 3, 1 - 0.5 * 4]
@@ -41,7 +41,7 @@ def test_each_estimator_matches_a_calculation_by_hand():
 
 
 def test_a_finished_episode_keeps_its_weight_when_later_steps_are_normalised():
-    sums = estimators.step_sums(SEEN, GUESSES, 0.5, steps=2)
+    sums = estimators.step_sums(SEEN, NUISANCES, 0.5, steps=2)
     episodes = np.bincount(SEEN.groups(STEP_GROUPS)[SEEN.first], minlength=STEP_GROUPS)
     found = estimators.self_normalised(sums, episodes, np.ones((1, STEP_GROUPS)))
     assert found["snips"][0] == pytest.approx((2 + 1) / 2.5 + 0.5 * 24 / 6.5)
@@ -74,7 +74,9 @@ def test_thinning_a_plan_biases_no_mean():
     rows, chance = 1000, np.array([0.5, 0.3, 0.15, 0.05])
     row, bar = np.repeat(np.arange(rows), 4), np.tile(np.arange(4), rows)
     each = np.ones(rows)
-    plan = Plan(row, np.tile(chance, rows), bar[:, None], bar, each[:, None], each, each, each)
+    plan = TargetActions(
+        row, np.tile(chance, rows), bar[:, None], bar, each[:, None], each, each, each
+    )
     thin = plan.thinned(2, (np.arange(rows) + 0.5) / rows)
     assert np.bincount(thin.row).max() == 2
     assert np.bincount(thin.bar, thin.chance) / rows == pytest.approx(chance)

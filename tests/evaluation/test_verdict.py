@@ -9,7 +9,7 @@ import pytest
 import nextbest
 from benchmarks.calibration_worlds import POLICIES, WORLDS
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.lens import Always, Chosen
+from nextbest.evaluation.ratios.model import Always, Chosen
 from nextbest.evaluation.result import Estimate
 from nextbest.logs import partition
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nextbest import read_log
-from nextbest.features.cells import CellReader
 from nextbest.features.encoder import fit_encoder
 from nextbest.features.graph import ROWS, Graph, Session
+from nextbest.tables.cells import CellReader
 
 
 class Fitted:
@@ -23,7 +23,9 @@ class Fitted:
         self.states = self.encoder.encode(rows)
         self.cells = CellReader(log.features, log.spellings)
         graph = Graph()
-        self.model = graph.model({"state": (self.encoder.draw(graph), (ROWS, self.encoder.width))})
+        self.model = graph.model(
+            {"state": (self.encoder.to_onnx(graph), (ROWS, self.encoder.width))}
+        )
         self.session = Session(self.model)
 
     def row(self, **cells):

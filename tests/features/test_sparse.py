@@ -6,11 +6,11 @@ import pytest
 
 from nextbest import read_log
 from nextbest.features import labels
-from nextbest.features.cells import CellReader
 from nextbest.features.encoder import fit_encoder
 from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.features.hashing import buckets
 from nextbest.networks.stem import Stem, shrinking
+from nextbest.tables.cells import CellReader
 
 IDS = [f"id{n:03}" for n in range(400)]
 
@@ -33,9 +33,9 @@ def fitted():
         return fit_encoder(pl.concat(log.parts), log.features).for_log(800), log
 
 
-def model(encoder, draw=lambda graph, state: state):
+def model(encoder, to_onnx=lambda graph, state: state):
     graph = Graph()
-    return graph.model({"out": (draw(graph, encoder.draw(graph)), (ROWS, "width"))})
+    return graph.model({"out": (to_onnx(graph, encoder.to_onnx(graph)), (ROWS, "width"))})
 
 
 def encoded(fitted, **row):
@@ -92,7 +92,7 @@ def test_the_exported_stem_pools_as_the_trained_one_does(fitted):
     encoder, log = fitted
     random, rows = np.random.default_rng(0), pl.concat(log.parts).head(5)
     stem = jax.tree.map(lambda t: random.random(t.shape, np.float32), Stem(encoder.slots, None))
-    served = Session(model(encoder, stem.draw)).run(encoder.pack(rows))["out"]
+    served = Session(model(encoder, stem.to_onnx)).run(encoder.pack(rows))["out"]
     assert served.shape[1] == encoder.dense + 3 * 8
     np.testing.assert_allclose(served, jax.jit(Stem.__call__)(stem, encoder.encode(rows)), 1e-5)
 

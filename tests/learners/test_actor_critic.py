@@ -6,11 +6,11 @@ import pytest
 from jax.test_util import check_grads
 
 import nextbest
+from nextbest.actions.spaces import Amounts
 from nextbest.features.encoder import Encoder, Nothing
 from nextbest.learners.actor_critic import DDPG, SAC, TD3, ActorState, Networks, Proposal
-from nextbest.learners.problem import Problem
-from nextbest.learners.transitions import Transitions
-from nextbest.logs.actions import Amounts
+from nextbest.training.problem import Problem
+from nextbest.training.transitions import Transitions
 
 ONE = jnp.ones((1, 1))
 RANGE = jnp.array([[[0.0], [0.5]]])

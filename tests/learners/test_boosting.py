@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from nextbest.features.graph import ROWS, Graph, Session
-from nextbest.learners.boosting import draw_trees, grow
+from nextbest.models.boosting import grow, trees_to_onnx
 
 
 def drawn(booster, inputs):
     graph = Graph()
-    scores = draw_trees(graph, booster, graph.input("x", np.float32, (ROWS, inputs.shape[1])))
+    scores = trees_to_onnx(graph, booster, graph.input("x", np.float32, (ROWS, inputs.shape[1])))
     return Session(graph.model({"y": (scores, (ROWS, "columns"))})).run({"x": inputs})["y"]
 
 

@@ -5,13 +5,13 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.learners.dataset import prepare
-from nextbest.learners.lines import sparse_ridge
+from nextbest.learners.linear import sparse_ridge
+from nextbest.learners.registry import parse_learner
 from nextbest.learners.regression import first_share
 from nextbest.learners.states import distinct
 from nextbest.learners.table import in_order
+from nextbest.training.dataset import prepare
 from nextbest.training.fit import fit
-from nextbest.training.registry import parse_learner
 from nextbest.training.task import Task, to_policy
 from nextbest.worlds import lending
 

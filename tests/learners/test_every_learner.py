@@ -20,12 +20,12 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.learners.dataset import prepare
-from nextbest.learners.gradient import GradientLearner
+from nextbest.learners.registry import HOMES, parse_learner
 from nextbest.progress import listening
+from nextbest.runs.checkpoints import load_checkpoint
 from nextbest.training import logged
-from nextbest.training.checkpoints import load_checkpoint
-from nextbest.training.registry import HOMES, parse_learner
+from nextbest.training.dataset import prepare
+from nextbest.training.gradient import GradientLearner
 from tests.hasty import jit
 
 GAMMA, LOW, HIGH = 0.9, 10, 30

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from nextbest.learners.priorities import Prioritised
 from nextbest.maths import sum_tree
+from nextbest.training.priorities import Prioritised
 
 
 def drawn(priorities, progress, **settings):
@@ -11,7 +11,7 @@ def drawn(priorities, progress, **settings):
 
     def draw(priorities):
         tree = method.reprioritised(sum_tree.build(np.ones(4)), np.arange(4), priorities)
-        return method.draw_rows(tree, 1500, progress, jax.random.key(0))
+        return method.sample_rows(tree, 1500, progress, jax.random.key(0))
 
     rows, weights = map(np.asarray, jax.jit(draw)(np.array(priorities, np.float32)))
     return np.bincount(rows), [weights[rows == row][0] for row in range(4)]

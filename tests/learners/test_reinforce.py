@@ -4,14 +4,19 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.maths.policy_gradient import entropy, log_chances, reinforce_loss, truncated_ratio
+from nextbest.maths.policy_gradient import (
+    entropy,
+    log_probabilities,
+    reinforce_loss,
+    truncated_ratio,
+)
 
 OPEN = np.array([True, False, True])
 
 
 def test_the_gradient_is_the_advantage_times_the_gap_to_the_action_taken():
     def loss(logits, advantage):
-        return reinforce_loss(log_chances(logits, OPEN)[0], advantage)
+        return reinforce_loss(log_probabilities(logits, OPEN)[0], advantage)
 
     # Chances are 1/4 and 3/4, and the largest logit belongs to an unavailable action.
     by_logits, by_advantage = jax.jit(jax.grad(loss, (0, 1)))(np.log([1, 100, 3]), 2.0)
@@ -20,7 +25,7 @@ def test_the_gradient_is_the_advantage_times_the_gap_to_the_action_taken():
 
 
 def test_entropy_counts_available_actions_only():
-    measure = jax.jit(jax.value_and_grad(lambda x: entropy(log_chances(x, OPEN), OPEN)))
+    measure = jax.jit(jax.value_and_grad(lambda x: entropy(log_probabilities(x, OPEN), OPEN)))
     value, slope = measure(np.array([5.0, 9.0, 5.0]))
     assert value == pytest.approx(np.log(2))
     assert np.asarray(slope) == pytest.approx([0, 0, 0], abs=1e-6)

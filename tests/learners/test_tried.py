@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from nextbest.learners.habit import fit_habit
-from nextbest.learners.tried import fit_ranges
+from nextbest.models.behaviour.amounts import fit_amount_behaviour
+from nextbest.models.support import fit_support
 
 ROWS = 6000
 
@@ -24,7 +24,7 @@ def test_the_range_follows_the_old_rules_centre_and_spread(random, state, slip):
     spread = np.where(state[:, 2] > 0, 0.08, 0.03)
     amounts = centre + spread * random.normal(size=ROWS)
     amounts[7] += slip
-    low, high = fit_ranges(state, amounts[:, None]).of(state)[..., 0].T
+    low, high = fit_support(state, amounts[:, None]).of(state)[..., 0].T
     for end, share in ((low, 0.01), (high, 0.99)):
         assert np.median(np.abs((end - centre) / spread - stats.norm.ppf(share))) < 0.45
 
@@ -33,14 +33,14 @@ def test_a_cap_for_a_pair_of_groups_is_never_passed(random, state):
     state[:, :2] = state[:, :2] > 0.3
     cap = np.where(state[:, 0] * state[:, 1] > 0, 0.2, 0.9)
     amounts = np.minimum(random.uniform(-1, 1.2 * cap), cap)
-    high = fit_ranges(state, amounts[:, None]).of(state)[:, 1, 0]
+    high = fit_support(state, amounts[:, None]).of(state)[:, 1, 0]
     assert (high <= cap + 1e-6).all()
     assert np.median(cap - high) < 0.05
 
 
 def test_a_range_keeps_to_the_bounds_and_may_have_no_width(random, state):
     amounts = np.column_stack([random.normal(0, 2, ROWS), np.zeros(ROWS)])
-    ends = fit_ranges(state, amounts).of(state * 1e4)
+    ends = fit_support(state, amounts).of(state * 1e4)
     assert np.abs(ends[:, :, 0]).max() == 1
     assert not ends[:, :, 1].any()
 
@@ -49,13 +49,13 @@ def test_a_label_with_many_values_moves_the_range(random, state):
     state[:, 2] = random.integers(40, size=ROWS)
     centre = np.where(state[:, 2] % 2, 0.5, -0.5)
     amounts = centre + random.uniform(-0.1, 0.1, ROWS)
-    ends = fit_ranges(state, amounts[:, None], [2]).of(state)[..., 0]
+    ends = fit_support(state, amounts[:, None], [2]).of(state)[..., 0]
     assert np.abs(ends - centre[:, None]).max() < 0.2
 
 
 def test_only_wide_gaps_are_found(random, state):
     amounts = np.column_stack([random.choice([-1, 0.5, 1], ROWS), random.uniform(-1, 1, ROWS)])
-    gaps = fit_ranges(state, amounts).gaps
+    gaps = fit_support(state, amounts).gaps
     assert gaps[:, :, 0].tolist() == [[-1, 0.5], [0.5, 1]]
     assert (gaps[:, 0, 1] == gaps[:, 1, 1]).all()
 
@@ -63,12 +63,12 @@ def test_only_wide_gaps_are_found(random, state):
 @pytest.mark.parametrize("rows", [1, 2, 5])
 def test_a_tiny_log_has_a_range_within_its_amounts(state, rows):
     amounts = np.linspace(0.1, 0.5, rows)[:, None]
-    ends = fit_ranges(state[:rows], amounts).of(state)
+    ends = fit_support(state[:rows], amounts).of(state)
     assert 0.1 - 1e-6 <= ends.min() <= ends.max() <= amounts.max() + 1e-6
 
 
 def test_the_estimated_density_is_near_the_true_one(random, state):
     rule = stats.expon(state[:, 0], 0.2)
     amounts = rule.rvs(random_state=random)
-    ratios = fit_habit(state, amounts).density(state, amounts) / rule.pdf(amounts)
+    ratios = fit_amount_behaviour(state, amounts).density(state, amounts) / rule.pdf(amounts)
     assert np.median(np.abs(ratios - 1)) < 0.2

@@ -13,11 +13,11 @@ from nextbest import InputError
 from nextbest.features.block import Slot
 from nextbest.features.graph import Graph, Session
 from nextbest.learners.distributional import C51, QRDQN
-from nextbest.learners.dqn import DQN, ValueState
-from nextbest.learners.problem import Problem
-from nextbest.learners.transitions import Transitions
+from nextbest.learners.dqn import DQN, QState
 from nextbest.maths.distributions import tilted_loss
 from nextbest.networks.q import QNetwork
+from nextbest.training.problem import Problem
+from nextbest.training.transitions import Transitions
 from tests.hasty import jit
 
 UNSCALED = Problem(encoder=None, actions=None, gamma=0.9)
@@ -33,7 +33,7 @@ class Table(eqx.Module):
 def updated(learner, online, target, discount=0.9, weight=1.0):
     """From state 0, action 0 pays 1 and leads to state 1, where the middle action is closed."""
     networks = [Table(np.atleast_3d(np.array(atoms, np.float32))) for atoms in (online, target)]
-    state = ValueState(*networks, learner.moments(networks[0]), np.int32(0))
+    state = QState(*networks, learner.moments(networks[0]), np.int32(0))
     mask = [True, False, True]
     batch = Transitions(*(np.array([x]) for x in (0, 0, 1.0, discount, 1, mask, mask, weight)))
     return jit(learner.update)(state, batch, 1.0, None)
@@ -99,7 +99,7 @@ def test_training_and_serving_agree_on_the_worst_share(learner, atoms):
     problem, graph = UNSCALED, Graph()
     learner, atoms = learner.suited_to(problem), np.float32([[atoms]])
     given = graph.input("atoms", np.float32, atoms.shape)
-    served = Session(graph.model(learner.draw(graph, given, problem))).run({"atoms": atoms})
+    served = Session(graph.model(learner.to_onnx(graph, given, problem))).run({"atoms": atoms})
     assert (served["scores"].item(), jit(learner.score)(atoms).item()) == approx((2, 2))
 
 

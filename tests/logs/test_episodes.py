@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
-from nextbest.learners.dataset import prepare
+from nextbest.training.dataset import prepare
 
 CHAIN = """uid,amount,funder,next,margin
 u1,900,A,B,0

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
-from nextbest.logs import limits
-from nextbest.logs.features import typed_features
-from nextbest.logs.sources import open_table
-from nextbest.logs.write import write_table
+from nextbest.sources.files import open_table
+from nextbest.sources.write import write_table
+from nextbest.tables import limits
+from nextbest.tables.features import typed_features
 
 CLEAN = "amount,day,owner,city,a,r\n1234.5,2025-04-25,true,Évora,p,1.5\n,2025-04-03,false,,q,0\n"
 SEMICOLONS = CLEAN.replace(",", ";")

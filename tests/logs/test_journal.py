@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
-from nextbest.logs.journal import table as journal_table
-from nextbest.logs.layout import (
+from nextbest.journal import table as journal_table
+from nextbest.logs.read import with_features
+from nextbest.tables.layout import (
     ACTION,
     AVAILABLE,
     CLICKED,
@@ -21,7 +22,6 @@ from nextbest.logs.layout import (
     ROW,
     TERMINAL,
 )
-from nextbest.logs.read import with_features
 from tests.serving.runs import OFFERS, Step, at_random, indifferent, journal, offers, policy_for
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from nextbest import read_log
-from nextbest.logs.layout import ACTION, AVAILABLE, CLICKED, PROPENSITY
+from nextbest.tables.layout import ACTION, AVAILABLE, CLICKED, PROPENSITY
 from tests.serving.runs import Step, at_random, by_first_feature, journal, shop
 
 KINDS = {"price": "number", "size": "label", "new": "boolean", "since": "date"}

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from pytest import approx  # noqa: PT013
 
-from nextbest.learners.dqn import ValueState
+from nextbest.learners.dqn import QState
 from nextbest.learners.slate_q import SlateQ
-from nextbest.learners.transitions import Transitions
 from nextbest.maths.slates import best_slate, click_loss, slate_value
+from nextbest.training.transitions import Transitions
 
 CLICKS, VALUES = np.array([1, 2, 4, 0.2]), np.array([4, 3, 0.5, 4.5])
 best = jax.jit(best_slate)
@@ -33,7 +33,7 @@ class Fixed:
 
 def target(online, lagging, available=(True,) * 4):
     batch = Transitions(None, None, np.ones(1), 0.9, None, next_available=np.array([available]))
-    state = ValueState(Fixed(online), Fixed(lagging), None, 0)
+    state = QState(Fixed(online), Fixed(lagging), None, 0)
     return jax.jit(lambda: SlateQ().targets(batch, SlateQ().following(state, batch)))()[0]
 
 

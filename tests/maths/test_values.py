@@ -70,5 +70,5 @@ def test_the_tilted_loss_without_smoothing():
 
 
 def test_the_worst_share_takes_part_of_an_atom():
-    worst = jit(distributions.worst_chances)(np.array([0.1, 0.3, 0.6]), 0.25)
+    worst = jit(distributions.worst_probabilities)(np.array([0.1, 0.3, 0.6]), 0.25)
     assert worst == approx([0.4, 0.6, 0], abs=1e-6)

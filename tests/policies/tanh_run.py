@@ -4,15 +4,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from nextbest.actions.spaces import Amounts
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
 from nextbest.features.numbers import Numbers, Scaling
 from nextbest.learners.actor_critic import DDPG, SAC
-from nextbest.learners.problem import Problem
-from nextbest.logs.actions import Amounts
-from nextbest.logs.columns import Columns
-from nextbest.policies.loading import assemble
 from nextbest.policies.manifest import Manifest
+from nextbest.runs.loading import assemble
+from nextbest.tables.columns import Columns
+from nextbest.training.problem import Problem
 
 
 def tanh_policy(low=(10,), high=(30,), names=("price",), struct=False, random=False):
@@ -33,7 +33,7 @@ def tanh_policy(low=(10,), high=(30,), names=("price",), struct=False, random=Fa
         sampler=fitted.sampler,
         encoder=encoder,
     )
-    return assemble(manifest, graph.model(fitted.draw(graph, encoder.draw(graph))), seed=0)
+    return assemble(manifest, graph.model(fitted.to_onnx(graph, encoder.to_onnx(graph))), seed=0)
 
 
 def save_tanh_run(folder):

@@ -5,8 +5,8 @@ import pytest
 from scipy import integrate, stats
 
 import nextbest
-from nextbest.policies.loading import assemble
 from nextbest.policies.samplers import Sampler
+from nextbest.runs.loading import assemble
 from tests.policies.tanh_run import save_tanh_run, tanh_policy
 
 DRAWS = 20_000

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from nextbest import InputError, load, read_log
 from nextbest.features.graph import ROWS
-from nextbest.learners.dataset import prepare
-from nextbest.learners.learner import Fitted, Learner
 from nextbest.policies.samplers import Sampler
+from nextbest.training.dataset import prepare
+from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import to_policy
 
 
@@ -22,10 +22,10 @@ def linear_policy(**sampler):
     rows = {"x": [90, 110] * 3, "a": [10, 20, 30] * 2, "r": 0, "open": "10|20|30"}
     log = read_log(pl.DataFrame(rows), action="a", reward="r", available="open")
 
-    def draw(graph, state):
+    def to_onnx(graph, state):
         return {"scores": (graph.op("Gemm", state, [[1, -1, 0]], [0, 0, 0.25]), (ROWS, 3))}
 
-    return to_policy(Fitted(Learner(name="line"), draw), prepare(log, 0.9), Sampler(**sampler))
+    return to_policy(Fitted(Learner(name="line"), to_onnx), prepare(log, 0.9), Sampler(**sampler))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ SCORES, OPEN = np.log([[1, 9, 2, 3.0]]), np.array([[True, False, True, True]])
 
 def drawn(sampler, size, rows=1):
     scores, available = SCORES.repeat(rows, 0), OPEN.repeat(rows, 0)
-    return sampler.draw_slates(scores, available, size, np.random.default_rng(0))
+    return sampler.select_slates(scores, available, size, np.random.default_rng(0))
 
 
 def test_top_k_gives_the_best_available_in_order():

@@ -9,20 +9,20 @@ import typer
 
 import nextbest
 from nextbest import cli, lspi
-from nextbest.logs.columns import Columns
+from nextbest.api.online import LiveRun
+from nextbest.learners.registry import HOMES, parse_learner
+from nextbest.live.config import Exploration, Live, Outline
 from nextbest.policies.samplers import Sampler
+from nextbest.runs.config import Config
 from nextbest.serving.app import make_app
 from nextbest.serving.messages import Outcome, Question
-from nextbest.training.config import Config
-from nextbest.training.live.config import Exploration, Live, Outline
-from nextbest.training.online import LiveRun
-from nextbest.training.registry import HOMES, parse_learner
+from nextbest.tables.columns import Columns
 
 RECORD = Path(__file__).parents[1] / "stored" / "surface.txt"
 # These classes are made by nextbest, and have further members that are its own.
 ONLY = {"Log": ["summary"], "Policy": ["decide", "id", "predict", "save", "with_items"]}
 RESULTS = {"Decision", "Evaluation", "Model", "Run", "Solution"}  # users do not construct these
-INTERNAL = {"cells", "draw"}
+INTERNAL = {"cells", "to_onnx"}
 
 
 def _arguments(name, function):

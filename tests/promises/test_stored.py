@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 import nextbest
-from nextbest.training.folder import read_metrics
+from nextbest.runs.folder import read_metrics
 from tests.promises.runs import STORED, read
 
 ROW = {"size": None, "city": "Porto", "day": "2025-04-25", "tags": ["u", "v"]}

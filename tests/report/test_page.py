@@ -7,7 +7,7 @@ import pytest
 
 import nextbest
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.lens import Chosen
+from nextbest.evaluation.ratios.model import Chosen
 from nextbest.report.page import Names, write_report
 
 QUIET = [

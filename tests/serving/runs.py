@@ -9,12 +9,12 @@ import polars as pl
 from nextbest import read_log
 from nextbest.features.graph import ROWS
 from nextbest.features.items import CANDIDATES, ENCODED
-from nextbest.learners.dataset import prepare
-from nextbest.learners.learner import Fitted, Learner
 from nextbest.policies.samplers import Sampler
-from nextbest.serving.first import parse_actions, random_policy
+from nextbest.runs.first import parse_actions, random_policy
 from nextbest.serving.messages import Outcome, Question
 from nextbest.serving.writer import Writer
+from nextbest.training.dataset import prepare
+from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import to_policy
 
 OFFERS = {
@@ -33,10 +33,12 @@ OFFERS = {
 def policy_for(log, scores, **sampler):
     """`scores` draws them from the encoded state."""
 
-    def draw(graph, state):
+    def to_onnx(graph, state):
         return {"scores": (scores(graph, state), (ROWS, "actions"))}
 
-    return to_policy(Fitted(Learner(name="by hand"), draw), prepare(log, 0.9), Sampler(**sampler))
+    return to_policy(
+        Fitted(Learner(name="by hand"), to_onnx), prepare(log, 0.9), Sampler(**sampler)
+    )
 
 
 def offers(none=0.25, **sampler):

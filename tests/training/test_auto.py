@@ -9,16 +9,16 @@ import polars as pl
 import pytest
 
 import nextbest
+from nextbest.auto import chooser, rule
+from nextbest.auto.chooser import Auto
+from nextbest.auto.field import for_choices
+from nextbest.auto.results import Result, grouped
 from nextbest.errors import TrainingError
 from nextbest.learners.baselines import Clone, Single
-from nextbest.learners.dataset import prepare
 from nextbest.learners.trees import Trees
 from nextbest.parallel import INLINE
-from nextbest.training.auto import chooser, rule
-from nextbest.training.auto.chooser import Auto
-from nextbest.training.auto.field import for_choices
-from nextbest.training.auto.results import Result, grouped
-from nextbest.training.folder import Workspace
+from nextbest.runs.folder import Workspace
+from nextbest.training.dataset import prepare
 from nextbest.training.task import Task, to_policy
 
 

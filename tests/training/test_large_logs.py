@@ -17,10 +17,10 @@ import polars as pl
 import pytest
 
 from nextbest import InputError, evaluate, read_log, train
-from nextbest.learners import dataset
-from nextbest.logs import partition, table
+from nextbest.logs import partition
 from nextbest.parallel import connect, stream
-from nextbest.training import feed
+from nextbest.tables import table
+from nextbest.training import dataset, feed
 from nextbest.worlds import lending
 
 LEARNER = {"name": "dqn", "updates": 1000}
@@ -76,7 +76,7 @@ def test_streaming_gives_the_same_answers_and_cleans_up(folder, shrink, tmp_path
 def test_shards_hold_every_transition_once(folder, shrink):
     shrink()
     log = read_log(folder, **lending.COLUMNS)
-    shards = feed.Feed(dataset.prepare(log, 0.9), 1, seed=0)
+    shards = feed.BlockFeed(dataset.prepare(log, 0.9), 1, seed=0)
     turns = (shards.at(turn) for turn in range(len(shards.sizes)))
     steps = np.concatenate([np.asarray(block.done["step"])[:size] for block, size in turns])
     rounds = pl.read_parquet(folder)["round"].to_numpy()

@@ -11,13 +11,13 @@ from pytest import approx  # noqa: PT013
 
 import nextbest
 from nextbest.errors import TrainingError
-from nextbest.learners.dataset import Dataset, prepare
 from nextbest.learners.dqn import DQN
+from nextbest.learners.registry import parse_learner
 from nextbest.progress import listening
+from nextbest.runs.folder import Workspace, read_metrics
 from nextbest.training import logged
-from nextbest.training.folder import Workspace, read_metrics
-from nextbest.training.registry import parse_learner
-from nextbest.training.rounds import plan_round
+from nextbest.training.dataset import Dataset, prepare
+from nextbest.training.rounds import schedule_round
 from nextbest.training.stopping import Progress, converged, reviewed
 from nextbest.training.task import Task, to_policy
 
@@ -157,11 +157,11 @@ def test_divergence_stops_with_a_message_and_keeps_the_last_good_checkpoint(tmp_
 
 
 def test_a_round_draws_its_rows_evenly_and_slows_over_the_last_share():
-    plan = plan_round(DQN(batch_size=5), range(10, 17), range(70, 100), 100, 140, seed=0)
-    assert set(np.bincount(plan.picks.ravel())[10:]) == {21, 22}
-    assert plan.picks.min() == 10
-    assert plan.pace[[0, 5, 20, 29]] == approx([1, 1, 0.4, 0.04])
-    assert plan.annealed[0] == 0.5
+    schedule = schedule_round(DQN(batch_size=5), range(10, 17), range(70, 100), 100, 140, seed=0)
+    assert set(np.bincount(schedule.picks.ravel())[10:]) == {21, 22}
+    assert schedule.picks.min() == 10
+    assert schedule.rate_factor[[0, 5, 20, 29]] == approx([1, 1, 0.4, 0.04])
+    assert schedule.annealed[0] == 0.5
 
 
 def test_a_slow_drift_or_a_falling_loss_is_not_convergence():

@@ -6,8 +6,8 @@ import pytest
 
 import nextbest
 from nextbest import InputError
-from nextbest.training.config import to_toml
-from nextbest.training.folder import read_metrics
+from nextbest.runs.config import to_toml
+from nextbest.runs.folder import read_metrics
 from tests.training.live.toys import Corridor, Dial, Pension, Scripted
 
 CORRIDOR = "tests.training.live.toys:Corridor"

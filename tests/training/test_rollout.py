@@ -10,14 +10,14 @@ import pytest
 
 import nextbest
 from nextbest import InputError
+from nextbest.actions.spaces import Choices
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import ROWS, Graph
 from nextbest.features.numbers import Numbers, Scaling
-from nextbest.logs.actions import Choices
-from nextbest.logs.columns import Columns
-from nextbest.policies.loading import assemble
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.samplers import Sampler
+from nextbest.runs.loading import assemble
+from nextbest.tables.columns import Columns
 from tests.training.live.toys import Corridor
 
 ORDER = {"observation": "place,speed,angle,spin", "actions": "west,east"}

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from nextbest import InputError, load, read_log, train
-from nextbest.training.folder import claim, read_metrics
+from nextbest.runs.folder import claim, read_metrics
 
 ROWS = pl.DataFrame({"x": [0, 0, 1, 1] * 10, "a": ["p", "q"] * 20, "r": [1, 0, 0, 1] * 10})
 FLAGS = ["log.csv", "--action", "a", "--reward", "r", "--out", "run", "--holdout", 0]

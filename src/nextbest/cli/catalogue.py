@@ -14,7 +14,7 @@ def catalogue(
 ) -> None:
     """Replace a run's table of items, without retraining."""
     from nextbest.cli.terminal import err
-    from nextbest.policies.loading import load
+    from nextbest.runs.loading import load
 
     load(run).with_items(items, encoding).save(run)
     err.print(f"{run} now chooses from the items in {items}.")

@@ -39,12 +39,12 @@ def evaluate(
     columns: dict[str, Any],
 ) -> None:
     """Say whether a policy beats the rule that made a log."""
+    from nextbest.api import evaluate as judging
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
     from nextbest.errors import InputError
-    from nextbest.policies.loading import load
-    from nextbest.training import evaluate as judging
-    from nextbest.training.config import merged, read_toml
+    from nextbest.runs.config import merged, read_toml
+    from nextbest.runs.loading import load
 
     judging.check_one(run, choice, always, uniform)
     if report and report.resolve() == Path(log).resolve():
@@ -74,11 +74,11 @@ def _read(source: str, flags: dict[str, Any], runs: "list[Policy]") -> "Log":
     """A flag overrides the run's column, and an empty one takes it away."""
     from dataclasses import replace
 
-    from nextbest.logs.columns import Columns
+    from nextbest.api.evaluate import needs
     from nextbest.logs.read import read_table
-    from nextbest.logs.sources import open_table
     from nextbest.progress import advance
-    from nextbest.training.evaluate import needs
+    from nextbest.sources.files import open_table
+    from nextbest.tables.columns import Columns
 
     advance("Reading")
     stored = runs[0].manifest.columns.given() if runs else {}

@@ -17,7 +17,7 @@ def init(
     from shlex import quote
 
     from nextbest.cli.terminal import err
-    from nextbest.serving.first import parse_actions, random_policy, start_run
+    from nextbest.runs.first import parse_actions, random_policy, start_run
 
     start_run(random_policy(parse_actions(actions, bounds)), out.expanduser(), overwrite)
     err.print(f"Saved a random policy in {out}. Start it with:\n  nextbest serve {quote(str(out))}")

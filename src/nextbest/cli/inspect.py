@@ -12,7 +12,7 @@ def inspect(
     """Say how a log was understood, and what is wrong with it."""
     from nextbest.cli import terminal
     from nextbest.logs.read import read_log
-    from nextbest.training.config import merged, parse_config, read_toml
+    from nextbest.runs.config import merged, parse_config, read_toml
 
     given = parse_config(merged(read_toml(config), {"columns": columns})).columns
     with terminal.working():

@@ -26,8 +26,8 @@ def online(
     import sys
     from contextlib import redirect_stdout
 
+    from nextbest.api.online import online
     from nextbest.cli import terminal
-    from nextbest.training.online import online
 
     try:
         with terminal.working(), redirect_stdout(sys.stderr):  # environments print

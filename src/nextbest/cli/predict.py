@@ -26,9 +26,9 @@ def predict(
     """Choose an action for each row of a table."""
     from nextbest.cli.terminal import working
     from nextbest.errors import InputError
-    from nextbest.logs.sources import open_table
-    from nextbest.logs.write import check_writable, write_table
-    from nextbest.policies.loading import load
+    from nextbest.runs.loading import load
+    from nextbest.sources.files import open_table
+    from nextbest.sources.write import check_writable, write_table
 
     if out:
         check_writable(out)

@@ -39,8 +39,8 @@ def rollout(
     import sys
     from contextlib import redirect_stdout
 
+    from nextbest.api.rollout import rollout
     from nextbest.cli import terminal
-    from nextbest.training.rollout import rollout
 
     with terminal.working(), redirect_stdout(sys.stderr):  # environments print
         played = rollout(
@@ -75,7 +75,7 @@ def described(returns: list[float]) -> str:
 def _flags(columns: dict[str, Any]) -> str:
     import shlex
 
-    from nextbest.logs.columns import flag
+    from nextbest.tables.columns import flag
 
     words: list[str] = []
     for role, value in columns.items():

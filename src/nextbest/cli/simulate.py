@@ -15,8 +15,8 @@ def simulate(
 ) -> None:
     """Write a log from a built-in world."""
     from nextbest.cli.terminal import err
-    from nextbest.logs.columns import flag
-    from nextbest.logs.write import check_writable, write_table
+    from nextbest.sources.write import check_writable, write_table
+    from nextbest.tables.columns import flag
     from nextbest.worlds import world
 
     simulator = world(name)

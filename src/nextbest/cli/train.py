@@ -29,11 +29,11 @@ def train(
     columns: dict[str, Any],
 ) -> None:
     """Learn a policy from a log, and judge it on held-out episodes."""
+    from nextbest.api.train import gather_config, train_with
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
     from nextbest.logs.read import read_log
-    from nextbest.training.config import section
-    from nextbest.training.train import gather_config, train_with
+    from nextbest.runs.config import section
 
     given = {"gamma": gamma, "holdout": holdout, "holdout_by": holdout_by, "seed": seed}
     sections = {"columns": columns, "learner": section(learner)}

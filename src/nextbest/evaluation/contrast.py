@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from nextbest.evaluation.decisions import Floats, Indices
-from nextbest.evaluation.lens import Plan
-from nextbest.logs.layout import Kind
+from nextbest.arrays import Floats, Indices
+from nextbest.evaluation.ratios.model import TargetActions
+from nextbest.tables.layout import Kind
 
 MOST_BARS, MOST_SEGMENTS, MOST_DRIVERS, MOST_MOVES = 12, 6, 6, 5
 MOST_CELLS = 1_000_000  # rows times columns that are searched for drivers
@@ -49,13 +49,13 @@ def contrast(
     rows: pl.DataFrame,
     kinds: Mapping[str, Kind],
     bars: Sequence[str],
-    plan: Plan,
-    other: Plan | None = None,
+    policy: TargetActions,
+    other: TargetActions | None = None,
 ) -> Contrast:
-    count = len(plan.ratio)
-    before = (np.arange(count), plan.taken_bar, np.ones(count))
-    sides = (_options(other) if other else before), _options(plan)
-    totals = sum(np.bincount(bar, np.abs(chance), len(bars)) for _, bar, chance in sides)
+    count = len(policy.ratio)
+    before = (np.arange(count), policy.taken_bar, np.ones(count))
+    sides = (_options(other) if other else before), _options(policy)
+    totals = sum(np.bincount(bar, np.abs(probability), len(bars)) for _, bar, probability in sides)
     shown = np.sort(np.argsort(-totals, kind="stable")[: min(MOST_BARS, np.count_nonzero(totals))])
     names = [bars[index] for index in shown] + [OTHERS] * int(np.count_nonzero(totals) > MOST_BARS)
     places = np.full(len(bars), len(names) - 1)
@@ -67,8 +67,8 @@ def contrast(
     flows = lost.T @ (gained / np.maximum(gained.sum(axis=1, keepdims=True), 1e-12)) / count
     largest = np.unravel_index(np.argsort(-flows, axis=None)[:MOST_MOVES], flows.shape)
     moves = [(names[a], names[b], float(flows[a, b])) for a, b in zip(*largest, strict=True)]
-    band = np.searchsorted(RATIO_EDGES, plan.ratio, side="right")
-    weight = np.bincount(band, plan.ratio, len(RATIO_EDGES) + 1)
+    band = np.searchsorted(RATIO_EDGES, policy.ratio, side="right")
+    weight = np.bincount(band, policy.ratio, len(RATIO_EDGES) + 1)
     return Contrast(
         bars=names,
         old=old.mean(axis=0).tolist(),
@@ -81,12 +81,12 @@ def contrast(
     )
 
 
-def _options(plan: Plan) -> tuple[Indices, Indices, Floats]:
-    return plan.row, plan.bar, plan.chance
+def _options(policy: TargetActions) -> tuple[Indices, Indices, Floats]:
+    return policy.row, policy.bar, policy.probability
 
 
-def _shares(row: Indices, place: Indices, chance: Floats, rows: int, bars: int) -> Floats:
-    shares = np.bincount(row * bars + place, chance, rows * bars).reshape(rows, bars).clip(0)
+def _shares(row: Indices, place: Indices, probability: Floats, rows: int, bars: int) -> Floats:
+    shares = np.bincount(row * bars + place, probability, rows * bars).reshape(rows, bars).clip(0)
     return np.asarray(shares / np.maximum(shares.sum(axis=1, keepdims=True), 1e-12))
 
 

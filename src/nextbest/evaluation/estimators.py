@@ -5,21 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nextbest.evaluation.decisions import Decisions, Floats, carried
+from nextbest.arrays import Floats
 from nextbest.evaluation.intervals import tails
+from nextbest.models.decisions import Decisions, carried
 
 GROUPS = 4096  # episodes are summed in random groups, so memory does not grow with the log
 STEP_GROUPS, MOST_STEPS = 256, 500  # the same for sums by step; later steps share the last
 
 
 @dataclass(frozen=True)
-class Guesses:
+class Nuisances:
     """What the cross-fitted models say of each decision."""
 
     ratio: Floats  # pi / mu of the logged action
-    worth: Floats  # V(s)
+    value: Floats  # V(s)
     taken: Floats  # Q(s, a) of the logged action
-    reach: Floats  # w(s)
+    state_ratio: Floats  # w(s)
     unsupported: Floats
     tilt: Floats | float = 1.0
 
@@ -55,15 +56,15 @@ def arriving(seen: Decisions, weights: Floats) -> Floats:
     return np.where(seen.first, 1, np.roll(weights, 1))
 
 
-def errors(seen: Decisions, guesses: Guesses, gamma: float) -> Floats:
+def errors(seen: Decisions, nuisances: Nuisances, gamma: float) -> Floats:
     """Nothing follows the last logged row, so the policy's horizon is the log's."""
-    return seen.reward + gamma * ~seen.last * np.roll(guesses.worth, -1) - guesses.taken
+    return seen.reward + gamma * ~seen.last * np.roll(nuisances.value, -1) - nuisances.taken
 
 
-def terms(seen: Decisions, guesses: Guesses, gamma: float) -> dict[str, Term]:
-    discount, error = guesses.tilt * gamma**seen.step, errors(seen, guesses, gamma)
-    ordinary = discount * products(seen, guesses.ratio)
-    start, marginal = guesses.worth[seen.first], guesses.reach * guesses.ratio
+def terms(seen: Decisions, nuisances: Nuisances, gamma: float) -> dict[str, Term]:
+    discount, error = nuisances.tilt * gamma**seen.step, errors(seen, nuisances, gamma)
+    ordinary = discount * products(seen, nuisances.ratio)
+    start, marginal = nuisances.value[seen.first], nuisances.state_ratio * nuisances.ratio
 
     def corrected(weights: Floats) -> Term:
         return Term(start + seen.per_episode(weights * error), weights, error)
@@ -74,37 +75,40 @@ def terms(seen: Decisions, guesses: Guesses, gamma: float) -> dict[str, Term]:
         "dr": corrected(ordinary),
         "marginal_dr": corrected(discount * marginal),
         # Marginal DR with one more ratio kept as it is: a check that long episodes can afford.
-        "deeper": corrected(discount * arriving(seen, marginal) * guesses.ratio),
+        "deeper": corrected(discount * arriving(seen, marginal) * nuisances.ratio),
     }
 
 
-def checks(seen: Decisions, guesses: Guesses) -> dict[str, Term]:
+def checks(seen: Decisions, nuisances: Nuisances) -> dict[str, Term]:
     """Figures whose mean is 0 where the log covers the policy and its propensities are right."""
     ones = np.ones(len(seen))
     return {
-        "excess": Term(seen.per_episode(guesses.ratio - 1), guesses.ratio, ones),
-        "unsupported": Term(seen.per_episode(guesses.unsupported), guesses.unsupported, ones),
+        "excess": Term(seen.per_episode(nuisances.ratio - 1), nuisances.ratio, ones),
+        "unsupported": Term(seen.per_episode(nuisances.unsupported), nuisances.unsupported, ones),
     }
 
 
-def spreads(seen: Decisions, guesses: Guesses, gamma: float) -> Mapping[str, Floats]:
+def spreads(seen: Decisions, nuisances: Nuisances, gamma: float) -> Mapping[str, Floats]:
     """The discounted sums of 1, the weights and their squares, for effective sample sizes."""
     discount = gamma**seen.step
-    each = {"dr": products(seen, guesses.ratio), "marginal_dr": guesses.reach * guesses.ratio}
+    each = {
+        "dr": products(seen, nuisances.ratio),
+        "marginal_dr": nuisances.state_ratio * nuisances.ratio,
+    }
     return {name: np.array([discount @ w**power for power in range(3)]) for name, w in each.items()}
 
 
-def step_sums(seen: Decisions, guesses: Guesses, gamma: float, steps: int) -> Floats:
+def step_sums(seen: Decisions, nuisances: Nuisances, gamma: float, steps: int) -> Floats:
     """[5, group, step]: what the self-normalised estimators need."""
     steps = min(steps, MOST_STEPS)
-    weights, discount = products(seen, guesses.ratio), gamma**seen.step
+    weights, discount = products(seen, nuisances.ratio), gamma**seen.step
     cell = seen.groups(STEP_GROUPS) * steps + np.minimum(seen.step, steps - 1)
     figures = (
         weights * (seen.step < steps),
         weights * seen.last * (seen.step < steps),
         weights * discount * seen.reward,
-        weights * discount * guesses.tilt * errors(seen, guesses, gamma),
-        guesses.worth * seen.first,
+        weights * discount * nuisances.tilt * errors(seen, nuisances, gamma),
+        nuisances.value * seen.first,
     )
     sums = [np.bincount(cell, figure, STEP_GROUPS * steps) for figure in figures]
     return np.reshape(sums, (len(figures), STEP_GROUPS, steps))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from nextbest.evaluation.decisions import Floats
+from nextbest.arrays import Floats
 from nextbest.evaluation.result import Estimate
 
 USUAL = 0.95
@@ -43,11 +43,11 @@ def interval(
         return Estimate(mean)
     shares = errors**2 / (variance or 1)
     freedom = min(groups - 1, 2 / max(((shares - 1 / groups) ** 2).sum(), 1e-12))
-    reach = stdtrit(freedom, (1 + level) / 2) * math.sqrt(variance * groups / (groups - 1))
+    half_width = stdtrit(freedom, (1 + level) / 2) * math.sqrt(variance * groups / (groups - 1))
     largest = jumps.tail * (errors @ shares**2) / (shares @ shares or 1)  # with its sign
     sizes = max(jumps.down / total, -largest), max(jumps.up / total, largest)
     down, up = (stdtrit(groups - 1, (1 + level) / 2) ** 2 * size / 2 for size in sizes)
-    low, high = mean - down - math.hypot(reach, down), mean + up + math.hypot(reach, up)
+    low, high = mean - down - math.hypot(half_width, down), mean + up + math.hypot(half_width, up)
     return Estimate(mean, float(low), float(high))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from nextbest.evaluation.intervals import SURE
-from nextbest.evaluation.tally import LADDER, Tally
+from nextbest.evaluation.totals import LADDER, Totals
 
 FEWEST_EFFECTIVE = 30  # episodes, for a verdict
 FEWEST_SHOWN = 5  # the same, for an estimator to have an interval or contradict another
@@ -19,7 +19,7 @@ class Pick:
     strained: bool = False  # its assumption fails, but no other estimator has enough to go on
 
 
-def pick_estimator(sums: Tally, one_step: bool, estimated: bool) -> Pick:
+def pick_estimator(sums: Totals, one_step: bool, estimated: bool) -> Pick:
     """The first of the ladder that the next does not contradict.
 
     With one step, marginal DR is DR. IPS has no model to make up for estimated propensities,

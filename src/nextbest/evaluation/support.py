@@ -6,8 +6,8 @@ from nextbest.errors import counted
 from nextbest.evaluation import wording
 from nextbest.evaluation.intervals import SURE
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, LIKELY
-from nextbest.evaluation.lens import Lens
-from nextbest.evaluation.tally import Tally
+from nextbest.evaluation.ratios.model import RatioModel
+from nextbest.evaluation.totals import Totals
 
 FEWEST_EARNING = 10  # episodes
 MOST_UNSUPPORTED = 0.02  # of decisions; a smaller share widens the interval by its worst case
@@ -22,27 +22,27 @@ class Doubt:
     growth: float | None = None  # how many times larger a log would remove it, if any would
 
 
-def unsupported(sums: Tally, side: str, lens: Lens) -> float:
+def unsupported(sums: Totals, side: str, ratios: RatioModel) -> float:
     """The share of decisions that leave what the log tried, where it is surely above 0."""
     shares = [0.0]
     if sums.surely(f"{side} unsupported", LIKELY) > 0:
         shares.append(sums.mean(f"{side} unsupported").value or 0)
     # Ratios average below 1 by the share of the policy that the logging rule never follows.
-    slack = MOST_EXCESS if lens.estimated else MOST_UNSUPPORTED / 2
+    slack = MOST_EXCESS if ratios.estimated else MOST_UNSUPPORTED / 2
     if sums.surely(f"{side} excess", SURE) < -slack * sums.length:
         shares.append(-(sums.mean(f"{side} excess").value or 0))
     return min(max(shares) / sums.length, 1.0)
 
 
 def doubts(
-    sums: Tally, lens: Lens, gaps: dict[str, float], size: float, constant: bool
+    sums: Totals, ratios: RatioModel, gaps: dict[str, float], size: float, constant: bool
 ) -> list[Doubt]:
     """`size` is the effective one, and `constant` says that every episode went the same way."""
     growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
-    found = [Doubt(lens.misfit)] if lens.misfit else []
+    found = [Doubt(ratios.misfit)] if ratios.misfit else []
     for side, gap in gaps.items():
         if gap > MOST_UNSUPPORTED:
-            found.append(Doubt(wording.leaves(side, gap, lens.estimated)))
+            found.append(Doubt(wording.leaves(side, gap, ratios.estimated)))
         if sums.surely(f"{side} excess", SURE) > MOST_EXCESS * sums.length:
             excess = sums.mean(f"{side} excess").value or 0
             found.append(Doubt(wording.too_alike(side, 1 + excess / sums.length)))

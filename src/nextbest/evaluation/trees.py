@@ -6,7 +6,7 @@ from typing import Any
 import lightgbm
 import numpy as np
 
-from nextbest.evaluation.decisions import Floats, Matrix
+from nextbest.arrays import Floats, Matrix
 
 FEWEST_IN_LEAF = 20
 # Losses are log-likelihoods, so a split's gain is a chi-squared statistic. Asking for this much

@@ -7,15 +7,15 @@ import numpy as np
 import polars as pl
 
 from nextbest.evaluation import support, wording
-from nextbest.evaluation.decisions import Decisions
 from nextbest.evaluation.ladder import FEWEST_SHOWN, Pick, pick_estimator
-from nextbest.evaluation.lens import Lens
-from nextbest.evaluation.models import return_bounds
+from nextbest.evaluation.nuisances import return_bounds
+from nextbest.evaluation.ratios.model import RatioModel
 from nextbest.evaluation.result import Estimate, Evaluation, Verdict
 from nextbest.evaluation.support import MOST_UNSUPPORTED, Doubt
-from nextbest.evaluation.tally import LADDER, Tally
-from nextbest.logs.layout import ACTION, REWARD
+from nextbest.evaluation.totals import LADDER, Totals
 from nextbest.logs.log import Log
+from nextbest.models.decisions import Decisions
+from nextbest.tables.layout import ACTION, REWARD
 
 POWER = (2.8 / 1.96) ** 2  # a log this many times the bare minimum settles it four times in five
 VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "unclear"}
@@ -30,27 +30,27 @@ class Facts:
     cut_off: int
     rewards: tuple[float, float]  # the lowest and highest of a decision
     returns: tuple[float, float]  # the same of an episode, in the sample
-    lens: Lens
+    ratios: RatioModel
 
     @property
     def bounds(self) -> tuple[float, float]:
         return return_bounds(*self.rewards, self.longest, self.gamma)
 
 
-def facts_of(log: Log, lens: Lens, sample: Decisions, gamma: float) -> Facts:
+def facts_of(log: Log, ratios: RatioModel, sample: Decisions, gamma: float) -> Facts:
     rewards = log.parts.extremes(pl.col(REWARD).filter(pl.col(ACTION).is_not_null()))
     returns = sample.per_episode(gamma**sample.step * sample.reward)
     cut_off = log.size.episodes - log.size.terminal
-    return Facts(gamma, log.size.longest, cut_off, rewards, (returns.min(), returns.max()), lens)
+    return Facts(gamma, log.size.longest, cut_off, rewards, (returns.min(), returns.max()), ratios)
 
 
-def conclude(sums: Tally, facts: Facts) -> Evaluation:
-    lens, logged = facts.lens, sums.mean("logged")
-    pick = pick_estimator(sums, facts.longest == 1, lens.estimated)
+def conclude(sums: Totals, facts: Facts) -> Evaluation:
+    ratios, logged = facts.ratios, sums.mean("logged")
+    pick = pick_estimator(sums, facts.longest == 1, ratios.estimated)
     size = sums.effective_size(pick.estimator)
-    gaps = {side: support.unsupported(sums, side, lens) for side in sums.sides}
+    gaps = {side: support.unsupported(sums, side, ratios) for side in sums.sides}
     constant = np.ptp(facts.returns) == 0 and np.ptp(facts.rewards) == 0
-    doubts = support.doubts(sums, lens, gaps, size, bool(constant))
+    doubts = support.doubts(sums, ratios, gaps, size, bool(constant))
     figures = _figures(sums, facts, pick, gaps)
     if doubts:
         figures = {name: Estimate(found.value) for name, found in figures.items()}
@@ -69,8 +69,8 @@ def conclude(sums: Tally, facts: Facts) -> Evaluation:
     warnings += [wording.STRAINED] * pick.strained
     warnings += [wording.gap(s, gap) for s, gap in gaps.items() if 0 < gap <= MOST_UNSUPPORTED]
     warnings += wording.out_of_range(estimates, facts.bounds)
-    warnings += wording.cautions(lens.estimated, facts.cut_off, sums.episodes)
-    assumptions = wording.assumptions(lens.estimated, pick.estimator, facts.gamma, facts.longest)
+    warnings += wording.cautions(ratios.estimated, facts.cut_off, sums.episodes)
+    assumptions = wording.assumptions(ratios.estimated, pick.estimator, facts.gamma, facts.longest)
     return Evaluation(
         verdict=verdict,
         logged=logged if sums.episodes >= FEWEST_SHOWN else Estimate(logged.value),
@@ -80,18 +80,18 @@ def conclude(sums: Tally, facts: Facts) -> Evaluation:
         estimates=estimates,
         episodes=sums.episodes,
         effective_sample_size=size,
-        warnings=[*warnings, *lens.warnings],
+        warnings=[*warnings, *ratios.warnings],
         reason=reason,
         more_episodes=more,
         against=figures.get("against"),
         unsupported=gaps["policy"],
-        propensities="estimated" if lens.estimated else "logged",
+        propensities="estimated" if ratios.estimated else "logged",
         gamma=facts.gamma,
-        assumptions=[*assumptions, *lens.assumptions],
+        assumptions=[*assumptions, *ratios.assumptions],
     )
 
 
-def _figures(sums: Tally, facts: Facts, pick: Pick, gaps: dict[str, float]) -> dict[str, Estimate]:
+def _figures(sums: Totals, facts: Facts, pick: Pick, gaps: dict[str, float]) -> dict[str, Estimate]:
     """The lift and each side's value, with room for all that is not noise."""
     # What the log never tried may earn as little, or as much, as anything in it.
     usual = sums.mean("logged").value or 0
@@ -108,7 +108,7 @@ def _figures(sums: Tally, facts: Facts, pick: Pick, gaps: dict[str, float]) -> d
     return figures
 
 
-def _estimates(sums: Tally, doubts: list[Doubt]) -> dict[str, Estimate]:
+def _estimates(sums: Totals, doubts: list[Doubt]) -> dict[str, Estimate]:
     found = {name: sums.mean(f"policy {name}") for name in LADDER} | sums.self_normalised()
     biased = any(doubt.growth is None for doubt in doubts) or sums.earning < support.FEWEST_EARNING
     for name, estimate in found.items():
@@ -120,7 +120,7 @@ def _estimates(sums: Tally, doubts: list[Doubt]) -> dict[str, Estimate]:
 
 
 def _objections(
-    sums: Tally, pick: Pick, lift: Estimate, value: Estimate, bounds: tuple[float, float]
+    sums: Totals, pick: Pick, lift: Estimate, value: Estimate, bounds: tuple[float, float]
 ) -> list[str]:
     """Reasons to withhold the verdict that the interval alone would give."""
     found = []
@@ -138,8 +138,8 @@ def _more_episodes(episodes: int, lift: Estimate, doubts: list[Doubt]) -> int | 
     if doubts:
         growth = max(doubt.growth or math.inf for doubt in doubts)
     elif lift.value and lift.low is not None and lift.high is not None and not lift.sign:
-        reach = lift.value - lift.low if lift.value > 0 else lift.high - lift.value
-        growth = POWER * min(reach / abs(lift.value), 1e3) ** 2
+        half_width = lift.value - lift.low if lift.value > 0 else lift.high - lift.value
+        growth = POWER * min(half_width / abs(lift.value), 1e3) ** 2
     else:
         return None
     return math.ceil(float(f"{episodes * (growth - 1):.2g}")) if growth < 1e6 else None

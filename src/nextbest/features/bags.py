@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph
 from nextbest.features.labels import Vocabulary, commonest, fit_vocabulary, scatter
-from nextbest.features.numbers import REACH
+from nextbest.features.numbers import CLIP
 from nextbest.settings import Settings
 
 MOST_MULTI_HOT = 256
@@ -23,15 +23,15 @@ class Entries(Settings):
     vocabulary: Vocabulary
     factor: float | None = None  # scales a map's scores; a list has none
 
-    def draw_entries(self, graph: Graph, name: str, packed: str) -> tuple[str, str]:
+    def entries_to_onnx(self, graph: Graph, name: str, packed: str) -> tuple[str, str]:
         """The codes, and the value of each."""
         shape = (ROWS, f"{name} items")
-        codes = graph.pack(self.vocabulary.draw(graph, name), f"{packed}/0", np.int64, shape)
+        codes = graph.pack(self.vocabulary.to_onnx(graph, name), f"{packed}/0", np.int64, shape)
         if self.factor is None:
             return codes, graph.cast(graph.op("Sign", codes), np.float32)
         scores = graph.pack(f"{name}.scores", f"{packed}/1", np.float64, shape)
         scaled = graph.op("Mul", scores, graph.constant(self.factor, np.float64))
-        values = graph.op("Clip", graph.cast(scaled, np.float32), -REACH, REACH)
+        values = graph.op("Clip", graph.cast(scaled, np.float32), -CLIP, CLIP)
         return codes, graph.op("Where", graph.op("IsNaN", values), 0, values)
 
     def pack_entries(self, frame: pl.DataFrame, most: int | None = None) -> Packed:
@@ -63,12 +63,12 @@ class Bag(Entries):
         column = self.vocabulary.column
         return [Slot(column, f"{column} has {label}") for label in self.vocabulary.labels or [""]]
 
-    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
+    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
         name = prefix + self.vocabulary.column
         graph.input(name, object, (ROWS, f"{name} items"))
         if self.factor is not None:
             graph.input(f"{name}.scores", np.float64, (ROWS, f"{name} items"))
-        return scatter(graph, *self.draw_entries(graph, name, packed), len(self.slots()))
+        return scatter(graph, *self.entries_to_onnx(graph, name, packed), len(self.slots()))
 
     def pack(self, frame: pl.DataFrame) -> Packed:
         return self.pack_entries(frame)
@@ -87,8 +87,8 @@ class Pool(Entries):
         column = self.vocabulary.column
         return [Slot(column, column, self.vocabulary.size, pooled=True)] * (2 * self.places)
 
-    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
-        codes, values = self.draw_entries(graph, prefix + self.vocabulary.column, packed)
+    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
+        codes, values = self.entries_to_onnx(graph, prefix + self.vocabulary.column, packed)
         spare = graph.zeros(codes, self.places)
         codes, values = (graph.join([m, spare]) for m in (graph.cast(codes, np.float32), values))
         rarity = graph.op("Where", graph.op("Greater", codes, 0), codes, np.inf)

@@ -22,12 +22,12 @@ class Slot(NamedTuple):
     rows: int = 0  # of the log that an embedding is learned from; 0 if live
 
 
-class Block(Protocol):
+class EncoderBlock(Protocol):
     """Encodes the columns of one kind. Its packed tensors are named `packed` + "/0", "/1"..."""
 
     def slots(self) -> list[Slot]: ...
 
-    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
+    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
         """Add an input named `prefix` + column for each column; give the encoded matrix."""
 
     def pack(self, frame: pl.DataFrame) -> Packed:

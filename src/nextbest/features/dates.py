@@ -27,7 +27,7 @@ class Date(Settings):
         names = [*(f"on a {day}" for day in WEEKDAYS), *waves]
         return [Slot(self.column, f"{self.column} {name}") for name in names]
 
-    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
+    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
         def double(value: float) -> str:
             return graph.constant(value, np.float64)
 

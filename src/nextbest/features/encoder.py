@@ -16,8 +16,8 @@ from nextbest.features.dates import Date, fit_date
 from nextbest.features.graph import PACKED, ROWS, Feed, Graph, Session
 from nextbest.features.labels import Labels, fit_labels
 from nextbest.features.numbers import Numbers, fit_numbers
-from nextbest.logs.layout import Kind
 from nextbest.settings import Settings
+from nextbest.tables.layout import Kind
 
 CHUNK_ROWS = 1024  # small enough for a layer's activations to stay in cache
 BATCH_ROWS = 32 * CHUNK_ROWS  # packed at a time
@@ -31,7 +31,7 @@ class Nothing(Settings):
     def slots(self) -> list[Slot]:
         return [Slot("", "constant")]
 
-    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
+    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
         rows = graph.input(prefix + ROWS, np.float64)
         return graph.zeros(graph.pack(rows, f"{packed}/0", np.float64, [ROWS]), 1)
 
@@ -70,10 +70,10 @@ class Encoder(Settings):
         """How many slots come before the pooled ones, which only a network can use."""
         return sum(not slot.pooled for slot in self.slots)
 
-    def draw(self, graph: Graph) -> str:
+    def to_onnx(self, graph: Graph) -> str:
         graph.axis = self.prefix + ROWS
         numbered = enumerate(self.blocks)
-        return graph.join([b.draw(graph, self.prefix, f"{self.prefix}{n}") for n, b in numbered])
+        return graph.join([b.to_onnx(graph, self.prefix, f"{self.prefix}{n}") for n, b in numbered])
 
     def pack(self, frame: pl.DataFrame) -> Feed:
         return self._named([block.pack(frame) for block in self.blocks])
@@ -101,7 +101,7 @@ class Encoder(Settings):
     @cached_property
     def _session(self) -> Session:
         graph = Graph()
-        return Session(graph.model({"state": (self.draw(graph), (ROWS, self.width))}))
+        return Session(graph.model({"state": (self.to_onnx(graph), (ROWS, self.width))}))
 
     def __getstate__(self) -> dict[Any, Any]:
         """A cluster's workers open sessions of their own."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from nextbest.features.graph import ROWS, RUNTIME, Graph, Session
 
 
-def draw_buckets(graph: Graph, texts: str, count: str) -> str:
+def buckets_to_onnx(graph: Graph, texts: str, count: str) -> str:
     """MurmurHash3 of each text's UTF-8, as an unsigned 32-bit number, modulo `count`."""
     hashed = graph.op("MurmurHash3", texts, domain=RUNTIME, seed=0, positive=1)
     return graph.op("Mod", graph.cast(hashed, np.int64), count)
@@ -25,5 +25,5 @@ def _session() -> Session:
     graph = Graph()
     texts = graph.input("texts", object)
     graph.axis = "one"
-    drawn = draw_buckets(graph, texts, graph.input("count", np.int64))
+    drawn = buckets_to_onnx(graph, texts, graph.input("count", np.int64))
     return Session(graph.model({"buckets": (graph.cast(drawn, np.float32), [ROWS])}))

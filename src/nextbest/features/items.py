@@ -10,7 +10,7 @@ from onnx import helper
 from nextbest.features.encoder import Encoder, fit_encoder
 from nextbest.features.graph import ROWS, Graph
 from nextbest.features.labels import MOST_ONE_HOT, Labels, fit_vocabulary
-from nextbest.logs.layout import Kind
+from nextbest.tables.layout import Kind
 
 PREFIX = "item/"
 CANDIDATES = "@candidates"  # an input: for each row, positions among the items, or -1 for none
@@ -43,8 +43,8 @@ def fit_item_encoder(
     return encoder.beside(Labels(vocabularies=(fit_vocabulary(key, ranked),), embedded=True))
 
 
-def draw_items(graph: Graph, encoder: Encoder) -> None:
+def items_to_onnx(graph: Graph, encoder: Encoder) -> None:
     """Add the items' inputs, and the tensors ENCODED and CANDIDATES that networks look for."""
-    graph.nodes.append(helper.make_node("Identity", [encoder.draw(graph)], [ENCODED]))
+    graph.nodes.append(helper.make_node("Identity", [encoder.to_onnx(graph)], [ENCODED]))
     graph.axis = ROWS
     graph.input(CANDIDATES, np.int64, (ROWS, "actions"))

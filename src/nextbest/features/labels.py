@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph
-from nextbest.features.hashing import buckets, draw_buckets
+from nextbest.features.hashing import buckets, buckets_to_onnx
 from nextbest.settings import Settings
 
 MOST_ONE_HOT = 64
@@ -34,7 +34,7 @@ class Vocabulary(Settings):
     def codes(self) -> dict[str, int]:
         return {label: code for code, label in enumerate(self.labels, start=1)}
 
-    def draw(self, graph: Graph, texts: str) -> str:
+    def to_onnx(self, graph: Graph, texts: str) -> str:
         codes = self.codes or {"": 0}  # the operator needs an entry
         own = graph.op(
             "LabelEncoder",
@@ -46,7 +46,7 @@ class Vocabulary(Settings):
         )
         if not self.buckets:
             return own
-        shared = draw_buckets(graph, texts, graph.integers(self.buckets))
+        shared = buckets_to_onnx(graph, texts, graph.integers(self.buckets))
         shared = graph.op("Add", shared, graph.integers(1 + len(self.labels)))
         listed = graph.op("Greater", own, graph.integers(0))
         blank = graph.op("Equal", texts, graph.constant("", object))
@@ -113,8 +113,10 @@ class Labels(Settings):
             for label in each.labels
         ]
 
-    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
-        coded = [v.draw(graph, graph.input(prefix + v.column, object)) for v in self.vocabularies]
+    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
+        coded = [
+            v.to_onnx(graph, graph.input(prefix + v.column, object)) for v in self.vocabularies
+        ]
         codes = graph.pack(graph.stack(coded), f"{packed}/0", np.int64, (ROWS, len(coded)))
         if self.embedded:
             return graph.cast(codes, np.float32)

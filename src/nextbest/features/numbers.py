@@ -11,7 +11,7 @@ from nextbest.features.graph import ROWS, Graph
 from nextbest.settings import Settings
 
 SKEWED = 7.0  # deviations from the mean; a normal column never gets there
-REACH = 1e4  # far outside anything learned, but safe to multiply
+CLIP = 1e4  # far outside anything learned, but safe to multiply
 
 
 class Scaling(Settings):
@@ -63,7 +63,7 @@ class Numbers(Settings):
         gaps = [Slot(each.column, f"{each.column} missing") for each in self.scalings if each.gaps]
         return values + gaps
 
-    def draw(self, graph: Graph, prefix: str, packed: str) -> str:
+    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
         def each(field: str, dtype: type = np.float32) -> str:
             return graph.constant([getattr(scaling, field) for scaling in self.scalings], dtype)
 
@@ -76,7 +76,7 @@ class Numbers(Settings):
         if any(scaling.skewed for scaling in self.scalings):
             z = graph.op("Where", each("skewed", np.bool_), _asinh(graph, z), z)
             z = graph.op("Mul", graph.op("Sub", z, each("shift")), each("stretch"))
-        parts = [graph.op("Where", present, graph.op("Clip", z, -REACH, REACH), 0)]
+        parts = [graph.op("Where", present, graph.op("Clip", z, -CLIP, CLIP), 0)]
         if gaps := [index for index, scaling in enumerate(self.scalings) if scaling.gaps]:
             marks = graph.op("Gather", present, graph.integers(gaps), axis=1)
             parts.append(graph.cast(graph.op("Not", marks), np.float32))

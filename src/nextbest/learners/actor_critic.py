@@ -15,24 +15,24 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pydantic import Field
 
+from nextbest.actions.spaces import Amounts
 from nextbest.features.graph import Graph, Outputs
-from nextbest.learners.gradient import Stats
-from nextbest.learners.lasso import Lassoed
-from nextbest.learners.learner import Fitted
-from nextbest.learners.priorities import Prioritised
-from nextbest.learners.problem import Problem
-from nextbest.learners.transitions import Rows, Transitions
-from nextbest.logs.actions import Amounts
+from nextbest.learners.lasso import GroupLasso
 from nextbest.maths import actors
 from nextbest.maths.actors import LOG_DEVIATIONS, Scalar
 from nextbest.maths.values import huber, squared
 from nextbest.networks.actor import Actor, Critic
 from nextbest.networks.optimiser import Moments
 from nextbest.networks.own import Code
-from nextbest.policies.amounts import draw_amounts
+from nextbest.policies.amounts import amounts_to_onnx
 from nextbest.policies.samplers import Sampler
+from nextbest.training.gradient import Stats
+from nextbest.training.learner import Fitted
+from nextbest.training.priorities import Prioritised
+from nextbest.training.problem import Problem
+from nextbest.training.transitions import Rows, Transitions
 
-TEMPERATURE_PACE = 3.0  # it has orders of magnitude to cross
+TEMPERATURE_RATE = 3.0  # it has orders of magnitude to cross
 STEADY_DEVIATION = 0.2  # of an actor that learned none, under the softmax sampler
 
 
@@ -61,7 +61,7 @@ class Proposal(NamedTuple):
     log_density: Float[Array, "row"]  # 0 where the actor is not random
 
 
-class ActorCritic(Lassoed, Prioritised):
+class ActorCritic(GroupLasso, Prioritised):
     takes: ClassVar[tuple[str, ...]] = ("amounts",)
     random: ClassVar[bool] = False  # whether the actor also gives deviations
 
@@ -90,7 +90,9 @@ class ActorCritic(Lassoed, Prioritised):
     def first_temperature(self) -> float:
         return 1.0
 
-    def tune(self, state: ActorState, proposal: Proposal, pace: Scalar) -> tuple[Scalar, Any]:
+    def tune(
+        self, state: ActorState, proposal: Proposal, rate_factor: Scalar
+    ) -> tuple[Scalar, Any]:
         """The next log temperature, and its moments."""
         return state.log_temperature, state.temperature_moments
 
@@ -167,14 +169,14 @@ class ActorCritic(Lassoed, Prioritised):
         return losses.mean(), proposal
 
     def update(
-        self, state: ActorState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+        self, state: ActorState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
     ) -> tuple[ActorState, Stats]:
         next_draws, draws = jax.random.normal(key, (2, *batch.action.shape))
         target, (actor, critics) = self.target(state, batch, next_draws), state.networks
         gradients, stats = jax.grad(self.critic_loss, has_aux=True)(
             critics, batch, target, state.updates
         )
-        critics, moments = self.descend(critics, gradients, state.moments.critics, pace)
+        critics, moments = self.descend(critics, gradients, state.moments.critics, rate_factor)
         state = replace(
             state,
             networks=Networks(actor, critics),
@@ -182,21 +184,23 @@ class ActorCritic(Lassoed, Prioritised):
             updates=state.updates + 1,
         )
         if self.delay == 1:
-            return self.improve(state, batch, pace, draws), stats
+            return self.improve(state, batch, rate_factor, draws), stats
         due = state.updates % self.delay == 0
-        return jax.lax.cond(due, self.improve, lambda *_: state, state, batch, pace, draws), stats
+        return jax.lax.cond(
+            due, self.improve, lambda *_: state, state, batch, rate_factor, draws
+        ), stats
 
     def improve(
-        self, state: ActorState, batch: Transitions, pace: Scalar, draws: Rows
+        self, state: ActorState, batch: Transitions, rate_factor: Scalar, draws: Rows
     ) -> ActorState:
         """A step of the actor, the temperature and the targets."""
         actor, targets = state.networks.actor, state.targets
         gradients, proposal = jax.grad(self.actor_loss, has_aux=True)(actor, state, batch, draws)
-        actor, moments = self.descend(actor, gradients, state.moments.actor, pace)
+        actor, moments = self.descend(actor, gradients, state.moments.actor, rate_factor)
         networks = state.networks._replace(actor=actor)
         if targets is not None:
             targets = optax.incremental_update(networks, targets, self.tau)
-        tuned = self.tune(state, proposal, pace)
+        tuned = self.tune(state, proposal, rate_factor)
         momenta = state.moments._replace(actor=moments)
         return ActorState(networks, targets, momenta, *tuned, state.updates)
 
@@ -213,18 +217,18 @@ class ActorCritic(Lassoed, Prioritised):
     def export(self, state: ActorState, problem: Problem) -> Fitted:
         actor, count = jax.device_get(state.networks.actor), problem.action_count
 
-        def draw(graph: Graph, observed: str) -> Outputs:
+        def to_onnx(graph: Graph, observed: str) -> Outputs:
             assert isinstance(problem.actions, Amounts)
-            outputs = actor.draw(graph, observed)
+            outputs = actor.to_onnx(graph, observed)
             deviation = graph.constant(STEADY_DEVIATION)
             if self.random:
                 logs = graph.op("Clip", graph.columns(outputs, count, 2 * count), *LOG_DEVIATIONS)
                 outputs, deviation = graph.columns(outputs, 0, count), graph.op("Exp", logs)
             ranges = problem.ranges
-            tried = (ranges.draw(graph, observed), ranges.gaps) if ranges else (None, ())
-            return draw_amounts(graph, problem.actions, outputs, deviation, *tried)
+            tried = (ranges.to_onnx(graph, observed), ranges.gaps) if ranges else (None, ())
+            return amounts_to_onnx(graph, problem.actions, outputs, deviation, *tried)
 
-        return Fitted(self, draw, sampler=Sampler(name="softmax" if self.random else "greedy"))
+        return Fitted(self, to_onnx, sampler=Sampler(name="softmax" if self.random else "greedy"))
 
 
 def _values(critics: Any, observed: Rows, action: Rows) -> Float[Array, "row critic"]:
@@ -301,7 +305,9 @@ class SAC(ActorCritic):
     def first_temperature(self) -> float:
         return self.temperature
 
-    def tune(self, state: ActorState, proposal: Proposal, pace: Scalar) -> tuple[Scalar, Any]:
+    def tune(
+        self, state: ActorState, proposal: Proposal, rate_factor: Scalar
+    ) -> tuple[Scalar, Any]:
         surplus = -proposal.log_density.mean() - self.entropy * proposal.mean.shape[1]
-        pace = pace * TEMPERATURE_PACE * self.tune_temperature
-        return self.descend(state.log_temperature, surplus, state.temperature_moments, pace)
+        rate_factor = rate_factor * TEMPERATURE_RATE * self.tune_temperature
+        return self.descend(state.log_temperature, surplus, state.temperature_moments, rate_factor)

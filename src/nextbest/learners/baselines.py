@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from nextbest.actions.spaces import Choices
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Examples
-from nextbest.learners.learner import DirectLearner, Fitted
-from nextbest.learners.lines import fit_lines
+from nextbest.learners.linear import fit_linear
 from nextbest.learners.old_rule import fit_old_rule
 from nextbest.learners.table import in_order
-from nextbest.logs.actions import Choices
+from nextbest.training.dataset import Dataset
+from nextbest.training.learner import DirectLearner, Fitted
 
 MOST_ROWS = 300_000
 MOST_WEIGHT = 50  # times that of a row of a uniform log
@@ -25,25 +25,27 @@ class Single(DirectLearner):
     def fit(self, data: Dataset, seed: int) -> Fitted:
         problem, examples = data.problem, Examples.of(data, MOST_ROWS, seed)
         action, count = examples.action, problem.action_count
-        chance = examples.block.done["propensity"]
-        if np.isnan(chance).any():
-            chance = examples.at_taken(fit_old_rule(examples).draw_chances)
+        propensity = examples.block.done["propensity"]
+        if np.isnan(propensity).any():
+            propensity = examples.at_taken(fit_old_rule(examples).probabilities_to_onnx)
         # Reweighted, so that no action gains by having been kept for the easy rows.
-        weight = examples.weight / np.maximum(chance, 1 / (MOST_WEIGHT * count))
+        weight = examples.weight / np.maximum(propensity, 1 / (MOST_WEIGHT * count))
         total = np.maximum(np.bincount(action, weight, count), 1e-12)
-        lines = fit_lines(examples, examples.returns)
+        lines = fit_linear(examples, examples.returns)
         values = np.bincount(action, weight * lines.left, count) / total + lines.means
         rows = total**2 / np.maximum(np.bincount(action, weight**2, count), 1e-12)
         ranks = values - PESSIMISM * lines.left.std() / np.sqrt(rows + 1e-6)
         scores = in_order(values[None], ranks[None])[0]
 
-        def draw(graph: Graph, state: str) -> Outputs:
-            found = problem.draw_unscaled(graph, graph.op("Add", graph.zeros(state, count), scores))
-            return {"scores": (problem.draw_untried_last(graph, found), (ROWS, "actions"))}
+        def to_onnx(graph: Graph, state: str) -> Outputs:
+            found = problem.unscaled_to_onnx(
+                graph, graph.op("Add", graph.zeros(state, count), scores)
+            )
+            return {"scores": (problem.untried_last_to_onnx(graph, found), (ROWS, "actions"))}
 
         assert isinstance(problem.actions, Choices)
         best = problem.actions.labels[np.where(rows > 1e-6, scores, -np.inf).argmax()]
-        return Fitted(self, draw, f'The best single action is "{best}".')
+        return Fitted(self, to_onnx, f'The best single action is "{best}".')
 
 
 class Clone(DirectLearner):
@@ -53,15 +55,15 @@ class Clone(DirectLearner):
 
     def fit(self, data: Dataset, seed: int) -> Fitted:
         problem, examples = data.problem, Examples.of(data, MOST_ROWS, seed)
-        old_rule, lines = fit_old_rule(examples), fit_lines(examples, examples.returns)
+        old_rule, lines = fit_old_rule(examples), fit_linear(examples, examples.returns)
 
-        def draw(graph: Graph, state: str) -> Outputs:
-            logits, axis = old_rule.draw(graph, state), graph.integers([1])
-            earned = graph.op("Mul", graph.op("Softmax", logits), lines.draw(graph, state))
+        def to_onnx(graph: Graph, state: str) -> Outputs:
+            logits, axis = old_rule.to_onnx(graph, state), graph.integers([1])
+            earned = graph.op("Mul", graph.op("Softmax", logits), lines.to_onnx(graph, state))
             found = graph.op(
                 "Add", graph.op("ReduceSum", earned, axis), graph.op("Mul", logits, LEAN)
             )
-            found = problem.draw_untried_last(graph, problem.draw_unscaled(graph, found))
+            found = problem.untried_last_to_onnx(graph, problem.unscaled_to_onnx(graph, found))
             return {"scores": (found, (ROWS, "actions"))}
 
-        return Fitted(self, draw, "Copied the action that the logging rule most often took.")
+        return Fitted(self, to_onnx, "Copied the action that the logging rule most often took.")

@@ -10,45 +10,45 @@ from jaxtyping import Array, Float
 from pydantic import Field, PrivateAttr, field_validator
 
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.dqn import Atoms, Scalar, ValueLearner
-from nextbest.learners.problem import Problem
+from nextbest.learners.dqn import Atoms, QLearner, Scalar
 from nextbest.maths.distributions import (
     cross_entropy,
     divergence,
     projected,
     tilted_loss,
-    worst_chances,
+    worst_probabilities,
 )
 from nextbest.maths.values import squared
 from nextbest.networks.own import Code
+from nextbest.training.problem import Problem
 
 MARGIN = 0.1  # of the range of logged returns, since a better policy may pass them
 SMOOTHING = 0.05  # of the spread of returns; a wide threshold pulls quantiles towards the middle
 
 
-class Distributional(ValueLearner):
+class Distributional(QLearner):
     worst_share: float = Field(1.0, gt=0, le=1)  # rank by the mean of this share of returns
 
     @abstractmethod
-    def draw_distribution(self, graph: Graph, atoms: str) -> tuple[str, str]:
+    def distribution_to_onnx(self, graph: Graph, atoms: str) -> tuple[str, str]:
         """Scaled returns, lowest first, and their chances. Both are by row, action and atom."""
 
-    def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:
-        returns, chances = self.draw_distribution(graph, atoms)
-        counted = chances
+    def to_onnx(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:
+        returns, probabilities = self.distribution_to_onnx(graph, atoms)
+        counted = probabilities
         if (share := self.worst_share) < 1:
-            above = graph.op("CumSum", chances, graph.integers(2))
-            below = graph.op("Sub", above, chances)
+            above = graph.op("CumSum", probabilities, graph.integers(2))
+            below = graph.op("Sub", above, probabilities)
             counted = graph.op("Sub", graph.op("Min", above, share), graph.op("Min", below, share))
             counted = graph.op("Div", counted, share)
         parts = graph.op("Mul", returns, counted)
         scores = graph.op("ReduceSum", parts, graph.integers([2]), keepdims=0)
-        scores = problem.draw_untried_last(graph, problem.draw_unscaled(graph, scores))
+        scores = problem.untried_last_to_onnx(graph, problem.unscaled_to_onnx(graph, scores))
         shape = (ROWS, "actions", "atoms")
         return {
             "scores": (scores, shape[:2]),
-            "returns": (problem.draw_unscaled(graph, returns), shape),
-            "chances": (chances, shape),
+            "returns": (problem.unscaled_to_onnx(graph, returns), shape),
+            "chances": (probabilities, shape),
         }
 
 
@@ -92,7 +92,9 @@ class C51(Distributional):
     def score(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
         if self.worst_share == 1:
             return self.mean(atoms)
-        return (worst_chances(jax.nn.softmax(atoms), self.worst_share) * self.returns).sum(axis=-1)
+        return (worst_probabilities(jax.nn.softmax(atoms), self.worst_share) * self.returns).sum(
+            axis=-1
+        )
 
     def row_loss(
         self, taken: Atoms, reward: Scalar, discount: Scalar, following: Atoms
@@ -103,7 +105,7 @@ class C51(Distributional):
         loss = jnp.mean((self.loss if callable(self.loss) else named)(taken, target))
         return loss, loss
 
-    def draw_distribution(self, graph: Graph, atoms: str) -> tuple[str, str]:
+    def distribution_to_onnx(self, graph: Graph, atoms: str) -> tuple[str, str]:
         returns = graph.op("Expand", self.returns, graph.op("Shape", atoms))
         return returns, graph.op("Softmax", atoms)
 
@@ -140,8 +142,10 @@ class QRDQN(Distributional):
     def score(self, atoms: Float[Array, "*row atom"]) -> Float[Array, "*row"]:
         if self.worst_share == 1:
             return self.mean(atoms)
-        chances = worst_chances(jnp.full(self.quantiles, 1 / self.quantiles), self.worst_share)
-        return self.mean(atoms) + (chances * jnp.sort(self.offsets(atoms))).sum(axis=-1)
+        probabilities = worst_probabilities(
+            jnp.full(self.quantiles, 1 / self.quantiles), self.worst_share
+        )
+        return self.mean(atoms) + (probabilities * jnp.sort(self.offsets(atoms))).sum(axis=-1)
 
     def row_loss(
         self, taken: Atoms, reward: Scalar, discount: Scalar, following: Atoms
@@ -155,9 +159,9 @@ class QRDQN(Distributional):
         loss = tilted_loss(jax.lax.stop_gradient(mean) + offsets, targets, self._threshold)
         return loss + squared(target - mean), loss
 
-    def draw_distribution(self, graph: Graph, atoms: str) -> tuple[str, str]:
+    def distribution_to_onnx(self, graph: Graph, atoms: str) -> tuple[str, str]:
         mean, rest = graph.ops(2, "Split", atoms, graph.integers([1, self.quantiles]), axis=2)
         shift = graph.op("Sub", mean, graph.op("ReduceMean", rest, graph.integers([2])))
         rising, _ = graph.ops(2, "TopK", rest, graph.integers([self.quantiles]), largest=0)
-        chances = graph.op("Expand", 1 / self.quantiles, graph.op("Shape", rest))
-        return graph.op("Add", rising, shift), chances
+        probabilities = graph.op("Expand", 1 / self.quantiles, graph.op("Shape", rest))
+        return graph.op("Add", rising, shift), probabilities

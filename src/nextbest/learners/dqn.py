@@ -11,12 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pydantic import Field
 
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.gradient import Stats
-from nextbest.learners.lasso import Lassoed
-from nextbest.learners.learner import Fitted
-from nextbest.learners.priorities import Prioritised
-from nextbest.learners.problem import Problem
-from nextbest.learners.transitions import Rows, Transitions
+from nextbest.learners.lasso import GroupLasso
 from nextbest.maths.values import (
     best_action,
     conservative_penalty,
@@ -28,19 +23,24 @@ from nextbest.maths.values import (
 from nextbest.networks.own import Code
 from nextbest.networks.pairs import PairNetwork
 from nextbest.networks.q import QNetwork
+from nextbest.training.gradient import Stats
+from nextbest.training.learner import Fitted
+from nextbest.training.priorities import Prioritised
+from nextbest.training.problem import Problem
+from nextbest.training.transitions import Rows, Transitions
 
 Scalar = Float[Array, ""]
 Atoms = Float[Array, "atom"]
 
 
-class ValueState(eqx.Module):
+class QState(eqx.Module):
     network: Any
     target: Any  # None where every episode is one step, and nothing follows
     moments: Any
     updates: Int[Array, ""]
 
 
-class TargetLearner(Lassoed):
+class TargetLearner(GroupLasso):
     """Fits a network to targets that a lagging copy of it gives."""
 
     double: bool = True
@@ -54,7 +54,7 @@ class TargetLearner(Lassoed):
     def network(self, problem: Problem, key: PRNGKeyArray) -> Any: ...
 
     @abstractmethod
-    def following(self, state: ValueState, batch: Transitions) -> Rows:
+    def following(self, state: QState, batch: Transitions) -> Rows:
         """What each row's next state is worth."""
 
     @abstractmethod
@@ -62,24 +62,24 @@ class TargetLearner(Lassoed):
         self, network: Any, batch: Transitions, following: Rows, updates: Rows
     ) -> tuple[Scalar, Stats]: ...
 
-    def init(self, problem: Problem, key: PRNGKeyArray) -> ValueState:
+    def init(self, problem: Problem, key: PRNGKeyArray) -> QState:
         network = self.network(problem, key)
         target = None if problem.one_step else network
-        return ValueState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
+        return QState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
 
     def update(
-        self, state: ValueState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
-    ) -> tuple[ValueState, Stats]:
+        self, state: QState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
+    ) -> tuple[QState, Stats]:
         following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
         gradients, stats = slope(state.network, batch, following, state.updates)
-        network, moments = self.descend(state.network, gradients, state.moments, pace)
+        network, moments = self.descend(state.network, gradients, state.moments, rate_factor)
         updates, target = state.updates + 1, state.target
         if target is not None:
             target = optax.periodic_update(network, target, updates, self.target_every)
-        return ValueState(network, target, moments, updates), stats
+        return QState(network, target, moments, updates), stats
 
 
-class ValueLearner(TargetLearner, Prioritised):
+class QLearner(TargetLearner, Prioritised):
     """A subclass says what the atoms of an action mean."""
 
     takes: ClassVar[tuple[str, ...]] = ("choices", "items")
@@ -105,7 +105,7 @@ class ValueLearner(TargetLearner, Prioritised):
         """The loss of one transition, and its priority."""
 
     @abstractmethod
-    def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs: ...
+    def to_onnx(self, graph: Graph, atoms: str, problem: Problem) -> Outputs: ...
 
     def network(self, problem: Problem, key: PRNGKeyArray) -> Any:
         if problem.items:
@@ -114,7 +114,7 @@ class ValueLearner(TargetLearner, Prioritised):
         slots, actions = problem.encoder.slots, problem.action_count
         return QNetwork(slots, self.hidden, actions, self.width, self.dueling, key, self.module)
 
-    def following(self, state: ValueState, batch: Transitions) -> Float[Array, "row atom"]:
+    def following(self, state: QState, batch: Transitions) -> Float[Array, "row atom"]:
         if state.target is None:  # all zeros; XLA would take seconds to fold constant ones
             return jnp.outer(batch.discount, jnp.ones(self.width))
         judge = state.target(batch.next_state, batch.next_candidates)
@@ -142,7 +142,7 @@ class ValueLearner(TargetLearner, Prioritised):
         return loss, stats
 
     def act(
-        self, state: ValueState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
+        self, state: QState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
     ) -> Rows:
         """Epsilon-greedy."""
         whether, which = jax.random.split(key)
@@ -151,12 +151,14 @@ class ValueLearner(TargetLearner, Prioritised):
         values = jnp.where(at_random, jax.random.uniform(which, values.shape), values)
         return jax.vmap(best_action)(values, available)
 
-    def export(self, state: ValueState, problem: Problem) -> Fitted:
+    def export(self, state: QState, problem: Problem) -> Fitted:
         network = jax.device_get(state.network)
-        return Fitted(self, lambda graph, at: self.draw(graph, network.draw(graph, at), problem))
+        return Fitted(
+            self, lambda graph, at: self.to_onnx(graph, network.to_onnx(graph, at), problem)
+        )
 
 
-class DQN(ValueLearner):
+class DQN(QLearner):
     name: str = "dqn"
     # Huber misses the mean of rare, large rewards. A user's own takes (prediction, target).
     loss: Literal["squared", "huber"] | Code = "squared"
@@ -177,6 +179,6 @@ class DQN(ValueLearner):
             return jnp.mean(self.loss(taken[0], target)), jnp.abs(error)
         return huber(error) if self.loss == "huber" else squared(error), jnp.abs(error)
 
-    def draw(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:
-        values = problem.draw_unscaled(graph, graph.op("Squeeze", atoms, graph.integers([2])))
-        return {"scores": (problem.draw_untried_last(graph, values), (ROWS, "actions"))}
+    def to_onnx(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:
+        values = problem.unscaled_to_onnx(graph, graph.op("Squeeze", atoms, graph.integers([2])))
+        return {"scores": (problem.untried_last_to_onnx(graph, values), (ROWS, "actions"))}

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.graph import ROWS, Graph, Session
-from nextbest.learners.dataset import Dataset
-from nextbest.learners.problem import Problem
-from nextbest.learners.states import Floats, Indices, States, distinct
-from nextbest.learners.transitions import Block
+from nextbest.learners.states import distinct
 from nextbest.maths.returns import returns_to_go
+from nextbest.training.dataset import Dataset
+from nextbest.training.problem import Problem
+from nextbest.training.transitions import Block
 
-Draw = Callable[[Graph, str], str]  # from the encoded state to a column for each action
+ToOnnx = Callable[[Graph, str], str]  # from the encoded state to a column for each action
 
 MOST_GROUPS = 64  # trees tell this many actions apart, and take the rarest together
 FEWEST_TO_HOLD = 150  # with fewer rows, none can be spared to say when to stop growing
@@ -53,7 +54,7 @@ class Examples:
         return list(range(self.problem.encoder.dense, self.problem.encoder.plain))
 
     @cached_property
-    def state(self) -> States:
+    def state(self) -> Matrix:
         """Without the slots of pooled lists, which mean nothing one at a time."""
         return np.asarray(self.block.seen["state"][self.block.here, : self.problem.encoder.plain])
 
@@ -108,20 +109,20 @@ class Examples:
         """Of the block's states: the first of each sort, and each one's sort."""
         return distinct(self.block.seen["state"])[:2]
 
-    def outputs(self, draw: Draw, rows: Indices) -> Iterator[tuple[Indices, NDArray[Any]]]:
+    def outputs(self, to_onnx: ToOnnx, rows: Indices) -> Iterator[tuple[Indices, NDArray[Any]]]:
         """Run a model just as it will be served, on these of the block's states, some at a time."""
         graph, states = Graph(), self.block.seen["state"]
         state = graph.input("state", np.float32, (ROWS, states.shape[1]))
-        session = Session(graph.model({"scores": (draw(graph, state), (ROWS, "actions"))}))
+        session = Session(graph.model({"scores": (to_onnx(graph, state), (ROWS, "actions"))}))
         first, sort = self.sorts
         order = np.argsort(sort[rows], kind="stable")
         for places in np.array_split(order, len(rows) // 1024 + 1):
             needed, again = np.unique(sort[rows[places]], return_inverse=True)
             yield places, session.run({"state": states[first[needed]]})["scores"][again]
 
-    def at_taken(self, draw: Draw) -> Floats:
+    def at_taken(self, to_onnx: ToOnnx) -> Floats:
         """A model's output for the action that each transition took."""
         found = np.zeros(self.size)
-        for places, scores in self.outputs(draw, self.block.here):
+        for places, scores in self.outputs(to_onnx, self.block.here):
             found[places] = scores[np.arange(len(places)), self.action[places]]
         return found

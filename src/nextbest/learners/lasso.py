@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 from pydantic import Field, model_validator
 
-from nextbest.learners.gradient import GradientLearner
+from nextbest.training.gradient import GradientLearner
 
 USUAL = 3.0  # over the root of a log's size, as the noise in a useless column's gradient is
 STRONGEST = 0.06
 ONSET = 500  # updates; at full strength from the start, a weak column would never get going
 
 
-class Lassoed(GradientLearner):
+class GroupLasso(GradientLearner):
     lasso: float | None = Field(None, ge=0)  # by default it suits a log's size, and is 0 live
 
     @model_validator(mode="after")

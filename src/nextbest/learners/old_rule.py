@@ -6,10 +6,10 @@ from functools import cached_property
 import lightgbm
 import numpy as np
 
+from nextbest.arrays import Floats
 from nextbest.features.graph import Graph
-from nextbest.learners.boosting import draw_trees, grow
 from nextbest.learners.examples import Examples
-from nextbest.learners.states import Floats
+from nextbest.models.boosting import grow, trees_to_onnx
 
 MOST_CELLS = 400_000  # rows times classes
 CHECKED_ROWS = 10_000
@@ -23,17 +23,17 @@ class OldRule:
     base: Floats  # the log of how often each action was taken
     booster: lightgbm.Booster | None
 
-    def draw(self, graph: Graph, state: str) -> str:
+    def to_onnx(self, graph: Graph, state: str) -> str:
         """Each action's log chance, less that of the likeliest."""
         logits = graph.zeros(state, len(self.base))
         if self.booster is not None:
             groups = graph.integers(self.examples.groups)
-            logits = graph.op("Gather", draw_trees(graph, self.booster, state), groups, axis=1)
+            logits = graph.op("Gather", trees_to_onnx(graph, self.booster, state), groups, axis=1)
         logits = graph.op("Add", logits, self.base)
         return graph.op("Sub", logits, graph.op("ReduceMax", logits, graph.integers([1])))
 
-    def draw_chances(self, graph: Graph, state: str) -> str:
-        return graph.op("Softmax", self.draw(graph, state))
+    def probabilities_to_onnx(self, graph: Graph, state: str) -> str:
+        return graph.op("Softmax", self.to_onnx(graph, state))
 
     @cached_property
     def never(self) -> float:
@@ -44,11 +44,13 @@ class OldRule:
         examples, edges = self.examples, np.append(0, np.geomspace(1e-6, MOST_NEVER, 50))
         rows = np.random.default_rng(0).permutation(examples.size)[:CHECKED_ROWS]
         expected, seen = np.zeros((2, len(edges) - 1))
-        for places, chances in examples.outputs(self.draw_chances, examples.block.here[rows]):
-            offered = chances[examples.available[rows[places]]]
+        for places, probabilities in examples.outputs(
+            self.probabilities_to_onnx, examples.block.here[rows]
+        ):
+            offered = probabilities[examples.available[rows[places]]]
             expected += np.histogram(offered, edges, weights=offered)[0]
             seen += np.histogram(
-                chances[np.arange(len(places)), examples.action[rows[places]]], edges
+                probabilities[np.arange(len(places)), examples.action[rows[places]]], edges
             )[0]
         absent = (seen.cumsum() + 0.5 <= 0.15 * expected.cumsum()) & (seen <= 0.3 * expected + 1)
         return float(edges[1:][absent].max(initial=0))

@@ -6,25 +6,25 @@ from typing import NamedTuple
 import lightgbm
 import numpy as np
 
+from nextbest.arrays import Floats
 from nextbest.features.graph import Graph
-from nextbest.learners.boosting import draw_trees, grow
 from nextbest.learners.examples import Examples
-from nextbest.learners.lines import Lines, fit_lines
-from nextbest.learners.states import Floats
+from nextbest.learners.linear import LinearModel, fit_linear
+from nextbest.models.boosting import grow, trees_to_onnx
 
 QUICK_TREES = 50  # at most, at a higher learning rate, in the rounds before the last
 
 
 @dataclass(frozen=True, eq=False)
-class Regression:
+class QRegression:
     """Lines, and trees that correct them. The trees take the action's group as their last input."""
 
     examples: Examples
-    lines: Lines
+    lines: LinearModel
     booster: lightgbm.Booster
     misses: Floats  # on the rows that the trees were first grown without
 
-    def draw(self, graph: Graph, state: str) -> str:
+    def to_onnx(self, graph: Graph, state: str) -> str:
         groups, used = self.examples.group_count, self.booster.feature_importance() > 0
         used[-1] = True
         # One row for each pair of a state and a group, with only the inputs that a tree asks for.
@@ -33,10 +33,10 @@ class Regression:
         last = graph.constant(np.arange(used.sum()) == used.sum() - 1, bool)
         inputs = graph.op("Where", last, np.arange(groups)[:, None], inputs)
         inputs = graph.op("Reshape", inputs, graph.integers([-1, used.sum()]))
-        found = draw_trees(graph, self.booster, inputs, used.cumsum() - 1)
+        found = trees_to_onnx(graph, self.booster, inputs, used.cumsum() - 1)
         found = graph.op("Reshape", found, graph.integers([-1, groups]))
         found = graph.op("Gather", found, graph.integers(self.examples.groups), axis=1)
-        return graph.op("Add", self.lines.draw(graph, state), found)
+        return graph.op("Add", self.lines.to_onnx(graph, state), found)
 
 
 class Growth(NamedTuple):
@@ -46,10 +46,10 @@ class Growth(NamedTuple):
     sceptical: bool  # whether an effect must stand well clear of the noise
 
 
-def regress(examples: Examples, target: Floats, smooth: bool, growth: Growth) -> Regression:
+def regress(examples: Examples, target: Floats, smooth: bool, growth: Growth) -> QRegression:
     """A smooth fit starts from slopes and splits at random. The other finds sharp thresholds."""
     leaves, trees, final, sceptical = growth
-    lines, held = fit_lines(examples, target, smooth, sceptical), examples.held
+    lines, held = fit_linear(examples, target, smooth, sceptical), examples.held
     fewest, quick = int(np.clip(examples.size // 150, 1, 20)), held is None or not final
     settings = {
         "seed": examples.seed,
@@ -74,11 +74,11 @@ def regress(examples: Examples, target: Floats, smooth: bool, growth: Growth) ->
 
     booster = grown(min(trees, QUICK_TREES) if quick else trees, held)
     if held is None:
-        return Regression(examples, lines, booster, np.zeros(0))
+        return QRegression(examples, lines, booster, np.zeros(0))
     misses = lines.left[held] - np.asarray(booster.predict(inputs[held]))
     if final:
         booster = grown(min(trees, round(1.1 * booster.num_trees())), None)
-    return Regression(examples, lines, booster, misses)
+    return QRegression(examples, lines, booster, misses)
 
 
 def first_share(first: Floats, second: Floats) -> float:

@@ -14,25 +14,30 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import Field
 
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.gradient import GradientLearner, Stats
-from nextbest.learners.learner import Fitted
-from nextbest.learners.problem import Problem
-from nextbest.learners.transitions import Rows, Transitions
-from nextbest.maths.policy_gradient import entropy, log_chances, reinforce_loss, truncated_ratio
+from nextbest.maths.policy_gradient import (
+    entropy,
+    log_probabilities,
+    reinforce_loss,
+    truncated_ratio,
+)
 from nextbest.maths.values import best_action, squared
 from nextbest.networks.q import QNetwork
+from nextbest.training.gradient import GradientLearner, Stats
+from nextbest.training.learner import Fitted
+from nextbest.training.problem import Problem
+from nextbest.training.transitions import Rows, Transitions
 
 Scalar = Float[Array, ""]
 UNTRIED = -1e4  # the log-probability of an action that the log never took
 
 
-class Networks(NamedTuple):
+class PolicyNetworks(NamedTuple):
     policy: Any
     critic: Any  # the baseline, and then the old rule's logits, for logs that lack propensities
 
 
 class ReinforceState(eqx.Module):
-    networks: Networks
+    networks: PolicyNetworks
     moments: Any
 
 
@@ -45,7 +50,7 @@ class Reinforce(GradientLearner):
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> ReinforceState:
         slots, count = problem.encoder.slots, problem.action_count
-        networks = Networks(
+        networks = PolicyNetworks(
             *(
                 QNetwork(slots, self.hidden, outputs, 1, False, key, self.module)
                 for outputs, key in zip((count, 1 + count), jax.random.split(key), strict=True)
@@ -53,17 +58,17 @@ class Reinforce(GradientLearner):
         )
         return ReinforceState(networks, self.moments(networks))
 
-    def batch_loss(self, networks: Networks, batch: Transitions) -> tuple[Scalar, Stats]:
+    def batch_loss(self, networks: PolicyNetworks, batch: Transitions) -> tuple[Scalar, Stats]:
         def taken(logs: Rows) -> Rows:
             return jnp.take_along_axis(logs, batch.action[:, None], axis=1)[:, 0]
 
         fixed, judged = jax.lax.stop_gradient, networks.critic(batch.state)[..., 0]
         baseline, following = judged[:, 0], networks.critic(batch.next_state)[:, 0, 0]
         advantage = batch.reward + batch.discount * fixed(following) - baseline
-        logs = jax.vmap(log_chances)(networks.policy(batch.state)[..., 0], batch.available)
+        logs = jax.vmap(log_probabilities)(networks.policy(batch.state)[..., 0], batch.available)
         ratio, cloning = jnp.ones(()), jnp.zeros(())
         if batch.propensity is not None:
-            guessed = taken(jax.vmap(log_chances)(judged[:, 1:], batch.available))
+            guessed = taken(jax.vmap(log_probabilities)(judged[:, 1:], batch.available))
             unknown = jnp.isnan(batch.propensity)
             old = jnp.where(unknown, guessed, jnp.log(batch.propensity))
             ratio = fixed(truncated_ratio(taken(logs), old, self.max_ratio))
@@ -77,10 +82,12 @@ class Reinforce(GradientLearner):
         return jnp.mean(batch.weight * losses), stats
 
     def update(
-        self, state: ReinforceState, batch: Transitions, pace: Scalar, key: PRNGKeyArray
+        self, state: ReinforceState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
     ) -> tuple[ReinforceState, Stats]:
         gradients, stats = jax.grad(self.batch_loss, has_aux=True)(state.networks, batch)
-        return ReinforceState(*self.descend(state.networks, gradients, state.moments, pace)), stats
+        return ReinforceState(
+            *self.descend(state.networks, gradients, state.moments, rate_factor)
+        ), stats
 
     def act(
         self, state: ReinforceState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
@@ -93,15 +100,15 @@ class Reinforce(GradientLearner):
     def export(self, state: ReinforceState, problem: Problem) -> Fitted:
         policy, critic = jax.device_get(state.networks)
 
-        def draw(graph: Graph, observed: str) -> Outputs:
-            logits = graph.op("Squeeze", policy.draw(graph, observed), graph.integers([2]))
+        def to_onnx(graph: Graph, observed: str) -> Outputs:
+            logits = graph.op("Squeeze", policy.to_onnx(graph, observed), graph.integers([2]))
             if problem.tried is not None:
                 logits = graph.op("Where", graph.constant(problem.tried, bool), logits, UNTRIED)
-            judged = graph.op("Flatten", critic.draw(graph, observed))
+            judged = graph.op("Flatten", critic.to_onnx(graph, observed))
             baseline = graph.op("Gather", judged, graph.integers(0), axis=1)
             return {
                 "scores": (graph.op("LogSoftmax", logits, axis=1), (ROWS, "actions")),
-                "value": (problem.draw_unscaled(graph, baseline), (ROWS,)),
+                "value": (problem.unscaled_to_onnx(graph, baseline), (ROWS,)),
             }
 
-        return Fitted(self, draw)
+        return Fitted(self, to_onnx)

@@ -13,18 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from nextbest.actions.spaces import Slates
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.features.items import CANDIDATES
-from nextbest.learners.dqn import Scalar, TargetLearner, ValueState
-from nextbest.learners.gradient import Stats
-from nextbest.learners.learner import Fitted
-from nextbest.learners.problem import Problem
-from nextbest.learners.transitions import Rows, Transitions
-from nextbest.logs.actions import Slates
+from nextbest.learners.dqn import QState, Scalar, TargetLearner
 from nextbest.maths.slates import REFINEMENTS, best_slate, click_loss, slate_value
 from nextbest.maths.values import squared
 from nextbest.networks.pairs import PairNetwork
 from nextbest.policies.samplers import Sampler
+from nextbest.training.gradient import Stats
+from nextbest.training.learner import Fitted
+from nextbest.training.problem import Problem
+from nextbest.training.transitions import Rows, Transitions
 
 CLICK_NOISE = 0.5  # about the error in the chance of one click
 SUREST = 15.0  # a bound on logits, which a log where someone always clicks would push up for ever
@@ -58,7 +58,7 @@ class SlateQ(TargetLearner):
         pairs = PairNetwork(*slots, self.hidden, 2, True, key, self.module)
         return SlateNetwork(pairs, jnp.zeros(problem.actions.size), problem.items.served)
 
-    def following(self, state: ValueState, batch: Transitions) -> Float[Array, "row"]:
+    def following(self, state: QState, batch: Transitions) -> Float[Array, "row"]:
         if state.target is None:
             return jnp.zeros_like(batch.reward)
         following = batch.next_state, batch.next_candidates
@@ -89,18 +89,18 @@ class SlateQ(TargetLearner):
         return loss, stats
 
     def act(
-        self, state: ValueState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
+        self, state: QState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray
     ) -> Rows:
         raise TypeError("slate-q learns from logs alone")
 
-    def export(self, state: ValueState, problem: Problem) -> Fitted:
-        draw = partial(draw_slates, jax.device_get(state.network), problem)
-        return Fitted(self, draw, sampler=Sampler(name="top-k", k=state.network.size))
+    def export(self, state: QState, problem: Problem) -> Fitted:
+        to_onnx = partial(slates_to_onnx, jax.device_get(state.network), problem)
+        return Fitted(self, to_onnx, sampler=Sampler(name="top-k", k=state.network.size))
 
 
-def draw_slates(network: SlateNetwork, problem: Problem, graph: Graph, state: str) -> Outputs:
+def slates_to_onnx(network: SlateNetwork, problem: Problem, graph: Graph, state: str) -> Outputs:
     """Scores whose top k are `best_slate`, beside the two parts that they are made of."""
-    common, own = network.pairs.draw_parts(graph, state)
+    common, own = network.pairs.parts_to_onnx(graph, state)
     assert common is not None
     logits, added, usual, idle = (
         graph.op("Gather", part, graph.integers(atom), axis=2)
@@ -117,14 +117,16 @@ def draw_slates(network: SlateNetwork, problem: Problem, graph: Graph, state: st
     for _ in range(REFINEMENTS):
         ranked = graph.join([graph.op("Where", listed, scores, -np.inf), last])
         _, slate = graph.ops(2, "TopK", ranked, graph.integers([network.size]))
-        shown, worth = (graph.op("GatherElements", t, slate, axis=1) for t in (open_clicks, values))
+        shown, added_values = (
+            graph.op("GatherElements", t, slate, axis=1) for t in (open_clicks, values)
+        )
         shown = graph.op("Mul", shown, network.notice())
-        total = graph.op("ReduceSum", graph.op("Mul", shown, worth), across)
+        total = graph.op("ReduceSum", graph.op("Mul", shown, added_values), across)
         value = graph.op("Div", total, graph.op("Add", graph.op("ReduceSum", shown, across), 1))
         scores = graph.op("Mul", clicks, graph.op("Sub", added, value))
     shape = (ROWS, "actions")
     return {
         "scores": (graph.op("Mul", scores, problem.scale), shape),
         "clicks": (clicks, shape),
-        "values": (problem.draw_unscaled(graph, graph.op("Add", added, idle)), shape),
+        "values": (problem.unscaled_to_onnx(graph, graph.op("Add", added, idle)), shape),
     }

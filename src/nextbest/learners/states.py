@@ -5,12 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
-
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
-States = NDArray[np.float32]
 
 MOST_STATES = 5_000
 FEW_STATES = 64  # so few are kept apart even if none repeats
@@ -41,7 +38,7 @@ class Landmarks:
     """States as points. Labels that are held as codes become points too, all about as far apart."""
 
     encoder: Encoder
-    states: States
+    states: Matrix
     visits: Indices
     exact: bool  # else the rows do not repeat, and each landmark stands for the rows near it
 
@@ -55,17 +52,17 @@ class Landmarks:
                 found[index][0] = 0
         return found
 
-    def _points(self, states: States) -> Floats:
+    def _points(self, states: Matrix) -> Floats:
         coded = [table[states[:, at].astype(int)] for at, table in self._directions().items()]
         return np.hstack([states[:, : self.encoder.dense].astype(float), *coded])
 
-    def nearest(self, states: States) -> Indices:
+    def nearest(self, states: Matrix) -> Indices:
         first, sort, _ = distinct(states)
         marks, points = self._points(self.states), self._points(states[first])
         lengths, chunks = (marks**2).sum(axis=1), np.array_split(points, len(points) // 512 + 1)
         return np.concatenate([(lengths - 2 * rows @ marks.T).argmin(1) for rows in chunks])[sort]
 
-    def draw(self, graph: Graph, state: str, values: Floats) -> str:
+    def to_onnx(self, graph: Graph, state: str, values: Floats) -> str:
         """A known state's own row of `values`. Any other gets a mean of the nearest rows."""
 
         def double(numbers: Floats | float) -> str:
@@ -80,14 +77,14 @@ class Landmarks:
         far = graph.op("Gemm", point, double(-2 * marks.T), double((marks**2).sum(axis=1)))
         least = graph.op("ReduceMin", far, axis)
         gap = graph.op("Abs", graph.op("Add", least, graph.op("ReduceSumSquare", point, axis)))
-        reach = graph.op("Add", graph.op("Mul", gap, double(BLUR)), double(1e-12))
+        bandwidth = graph.op("Add", graph.op("Mul", gap, double(BLUR)), double(1e-12))
         behind = graph.cast(graph.op("Sub", least, far), np.float32)
-        logits = graph.op("Div", behind, graph.cast(reach, np.float32))
+        logits = graph.op("Div", behind, graph.cast(bandwidth, np.float32))
         weights = graph.op("Softmax", graph.op("Add", logits, np.log(self.visits)))
         return graph.op("MatMul", weights, values)
 
 
-def find_landmarks(encoder: Encoder, states: States, rows_each: int, seed: int) -> Landmarks:
+def find_landmarks(encoder: Encoder, states: Matrix, rows_each: int, seed: int) -> Landmarks:
     """The commonest states. Where rows do not repeat, one row in `rows_each`, picked at random."""
     first, _, sizes = distinct(states[:, : encoder.plain])
     if len(first) <= FEW_STATES or repeated_share(sizes) >= 0.5:

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from pydantic import Field
 from scipy import sparse
 
+from nextbest.arrays import Floats, Indices
 from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.dataset import Dataset
-from nextbest.learners.learner import DirectLearner, Fitted
-from nextbest.learners.problem import Problem
-from nextbest.learners.states import Floats, Indices, Landmarks, distinct, find_landmarks
+from nextbest.learners.states import Landmarks, distinct, find_landmarks
 from nextbest.progress import advance
+from nextbest.training.dataset import Dataset
+from nextbest.training.learner import DirectLearner, Fitted
+from nextbest.training.problem import Problem
 
 MOST_CELLS = 10_000_000  # of a tally; a log is read only until it holds this many
 MOST_SWEEPS, MOST_WORK = 3_000, 2e9  # the second in cells times sweeps
@@ -25,7 +26,7 @@ MOST_SHRUNK = 3  # standard errors, so that a plain difference is never explaine
 
 
 @dataclass(frozen=True)
-class Tally:
+class EmpiricalModel:
     """What followed each pair of a state and an action, with rewards as `Problem` scales them.
 
     A successor is a state together with the actions that were open in it.
@@ -46,8 +47,8 @@ class Tally:
         sums = np.bincount(self.pair, self.share * values, self.visits.size)
         return np.asarray(sums, float).reshape(self.visits.shape)
 
-    def settle(self, values: Floats, worth: Callable[[Floats], Floats]) -> tuple[Floats, Floats]:
-        """Sweep until nothing moves. `worth` values each successor, given each pair's value."""
+    def settle(self, values: Floats, backup: Callable[[Floats], Floats]) -> tuple[Floats, Floats]:
+        """Sweep until nothing moves. `backup` values each successor, given each pair's value."""
         moves = sparse.csr_array(
             (self.share * self.discount, (self.pair, self.successor)),
             (self.visits.size, len(self.state)),
@@ -55,7 +56,7 @@ class Tally:
         rewards, work = self.mean(self.reward), moves.nnz + self.available.size + self.visits.size
         for _ in range(int(min(MOST_SWEEPS, MOST_WORK / work))):
             q = rewards + (moves @ values).reshape(rewards.shape)
-            values, before = worth(q), values
+            values, before = backup(q), values
             if np.abs(values - before).max() < 1e-6:
                 break
         return q, values
@@ -70,7 +71,7 @@ class Tally:
         return np.asarray(np.sqrt((spread + POOLED * pooled) / (free + POOLED))[:, None])
 
 
-def count(data: Dataset, landmarks: Landmarks) -> Tally:
+def count(data: Dataset, landmarks: Landmarks) -> EmpiricalModel:
     actions, sorts, done = data.problem.action_count, pl.DataFrame(), 0
     successors = np.zeros((0, 1 + actions), np.float32)
     for block in map(data.problem.scaled, data.blocks()):
@@ -94,7 +95,7 @@ def count(data: Dataset, landmarks: Landmarks) -> Tally:
             break
     pair, weight = sorts["pair"].to_numpy(), sorts["weight"].to_numpy()
     visits = np.bincount(pair, sorts["visits"], len(landmarks.states) * actions)
-    return Tally(
+    return EmpiricalModel(
         visits=visits.reshape(-1, actions).astype(float),
         pair=pair,
         share=weight / np.bincount(pair, weight)[pair],
@@ -134,7 +135,7 @@ def in_order(values: Floats, ranks: Floats) -> Floats:
     return np.take_along_axis(falling, order.argsort(axis=1), 1)
 
 
-class Counts(DirectLearner):
+class Tabular(DirectLearner):
     name: str = "table"
     pessimism: float = Field(0.25, ge=0)  # standard errors taken off each pair's value
     shrinkage: float = Field(0.5, ge=0)  # toward the state's mean; 1 is plain empirical Bayes
@@ -146,8 +147,8 @@ class Counts(DirectLearner):
         del states
         scores = problem.offset + problem.scale * self.solve(count(data, landmarks), problem)
 
-        def draw(graph: Graph, state: str) -> Outputs:
-            found = problem.draw_untried_last(graph, landmarks.draw(graph, state, scores))
+        def to_onnx(graph: Graph, state: str) -> Outputs:
+            found = problem.untried_last_to_onnx(graph, landmarks.to_onnx(graph, state, scores))
             return {"scores": (found, (ROWS, "actions"))}
 
         stopped = f"Counted what followed each action in {counted(len(scores), 'distinct state')}."
@@ -156,18 +157,18 @@ class Counts(DirectLearner):
                 "The rows do not repeat, so the table pools like rows, in "
                 f"{counted(len(scores), 'group')}. The learner trees would probably do better."
             )
-        return Fitted(self, draw, stopped, details={"states": len(scores)})
+        return Fitted(self, to_onnx, stopped, details={"states": len(scores)})
 
-    def solve(self, tally: Tally, problem: Problem) -> Floats:
+    def solve(self, model: EmpiricalModel, problem: Problem) -> Floats:
         """Choose warily, and then value those choices without the penalty."""
-        visits, state = tally.visits, tally.state
-        habit = visits / np.maximum(visits.sum(axis=1, keepdims=True), 1)
+        visits, state = model.visits, model.state
+        behaviour = visits / np.maximum(visits.sum(axis=1, keepdims=True), 1)
 
         def usual(q: Floats) -> Floats:
-            return np.asarray((habit * q).sum(axis=1, keepdims=True))
+            return np.asarray((behaviour * q).sum(axis=1, keepdims=True))
 
-        q, values = tally.settle(np.zeros(len(state)), lambda q: usual(q)[state, 0])
-        noise, advantage = tally.noise(values), q - usual(q)
+        q, values = model.settle(np.zeros(len(state)), lambda q: usual(q)[state, 0])
+        noise, advantage = model.noise(values), q - usual(q)
         error = noise / np.sqrt(np.maximum(visits, 1))
         prior = self.shrinkage * prior_visits(advantage, visits, noise)
         doubt, limit = prior / np.maximum(visits + prior, 1), MOST_SHRUNK * error
@@ -186,9 +187,9 @@ class Counts(DirectLearner):
             return completed(q - np.clip(doubt * (q - usual(q)), -limit, limit) - penalty)
 
         def offered(q: Floats) -> Floats:
-            return np.where(tally.available, q[state], -np.inf)
+            return np.where(model.available, q[state], -np.inf)
 
-        ranks = wary(tally.settle(values, lambda q: offered(wary(q)).max(axis=1))[0])
+        ranks = wary(model.settle(values, lambda q: offered(wary(q)).max(axis=1))[0])
         chosen = offered(ranks).argmax(axis=1)
-        q, _ = tally.settle(values, lambda q: completed(q)[state, chosen])
+        q, _ = model.settle(values, lambda q: completed(q)[state, chosen])
         return in_order(completed(q), ranks)

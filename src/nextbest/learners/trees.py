@@ -5,16 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field
 
+from nextbest.arrays import Floats
 from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.dataset import Dataset
-from nextbest.learners.examples import Draw, Examples, has_long_episodes
-from nextbest.learners.learner import DirectLearner, Fitted
+from nextbest.learners.examples import Examples, ToOnnx, has_long_episodes
 from nextbest.learners.old_rule import OldRule, fit_old_rule
-from nextbest.learners.regression import Growth, Regression, first_share, regress
-from nextbest.learners.states import FEW_STATES, Floats
+from nextbest.learners.regression import Growth, QRegression, first_share, regress
+from nextbest.learners.states import FEW_STATES
 from nextbest.maths.returns import returns_to_go
 from nextbest.progress import advance
+from nextbest.training.dataset import Dataset
+from nextbest.training.learner import DirectLearner, Fitted
 
 MOST_ROWS = 300_000
 MOST_PAIRS = 2_000_000  # of a state and an action, to be valued in each round
@@ -26,24 +27,24 @@ NEVER = 0.1  # with fewer visits than this nearby, an action counts as never tri
 
 
 @dataclass(frozen=True, eq=False)
-class Values:
+class PessimisticQ:
     """A sum of regressions, less a penalty for each action that is rarer than the usual."""
 
-    terms: list[tuple[Regression, float]]  # each with its share
+    terms: list[tuple[QRegression, float]]  # each with its share
     old_rule: OldRule
     wariness: float  # taken off an action that was tried once nearby
 
-    def draw(self, graph: Graph, state: str) -> str:
-        shares = (graph.op("Mul", each.draw(graph, state), share) for each, share in self.terms)
+    def to_onnx(self, graph: Graph, state: str) -> str:
+        shares = (graph.op("Mul", each.to_onnx(graph, state), share) for each, share in self.terms)
         mean = graph.op("Sum", *shares)
         if not self.wariness:
             return mean
         # A larger log is cut into more neighbourhoods, which also hold more rows each.
         nearby = self.old_rule.examples.size**0.6
-        chance = self.old_rule.draw_chances(graph, state)
-        error = graph.op("Pow", graph.op("Add", graph.op("Mul", chance, nearby), 0.25), -0.5)
+        probability = self.old_rule.probabilities_to_onnx(graph, state)
+        error = graph.op("Pow", graph.op("Add", graph.op("Mul", probability, nearby), 0.25), -0.5)
         never = max(self.old_rule.never, NEVER / nearby)
-        unknown = graph.cast(graph.op("Less", chance, never), np.float32)
+        unknown = graph.cast(graph.op("Less", probability, never), np.float32)
         penalty = graph.op(
             "Add", graph.op("Mul", error, self.wariness), graph.op("Mul", unknown, UNKNOWN)
         )
@@ -51,8 +52,10 @@ class Values:
         return graph.op("Sub", mean, graph.op("Sub", penalty, least))
 
 
-def targets(examples: Examples, draw: Draw, trace: float, stray: float) -> tuple[Floats, Floats]:
-    """Targets for the policy that is greedy in `draw`, and its value of each state.
+def targets(
+    examples: Examples, to_onnx: ToOnnx, trace: float, stray: float
+) -> tuple[Floats, Floats]:
+    """Targets for the policy that is greedy in `to_onnx`, and its value of each state.
 
     A target takes in the next one by the share `trace` where the log did as the policy would
     (Watkins's rule), and by the share `stray` where it did not (Peng's).
@@ -61,7 +64,7 @@ def targets(examples: Examples, draw: Draw, trace: float, stray: float) -> tuple
     available, taken = block.seen["available"], np.zeros(len(block.seen["state"]), np.intp)
     taken[block.here] = examples.action
     best, own = np.zeros((2, len(taken)))
-    for rows, scores in examples.outputs(draw, np.arange(len(taken))):
+    for rows, scores in examples.outputs(to_onnx, np.arange(len(taken))):
         best[rows] = np.where(available[rows], scores, -np.inf).max(axis=1)
         own[rows] = scores[np.arange(len(rows)), taken[rows]]
     followed = own == best
@@ -106,7 +109,7 @@ class Trees(DirectLearner):
         pessimism = pessimism if self.pessimism is None else self.pessimism
         stray = stray if self.trace is None else self.trace
 
-        def fitted_to(target: Floats, final: bool) -> Values:
+        def fitted_to(target: Floats, final: bool) -> PessimisticQ:
             terms, noise = [], 1e-3
             for part, sceptical in parts(examples, target) if final else [(target, False)]:
                 growth = Growth(self.leaves, self.trees, final, sceptical)
@@ -114,7 +117,7 @@ class Trees(DirectLearner):
                 share = first_share(smooth.misses, sharp.misses)
                 terms += [term for term in ((smooth, share), (sharp, 1 - share)) if term[1]]
                 noise = max(noise, float(smooth.lines.left.std()))
-            return Values(terms, old_rule, pessimism * noise)
+            return PessimisticQ(terms, old_rule, pessimism * noise)
 
         target, before, done = examples.returns, np.array(np.inf), 1
         curve = [problem.offset + problem.scale * float(target.mean())]
@@ -122,16 +125,16 @@ class Trees(DirectLearner):
             advance("Growing trees", done - 1, rounds)
             done += 1
             trace = TRACE if done < rounds else stray
-            target, best = targets(examples, fitted_to(target, False).draw, trace, stray)
+            target, best = targets(examples, fitted_to(target, False).to_onnx, trace, stray)
             curve.append(problem.offset + problem.scale * float(best.mean()))
             if np.abs(best - before).max() < SETTLED:
                 break
             before = best
         values = fitted_to(target, True)
 
-        def draw(graph: Graph, state: str) -> Outputs:
-            scores = problem.draw_unscaled(graph, values.draw(graph, state))
-            return {"scores": (problem.draw_untried_last(graph, scores), (ROWS, "actions"))}
+        def to_onnx(graph: Graph, state: str) -> Outputs:
+            scores = problem.unscaled_to_onnx(graph, values.to_onnx(graph, state))
+            return {"scores": (problem.untried_last_to_onnx(graph, scores), (ROWS, "actions"))}
 
         grown = sum(each.booster.num_trees() for each, _ in values.terms)
         stopped = (
@@ -140,7 +143,7 @@ class Trees(DirectLearner):
         )
         curves = {"Mean value of the logged states, by round": curve} if done > 1 else {}
         return Fitted(
-            self, draw, stopped, details={"rounds": done, "trees": grown, "curves": curves}
+            self, to_onnx, stopped, details={"rounds": done, "trees": grown, "curves": curves}
         )
 
 

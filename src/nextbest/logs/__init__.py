@@ -1,1 +1,1 @@
-"""From a table to a Log: column roles, episodes, endings, available actions and checks."""
+"""From a table to a Log: column roles, episodes, endings and checks."""

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from nextbest.logs.columns import Columns
-from nextbest.logs.layout import (
+from nextbest.logs.roles import EVERY_EPISODE
+from nextbest.logs.rows import CUT, ENDS, KEY, NAMED, NEXT, TAKEN
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import (
     ACTION,
     AVAILABLE,
     EPISODE,
@@ -17,9 +19,7 @@ from nextbest.logs.layout import (
     TERMINAL,
     TIME,
 )
-from nextbest.logs.roles import EVERY_EPISODE
-from nextbest.logs.rows import CUT, ENDS, KEY, NAMED, NEXT, TAKEN
-from nextbest.logs.table import Table
+from nextbest.tables.table import Table
 
 _acted = pl.col(ACTION).is_not_null()
 _last = pl.col(EPISODE).ne_missing(pl.col(EPISODE).shift(-1))
@@ -28,7 +28,7 @@ _BROKEN, _ENDED = "@broken", "@ended"
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """How many rows are of each sort, and the first of each."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -64,9 +64,9 @@ def _follows_an_ending() -> pl.Expr:
     return (pl.col(ENDS) | pl.col(CUT)).shift(1, fill_value=False) & _acted
 
 
-def arrange(table: Table, columns: Columns, rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
     """Whole episodes, in the form that layout.py describes."""
-    rows = _in_episodes(rows, tally)
+    rows = _in_episodes(rows, counts)
     stray = ~_acted & (~_last if columns.episode or has_endings(columns) else pl.lit(True))
     table.forbid(
         rows,
@@ -74,10 +74,10 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, tally: Tally) ->
         f'"{columns.action}" is blank, but only the closing row of an episode may have no action. '
         'Correct the row; if doing nothing was the decision, give it a name such as "none".',
     )
-    tally.add(rows, rows=pl.lit(True), undecided=_first & ~_acted)
+    counts.add(rows, rows=pl.lit(True), undecided=_first & ~_acted)
     rows = _with_endings(rows.filter(_acted | ~_first), columns)
-    rows = _with_successors(_with_own_action(rows, tally))
-    tally.add(
+    rows = _with_successors(_with_own_action(rows, counts))
+    counts.add(
         rows,
         episodes=_first,
         transitions=pl.col(LEARNED),
@@ -88,12 +88,12 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, tally: Tally) ->
     return rows.drop(KEY, ENDS, CUT, NAMED, TAKEN, _BROKEN, _ENDED, strict=False)
 
 
-def _in_episodes(rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+def _in_episodes(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
     rows = rows.with_columns(pl.col(ROW).min().over(KEY).alias(EPISODE))
     order = rows.select(pl.arg_sort_by(EPISODE, TIME, ~_acted, ROW)).to_series()
     if not order.is_sorted():
         rows = rows[order]
-    tally.add(rows, restarts=~_first & _follows_an_ending())
+    counts.add(rows, restarts=~_first & _follows_an_ending())
     number = (_first | _follows_an_ending()).cum_sum()
     return rows.with_columns(pl.col(ROW).min().over(number).alias(EPISODE))
 
@@ -127,7 +127,7 @@ def _with_endings(rows: pl.DataFrame, columns: Columns) -> pl.DataFrame:
     return rows.with_columns(learned.alias(LEARNED)).filter(_acted | ~pl.col(_ENDED))
 
 
-def _with_own_action(rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
+def _with_own_action(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
     """What was done was evidently available; a closing row that lists nothing allows anything."""
     listed, action = pl.col(AVAILABLE), pl.col(ACTION)
     if rows[AVAILABLE].null_count() == len(rows):
@@ -135,7 +135,7 @@ def _with_own_action(rows: pl.DataFrame, tally: Tally) -> pl.DataFrame:
     taken = action if rows.schema[ACTION] == pl.List else pl.concat_list(action)
     lacking = taken.list.set_difference(listed)
     wrong = _acted & (lacking.list.len() > 0)
-    tally.add(rows, unavailable=wrong)
+    counts.add(rows, unavailable=wrong)
     mended = pl.when(wrong).then(pl.concat_list(listed, lacking)).when(listed.list.len() > 0)
     return rows.with_columns(mended.then(listed).alias(AVAILABLE))
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 import polars as pl
 
-from nextbest.logs.actions import Actions
-from nextbest.logs.columns import Columns
-from nextbest.logs.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, Kind
-from nextbest.logs.suspects.warnings import suspicions
-from nextbest.logs.table import Table
+from nextbest.actions.spaces import Actions
+from nextbest.diagnostics.warnings import suspicions
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, Kind
+from nextbest.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,11 @@ class Log:
         """Whole episodes at random, about this many rows of them, or all there are."""
         parts = self.parts
         if rows < self.size.rows:
-            draws = self._per_episode(episode_draw(seed))
+            draws = self._per_episode(episode_uniform(seed))
             wanted = max(1, len(draws) * rows // self.size.rows)
-            parts = parts.where(episode_draw(seed) <= np.partition(draws, wanted - 1)[wanted - 1])
+            parts = parts.where(
+                episode_uniform(seed) <= np.partition(draws, wanted - 1)[wanted - 1]
+            )
         frame = pl.concat(query.collect() for query in parts.queries)
         # In the source's order, so that the sample does not depend on how the log was cut.
         return frame.sort(EPISODE, maintain_order=True) if len(parts) > 1 else frame
@@ -139,14 +141,14 @@ class Log:
             if (count := -(-len(part) // rows)) == 1:
                 yield part
                 continue
-            share = part.select((episode_draw(0, purpose=2) * count).floor()).to_series()
+            share = part.select((episode_uniform(0, purpose=2) * count).floor()).to_series()
             yield from (part.filter(share == index) for index in share.unique().sort())
 
     def split(
         self, share: float, by: Literal["random", "time"] = "random", seed: int = 0
     ) -> tuple["Log", "Log"]:
         """The episodes to learn from, and the `share` of them to hold out."""
-        rank = episode_draw(seed, purpose=1)
+        rank = episode_uniform(seed, purpose=1)
         if by == "time":
             rank = pl.when(pl.col(STEP) == 0).then(TIME).forward_fill()
         ranks, episodes = self._per_episode(rank), self._per_episode(pl.col(EPISODE))
@@ -166,7 +168,7 @@ class Log:
         return self.parts.select(value.filter(pl.col(STEP) == 0)).to_series().to_numpy()
 
 
-def episode_draw(seed: int, purpose: int = 0) -> pl.Expr:
+def episode_uniform(seed: int, purpose: int = 0) -> pl.Expr:
     """A number in [0, 1) for each episode. Draws with another seed or purpose are independent.
 
     This is SplitMix64 rather than Polars' hash, whose values change between versions.

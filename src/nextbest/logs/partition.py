@@ -8,9 +8,9 @@ import polars as pl
 
 from nextbest.logs.log import Parts
 from nextbest.logs.rows import KEY
-from nextbest.logs.table import Table
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
+from nextbest.tables.table import Table
 
 PART_CELLS = 8_000_000  # about 64 MB of numbers
 MOST_PILES = 128  # with more, each batch would be cut into crumbs

@@ -7,20 +7,20 @@ from typing import Any
 
 import polars as pl
 
+from nextbest.actions.catalogue import PATTERNS
+from nextbest.actions.items import for_the_log, with_counts
+from nextbest.actions.spaces import action_reader
 from nextbest.errors import counted
-from nextbest.logs.actions import action_reader
-from nextbest.logs.catalogue import PATTERNS
-from nextbest.logs.columns import Columns
-from nextbest.logs.episodes import Tally, arrange, has_endings, keyed
-from nextbest.logs.items import for_the_log, with_counts
-from nextbest.logs.layout import Kind
+from nextbest.logs.episodes import RowCounts, arrange, has_endings, keyed
 from nextbest.logs.log import Log
 from nextbest.logs.partition import in_parts
 from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
-from nextbest.logs.sources import open_table
-from nextbest.logs.table import Table
 from nextbest.progress import advance
+from nextbest.sources.files import open_table
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import Kind
+from nextbest.tables.table import Table
 
 FINDINGS = {
     "unavailable": "{rows} took an action that was not among the available ones, first at {place}. "
@@ -64,7 +64,7 @@ def read_table(
     `items` stands in for the file of --action-features.
     """
     if table.journal:
-        from nextbest.logs.journal.log import read_journal
+        from nextbest.journal.log import read_journal
 
         return read_journal(table.journal, given, kinds or {}, spellings or {}, items)
     if items is None and given.action_features:
@@ -74,11 +74,11 @@ def read_table(
     columns = roles.columns.model_copy(update={role: getattr(given, role) for role in PATTERNS})
     reader = action_reader(table, columns, items)
     rows = type_rows(roles, reader, kinds or {}, spellings or {})
-    tally = Tally()
+    counts = RowCounts()
 
     def checked_and_arranged(part: pl.DataFrame) -> pl.DataFrame:
         check_rows(table, columns, part)
-        return arrange(table, columns, part, tally)
+        return arrange(table, columns, part, counts)
 
     parts = in_parts(table, keyed(rows.frame, columns), checked_and_arranged)
     return Log(
@@ -91,9 +91,9 @@ def read_table(
         items=None if reader.items is None else with_counts(reader.items, parts),
         item_table=items,
         spellings=rows.spellings,
-        counts=dict(tally.counts),
+        counts=dict(counts.counts),
         notes=(*roles.notes, *_assumptions(columns)),
-        warnings=(*rows.warnings, *reader.warnings, *_findings(table, tally)),
+        warnings=(*rows.warnings, *reader.warnings, *_findings(table, counts)),
     )
 
 
@@ -110,11 +110,11 @@ def _assumptions(columns: Columns) -> list[str]:
     return notes
 
 
-def _findings(table: Table, tally: Tally) -> list[str]:
+def _findings(table: Table, counts: RowCounts) -> list[str]:
     return [
         message.format(
-            rows=counted(tally.counts[sort], "row"), place=table.place(tally.first[sort])
+            rows=counted(counts.counts[sort], "row"), place=table.place(counts.first[sort])
         )
         for sort, message in FINDINGS.items()
-        if tally.counts[sort]
+        if counts.counts[sort]
     ]

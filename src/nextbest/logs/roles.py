@@ -7,11 +7,11 @@ from typing import Any
 import polars as pl
 
 from nextbest.errors import InputError, listing
-from nextbest.logs import spellings
-from nextbest.logs.columns import Columns, flag
-from nextbest.logs.features import find_features
-from nextbest.logs.layout import Kind
-from nextbest.logs.table import Table
+from nextbest.tables import spellings
+from nextbest.tables.columns import Columns, flag
+from nextbest.tables.features import find_features
+from nextbest.tables.layout import Kind
+from nextbest.tables.table import Table
 
 OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", "truncated")
 MAP_FIELDS = 256  # a struct with more numeric fields than this is a map from id to score

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from nextbest.actions.spaces import ActionReader
 from nextbest.errors import InputError
-from nextbest.logs import spellings
-from nextbest.logs.actions import ActionReader
-from nextbest.logs.columns import Columns
-from nextbest.logs.layout import ACTION, PROPENSITY, REWARD, ROW, TIME, WEIGHT, Kind
 from nextbest.logs.roles import EVERY_EPISODE, Roles
-from nextbest.logs.survey import Reading, Wanted, survey
-from nextbest.logs.table import Table
+from nextbest.tables import spellings
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import ACTION, PROPENSITY, REWARD, ROW, TIME, WEIGHT, Kind
+from nextbest.tables.survey import Reading, Wanted, survey
+from nextbest.tables.table import Table
 
 # Columns that exist only until the rows are arranged into episodes.
 KEY, ENDS, CUT, NAMED, TAKEN, NEXT = "@key", "@ends", "@cut", "@named", "@taken", "@next "
 
 
 @dataclass(frozen=True)
-class Rows:
+class TypedRows:
     frame: pl.LazyFrame
     kinds: dict[str, Kind]  # of features and confounders
     spellings: dict[str, str]
@@ -28,7 +28,7 @@ class Rows:
 
 def type_rows(
     roles: Roles, reader: ActionReader, kinds: Mapping[str, Kind], known: Mapping[str, str]
-) -> Rows:
+) -> TypedRows:
     """`kinds` and the `known` spellings come from a policy that is to see these rows."""
     table, columns = roles.table, roles.columns
     wanted: dict[str, Wanted] = dict.fromkeys([*roles.features, *roles.confounders])
@@ -74,7 +74,7 @@ def type_rows(
         marker = spellings.label_of(columns.end_marker)
         cells[ENDS] |= cells[NAMED].eq_missing(marker or None)
     frame = table.frame.select(ROW, *reader.read(), *(e.alias(n) for n, e in cells.items()))
-    return Rows(
+    return TypedRows(
         frame,
         {name: readings[name].kind for name in seen},
         {name: how for name in seen if (how := readings[name].spelling) not in (None, "plain")},
@@ -121,7 +121,7 @@ def check_rows(table: Table, columns: Columns, rows: pl.DataFrame) -> None:
             shown = pl.col(cell).cast(pl.String).str.strip_suffix(".0")
             table.forbid(rows, wrong, f'"{name}" is <cell>, but {rule}.', cell=shown)
 
-    reward, chance, weight = pl.col(REWARD), pl.col(PROPENSITY), pl.col(WEIGHT)
+    reward, propensity, weight = pl.col(REWARD), pl.col(PROPENSITY), pl.col(WEIGHT)
     rule = "a reward must be a finite number. Correct the row; write 0 where nothing was earned"
     demand(columns.reward, REWARD, reward.abs() < 1e30, rule, acted | reward.is_not_null())
     most = float("inf") if columns.continuous else 1 + 1e-6
@@ -132,7 +132,7 @@ def check_rows(table: Table, columns: Columns, rows: pl.DataFrame) -> None:
         f"a logged action needs {needed}. "
         "Correct the row, or leave out --propensity to have the probabilities estimated"
     )
-    demand(columns.propensity, PROPENSITY, (chance > 0) & (chance < most), rule)
+    demand(columns.propensity, PROPENSITY, (propensity > 0) & (propensity < most), rule)
     rule = "a weight must be a finite number, 0 or more. Correct the row"
     demand(columns.weight, WEIGHT, (weight >= 0) & weight.is_finite(), rule)
     everywhere = pl.lit(True)

@@ -9,13 +9,13 @@ from nextbest.maths.values import huber
 Atoms = Float[Array, "atom"]
 
 
-def projected(moved: Atoms, chances: Atoms, support: Atoms) -> Atoms:
+def projected(moved: Atoms, probabilities: Atoms, support: Atoms) -> Atoms:
     """Split each moved atom's mass between the two nearest of an evenly spaced support."""
     last = len(support) - 1
     place = jnp.clip((moved - support[0]) / (support[-1] - support[0]) * last, 0, last)
     below = jnp.minimum(place.astype(jnp.int32), last - 1)
-    upper = chances * (place - below)
-    return jnp.zeros(last + 1).at[below].add(chances - upper).at[below + 1].add(upper)
+    upper = probabilities * (place - below)
+    return jnp.zeros(last + 1).at[below].add(probabilities - upper).at[below + 1].add(upper)
 
 
 def cross_entropy(logits: Atoms, target: Atoms) -> Float[Array, ""]:
@@ -35,7 +35,9 @@ def tilted_loss(quantiles: Atoms, targets: Float[Array, "draw"], threshold: floa
     return (jnp.where(error < 0, 1 - levels, levels) * size).mean()
 
 
-def worst_chances(chances: Float[Array, "*row atom"], share: float) -> Float[Array, "*row atom"]:
+def worst_probabilities(
+    probabilities: Float[Array, "*row atom"], share: float
+) -> Float[Array, "*row atom"]:
     """The chances of rising returns, given that the return is among the worst `share`."""
-    above = jnp.cumsum(chances, axis=-1)
-    return (jnp.minimum(above, share) - jnp.minimum(above - chances, share)) / share
+    above = jnp.cumsum(probabilities, axis=-1)
+    return (jnp.minimum(above, share) - jnp.minimum(above - probabilities, share)) / share

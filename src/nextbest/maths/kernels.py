@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from nextbest.arrays import Floats
 
 
 def half_widths(ranges: Floats, decisions: int) -> Floats:

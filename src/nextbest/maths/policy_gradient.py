@@ -8,7 +8,7 @@ Logs = Float[Array, "action"]
 NEVER = -1e30  # finite, so that gradients are too
 
 
-def log_chances(logits: Logs, available: Bool[Array, "action"]) -> Logs:
+def log_probabilities(logits: Logs, available: Bool[Array, "action"]) -> Logs:
     return jax.nn.log_softmax(jnp.where(available, logits, NEVER))
 
 

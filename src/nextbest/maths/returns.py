@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Flags = NDArray[np.bool_]
+from nextbest.arrays import Flags, Floats
 
 
 def n_step(
@@ -28,10 +27,10 @@ def n_step(
 
 def returns_to_go(reward: Floats, discount: Floats) -> Floats:
     """G[i] = reward[i] + discount[i] G[i + 1], in a number of passes that is logarithmic."""
-    total, carry, reach = reward.astype(np.float64), discount.astype(np.float64), 1
-    while reach < len(total) and carry.any():
-        total[:-reach] += carry[:-reach] * total[reach:]
-        carry[:-reach] = carry[:-reach] * carry[reach:]
-        carry[-reach:] = 0
-        reach *= 2
+    total, carry, stride = reward.astype(np.float64), discount.astype(np.float64), 1
+    while stride < len(total) and carry.any():
+        total[:-stride] += carry[:-stride] * total[stride:]
+        carry[:-stride] = carry[:-stride] * carry[stride:]
+        carry[-stride:] = 0
+        stride *= 2
     return total

@@ -26,11 +26,11 @@ def best_slate(
     the others, so the best slate ranks by click score times what an item adds to that slate's own
     value (Dinkelbach, 1967).
     """
-    worth = jnp.zeros(())
+    value = jnp.zeros(())
     for _ in range(1 + REFINEMENTS):
-        slate = _top(jnp.where(available, clicks * (values - worth), -jnp.inf), len(notice))
+        slate = _top(jnp.where(available, clicks * (values - value), -jnp.inf), len(notice))
         shown = jnp.where(slate >= 0, notice * clicks[slate], 0)
-        worth = slate_value(shown, values[slate])
+        value = slate_value(shown, values[slate])
     return slate, shown
 
 

@@ -35,8 +35,8 @@ class Actor(eqx.Module):
     def __call__(self, state: Float[Array, "row slot"]) -> Float[Array, "row output"]:
         return self.body(self.stem(state))
 
-    def draw(self, graph: Graph, state: str) -> str:
-        return self.body.draw(graph, self.stem.draw(graph, state))
+    def to_onnx(self, graph: Graph, state: str) -> str:
+        return self.body.to_onnx(graph, self.stem.to_onnx(graph, state))
 
 
 class Critic(eqx.Module):

@@ -10,8 +10,9 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from nextbest.arrays import Matrix
 from nextbest.errors import InputError, TrainingError
 from nextbest.features.graph import ROWS, Graph
 from nextbest.files import PathLike, replacing, write_whole
@@ -23,7 +24,6 @@ from nextbest.networks.regression import Batch, Regression
 from nextbest.policies.manifest import check_version
 
 FORMAT_VERSION = 1
-Floats = NDArray[np.float32]
 Optional = ArrayLike | None
 
 
@@ -49,9 +49,9 @@ class Approximator:
     @property
     def learning_rate(self) -> float:
         """That of the next update."""
-        return float(self._settings.learning_rate * self._settings.pace(self._moments.steps))
+        return float(self._settings.learning_rate * self._settings.rate_factor(self._moments.steps))
 
-    def predict(self, states: ArrayLike, actions: Optional = None) -> Floats:
+    def predict(self, states: ArrayLike, actions: Optional = None) -> Matrix:
         return self._answer(regression.outputs, states, actions)
 
     def update(
@@ -92,23 +92,23 @@ class Approximator:
         targets: ArrayLike,
         actions: Optional = None,
         weights: Optional = None,
-    ) -> Floats:
+    ) -> Matrix:
         """Of the loss that `update` descends, in the order of `get_weights`."""
         batch = lesson(self._settings, states, targets, actions, weights)
         return np.array(regression.loss_by_weights(self._settings, self._network, batch))
 
-    def output_gradient(self, states: ArrayLike, actions: Optional = None) -> Floats:
+    def output_gradient(self, states: ArrayLike, actions: Optional = None) -> Matrix:
         """Of each number that `predict` gives, along a further axis of weights."""
         return self._answer(regression.outputs_by_weights, states, actions)
 
-    def action_gradient(self, states: ArrayLike, actions: ArrayLike) -> Floats:
+    def action_gradient(self, states: ArrayLike, actions: ArrayLike) -> Matrix:
         """Of each number that `predict` gives, along a further axis of amounts."""
         if not self._settings.action_inputs:
             raise InputError("Only amounts have a gradient. Set action_inputs to their number.")
         slopes = self._answer(regression.outputs_by_inputs, states, actions)
         return slopes[..., self._settings.inputs :]
 
-    def get_weights(self) -> Floats:
+    def get_weights(self) -> Matrix:
         """A copy of all weights, as one vector."""
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(self._network)])
 
@@ -159,16 +159,16 @@ class Approximator:
         graph, given = Graph(), self._settings
         widths = {"states": given.inputs, "actions": given.action_inputs}
         inputs = [graph.input(name, np.float32, (ROWS, n)) for name, n in widths.items() if n]
-        outputs = self._network.draw(graph, graph.join(inputs))
+        outputs = self._network.to_onnx(graph, graph.join(inputs))
         model = graph.model({"outputs": (outputs, (ROWS, given.outputs))})
         write_whole(Path(path).expanduser(), model)
 
-    def _answer(self, compute: Any, states: ArrayLike, actions: Optional) -> Floats:
+    def _answer(self, compute: Any, states: ArrayLike, actions: Optional) -> Matrix:
         batch, rows = question(self._settings, states, actions)
         answers = np.array(compute(self._network, batch))
         return answers.reshape(rows + answers.shape[1 if batch.picked is None else 2 :])
 
-    def _descend(self, batches: Batch) -> Floats:
+    def _descend(self, batches: Batch) -> Matrix:
         *after, losses = regression.descend(self._settings, self._network, self._moments, batches)
         if not np.isfinite(losses := np.asarray(losses)).all():
             raise TrainingError(

@@ -51,7 +51,7 @@ class MLP(eqx.Module):
             values = jax.nn.relu(product(values, weight) + bias)
         return product(values, self.weights[-1]) + self.biases[-1]
 
-    def draw(self, graph: Graph, tensor: str) -> str:
+    def to_onnx(self, graph: Graph, tensor: str) -> str:
         for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
             tensor = graph.op("Relu", graph.op("Gemm", tensor, weight, bias))
         return graph.op("Gemm", tensor, self.weights[-1], self.biases[-1])

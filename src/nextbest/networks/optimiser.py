@@ -34,14 +34,14 @@ class Adam(Settings):
         return Moments(jnp.zeros(size), jnp.zeros(size), jnp.zeros(()))
 
     def descend(
-        self, network: Network, gradients: Network, moments: Moments, pace: ArrayLike = 1.0
+        self, network: Network, gradients: Network, moments: Moments, rate_factor: ArrayLike = 1.0
     ) -> tuple[Network, Moments]:
-        """One step, at `pace` times the learning rate."""
+        """One step, at `rate_factor` times the learning rate."""
         slope, shaped = ravel_pytree(gradients)
         slope *= jnp.minimum(1, self.max_gradient_norm / jnp.sqrt(slope @ slope))
         (fast, slow), steps = self.betas, moments.steps + 1
         first = fast * moments.first + (1 - fast) * slope
         second = slow * moments.second + (1 - slow) * slope**2
-        rate = self.learning_rate * pace * jnp.sqrt(1 - slow**steps) / (1 - fast**steps)
+        rate = self.learning_rate * rate_factor * jnp.sqrt(1 - slow**steps) / (1 - fast**steps)
         move = shaped(first * jax.lax.rsqrt(second + 1e-18) * rate)
         return jax.tree.map(jnp.subtract, network, move), Moments(first, second, steps)

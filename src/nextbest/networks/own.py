@@ -89,13 +89,13 @@ class Own(eqx.Module):
         rows = jax.vmap(module)(values.reshape(-1, self.inputs))
         return jnp.reshape(rows, (*values.shape[:-1], self.outputs))
 
-    def draw(self, graph: Graph, tensor: str) -> str:
+    def to_onnx(self, graph: Graph, tensor: str) -> str:
         _need_extra()
-        from jax2onnx import to_onnx
+        from jax2onnx import to_onnx as convert
 
         module = eqx.combine(jax.device_put(self.weights), self.rest)
         try:
-            model = to_onnx(jax.vmap(module), [("rows", self.inputs)], opset=OPSETS[""])
+            model = convert(jax.vmap(module), [("rows", self.inputs)], opset=OPSETS[""])
         except Exception as error:  # each of its converters fails in a way of its own
             raise InputError(
                 f"The module {name_of(module)} cannot be exported: {error}. "

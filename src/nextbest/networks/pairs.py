@@ -19,7 +19,7 @@ USUAL_UNITS = 64
 LENIENCE = 0.35  # of the lasso: a match pays only once both sides have formed, so it needs time
 
 
-class Side(eqx.Module):
+class Tower(eqx.Module):
     """A state's or an item's share of the first layer: a term and a factor for each unit."""
 
     stem: Stem
@@ -41,9 +41,9 @@ class Side(eqx.Module):
         weight = jnp.hstack([self.terms.weights[0], self.factors.weights[0]])
         return column_lasso(self.stem, weight, self.columns)
 
-    def draw(self, graph: Graph, encoded: str) -> tuple[str, str]:
-        inputs = self.stem.draw(graph, encoded)
-        return self.terms.draw(graph, inputs), self.factors.draw(graph, inputs)
+    def to_onnx(self, graph: Graph, encoded: str) -> tuple[str, str]:
+        inputs = self.stem.to_onnx(graph, encoded)
+        return self.terms.to_onnx(graph, inputs), self.factors.to_onnx(graph, inputs)
 
 
 class PairNetwork(eqx.Module):
@@ -52,8 +52,8 @@ class PairNetwork(eqx.Module):
     An item's output never depends on the other candidates, so a new one scores alike anywhere.
     """
 
-    state: Side
-    item: Side
+    state: Tower
+    item: Tower
     body: Body
     value: MLP | None  # dueling: what the state is worth, whatever the item
     atoms: int = eqx.field(static=True)
@@ -69,7 +69,10 @@ class PairNetwork(eqx.Module):
         module: Maker | None = None,
     ) -> None:
         keys, sizes = jax.random.split(key, 4), [*(hidden or [USUAL_UNITS]), atoms]
-        self.state, self.item = Side(slots, sizes[0], keys[0]), Side(item_slots, sizes[0], keys[1])
+        self.state, self.item = (
+            Tower(slots, sizes[0], keys[0]),
+            Tower(item_slots, sizes[0], keys[1]),
+        )
         self.body = make_body(sizes, keys[2], module)
         self.value = MLP(sizes, keys[3]) if duels else None
         self.atoms = atoms
@@ -92,24 +95,26 @@ class PairNetwork(eqx.Module):
     def lasso(self) -> Float[Array, ""]:
         return LENIENCE * (self.state.lasso() + self.item.lasso())
 
-    def draw(self, graph: Graph, state: str) -> str:
+    def to_onnx(self, graph: Graph, state: str) -> str:
         """A tensor of rows, candidates and atoms."""
-        value, advantages = self.draw_parts(graph, state)
+        value, advantages = self.parts_to_onnx(graph, state)
         return advantages if value is None else graph.op("Add", advantages, value)
 
-    def draw_parts(self, graph: Graph, state: str) -> tuple[str | None, str]:
+    def parts_to_onnx(self, graph: Graph, state: str) -> tuple[str | None, str]:
         def for_each(tensor: str) -> str:
             return graph.op("Unsqueeze", tensor, graph.integers([1]))
 
-        term, factor = self.state.draw(graph, state)
-        terms, factors = (graph.op("Gather", t, CANDIDATES) for t in self.item.draw(graph, ENCODED))
+        term, factor = self.state.to_onnx(graph, state)
+        terms, factors = (
+            graph.op("Gather", t, CANDIDATES) for t in self.item.to_onnx(graph, ENCODED)
+        )
         products = graph.op("Mul", factors, for_each(factor))
         units = graph.op("Relu", graph.op("Add", graph.op("Add", products, terms), for_each(term)))
-        flat = self.body.draw(graph, graph.op("Flatten", units, axis=2))
+        flat = self.body.to_onnx(graph, graph.op("Flatten", units, axis=2))
         shape = graph.op(
             "Concat", graph.op("Shape", CANDIDATES), graph.integers([self.atoms]), axis=0
         )
         advantages = graph.op("Reshape", flat, shape, allowzero=1)
         if self.value is None:
             return None, advantages
-        return for_each(self.value.draw(graph, graph.op("Relu", term))), advantages
+        return for_each(self.value.to_onnx(graph, graph.op("Relu", term))), advantages

@@ -50,9 +50,9 @@ class QNetwork(eqx.Module):
     def lasso(self) -> Float[Array, ""]:
         return column_lasso(self.stem, self.body.weights[0], self.columns)
 
-    def draw(self, graph: Graph, state: str) -> str:
+    def to_onnx(self, graph: Graph, state: str) -> str:
         """A tensor of rows, actions and atoms."""
-        flat = self.body.draw(graph, self.stem.draw(graph, state))
+        flat = self.body.to_onnx(graph, self.stem.to_onnx(graph, state))
         shape = graph.integers([-1, self.duels + self.actions, self.atoms])
         outputs = graph.op("Reshape", flat, shape)
         if not self.duels:

@@ -26,7 +26,7 @@ class Regression(Adam):
     half_life: float | None = Field(None, gt=0)  # updates in which the learning rate halves
     seed: int = Field(0, ge=0, lt=2**31)
 
-    def pace(self, updates: Any) -> Any:
+    def rate_factor(self, updates: Any) -> Any:
         return 0.5 ** (updates / self.half_life) if self.half_life else 1.0
 
 
@@ -63,7 +63,9 @@ def descend(
     def step(carry: tuple[Body, Moments], batch: Batch) -> tuple[tuple[Body, Moments], Array]:
         network, moments = carry
         loss, gradients = jax.value_and_grad(mean_loss, argnums=1)(settings, network, batch)
-        return settings.descend(network, gradients, moments, settings.pace(moments.steps)), loss
+        return settings.descend(
+            network, gradients, moments, settings.rate_factor(moments.steps)
+        ), loss
 
     (network, moments), losses = jax.lax.scan(step, (network, moments), batches)
     # A slope can be NaN where the loss is not.

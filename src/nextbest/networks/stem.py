@@ -16,7 +16,7 @@ from nextbest.features.graph import Graph
 EMBEDDING_WIDTH = 8
 # On a log, tables are read at this many times their size, and so learn that much faster. At the
 # pace of the other layers, those settle on one direction of a table before it has formed the rest.
-HASTE = 15.0
+EMBEDDING_RATE = 15.0
 SHRINKAGE = 1.7  # a table must explain this many times what luck would, to be kept
 
 
@@ -29,8 +29,8 @@ class Span(NamedTuple):
     rows: int  # as in Slot
 
     @property
-    def haste(self) -> float:
-        return HASTE if self.rows else 1.0
+    def rate(self) -> float:
+        return EMBEDDING_RATE if self.rows else 1.0
 
     @property
     def end(self) -> int:
@@ -86,19 +86,19 @@ class Stem(eqx.Module):
                 table = shrinking(
                     table, SHRINKAGE * (len(jnp.atleast_2d(state)) / span.rows) ** 0.5
                 )
-            vectors = span.haste * table[coded[..., span.start : span.stop].astype(jnp.int32)]
+            vectors = span.rate * table[coded[..., span.start : span.stop].astype(jnp.int32)]
             if span.pooled:
                 vectors *= coded[..., span.stop : span.end, None]
             parts.append(vectors.sum(axis=-2))
         return jnp.concatenate(parts, axis=-1)
 
-    def draw(self, graph: Graph, state: str) -> str:
+    def to_onnx(self, graph: Graph, state: str) -> str:
         if not self.tables:
             return state
         parts = [graph.columns(state, 0, self.dense)] if self.dense else []
         for span, table in zip(self.spans, self.tables, strict=True):
             codes = graph.cast(graph.columns(state, span.start, span.stop), np.int64)
-            vectors = graph.op("Gather", span.haste * table, codes)
+            vectors = graph.op("Gather", span.rate * table, codes)
             if span.pooled:
                 weights = graph.columns(state, span.stop, span.end)
                 vectors = graph.op(

@@ -1,1 +1,1 @@
-"""The run folder's format, and policies as a scorer times a sampler."""
+"""A policy as it is served: a model that scores, and a sampler that selects."""

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
+from nextbest.actions.spaces import Amounts
+from nextbest.arrays import Floats
 from nextbest.errors import InputError
 from nextbest.features.graph import ROWS, Feed, Graph, Outputs
-from nextbest.logs.actions import Amounts
 from nextbest.policies.policy import Decision, Policy, Row
-
-Floats = NDArray[np.float64]
 
 # A fixed amount has no density, so a policy that explores spreads even its own choice this wide.
 NUDGE = 0.04  # of the bounds
@@ -21,7 +19,7 @@ NUDGE = 0.04  # of the bounds
 FARTHEST_MEAN, EDGE = 10.0, 1 - 1e-15
 
 
-def draw_amounts(
+def amounts_to_onnx(
     graph: Graph,
     actions: Amounts,
     mean: str,

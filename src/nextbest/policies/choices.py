@@ -8,16 +8,16 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from nextbest.actions.choices import availability, listed_indices
+from nextbest.actions.spaces import Choices, Label
 from nextbest.errors import InputError, listing
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
-from nextbest.logs.actions import Choices, Label
-from nextbest.logs.choices import availability, listed_indices
-from nextbest.logs.layout import AVAILABLE
-from nextbest.logs.spellings import items_of, label_of
-from nextbest.logs.table import Table
 from nextbest.policies.policy import Decision, Policy
-from nextbest.policies.samplers import draw
+from nextbest.policies.samplers import sample_index
+from nextbest.tables.layout import AVAILABLE
+from nextbest.tables.spellings import items_of, label_of
+from nextbest.tables.table import Table
 
 
 def distributions(
@@ -66,12 +66,14 @@ class ChoicePolicy(Policy):
             action = best = max(scored, key=scored.__getitem__)
             if (share := sampler.random_share) and self.random.random() < share:
                 action = self.labels[indices[self.random.integers(len(indices))]]
-            chance = (1 - share) * (action == best) + share / len(indices)
-            return Decision(action, chance, scored, spreads)
+            probability = (1 - share) * (action == best) + share / len(indices)
+            return Decision(action, probability, scored, spreads)
         offered = np.array([list(scored.values())])
-        chances = sampler.probabilities(offered, np.ones(offered.shape, bool))
-        place = draw(chances, self.random)[0]
-        return Decision(self.labels[indices[place]], float(chances[0, place]), scored, spreads)
+        probabilities = sampler.probabilities(offered, np.ones(offered.shape, bool))
+        place = sample_index(probabilities, self.random)[0]
+        return Decision(
+            self.labels[indices[place]], float(probabilities[0, place]), scored, spreads
+        )
 
     def scores(self, rows: pl.DataFrame) -> NDArray[np.float32]:
         """Without the distributions, which would be many times larger."""
@@ -89,11 +91,13 @@ class ChoicePolicy(Policy):
     def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
         available = availability(rows[AVAILABLE], len(self.labels))
         if self.manifest.sampler.explores:
-            chances = self.probabilities(rows, available)
-            chosen = draw(chances, self.random)
-            chance = chances[np.arange(len(rows)), chosen]
+            probabilities = self.probabilities(rows, available)
+            chosen = sample_index(probabilities, self.random)
+            probability = probabilities[np.arange(len(rows)), chosen]
         else:
             chosen = np.where(available, self.scores(rows), -np.inf).argmax(axis=1)
-            chance = available[np.arange(len(rows)), chosen].astype(float)
-        answers = pl.DataFrame({"action": pl.Series(self.labels)[chosen], "probability": chance})
+            probability = available[np.arange(len(rows)), chosen].astype(float)
+        answers = pl.DataFrame(
+            {"action": pl.Series(self.labels)[chosen], "probability": probability}
+        )
         return answers.select(pl.when(pl.col("probability") > 0).then(pl.all()))

@@ -8,22 +8,23 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from nextbest.actions import candidates as columns
+from nextbest.actions.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
+from nextbest.actions.places import Listed, Places
+from nextbest.actions.spaces import Described
+from nextbest.arrays import Indices
 from nextbest.errors import InputError, listing
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Feed
 from nextbest.features.items import CANDIDATES
-from nextbest.logs import candidates as columns
-from nextbest.logs.actions import Described
-from nextbest.logs.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
-from nextbest.logs.layout import AVAILABLE, ROW, Kind
-from nextbest.logs.places import Listed, Places, Rows
-from nextbest.logs.sources import open_table
-from nextbest.logs.table import Piece, Table
+from nextbest.policies.catalogue import EncodedCatalogue
 from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
 from nextbest.policies.records import RecordReader, is_records
-from nextbest.policies.shelf import Shelf
+from nextbest.sources.files import open_table
+from nextbest.tables.layout import AVAILABLE, ROW, Kind
+from nextbest.tables.table import Piece, Table
 
 PAIRS = 8192  # of a state and an item, scored at a time
 
@@ -35,10 +36,10 @@ class ItemPolicy(Policy):
         assert manifest.item_encoder is not None
         self.actions: Described = manifest.actions
         self.item_encoder: Encoder = manifest.item_encoder
-        self.shelf = self.shelved(unpacked(manifest.catalogue))
+        self.catalogue = self.encoded(unpacked(manifest.catalogue))
 
-    def shelved(self, catalogue: pl.DataFrame) -> Shelf:
-        return Shelf(catalogue, self.actions, self.item_encoder)
+    def encoded(self, catalogue: pl.DataFrame) -> EncodedCatalogue:
+        return EncodedCatalogue(catalogue, self.actions, self.item_encoder)
 
     def with_items(self, table: Any, encoding: str = "utf-8") -> Self:
         if (key := self.actions.key) is None:
@@ -49,16 +50,16 @@ class ItemPolicy(Policy):
         frame = self._typed_items(keyed_items(open_table(table, encoding), key)).frame
         other = copy(self)
         other.manifest = self.manifest.model_copy(update={"catalogue": packed(frame)})
-        other.shelf = self.shelved(frame)
+        other.catalogue = self.encoded(frame)
         for name in ("id", "_records"):
             vars(other).pop(name, None)
         return other
 
     @property
     def item_table(self) -> pl.DataFrame | None:
-        return self.shelf.frame if self.actions.key and self.actions.features else None
+        return self.catalogue.frame if self.actions.key and self.actions.features else None
 
-    def shelf_of(self, items: pl.DataFrame, kinds: Mapping[str, Kind]) -> Shelf:
+    def catalogue_of(self, items: pl.DataFrame, kinds: Mapping[str, Kind]) -> EncodedCatalogue:
         """A log's catalogue, whose columns may have been read as other kinds."""
         frame = items.rename({items.columns[0]: self.actions.column}).lazy().with_row_index(ROW)
         name = "The log's item table"
@@ -69,7 +70,7 @@ class ItemPolicy(Policy):
             if kind == "date" and kinds.get(name) != "label"
         }
         wanted: dict[str, Any] = self.actions.features | dates  # they are days by now
-        return self.shelved(read_catalogue(table, self.actions.column, wanted, {}).frame)
+        return self.encoded(read_catalogue(table, self.actions.column, wanted, {}).frame)
 
     def _typed_items(self, table: Table) -> Catalogue:
         actions = self.actions
@@ -89,37 +90,37 @@ class ItemPolicy(Policy):
         if candidates is None and is_records(available):
             available, candidates = None, available
         if candidates is None:
-            labels, feed = self._from_shelf(available)
+            labels, feed = self._from_catalogue(available)
         else:
             labels, feed = self._from_records(candidates, available)
         outputs = self.session.run(state | feed | {CANDIDATES: np.arange(len(labels))[None]})
         names = labels if self.actions.key else range(len(labels))
         scores, sampler = outputs["scores"], self.manifest.sampler
-        slate, chance = sampler.draw_slates(
+        slate, probability = sampler.select_slates(
             scores, np.ones(scores.shape, bool), self.size, self.random
         )
         spreads = distributions(outputs, names, range(len(names)))
         chosen = [labels[place] for place in slate[0] if place >= 0]
         scored = dict(zip(names, scores[0].tolist(), strict=True))
-        return Decision(self.action_of(chosen), float(chance[0]), scored, spreads)
+        return Decision(self.action_of(chosen), float(probability[0]), scored, spreads)
 
     def action_of(self, chosen: list[Any]) -> Any:
         return chosen[0]
 
-    def _from_shelf(self, available: Any) -> tuple[Sequence[Any], Feed]:
-        shelf, key = self.shelf, self.actions.key
-        if available is None and len(shelf):
-            return shelf.labels, shelf.feed
+    def _from_catalogue(self, available: Any) -> tuple[Sequence[Any], Feed]:
+        catalogue, key = self.catalogue, self.actions.key
+        if available is None and len(catalogue):
+            return catalogue.labels, catalogue.feed
         if key is None:
             raise InputError('This policy needs "candidates": a row of features for each item.')
-        labels, indices = shelf.find(available)
+        labels, indices = catalogue.find(available)
         if not labels:
             raise InputError('"available" is empty. List at least one item.')
         if indices is not None:
-            return labels, shelf.feed_of(indices)
+            return labels, catalogue.feed_of(indices)
         if not self.actions.features:  # a key is all that there is to know
             return self._from_records([{key: label} for label in labels], None)
-        unknown = [label for label in labels if label not in shelf.indices]
+        unknown = [label for label in labels if label not in catalogue.indices]
         raise InputError(
             f'"available" names {listing(unknown, 5)}, which the item table lacks. '
             'Describe new items in "candidates", or add them to the table.'
@@ -127,13 +128,13 @@ class ItemPolicy(Policy):
 
     @cached_property
     def _records(self) -> RecordReader:
-        return RecordReader(self.actions, self.shelf)
+        return RecordReader(self.actions, self.catalogue)
 
     def _from_records(self, candidates: Any, available: Any) -> tuple[Sequence[Any], Feed]:
         """`available`, if it is given too, narrows the candidates."""
         labels, frame = self._records.read(candidates)
         if available is not None and self.actions.key:
-            wanted = set(self.shelf.find(available)[0])
+            wanted = set(self.catalogue.find(available)[0])
             frame = frame.filter(pl.Series([label in wanted for label in labels], dtype=pl.Boolean))
             labels = [label for label in labels if label in wanted]
         if not labels:
@@ -142,7 +143,7 @@ class ItemPolicy(Policy):
 
     def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
         column, key = self.available_in(table), self.actions.key
-        known = Catalogue(self.shelf.frame, self.actions.features, self.actions.spellings)
+        known = Catalogue(self.catalogue.frame, self.actions.features, self.actions.spellings)
         if column and columns.holds_records(table, column):
             if key is None:
                 listed = columns.listed_whole(table, [column], self._typed_items)
@@ -150,7 +151,7 @@ class ItemPolicy(Policy):
                 listed = columns.listed_with_keys(table, column, key, self._stated_items, known)
         elif column and key is None and table.rows and columns.offered_keys(table, column).len():
             raise InputError(f'{table.name}: "{column}" must list a record for each candidate.')
-        elif not column and not len(self.shelf):
+        elif not column and not len(self.catalogue):
             raise InputError(
                 f'{table.name} lacks "{self.manifest.columns.available}", which lists the '
                 "candidates. Add that column."
@@ -160,8 +161,8 @@ class ItemPolicy(Policy):
                 known = Catalogue(columns.offered_keys(table, column).to_frame(key), {}, {})
             listed = columns.listed_by_key(table, column, known)
         frame = listed.catalogue.frame
-        shelf = self.shelf if frame is self.shelf.frame else self.shelved(frame)
-        return listed.available, partial(self.choose, shelf=shelf)
+        catalogue = self.catalogue if frame is self.catalogue.frame else self.encoded(frame)
+        return listed.available, partial(self.choose, catalogue=catalogue)
 
     def _stated_items(self, table: Table) -> Catalogue:
         """Records with a key may leave out any feature."""
@@ -173,33 +174,35 @@ class ItemPolicy(Policy):
         blank = (pl.lit(None).alias(name) for name in self.actions.features if name not in stated)
         return self._typed_items(table.with_columns(blank))
 
-    def choose(self, rows: pl.DataFrame, shelf: Shelf | None = None) -> pl.DataFrame:
-        shelf = self.shelf if shelf is None else shelf
-        chosen, chances = np.full((len(rows), self.size), -1), np.zeros(len(rows))
-        for some, places, outputs in self.scored(rows, shelf):
-            slates, chances[some] = self.manifest.sampler.draw_slates(
+    def choose(self, rows: pl.DataFrame, catalogue: EncodedCatalogue | None = None) -> pl.DataFrame:
+        catalogue = self.catalogue if catalogue is None else catalogue
+        chosen, probabilities = np.full((len(rows), self.size), -1), np.zeros(len(rows))
+        for some, places, outputs in self.scored(rows, catalogue):
+            slates, probabilities[some] = self.manifest.sampler.select_slates(
                 outputs["scores"], places >= 0, self.size, self.random
             )
             chosen[some] = np.where(slates < 0, -1, np.take_along_axis(places, slates, axis=1))
-        items = shelf.series.gather(pl.Series(chosen.ravel()).replace(-1, None))
-        answers = pl.DataFrame({"action": self.actions_of(items), "probability": chances})
+        items = catalogue.series.gather(pl.Series(chosen.ravel()).replace(-1, None))
+        answers = pl.DataFrame({"action": self.actions_of(items), "probability": probabilities})
         return answers.select(pl.when(pl.Series(chosen[:, 0] >= 0)).then(pl.all()))
 
     def actions_of(self, items: pl.Series) -> pl.Series:
         """From `size` items for each row, with null in the places that are not filled."""
         return items
 
-    def scored(self, rows: pl.DataFrame, shelf: Shelf) -> Iterator[tuple[Rows, Places, Feed]]:
+    def scored(
+        self, rows: pl.DataFrame, catalogue: EncodedCatalogue
+    ) -> Iterator[tuple[Indices, Places, Feed]]:
         """Some rows at a time, in no order: their candidates, and the model's outputs for each."""
-        if not len(shelf):
+        if not len(catalogue):
             return
         states = self.manifest.encoder.pack(rows)
         session = self.session if "clicks" in self.session.outputs else self.session.only("scores")
-        for some, places in Listed(rows[AVAILABLE], len(shelf)).groups(PAIRS):
+        for some, places in Listed(rows[AVAILABLE], len(catalogue)).groups(PAIRS):
             feed = {name: tensor[some] for name, tensor in states.items()}
-            if len(shelf) <= places.size:
-                feed |= shelf.feed | {CANDIDATES: places.astype(np.int64)}
+            if len(catalogue) <= places.size:
+                feed |= catalogue.feed | {CANDIDATES: places.astype(np.int64)}
             else:
                 own = np.where(places < 0, -1, np.arange(places.size).reshape(places.shape))
-                feed |= shelf.feed_of(places.ravel()) | {CANDIDATES: own}
+                feed |= catalogue.feed_of(places.ravel()) | {CANDIDATES: own}
             yield some, places, session.run(feed)

@@ -1,12 +1,12 @@
 """policy.json: everything that serving needs beside the model."""
 
+from nextbest.actions.spaces import Actions
 from nextbest.errors import InputError
 from nextbest.features.encoder import Encoder
-from nextbest.logs.actions import Actions
-from nextbest.logs.columns import Columns
-from nextbest.logs.layout import Kind
 from nextbest.policies.samplers import Sampler
 from nextbest.settings import Settings
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import Kind
 
 FORMAT_VERSION = 1
 MANIFEST, MODEL = "policy.json", "policy.onnx"

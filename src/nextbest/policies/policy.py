@@ -12,15 +12,15 @@ import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.features.cells import CellReader, flattened
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike, write_whole
-from nextbest.logs.features import typed_features
-from nextbest.logs.layout import AVAILABLE, ROW
-from nextbest.logs.sources import open_table
-from nextbest.logs.table import Table, fold
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
+from nextbest.sources.files import open_table
+from nextbest.tables.cells import CellReader, flattened
+from nextbest.tables.features import typed_features
+from nextbest.tables.layout import AVAILABLE, ROW
+from nextbest.tables.table import Table, fold
 
 Row = Mapping[str, Any]
 Chooser = Callable[[pl.DataFrame], pl.DataFrame]

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from nextbest.actions.spaces import Described
 from nextbest.errors import InputError
-from nextbest.features.cells import CellReader, flattened
-from nextbest.logs.actions import Described
-from nextbest.logs.spellings import label_of
-from nextbest.logs.survey import MAP
-from nextbest.logs.table import fold
-from nextbest.policies.shelf import Shelf
+from nextbest.policies.catalogue import EncodedCatalogue
+from nextbest.tables.cells import CellReader, flattened
+from nextbest.tables.spellings import label_of
+from nextbest.tables.survey import MAP
+from nextbest.tables.table import fold
 
 DTYPES: dict[str, Any] = {"label": pl.String, "list": pl.List(pl.String), "map": MAP}
 
@@ -31,8 +31,8 @@ def is_records(listed: Any) -> bool:
 class RecordReader:
     """A column that a record lacks comes from the shelf, if that knows its key."""
 
-    def __init__(self, actions: Described, shelf: Shelf) -> None:
-        self._actions, self._shelf = actions, shelf
+    def __init__(self, actions: Described, catalogue: EncodedCatalogue) -> None:
+        self._actions, self._catalogue = actions, catalogue
         self._cells = CellReader(actions.features, actions.spellings)
 
     def read(self, candidates: Any) -> tuple[Sequence[Any], pl.DataFrame]:
@@ -60,7 +60,7 @@ class RecordReader:
             keys = _column(given, name)
         except KeyError:
             keys = [flattened(row).get(fold(name)) for row in _rows(given)]
-        labels = list(map(self._shelf.label, keys))
+        labels = list(map(self._catalogue.label, keys))
         if "" in (distinct := set(labels)):
             place = labels.index("") + 1
             raise InputError(f'Candidate {place:,} has no "{name}". Give it its key.')
@@ -98,8 +98,8 @@ class RecordReader:
                 raise InputError(f"Candidate {place:,}: {error}") from None
             rows.append({name: _stored(cell) for name, cell in cells.items()})
             absent = [name for name in cells if name not in record]
-            if absent and self._actions.key and label in self._shelf.indices:
-                known = self._shelf.frame.row(self._shelf.indices[label], named=True)
+            if absent and self._actions.key and label in self._catalogue.indices:
+                known = self._catalogue.frame.row(self._catalogue.indices[label], named=True)
                 stated = flattened(record)
                 rows[-1] |= {name: known[name] for name in absent if fold(name) not in stated}
         return [

@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from nextbest.logs.limits import MOST_SHOWN
+from nextbest.arrays import Flags
 from nextbest.settings import Settings
+from nextbest.tables.limits import MOST_SHOWN
 
 USUAL_EPSILON = 0.1
 
 Scores = NDArray[np.floating]
-Mask = NDArray[np.bool_]
-Slates = NDArray[np.intp]  # places in a row's scores, and -1 where too few were available
+SlatePlaces = NDArray[np.intp]  # places in a row's scores, and -1 where too few were available
 
 
 class Sampler(Settings):
@@ -53,19 +53,19 @@ class Sampler(Settings):
         masked = np.where(available, scores.astype(np.float64), -np.inf)
         if self.name == "softmax":
             best = masked.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min)
-            chances = np.exp((masked - best) / self.temperature)
-            chances /= np.maximum(chances.sum(axis=1, keepdims=True), 1)
+            found = np.exp((masked - best) / self.temperature)
+            found /= np.maximum(found.sum(axis=1, keepdims=True), 1)
         else:
-            chances = np.zeros(scores.shape)
-            chances[np.arange(len(scores)), masked.argmax(axis=1)] = available.any(axis=1)
+            found = np.zeros(scores.shape)
+            found[np.arange(len(scores)), masked.argmax(axis=1)] = available.any(axis=1)
         if share := self.random_share:
             uniform = available / np.maximum(available.sum(axis=1, keepdims=True), 1)
-            chances = (1 - share) * chances + share * uniform
-        return np.asarray(chances)
+            found = (1 - share) * found + share * uniform
+        return np.asarray(found)
 
-    def draw_slates(
-        self, scores: Scores, available: Mask, size: int, random: np.random.Generator
-    ) -> tuple[Slates, NDArray[np.float64]]:
+    def select_slates(
+        self, scores: Scores, available: Flags, size: int, random: np.random.Generator
+    ) -> tuple[SlatePlaces, NDArray[np.float64]]:
         """A slate for each row, and its probability.
 
         Softmax fills one place after another. The random share is of whole slates, all alike.
@@ -81,7 +81,7 @@ class Sampler(Settings):
         return slates, self.slate_probabilities(scores, available, slates)
 
     def slate_probabilities(
-        self, scores: Scores, available: Mask, slates: Slates
+        self, scores: Scores, available: Flags, slates: SlatePlaces
     ) -> NDArray[np.float64]:
         """The chance of each row's slate, in that very order."""
         steady = self.model_copy(update={"epsilon": 0.0})
@@ -92,12 +92,12 @@ class Sampler(Settings):
             by_score *= np.where(filled, steady.probabilities(scores, left)[rows, places], 1)
             at_random /= np.where(filled, left.sum(axis=1), 1)
             left[rows[filled], places[filled]] = False
-        chances = (1 - self.random_share) * by_score + self.random_share * at_random
+        found = (1 - self.random_share) * by_score + self.random_share * at_random
         # A long slate from a large catalogue is rarer than a float can say.
-        return np.maximum(chances, np.finfo(float).tiny * self.explores)
+        return np.maximum(found, np.finfo(float).tiny * self.explores)
 
 
-def top(scores: Scores, available: Mask, size: int) -> Slates:
+def top(scores: Scores, available: Flags, size: int) -> SlatePlaces:
     """The best places of each row, in order; the earlier of two that tie comes first."""
     rows, left = np.arange(len(scores)), np.where(available, scores, -np.inf)
     slates = np.empty((len(scores), size), np.intp)
@@ -108,7 +108,9 @@ def top(scores: Scores, available: Mask, size: int) -> Slates:
     return slates
 
 
-def draw(probabilities: NDArray[np.float64], random: np.random.Generator) -> NDArray[np.intp]:
+def sample_index(
+    probabilities: NDArray[np.float64], random: np.random.Generator
+) -> NDArray[np.intp]:
     """One index for each row, and never one whose probability is 0."""
     totals = probabilities.cumsum(axis=1)
     marks = random.random((len(totals), 1)) * totals[:, -1:]

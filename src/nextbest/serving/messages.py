@@ -4,9 +4,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from nextbest.actions.spaces import Label
 from nextbest.errors import suggestion
-from nextbest.logs.actions import Label
-from nextbest.logs.limits import MOST_NESTING
+from nextbest.tables.limits import MOST_NESTING
 
 MOST_BODY_BYTES = 4_000_000
 MOST_REWARD = 1e30  # a log refuses larger ones

@@ -13,10 +13,10 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+from nextbest.actions.spaces import Amounts
 from nextbest.features.block import Cells
-from nextbest.logs.actions import Amounts
-from nextbest.logs.spellings import label_of
 from nextbest.policies.policy import Decision, Policy, Row
+from nextbest.tables.spellings import label_of
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
 MOST_ACTIONS = 500  # named one by one; a catalogue would make too many series

@@ -3,11 +3,11 @@
 from importlib.metadata import version
 from typing import Any
 
-from nextbest.logs.actions import Amounts, Choices
-from nextbest.logs.limits import MOST_NESTING
+from nextbest.actions.spaces import Amounts, Choices
 from nextbest.policies.policy import Policy
 from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question
 from nextbest.serving.metrics import known_labels
+from nextbest.tables.limits import MOST_NESTING
 
 Schema = dict[str, Any]
 
@@ -79,14 +79,17 @@ def _schemas(policy: Policy) -> Schema:
         del fields["candidates"]
     if actions.kind != "slates":
         del outcome["properties"]["clicked"]
-    chance = {"type": ["number", "null"], "description": "of this action; for amounts a density"}
+    probability = {
+        "type": ["number", "null"],
+        "description": "of this action; for amounts a density",
+    }
     scores = {"type": "object", "additionalProperties": {"type": ["number", "null"]}}
     return {
         "Question": question,
         "Features": _features(policy),
         "Action": _action(policy),
         "Decision": _object(
-            id=TEXT, action=_ref("Action"), probability=chance, scores=scores, policy=TEXT
+            id=TEXT, action=_ref("Action"), probability=probability, scores=scores, policy=TEXT
         ),
         "Outcome": outcome,
         "Receipt": _object(id=TEXT, duplicate=TRUTH),

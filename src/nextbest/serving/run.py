@@ -6,10 +6,10 @@ from pathlib import Path
 
 from nextbest.errors import InputError
 from nextbest.policies.items import ItemPolicy
-from nextbest.policies.loading import load
 from nextbest.policies.manifest import MANIFEST, MODEL
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
+from nextbest.runs.loading import load
 
 WATCH_SECONDS = 0.2
 PATIENT_LOOKS = 5  # a folder that is being copied to is broken for a moment
@@ -76,7 +76,7 @@ def _rehearse(policy: Policy) -> None:
     """Decide once on a row with every value missing, which also fills the policy's caches."""
     try:
         key = getattr(policy.manifest.actions, "key", None)
-        bare = isinstance(policy, ItemPolicy) and not len(policy.shelf)
+        bare = isinstance(policy, ItemPolicy) and not len(policy.catalogue)
         decision = policy.decide({}, candidates=[{key: "any"} if key else {}] if bare else None)
         amounts = decision.action.values() if isinstance(decision.action, dict) else []
         values = [decision.action, *amounts, *decision.scores.values()]

@@ -9,7 +9,7 @@ from pathlib import Path
 import uvicorn
 
 from nextbest.errors import InputError
-from nextbest.logs.journal.format import FILE_NAME
+from nextbest.journal.format import FILE_NAME
 from nextbest.progress import note
 from nextbest.serving.access import token_for
 from nextbest.serving.app import Service, make_app

@@ -14,19 +14,13 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic_core import from_json, to_json
 
 from nextbest.errors import InputError, listing
-from nextbest.logs.journal.format import (
-    FORMAT_VERSION,
-    PATIENCE,
-    Description,
-    is_locked,
-    open_to_write,
-)
-from nextbest.logs.spellings import items_of, label_of
+from nextbest.journal.format import FORMAT_VERSION, PATIENCE, Description, is_locked, open_to_write
 from nextbest.policies.items import ItemPolicy
 from nextbest.policies.policy import Decision, Policy
 from nextbest.policies.records import is_records
 from nextbest.progress import note
 from nextbest.serving.messages import Outcome, Question, RefusalError
+from nextbest.tables.spellings import items_of, label_of
 
 RETRY_SECONDS = 0.005
 WAL_BYTES = 16_000_000  # what SQLite's log file shrinks back to, after a reader made it grow

@@ -1,1 +1,1 @@
-"""The training loops, checkpoints, and the run folder that they fill."""
+"""What a learner is given and gives back, and the compiled loop that trains on a log."""

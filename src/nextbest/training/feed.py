@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import polars as pl
 
-from nextbest.learners.dataset import Dataset
-from nextbest.learners.transitions import Block
-from nextbest.logs.layout import LEARNED, WEIGHT
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
+from nextbest.tables.layout import LEARNED, WEIGHT
+from nextbest.training.dataset import Dataset
+from nextbest.training.transitions import Block
 
 ALIGNMENT = 64  # bytes
 
@@ -22,7 +22,7 @@ class Loaded(NamedTuple):
     size: int
 
 
-class Feed:
+class BlockFeed:
     """Encodes the log once. One block stays in memory; several wait on disk, and take turns."""
 
     def __init__(self, data: Dataset, steps: int, seed: int) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from nextbest.learners.learner import DirectLearner, Fitted, Learner
+from nextbest.training.learner import DirectLearner, Fitted, Learner
 from nextbest.training.task import Task
 
 
@@ -21,7 +21,7 @@ def fit(learner: Learner, task: Task) -> Fitted:
         fitted = learner.fit(task.data, task.seed)
     else:
         # Only these learners pay for importing JAX.
-        from nextbest.learners.gradient import GradientLearner
+        from nextbest.training.gradient import GradientLearner
         from nextbest.training.logged import fit_on_log
 
         assert isinstance(learner, GradientLearner)

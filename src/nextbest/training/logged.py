@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from nextbest.errors import TrainingError
-from nextbest.learners.gradient import GradientLearner, State
-from nextbest.learners.learner import Fitted
-from nextbest.learners.priorities import Prioritised
 from nextbest.maths.sum_tree import Tree
 from nextbest.progress import advance
-from nextbest.training.checkpoints import load_checkpoint, save_checkpoint
-from nextbest.training.feed import Feed
-from nextbest.training.rounds import first_state, measure, plan_round, plant, run_round
+from nextbest.runs.checkpoints import load_checkpoint, save_checkpoint
+from nextbest.training.feed import BlockFeed
+from nextbest.training.gradient import GradientLearner, State
+from nextbest.training.learner import Fitted
+from nextbest.training.priorities import Prioritised
+from nextbest.training.rounds import first_state, measure, plant, run_round, schedule_round
 from nextbest.training.stopping import ROUND, Progress, fewest_updates, reviewed, runaway
 from nextbest.training.task import Task
 
@@ -36,7 +36,7 @@ class Point(NamedTuple):
 def fit_on_log(asked: GradientLearner, task: Task) -> Fitted:
     problem, workspace = task.data.problem, task.workspace
     learner = asked.suited_to(problem).suited_to_log(task.data.log.size.transitions)
-    feed = Feed(task.data, learner.n_step, task.seed)
+    feed = BlockFeed(task.data, learner.n_step, task.seed)
     point, path, saved = _start(learner, task, feed), workspace.checkpoint(), -math.inf
     device, settings = jax.devices()[0].device_kind, learner.model_dump(mode="json")
     workspace.record("start", device=device, settings=settings, updates=point.progress.done)
@@ -60,7 +60,7 @@ def fit_on_log(asked: GradientLearner, task: Task) -> Fitted:
     return replace(fitted, learner=asked, stopped=progress.stopped, details=details)
 
 
-def _start(learner: GradientLearner, task: Task, feed: Feed) -> Point:
+def _start(learner: GradientLearner, task: Task, feed: BlockFeed) -> Point:
     state, tree = first_state(learner, task.data.problem, task.seed), None
     if isinstance(learner, Prioritised) and learner.priorities:
         tree = plant(learner, state, feed.at(0).block, 0, 0)  # the first round fills it
@@ -73,7 +73,7 @@ def _start(learner: GradientLearner, task: Task, feed: Feed) -> Point:
     return Point(state, tree, Progress(total=learner.updates, stopped=reason))
 
 
-def _rounds(learner: GradientLearner, task: Task, feed: Feed, point: Point) -> Iterator[Point]:
+def _rounds(learner: GradientLearner, task: Task, feed: BlockFeed, point: Point) -> Iterator[Point]:
     """The point after each round that did not diverge."""
     problem, (state, tree, progress) = task.data.problem, point
     first, size = jax.device_get(feed.load(0))
@@ -93,8 +93,8 @@ def _rounds(learner: GradientLearner, task: Task, feed: Feed, point: Point) -> I
         updates = range(done, int(min(done + ROUND, total)))
         if tree is not None and done % turn_length == 0:
             tree = plant(learner, state, block, rows.start, rows.stop)
-        plan = plan_round(learner, rows, updates, total, earliest, task.seed)
-        state, tree, loss = run_round(learner, state, tree, block, plan)
+        schedule = schedule_round(learner, rows, updates, total, earliest, task.seed)
+        state, tree, loss = run_round(learner, state, tree, block, schedule)
         value, probe_loss = map(float, measure(learner, state, probe))
         if not (abs(value) < limit and _finite((state, loss, probe_loss))):
             raise TrainingError(

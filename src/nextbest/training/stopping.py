@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from nextbest.learners.gradient import GradientLearner
-from nextbest.learners.transitions import Transitions
+from nextbest.training.gradient import GradientLearner
+from nextbest.training.transitions import Transitions
 
 ROUND = 250  # updates between looks at the probe
 FEWEST_UPDATES, MOST_UPDATES = 1_500, 100_000

@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass, field
 
 from nextbest.features.graph import Graph
-from nextbest.features.items import draw_items
-from nextbest.learners.dataset import Dataset
-from nextbest.learners.learner import Fitted
-from nextbest.policies.loading import assemble
+from nextbest.features.items import items_to_onnx
+from nextbest.policies.catalogue import with_catalogue
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
-from nextbest.policies.shelf import with_catalogue
-from nextbest.training.folder import Workspace
+from nextbest.runs.folder import Workspace
+from nextbest.runs.loading import assemble
+from nextbest.training.dataset import Dataset
+from nextbest.training.learner import Fitted
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Task:
 def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> Policy:
     """The encoder and the model as one graph, exactly as it will be served."""
     log, problem, graph = data.log, data.problem, Graph()
-    state = problem.encoder.draw(graph)
+    state = problem.encoder.to_onnx(graph)
     if problem.items:
-        draw_items(graph, problem.items.encoder)
-    model = graph.model(fitted.draw(graph, state))
+        items_to_onnx(graph, problem.items.encoder)
+    model = graph.model(fitted.to_onnx(graph, state))
     manifest = Manifest(
         learner=fitted.learner.name,
         gamma=problem.gamma,

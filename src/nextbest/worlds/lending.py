@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
+from nextbest.arrays import Flags, Floats
 from nextbest.policies.choices import ChoicePolicy
-from nextbest.policies.samplers import draw
+from nextbest.policies.samplers import sample_index
 
 FUNDERS = ("atlas", "birch", "cedar", "delta", "north")
 PURPOSES = ("car", "home", "business", "study")
@@ -34,10 +34,8 @@ MARGINS = np.array([150.0, 115.0, 100.0, 80.0, 55.0])
 LEAVING = np.array([0.06, 0.04, 0.35, 0.05, 0.03])  # after a refusal by each funder
 PANEL = 3000  # applicants that true values are averaged over
 
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
 # The chance of each funder, from rows as the log has them and the funders that are open.
-Rule = Callable[[pl.DataFrame, Mask], Floats]
+Rule = Callable[[pl.DataFrame, Flags], Floats]
 
 
 def applicants(count: int, random: np.random.Generator) -> pl.DataFrame:
@@ -58,7 +56,7 @@ def applicants(count: int, random: np.random.Generator) -> pl.DataFrame:
     )
 
 
-def eligible(rows: pl.DataFrame) -> Mask:
+def eligible(rows: pl.DataFrame) -> Flags:
     everyone = pl.col("amount") > 0
     rules = (pl.col("score") >= 560, pl.col("city") != "Faro", everyone, pl.col("amount") < 12_000)
     return rows.select(**dict(zip(FUNDERS, (*rules, everyone), strict=True))).to_numpy()
@@ -88,15 +86,15 @@ def leaving(rows: pl.DataFrame) -> Floats:
     return np.asarray(LEAVING + 0.25 * (rows["purpose"] == "car").to_numpy()[:, None])
 
 
-def logging_rule(rows: pl.DataFrame, available: Mask) -> Floats:
+def logging_rule(rows: pl.DataFrame, available: Flags) -> Floats:
     """Favours whoever is likely to accept, and is somewhat random."""
     return np.asarray(softmax(np.where(available, 1.2 * acceptance(rows), -np.inf), axis=1))
 
 
-def myopic_rule(rows: pl.DataFrame, available: Mask) -> Floats:
+def myopic_rule(rows: pl.DataFrame, available: Flags) -> Floats:
     """The best that a policy can do by looking one step ahead."""
-    worth = np.where(available, acceptance(rows) * margins(rows), -np.inf)
-    return np.asarray(np.eye(len(FUNDERS))[worth.argmax(axis=1)])
+    q = np.where(available, acceptance(rows) * margins(rows), -np.inf)
+    return np.asarray(np.eye(len(FUNDERS))[q.argmax(axis=1)])
 
 
 def rule_of(policy: Any) -> Rule:
@@ -104,7 +102,7 @@ def rule_of(policy: Any) -> Rule:
     assert isinstance(policy, ChoicePolicy)
     places = [FUNDERS.index(str(label)) for label in policy.labels]
 
-    def rule(rows: pl.DataFrame, available: Mask) -> Floats:
+    def rule(rows: pl.DataFrame, available: Flags) -> Floats:
         chances = np.zeros(available.shape)
         chances[:, places] = policy.probabilities(policy.typed(rows), available[:, places])
         return chances
@@ -112,11 +110,11 @@ def rule_of(policy: Any) -> Rule:
     return rule
 
 
-def _at_round(people: pl.DataFrame, refused: Mask) -> pl.DataFrame:
+def _at_round(people: pl.DataFrame, refused: Flags) -> pl.DataFrame:
     return people.with_columns(round=pl.Series(refused.sum(axis=1) + 1), refused=_listed(refused))
 
 
-def _listed(mask: Mask) -> pl.Expr:
+def _listed(mask: Flags) -> pl.Expr:
     names = (pl.when(pl.Series(mask[:, i])).then(pl.lit(name)) for i, name in enumerate(FUNDERS))
     return pl.concat_str(names, separator="|", ignore_nulls=True)
 
@@ -128,7 +126,7 @@ def simulate(episodes: int, seed: int = 0, rule: Rule = logging_rule) -> pl.Data
     while len(people):
         rows, available = _at_round(people, refused), eligible(people) & ~refused
         chances = rule(rows, available)
-        picked = np.arange(len(rows)), draw(chances, random)
+        picked = np.arange(len(rows)), sample_index(chances, random)
         accepted = random.random(len(rows)) < acceptance(rows)[picked]
         rounds.append(
             rows.with_columns(

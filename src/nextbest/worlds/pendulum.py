@@ -8,6 +8,8 @@ import polars as pl
 from gymnasium.spaces import Box, Discrete
 from numpy.typing import NDArray
 
+from nextbest.arrays import Floats
+
 COLUMNS: dict[str, Any] = {
     "episode": "trial",
     "action": "push",
@@ -19,10 +21,9 @@ FORCES = np.array([-50.0, 0.0, 50.0])  # of pushes 0, 1 and 2
 NOISE = 10.0
 START = 0.2  # the largest angle and speed at the start
 
-Floats = NDArray[np.float64]  # angle and speed, on the last axis
-
 
 def _change(state: Floats, force: Floats) -> Floats:
+    """A state holds the angle and the speed, on its last axis."""
     angle, speed = state.T
     share = 1 / (MASS + CART_MASS)
     swing = share * MASS * LENGTH * speed**2 * np.sin(2 * angle) / 2
@@ -50,8 +51,8 @@ class Pendulum(gymnasium.Env[Floats, Any]):
 
     def __init__(self) -> None:
         self.metadata = {"render_modes": [], "observation_names": ["angle", "speed"]}
-        reach = np.array([np.pi, 15.0])  # beyond where a fall ends
-        self.observation_space = Box(-reach, reach, dtype=np.float64)
+        bounds = np.array([np.pi, 15.0])  # beyond where a fall ends
+        self.observation_space = Box(-bounds, bounds, dtype=np.float64)
         self.action_space = Discrete(len(FORCES))
         self.state = np.zeros(2)
 

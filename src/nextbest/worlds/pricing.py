@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from scipy.special import expit, wrightomega
 from scipy.stats import truncnorm
 
+from nextbest.arrays import Floats
 from nextbest.policies.policy import Policy
 
 COLUMNS: dict[str, Any] = {
@@ -27,7 +27,6 @@ JITTER, REACH = 8.0, 2.5  # the old rule's deviation, and how many of them it ma
 SEGMENTS = {"student": -7.0, "family": 0.0, "business": 8.0}  # what each adds to a fair price
 PANEL = 20_000  # customers that true values are averaged over
 
-Floats = NDArray[np.float64]
 Rule = Callable[[pl.DataFrame], Floats]  # a price for each customer
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from scipy.special import softmax
 
-from nextbest.logs.layout import AVAILABLE
-from nextbest.policies.samplers import Sampler, draw
+from nextbest.arrays import Floats, Indices
+from nextbest.policies.samplers import Sampler, sample_index
 from nextbest.policies.slates import SlatePolicy
+from nextbest.tables.layout import AVAILABLE
 
 COLUMNS: dict[str, Any] = {
     "episode": "user",
@@ -42,8 +42,6 @@ OFFERED, SIZE = 8, len(NOTICE)
 # Each page offers one of these sets of candidates, so that true values are finite sums.
 SHELVES = np.sort(np.random.default_rng(0).random((48, len(VIDEOS))).argsort()[:, :OFFERED])
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
 # From rows as the log has them and their candidates, to scores and the sampler that serves them.
 Rule = Callable[[pl.DataFrame, Indices], tuple[Floats, Sampler]]
 
@@ -80,13 +78,13 @@ def click_rule(rows: pl.DataFrame, videos: Indices) -> tuple[Floats, Sampler]:
 def rule_of(policy: Any) -> Rule:
     """A policy as it is served. Its log must have had every video."""
     assert isinstance(policy, SlatePolicy)
-    places = np.array([policy.shelf.indices[name] for name in VIDEOS], np.int32)
+    places = np.array([policy.catalogue.indices[name] for name in VIDEOS], np.int32)
 
     def rule(rows: pl.DataFrame, videos: Indices) -> tuple[Floats, Sampler]:
         listed = pl.Series(AVAILABLE, places[videos]).arr.to_list()
         scores = np.empty(videos.shape)
         for some, _, outputs in policy.scored(
-            policy.typed(rows).with_columns(listed), policy.shelf
+            policy.typed(rows).with_columns(listed), policy.catalogue
         ):
             scores[some] = outputs["scores"]
         return scores, policy.manifest.sampler
@@ -112,9 +110,9 @@ def simulate(episodes: int, seed: int = 0, rule: Rule = logging_rule) -> pl.Data
     while len(users):
         videos = SHELVES[random.integers(len(SHELVES), size=len(users))]
         scores, sampler = rule(users, videos)
-        places, chance = sampler.draw_slates(scores, np.ones(videos.shape, bool), SIZE, random)
+        places, chance = sampler.select_slates(scores, np.ones(videos.shape, bool), SIZE, random)
         slates = np.take_along_axis(videos, places, axis=1)
-        place = draw(outcomes(users, slates), random)
+        place = sample_index(outcomes(users, slates), random)
         watched, video = place < SIZE, slates[np.arange(len(users)), place % SIZE]
         minutes = watched * MINUTES[video] * random.gamma(4, 1 / 4, len(users))
         pages.append(
@@ -157,8 +155,8 @@ def true_value(rule: Rule | None, gamma: float = 0.99) -> float:
     values = np.zeros(len(rows) // len(SHELVES))
     while True:  # policy iteration
         minutes, after, staying = _consequences()
-        worth = (minutes + gamma * staying * values[after])[:, _with_none(slates)]
-        best = np.eye(len(slates))[(chances * worth).sum(axis=2).argmax(axis=1)]
+        q = (minutes + gamma * staying * values[after])[:, _with_none(slates)]
+        best = np.eye(len(slates))[(chances * q).sum(axis=2).argmax(axis=1)]
         before, values = values, _values(best, gamma)
         if np.allclose(before, values):
             return _start(values)

@@ -5,7 +5,7 @@ import pytest
 import nextbest
 from benchmarks.lspi_quality import first_opening
 from nextbest import InputError
-from nextbest.training.live import saved
+from nextbest.live import saved
 from nextbest.worlds.chain import Chain
 
 QUICK = {"evaluate_episodes": 1, "max_steps": 30, "warmup": 50}

@@ -57,7 +57,7 @@ def test_the_export_gives_the_same_values(basis, rows):
     random, graph = np.random.default_rng(0), Graph()
     states = np.stack([random.uniform(-1, 3, rows), random.integers(5, size=rows)], axis=1)
     weights = random.normal(size=(3, basis.size))
-    values = basis.draw(graph, graph.input("states", np.float64, (ROWS, 2)), weights)
+    values = basis.to_onnx(graph, graph.input("states", np.float64, (ROWS, 2)), weights)
     session = Session(graph.model({"values": (graph.cast(values, np.float32), (ROWS, 3))}))
     found = session.run({"states": states})["values"]
     np.testing.assert_allclose(found, basis(states) @ weights.T, rtol=1e-6)

@@ -8,9 +8,9 @@ import pytest
 
 from benchmarks.lspi_quality import balanced, pushes_of
 from nextbest import InputError, read_log
-from nextbest.learners import dataset
 from nextbest.learners.lspi.learner import LSPI
 from nextbest.parallel import INLINE
+from nextbest.training import dataset
 from nextbest.training.task import to_policy
 from nextbest.worlds import chain, lending, pendulum
 

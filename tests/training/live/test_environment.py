@@ -6,8 +6,8 @@ import pytest
 from gymnasium import spaces
 
 from nextbest import InputError
-from nextbest.training.live.environment import opened
-from nextbest.training.live.spaces import columns_of
+from nextbest.live.environment import opened
+from nextbest.live.spaces import columns_of
 from tests.training.live.toys import Scripted
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nextbest.learners.agent import Step
-from nextbest.training.live.replay import Layout, Replay, follow, store
+from nextbest.live.replay import Layout, Replay, follow, store
+from nextbest.training.agent import Step
 
 GOES_ON, CUT_OFF, ENDS = (0, 0), (0, 1), (1, 1)
 SIZE = 6

@@ -4,9 +4,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from nextbest.training.live.config import Exploration
-from nextbest.training.live.scales import encoder_for, reward_scale
-from nextbest.training.live.spaces import Column
+from nextbest.live.config import Exploration
+from nextbest.live.scales import encoder_for, reward_scale
+from nextbest.live.spaces import Column
 
 
 def scale_of(rewards, ends=(), gamma=0.99):

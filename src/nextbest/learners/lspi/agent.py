@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nextbest.arrays import Flags, Floats
 from nextbest.errors import InputError
-from nextbest.learners.agent import Arrays, Mask, Step
-from nextbest.learners.learner import Fitted
 from nextbest.learners.lspi.basis import Basis
 from nextbest.learners.lspi.batch import fit
-from nextbest.learners.lspi.checks import Floats
-from nextbest.learners.lspi.columns import Cells, Columns, Kind
+from nextbest.learners.lspi.columns import Cells, Kind, StateColumns
 from nextbest.learners.lspi.fitting import VISITS, Source, fitted, named_plan
 from nextbest.learners.lspi.rmax import RMax, check_rewards, visits_of
 from nextbest.learners.lspi.samples import Samples
 from nextbest.learners.lspi.system import TIE
-from nextbest.learners.lspi.workers import hired
-from nextbest.learners.problem import Problem
+from nextbest.learners.lspi.workers import worker_pool
 from nextbest.progress import listening
+from nextbest.training.agent import Arrays, Step
+from nextbest.training.learner import Fitted
+from nextbest.training.problem import Problem
 
 if TYPE_CHECKING:
     from nextbest.learners.lspi.learner import LSPI
@@ -31,7 +31,7 @@ PATIENCE = 1000  # steps without news, at least, before R-max asks for twice the
 
 
 @dataclass
-class Tally:
+class Standing:
     """Where a run stands. Each `_at` is a step."""
 
     visits: int  # after which a state and action are known
@@ -61,16 +61,16 @@ class Explorer:
         fields |= {"next_state": state, "available": mask, "next_available": mask}
         self._store = np.zeros(64, list(fields.items()))
         self._random = np.random.default_rng(seed)
-        self._tally = Tally(settings.visits or VISITS)
+        self._standing = Standing(settings.visits or VISITS)
 
-    def act(self, state: NDArray[np.float32], available: Mask, noise: float) -> int:
+    def act(self, state: NDArray[np.float32], available: Flags | None, noise: float) -> int:
         """R-max ignores `noise`. Ties are broken at random."""
         assert available is not None
         best = available
-        if self._tally.steps and (self._optimistic or self._random.random() >= noise):
+        if self._standing.steps and (self._optimistic or self._random.random() >= noise):
             self._plan_if_due()
             cell = self._cells.cells(state[None])[0]
-            best = available & (self._counts[cell] < self._tally.visits) & self._optimistic
+            best = available & (self._counts[cell] < self._standing.visits) & self._optimistic
             if not best.any():
                 exact = self._basis is self._cells
                 values = (
@@ -82,34 +82,40 @@ class Explorer:
         return int(options[self._random.integers(len(options))])
 
     def observe(self, step: Step) -> None:
-        tally, rmax = self._tally, self._settings.rmax
-        if tally.kept == len(self._store):
+        standing, rmax = self._standing, self._settings.rmax
+        if standing.kept == len(self._store):
             self._store = np.concatenate([self._store, np.zeros_like(self._store)])
         discount = 0.0 if step.terminal else self._problem.gamma
         done = step.state, step.action, step.reward, discount, step.next_state
-        self._store[tally.kept] = *done, step.available, step.next_available
+        self._store[standing.kept] = *done, step.available, step.next_available
         if self._optimistic and rmax is not None and step.reward > rmax:
-            check_rewards(self._samples(tally.kept + 1), RMax(rmax, self._problem.gamma))
-        tally.steps += 1
-        if tally.steps >= 2 * tally.surveyed_at:
-            tally.kept += 1
-            tally.surveyed, tally.surveyed_at, tally.planned = tally.kept, tally.steps, 0
+            check_rewards(self._samples(standing.kept + 1), RMax(rmax, self._problem.gamma))
+        standing.steps += 1
+        if standing.steps >= 2 * standing.surveyed_at:
+            standing.kept += 1
+            standing.surveyed, standing.surveyed_at, standing.planned = (
+                standing.kept,
+                standing.steps,
+                0,
+            )
             self._survey()
             return
         pair = self._cells.cells(step.state[None])[0], step.action
-        if self._counts[pair] < max(tally.visits, KEPT_STEPS // self._counts.size):
-            tally.kept += 1
+        if self._counts[pair] < max(standing.visits, KEPT_STEPS // self._counts.size):
+            standing.kept += 1
             self._counts[pair] += 1
-            if self._counts[pair] == tally.visits:
-                tally.news_at = tally.steps
+            if self._counts[pair] == standing.visits:
+                standing.news_at = standing.steps
 
     def _samples(self, count: int | None = None) -> Samples:
-        kept: Any = self._store[: count or self._tally.kept]
+        kept: Any = self._store[: count or self._standing.kept]
         return Samples(**{name: kept[name] for name in kept.dtype.names})
 
     def _survey(self) -> None:
         """Lay the basis and the cells over the states seen, whenever the run has doubled."""
-        columns = Columns(self._store["state"][: self._tally.surveyed], self._problem.encoder)
+        columns = StateColumns(
+            self._store["state"][: self._standing.surveyed], self._problem.encoder
+        )
         self._cells = Cells(columns)
         self._kind: Kind = self._settings.basis
         if self._kind == "auto":
@@ -122,21 +128,25 @@ class Explorer:
         self._weights = np.zeros((self._problem.action_count, self._basis.size))
 
     def _plan_if_due(self) -> None:
-        tally, rising = self._tally, self._optimistic and self._settings.visits is None
-        quiet = tally.steps - tally.news_at > max(PATIENCE, tally.news_at)
-        if rising and quiet and tally.kept < KEPT_STEPS:
-            tally.visits, tally.news_at, tally.planned = 2 * tally.visits, tally.steps, 0
-        urgent = self._optimistic and tally.news_at > tally.planned_at
-        due = tally.steps - tally.planned_at >= 5 + tally.steps // (50 if urgent else 10)
-        if not tally.planned or (due and tally.kept > tally.planned):
+        standing, rising = self._standing, self._optimistic and self._settings.visits is None
+        quiet = standing.steps - standing.news_at > max(PATIENCE, standing.news_at)
+        if rising and quiet and standing.kept < KEPT_STEPS:
+            standing.visits, standing.news_at, standing.planned = (
+                2 * standing.visits,
+                standing.steps,
+                0,
+            )
+        urgent = self._optimistic and standing.news_at > standing.planned_at
+        due = standing.steps - standing.planned_at >= 5 + standing.steps // (50 if urgent else 10)
+        if not standing.planned or (due and standing.kept > standing.planned):
             self._weights = self._planned()
-            tally.planned, tally.planned_at = tally.kept, tally.steps
+            standing.planned, standing.planned_at = standing.kept, standing.steps
 
     def _planned(self) -> Floats:
         settings, samples, rmax = self._settings, self._samples(), None
         if self._optimistic:
             highest = max(samples.reward.max(), 1) if settings.rmax is None else settings.rmax
-            rmax = RMax(highest, self._problem.gamma, self._tally.visits, self._cells)
+            rmax = RMax(highest, self._problem.gamma, self._standing.visits, self._cells)
         with listening(_ignore):
             return fit(
                 samples,
@@ -154,27 +164,31 @@ class Explorer:
         """The best policy for what is known, without the optimism that served to explore."""
         plain = self._settings.model_copy(update={"basis": self._kind, "rmax": None})
         problem = replace(self._problem, offset=0.0)
-        with hired(None, plain.workers) as pool, listening(_ignore):
+        with worker_pool(None, plain.workers) as pool, listening(_ignore):
             result = fitted(plain, problem, Source(self._samples()), pool)
         return replace(result, learner=self._settings)
 
     def figures(self) -> dict[str, float]:
-        known = int(np.count_nonzero(self._counts >= self._tally.visits))
-        return {"kept_steps": self._tally.kept, "known_pairs": known, "visits": self._tally.visits}
+        known = int(np.count_nonzero(self._counts >= self._standing.visits))
+        return {
+            "kept_steps": self._standing.kept,
+            "known_pairs": known,
+            "visits": self._standing.visits,
+        }
 
     def snapshot(self) -> Arrays:
-        note = {"tally": asdict(self._tally), "random": self._random.bit_generator.state}
+        note = {"tally": asdict(self._standing), "random": self._random.bit_generator.state}
         return {
             "note": np.array(json.dumps(note)),
-            "steps": self._store[: self._tally.kept],
-            "weights": self._weights if self._tally.steps else np.zeros(0),
+            "steps": self._store[: self._standing.kept],
+            "weights": self._weights if self._standing.steps else np.zeros(0),
         }
 
     def restore(self, arrays: Arrays) -> None:
         note = json.loads(arrays["note"].item())
-        self._tally, self._random.bit_generator.state = Tally(**note["tally"]), note["random"]
+        self._standing, self._random.bit_generator.state = Standing(**note["tally"]), note["random"]
         self._store = np.concatenate([arrays["steps"], self._store])
-        if self._tally.steps:
+        if self._standing.steps:
             self._survey()
             self._weights = arrays["weights"]
 

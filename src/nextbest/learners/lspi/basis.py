@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError
 from nextbest.features.graph import Graph
 from nextbest.learners.lspi.checks import (
     BYTES_PER_ENTRY,
     BYTES_PER_WEIGHT,
-    Floats,
-    Indices,
     check_room,
     figure,
     numbers,
@@ -44,7 +43,7 @@ class Basis(ABC):
         """Weights that value every state at 1. Unless overridden, feature 0 is the constant."""
         return np.eye(1, self.size).ravel()
 
-    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+    def to_onnx(self, graph: Graph, states: str, weights: Floats) -> str:
         """The values of rows and actions, in double precision like `states`."""
         raise InputError(f"A {type(self).__name__} basis cannot be exported.")
 
@@ -93,11 +92,11 @@ class Joined(Basis):
         first = self.parts[0][0]
         return np.pad(first.one(), (0, self.size - first.size))
 
-    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+    def to_onnx(self, graph: Graph, states: str, weights: Floats) -> str:
         total, start = "", 0
         for basis, columns in self.parts:
             seen = graph.op("Gather", states, graph.integers(columns), axis=1)
-            values = basis.draw(graph, seen, weights[:, start : start + basis.size])
+            values = basis.to_onnx(graph, seen, weights[:, start : start + basis.size])
             total, start = graph.op("Add", total, values) if total else values, start + basis.size
         return total
 

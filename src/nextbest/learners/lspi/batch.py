@@ -9,13 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
+from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError, counted
 from nextbest.learners.lspi.basis import FEWER, Basis
 from nextbest.learners.lspi.checks import (
     BYTES_PER_ENTRY,
     BYTES_PER_WEIGHT,
-    Floats,
-    Indices,
     check_room,
     numbers,
     whole,
@@ -24,7 +23,7 @@ from nextbest.learners.lspi.rmax import RMax, Tracker
 from nextbest.learners.lspi.samples import Samples, States, as_states, check_actions
 from nextbest.learners.lspi.solve import Solution, Solver, check_solver, diagonal, solve
 from nextbest.learners.lspi.system import Chunk, Share, greedy
-from nextbest.learners.lspi.workers import Workers, hired
+from nextbest.learners.lspi.workers import Workers, worker_pool
 from nextbest.progress import advance
 
 DAMPING = 1e-6
@@ -85,7 +84,7 @@ def lstdq(
     check_solver(solver)
     chunks = split(samples, basis, actions, tracked(samples, basis, actions, rmax), chunk_rows)
     weights, ridge = as_weights(policy, basis, actions), as_ridge(damping, basis, actions)
-    with hired(executor, workers, len(list(chunks()))) as pool:
+    with worker_pool(executor, workers, len(list(chunks()))) as pool:
         a, b, _ = summed(chunks(), pool, weights)
     return solve(sparse.csr_array(a + ridge), np.asarray(b), solver)
 
@@ -109,7 +108,7 @@ def fit(
     tracker = tracked(samples, basis, actions, rmax)
     chunks = split(samples, basis, actions, tracker, chunk_rows, keep=True)
     weights, ridge = as_weights(policy, basis, actions), as_ridge(damping, basis, actions)
-    with hired(executor, workers, len(list(chunks()))) as pool:
+    with worker_pool(executor, workers, len(list(chunks()))) as pool:
         return iterate(chunks, pool, basis, weights, ridge, whole("iterations", iterations), solver)
 
 

@@ -7,13 +7,9 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nextbest.arrays import Floats
 from nextbest.errors import InputError
-
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
-Mask = NDArray[np.bool_]
 
 BYTES_PER_ENTRY = 48  # of A: a value and an index, in the few copies that a sum or a solve holds
 BYTES_PER_WEIGHT = 1000  # mostly the vectors that an iterative solve keeps

@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
+from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError
 from nextbest.features.dates import Date
 from nextbest.features.encoder import Encoder
 from nextbest.features.labels import Labels
 from nextbest.learners.lspi.basis import Basis, Features, Joined
-from nextbest.learners.lspi.checks import Floats, Indices
 from nextbest.learners.lspi.labels import Lookup, OneHot
 from nextbest.learners.lspi.numbers import Polynomial, Products, Radial, Ramp, Tiles
 from nextbest.learners.lspi.samples import States
@@ -24,7 +24,7 @@ CENTRES = {1: 12, 2: 7, 3: 4}  # for each column, by the number of columns
 MOST_CELL_NUMBERS = 8
 
 
-class Columns:
+class StateColumns:
     """The slots by kind, from a sample of states. Pooled lists also have dense slots."""
 
     def __init__(self, states: Floats, encoder: Encoder) -> None:
@@ -87,7 +87,7 @@ class Columns:
 class Cells(Basis):
     """One feature for each combination of labels, seen or not, and of coarse bins of the rest."""
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: StateColumns) -> None:
         encoder = columns.encoder
         counts = {
             each.column: len(each.labels) + 1

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from nextbest.actions.spaces import Choices
+from nextbest.arrays import Floats, Indices
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.learner import Fitted
 from nextbest.learners.lspi.basis import Joined
 from nextbest.learners.lspi.batch import Model, as_ridge, as_weights, iterate, split
-from nextbest.learners.lspi.checks import Floats, Indices
-from nextbest.learners.lspi.columns import Cells, Columns, Kind
+from nextbest.learners.lspi.columns import Cells, Kind, StateColumns
 from nextbest.learners.lspi.readout import by_column
 from nextbest.learners.lspi.rmax import RMax, Tracker, visits_of
 from nextbest.learners.lspi.samples import Samples
 from nextbest.learners.lspi.system import Chunk
 from nextbest.learners.lspi.terms import select
 from nextbest.learners.lspi.workers import Workers
-from nextbest.learners.problem import UNTRIED, Problem
-from nextbest.logs.actions import Choices
+from nextbest.training.learner import Fitted
+from nextbest.training.problem import UNTRIED, Problem
 
 if TYPE_CHECKING:
     from nextbest.learners.lspi.learner import LSPI
@@ -47,7 +47,7 @@ class Source:
         return Source(change(self.sample), (lambda: map(change, self)) if self.blocks else None)
 
 
-class Plan(NamedTuple):
+class BasisPlan(NamedTuple):
     name: str
     basis: Joined
     damping: Floats | float = USUAL_DAMPING
@@ -56,7 +56,7 @@ class Plan(NamedTuple):
 
 
 def fitted(settings: "LSPI", problem: Problem, source: Source, pool: Workers) -> Fitted:
-    actions, columns = problem.action_count, Columns(source.sample.state, problem.encoder)
+    actions, columns = problem.action_count, StateColumns(source.sample.state, problem.encoder)
     plan = _plan(settings, problem, columns, source.sample, pool)
     exact, tracker, visits = plan.name == "one-hot", None, None
     if settings.rmax is not None:
@@ -73,16 +73,18 @@ def fitted(settings: "LSPI", problem: Problem, source: Source, pool: Workers) ->
     return _exported(settings, problem, plan, model, visits)
 
 
-def named_plan(settings: "LSPI", columns: Columns, kind: Kind) -> Plan:
+def named_plan(settings: "LSPI", columns: StateColumns, kind: Kind) -> BasisPlan:
     if kind == "one-hot":
         basis = Joined([(columns.lookup(), columns.plain)])
-        return Plan(kind, basis, EXACT_DAMPING, iterations=EXACT_ITERATIONS)
-    return Plan(kind, columns.named(kind, settings.degree, settings.resolution, settings.tilings))
+        return BasisPlan(kind, basis, EXACT_DAMPING, iterations=EXACT_ITERATIONS)
+    return BasisPlan(
+        kind, columns.named(kind, settings.degree, settings.resolution, settings.tilings)
+    )
 
 
 def _plan(
-    settings: "LSPI", problem: Problem, columns: Columns, sample: Samples, pool: Workers
-) -> Plan:
+    settings: "LSPI", problem: Problem, columns: StateColumns, sample: Samples, pool: Workers
+) -> BasisPlan:
     if settings.basis != "auto":
         return named_plan(settings, columns, settings.basis)
     if columns.are_labels():
@@ -92,10 +94,12 @@ def _plan(
     some = sample[np.sort(np.random.default_rng(0).permutation(len(sample))[:TERM_ROWS])]
 
     def fit(basis: Joined, damping: Floats, start: Floats | None) -> Model:
-        plan = Plan("terms", basis, damping, start, ROUND_ITERATIONS)
+        plan = BasisPlan("terms", basis, damping, start, ROUND_ITERATIONS)
         return _iterated(settings, plan, Source(some), problem.action_count, None, pool)
 
-    return Plan("terms", *select(some, problem.action_count, columns.dense, columns.codes, fit))
+    return BasisPlan(
+        "terms", *select(some, problem.action_count, columns.dense, columns.codes, fit)
+    )
 
 
 def _informed(samples: Samples, basis: Joined, visits: Indices) -> Samples:
@@ -107,7 +111,7 @@ def _informed(samples: Samples, basis: Joined, visits: Indices) -> Samples:
 
 def _iterated(
     settings: "LSPI",
-    plan: Plan,
+    plan: BasisPlan,
     source: Source,
     actions: int,
     tracker: Tracker | None,
@@ -130,7 +134,7 @@ def _iterated(
 
 
 def _exported(
-    settings: "LSPI", problem: Problem, plan: Plan, model: Model, visits: Indices | None
+    settings: "LSPI", problem: Problem, plan: BasisPlan, model: Model, visits: Indices | None
 ) -> Fitted:
     served = model.weights + problem.offset * plan.basis.one()
     shown = served.copy()
@@ -143,9 +147,9 @@ def _exported(
     if problem.tried is not None:
         shown[~problem.tried] = np.nan
 
-    def draw(graph: Graph, state: str) -> Outputs:
-        values = graph.cast(plan.basis.draw(graph, graph.cast(state, float), served), np.float32)
-        return {"scores": (problem.draw_untried_last(graph, values), (ROWS, "actions"))}
+    def to_onnx(graph: Graph, state: str) -> Outputs:
+        values = graph.cast(plan.basis.to_onnx(graph, graph.cast(state, float), served), np.float32)
+        return {"scores": (problem.untried_last_to_onnx(graph, values), (ROWS, "actions"))}
 
     assert isinstance(problem.actions, Choices)
     details = {
@@ -157,4 +161,4 @@ def _exported(
         "curves": {"Largest change in a weight": model.changes},
         "weights": by_column(plan.basis, shown, problem.encoder, problem.actions.labels),
     }
-    return Fitted(settings, draw, str(model), details=details)
+    return Fitted(settings, to_onnx, str(model), details=details)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from nextbest.arrays import Floats
 from nextbest.learners.lspi.basis import Basis
 from nextbest.learners.lspi.batch import DAMPING, as_ridge, as_weights, lstdq, tracked
-from nextbest.learners.lspi.checks import Floats, check_room
+from nextbest.learners.lspi.checks import check_room
 from nextbest.learners.lspi.rmax import RMax, Tracker, optimistic, settled
 from nextbest.learners.lspi.samples import Samples, check_actions
 from nextbest.learners.lspi.solve import SINGULAR, singular

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
+from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError
 from nextbest.features.graph import Graph
 from nextbest.learners.lspi.basis import Basis, Features, as_matrix, checked_size, double, ones_at
-from nextbest.learners.lspi.checks import Floats, Indices, Mask, whole
+from nextbest.learners.lspi.checks import whole
 from nextbest.learners.lspi.samples import States
 
 
@@ -41,7 +42,7 @@ class Lookup(Basis):
     between values that it lies above. Keys span 62 bits, so two rows all but never share one.
     """
 
-    def __init__(self, states: Floats, codes: Mask) -> None:
+    def __init__(self, states: Floats, codes: Flags) -> None:
         random, states = np.random.default_rng(0), states.astype(np.float64)
         known = [np.unique(column) for column in states.T]
         self.borders = [
@@ -76,7 +77,7 @@ class Lookup(Basis):
     def one(self) -> Floats:
         return np.ones(self.size)
 
-    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+    def to_onnx(self, graph: Graph, states: str, weights: Floats) -> str:
         terms, factors = [graph.cast(states, np.int64)], [self.multiples, *self.steps]
         owners = np.repeat(np.arange(len(self.borders)), [len(each) for each in self.borders])
         if len(owners):

@@ -6,18 +6,18 @@ from typing import Literal
 
 from pydantic import Field
 
-from nextbest.learners.agent import Agent, LiveLearner
-from nextbest.learners.dataset import Dataset
-from nextbest.learners.learner import DirectLearner, Fitted
 from nextbest.learners.lspi.agent import Explorer
 from nextbest.learners.lspi.columns import Kind
 from nextbest.learners.lspi.fitting import Source, fitted
 from nextbest.learners.lspi.samples import Samples
 from nextbest.learners.lspi.solve import Solver
-from nextbest.learners.lspi.workers import hired
-from nextbest.learners.problem import Problem
-from nextbest.learners.transitions import Transitions
+from nextbest.learners.lspi.workers import worker_pool
 from nextbest.parallel import INLINE
+from nextbest.training.agent import Agent, LiveLearner
+from nextbest.training.dataset import Dataset
+from nextbest.training.learner import DirectLearner, Fitted
+from nextbest.training.problem import Problem
+from nextbest.training.transitions import Transitions
 
 
 class LSPI(DirectLearner, LiveLearner):
@@ -44,7 +44,7 @@ class LSPI(DirectLearner, LiveLearner):
             return (_centred(block.take(), data.problem) for block in data.blocks())
 
         source = Source(sample, blocks if len(sample) < data.log.size.transitions else None)
-        with hired(None if data.executor is INLINE else data.executor, self.workers) as pool:
+        with worker_pool(None if data.executor is INLINE else data.executor, self.workers) as pool:
             return fitted(self, data.problem, source, pool)
 
     def agent(self, problem: Problem, seed: int) -> Agent:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError
 from nextbest.features.graph import Graph
 from nextbest.learners.lspi.basis import Basis, Features, as_matrix, checked_size, double, ones_at
-from nextbest.learners.lspi.checks import Floats, Indices, numbers, whole
+from nextbest.learners.lspi.checks import numbers, whole
 from nextbest.learners.lspi.samples import States
 
 
@@ -48,7 +49,7 @@ class Products(Basis):
             features *= ramps.take(picks, axis=1)
         return features
 
-    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+    def to_onnx(self, graph: Graph, states: str, weights: Floats) -> str:
         ramps = graph.op("Gather", states, graph.integers(self._columns), axis=1)
         for kind, values in zip(("Max", "Min", "Sub", "Mul"), self._shapes, strict=True):
             ramps = graph.op(kind, ramps, double(graph, values))
@@ -109,7 +110,7 @@ class Radial(Basis):
         """The nearest centre."""
         return np.asarray(1 + self._exponents(states).argmax(axis=1))
 
-    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+    def to_onnx(self, graph: Graph, states: str, weights: Floats) -> str:
         at = graph.op("Sub", states, double(graph, self.middle))
         at = graph.op("Div", at, double(graph, self.width))
         slopes = np.vstack([self._grid.T, np.full(self._grid.T.shape, -0.5)])
@@ -160,7 +161,7 @@ class Tiles(Basis):
         tiling, *tile = np.unravel_index(feature, (len(self.starts), *self.counts))
         return np.asarray(self.low + (np.array(tile) + 0.5 - self.shifts[tiling]) / self.scale)
 
-    def draw(self, graph: Graph, states: str, weights: Floats) -> str:
+    def to_onnx(self, graph: Graph, states: str, weights: Floats) -> str:
         steps = ("Max", self.low), ("Min", self.high), ("Sub", self.low), ("Mul", self.scale)
         for kind, values in steps:
             states = graph.op(kind, states, double(graph, values))

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from nextbest.arrays import Floats
 from nextbest.features.encoder import Encoder
 from nextbest.features.labels import Labels
 from nextbest.features.numbers import Numbers
 from nextbest.learners.lspi.basis import Basis, Joined
-from nextbest.learners.lspi.checks import Floats
 from nextbest.learners.lspi.labels import Lookup
 from nextbest.learners.lspi.numbers import Products, Radial, Ramp, Tiles
 

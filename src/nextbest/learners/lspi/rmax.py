@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nextbest.arrays import Flags, Indices
 from nextbest.errors import InputError
 from nextbest.learners.lspi.basis import Basis
-from nextbest.learners.lspi.checks import Indices, Mask, numbers, whole
+from nextbest.learners.lspi.checks import numbers, whole
 from nextbest.learners.lspi.samples import Samples, States, as_states
 
 COUNTED_ROWS = 20_000  # at a time, since finding a cell may take a row of features
@@ -50,11 +51,11 @@ class Tracker:
         check_rewards(samples, self.rmax)
         self.counts = self.counts + visits_of(samples, self._basis, self.counts.shape[1])
 
-    def known_pairs(self, states: States) -> Mask:
+    def known_pairs(self, states: States) -> Flags:
         """A row for each state, and a column for each action."""
         return self.counts[self._basis.cells(as_states(states))] >= self.rmax.visits
 
-    def known_states(self, states: States, available: Mask | None = None) -> Mask:
+    def known_states(self, states: States, available: Flags | None = None) -> Flags:
         """A state is known when all its available actions are."""
         return np.asarray(~_unknown(self, states, available).any(axis=1))
 
@@ -95,20 +96,20 @@ def optimistic(samples: Samples, tracker: Tracker) -> Samples:
     )
 
 
-def settled(samples: Samples, tracker: Tracker) -> Mask:
+def settled(samples: Samples, tracker: Tracker) -> Flags:
     """The samples that `optimistic` leaves as they are, now and after any further visits."""
     known = tracker.known_pairs(samples.state)[np.arange(len(samples)), samples.action]
     here = tracker.known_states(samples.state, samples.available)
     return np.asarray(known & here & _leads_to_known(samples, tracker))
 
 
-def _unknown(tracker: Tracker, states: States, available: Mask | None) -> Mask:
+def _unknown(tracker: Tracker, states: States, available: Flags | None) -> Flags:
     unknown = ~tracker.known_pairs(states)
     return unknown if available is None else unknown & np.asarray(available, bool)
 
 
-def _leads_to_known(samples: Samples, tracker: Tracker) -> Mask:
-    known: Mask = samples.discount == 0
+def _leads_to_known(samples: Samples, tracker: Tracker) -> Flags:
+    known: Flags = samples.discount == 0
     going = samples[~known]
     known[~known] = tracker.known_states(going.next_state, going.next_available)
     return known

@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from nextbest.actions.choices import availability
+from nextbest.actions.spaces import Choices
+from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError
-from nextbest.learners.lspi.checks import Floats, Indices, Mask, check_room
-from nextbest.logs import layout
-from nextbest.logs.actions import Choices
-from nextbest.logs.choices import availability
+from nextbest.learners.lspi.checks import check_room
 from nextbest.logs.log import Log
+from nextbest.tables import layout
 
 States = Any  # an array or a Polars frame, with one row for each state
 
@@ -45,8 +46,8 @@ class Samples:
         self.reward: Floats = _column("reward", reward, rows, -np.inf, np.inf)
         self.discount: Floats = _column("discount", discount, rows, 0, 1)
         self.weight: Floats = _column("weight", weight, rows, 0, np.inf)
-        self.available: Mask | None = _mask("available", available, rows)
-        self.next_available: Mask | None = _mask("next_available", next_available, rows)
+        self.available: Flags | None = _mask("available", available, rows)
+        self.next_available: Flags | None = _mask("next_available", next_available, rows)
 
     @classmethod
     def from_log(cls, log: Log, gamma: float) -> Self:
@@ -131,7 +132,7 @@ def _column(name: str, values: Any, rows: int, low: float, high: float) -> Float
     return column
 
 
-def _mask(name: str, values: Any, rows: int) -> Mask | None:
+def _mask(name: str, values: Any, rows: int) -> Flags | None:
     if values is None:
         return None
     mask = np.asarray(values)
@@ -140,7 +141,7 @@ def _mask(name: str, values: Any, rows: int) -> Mask | None:
     return np.asarray(_as_long(name, mask, rows), bool)
 
 
-def _check_rows(name: str, values: Any, right: Mask, wanted: str) -> None:
+def _check_rows(name: str, values: Any, right: Flags, wanted: str) -> None:
     if not right.all():
         row = right.argmin()
         raise InputError(f"{name}[{row}] is {values[row]:g}, but must be {wanted}.")

@@ -11,8 +11,9 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import structural_rank
 from scipy.sparse.linalg import LinearOperator, gcrotmk, splu
 
+from nextbest.arrays import Floats
 from nextbest.errors import InputError, TrainingError, suggestion
-from nextbest.learners.lspi.checks import Floats, check_room
+from nextbest.learners.lspi.checks import check_room
 
 Solver = Literal["auto", "dense", "direct", "iterative"]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from nextbest.arrays import Flags, Floats, Indices
 from nextbest.learners.lspi.basis import Basis, Features
-from nextbest.learners.lspi.checks import Floats, Indices, Mask
 from nextbest.learners.lspi.rmax import Tracker, optimistic
 from nextbest.learners.lspi.samples import Samples
 from nextbest.learners.lspi.solve import MOST_DENSE
@@ -17,7 +17,7 @@ FEWEST_DENSE = 16  # features; with fewer and many actions, one sparse product b
 FEW_ACTIONS, MOST_FULL = 32, 2500  # up to here, dense features fill most of A, so it is an array
 
 
-def greedy(values: Floats, available: Mask | None = None) -> Indices:
+def greedy(values: Floats, available: Flags | None = None) -> Indices:
     """The best available action of each row. The first wins a tie, so that ties cannot cycle."""
     if available is not None:
         values = np.where(available, values, -np.inf)

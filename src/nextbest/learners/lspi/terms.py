@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import chdtri
 
+from nextbest.arrays import Floats, Indices
 from nextbest.learners.lspi.basis import Basis, Joined
 from nextbest.learners.lspi.batch import DAMPING, Model
-from nextbest.learners.lspi.checks import Floats, Indices
 from nextbest.learners.lspi.labels import Lookup
 from nextbest.learners.lspi.numbers import Products, Ramp
 from nextbest.learners.lspi.samples import Samples

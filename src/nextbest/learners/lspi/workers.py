@@ -60,7 +60,7 @@ def _reporting(number: int) -> Iterator[None]:
 
 
 @contextmanager
-def hired(
+def worker_pool(
     executor: Executor | None, workers: int | None, tasks: int | None = None
 ) -> Iterator[Workers]:
     """A caller's executor is left open. Our own threads have ended when the block does."""

@@ -1,0 +1,111 @@
+"""Reading actions that are labels, and the sets of them that were available."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from nextbest.actions.spaces import Choices, Label
+from nextbest.errors import InputError, listing
+from nextbest.tables import spellings
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import ACTION, AVAILABLE
+from nextbest.tables.limits import MOST_ACTIONS
+from nextbest.tables.table import Table
+
+
+@dataclass(frozen=True)
+class ChoiceReader:
+    actions: Choices
+    action: pl.Expr
+    available: pl.Expr
+    warnings: tuple[str, ...]
+    items: None = None
+
+    def read(self) -> list[pl.Expr]:
+        return [self.action.alias(ACTION), self.available.alias(AVAILABLE)]
+
+
+def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
+    name = str(columns.action)
+    if table.schema[name].is_nested():
+        raise InputError(
+            f'{table.name}: "{name}" holds {table.schema[name]}, not one action. '
+            "Pass --continuous for amounts, or --clicked for slates."
+        )
+    text = spellings.label(pl.col(name))
+    distinct = table.frame.select(text).drop_nulls().unique().head(MOST_ACTIONS + 1)
+    texts = table.collect(distinct).to_series()
+    if texts.is_empty():
+        raise InputError(f'{table.name}: "{name}" is empty. Name the column of actions.')
+    if len(texts) > MOST_ACTIONS:
+        raise InputError(
+            f'{table.name}: "{name}" has more than {MOST_ACTIONS:,} different actions, the limit. '
+            "Pass --continuous for amounts, or describe a catalogue with --action-features."
+        )
+    if columns.available:
+        # An action that was open but never taken still matters to a verdict.
+        listed = spellings.items(pl.col(columns.available), table.schema[columns.available])
+        offered = table.frame.select(listed.explode().alias(name)).drop_nulls().unique()
+        offered_texts = table.collect(offered.head(MOST_ACTIONS + 1)).to_series()
+        unknown = offered_texts.filter(~offered_texts.is_in(texts.implode()))
+        pieces = unknown.str.replace_all(r"\s*[,;]\s*", "|").str.split("|")
+        joined = unknown.filter(pieces.list.eval(pl.element().is_in(texts.implode())).list.all())
+        if len(joined) or len(unknown) == len(offered_texts):
+            raise InputError(
+                f'{table.name}: "{columns.available}" (--available) does not list actions of '
+                f'"{name}"; it holds {listing(joined if len(joined) else unknown, 3)}. '
+                "Separate actions with |."
+            )
+        if len(offered_texts) <= MOST_ACTIONS:
+            texts = pl.concat([texts, offered_texts]).unique()
+    labels = sorted(typed_labels(texts, table.schema[name], table.typed))
+    available = pl.lit(None, pl.List(pl.Int32))
+    if columns.available:
+        available = listed_indices(columns.available, table.schema[columns.available], labels)
+    actions = Choices(labels=tuple(labels))
+    return ChoiceReader(actions, index_of(text, labels), available, _case_twins(name, texts))
+
+
+def _case_twins(name: str, texts: pl.Series) -> tuple[str, ...]:
+    twins = texts.filter(texts.str.to_lowercase().is_duplicated()).sort()
+    advice = "They count as different actions; spell them alike if they are one."
+    return (f'"{name}" has {listing(twins)}, which differ only in case. {advice}',) * bool(
+        len(twins)
+    )
+
+
+def typed_labels(texts: pl.Series, dtype: pl.DataType, typed: bool) -> list[Label]:
+    """Labels with the type that the log gave them. In a text file, 7 is a number but 007 is not."""
+    if dtype == pl.Boolean:
+        return list(texts == "true")
+    if dtype.is_numeric() or not typed:
+        for kind in (pl.Float64,) if typed and dtype.is_float() else (pl.Int64, pl.Float64):
+            numbers = texts.cast(kind, strict=False).to_list()
+            if [spellings.label_of(number) for number in numbers] == texts.to_list():
+                return numbers if np.isfinite(numbers).all() else texts.to_list()
+    return texts.to_list()
+
+
+def index_of(text: pl.Expr, labels: Sequence[Label]) -> pl.Expr:
+    """Each label's position, and null for one that is not among them."""
+    texts = [spellings.label_of(label) for label in labels]
+    return text.replace_strict(texts, range(len(texts)), default=None, return_dtype=pl.Int32)
+
+
+def listed_indices(name: str, dtype: pl.DataType, labels: Sequence[Label]) -> pl.Expr:
+    """The known actions that a cell lists. A blank cell lists none."""
+    listed = spellings.items(pl.col(name), dtype).fill_null([])
+    return listed.list.eval(index_of(pl.element(), labels)).list.drop_nulls()
+
+
+def availability(listed: pl.Series, count: int) -> NDArray[np.bool_]:
+    """An AVAILABLE column as a mask with one column for each action."""
+    mask = np.zeros((len(listed), count), bool)
+    mask[listed.is_null().to_numpy()] = True
+    if listed.null_count() < len(listed):
+        rows = np.repeat(np.arange(len(listed)), listed.list.len().fill_null(0).to_numpy())
+        mask[rows, listed.explode(empty_as_null=False, keep_nulls=False).to_numpy()] = True
+    return mask

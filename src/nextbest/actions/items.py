@@ -1,0 +1,120 @@
+"""Reading actions that are items of a catalogue, one at a time or as slates."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from nextbest.actions import candidates
+from nextbest.actions.candidates import Candidates, entry_of, holds_records
+from nextbest.actions.catalogue import Catalogue, keyed_items, log_patterns, survey_catalogue
+from nextbest.actions.slates import check_slates
+from nextbest.actions.spaces import Items, Slates
+from nextbest.errors import InputError
+from nextbest.logs.log import Parts
+from nextbest.tables import spellings
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import ACTION, AVAILABLE, CLICKED, ITEM, LOGGED
+from nextbest.tables.table import Table
+
+
+@dataclass(frozen=True)
+class ItemReader:
+    actions: Items | Slates
+    items: pl.DataFrame
+    cells: list[pl.Expr]
+    warnings: tuple[str, ...]
+
+    def read(self) -> list[pl.Expr]:
+        return self.cells
+
+
+def survey_items(table: Table, columns: Columns, items: Table | None) -> ItemReader:
+    name = str(columns.action)
+    if isinstance(table.schema[name], pl.List | pl.Array) and not columns.clicked:
+        raise InputError(
+            f'{table.name}: "{name}" holds lists, not one item. Pass --clicked for slates.'
+        )
+    whole = holds_records(table, name)
+    offered = _whole(table, columns, items) if whole else _by_key(table, columns, items)
+
+    def texts(column: str, listing: bool) -> pl.Expr:
+        cell, dtype = pl.col(column), table.schema[column]
+        if holds_records(table, column):
+            fields = candidates.record_fields(table, str(columns.available), name)
+            return candidates.record_texts(table, column, fields)
+        if listing or dtype.is_nested():
+            return spellings.items(cell, dtype)
+        return pl.concat_list(spellings.label(cell)).list.drop_nulls()
+
+    taken = texts(name, listing=bool(columns.clicked))
+    size = table.collect(table.frame.select(taken.list.len().max())).item()
+    if not size:
+        raise InputError(f'{table.name}: "{name}" is empty. Name the column of actions.')
+    catalogue, cells = offered.catalogue, [offered.available.alias(AVAILABLE)]
+    described = {
+        "key": None if whole else name,
+        "text_keys": table.typed and not entry_of(table.schema[name]).is_numeric(),
+        "features": catalogue.kinds,
+        "spellings": catalogue.spellings,
+    }
+    if columns.clicked:
+        clicked = texts(columns.clicked, listing=False)
+        check_slates(table, columns, taken, clicked)
+        shown = pl.when(taken.list.len() > 0).then(offered.indices(taken, size))
+        cells += [shown.alias(ACTION), offered.indices(clicked, 1).list.first().alias(CLICKED)]
+        actions: Items | Slates = Slates(size=size, **described)
+    else:
+        cells.append(offered.indices(taken, 1).list.first().alias(ACTION))
+        actions = Items(**described)
+    inline = holds_records(table, columns.available)
+    candidates.forbid_unknown(
+        table, name, taken, offered.indices(taken, size), columns.available if inline else None
+    )
+    return ItemReader(actions, catalogue.frame, cells, catalogue.warnings)
+
+
+def _whole(table: Table, columns: Columns, items: Table | None) -> Candidates:
+    if items is not None or not holds_records(table, columns.available):
+        raise InputError(
+            f'{table.name}: "{columns.action}" describes its items in full, so --available must '
+            "name a column that lists the candidates alike, with no --action-features."
+        )
+    typing = partial(survey_catalogue, key=ITEM, columns=columns)
+    return candidates.listed_whole(table, [str(columns.available), str(columns.action)], typing)
+
+
+def _by_key(table: Table, columns: Columns, items: Table | None) -> Candidates:
+    key = str(columns.action)
+    typing = partial(survey_catalogue, key=key, columns=columns)
+    known = None if items is None else typing(keyed_items(items, key))
+    if holds_records(table, columns.available):
+        return candidates.listed_with_keys(table, str(columns.available), key, typing, known)
+    if known is None:
+        keys = candidates.offered_keys(table, key, columns.available)
+        known = Catalogue(keys.to_frame(key), {}, {})
+    return candidates.listed_by_key(table, columns.available, known)
+
+
+def for_the_log(columns: Columns, table: Table, items: Table | None) -> Columns:
+    """The flags without the patterns that are meant for the features of items."""
+    described = [] if items is None else [items]
+    if holds_records(table, column := table.find(columns.available or "")):
+        fields = candidates.record_fields(table, str(column))
+        described.append(replace(table, frame=pl.LazyFrame(schema=fields)))
+    return (
+        columns.model_copy(update=log_patterns(columns, table, described)) if described else columns
+    )
+
+
+def with_counts(items: pl.DataFrame, parts: Parts) -> pl.DataFrame:
+    return items.with_columns(pl.Series(LOGGED, times_taken(parts, len(items))))
+
+
+def times_taken(parts: Parts, count: int) -> NDArray[np.int64]:
+    """How often each item was chosen, or shown."""
+    taken = pl.concat_list(ACTION).explode().drop_nulls()
+    each = (query.select(taken).collect().to_series().to_numpy() for query in parts.queries)
+    return sum((np.bincount(part, minlength=count) for part in each), np.zeros(count, np.int64))

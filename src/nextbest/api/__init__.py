@@ -1,0 +1,1 @@
+"""The public functions, each of which composes the packages below it."""

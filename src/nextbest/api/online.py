@@ -1,0 +1,146 @@
+"""`online`: from a Gymnasium environment to a run folder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jax
+
+from nextbest.errors import InputError
+from nextbest.files import PathLike, strict_json, write_whole
+from nextbest.learners.registry import HOMES, parse_learner
+from nextbest.learners.reinforce import Reinforce
+from nextbest.live.config import LiveConfig, Outline, with_defaults
+from nextbest.live.defaults import AUTO, DEFAULTS
+from nextbest.live.environment import Environment, Source, opened
+from nextbest.live.episode_agent import EpisodeAgent
+from nextbest.live.loop import Loop
+from nextbest.live.replay_agent import ReplayAgent
+from nextbest.policies.policy import Policy
+from nextbest.progress import note
+from nextbest.runs.config import merged, read_toml, section, to_toml
+from nextbest.runs.folder import (
+    CONFIG,
+    EVALUATION,
+    FORMAT_VERSION,
+    REPORT,
+    REQUEST,
+    check_free,
+    claim,
+    stored_request,
+)
+from nextbest.training.agent import Agent, LiveLearner
+from nextbest.training.gradient import GradientLearner
+from nextbest.training.learner import Learner
+from nextbest.training.problem import Problem
+
+FITTING = {
+    "choices": ("Discrete", "dqn, c51, qr-dqn, reinforce or lspi"),
+    "amounts": ("Box", "ddpg, td3 or sac"),
+}
+
+
+@dataclass(frozen=True)
+class LiveRun:
+    """A finished run. `returns` are its policy's, in episodes that had no part in choosing it."""
+
+    folder: Path
+    policy: Policy
+    steps: int
+    episodes: int
+    best_step: int
+    returns: list[float]
+
+    @property
+    def mean_return(self) -> float:
+        return fmean(self.returns)
+
+
+def online(
+    env: Source,
+    out: PathLike,
+    *,
+    learner: str | Mapping[str, Any] | None = None,
+    steps: int | None = None,
+    gamma: float | None = None,
+    seed: int | None = None,
+    live: Mapping[str, Any] | None = None,
+    exploration: Mapping[str, Any] | None = None,
+    sampler: str | Mapping[str, Any] | None = None,
+    config: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+) -> LiveRun:
+    """Learn in an environment, and save the best policy in the folder `out`.
+
+    `env` is an id, an environment, or a function that makes one. `learner`, `live`,
+    `exploration` and `sampler` are those sections of a config file.
+    """
+    # Handing each small decision to another thread takes longer than making it. JAX reads this
+    # when it first computes, and no result depends on it.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
+    folder = Path(out).expanduser()
+    check_free(folder, resume, overwrite)
+    stored = stored_request(folder) if resume else {}
+    if stored and "environment" not in stored:
+        raise InputError(f"{folder} was learned from a log. Resume it with train.")
+    sections = {"learner": section(learner), "sampler": section(sampler)}
+    given = {"steps": steps, "gamma": gamma, "seed": seed, "live": live, "exploration": exploration}
+    asked = merged(stored.get("settings", {}), read_toml(config), given | sections)
+    limit = with_defaults(Outline.parse(asked)).live.max_steps
+    with opened(env, limit) as environment:
+        method, chosen = _settle(asked, environment)
+        settings = chosen.model_dump(mode="json") | {"learner": method.model_dump(mode="json")}
+        request = {"settings": settings, "environment": environment.outline()}
+        if stored:  # a resumed run may be given more steps, and nothing else that is new
+            request["settings"] = settings | {"steps": stored["settings"]["steps"]}
+        with claim(folder, request, resume, overwrite) as workspace:
+            if stored and chosen.steps > stored["settings"]["steps"]:
+                longer = stored | {"settings": settings, "format_version": FORMAT_VERSION}
+                write_whole(folder / REQUEST, strict_json(longer))
+            publish = partial(_publish, folder, settings)
+            loop = Loop(environment, chosen, workspace, partial(_agent, method, chosen), publish)
+            workspace.record("start", device=jax.devices()[0].device_kind, settings=settings)
+            best, returns = loop.run()
+            workspace.record("stop", best_step=best.step, mean_return=fmean(returns))
+    return LiveRun(folder, best.policy, chosen.steps, loop.walk.trail.episodes, best.step, returns)
+
+
+def _settle(asked: Mapping[str, Any], environment: Environment) -> tuple[Learner, LiveConfig]:
+    kind = environment.actions.kind
+    space, others = FITTING[kind]
+    name = str(asked.get("learner", {}).get("name", "auto"))
+    name = AUTO[kind] if name == "auto" else name
+    if name in HOMES and name not in DEFAULTS:
+        raise InputError(
+            f"The learner {name} learns only from logs. For {environment.name}, use {others}."
+        )
+    outline = Outline.parse(merged(DEFAULTS.get(name, {}), asked, {"learner": {"name": name}}))
+    learner = parse_learner(outline.learner)
+    if kind not in learner.takes:
+        raise InputError(
+            f"The learner {name} does not fit {environment.name}, whose actions are a {space} "
+            f"space. Use {others}."
+        )
+    if isinstance(learner, GradientLearner) and learner.updates:
+        note("[learner] updates is for logs. Live, --steps and [live] updates_per_step decide.")
+    return learner, with_defaults(outline)
+
+
+def _agent(learner: Learner, chosen: LiveConfig, problem: Problem) -> Agent:
+    if isinstance(learner, LiveLearner):
+        return learner.agent(problem, chosen.seed)
+    assert isinstance(learner, GradientLearner)
+    return (EpisodeAgent if isinstance(learner, Reinforce) else ReplayAgent)(
+        learner, problem, chosen
+    )
+
+
+def _publish(folder: Path, settings: Mapping[str, Any], policy: Policy) -> None:
+    for verdict in (EVALUATION, REPORT):  # on a policy that --overwrite replaces
+        (folder / verdict).unlink(missing_ok=True)
+    policy.save(folder)
+    write_whole(folder / CONFIG, to_toml(settings))

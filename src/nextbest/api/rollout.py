@@ -1,0 +1,96 @@
+"""`rollout`: play a policy in a Gymnasium environment. This needs no JAX."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import Field
+
+from nextbest.errors import InputError
+from nextbest.files import PathLike
+from nextbest.live.environment import EnvironmentFaultError, Source, opened
+from nextbest.live.play import Player
+from nextbest.live.record import Recorder
+from nextbest.policies.policy import Policy
+from nextbest.progress import advance
+from nextbest.runs.loading import load
+from nextbest.settings import Settings
+from nextbest.sources.write import check_writable, write_table
+
+
+class _Request(Settings):
+    episodes: int = Field(ge=1)
+    seed: int = Field(ge=0)
+    max_steps: int | None = Field(ge=1)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Each episode's undiscounted return, and the keywords of `read_log` for the log, if any."""
+
+    returns: list[float]
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def mean_return(self) -> float:
+        return fmean(self.returns)
+
+
+def rollout(
+    run: PathLike | Policy,
+    env: Source,
+    *,
+    observation: str | Sequence[str] = (),
+    actions: str | Sequence[Any] = (),
+    episodes: int = 10,
+    seed: int = 0,
+    explore: float = 0.0,
+    max_steps: int | None = None,
+    log: PathLike | None = None,
+) -> Rollout:
+    """Play a run folder's policy. Episode i starts from `reset(seed=seed + i)`.
+
+    For a policy learned from a log, `observation` and `actions` list its columns and its actions
+    in the environment's order.
+    """
+    _Request.parse({"episodes": episodes, "seed": seed, "max_steps": max_steps})
+    if path := Path(log).expanduser() if log else None:
+        check_writable(path)
+    policy = run if isinstance(run, Policy) else load(run)
+    if explore:
+        policy = policy.exploring(explore)
+    with opened(env, max_steps) as environment:
+        player = Player(policy, environment, seed, _listed(observation), _listed(actions))
+        record = Recorder(player) if path else None
+        returns = []
+        for episode in range(episodes):
+            advance("Playing episodes", episode, episodes)
+            returns.append(_play(player, episode, seed + episode, record))
+    if not (path and record):
+        return Rollout(returns)
+    frame, columns = record.finished()
+    write_table([frame], path)
+    return Rollout(returns, columns.given())
+
+
+def _play(player: Player, episode: int, seed: int, record: Recorder | None) -> float:
+    total, step = 0.0, 0
+    try:
+        for move in player.episode(seed):
+            if record:
+                record.add(episode, step, move)
+            total, step = total + move.outcome.reward, step + 1
+    except EnvironmentFaultError as fault:
+        raise InputError(
+            f"{player.environment.name}, step {step + 1:,} of the episode with seed {seed}: "
+            f"{fault}. Correct the environment."
+        ) from fault.__cause__
+    return total
+
+
+def _listed(names: str | Sequence[Any]) -> list[Any]:
+    if isinstance(names, str):
+        return [name.strip() for name in names.split(",") if name.strip()]
+    return list(names)

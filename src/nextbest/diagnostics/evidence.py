@@ -1,0 +1,112 @@
+"""A sample of a log's decisions, with each feature as numbers that can be ranked and grouped."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from nextbest.arrays import Flags, Floats, Indices
+from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, REWARD
+
+FEW_VALUES = 12
+FEWEST_ROWS = 100  # that must agree, before agreement is more than luck
+NEARLY_ALL = 0.998
+
+
+def codes_of(cells: pl.Series) -> Indices:
+    """Each cell's place among the sorted values. Blank cells come first."""
+    return cells.rank("dense").fill_null(0).to_numpy().astype(np.intp)
+
+
+def standardised(values: NDArray[np.number]) -> Floats:
+    centred = values - values.mean()
+    return np.asarray(centred / (centred.std() or 1))
+
+
+def ranked(codes: Indices) -> Floats:
+    counts = np.bincount(codes)
+    return standardised((counts.cumsum() - counts / 2)[codes])
+
+
+def group_means(codes: Indices, values: Floats) -> Floats:
+    """For each row, the mean of its group."""
+    return np.asarray((np.bincount(codes, values) / np.maximum(np.bincount(codes), 1))[codes])
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    cells: pl.Series
+
+    @property
+    def name(self) -> str:
+        return self.cells.name
+
+    @property
+    def ordered(self) -> bool:
+        return self.cells.dtype.is_numeric()
+
+    @cached_property
+    def codes(self) -> Indices:
+        return codes_of(self.cells)
+
+    @cached_property
+    def counts(self) -> Indices:
+        return np.bincount(self.codes)
+
+    @cached_property
+    def distinct(self) -> int:
+        return int(np.count_nonzero(self.counts))
+
+    def sides(self) -> list[Flags]:
+        """Sets of rows that a column of outcomes would single out, such as those that are not 0.
+
+        A threshold is not among them: far enough out, any good predictor is always right.
+        """
+        common = np.flatnonzero(self.counts >= 10)
+        if self.distinct > FEW_VALUES or self.ordered:
+            atoms = {0, int(self.counts.argmax())} & set(common)
+            common = np.array([code for code in atoms if self.counts[code] >= len(self.codes) / 20])
+        if self.ordered and 3 < self.distinct <= FEW_VALUES:  # a scale, whose ends are thresholds
+            return [self.codes != code for code in common]
+        return [side for code in common for side in (self.codes == code, self.codes != code)]
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    rows: pl.DataFrame  # decisions, in the form of layout.py
+    features: list[Feature]
+    sequential: bool
+    labelled: bool  # whether an action is one label or item, rather than amounts or a slate
+
+    @cached_property
+    def reward(self) -> Feature:
+        return Feature(self.rows[REWARD])
+
+    @cached_property
+    def action(self) -> Indices:
+        """Amounts go by the fifth of their range that the first lies in; slates by first item."""
+        action = self.rows[ACTION]
+        if self.labelled:
+            return action.to_numpy().astype(np.intp)
+        first = self.rows.select(pl.concat_list(ACTION).list.first()).to_series()
+        codes = codes_of(first)
+        return codes * 5 // (codes.max() + 1) if first.dtype.is_float() else codes
+
+    @cached_property
+    def propensity(self) -> Floats | None:
+        propensity = self.rows[PROPENSITY]
+        return (
+            None
+            if propensity.has_nulls() or not self.labelled
+            else propensity.to_numpy().astype(float)
+        )
+
+    @cached_property
+    def free(self) -> Flags:
+        """The rows where there was more than one action to choose from."""
+        return np.asarray(self.rows[AVAILABLE].list.len().fill_null(2).to_numpy() > 1)
+
+    def offers(self, action: int) -> Flags:
+        return np.asarray(self.rows[AVAILABLE].list.contains(action).fill_null(True).to_numpy())

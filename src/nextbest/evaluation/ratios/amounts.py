@@ -1,0 +1,257 @@
+"""The lens for amounts. No row took exactly the policy's amount, so its neighbours stand in.
+
+Amounts are scaled here, so that the bounds are -1 and 1.
+"""
+
+from concurrent.futures import Executor
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from nextbest.actions.spaces import Amounts
+from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.errors import InputError, counted, listing
+from nextbest.evaluation.intervals import SURE, plain_interval
+from nextbest.evaluation.nuisances import MOST_OPTIONS
+from nextbest.evaluation.ratios.model import (
+    Always,
+    Chosen,
+    RatioModel,
+    Subject,
+    TargetActions,
+    Uniform,
+)
+from nextbest.logs.log import Log
+from nextbest.maths import kernels
+from nextbest.models.decisions import FOLDS, Decisions
+from nextbest.models.support import AmountSupport, fit_support
+from nextbest.parallel import stream
+from nextbest.policies.amounts import AmountPolicy
+from nextbest.tables.layout import ACTION, PROPENSITY, ROW
+
+BARS = 12
+POINT = 1e-5  # amounts this close are the same
+EXTREME = 0.002
+FARTHEST = (
+    1.5  # of a target from the middle of its window, in half-widths, before it is unsupported
+)
+COARSE = 0.005  # amounts in steps this large are spread over their step, to give them a density
+MISFIT = (0.5, 1.15)  # logged densities may be this far from the log's own
+
+
+class Tried(NamedTuple):
+    """For each decision and amount, by the model that did not see the episode."""
+
+    taken: Floats
+    low: Floats
+    high: Floats
+    extremes: Floats  # a thinner tail at each end, which a window enters only after a target
+    density: Floats  # of the logged amounts together, by the model
+
+    def holds(self, amounts: Floats) -> Flags:
+        return np.asarray(((amounts > self.low - POINT) & (amounts < self.high + POINT)).all(-1))
+
+    def described(self, amounts: Floats, target: Floats) -> Matrix:
+        """For the value model: the amounts, their place in the range, and the way to the target."""
+        width = np.maximum(self.high - self.low, POINT)
+        parts = [amounts, (amounts - self.low) / width, (amounts - target) / width]
+        return np.concatenate(parts, axis=-1, dtype=np.float32)
+
+
+class AmountRatios(RatioModel):
+    choice_kind = "number"
+    assumptions = (
+        "Rewards change smoothly with the amount, so decisions that were logged near the policy's "
+        "amount show what it would earn. A sharp step right beside it would be blurred.",
+    )
+
+    def __init__(self, log: Log, sample: pl.DataFrame) -> None:
+        super().__init__(log, sample)
+        assert isinstance(log.actions, Amounts)
+        self.actions, self.size = log.actions, log.size.decisions
+        self.halves = np.subtract(self.actions.high, self.actions.low) / 2
+        self.levels = [np.unique(amount) for amount in self._taken(sample).T]
+        steps = np.array([np.median(np.diff(each)) if len(each) > 1 else 0 for each in self.levels])
+        repeated = np.array([len(each) for each in self.levels]) <= len(sample) / 5
+        self.steps = steps * (repeated & (steps > COARSE))
+        edges = np.linspace(self.actions.low[0], self.actions.high[0], BARS + 1)
+        self.bars = [f"{self.actions.names[0]} {a:.4g} to {b:.4g}" for a, b in pairwise(edges)]
+
+    def marks(self, rows: pl.DataFrame) -> Matrix:
+        return self._taken(rows).astype(np.float32)
+
+    def fit(self, sample: Decisions, executor: Executor) -> None:
+        taken = self._spread(sample)
+        # A fold without episodes has nothing to judge, but the other one needs a model.
+        others = [kept if (kept := sample.fold != f).any() else ~kept for f in range(FOLDS)]
+        tasks = ((sample.state[kept], taken[kept], sample.categorical) for kept in others)
+        self.ranges = [
+            ranges.calibrated(sample.state[~kept], taken[~kept])
+            for kept, ranges in zip(others, stream(executor, _fit_support, tasks), strict=True)
+        ]
+        if not self.estimated:
+            self.misfit = self._misfit(sample)
+
+    def _misfit(self, sample: Decisions) -> str | None:
+        tried = self._tried(sample)
+        found = plain_interval(
+            tried.holds(tried.taken) * tried.density / self._logged(sample), SURE
+        )
+        if found.low is None or found.high is None:
+            return None
+        if found.high > MISFIT[0] and found.low < MISFIT[1]:
+            return None
+        return (
+            f"The logged densities do not fit the log: its amounts fell about {found.value:.2g} "
+            "times as densely as they say. A propensity must be a density in the amount's units. "
+            "Check --propensity, or leave it out to have the densities estimated."
+        )
+
+    def check(self, log: Log, subject: Subject) -> None:
+        names = self.actions.names
+        if isinstance(subject, AmountPolicy):
+            if len(names) + len(subject.amounts.names) > 2 and {*subject.amounts.names} != {*names}:
+                raise InputError(
+                    f"{log.table.name} has the amounts {listing(names)}, but the run sets "
+                    f"{listing(subject.amounts.names)}. Check --action."
+                )
+        elif isinstance(subject, Always):
+            self._always(subject)
+        elif isinstance(subject, Chosen):
+            if len(names) > 1:
+                raise InputError(
+                    f"--choice holds one amount, but {log.table.name} has {listing(names)}. "
+                    "Judge several with --always, --uniform or --run."
+                )
+            blank = ~pl.col(subject.column).is_finite().fill_null(False)
+            rows = log.parts.where(pl.col(ACTION).is_not_null() & blank).select(ROW)[ROW]
+            for row in rows.bottom_k(1):
+                message = f'"{subject.column}" holds no number, but every decision needs a choice.'
+                log.table.refuse(row, f"{message} Fill it.")
+
+    def target_actions(self, seen: Decisions, subject: Subject) -> TargetActions:
+        """The options are the target, and points of its window that the value model smooths."""
+        tried, random = self._tried(seen), _random(seen, 1)
+        target = self._target(seen.rows, subject, random)
+        points = kernels.scattered(len(seen), MOST_OPTIONS - 1, target.shape[1], random)
+        flat = isinstance(subject, Uniform)
+        middle, half = (target, target + (self.halves > 0)) if flat else self._window(tried, target)
+        unit = np.where(half > POINT, half, np.inf)
+        aim, place = (target - middle) / unit, (tried.taken - middle) / unit
+        # Open at the ends, where a rule that was clipped has piled up its amounts.
+        inside = (np.abs(tried.taken - middle) < np.maximum(half - POINT / 2, POINT)).all(axis=1)
+        volume = np.where(half > POINT, 2 * half, 1).prod(axis=1)
+        ratio = inside / volume / (tried.density if self.estimated else self._logged(seen))
+        nodes = middle + half * points.swapaxes(0, 1)
+        if flat:
+            tilt, probability = np.ones(len(seen)), np.ones(points.shape[:2])
+            unsupported = (~tried.holds(nodes)).mean(axis=0) - ratio * ~tried.holds(tried.taken)
+        else:
+            supported = self._supported(target, middle, half)
+            ratio, unsupported = ratio * supported, 1.0 - supported
+            tilt = kernels.tilt(aim, place, half > POINT) * (ratio > 0)
+            # Weights should average 1. Making them so cancels what the value model misses overall.
+            tilt /= np.clip(ratio @ tilt / max(supported.sum(), 1), 0.8, 1.25)
+            probability = (
+                kernels.tilt(aim[:, None], points, half[:, None] > POINT) * supported[:, None]
+            )
+        probability = probability / points.shape[1]
+        options = np.concatenate([target[None], nodes])
+        shown = options if flat else np.broadcast_to(target, options.shape)
+        return TargetActions(
+            row=np.repeat(np.arange(len(seen)), MOST_OPTIONS),
+            probability=np.column_stack([1 - probability.sum(axis=1), probability]).ravel(),
+            options=np.concatenate(tried.described(options, target).swapaxes(0, 1)),
+            bar=_bar(shown).T.ravel(),
+            taken=tried.described(self._taken(seen.rows), target),
+            taken_bar=_bar(self._taken(seen.rows)),
+            ratio=ratio,
+            unsupported=unsupported,
+            tilt=tilt,
+        )
+
+    def _window(self, tried: Tried, target: Floats) -> tuple[Floats, Floats]:
+        """Its middle and half-width. It slides so as to stay within what was tried."""
+        width = tried.high - tried.low
+        half = np.minimum(np.maximum(kernels.half_widths(width, self.size), self.steps), width / 2)
+        wanted = np.clip(target, *tried.extremes)
+        low, high = np.minimum(tried.low, wanted), np.maximum(tried.high, wanted)
+        return np.clip(target, low + half, high - half), half
+
+    def _supported(self, target: Floats, middle: Floats, half: Floats) -> Flags:
+        """Whether the target is by its window, and not in a gap that the whole log leaves."""
+        gaps = np.column_stack(
+            [_distance(*pair) for pair in zip(target.T, self.levels, strict=True)]
+        )
+        near = (np.abs(target - middle) <= FARTHEST * half + POINT) & (gaps <= half + POINT)
+        return np.asarray(near.all(axis=1))
+
+    def _target(self, rows: pl.DataFrame, subject: Subject, random: np.random.Generator) -> Floats:
+        """A random policy is judged on one draw a decision, which biases no mean."""
+        shape = (len(rows), len(self.halves))
+        if isinstance(subject, Uniform):
+            return np.zeros(shape)
+        if isinstance(subject, Always):
+            amounts = np.broadcast_to(self._always(subject), shape)
+        elif isinstance(subject, Chosen):
+            amounts = rows.select(subject.column).to_numpy()
+        else:
+            assert isinstance(subject, AmountPolicy)
+            amounts, _ = subject.sample(subject.outputs(rows), random)
+            if shape[1] > 1:
+                amounts = amounts[:, [*map(subject.amounts.names.index, self.actions.names)]]
+        return np.clip(self.actions.scaled(amounts), -1e6, 1e6)
+
+    def _always(self, subject: Always) -> Floats:
+        names = self.actions.names
+        cells = pl.Series(subject.action.split(",")).str.strip_chars()
+        amounts = cells.cast(pl.Float64, strict=False).to_numpy()
+        if len(amounts) != len(names) or not np.isfinite(amounts).all():
+            raise InputError(
+                f'--always is "{subject.action[:80]}", but the actions are amounts. Give '
+                f"{counted(len(names), 'number')}, for {listing(names)}"
+                + (", separated by commas." if len(names) > 1 else ".")
+            )
+        return amounts
+
+    def _taken(self, rows: pl.DataFrame) -> Floats:
+        return self.actions.scaled(rows[ACTION].to_numpy())
+
+    def _spread(self, seen: Decisions) -> Floats:
+        taken = self._taken(seen.rows)
+        return np.asarray(taken + self.steps * _random(seen, 0).uniform(-0.5, 0.5, taken.shape))
+
+    def _logged(self, seen: Decisions) -> Floats:
+        return np.asarray(seen.rows[PROPENSITY].to_numpy() * self.halves[self.halves > 0].prod())
+
+    def _tried(self, seen: Decisions) -> Tried:
+        taken = self._spread(seen)
+        ends, density = np.empty((4, *taken.shape)), np.empty(taken.shape)
+        for fold, ranges in enumerate(self.ranges):
+            if (own := seen.fold == fold).any():
+                found = ranges.of(seen.state[own]), ranges.of(seen.state[own], EXTREME)
+                ends[:, own] = np.hstack(found).swapaxes(0, 1)
+                for index, behaviour in enumerate(ranges.behaviours):
+                    density[own, index] = behaviour.density(seen.state[own], taken[own, index])
+        density = np.where(ends[1] - ends[0] > 2 * POINT, density, 1).prod(axis=1)
+        return Tried(taken, ends[0], ends[1], ends[2:], density)
+
+
+def _fit_support(task: tuple[Matrix, Floats, tuple[int, ...]]) -> AmountSupport:
+    return fit_support(*task)
+
+
+def _random(seen: Decisions, purpose: int) -> np.random.Generator:
+    return np.random.default_rng([purpose, int(seen.dice[0] * 2**53)])
+
+
+def _distance(amounts: Floats, levels: Floats) -> Floats:
+    """To the nearest of the sorted levels."""
+    above = np.searchsorted(levels, amounts)
+    return np.asarray(np.abs(levels.take([above - 1, above], mode="clip") - amounts).min(axis=0))
+
+
+def _bar(amounts: Floats) -> Indices:
+    return np.clip((amounts[..., 0] + 1) / 2 * BARS, 0, BARS - 1).astype(np.intp)

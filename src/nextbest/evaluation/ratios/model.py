@@ -1,0 +1,144 @@
+"""What the estimators need to know of a policy, whatever its kind of action."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import numpy as np
+import polars as pl
+
+from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.logs.log import Log
+from nextbest.models.decisions import Decisions
+from nextbest.policies.policy import Policy
+from nextbest.tables.layout import Kind
+
+
+@dataclass(frozen=True)
+class Always:
+    action: str  # as the user wrote it
+
+
+@dataclass(frozen=True)
+class Chosen:
+    column: str  # the rows hold it, read as the lens's `choice_kind`
+
+
+@dataclass(frozen=True)
+class Uniform:
+    pass
+
+
+Subject = Policy | Always | Chosen | Uniform
+
+
+@dataclass(frozen=True)
+class TargetActions:
+    """What a policy would do in N decisions, as M options with a chance above 0."""
+
+    row: Indices  # [M], ascending: the decision that an option belongs to
+    probability: Floats  # [M], summing to 1 in each decision
+    options: Matrix  # [M, D]: what the value model sees of an option
+    bar: Indices  # [M]: its place among the lens's `bars`
+    taken: Matrix  # [N, D]: the same of the logged action
+    taken_bar: Indices  # [N]
+    ratio: Floats  # [N]: the policy's chance of the logged action, over the logging rule's
+    # [N]: the policy's chance of what the log did not try in such states. Only its mean counts,
+    # so a lens may count all that is rare, and take off `ratio` where the log did take it.
+    unsupported: Floats
+    # [N]: a signed factor of the ratio, kept out of the models' fits; 1 unless a lens smooths.
+    # A plan that has one may have signed chances too, and is never thinned.
+    tilt: Floats = field(default_factory=lambda: np.ones(0))
+
+    def __post_init__(self) -> None:
+        if not len(self.tilt):
+            object.__setattr__(self, "tilt", np.ones(len(self.ratio)))
+
+    def expected(self, values: Floats) -> Floats:
+        """Each decision's mean of a value for each option."""
+        return np.bincount(self.row, self.probability * values, len(self.ratio)).astype(np.float64)
+
+    def corrected(self, values: Floats) -> Floats:
+        """`expected`, for a plan whose chances are themselves a model that the log can correct."""
+        return self.expected(values)
+
+    def where(self, kept: Flags) -> "TargetActions":
+        own = self._options(kept[self.row])
+        return replace(
+            own,
+            row=(np.cumsum(kept) - 1)[own.row],
+            taken=self.taken[kept],
+            taken_bar=self.taken_bar[kept],
+            ratio=self.ratio[kept],
+            unsupported=self.unsupported[kept],
+            tilt=self.tilt[kept],
+        )
+
+    def thinned(self, most: int, dice: Floats) -> "TargetActions":
+        """At most this many options a decision, by systematic sampling, which biases no mean."""
+        counts = np.bincount(self.row, minlength=len(self.ratio))
+        if counts.max(initial=0) <= most or self.probability.min() < 0:
+            return self
+        totals = np.concatenate([[0], np.cumsum(self.probability)])
+        start = totals[np.cumsum(counts) - counts][self.row] - dice[self.row] / most
+        draws = np.floor((totals[1:] - start) * most) - np.floor((totals[:-1] - start) * most)
+        probability = np.where(counts[self.row] > most, draws / most, self.probability)
+        return replace(self, probability=probability)._options(probability > 0)
+
+    def _options(self, kept: Flags) -> "TargetActions":
+        return replace(
+            self,
+            row=self.row[kept],
+            probability=self.probability[kept],
+            options=self.options[kept],
+            bar=self.bar[kept],
+        )
+
+
+def joined(policies: Sequence[TargetActions]) -> TargetActions:
+    """The plans of consecutive slices of decisions, as one."""
+    offsets = np.cumsum([0, *(len(policy.ratio) for policy in policies)])
+    moved = [vars(policy) | {"row": policy.row + offsets[n]} for n, policy in enumerate(policies)]
+    return TargetActions(
+        **{name: np.concatenate([each[name] for each in moved]) for name in moved[0]}
+    )
+
+
+class RatioModel(ABC):
+    """One kind of action, fitted on a sample. It travels to workers, so it keeps no Log."""
+
+    choice_kind: ClassVar[Kind] = "label"  # how a --choice column is read
+    categorical: tuple[int, ...] = ()  # the columns of a plan's options that hold codes
+    bars: Sequence[str] = ()  # names in the report's chart of old and new actions
+    assumptions: Sequence[str] = ()  # sentences, beside those that hold for every kind
+    warnings: Sequence[str] = ()
+    misfit: str | None = None  # why the logged propensities cannot be right, if they cannot
+
+    def __init__(self, log: Log, sample: pl.DataFrame) -> None:
+        self.estimated = log.columns.propensity is None
+
+    @classmethod
+    def affordable(cls, log: Log) -> Log:
+        """The episodes to judge, where all of them would take too long."""
+        return log
+
+    def context(self, rows: pl.DataFrame) -> Matrix:
+        """What the models should see of a decision beside its columns, such as what was open."""
+        return np.empty((len(rows), 0), np.float32)
+
+    @abstractmethod
+    def marks(self, rows: pl.DataFrame) -> Matrix:
+        """A few finite numbers for each logged action. Histories hold their lags and sums."""
+
+    @abstractmethod
+    def fit(self, sample: Decisions, executor: Executor) -> None:
+        """Learn the logging rule, cross-fitted by `sample.fold`."""
+
+    @abstractmethod
+    def check(self, log: Log, subject: Subject) -> None:
+        """Raise InputError, with the row, if this subject cannot be judged on the log."""
+
+    @abstractmethod
+    def target_actions(self, seen: Decisions, subject: Subject) -> TargetActions: ...

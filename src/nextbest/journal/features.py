@@ -1,0 +1,226 @@
+"""Typed columns from JSON objects whose keys, and the types under them, come and go.
+
+A journal cannot be corrected as a file can, so no request may make it unreadable: a value that
+does not fit its column is missing, and a warning says so.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import polars as pl
+
+from nextbest.errors import counted, listing
+from nextbest.logs.roles import MAP_FIELDS
+from nextbest.tables.layout import Kind
+from nextbest.tables.limits import MOST_CELL_BYTES, MOST_COLUMNS
+from nextbest.tables.spellings import items_of, label_of
+from nextbest.tables.survey import MAP, MOSTLY
+from nextbest.tables.table import fold
+
+Cells = dict[int, Any]  # one feature's values, by their rows' places in a batch
+Rows = Sequence[Mapping[str, Any]]
+
+NUMBERS = {"bool", "int", "float"}
+SCALARS = NUMBERS | {"str"}
+TEXTS = pl.List(pl.String)
+HUGE = 2**63
+MOST_FEATURES = MOST_COLUMNS - 20  # leaves room for the roles
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a column is held, and which sorts of JSON value fit it."""
+
+    dtype: Any
+    fits: set[str]
+    convert: Callable[[Any], Any] | None = None
+
+
+def _entries(value: Any) -> list[dict[str, Any]]:
+    pairs = value.items() if isinstance(value, dict) else filter(None, map(_pair, value))
+    return [
+        {"key": label_of(key), "value": float(score)}
+        for key, score in pairs
+        if _sort(score) in NUMBERS
+    ]
+
+
+FORMS = {
+    "blank": Form(pl.Null, set()),
+    "boolean": Form(pl.Boolean, {"bool"}),
+    "integer": Form(pl.Int64, {"int"}),
+    "number": Form(pl.Float64, NUMBERS, float),
+    "text": Form(pl.String, SCALARS, lambda v: v if isinstance(v, str) else label_of(v)),
+    "list": Form(TEXTS, SCALARS | {"list", "empty"}, items_of),
+    "map": Form(MAP, {"dict", "pairs", "empty"}, _entries),
+}
+
+
+@dataclass
+class SeenFeature:
+    name: str
+    sorts: Counter[str] = field(default_factory=Counter)
+
+    def share(self, *sorts: str) -> float:
+        """Of the values that say something of the type, which an empty list does not."""
+        telling = self.sorts.total() - self.sorts["empty"]
+        return sum(self.sorts[sort] for sort in sorts) / max(telling, 1)
+
+
+class Census:
+    """Sees every row with `count`, and then gives `columns` for each batch of them.
+
+    A struct becomes its fields, and names match as they do in serving, whatever their case.
+    """
+
+    def __init__(self, known: Mapping[str, Kind]) -> None:
+        """`known` are the features of the policies that were served."""
+        self.features = {fold(name): SeenFeature(name) for name in known}
+        self._known = {fold(name): kind for name, kind in known.items()}
+        self._maps = {key for key, kind in self._known.items() if kind == "map"}
+        self._fields: defaultdict[str, set[str]] = defaultdict(set)
+        self._crowded = False
+
+    def count(self, rows: Rows) -> None:
+        for name, cells in _leaves(dict(enumerate(rows)), self._becomes_map):
+            self.features.setdefault(fold(name), SeenFeature(name)).sorts.update(_sorts(cells))
+        within = tuple(key + "." for key in self._maps)
+        kept = [key for key in self.features if key in self._known or not key.startswith(within)]
+        if len(kept) > MOST_FEATURES:
+            kept.sort(key=lambda key: -self.features[key].sorts.total())
+            self._crowded = True
+        self.features = {key: self.features[key] for key in kept[:MOST_FEATURES]}
+
+    def _becomes_map(self, key: str, structs: Cells) -> bool:
+        """As in a file, a struct with very many fields, all numbers, is a map from id to score."""
+        if key not in self._maps and len(fields := self._fields[key]) <= MAP_FIELDS:
+            fields.update(chain.from_iterable(structs.values()))
+            values = chain.from_iterable(struct.values() for struct in structs.values())
+            if (
+                len(fields) > MAP_FIELDS
+                and all(value is None or _sort(value) in NUMBERS for value in values)
+                and not any(known.startswith(key + ".") for known in self._known)
+            ):
+                self._maps.add(key)
+        return key in self._maps
+
+    def forms(self) -> dict[str, Form]:
+        """Of the features that can be columns."""
+        chosen = {key: self._form(key, feature) for key, feature in self.features.items()}
+        return {key: FORMS[form] for key, form in chosen.items() if form}
+
+    def _form(self, key: str, feature: SeenFeature) -> str | None:
+        name, sorts, known = feature.name, set(feature.sorts), self._known.get(key)
+        special = name in ("", "*") or name[0] == "@" or name[0] + name[-1] == "^$"
+        if (special or "\0" in name) and not known:
+            return None
+        if key in self._maps or feature.share("pairs") >= 0.5:
+            return "map"
+        if feature.share("dict", "nested") >= 0.5:
+            return None
+        if known == "list" or feature.share("list") > 1 - MOSTLY or sorts == {"empty"}:
+            return "list"
+        if known == "label" or "str" in sorts:
+            return "text"
+        alone = {(): "blank", ("bool",): "boolean", ("int",): "integer"}
+        return alone.get(tuple(sorts & NUMBERS), "number")
+
+    def columns(self, rows: Rows, forms: Mapping[str, Form]) -> list[pl.Series]:
+        found: defaultdict[str, Cells] = defaultdict(dict)
+        for name, cells in _leaves(dict(enumerate(rows)), lambda key, _: key in self._maps):
+            found[fold(name)].update(cells)
+        return [
+            _series(self.features[key], form, found[key], len(rows)) for key, form in forms.items()
+        ]
+
+    def warnings(self) -> list[str]:
+        forms, found = self.forms(), []
+        unusable = [
+            feature.name
+            for key, feature in self.features.items()
+            if key not in forms and feature.share("dict") < 0.5
+        ]
+        if unusable:
+            found.append(
+                f"{listing(unusable)} cannot be read as features, and are left out. A feature is a "
+                "number, text, a list of ids or an object, and its name does not start with @."
+            )
+        for key, form in forms.items():
+            feature = self.features[key]
+            if odd := sum(n for sort, n in feature.sorts.items() if sort not in form.fits):
+                found.append(
+                    f'"{feature.name}" was of another type than usual in '
+                    f"{counted(odd, 'decision')}, where it counts as missing."
+                )
+        if self._crowded:
+            found.append(f"Only the {MOST_FEATURES:,} commonest features are read.")
+        return found
+
+
+def _leaves(
+    rows: Cells, is_map: Callable[[str, Cells], bool], prefix: str = ""
+) -> Iterator[tuple[str, Cells]]:
+    """The cells under each name, and then under each of its fields if it is a struct."""
+    by_key: defaultdict[str, Cells] = defaultdict(dict)
+    for place, row in rows.items():
+        for key, value in row.items():
+            by_key[key][place] = value
+    for key, cells in by_key.items():
+        name = prefix + key.strip()
+        yield name, cells
+        if dict in set(map(type, cells.values())):
+            structs = {place: cell for place, cell in cells.items() if type(cell) is dict}
+            if not is_map(fold(name), structs):
+                yield from _leaves(structs, is_map, name + ".")
+
+
+def _sorts(cells: Cells) -> Counter[str]:
+    values = [value for value in cells.values() if value is not None]
+    types = Counter(map(type, values))
+    if types.keys() == {list} and _is_ready(values, TEXTS):
+        return +Counter(empty=values.count([]), list=sum(map(bool, values)))
+    if list in types or (int in types and (len(types) > 1 or max(map(abs, values)) >= HUGE)):
+        return Counter(map(_sort, values))
+    return Counter({kind.__name__: count for kind, count in types.items()})
+
+
+def _sort(value: Any) -> str:
+    """A value's type, told apart further where that decides which column it fits."""
+    if type(value) is int and abs(value) >= HUGE:
+        return "str"  # only text keeps every digit
+    if type(value) is not list:
+        return type(value).__name__
+    if any(type(item) in (list, dict) for item in value):
+        return "pairs" if all(map(_pair, value)) else "nested"
+    return "list" if value else "empty"
+
+
+def _pair(entry: Any) -> tuple[str, Any] | None:
+    """An id and its score, from an entry such as {"key": "a", "value": 2}."""
+    if type(entry) is not dict or len(entry) != 2:
+        return None
+    key, score = sorted(entry.values(), key=lambda part: not isinstance(part, str))
+    return (key, score) if isinstance(key, str) and _sort(score) in NUMBERS else None
+
+
+def _series(feature: SeenFeature, form: Form, cells: Cells, rows: int) -> pl.Series:
+    values = list(map(cells.get, range(rows)))
+    if not feature.sorts.keys() <= form.fits:
+        values = [value if _sort(value) in form.fits else None for value in values]
+    if form.convert and not _is_ready(values, form.dtype):
+        values = [None if value is None else form.convert(value) for value in values]
+    series = pl.Series(feature.name, values, form.dtype)
+    if form.dtype == pl.String:
+        return series.set((series.str.len_bytes() > MOST_CELL_BYTES).fill_null(False), None)
+    return series
+
+
+def _is_ready(values: list[Any], dtype: Any) -> bool:
+    """Whether Polars can take them as they are, which is most often so and much quicker."""
+    types = set(map(type, values)) - {type(None)}
+    if dtype == TEXTS and types == {list}:
+        return set(map(type, chain.from_iterable(filter(None, values)))) <= {str}
+    return (dtype, types) in ((pl.String, {str}), (pl.Float64, {float}))

@@ -1,0 +1,160 @@
+"""The journal as SQLite stores it. Every later release must open what this writes."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+from pydantic import BaseModel
+from pydantic_core import from_json
+
+from nextbest.actions.spaces import Actions, Amounts
+from nextbest.errors import InputError
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import Kind
+
+FORMAT_VERSION = 1  # kept as SQLite's user_version
+APPLICATION_ID = int.from_bytes(b"NXBT")
+FILE_NAME = "journal.sqlite"
+PATIENCE = 2.0  # seconds to wait for a lock that another program holds
+
+# Rows are only ever added. Times are seconds since 1970, UTC.
+TABLES = (
+    """CREATE TABLE policies (
+    id TEXT PRIMARY KEY,
+    description TEXT NOT NULL, -- JSON: its actions, features and columns
+    items TEXT NOT NULL        -- its catalogue as Parquet in base64, or empty
+)""",
+    """CREATE TABLE decisions (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL,          -- the number, a dash and random digits
+    time REAL NOT NULL,
+    policy TEXT NOT NULL,
+    episode TEXT,
+    action TEXT NOT NULL,      -- JSON
+    probability REAL,          -- for amounts a density, and null if they were not random
+    available TEXT,            -- JSON; null if the request ruled nothing out
+    features TEXT NOT NULL,    -- JSON, as sent
+    candidates TEXT            -- JSON, as sent
+)""",
+    """CREATE TABLE rewards (
+    number INTEGER PRIMARY KEY, -- of the decision
+    time REAL NOT NULL,
+    reward REAL NOT NULL,
+    terminal INTEGER,           -- null if it was not stated
+    clicked TEXT
+)""",
+)
+
+
+class Description(BaseModel):
+    """The part of a policy's manifest that its decisions are read back with."""
+
+    learner: str
+    actions: Actions
+    columns: Columns
+    features: dict[str, Kind]
+    spellings: dict[str, str]
+
+    @property
+    def action_column(self) -> str | None:
+        """None where the action was spread over several columns."""
+        if not isinstance(self.actions, Amounts) or self.actions.struct:
+            return self.columns.action
+        return self.actions.names[0] if len(self.actions.names) == 1 else None
+
+
+def parsed(texts: pl.Series) -> list[Any]:
+    """A column of JSON texts, in one call."""
+    return list(from_json("[" + texts.fill_null("null").str.join(",").item() + "]"))
+
+
+def is_database(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def open_to_write(path: Path) -> sqlite3.Connection:
+    """Start a journal, or go on with one. Any other file is refused and left as it is."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _explained(path):
+        journal = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None)
+        try:
+            with journal:
+                journal.execute("BEGIN IMMEDIATE")
+                if not journal.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+                    _create(journal)
+                _check(journal, path)
+            journal.execute("PRAGMA journal_mode = WAL")  # readers never hold up the service
+            journal.execute("PRAGMA synchronous = FULL")  # a commit outlives a power cut
+        except BaseException:
+            journal.close()
+            raise
+    return journal
+
+
+@contextmanager
+def opened_to_read(path: Path) -> Iterator[sqlite3.Connection]:
+    with _explained(path):
+        try:
+            journal = _checked(path, "mode=rw")
+        except sqlite3.OperationalError:
+            # In a read-only folder SQLite cannot make its side files. Without them no service is
+            # running, so the file cannot change.
+            if Path(f"{path.resolve()}-wal").exists():
+                raise
+            journal = _checked(path, "immutable=1")
+        with closing(journal):
+            yield journal
+
+
+def _checked(path: Path, options: str) -> sqlite3.Connection:
+    journal = sqlite3.connect(f"{path.resolve().as_uri()}?{options}", timeout=PATIENCE, uri=True)
+    try:
+        _check(journal, path)
+    except BaseException:
+        journal.close()
+        raise
+    return journal
+
+
+def _create(journal: sqlite3.Connection) -> None:
+    for table in TABLES:
+        journal.execute(table)
+    journal.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    journal.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _check(journal: sqlite3.Connection, path: Path) -> None:
+    if journal.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise InputError(
+            f"{path} is an SQLite database, but not a nextbest journal. "
+            "Name another file; a table of your own can be read once exported as CSV."
+        )
+    if (found := journal.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {found}, but this nextbest reads up to version "
+            f"{FORMAT_VERSION}. Upgrade nextbest."
+        )
+
+
+def is_locked(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        if is_locked(error):
+            way_out = "Close the program that holds it."
+        elif isinstance(error, sqlite3.OperationalError):
+            way_out = "Check the path, its permissions and the free space."
+        else:
+            way_out = "Restore it from a copy, or name another file."
+        raise InputError(f"{path} cannot be opened as a journal: {error}. {way_out}") from None

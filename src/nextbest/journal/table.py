@@ -1,0 +1,202 @@
+"""One or several journals as a table of every decision, converted a batch at a time."""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from nextbest.actions.spaces import Actions, Amounts, Choices, Described
+from nextbest.errors import InputError
+from nextbest.files import PathLike
+from nextbest.journal.actions import ActionCells, AmountCells, ChoiceCells
+from nextbest.journal.features import Census
+from nextbest.journal.format import FILE_NAME, Description, is_database, opened_to_read, parsed
+from nextbest.journal.items import ItemCells
+from nextbest.progress import advance
+from nextbest.scratch import Scratch
+from nextbest.tables.layout import ROW
+from nextbest.tables.table import Piece, Table, fold
+
+BATCH_ROWS, BATCH_BYTES, BATCH_CELLS = 20_000, 8_000_000, 1_000_000
+STORED = {
+    "number": pl.Int64,
+    "id": pl.String,
+    "time": pl.Float64,
+    "policy": pl.String,
+    "episode": pl.String,
+    "action": pl.String,
+    "probability": pl.Float64,
+    "available": pl.String,
+    "reward": pl.Float64,
+    "delay": pl.Float64,
+    "terminal": pl.Int8,
+    "clicked": pl.String,
+    "features": pl.String,
+    "candidates": pl.String,
+}
+QUERY = """
+SELECT number, id, decisions.time, policy, episode, action, probability, available,
+    reward, rewards.time - decisions.time, terminal, clicked, features, candidates
+FROM decisions LEFT JOIN rewards USING (number) WHERE number > ? AND number <= ? ORDER BY number
+"""
+OWN = tuple(name for name in STORED if name not in ("number", "features", "candidates"))
+
+
+@dataclass(frozen=True)
+class Journal:
+    table: Table
+    names: dict[str, str]  # what the table calls each of the journal's own columns
+    policies: dict[str, Description]  # by id, the one that decided last at the end
+    census: Census
+    actions: ActionCells
+    opened: float = field(default_factory=time.time)  # so that a second reading agrees
+
+    def column(self, own: str) -> pl.Expr:
+        return pl.col(self.names[own])
+
+    def with_action_named(self, name: str) -> "Journal":
+        if name in self.table.schema:
+            return self
+        table = replace(self.table, frame=self.table.frame.rename({self.names["action"]: name}))
+        return replace(self, table=table, names=self.names | {"action": name})
+
+
+def journal_in(source: PathLike) -> Path | None:
+    """A run folder stands for the journal that it holds."""
+    path = Path(source).expanduser() / FILE_NAME
+    return path if path.is_file() else None
+
+
+def open_journals(name: str, paths: Sequence[Path]) -> Table | None:
+    """The table of the journals among these files, or None if they are other tables."""
+    journals = [path for path in paths if is_database(path)]
+    if not journals:
+        return None
+    beside = {f"{path}{suffix}" for path in journals for suffix in ("", "-wal", "-shm")}
+    if others := [path for path in paths if str(path) not in beside]:
+        raise InputError(f"{journals[0]} is a journal, but {others[0]} is not. Read them apart.")
+    journal = _convert(name, journals)
+    return replace(journal.table, journal=journal)
+
+
+def _convert(name: str, paths: Sequence[Path]) -> Journal:
+    scratch, copies, pieces = Scratch(), [], []
+    policies: dict[str, Description] = {}
+    items: dict[str, str] = {}
+    latest: dict[str, float] = {}
+    for path in paths:
+        rows = 0
+        with opened_to_read(path) as journal:
+            for batch in _batches(journal):
+                copies.append(scratch.file(".arrow"))
+                batch.write_ipc(copies[-1], compression="lz4")
+                latest |= dict(batch.group_by("policy").agg(pl.col("time").max()).iter_rows())
+                advance("Reading the journal", rows := rows + len(batch))
+            for policy, description, catalogue in journal.execute("SELECT * FROM policies"):
+                policies[policy] = Description.model_validate_json(description)
+                items[policy] = catalogue
+        pieces.append(Piece(str(path), pl.LazyFrame(), rows))
+    if not copies:
+        raise InputError(f"{name} holds no decisions yet. Send the service some, at /decide.")
+
+    policies = {policy: policies[policy] for policy in sorted(latest, key=latest.__getitem__)}
+    census = Census({n: kind for each in policies.values() for n, kind in each.features.items()})
+    actions = _action_cells(policies, items)
+    for copy in copies:
+        batch = pl.read_ipc(copy.read_bytes())
+        census.count(parsed(batch["features"]))
+        actions.count(batch)
+    names = _own_names(list(policies.values()), census.features)
+    for role in names.values():
+        census.features.pop(fold(role), None)
+    forms = census.forms()
+
+    typed, size = [], max(1, BATCH_CELLS // (len(forms) + actions.width))
+    for done, copy in enumerate(copies):
+        advance("Typing the journal's features", done, len(copies))
+        for batch in pl.read_ipc(copy.read_bytes()).iter_slices(size):
+            own = _own_columns(batch, actions).rename(names, strict=False)
+            typed.append(scratch.file(".arrow"))
+            features = census.columns(parsed(batch["features"]), forms)
+            own.hstack(features).write_ipc(typed[-1], compression="lz4")
+        copy.unlink()
+    frame = pl.scan_ipc(typed, glob=False).with_row_index(ROW).cast({ROW: pl.Int64})
+    return Journal(Table(name, frame, tuple(pieces), scratch), names, policies, census, actions)
+
+
+def _batches(journal: sqlite3.Connection) -> Iterator[pl.DataFrame]:
+    """Each in a transaction of its own: a long one would make a busy service's log file grow."""
+    last = journal.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0
+    done, clock = 0, 0.0
+    while True:
+        rows, size, cursor = [], 0, journal.execute(QUERY, (done, last))
+        for row in cursor:
+            rows.append(row)
+            size += len(row[-2]) + len(row[-1] or "")
+            if size > BATCH_BYTES or len(rows) == BATCH_ROWS:
+                break
+        cursor.close()
+        if not rows:
+            return
+        batch = pl.DataFrame(dict(zip(STORED, zip(*rows, strict=True), strict=True)), STORED)
+        # A clock can be set back, but the decisions stay in their order.
+        batch = batch.with_columns(pl.col("time").cum_max().clip(lower_bound=clock))
+        done, clock = batch["number"][-1], batch["time"][-1]
+        yield batch
+
+
+def _own_columns(batch: pl.DataFrame, actions: ActionCells) -> pl.DataFrame:
+    rows = batch.drop("available").with_columns(
+        *actions.columns(batch),
+        time=(pl.col("time") * 1e6).cast(pl.Int64).cast(pl.Datetime("us")),
+        terminal=pl.col("episode").is_null() | pl.col("terminal").eq_missing(1),
+    )
+    return rows.select(name for name in OWN if name in rows.columns)
+
+
+def _action_cells(policies: Mapping[str, Description], items: Mapping[str, str]) -> ActionCells:
+    """The policy that decided last says what kind of action the journal is about."""
+    last = list(policies.values())[-1].actions
+    alike: dict[str, Any] = {p: d.actions for p, d in policies.items() if _alike(d.actions, last)}
+    if isinstance(last, Amounts):
+        return AmountCells(alike)
+    if isinstance(last, Choices):
+        return ChoiceCells({policy: actions.labels for policy, actions in alike.items()})
+    return ItemCells(alike, items)
+
+
+def _alike(one: Actions, other: Actions) -> bool:
+    if isinstance(one, Amounts) and isinstance(other, Amounts):
+        return set(one.names) == set(other.names) or len(one.names) == len(other.names) == 1
+    if isinstance(one, Described) and isinstance(other, Described) and one.key != other.key:
+        return False
+    return one.kind == other.kind
+
+
+def _own_names(policies: list[Description], features: Mapping[str, Any]) -> dict[str, str]:
+    """A feature may be called "action" or "reward"; then the journal's own column gives way.
+
+    Requests may hold the column of available actions, and candidates hold the action's column. So
+    those keep the names that the policies knew, and the next policy takes the same requests.
+    """
+    taken = {part for key in features for part in key.split(".")}
+    names = {}
+    for own in OWN:
+        names[own] = own
+        while names[own] in taken:
+            names[own] = "journal_" + names[own]
+    seen = {fold(name) for policy in policies for name in policy.features}
+    for policy in policies:
+        for own, name in (
+            ("action", policy.action_column),
+            ("available", policy.columns.available),
+        ):
+            if name and name != own and fold(name) not in {*seen, *names.values()}:
+                names[own] = name
+    if key := getattr(policies[-1].actions, "key", None):
+        names["action"] = key
+    return names

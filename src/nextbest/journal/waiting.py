@@ -1,0 +1,115 @@
+"""Which decisions have their reward, and what the others do to their episodes."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from nextbest.errors import InputError, counted
+from nextbest.journal.table import Journal
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import ROW
+
+FEW, SILENT_SHARE = 5, 0.1  # so many overdue decisions suggest that failures are never reported
+
+
+@dataclass(frozen=True)
+class Settlement:
+    # For each decision, in order: its `reward` if it is settled, whether it is `kept`, and the
+    # `stretch` of its episode, between gaps, that it belongs to.
+    rows: pl.DataFrame
+    counts: dict[str, int]
+    notes: list[str]
+    warnings: list[str]
+
+
+def settle(journal: Journal, columns: Columns) -> Settlement:
+    own = ("time", "episode", "reward", "delay", "terminal")
+    readable = journal.column("action").is_not_null().alias("readable")
+    query = journal.table.frame.select(ROW, readable, *(journal.column(n).alias(n) for n in own))
+    rows = journal.table.collect(query).with_columns(
+        age=journal.opened - pl.col("time").dt.epoch("us") / 1e6,
+        reported=pl.col("reward").is_not_null(),
+    )
+    reward = pl.col("reward")
+    if columns.default_reward is not None:
+        # Young successes wait too, or the newest decisions would all look like successes.
+        old = pl.col("age") >= (columns.reward_wait or 0)
+        reward = pl.when(old).then(reward.fill_null(columns.default_reward))
+    rows = _in_stretches(rows.with_columns(reward=pl.when("readable").then(reward)))
+    counts = rows.select(
+        rows=pl.col("settled").sum(),
+        waiting=(pl.col("readable") & ~pl.col("settled")).sum(),
+        defaulted=(pl.col("settled") & ~pl.col("reported")).sum(),
+        unreadable=(~pl.col("readable")).sum(),
+        resumed=pl.col("resumed").sum(),
+        ended=(pl.col("settled") & pl.col("terminal")).sum(),
+    ).row(0, named=True)
+    if not counts["rows"]:
+        way_out = "Send rewards to /reward, or pass --default-reward with --reward-wait"
+        if columns.default_reward is not None:
+            way_out = "None is as old as --reward-wait; wait, or shorten it"
+        raise InputError(
+            f"{journal.table.name} holds {counted(counts['waiting'], 'decision')}, all still "
+            f"waiting for a reward. {way_out}."
+        )
+    notes = []
+    if counts["defaulted"]:
+        notes.append(
+            f"{counted(counts['defaulted'], 'decision')} got the default reward of "
+            f"{columns.default_reward:g}."
+        )
+    warnings = _warnings(rows, counts, columns)
+    return Settlement(rows.select("reward", "kept", "stretch"), counts, notes, warnings)
+
+
+def _in_stretches(rows: pl.DataFrame) -> pl.DataFrame:
+    """A waiting decision is only the state at which its episode is cut off."""
+    rows = rows.with_columns(settled=pl.col("reward").is_not_null()).sort("episode", "time", ROW)
+    settled, ended = pl.col("settled"), pl.col("terminal")
+    same = (pl.col("episode") == pl.col("episode").shift(1)).fill_null(False)
+    follows = same & (settled & ~ended).shift(1, fill_value=False)
+    return rows.with_columns(
+        kept=settled | follows,
+        stretch=pl.when(~follows).then(ROW).forward_fill(),
+        resumed=settled & same & ~(settled | ended).shift(1, fill_value=True),
+    ).sort(ROW)
+
+
+def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> list[str]:
+    found = []
+    if waiting := counts["waiting"]:
+        cause = "with no reward yet"
+        if columns.default_reward is not None:
+            cause = "younger than --reward-wait"
+        found.append(f"Left out as still waiting: {counted(waiting, 'decision')} {cause}.")
+    if counts["resumed"]:
+        found.append(
+            f"{counted(counts['resumed'], 'decision')} followed a waiting one in the same episode. "
+            "The episode is cut off at the gap, and what comes after counts as a new one."
+        )
+    if columns.default_reward is None and _only_successes(rows.filter("readable")):
+        found.append(
+            "It seems that only successes are reported: no reward is 0, and many decisions are "
+            "overdue. Without the failures every action looks good. If silence means failure, pass "
+            "--default-reward 0 and the time after which it does, such as --reward-wait 2h."
+        )
+    if not counts["ended"]:
+        found.append(
+            'No reward said "terminal", so every episode is cut off and its last reward teaches '
+            'nothing. Send "terminal": true where one ends, or no "episode" for single decisions.'
+        )
+    if counts["unreadable"]:
+        found.append(
+            f"Left out: {counted(counts['unreadable'], 'decision')} of a policy with another kind "
+            "of action than the latest one's."
+        )
+    return found
+
+
+def _only_successes(rows: pl.DataFrame) -> bool:
+    """Overdue is waiting longer than any reward took, or while later decisions got theirs."""
+    reward, reported, age = pl.col("reward"), pl.col("reported"), pl.col("age")
+    late = (age > pl.col("delay").max()) | (age > age.filter(reported).min())
+    overdue = (~reported & late).sum()
+    many = (overdue >= FEW) & (overdue >= SILENT_SHARE * (overdue + reported.sum()))
+    return bool(rows.select(many & ((reward.min() > 0) | (reward.max() < 0))).item())

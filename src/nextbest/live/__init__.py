@@ -1,0 +1,1 @@
+"""Learning and playing in a Gymnasium environment."""

@@ -1,0 +1,209 @@
+"""A Gymnasium environment that speaks in rows and labels, and whose every answer is checked."""
+
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from nextbest.actions.spaces import Amounts, Choices
+from nextbest.errors import InputError, suggestion
+from nextbest.live.spaces import actions_of, columns_of
+from nextbest.progress import note
+
+Env = gymnasium.Env[Any, Any]
+Source = str | Env | Callable[[], Env]
+LONGEST = 10_000  # steps, where nothing else limits an episode
+BUILT_IN = "nextbest/"
+
+
+class EnvironmentFaultError(InputError):
+    """The environment raised, or gave something unusable."""
+
+
+class Observation(NamedTuple):
+    values: list[Any]  # one for each column
+    mask: NDArray[np.bool_] | None  # None where the environment rules nothing out
+
+
+class Reaction(NamedTuple):
+    observation: Observation
+    reward: float
+    terminal: bool  # a true ending
+    last: bool  # a true ending or a cut-off
+
+
+class Environment:
+    def __init__(self, env: Env, name: str, max_steps: int | None = None) -> None:
+        self.name, self._env, self._steps = name, env, 0
+        try:
+            self.columns, self._read = columns_of(env.observation_space)
+            self.actions = actions = actions_of(env.action_space)
+        except (InputError, AttributeError) as error:
+            raise InputError(f"{name}: {error}") from None
+        if names := env.metadata.get("observation_names"):
+            if not len(names) == len(set(names)) == len(self.columns):
+                raise InputError(
+                    f'{name}: metadata["observation_names"] must hold {len(self.columns)} '
+                    "different names, one for each number of an observation."
+                )
+            self.columns = [c._replace(name=n) for c, n in zip(self.columns, names, strict=True)]
+        self.names = [column.name for column in self.columns]
+        self._labels = [(at, column) for at, column in enumerate(self.columns) if column.label]
+        self._limit = max_steps or (env.spec and env.spec.max_episode_steps) or LONGEST
+        self._limit_is_news = not max_steps and self._limit == LONGEST
+        self.action_count = len(actions.names if isinstance(actions, Amounts) else actions.labels)
+        self.masks = False  # whether it has ever given one
+        self._ask_mask = None
+        if env.has_wrapper_attr("action_masks"):
+            self._ask_mask = env.get_wrapper_attr("action_masks")
+
+    def outline(self) -> dict[str, Any]:
+        """Enough to notice that a resumed run was given another environment."""
+        return {"name": self.name, "columns": self.names, "actions": self.action_count}
+
+    def cells(self, observation: Observation) -> dict[str, Any]:
+        """An observation as the encoder takes it."""
+        cells = dict(zip(self.names, observation.values, strict=True))
+        for _, column in self._labels:
+            cells[column.name] = str(cells[column.name])
+        return cells
+
+    def reset(self, seed: int) -> Observation:
+        self._steps = 0
+        try:
+            raw, info = self._env.reset(seed=seed)
+            return self._observation(raw, info, False)
+        except Exception as error:
+            raise self._fault("reset", error) from error
+
+    def step(self, action: Any) -> Reaction:
+        """`action` is a label, or amounts in the environment's units."""
+        self._steps += 1
+        if isinstance(self.actions, Amounts):
+            box: Any = self._env.action_space
+            action = np.asarray(action, box.dtype).reshape(box.shape).clip(box.low, box.high)
+        try:
+            raw, reward, terminal, cut, info = self._env.step(action)
+            reward = reward if type(reward) is float else float(np.asarray(reward).item())
+            if not math.isfinite(reward):
+                raise EnvironmentFaultError(f"the reward {reward}")
+            last = bool(terminal or cut) or self._overlong()
+            return Reaction(self._observation(raw, info, last), reward, bool(terminal), last)
+        except Exception as error:
+            raise self._fault("step", error) from error
+
+    def _overlong(self) -> bool:
+        if self._steps < self._limit:
+            return False
+        if self._limit_is_news:
+            note(
+                f"{self.name} states no time limit, so episodes are cut off at {LONGEST:,} steps. "
+                "Set max_steps for another."
+            )
+            self._limit_is_news = False
+        return True
+
+    def _observation(self, raw: Any, info: dict[str, Any], last: bool) -> Observation:
+        values = self._read(raw)
+        if len(values) != len(self.columns):
+            raise EnvironmentFaultError(f"{len(values)} numbers for {len(self.columns)} columns")
+        if not math.isfinite(sum(values)):
+            for name, value in zip(self.names, values, strict=True):
+                if not math.isfinite(value):
+                    raise EnvironmentFaultError(f'{value} for the observation "{name}"')
+        for at, column in self._labels:
+            if not column.low <= values[at] <= column.high:
+                raise EnvironmentFaultError(f'{values[at]} for "{column.name}", outside its space')
+        mask = self._ask_mask() if self._ask_mask else info.get("action_mask")
+        if mask is None or not isinstance(self.actions, Choices):
+            return Observation(values, None)
+        mask, count, self.masks = np.array(mask, bool), self.action_count, True
+        if mask.shape != (count,):
+            raise EnvironmentFaultError(f"an action mask of shape {mask.shape} for {count} actions")
+        if mask.any():
+            return Observation(values, mask)
+        if last:
+            return Observation(values, None)
+        raise EnvironmentFaultError(
+            "an action mask that allows nothing, though the episode goes on"
+        )
+
+    def _fault(self, method: str, error: Exception) -> EnvironmentFaultError:
+        if isinstance(error, EnvironmentFaultError):
+            return EnvironmentFaultError(f"{method}() gave {error}")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        if frame.filename == __file__:
+            return EnvironmentFaultError(
+                f"{method}() is not as Gymnasium asks ({_described(error)})"
+            )
+        place = f"{Path(frame.filename).name}, line {frame.lineno}"
+        return EnvironmentFaultError(f"{method}() raised {_described(error)} ({place})")
+
+
+@contextmanager
+def opened(source: Source, max_steps: int | None = None) -> Iterator[Environment]:
+    """An environment that the caller made stays open."""
+    if isinstance(source, gymnasium.Env):
+        yield Environment(source, _name_of(source), max_steps)
+        return
+    env = _make(source)
+    try:
+        yield Environment(env, source if isinstance(source, str) else _name_of(env), max_steps)
+    finally:
+        env.close()
+
+
+def _name_of(env: Env) -> str:
+    return env.spec.id if env.spec else type(env.unwrapped).__name__
+
+
+def _make(source: object) -> Env:
+    name = source if isinstance(source, str) else getattr(source, "__name__", "The environment")
+    try:
+        env = _by_name(source) if isinstance(source, str) else source
+        env = env() if callable(env) else env
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} could not be made: {_described(error)}. Correct that, or name another."
+        ) from error
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(
+            f"{name} is a {type(env).__name__}, not one gymnasium.Env. Give an id such as "
+            '"CartPole-v1", an environment, or a function that makes one.'
+        )
+    return env
+
+
+def _by_name(name: str) -> object:
+    """A registered id, or `module:` and then an id that it registers, a class or a function."""
+    home, _, label = name.rpartition(":")
+    if label.startswith(BUILT_IN):
+        import_module("nextbest.environments")
+    if home:
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        module = import_module(home.removesuffix(".py"))
+        if hasattr(module, label):
+            return getattr(module, label)
+    try:
+        # Environment makes the checks, and they name the step.
+        return gymnasium.make(label, disable_env_checker=True)
+    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
+        raise InputError(
+            f'"{name}" is not an environment. {suggestion(label, gymnasium.registry)} '
+            "Name one of your own as module:Id-v0 or module:Class."
+        ) from None
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(":. ")

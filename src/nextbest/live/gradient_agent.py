@@ -1,0 +1,176 @@
+"""How a gradient learner acts live. Subclasses say what it learns from.
+
+A call into JAX costs more than a small network does. So the state is kept as a flat list, which
+is quick to pass, and all else that a decision needs travels in one array.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+from numpy.typing import NDArray
+
+from nextbest.actions.spaces import Amounts
+from nextbest.arrays import Flags
+from nextbest.errors import TrainingError
+from nextbest.live.config import LiveConfig
+from nextbest.live.replay import LAST, REWARD, TERMINAL, Layout
+from nextbest.live.scales import RewardScale, reward_scale
+from nextbest.progress import note
+from nextbest.training.agent import Arrays, Step
+from nextbest.training.gradient import GradientLearner, State
+from nextbest.training.learner import Fitted
+from nextbest.training.problem import Problem
+from nextbest.training.rounds import first_state
+
+RUNAWAY = 1e6  # scaled values are near 1
+SURPRISE = 4.0  # a return this many times the largest expected calls for a new scale
+LEARNING = 1 << 31  # sets the keys of updates apart from those of decisions
+
+
+def key_of(words: Array) -> PRNGKeyArray:
+    """The seed and the step are the key, so there is no random state to keep.
+
+    On a CPU the default generator compiles to loops, which treble the cost of a decision.
+    """
+    key: PRNGKeyArray = jax.random.wrap_key_data(words, impl="philox4x32")
+    return key
+
+
+@lru_cache(maxsize=16)
+def _compiled_act(learner: GradientLearner, layout: Layout, structure: Any) -> Any:
+    def act(leaves: list[Array], packet: Array) -> Array:
+        numbers = jax.lax.bitcast_convert_type(packet[None, 2:], jnp.float32)
+        observed, mask = numbers[:, 1 : 1 + layout.slots], numbers[:, 1 + layout.slots :] > 0
+        state, available = jax.tree.unflatten(structure, leaves), mask if layout.choices else None
+        action: Array = learner.act(state, observed, available, numbers[0, 0], key_of(packet[:2]))
+        return action[0]
+
+    return jax.jit(act)
+
+
+class GradientAgent(ABC):
+    def __init__(self, learner: GradientLearner, problem: Problem, config: LiveConfig) -> None:
+        self._asked, self.config, self.steps = learner, config, 0
+        count, amounts = problem.action_count, isinstance(problem.actions, Amounts)
+        self.layout = Layout(problem.encoder.width, 0 if amounts else count, count * amounts)
+        self._packet = np.full(3 + self.layout.slots + self.layout.choices, config.seed, np.uint32)
+        self._earned = 0.0  # lately, in this episode: about as large as its returns
+        self._hold = config.exploration.hold
+        self._numbers = self._packet[2:].view(np.float32)
+        self._begin(problem)
+
+    def _begin(self, problem: Problem) -> None:
+        self.problem, self.learner = problem, self._asked.suited_to(problem)
+        state = first_state(self.learner, problem, self.config.seed)
+        self.leaves, self.structure = jax.tree.flatten(state)
+        self._act = _compiled_act(self.learner, self.layout, self.structure)
+        self.latest: Any = np.zeros(2, np.float32)  # the loss and the value
+
+    @abstractmethod
+    def remember(self, step: Step) -> None:
+        """Keep the step, and learn if it is time."""
+
+    @abstractmethod
+    def remembered(self) -> NDArray[np.float32]:
+        """The rows of the steps that are kept, oldest first."""
+
+    @abstractmethod
+    def memory(self) -> Arrays: ...
+
+    @abstractmethod
+    def recall(self, arrays: Arrays) -> None: ...
+
+    @property
+    def state(self) -> State:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+    @property
+    def rate_factor(self) -> float:
+        return min(1, (1 - (self.steps - 1) / self.config.steps) / max(self.learner.decay, 1e-9))
+
+    @property
+    def words(self) -> NDArray[np.uint32]:
+        """The key for learning at this step."""
+        return np.array([self.config.seed, LEARNING + self.steps], np.uint32)
+
+    def act(self, state: NDArray[np.float32], available: Flags | None, noise: float) -> Any:
+        numbers, after = self._numbers, 1 + len(state)
+        self._packet[1], numbers[0], numbers[1:after] = self.steps // self._hold, noise, state
+        if available is not None:
+            numbers[after:] = available
+            return int(np.asarray(self._act(self.leaves, self._packet)))
+        amounts = np.array(self._act(self.leaves, self._packet))
+        if math.isnan(amounts.sum()):
+            raise self._diverged()
+        return amounts
+
+    def observe(self, step: Step) -> None:
+        self.steps += 1
+        self._earned = step.reward + self.config.gamma * self._earned
+        expected = max(-self.problem.lowest, self.problem.highest)
+        if abs(self._earned) > SURPRISE * expected and self.steps > self.config.live.warmup:
+            if expected:
+                note(f"Returns are far larger by step {self.steps:,}; relearning at their scale.")
+            self._rescale(step)
+        if step.last:
+            self._earned = 0.0
+        self.remember(step)
+
+    def _rescale(self, step: Step) -> None:
+        """What was learned in the old scale is small beside the new, so it can go."""
+        newest = [step.reward, step.terminal, step.last]
+        flow = np.vstack([self.remembered()[:, [REWARD, TERMINAL, LAST]], newest])
+        scale = reward_scale(flow[:, 0], flow[:, 1] > 0, flow[:, 2] > 0, self.config.gamma)
+        self._earned = 0.0
+        self._begin(replace(self.problem, **scale._asdict()))
+
+    def figures(self) -> dict[str, float]:
+        loss, value = np.asarray(self.latest).tolist()
+        if not (abs(value) < RUNAWAY and math.isfinite(loss)):
+            raise self._diverged()
+        return {"loss": loss, "value": self.problem.offset + self.problem.scale * value}
+
+    def _diverged(self) -> TrainingError:
+        return TrainingError(
+            f"Training diverged by step {self.steps:,}; the last good checkpoint is kept. "
+            "Lower learning_rate or --gamma, and run again with --overwrite."
+        )
+
+    def _sound(self) -> State:
+        """A copy of the state, since the next update writes over it."""
+        self.figures()
+        state = jax.tree.map(np.array, self.state)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
+            raise self._diverged()
+        return state
+
+    def export(self) -> Fitted:
+        return self.learner.export(self._sound(), self.problem)
+
+    def snapshot(self) -> Arrays:
+        scale = [getattr(self.problem, name) for name in RewardScale._fields]
+        arrays = {"steps": np.array(self.steps), "scale": np.array(scale)}
+        arrays |= {"latest": np.array(self.latest), "earned": np.array(self._earned)}
+        for path, leaf in jax.tree.leaves_with_path(self._sound()):
+            arrays[jax.tree_util.keystr(path)] = leaf
+        return arrays | self.memory()
+
+    def restore(self, arrays: Arrays) -> None:
+        scale = RewardScale(*arrays["scale"].tolist())._asdict()
+        if any(getattr(self.problem, name) != value for name, value in scale.items()):
+            self._begin(replace(self.problem, **scale))
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self.state)]
+        self.leaves = [
+            jnp.array(arrays[path].reshape(leaf.shape))
+            for path, leaf in zip(paths, self.leaves, strict=True)
+        ]
+        self.steps, self.latest = int(arrays["steps"]), arrays["latest"]
+        self._earned = float(arrays["earned"])
+        self.recall(arrays)

@@ -1,0 +1,212 @@
+"""The live loop: a random warm-up, then steps, with trials and checkpoints between them."""
+
+import time
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextbest.errors import InputError
+from nextbest.features.encoder import Encoder
+from nextbest.features.graph import ROWS, Graph, Session
+from nextbest.live import saved
+from nextbest.live.config import LiveConfig
+from nextbest.live.environment import Environment, EnvironmentFaultError, Observation, Reaction
+from nextbest.live.scales import RewardScale, encoder_for, reward_scale
+from nextbest.live.trials import Trial, play, served
+from nextbest.live.walk import Trail, Walk
+from nextbest.policies.policy import Policy
+from nextbest.progress import advance
+from nextbest.runs.folder import Workspace
+from nextbest.training.agent import Agent, Step
+from nextbest.training.problem import Problem
+
+REPORTS = 100  # lines of metrics in a run
+CHECKPOINT_SECONDS = 5.0
+CHECKPOINT_SHARE = 0.05  # of the time, at most, since a replay can be large
+SHOW_SECONDS = 0.2
+
+
+class Loop:
+    def __init__(
+        self,
+        environment: Environment,
+        config: LiveConfig,
+        workspace: Workspace,
+        make_agent: Callable[[Problem], Agent],
+        publish: Callable[[Policy], None],
+    ) -> None:
+        self.environment, self.config, self._workspace = environment, config, workspace
+        self._make_agent, self._publish = make_agent, publish
+        self._random = np.random.default_rng(config.seed)
+        # Far from the small seeds that `rollout` uses, and from each other.
+        first, self._trial_seed, self._final_seed = self._random.integers(2**20, 2**30, 3).tolist()
+        self.walk = Walk(environment, first, Trail())
+        self.best: Trial | None = None
+        self._evaluated = 0
+        self._whole = False  # whether the agent and the walk agree, as a checkpoint needs
+        self._place = ""  # for messages, during a trial
+        self._save_at = self._show_at = 0.0
+
+    def run(self) -> tuple[Trial, list[float]]:
+        """The best policy, and its returns in episodes that had no part in choosing it."""
+        try:
+            self._start()
+            self._learn()
+            best = self._try_out()
+            self._publish(best.policy)
+            return best, self._play(best.policy, self._final_seed)
+        except EnvironmentFaultError as fault:
+            place = self._place or f"step {self.walk.trail.steps + 1:,}"
+            kept = ", and go on from the checkpoint with --resume" if self._whole else ""
+            if self._whole and self.best is None:
+                self._publish(self._export())
+            raise InputError(
+                f"{self.environment.name}, {place}: {fault}. Correct the environment{kept}."
+            ) from fault.__cause__
+        finally:
+            if self._whole:
+                self._save()
+
+    def _start(self) -> None:
+        if (path := self._workspace.checkpoint()) and path.exists():
+            kept = saved.load(path)
+            if kept.trail.steps > self.config.steps:
+                raise InputError(
+                    f"--steps is {self.config.steps:,}, but the run has made {kept.trail.steps:,}. "
+                    "Ask for more, or start again with --overwrite."
+                )
+            self.walk.trail, self.best, self._evaluated = kept.trail, kept.best, kept.evaluated
+            self._set_up(kept.encoder, kept.scale)
+            self.agent.restore(kept.agent)
+        else:
+            self._warm_up()
+        self._whole = True
+
+    def _warm_up(self) -> None:
+        walk, taken = self.walk, []
+        while walk.trail.steps < min(self.config.live.warmup, self.config.steps):
+            observation = walk.observation or walk.begin()
+            walk.choose(action := self._at_random(walk.available(observation)))
+            taken.append((observation, action, outcome := walk.take()))
+            walk.count(outcome)
+            self._tick()
+        columns = self.environment.columns
+        seen = np.array([observation.values for observation, *_ in taken], float).reshape(
+            -1, len(columns)
+        )
+        flow = np.array([outcome[1:] for *_, outcome in taken], float).reshape(-1, 3)
+        scale = reward_scale(flow[:, 0], flow[:, 1] > 0, flow[:, 2] > 0, self.config.gamma)
+        self._set_up(encoder_for(columns, seen), scale)
+        for observation, action, outcome in taken:
+            self.agent.observe(self._step(observation, self._encode(observation), action, outcome))
+
+    def _at_random(self, available: Any) -> Any:
+        if available is not None:
+            return int(self._random.choice(np.flatnonzero(available)))
+        return self._random.uniform(-1, 1, self.environment.action_count).astype(np.float32)
+
+    def _set_up(self, encoder: Encoder, scale: RewardScale) -> None:
+        gamma, graph = self.config.gamma, Graph()
+        actions, self._scale = self.environment.actions, scale
+        self.problem = Problem(encoder, actions, gamma, one_step=gamma == 0, **scale._asdict())
+        self._encoding = Session(
+            graph.model({"state": (encoder.to_onnx(graph), (ROWS, encoder.width))})
+        )
+        self.agent = self._make_agent(self.problem)
+
+    def _encode(self, observation: Observation) -> NDArray[np.float32]:
+        packed = self.problem.encoder.pack_row(self.environment.cells(observation))
+        state: NDArray[np.float32] = self._encoding.run(packed)["state"][0]
+        return state
+
+    def _step(
+        self, observation: Observation, state: NDArray[np.float32], action: Any, after: Reaction
+    ) -> Step:
+        available, following = self.walk.available, self._encode(after.observation)
+        ahead = following, available(after.observation), after.terminal, after.last
+        return Step(state, available(observation), action, after.reward, *ahead)
+
+    def _learn(self) -> None:
+        walk, trail, agent, config = self.walk, self.walk.trail, self.agent, self.config
+        state, every = (
+            walk.observation and self._encode(walk.observation),
+            config.live.evaluate_every,
+        )
+        while trail.steps < config.steps:
+            if (observation := walk.observation) is None or state is None:
+                # One environment serves for trials too, so they wait for an episode to end.
+                idle = not trail.actions and trail.chosen is None
+                if idle and trail.steps // every > self._evaluated // every:
+                    self._try_out()
+                state = self._encode(observation := walk.begin())
+            if trail.chosen is None:
+                self._whole = False
+                action = agent.act(
+                    state, walk.available(observation), config.exploration.at(trail.steps)
+                )
+            else:
+                action = np.asarray(trail.chosen)[()]  # an index, or an array
+            walk.choose(action)
+            self._whole = True
+            step = self._step(observation, state, action, outcome := walk.take())
+            self._whole = False
+            agent.observe(step)
+            walk.count(outcome)
+            state, self._whole = step.next_state, True
+            self._tick()
+
+    def _tick(self) -> None:
+        trail, now = self.walk.trail, time.monotonic()
+        if self._whole and trail.steps % max(1, self.config.steps // REPORTS) == 0:
+            self._workspace.record(
+                "update",
+                steps=trail.steps,
+                episodes=trail.episodes,
+                exploration=self.config.exploration.at(trail.steps),
+                mean_return=fmean(trail.recent) if trail.recent else None,
+                **self.agent.figures(),
+            )
+            trail.recent = []
+        if now > self._show_at:
+            best = f" (best return {self.best.score:,.4g})" if self.best else ""
+            advance(f"Learning in {self.environment.name}{best}", trail.steps, self.config.steps)
+            self._show_at = now + SHOW_SECONDS
+        if self._whole and now > self._save_at:
+            self._save()
+            spent = time.monotonic() - now
+            self._save_at = now + max(CHECKPOINT_SECONDS, spent / CHECKPOINT_SHARE)
+
+    def _export(self) -> Policy:
+        return served(self.agent.export(), self.problem, self.environment, self.config.sampler)
+
+    def _play(self, policy: Policy, first_seed: int) -> list[float]:
+        self._place = f"in an evaluation episode after step {self.walk.trail.steps:,}"
+        returns = play(policy, self.environment, first_seed, self.config.live)
+        self._place = ""
+        return returns
+
+    def _try_out(self) -> Trial:
+        """A tie goes to the later policy, which has learned more."""
+        step, policy = self.walk.trail.steps, self._export()
+        if self.best and step == self._evaluated:
+            return self.best
+        returns = self._play(policy, self._trial_seed)
+        trial = Trial(policy, step, fmean(returns))
+        if self.best is None or trial.score >= self.best.score:
+            self.best = trial
+            self._publish(policy)
+        self._evaluated = step
+        figures = {"mean_return": trial.score, "episodes": len(returns), "best": self.best is trial}
+        self._workspace.record("evaluation", steps=step, **figures)
+        return self.best
+
+    def _save(self) -> None:
+        if path := self._workspace.checkpoint():
+            self._whole = False  # a diverged agent refuses, and must not be asked again
+            agent = self.agent.snapshot()
+            kept = self.walk.trail, self.problem.encoder, self._scale, agent
+            saved.save(path, saved.Saved(*kept, self._evaluated, self.best))
+            self._whole = True

@@ -1,0 +1,1 @@
+"""Supervised models that the learners, the verdict and the warnings share."""

@@ -1,0 +1,127 @@
+"""A log's decisions as the verdict's models see them: the row, its history, and a fold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.features.encoder import fit_encoder
+from nextbest.logs.log import episode_uniform
+from nextbest.maths.returns import returns_to_go
+from nextbest.tables.layout import EPISODE, REWARD, STEP, Kind
+
+FOLDS = 2
+MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
+_FOLD, _GROUP, _DICE = 11, 12, 13  # purposes of episode_draw
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """Whole episodes in order, without the rows that are only a state."""
+
+    rows: pl.DataFrame
+    state: Matrix
+    categorical: tuple[int, ...] = ()  # the columns of `state` that hold codes
+    seed: int = 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def reward(self) -> Floats:
+        return self.rows[REWARD].to_numpy()
+
+    @cached_property
+    def first(self) -> Flags:
+        return starts(self.rows)
+
+    @cached_property
+    def last(self) -> Flags:
+        """Where the log stops, whether the episode ended or was cut off."""
+        return np.roll(self.first, -1)
+
+    @cached_property
+    def episode(self) -> Indices:
+        return np.cumsum(self.first) - 1
+
+    @cached_property
+    def step(self) -> Indices:
+        return np.arange(len(self)) - np.flatnonzero(self.first)[self.episode]
+
+    @cached_property
+    def fold(self) -> Indices:
+        """The models that judge a row were fitted on the episodes of the other folds."""
+        return (self._draw(_FOLD) * FOLDS).astype(np.intp)
+
+    @cached_property
+    def dice(self) -> Floats:
+        """A random number in [0, 1) for each row, the same however the log is cut."""
+        return (self._draw(_DICE) * (1 + 7919 * self.step)) % 1
+
+    def others(self, fold: int) -> Flags:
+        """The rows to fit a fold's models on. A log with one fold is too small for a verdict."""
+        others: Flags = self.fold != fold
+        return others if others.any() else ~others
+
+    def groups(self, count: int) -> Indices:
+        """A random group for each row's episode."""
+        return (self._draw(_GROUP) * count).astype(np.intp)
+
+    def per_episode(self, values: Floats) -> Floats:
+        return np.add.reduceat(values, np.flatnonzero(self.first))
+
+    def where(self, episodes: Flags) -> "Decisions":
+        return Decisions(
+            self.rows.filter(episodes), self.state[episodes], self.categorical, self.seed
+        )
+
+    def _draw(self, purpose: int) -> Floats:
+        return self.rows.select(episode_uniform(self.seed, purpose)).to_series().to_numpy()
+
+
+class Describer:
+    """Turns rows into the matrix that trees take. It is fitted on a sample."""
+
+    def __init__(self, sample: pl.DataFrame, kinds: Mapping[str, Kind], sequential: bool) -> None:
+        self.encoder, self.sequential = fit_encoder(sample, kinds), sequential
+        slots = self.encoder.slots[: self.encoder.plain]
+        coded = [index for index, slot in enumerate(slots) if slot.ids]
+        state = self.encoder.encode(sample) if coded else np.empty(0, np.float32)
+        self.common = {index: _commonest(state[:, index]) for index in coded}
+
+    def __call__(self, rows: pl.DataFrame, context: Matrix, marks: Matrix, seed: int) -> Decisions:
+        state = self.encoder.encode(rows)[:, : self.encoder.plain]
+        for index, common in self.common.items():
+            codes = state[:, index]
+            state[:, index] = np.isin(codes, common) * (1 + np.searchsorted(common, codes))
+        parts = [state, context]
+        if self.sequential:
+            past = np.column_stack([marks, rows[REWARD].to_numpy()])
+            parts += [rows.select(STEP).to_numpy(), history(past, starts(rows))]
+        return Decisions(rows, np.hstack(parts, dtype=np.float32), tuple(self.common), seed)
+
+
+def starts(rows: pl.DataFrame) -> Flags:
+    return np.diff(rows[EPISODE].to_numpy(), prepend=-1).astype(bool)
+
+
+def history(marks: Floats, first: Flags) -> Floats:
+    """For each row: the marks of the row before, of the one before that, and of all so far."""
+    latest = np.where(first[:, None], 0, np.roll(marks, 1, axis=0))
+    earlier = np.where(first[:, None], 0, np.roll(latest, 1, axis=0))
+    totals = np.cumsum(latest, axis=0)
+    totals -= totals[first][np.cumsum(first) - 1]
+    return np.hstack([latest, earlier, totals.round(6)])
+
+
+def carried(added: Floats, kept: Floats) -> Floats:
+    """x[i] = added[i] + kept[i] x[i - 1]."""
+    return returns_to_go(added[::-1], kept[::-1])[::-1]
+
+
+def _commonest(codes: Matrix) -> Matrix:
+    values, counts = np.unique(codes, return_counts=True)
+    return np.sort(values[np.argsort(-counts, kind="stable")[:MOST_CODES]])

@@ -1,0 +1,139 @@
+"""The range of amounts that a log tried in each state. Actors keep inside it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from nextbest.arrays import Floats, Matrix
+from nextbest.features.graph import ROWS, Graph, Session
+from nextbest.models.behaviour.amounts import TAIL, AmountBehaviour, fit_amount_behaviour
+from nextbest.models.boosting import trees_to_onnx
+
+MOST_ROWS, MOST_SLOTS = 60_000, 50  # ranges are fitted on no more, and on fewer wider rows
+WIDE_GAP = 0.1  # of all that was tried
+DEEPEST = 4
+FEWEST_IN_GROUP = 50  # the fewest in a group
+LEAST_EVIDENCE = 25.0  # the log-likelihood that a split must gain; chance gains about 10
+
+
+@dataclass(frozen=True)
+class RangeTree:
+    """A small tree of groups, each with the least and the most that it was ever given.
+
+    A habit blurs a hard limit, such as a cap on the rate for a risk group. This finds it exactly.
+    """
+
+    low: float
+    high: float
+    slot: int = 0
+    threshold: float = 0.0
+    sides: tuple[Self, Self] | None = None  # up to the threshold, and above it
+
+    def to_onnx(self, graph: Graph, state: str) -> str:
+        if self.sides is None:
+            return graph.constant([[self.low, self.high]])
+        column = graph.columns(state, self.slot, self.slot + 1)
+        below = graph.op("LessOrEqual", column, self.threshold)
+        return graph.op("Where", below, *(side.to_onnx(graph, state) for side in self.sides))
+
+
+def fit_range_tree(state: Matrix, amount: Floats, depth: int = DEEPEST) -> RangeTree:
+    low, high = float(amount.min()), float(amount.max())
+    if not depth or len(amount) < 2 * FEWEST_IN_GROUP or low == high:
+        return RangeTree(low, high)
+    share = (amount - low) / (high - low)
+    # A cap for a pair of groups narrows neither group alone, but it does shift their means.
+    for gains in (_narrowing, _shifting):
+        splits = [_best_split(column, share, gains) for column in state.T]
+        slot = int(np.argmax([gain for gain, _ in splits]))
+        gain, threshold = splits[slot]
+        if gain >= LEAST_EVIDENCE:
+            break
+    else:
+        return RangeTree(low, high)
+    below = state[:, slot] <= threshold
+    left, right = (fit_range_tree(state[side], amount[side], depth - 1) for side in (below, ~below))
+    return RangeTree(low, high, slot, threshold, (left, right))
+
+
+def _best_split(
+    column: Matrix, share: Floats, gains: Callable[[Floats], Floats]
+) -> tuple[float, float]:
+    """Its gain and its threshold. `gains` are those of a side with the first 1, 2... rows."""
+    order = np.argsort(column)
+    column, share = column[order], share[order]
+    both = gains(share)[:-1] + gains(share[::-1])[-2::-1]
+    both[column[:-1] == column[1:]] = both[: FEWEST_IN_GROUP - 1] = both[1 - FEWEST_IN_GROUP :] = 0
+    best = both.argmax()
+    return float(both[best]), float(column[best : best + 2].mean())
+
+
+def _narrowing(shares: Floats) -> Floats:
+    widths = np.maximum.accumulate(shares) - np.minimum.accumulate(shares)
+    return np.asarray(-np.arange(1, len(shares) + 1) * np.log(np.maximum(widths, 0.01)))
+
+
+def _shifting(shares: Floats) -> Floats:
+    sums = np.cumsum(shares - shares.mean())
+    return np.asarray(sums**2 / np.arange(1, len(shares) + 1) / (2 * shares.var()))
+
+
+@dataclass(frozen=True, eq=False)
+class AmountSupport:
+    """Amounts are scaled, so that the bounds are -1 and 1."""
+
+    behaviours: tuple[AmountBehaviour, ...]
+    range_trees: tuple[RangeTree, ...]
+    gaps: Floats  # [gap, 2, amount]: wide stretches that no state was given, as in a price list
+
+    def calibrated(self, state: Matrix, amounts: Floats) -> Self:
+        pairs = zip(self.behaviours, amounts.T, strict=True)
+        return replace(
+            self, behaviours=tuple(behaviour.calibrated(state, each) for behaviour, each in pairs)
+        )
+
+    def to_onnx(self, graph: Graph, state: str, tail: float = TAIL) -> tuple[str, str]:
+        """Each row's lowest amounts, and its highest."""
+        ends = []
+        for behaviour, range_trees in zip(self.behaviours, self.range_trees, strict=True):
+            line = graph.op("Gemm", state, behaviour.slopes[:, None], [behaviour.intercept])
+            centre = graph.op("Add", line, trees_to_onnx(graph, behaviour.bend, state))
+            spread = graph.op("Exp", trees_to_onnx(graph, behaviour.log_spread, state))
+            offsets = graph.op("Mul", spread, np.quantile(behaviour.deviates, [tail, 1 - tail]))
+            limits = graph.op("Clip", range_trees.to_onnx(graph, state), -1, 1)
+            inside = graph.op("Max", graph.op("Add", centre, offsets), graph.columns(limits, 0, 1))
+            ends.append(graph.op("Min", inside, graph.columns(limits, 1, 2)))
+        low, high = (graph.join([graph.columns(end, at, at + 1) for end in ends]) for at in (0, 1))
+        return low, high
+
+    def of(self, state: Matrix, tail: float = TAIL) -> Floats:
+        """An array of rows, the two ends and amounts, from the graph that is served."""
+        graph, shape = Graph(), (ROWS, len(self.behaviours))
+        given = graph.input("state", np.float32, (ROWS, state.shape[1]))
+        low, high = self.to_onnx(graph, given, tail)
+        ends = Session(graph.model({"low": (low, shape), "high": (high, shape)}))
+        return np.stack(list(ends.run({"state": state}).values()), axis=1)
+
+
+def fit_support(state: Matrix, amounts: Floats, codes: Sequence[int] = ()) -> AmountSupport:
+    """`codes` are the columns of `state` that hold labels' codes."""
+    every = -(-max(len(state), state.size // MOST_SLOTS) // MOST_ROWS)
+    picks = np.random.default_rng(0).permutation(len(state))[::every]
+    state, amounts = state[picks], amounts[picks]
+    return AmountSupport(
+        tuple(fit_amount_behaviour(state, amount, codes) for amount in amounts.T),
+        tuple(fit_range_tree(state, amount) for amount in amounts.T),
+        _gaps(amounts),
+    )
+
+
+def _gaps(amounts: Floats) -> Floats:
+    """The widest first. Where an amount has fewer than the others, the rest are empty."""
+    ordered = np.sort(np.clip(amounts, -1, 1), axis=0)
+    widths = np.diff(ordered, axis=0)
+    wide = widths > WIDE_GAP * (ordered[-1] - ordered[0])
+    widest = np.argsort(-widths, axis=0)[: wide.sum(axis=0).max()]
+    starts, stops = (np.take_along_axis(ordered, widest + side, axis=0) for side in (0, 1))
+    return np.stack([starts, np.where(np.take_along_axis(wide, widest, 0), stops, starts)], axis=1)

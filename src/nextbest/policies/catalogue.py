@@ -1,0 +1,116 @@
+"""The items that a policy can choose from, ready for its graph."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from nextbest.actions.catalogue import matches, packed
+from nextbest.actions.choices import typed_labels
+from nextbest.actions.spaces import Described
+from nextbest.features.encoder import Encoder
+from nextbest.features.graph import Feed
+from nextbest.logs.log import Log
+from nextbest.policies.manifest import Manifest
+from nextbest.tables.layout import LOGGED
+from nextbest.tables.limits import MOST_ACTIONS
+from nextbest.tables.spellings import items_of, label_of
+
+REMEMBERED = 65_536  # keys
+
+
+class EncodedCatalogue:
+    """A catalogue in the form of logs/catalogue.py. What a decision needs is made once."""
+
+    def __init__(self, frame: pl.DataFrame, actions: Described, encoder: Encoder) -> None:
+        self.frame, self._actions, self._encoder = frame, actions, encoder
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @cached_property
+    def feed(self) -> Feed:
+        return self._encoder.pack(self.frame)
+
+    def feed_of(self, indices: NDArray[np.integer]) -> Feed:
+        return {name: tensor.take(indices, axis=0) for name, tensor in self.feed.items()}
+
+    @cached_property
+    def labels(self) -> list[Any]:
+        """Each item as the log had it: its key, or its record."""
+        texts = self.frame.to_series()
+        if self._actions.key is None:
+            return [json.loads(text) for text in texts]
+        return typed_labels(texts, pl.String(), self._actions.text_keys)
+
+    @cached_property
+    def series(self) -> pl.Series:
+        """`labels`, for a table."""
+        if self._actions.key is None and len(self):
+            return self.frame.to_series().str.json_decode(infer_schema_length=None)
+        return pl.Series(self.labels, dtype=None if len(self) else pl.String)
+
+    @cached_property
+    def indices(self) -> dict[Any, int]:
+        """By `labels`, where items have keys."""
+        return dict(zip(self.labels, range(len(self)), strict=True))
+
+    @cached_property
+    def label(self) -> Callable[[Any], Any]:
+        """Gives a key as `labels` would hold it, whether it came as 7, 7.0 or "7"."""
+        numbered = len(self) > 0 and not isinstance(self.labels[0], str)
+
+        @lru_cache(maxsize=REMEMBERED, typed=True)
+        def label(key: Any) -> Any:
+            text = label_of(key)
+            with suppress(ValueError):
+                number = int(text) if text.lstrip("-").isdigit() else float(text)
+                if numbered and math.isfinite(number) and label_of(number) == text:
+                    return number
+            return text
+
+        return label
+
+    def find(self, available: Any) -> tuple[list[Any], NDArray[np.intp] | None]:
+        """The different labels that a cell lists, and their indices if all are known."""
+        if isinstance(available, np.ndarray | pl.Series):
+            available = available.tolist() if isinstance(available, np.ndarray) else list(available)
+        if isinstance(available, list | tuple) and set(map(type, available)) == {
+            type(self.labels[0])
+        }:
+            with suppress(KeyError):  # at once, where the keys come as the log had them
+                return self._found(available)
+        labels = list(map(self.label, items_of(available)))
+        with suppress(KeyError):
+            return self._found(labels)
+        return list(dict.fromkeys(labels)), None
+
+    def _found(self, labels: Sequence[Any]) -> tuple[list[Any], NDArray[np.intp]]:
+        distinct = list(dict.fromkeys(labels))
+        return distinct, np.fromiter(
+            map(self.indices.__getitem__, distinct), np.intp, len(distinct)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("frame", "_actions", "_encoder")}
+
+
+def with_catalogue(manifest: Manifest, log: Log, encoder: Encoder) -> Manifest:
+    """A policy carries its items, so that it needs no file beside its own two."""
+    actions, items = log.actions, log.items
+    assert isinstance(actions, Described)
+    assert items is not None
+    items = items.drop(LOGGED).unique(actions.column, keep="last", maintain_order=True)
+    if actions.key is None and len(items) > MOST_ACTIONS:  # each row had candidates of its own
+        items = items.clear()
+    ignored = tuple(name for name in log.columns.ignore if matches(log.table, (name,)))
+    columns = log.columns.model_copy(update={"action_features": None, "ignore": ignored})
+    return manifest.model_copy(
+        update={"columns": columns, "item_encoder": encoder, "catalogue": packed(items)}
+    )

@@ -1,0 +1,72 @@
+"""The settings of a training run, from a TOML file and from flags."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli_w
+from pydantic import Field
+
+from nextbest.errors import InputError
+from nextbest.files import PathLike
+from nextbest.policies.samplers import Sampler
+from nextbest.settings import Settings
+from nextbest.tables.columns import Columns
+
+Layer = Mapping[str, Any]
+
+
+class Config(Settings):
+    gamma: float = Field(0.99, ge=0, le=1)
+    holdout: float = Field(0.3, ge=0, lt=1)
+    holdout_by: Literal["random", "time"] = "random"
+    seed: int = Field(0, ge=0, lt=2**31)
+    columns: Columns = Columns()
+    learner: dict[str, Any] = Field(default_factory=dict)  # checked by the learner that it names
+    sampler: Sampler | None = None
+
+
+def parse_config(values: Layer) -> Config:
+    """Sections first, so that a message can name the one at fault."""
+    sections = {"columns": Columns, "sampler": Sampler}
+    parsed = {
+        name: kind.parse(values[name], name)  # type: ignore[attr-defined]
+        for name, kind in sections.items()
+        if isinstance(values.get(name), Mapping)
+    }
+    return Config.parse({**values, **parsed})
+
+
+def read_toml(path: PathLike | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"--config {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise InputError(f"--config {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"--config {path} is not valid TOML: {error}. Correct it.") from None
+
+
+def merged(*layers: Layer) -> dict[str, Any]:
+    """Later layers win, key by key. None means not given."""
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            if isinstance(value, Mapping) and isinstance(result.get(key, {}), Mapping):
+                result[key] = merged(result.get(key, {}), value)
+            elif value is not None:
+                result[key] = value
+    return result
+
+
+def section(given: str | Layer | None) -> Layer | None:
+    """A name stands for a section that holds only that name."""
+    return {"name": given} if isinstance(given, str) else given
+
+
+def to_toml(values: Layer) -> str:
+    return tomli_w.dumps(merged(values))

@@ -1,0 +1,86 @@
+"""The first policy, for users who have no log yet. It picks at random, whatever it is sent."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import polars as pl
+
+from nextbest.actions.choices import typed_labels
+from nextbest.actions.spaces import Amounts, Choices
+from nextbest.errors import InputError
+from nextbest.features.encoder import fit_encoder
+from nextbest.features.graph import ROWS, Graph
+from nextbest.policies.amounts import amounts_to_onnx
+from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
+from nextbest.policies.policy import Policy
+from nextbest.policies.samplers import Sampler
+from nextbest.runs.folder import CHECKPOINTS, RUN_FILES
+from nextbest.runs.loading import assemble
+from nextbest.tables.columns import Columns
+from nextbest.tables.limits import MOST_ACTIONS
+from nextbest.tables.spellings import label_of
+
+
+def parse_actions(actions: str, bounds: str | None) -> Choices | Amounts:
+    """With bounds, the actions are the names of amounts."""
+    names = [name.strip() for name in actions.split(",") if name.strip()]
+    labels = [label_of(name) for name in names]
+    if "" in labels or any("|" in label for label in labels):
+        odd = next(n for n, label in zip(names, labels, strict=True) if not label or "|" in label)
+        raise InputError(
+            f'--actions: a log would read "{odd}" as a blank or a list. Rename it, and separate '
+            "actions with commas."
+        )
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        raise InputError(f'--actions lists "{repeated[0]}" twice. Name each action once.')
+    if not (1 if bounds else 2) <= len(names) <= MOST_ACTIONS:
+        raise InputError(
+            f"--actions takes from 2 to {MOST_ACTIONS:,} actions, as in email,call,none; "
+            "or an amount's name, with --bounds LOW,HIGH."
+        )
+    if not bounds:
+        return Choices(labels=tuple(typed_labels(pl.Series(labels), pl.String(), typed=False)))
+    ends = Columns.parse({"continuous": True, "bounds": bounds}).bounds or ()
+    ends = ends * len(names) if len(ends) == 2 else ends
+    low, high = ends[::2], ends[1::2]
+    if len(ends) != 2 * len(names) or any(a >= b for a, b in zip(low, high, strict=True)):
+        raise InputError("--bounds takes LOW,HIGH with LOW below HIGH, once or for each amount.")
+    return Amounts(names=tuple(names), low=low, high=high)
+
+
+def random_policy(actions: Choices | Amounts) -> Policy:
+    graph, encoder = Graph(), fit_encoder(pl.DataFrame(), {})
+    state = encoder.to_onnx(graph)
+    if isinstance(actions, Amounts):
+        middle = graph.zeros(state, len(actions.names))
+        outputs = amounts_to_onnx(graph, actions, middle, graph.constant(1.0))
+    else:
+        count = len(actions.labels)
+        outputs = {"scores": (graph.zeros(state, count), (ROWS, count))}
+    manifest = Manifest(
+        learner="random",
+        gamma=0.99,
+        columns=Columns(),
+        features={},
+        actions=actions,
+        sampler=Sampler(name="epsilon", epsilon=1),
+        encoder=encoder,
+    )
+    return assemble(manifest, graph.model(outputs))
+
+
+def start_run(policy: Policy, folder: Path, overwrite: bool) -> None:
+    """A journal stays. What described the run that is replaced goes with it."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file. Name a folder.")
+    held = [name for name in RUN_FILES if (folder / name).exists()]
+    if held and not overwrite:
+        raise InputError(
+            f"{folder} already holds a run ({held[0]}). Pass --overwrite to replace it, or name "
+            "another folder."
+        )
+    policy.save(folder)
+    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+    for name in set(held) - {MANIFEST, MODEL, CHECKPOINTS}:
+        (folder / name).unlink()

@@ -1,0 +1,1 @@
+"""Where tables come from: files, frames and journals. registry.py lists them."""

@@ -1,0 +1,51 @@
+"""Read a table's columns as the features that a policy already has."""
+
+from collections.abc import Iterable, Mapping
+
+import polars as pl
+
+from nextbest.errors import InputError, listing, suggestion
+from nextbest.tables.layout import Kind
+from nextbest.tables.limits import MOST_COLUMNS
+from nextbest.tables.survey import survey
+from nextbest.tables.table import Table
+
+
+def find_features(table: Table, kinds: Mapping[str, Kind], *whole: str | None) -> Table:
+    """The table with its structs flattened, and each feature under the name that it has here."""
+    nested = [name for name, kind in kinds.items() if kind in ("list", "map")]
+    table = table.flattened(table.find(name) for name in (*nested, *whole) if name)
+    table = _with_vectors_spread(table, kinds, {table.find(n) for n in (*nested, *whole) if n})
+    found = {name: table.find(name) for name in kinds}
+    if lacking := [name for name, own in found.items() if own is None]:
+        spare = [n for n in table.schema if n not in found.values() and not n.startswith("@")]
+        hint = suggestion(lacking[0], spare)
+        raise InputError(
+            f"{table.name} lacks {listing(lacking)}, which the policy uses. "
+            + (hint if hint.startswith("Did") else "Add each column; its cells may be blank.")
+        )
+    return table.with_columns(pl.col(str(own)).alias(n) for n, own in found.items() if own != n)
+
+
+def _with_vectors_spread(table: Table, needed: Iterable[str], whole: set[str | None]) -> Table:
+    """A list of floats is a vector rather than ids: its places are columns, named list.0 and on."""
+    for name, dtype in table.schema.items():
+        if dtype not in (pl.List, pl.Array) or name in whole:
+            continue
+        places = sum(other.rpartition(".")[0] == name for other in needed)
+        if places or dtype.inner.is_float():  # type: ignore[attr-defined]
+            cell = pl.col(name).cast(pl.List(pl.Float64), strict=False)
+            places = places or table.collect(table.frame.select(cell.list.len().max())).item() or 1
+            fields = [str(place) for place in range(min(places, MOST_COLUMNS + 1))]
+            table = table.with_columns([cell.list.to_struct(fields=fields)]).flattened(whole)
+    return table
+
+
+def typed_features(
+    table: Table, kinds: Mapping[str, Kind], spellings: Mapping[str, str], *whole: str | None
+) -> tuple[Table, list[pl.Expr]]:
+    """`find_features`, and an expression for each feature in the form of layout.py."""
+    kept = [name for name in table.schema if name.startswith("@keep ")]
+    table = find_features(table, kinds, *kept, *whole)
+    readings = survey(table, kinds, spellings)
+    return table, [reading.value.alias(name) for name, reading in readings.items()]

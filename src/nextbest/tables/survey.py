@@ -1,0 +1,254 @@
+"""Decide what each column holds, from all of its cells, and how to read it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import polars as pl
+
+from nextbest.errors import InputError
+from nextbest.tables import spellings
+from nextbest.tables.layout import ROW, Kind
+from nextbest.tables.limits import MOST_CELL_BYTES
+from nextbest.tables.spellings import BARE_DAYS, NO_VALUE, SPELLINGS, spelled, tidy
+from nextbest.tables.table import Table
+
+PREVIEW_CELLS = 300
+MOSTLY = 0.9  # with this share of numbers, the other cells are mistakes rather than labels
+DATE_LIKE = r"\d+\D+\w+\W+\d|[A-Za-z]+ \d+\w*,? \d|^\d{4}-\d\d$"
+WITH_UNIT = r"^\s*-?\d[\d.,]* ?[^\d\s]{1,8}\s*$"
+POINT, COMMA = "1,234.5", "1.234,5"
+MAP = pl.List(pl.Struct({"key": pl.String, "value": pl.Float64}))
+
+# What a column must hold: one kind, a number or a date ("order"), or whatever it does (None).
+Wanted = Kind | None | str
+
+
+@dataclass(frozen=True)
+class Reading:
+    kind: Kind
+    value: pl.Expr  # in the form that layout.py gives for the kind
+    spelling: str | None = None
+    warning: str | None = None
+
+
+def survey(
+    table: Table, wanted: Mapping[str, Wanted], known: Mapping[str, str] | None = None
+) -> dict[str, Reading]:
+    """How to read each column. `known` spellings, from training, settle what is ambiguous."""
+    schema = table.schema
+    texts = {
+        name: kind
+        for name, kind in wanted.items()
+        if schema[name] == pl.String and kind not in ("label", "list", "map")
+    }
+    _check_sizes(table, [name for name in wanted if schema[name] == pl.String])
+    counts = _count_spellings(table, texts)
+    decimal_mark = _decimal_mark(counts)
+    return {
+        name: _from_text(table, name, kind, counts[name], (known or {}).get(name), decimal_mark)
+        if name in texts
+        else _from_type(table, name, schema[name], kind)
+        for name, kind in wanted.items()
+    }
+
+
+def _check_sizes(table: Table, names: list[str]) -> None:
+    if not names:
+        return
+    sizes = table.collect(table.frame.select(pl.col(n).str.len_bytes().max() for n in names))
+    for name in names:
+        if (sizes[name].item() or 0) > MOST_CELL_BYTES:
+            table.forbid(
+                table.frame,
+                pl.col(name).str.len_bytes() > MOST_CELL_BYTES,
+                f'"{name}" is longer than the limit of {MOST_CELL_BYTES:,} bytes for a cell. '
+                f"Shorten it, or leave the column out with --ignore.",
+            )
+
+
+def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> Reading:
+    cell = pl.col(name)
+    inner = getattr(dtype, "inner", None)
+    scalar = not dtype.is_nested() and dtype not in (pl.Binary, pl.Object)
+    if dtype == pl.Null and wanted not in ("label", "list"):
+        empty = pl.lit(None, MAP if wanted == "map" else pl.Float64)
+        return Reading("map" if wanted == "map" else "number", empty)
+    if wanted in (None, "map") and (pairs := _pairs(cell, dtype)) is not None:
+        return Reading("map", pairs)
+    if (wanted == "list" and scalar) or (
+        wanted in (None, "list") and inner and not inner.is_nested()
+    ):
+        return Reading("list", spellings.items(cell, dtype))
+    if scalar and (wanted == "label" or (wanted is None and dtype in (pl.Categorical, pl.Enum))):
+        return Reading("label", spellings.label(cell))
+    if dtype in (pl.Date, pl.Datetime) and wanted in (None, "date", "order"):
+        return Reading("date", spellings.days(cell))
+    if dtype == pl.Boolean and wanted in (None, "number", "boolean"):
+        return Reading("boolean", cell.cast(pl.Float64))
+    if wanted in (None, "number", "boolean", "order"):
+        if dtype.is_numeric():
+            return Reading("number", cell.cast(pl.Float64).fill_nan(None))
+        if dtype == pl.Duration:
+            return Reading("number", cell.dt.total_microseconds() / 1e6)
+        if dtype == pl.Time:
+            return Reading("number", cell.cast(pl.Int64) / 1e9)
+    needed = f"a {wanted} is needed" if wanted else "that cannot be a feature"
+    raise InputError(
+        f'{table.name}: "{name}" holds {dtype}, but {needed.replace("a order", "an order")}. '
+        "Convert the column, or leave it out."
+    )
+
+
+def _pairs(cell: pl.Expr, dtype: pl.DataType) -> pl.Expr | None:
+    """A map from id to score, however the format stores one."""
+    if isinstance(dtype, pl.Map):
+        return cell.map.entries().cast(MAP)
+    if isinstance(dtype, pl.Struct):
+        entries = [
+            pl.struct(key=pl.lit(field.name), value=cell.struct[field.name].cast(pl.Float64))
+            for field in dtype.fields
+        ]
+        scored = pl.element().struct["value"].is_not_null()
+        return pl.concat_list(entries).list.filter(scored) if entries else pl.lit(None, MAP)
+    entry = getattr(dtype, "inner", None)
+    if isinstance(entry, pl.Struct) and len(entry.fields) == 2:
+        key, value = sorted(entry.fields, key=lambda field: field.dtype != pl.String)
+        fields = pl.element().struct
+        return cell.list.eval(
+            pl.struct(
+                key=spellings.label(fields[key.name]),
+                value=fields[value.name].cast(pl.Float64, strict=False),
+            )
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class SpellingCounts:
+    filled: int
+    read: dict[str, int]  # cells that each likely spelling can read
+    rivals_differ: bool  # whether the first two that read everything disagree
+    units: bool = False  # whether the cells are many different numbers, each with a unit
+
+    @property
+    def complete(self) -> list[str]:
+        return [spelling for spelling, count in self.read.items() if count == self.filled]
+
+
+def _count_spellings(table: Table, wanted: Mapping[str, Wanted]) -> dict[str, SpellingCounts]:
+    """A preview proposes spellings, and all the cells decide."""
+    if not wanted:
+        return {}
+    filled = {name: tidy(pl.col(name), NO_VALUE) for name in wanted}
+    plain = table.collect(
+        table.frame.select(
+            pl.struct(
+                filled=text.count(),
+                plain=spelled(pl.col(name), "plain").count(),
+                # Such a column could also be whole thousands, as 1.234 is in much of Europe.
+                grouped=text.str.contains(r"^-?[1-9]\d{0,2}\.\d{3}$").sum(),
+                pointed=text.str.contains(".", literal=True).sum(),
+            ).alias(name)
+            for name, text in filled.items()
+        )
+    ).row(0, named=True)
+    counts = {}
+    for name, found in plain.items():
+        if found["plain"] == found["filled"] and wanted[name] != "date":
+            doubtful = 0 < found["pointed"] == found["grouped"]
+            read = {"plain": found["plain"], POINT: found["plain"]}
+            if doubtful or not found["pointed"]:
+                read[COMMA] = found["plain"]
+            counts[name] = SpellingCounts(found["filled"], read, doubtful)
+        else:
+            counts[name] = _count_slowly(table, name, wanted[name], found["filled"])
+    return counts
+
+
+def _count_slowly(table: Table, name: str, wanted: Wanted, filled: int) -> SpellingCounts:
+    cell = pl.col(name)
+    cells = table.frame.select(name).filter(tidy(cell, NO_VALUE).is_not_null())
+    preview = table.collect(cells.head(PREVIEW_CELLS))
+    kinds = {"order": ("number", "date"), "date": ("date",), None: ("number", "boolean", "date")}
+    allowed = set(kinds.get(wanted, ("number", "boolean")))
+    if not preview[name].str.contains(DATE_LIKE).any():
+        allowed.discard("date")  # there are many ways to write dates, and trying them is slow
+    tried = [s for s, (kind, _) in SPELLINGS.items() if kind in allowed and s not in BARE_DAYS]
+    tried += BARE_DAYS * (wanted == "date")
+    hits = preview.select(pl.len(), *(spelled(cell, s).count().alias(s) for s in tried)).row(0)
+    likely = [s for s, hit in zip(tried, hits[1:], strict=True) if hit]
+    if not likely:
+        measured = preview[name].filter(preview[name].str.contains(WITH_UNIT))
+        units = len(measured) >= MOSTLY * len(preview) and measured.n_unique() > 10
+        return SpellingCounts(filled, {}, False, units)
+    read = table.collect(cells.select(spelled(cell, s).count().alias(s) for s in likely))
+    counts = SpellingCounts(filled, read.row(0, named=True), False)
+    if len(counts.complete) < 2:
+        return counts
+    first, second = (spelled(cell, spelling) for spelling in counts.complete[:2])
+    differ = table.collect(cells.select((first != second).any())).item()
+    return SpellingCounts(filled, counts.read, differ)
+
+
+def _decimal_mark(counts: Mapping[str, SpellingCounts]) -> str | None:
+    """The decimal mark that the file's unambiguous columns use, if they agree."""
+    marks = [{POINT, COMMA} & set(count.complete) for count in counts.values()]
+    used = {next(iter(mark)) for mark in marks if len(mark) == 1}
+    return used.pop() if len(used) == 1 else None
+
+
+def _from_text(
+    table: Table,
+    name: str,
+    wanted: Wanted,
+    counts: SpellingCounts,
+    known: str | None,
+    decimal_mark: str | None,
+) -> Reading:
+    cell, complete = pl.col(name), counts.complete
+    if not counts.filled:
+        words = table.collect(table.frame.select(spellings.label(cell).count())).item()
+        if wanted is None and words:
+            return Reading("label", spellings.label(cell))
+        return Reading("number", pl.lit(None, pl.Float64))
+    if complete:
+        spelling = complete[0]
+        if counts.rivals_differ:
+            # Where the comma marks decimals, spreadsheets separate cells with semicolons.
+            usual = {";": (), ",": ("plain", POINT)}.get(table.pieces[0].separator, ("plain",))
+            settled = [hint for hint in (decimal_mark, known, *usual) if hint in complete]
+            spelling = settled[0] if settled else _refuse_ambiguous(table, name, complete[0])
+        return Reading(SPELLINGS[spelling][0], spelled(cell, spelling), spelling)
+    best = max(counts.read, key=counts.read.__getitem__, default="plain")
+    share = counts.read.get(best, 0) / counts.filled
+    kind = SPELLINGS[best][0] if share else wanted
+    odd = tidy(cell, NO_VALUE).is_not_null() & (spelled(cell, best).is_null() | (not share))
+    noun = {"boolean": "yes or no", "date": "a date", "order": "a number or date"}
+    needed = noun.get(str(kind), "a number")
+    if wanted is not None or (share >= MOSTLY and kind != "boolean"):
+        labels = "" if wanted else f', or pass --categorical "{name}" if these are labels'
+        message = f'"{name}" is "<cell>", which is not {needed}. Correct the cell{labels}.'
+        table.forbid(table.frame, odd, message, cell=cell)
+    warning = None
+    if (share >= 0.5 and kind != "boolean") or counts.units:
+        row, value = table.collect(table.frame.filter(odd).select(ROW, cell).head(1)).row(0)
+        warning = (
+            f'{table.place(row)}: "{name}" is "{value[:80]}", which is not {needed}, so the whole '
+            f'column is read as labels. Correct such cells, or pass --categorical "{name}".'
+        )
+    return Reading("label", spellings.label(cell), warning=warning)
+
+
+def _refuse_ambiguous(table: Table, name: str, spelling: str) -> str:
+    if SPELLINGS[spelling][0] == "date":
+        mark, cause = "[/-]", "the day or the month could come first. Write dates as 2025-04-25"
+    else:
+        mark = "[,.]"
+        cause = (
+            "the mark could be for thousands or decimals. "
+            "Write thousands as 1234, or decimals as 1.2340"
+        )
+    cell = pl.col(name)
+    message = f'"{name}" is "<cell>", which is ambiguous: in this column {cause}.'
+    table.forbid(table.frame, cell.str.contains(rf"\d{mark}\d"), message, cell=cell)
+    return spelling

@@ -1,0 +1,191 @@
+"""Any source of rows as one lazy frame that can say where each row came from."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn
+
+import polars as pl
+
+from nextbest.errors import InputError, suggestion
+from nextbest.progress import advance
+from nextbest.scratch import Scratch
+from nextbest.tables.layout import ROW
+from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
+
+if TYPE_CHECKING:
+    from nextbest.journal.table import Journal
+
+BATCH_CELLS = 4_000_000
+PREVIEW_ROWS = 2_000
+
+Fault = Callable[[], str | None]  # looks for the row that keeps a file from being parsed
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One file of a table."""
+
+    name: str
+    frame: pl.LazyFrame
+    rows: int
+    above: int = 0  # the header and any title, so that row numbers are a spreadsheet's
+    typed: bool = True  # whether the format tells numbers from text
+    separator: str = ""
+    fault: Fault | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    frame: pl.LazyFrame  # the named columns, and ROW
+    pieces: tuple[Piece, ...]
+    scratch: Scratch = field(default_factory=Scratch)
+    journal: "Journal | None" = None  # where the rows are a service's own, what else it stored
+
+    @cached_property
+    def schema(self) -> dict[str, pl.DataType]:
+        return {name: kind for name, kind in self.frame.collect_schema().items() if name != ROW}
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+    @property
+    def typed(self) -> bool:
+        return all(piece.typed for piece in self.pieces)
+
+    def place(self, row: int) -> str:
+        """The file and row of a ROW value, as a user would look it up."""
+        starts = [0]
+        for piece in self.pieces[:-1]:
+            starts.append(starts[-1] + piece.rows)
+        index = bisect_right(starts, row) - 1
+        piece = self.pieces[index]
+        return f"{piece.name}, row {row - starts[index] + piece.above + 1:,}"
+
+    def refuse(self, row: int, message: str) -> NoReturn:
+        raise InputError(f"{self.place(row)}: {message}")
+
+    def forbid(
+        self, frame: pl.DataFrame | pl.LazyFrame, wrong: pl.Expr, message: str, **cells: pl.Expr
+    ) -> None:
+        """Refuse the first row where `wrong` holds. `<name>` in the message shows a cell."""
+        found = self.collect(frame.lazy().filter(wrong).select(ROW, **cells).bottom_k(1, by=ROW))
+        for row in found.iter_rows(named=True):
+            for name in cells:
+                shown = "blank" if row[name] is None else str(row[name])[:80]
+                message = message.replace(f"<{name}>", shown)
+            self.refuse(row[ROW], message)
+
+    def collect(self, query: pl.LazyFrame) -> pl.DataFrame:
+        with self._reading():
+            return query.collect(engine="streaming")
+
+    def batches(self, query: pl.LazyFrame, phase: str) -> Iterator[pl.DataFrame]:
+        """A query's rows in order. There is always a first batch, if only an empty one."""
+        size, done = max(1, int(BATCH_CELLS / self.cells_a_row(query))), 0
+        if self.rows <= size:
+            yield self.collect(query)
+            return
+        # Polars queues dozens of its own chunks for each thread, so they must be small.
+        queued = max(100, size // (4 * pl.thread_pool_size()))
+        with self._reading(), pl.Config(streaming_chunk_size=queued):
+            for batch in query.collect_batches(chunk_size=size):
+                advance(phase, done := done + len(batch), self.rows)
+                yield batch
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return reading(self.name, {piece.name: piece.fault for piece in self.pieces})
+
+    def cells_a_row(self, query: pl.LazyFrame) -> float:
+        """A row's size in numbers, of which a long list or text counts as many."""
+        width = len(query.collect_schema())
+        if self.rows <= PREVIEW_ROWS:
+            return width
+        return max(
+            width, self.collect(query.head(PREVIEW_ROWS)).estimated_size() / 8 / PREVIEW_ROWS
+        )
+
+    def find(self, name: str) -> str | None:
+        """A column by its name, forgiving case and spaces, or a struct's field by its own."""
+        return find_name(name, self.schema)
+
+    def need(self, name: str, purpose: str) -> str:
+        if (found := self.find(name)) is None:
+            hint = suggestion(name, self.schema)
+            raise InputError(f'{self.name} has no column "{name}" ({purpose}). {hint}')
+        return found
+
+    def matching(self, patterns: Iterable[str], purpose: str) -> list[str]:
+        """The columns that names, structs' names and patterns such as x* stand for."""
+        names, found = list(self.schema), []
+        for pattern in patterns:
+            key = fold(pattern)
+            hits = [name for name in names if name == pattern] or [
+                name
+                for name in names
+                if fnmatchcase(fold(name), key) or fold(name).startswith(key + ".")
+            ]
+            found += hits or [self.need(pattern, purpose)]
+        return list(dict.fromkeys(found))
+
+    def with_columns(self, columns: Iterable[pl.Expr]) -> "Table":
+        return replace(self, frame=self.frame.with_columns(columns))
+
+    def flattened(self, whole: Iterable[str | None] = ()) -> "Table":
+        """Each struct as its fields, named struct.field, except the columns in `whole`."""
+        frame, kept = self.frame, set(whole)
+        for _ in range(MOST_NESTING + 1):
+            schema = frame.collect_schema()
+            structs = [n for n, t in schema.items() if t == pl.Struct and n not in kept]
+            if not structs:
+                check_width(self.name, len(schema) - 1)
+                return replace(self, frame=frame)
+            with reading(self.name):
+                frame = frame.unnest(structs, separator=".")
+                frame.collect_schema()
+        raise InputError(
+            f'{self.name}: "{structs[0][:80]}" is nested deeper than the limit of '
+            f"{MOST_NESTING} levels. Flatten it."
+        )
+
+
+def fold(name: str) -> str:
+    return "_".join(name.casefold().split())
+
+
+def find_name(name: str, names: Iterable[str]) -> str | None:
+    names = list(names)
+    if name in names:
+        return name
+    key = fold(name)
+    alike = [other for other in names if fold(other) == key]
+    alike = alike or [other for other in names if fold(other).endswith("." + key)]
+    return alike[0] if len(alike) == 1 else None
+
+
+@contextmanager
+def reading(name: str, faults: dict[str, Fault | None] | None = None) -> Iterator[None]:
+    """Turn a failure to parse into a message that names the file."""
+    try:
+        yield
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        for file, fault in (faults or {}).items():
+            if found := fault and fault():
+                raise InputError(f"{file}, {found}") from None
+        cause = str(error).strip().splitlines()[0][:200]
+        raise InputError(
+            f"{name} cannot be read: {cause}. It may be damaged or cut short; export it again."
+        ) from None
+
+
+def check_width(name: str, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise InputError(
+            f"{name} has {columns:,} columns, past the limit of {MOST_COLUMNS:,}. "
+            "Put sparse columns into one list or map."
+        )

@@ -1,1 +1,0 @@
-"""The parts of learning in a Gymnasium environment."""

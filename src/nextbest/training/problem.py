@@ -1,0 +1,67 @@
+"""What a learner needs to know about a task before it sees the rows."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextbest.actions.spaces import Actions, Amounts, Choices
+from nextbest.features.encoder import Encoder
+from nextbest.features.graph import Graph
+from nextbest.training.candidates import EncodedItems
+from nextbest.training.transitions import Block, Rows
+
+if TYPE_CHECKING:
+    from nextbest.models.support import AmountSupport
+
+UNTRIED = 1e3  # an action that was never taken scores this many scales below the rest
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Networks learn (Q - offset) / scale, so that their defaults suit any reward."""
+
+    encoder: Encoder
+    actions: Actions
+    gamma: float
+    one_step: bool = False  # every transition ends its episode
+    tried: NDArray[np.bool_] | None = None  # which choices the log took; None if all
+    ranges: "AmountSupport | None" = None  # the amounts that a log tried in each state
+    items: EncodedItems | None = None  # where actions come from a catalogue
+    offset: float = 0.0
+    scale: float = 1.0
+    lowest: float = -1.0  # the range of returns, in the reward's units
+    highest: float = 1.0
+
+    @property
+    def action_count(self) -> int:
+        """How many choices, or how many amounts."""
+        if isinstance(self.actions, Amounts):
+            return len(self.actions.names)
+        assert isinstance(self.actions, Choices)
+        return len(self.actions.labels)
+
+    def scaled_reward(self, reward: Rows, discount: Rows) -> Rows:
+        """This shifts every value by the same offset, whatever the lengths of episodes."""
+        return (reward - (1 - discount) * self.offset) / self.scale
+
+    def scaled(self, block: Block) -> Block:
+        """A block as networks take it: rewards scaled, and amounts between -1 and 1."""
+        done = dict(block.done)
+        done["reward"] = self.scaled_reward(done["reward"], done["discount"])
+        done["returns"] = (done["returns"] - self.offset) / self.scale
+        if isinstance(self.actions, Amounts):
+            done["action"] = self.actions.scaled(done["action"])
+        return block._replace(done=done)
+
+    def unscaled_to_onnx(self, graph: Graph, values: str) -> str:
+        """Scaled values, back in the reward's units."""
+        return graph.op("Add", graph.op("Mul", values, self.scale), self.offset)
+
+    def untried_last_to_onnx(self, graph: Graph, scores: str) -> str:
+        """Nothing is known of an action that was never taken, so it is a last resort."""
+        if self.tried is None:
+            return scores
+        floor = self.lowest - UNTRIED * self.scale
+        return graph.op("Where", graph.constant(self.tried, np.bool_), scores, floor)
