@@ -21,13 +21,15 @@ from benchmarks.common import DATA, ROOT, measure, peer, print_table
 from benchmarks.worlds import WORLDS
 from nextbest.api.holdout import hold_out
 from nextbest.features.graph import ROWS
+from nextbest.learners.baselines import Single
 from nextbest.learners.registry import parse_learner
+from nextbest.maths.returns import scaled_reward
 from nextbest.runs.config import Config
 from nextbest.tables.layout import ACTION, EPISODE, LEARNED, REWARD, TERMINAL
 from nextbest.training.dataset import prepare
-from nextbest.training.fit import fit
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import Task, to_policy
+from nextbest.training.fit import fit, to_policy
+from nextbest.training.learner import Fitted
+from nextbest.training.task import Task
 from nextbest.worlds import lending
 
 PEERS = ("DoubleDQN", "BCQ", "CQL")
@@ -107,7 +109,9 @@ def d3rlpy_policies(data, updates, seed):
             path,
             observations=problem.encoder.encode(rows),
             actions=rows[ACTION].fill_null(0).to_numpy(),
-            rewards=problem.scaled_reward(rows[REWARD].to_numpy(), problem.gamma * ~terminal)
+            rewards=scaled_reward(
+                rows[REWARD].to_numpy(), problem.gamma * ~terminal, problem.offset, problem.scale
+            )
             * rows[LEARNED].to_numpy(),
             terminals=terminal,
             timeouts=ends & ~terminal,
@@ -132,7 +136,7 @@ def d3rlpy_policies(data, updates, seed):
             scores = graph.op("Where", allowed, scores, graph.op("Sub", scores, 100))
         return {"scores": (scores, (ROWS, "actions"))}
 
-    return {n: to_policy(Fitted(Learner(name=n), partial(to_onnx, n)), data) for n in PEERS}
+    return {n: to_policy(Fitted(Single(name=n), partial(to_onnx, n)), data) for n in PEERS}
 
 
 def row(name, case, options):

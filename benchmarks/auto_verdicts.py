@@ -11,7 +11,7 @@ from benchmarks.common import DATA, measure, print_table
 from benchmarks.worlds import Null
 from nextbest.api.holdout import hold_out
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.ratios.model import Always
+from nextbest.evaluation.targets.kinds import always
 from nextbest.runs.config import Config
 from nextbest.worlds import lending
 
@@ -25,7 +25,7 @@ def hillstrom(folder, options):
     for seed in range(options.seeds):
         found = nextbest.train(log, folder, seed=seed, overwrite=True).evaluation
         judge = Judge(hold_out(log, Config(seed=seed)).held, 0.99, seed)
-        mens = judge.evaluate(Always("Mens E-Mail")).policy.value
+        mens = judge.evaluate(always("Mens E-Mail", judge.log)).policy.value
         better += found.verdict == "better"
         within += found.policy.low <= mens <= found.policy.high
         values.append((found.policy.value, mens))

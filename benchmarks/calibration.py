@@ -9,7 +9,7 @@ import nextbest
 from benchmarks.calibration_worlds import POLICIES, WORLDS
 from benchmarks.common import DATA, print_table
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.ratios.model import Chosen
+from nextbest.evaluation.targets.kinds import chosen
 
 HEADER = [
     "world",
@@ -34,7 +34,7 @@ def judge_logs(world, seeds, episodes):
         )
         judge = Judge(log, world.gamma, hidden=POLICIES)
         for policy in POLICIES:
-            found[policy].append(judge.evaluate(Chosen(policy)))
+            found[policy].append(judge.evaluate(chosen(policy, log)))
     return found
 
 

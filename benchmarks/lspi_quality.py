@@ -14,7 +14,8 @@ from benchmarks.common import print_table
 from nextbest.learners.lspi.learner import LSPI
 from nextbest.lspi import OneHot, Radial, Samples, fit
 from nextbest.training.dataset import prepare
-from nextbest.training.task import to_policy
+from nextbest.training.fit import to_policy
+from nextbest.training.task import Task
 from nextbest.worlds import chain, lending, pendulum
 
 LOCK_STEPS = 5000
@@ -59,7 +60,7 @@ def pushes_of(policy):
 
 def by_default(world, episodes, seed):
     data = prepare(nextbest.read_log(world.simulate(episodes, seed), **world.COLUMNS), 0.99)
-    return to_policy(LSPI().fit(data, 0), data)
+    return to_policy(LSPI().fit(Task(data)), data)
 
 
 class Over(BaseException):

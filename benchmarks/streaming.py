@@ -17,7 +17,7 @@ from benchmarks.scale import write_log
 from nextbest.features.encoder import CHUNK_ROWS, fit_encoder
 from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.runs.folder import read_metrics
-from nextbest.sources.files import open_table
+from nextbest.sources.registry import open_table
 from nextbest.sources.write import write_table
 from nextbest.tables.cells import CellReader
 

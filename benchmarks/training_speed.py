@@ -39,9 +39,10 @@ def ours(table, width, batch, updates):
     from nextbest.learners.dqn import DQN
     from nextbest.progress import listening
     from nextbest.training.dataset import prepare
+    from nextbest.training.fit import to_policy
     from nextbest.training.logged import fit_on_log
     from nextbest.training.stopping import ROUND
-    from nextbest.training.task import Task, to_policy
+    from nextbest.training.task import Task
 
     states = pl.from_numpy(table["states"])
     frame = states.with_columns(action=table["actions"], reward=table["rewards"], end=table["ends"])

@@ -8,12 +8,13 @@ from nextbest.errors import InputError
 if TYPE_CHECKING:
     from nextbest.api.evaluate import evaluate as evaluate
     from nextbest.api.online import online as online
+    from nextbest.api.read import read_log as read_log
     from nextbest.api.rollout import rollout as rollout
     from nextbest.api.train import Run as Run
     from nextbest.api.train import train as train
     from nextbest.evaluation.result import Evaluation as Evaluation
+    from nextbest.learners.own import TrainingData as TrainingData
     from nextbest.logs.log import Log as Log
-    from nextbest.logs.read import read_log as read_log
     from nextbest.networks.approximator import Approximator as Approximator
     from nextbest.policies.policy import Decision as Decision
     from nextbest.policies.policy import Policy as Policy
@@ -27,10 +28,11 @@ _HOMES = {
     "Log": "logs.log",
     "Policy": "policies.policy",
     "Run": "api.train",
+    "TrainingData": "learners.own",
     "evaluate": "api.evaluate",
     "load": "runs.loading",
     "online": "api.online",
-    "read_log": "logs.read",
+    "read_log": "api.read",
     "rollout": "api.rollout",
     "train": "api.train",
 }
@@ -40,6 +42,8 @@ __all__ = ["InputError", *_HOMES]
 def __getattr__(name: str) -> Any:
     if name == "lspi":
         return import_module("nextbest.lspi")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("nextbest")
     if name not in _HOMES:
         raise AttributeError(f"module 'nextbest' has no attribute {name!r}")
     return getattr(import_module(f"nextbest.{_HOMES[name]}"), name)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from nextbest.errors import InputError
+
 PathLike = str | os.PathLike[str]
 
 
@@ -41,3 +43,16 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_version(place: object, found: object, newest: int) -> None:
+    """Refuse what a later release stored."""
+    if not isinstance(found, int) or found < 1:
+        raise InputError(
+            f"{place} is damaged: it states no format version. Restore it from a copy."
+        )
+    if found > newest:
+        raise InputError(
+            f"{place} has format version {found}, but this nextbest reads up to version "
+            f"{newest}. Upgrade nextbest."
+        )

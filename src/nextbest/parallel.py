@@ -1,5 +1,6 @@
 """Parallel work goes through an Executor: this process by default, or a Dask cluster."""
 
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -32,16 +33,21 @@ class Inline(Executor):
 INLINE = Inline()
 
 
-def stream(executor: Executor, task: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `executor.map`, but with few items in memory at a time."""
-    width = getattr(executor, "width", 2)
+def stream(
+    executor: Executor, task: Callable[[T], R], items: Iterable[T], width: int | None = None
+) -> Iterator[R]:
+    """Like `executor.map`, but with only `width` items in memory at a time."""
     pending: deque[Future[R]] = deque()
-    for item in items:
-        pending.append(executor.submit(task, item))
-        if len(pending) >= width:
+    try:
+        for item in items:
+            pending.append(executor.submit(task, item))
+            if len(pending) >= (width or getattr(executor, "width", 2)):
+                yield pending.popleft().result()
+        while pending:
             yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
 
 
 @contextmanager
@@ -88,3 +94,7 @@ def connect(cluster: str | None) -> Iterator[Executor]:
             else:
                 raise
             raise InputError(f"--cluster {cluster}: {cause}, and go on with --resume.") from None
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

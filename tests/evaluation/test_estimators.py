@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from nextbest.evaluation import estimators, intervals
-from nextbest.evaluation.estimators import STEP_GROUPS, Nuisances
+from nextbest.evaluation import intervals
+from nextbest.evaluation.estimators.doubly_robust import DR, FQE, WDR, MarginalDR, TwoStepDR
+from nextbest.evaluation.estimators.importance import IPS, SNIPS
+from nextbest.evaluation.estimators.table import DecisionTable, Nuisances, products
 from nextbest.evaluation.ratios.choices import repeats
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.models.decisions import Decisions, history
@@ -32,20 +34,20 @@ NUISANCES = Nuisances(
 
 def test_each_estimator_matches_a_calculation_by_hand():
     # The errors r + gamma V' - Q are -1, 3 and -4, and the products of ratios 2, 6 and 0.5.
-    found = estimators.terms(SEEN, NUISANCES, 0.5)
-    assert found["ips"].values.tolist() == [2 * 1 + 0.5 * 6 * 4, 0.5 * 2]
-    assert found["fqe"].values.tolist() == [5, 1]
-    assert found["dr"].values.tolist() == [5 - 2 + 0.5 * 6 * 3, 1 - 0.5 * 4]
-    assert found["marginal_dr"].values.tolist() == [5 - 2 + 0.5 * 1.5 * 3 * 3, -1]
-    assert found["deeper"].values.tolist() == [12, -1]
+    def found(estimator):
+        return estimator.term(DecisionTable(SEEN, NUISANCES, 0.5, 2)).values.tolist()
+
+    assert found(IPS()) == [2 * 1 + 0.5 * 6 * 4, 0.5 * 2]
+    assert found(FQE()) == [5, 1]
+    assert found(DR()) == [5 - 2 + 0.5 * 6 * 3, 1 - 0.5 * 4]
+    assert found(MarginalDR()) == [5 - 2 + 0.5 * 1.5 * 3 * 3, -1]
+    assert found(TwoStepDR()) == [12, -1]
 
 
 def test_a_finished_episode_keeps_its_weight_when_later_steps_are_normalised():
-    sums = estimators.step_sums(SEEN, NUISANCES, 0.5, steps=2)
-    episodes = np.bincount(SEEN.groups(STEP_GROUPS)[SEEN.first], minlength=STEP_GROUPS)
-    found = estimators.self_normalised(sums, episodes, np.ones((1, STEP_GROUPS)))
-    assert found["snips"][0] == pytest.approx((2 + 1) / 2.5 + 0.5 * 24 / 6.5)
-    assert found["wdr"][0] == pytest.approx(3 + (-2 - 2) / 2.5 + 0.5 * 18 / 6.5)
+    table = DecisionTable(SEEN, NUISANCES, 0.5, 2)
+    assert SNIPS().sums(table).estimate().value == pytest.approx((2 + 1) / 2.5 + 0.5 * 24 / 6.5)
+    assert WDR().sums(table).estimate().value == pytest.approx(3 + (-2 - 2) / 2.5 + 0.5 * 18 / 6.5)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.floats(0, 5)), min_size=1, max_size=40))
@@ -54,7 +56,7 @@ def test_products_restart_with_each_episode(steps):
     expected = []
     for starts, ratio in steps:
         expected.append(ratio * (1 if starts or not expected else expected[-1]))
-    found = estimators.products(decisions(np.cumsum(fresh).tolist()), np.array(ratios))
+    found = products(decisions(np.cumsum(fresh).tolist()), np.array(ratios))
     assert found == pytest.approx(expected)
 
 
@@ -79,7 +81,7 @@ def test_thinning_a_plan_biases_no_mean():
     )
     thin = plan.thinned(2, (np.arange(rows) + 0.5) / rows)
     assert np.bincount(thin.row).max() == 2
-    assert np.bincount(thin.bar, thin.chance) / rows == pytest.approx(chance)
+    assert np.bincount(thin.bar, thin.probability) / rows == pytest.approx(chance)
     assert thin.expected(np.ones(len(thin.row))) == pytest.approx(each)
 
 

@@ -8,10 +8,11 @@ import pytest
 
 import nextbest
 from benchmarks.calibration_worlds import POLICIES, WORLDS
+from nextbest import memory
+from nextbest.evaluation.estimators.doubly_robust import DR
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.ratios.model import Always, Chosen
 from nextbest.evaluation.result import Estimate
-from nextbest.logs import partition
+from nextbest.evaluation.targets.kinds import always, chosen
 
 ROLES = {"action": "a", "reward": "r", "propensity": "p"}
 
@@ -251,12 +252,12 @@ def test_a_log_in_parts_gives_the_same_answer_and_covers_every_row(monkeypatch):
     world = WORLDS["offers"]
     rows = world.simulate(500, 0)
     whole = nextbest.read_log(rows, **world.columns)
-    monkeypatch.setattr(partition, "PART_CELLS", 15_000)
+    monkeypatch.setattr(memory, "PART", 15_000)
     cut = nextbest.read_log(rows, **world.columns)
     assert len(cut.parts) > 2
 
     def judge(log, **settings):
-        return Judge(log, 0.99, hidden=POLICIES, **settings).evaluate(Chosen("good"))
+        return Judge(log, 0.99, hidden=POLICIES, **settings).evaluate(chosen("good", log))
 
     everything, sampled = judge(whole), judge(whole, rows=800)
     streamed = judge(cut, rows=800, executor=Elsewhere())
@@ -267,9 +268,9 @@ def test_a_log_in_parts_gives_the_same_answer_and_covers_every_row(monkeypatch):
 
 def test_lifts_pair_episodes_and_average_to_the_verdicts():
     judge = Judge(nextbest.read_log(pl.DataFrame(shop(500)), **ROLES), 0.99)
-    lifts = judge.lifts(Always("B"))["dr"]
+    lifts = judge.lifts(always("B", judge.log), DR())
     assert len(lifts) == 500
-    assert lifts.mean() == pytest.approx(judge.evaluate(Always("B")).lift.value)
+    assert lifts.mean() == pytest.approx(judge.evaluate(always("B", judge.log)).lift.value)
 
 
 @pytest.mark.parametrize(
@@ -296,7 +297,7 @@ def test_hillstrom(public_data):
         ("Mens E-Mail", 0.182757, "better"),
         ("Womens E-Mail", 0.151400, "better"),
     ):
-        found = judge.evaluate(Always(action))
+        found = judge.evaluate(always(action, judge.log))
         assert round(found.estimates["snips"].value, 6) == visits
         assert holds(found.policy, visits)
         assert (found.verdict, found.episodes) == (verdict, 64_000)

@@ -6,7 +6,7 @@ import pytest
 from jax.test_util import check_grads
 
 import nextbest
-from nextbest.actions.spaces import Amounts
+from nextbest.actions.amounts import Amounts
 from nextbest.features.encoder import Encoder, Nothing
 from nextbest.learners.actor_critic import DDPG, SAC, TD3, ActorState, Networks, Proposal
 from nextbest.training.problem import Problem
@@ -36,7 +36,7 @@ def test_td3_values_the_target_actors_noisy_amount_by_the_lower_critic():
     assert TD3().target(state, batch, 0.5 * ONE) == pytest.approx(1 + 0.9 * 10 * 0.6)
     assert DDPG().target(state, batch, 0.5 * ONE) == pytest.approx(1 + 0.9 * 10 * 0.5)
     # Position 0.6 of the next state's range, which runs from 0 to 0.5, is 0.4.
-    on_log = batch._replace(next_available=RANGE)
+    on_log = batch._replace(next_ranges=RANGE)
     assert TD3().target(state, on_log, 0.5 * ONE) == pytest.approx(1 + 0.9 * 10 * 0.4)
 
 
@@ -48,7 +48,7 @@ def test_sac_values_its_current_actor_and_adds_the_entropy():
 
 @pytest.mark.parametrize(("cloning", "pull"), [(0, 0), (2, 2 * 2 * 0.5)])
 def test_the_actor_follows_the_critics_slope_less_the_pull_of_the_log(cloning, pull):
-    batch = Transitions(ONE, 0.125 * ONE, None, None, ONE, available=RANGE)  # position -0.5
+    batch = Transitions(ONE, 0.125 * ONE, None, None, ONE, ranges=RANGE)  # position -0.5
     state = made_of(None, (sloping(8), sloping(16)))
 
     def loss(mean):

@@ -5,14 +5,14 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.learners.linear import sparse_ridge
 from nextbest.learners.registry import parse_learner
 from nextbest.learners.regression import first_share
 from nextbest.learners.states import distinct
 from nextbest.learners.table import in_order
+from nextbest.models.linear import sparse_ridge
 from nextbest.training.dataset import prepare
-from nextbest.training.fit import fit
-from nextbest.training.task import Task, to_policy
+from nextbest.training.fit import fit, to_policy
+from nextbest.training.task import Task
 from nextbest.worlds import lending
 
 ALL = pytest.mark.parametrize("name", ["trees", "table", "single", "clone"])

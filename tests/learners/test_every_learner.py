@@ -20,12 +20,13 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.learners.registry import HOMES, parse_learner
+from nextbest.learners.registry import LEARNERS, parse_learner
 from nextbest.progress import listening
-from nextbest.runs.checkpoints import load_checkpoint
+from nextbest.runs.checkpoints import opened_checkpoint
 from nextbest.training import logged
 from nextbest.training.dataset import prepare
 from nextbest.training.gradient import GradientLearner
+from nextbest.training.state import restored
 from tests.hasty import jit
 
 GAMMA, LOW, HIGH = 0.9, 10, 30
@@ -80,10 +81,10 @@ class Trained(NamedTuple):
         return action[0] if self.kind == "slates" else action
 
 
-@pytest.fixture(scope="module", params=[name for name in HOMES if name not in BASELINES])
+@pytest.fixture(scope="module", params=[name for name in LEARNERS if name not in BASELINES])
 def trained(request, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp(request.param)
-    kind = parse_learner({"name": name}).takes[0]
+    kind = LEARNERS[name].takes[0]
     log, run, killed = log_of(kind), folder / "run", folder / "killed"
 
     def copy_near_the_end(phase, done, total):
@@ -131,8 +132,10 @@ def test_it_exports_what_it_computes(trained):
         return
     problem, key = prepare(trained.log, GAMMA).problem, jax.random.key(0)
     learner, rows = learner.suited_to(problem), policy.typed(CASES)
-    like = jax.eval_shape(lambda: learner.init(problem, key))
-    (state, _), _ = load_checkpoint(policy.folder / "checkpoints/model.npz", (like, None))
+    shapes = jax.eval_shape(lambda: learner.init(problem, key))
+    like = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    with opened_checkpoint(policy.folder / "checkpoints/model.npz") as (arrays, _):
+        state, _ = restored(arrays, (like, None))
     observed, served = problem.encoder.encode(rows), policy.outputs(rows)
     act = jit(learner.act)
     if trained.kind == "amounts":

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
-from nextbest.sources.files import open_table
+from nextbest.sources.registry import open_table
 from nextbest.sources.write import write_table
 from nextbest.tables import limits
 from nextbest.tables.features import typed_features

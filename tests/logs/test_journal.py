@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
+from nextbest.api.read import with_features
 from nextbest.journal import table as journal_table
-from nextbest.logs.read import with_features
 from nextbest.tables.layout import (
     ACTION,
     AVAILABLE,

@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nextbest.maths.returns import n_step, returns_to_go
+from nextbest.maths.returns import n_step_transitions, returns_to_go
 
 
 def summed(reward, terminal, learned, gamma=0.5, steps=3):
     flags = np.array(terminal, bool), np.array(learned, bool)
-    return n_step(np.array(reward, float), *flags, gamma, steps)
+    return n_step_transitions(np.array(reward, float), *flags, gamma, steps)
 
 
 def test_a_sum_stops_at_an_ending_and_takes_nothing_from_the_next_episode():

@@ -15,10 +15,6 @@ SUPPORT = np.array([0.0, 1.0, 2.0])
 projected = jit(distributions.projected)
 
 
-def test_huber_is_squared_inside_its_threshold_and_straight_outside():
-    assert jit(values.huber)(np.array([-3, 0.5, 2])) == approx([2.5, 0.125, 1.5])
-
-
 def test_the_conservative_penalty_counts_only_available_actions():
     q, available = np.log([1.0, 1000.0, 3.0]), np.array([True, False, True])
     assert jit(values.conservative_penalty)(q, 0, available) == approx(math.log(4))

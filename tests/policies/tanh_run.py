@@ -4,7 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from nextbest.actions.spaces import Amounts
+from nextbest.actions.amounts import Amounts
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
 from nextbest.features.numbers import Numbers, Scaling

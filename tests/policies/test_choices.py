@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from nextbest import InputError, load, read_log
 from nextbest.features.graph import ROWS
+from nextbest.learners.baselines import Single
 from nextbest.policies.samplers import Sampler
 from nextbest.training.dataset import prepare
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import to_policy
+from nextbest.training.fit import to_policy
+from nextbest.training.learner import Fitted
 
 
 def linear_policy(**sampler):
@@ -25,7 +26,7 @@ def linear_policy(**sampler):
     def to_onnx(graph, state):
         return {"scores": (graph.op("Gemm", state, [[1, -1, 0]], [0, 0, 0.25]), (ROWS, 3))}
 
-    return to_policy(Fitted(Learner(name="line"), to_onnx), prepare(log, 0.9), Sampler(**sampler))
+    return to_policy(Fitted(Single(name="line"), to_onnx), prepare(log, 0.9), Sampler(**sampler))
 
 
 @pytest.fixture

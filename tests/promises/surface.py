@@ -10,7 +10,7 @@ import typer
 import nextbest
 from nextbest import cli, lspi
 from nextbest.api.online import LiveRun
-from nextbest.learners.registry import HOMES, parse_learner
+from nextbest.learners.registry import LEARNERS, parse_learner
 from nextbest.live.config import Exploration, Live, Outline
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.config import Config
@@ -21,7 +21,14 @@ from nextbest.tables.columns import Columns
 RECORD = Path(__file__).parents[1] / "stored" / "surface.txt"
 # These classes are made by nextbest, and have further members that are its own.
 ONLY = {"Log": ["summary"], "Policy": ["decide", "id", "predict", "save", "with_items"]}
-RESULTS = {"Decision", "Evaluation", "Model", "Run", "Solution"}  # users do not construct these
+RESULTS = {
+    "Decision",
+    "Evaluation",
+    "Model",
+    "Run",
+    "Solution",
+    "TrainingData",
+}  # users do not construct these
 INTERNAL = {"cells", "to_onnx"}
 
 
@@ -65,7 +72,7 @@ def _lines():
     sections = {"train": Config, "online": Outline, "[columns]": Columns, "[sampler]": Sampler}
     sections |= {"[live]": Live, "[exploration]": Exploration}
     sections |= {"POST /decide": Question, "POST /reward": Outcome}
-    sections |= {f"[learner] {name}": type(parse_learner({"name": name})) for name in HOMES}
+    sections |= {f"[learner] {name}": type(parse_learner({"name": name})) for name in LEARNERS}
     for section, settings in sections.items():
         yield from (f"{section}: {key}" for key in settings.model_fields)
 

@@ -7,7 +7,7 @@ import pytest
 
 import nextbest
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.ratios.model import Chosen
+from nextbest.evaluation.targets.kinds import chosen
 from nextbest.report.page import Names, write_report
 
 QUIET = [
@@ -44,7 +44,7 @@ def judge():
 
 
 def test_the_contrast_finds_what_changes_and_the_column_behind_it(judge):
-    found = judge.contrast(Chosen("pick"))
+    found = judge.contrast(chosen("pick", judge.log))
     assert dict(zip(found.bars, found.new, strict=True)) == {SCRIPT: 0.25, TAG: 0.75}
     assert found.changed == pytest.approx(0.5, abs=0.04)
     assert found.moves[0] == (SCRIPT, TAG, pytest.approx(0.375, abs=0.04))
@@ -61,7 +61,11 @@ def test_the_page_draws_offline_and_keeps_text_as_text(judge, tmp_path):
 
     path, names = tmp_path / "report.html", Names(SCRIPT, "episodes", TAG)
     write_report(
-        path, judge.evaluate(Chosen("pick")), names, judge.contrast(Chosen("pick")), RECORDS
+        path,
+        judge.evaluate(chosen("pick", judge.log)),
+        names,
+        judge.contrast(chosen("pick", judge.log)),
+        RECORDS,
     )
     faults, requests = [], []
     with sync_playwright() as playwright:

@@ -9,13 +9,14 @@ import polars as pl
 from nextbest import read_log
 from nextbest.features.graph import ROWS
 from nextbest.features.items import CANDIDATES, ENCODED
+from nextbest.learners.baselines import Single
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.first import parse_actions, random_policy
 from nextbest.serving.messages import Outcome, Question
 from nextbest.serving.writer import Writer
 from nextbest.training.dataset import prepare
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import to_policy
+from nextbest.training.fit import to_policy
+from nextbest.training.learner import Fitted
 
 OFFERS = {
     "x": [90, 110, 90, 110],
@@ -36,9 +37,7 @@ def policy_for(log, scores, **sampler):
     def to_onnx(graph, state):
         return {"scores": (scores(graph, state), (ROWS, "actions"))}
 
-    return to_policy(
-        Fitted(Learner(name="by hand"), to_onnx), prepare(log, 0.9), Sampler(**sampler)
-    )
+    return to_policy(Fitted(Single(name="by hand"), to_onnx), prepare(log, 0.9), Sampler(**sampler))
 
 
 def offers(none=0.25, **sampler):

@@ -19,7 +19,8 @@ from nextbest.learners.trees import Trees
 from nextbest.parallel import INLINE
 from nextbest.runs.folder import Workspace
 from nextbest.training.dataset import prepare
-from nextbest.training.task import Task, to_policy
+from nextbest.training.fit import to_policy
+from nextbest.training.task import Task
 
 
 def read(columns, **roles):
@@ -51,7 +52,7 @@ def test_the_race_is_shown_and_the_config_reruns_the_winner(log, tmp_path, caplo
 
 def test_a_challenger_that_is_clearly_ahead_wins_and_gets_more_rows(log, monkeypatch):
     monkeypatch.setattr(chooser, "HEAT_ROWS", 300)
-    fitted = Auto(candidates=("single", "trees")).choose(Task(prepare(log, 0.99)))
+    fitted = Auto(candidates=("single", "trees")).fit(Task(prepare(log, 0.99)))
     assert outcomes(fitted) == {"single": "behind", "trees": "chosen"}
     assert [entry["rows"] for entry in fitted.details["race"]] == [900, 900]
     assert "1,200 rows" in fitted.stopped
@@ -65,7 +66,7 @@ def test_an_offer_whose_cost_no_column_records_is_not_made():
     reward = offer - 2.0 * np.pad(offer, ((0, 0), (1, 0)))[:, :-1]
     columns = {"id": np.arange(9000) // 6, "action": offer.ravel(), "reward": reward.ravel()}
     data = prepare(read(columns, episode="id", propensity=0.5), 1)
-    assert to_policy(Auto().choose(Task(data)), data).decide({}).action == 0
+    assert to_policy(Auto().fit(Task(data)), data).decide({}).action == 0
 
 
 def test_a_failure_is_reported_and_the_race_goes_on(log, monkeypatch):
@@ -74,19 +75,19 @@ def test_a_failure_is_reported_and_the_race_goes_on(log, monkeypatch):
 
     monkeypatch.setattr(Trees, "fit", diverge)
     monkeypatch.setattr(Clone, "fit", lambda *_: 1 / 0)
-    fitted = Auto().choose(Task(prepare(log, 0.99)))
+    fitted = Auto().fit(Task(prepare(log, 0.99)))
     assert outcomes(fitted) == {
         "trees": "failed: Training diverged",
         "single": "chosen",
         "clone": "failed: ZeroDivisionError: division by zero",
     }
-    alone = Auto(time_budget=0).choose(Task(prepare(log, 0.99)))
+    alone = Auto(time_budget=0).fit(Task(prepare(log, 0.99)))
     assert alone.learner.name == "single"
     assert "trees failed" in alone.details["rule"]
 
 
 def test_without_time_the_favourite_is_taken(log):
-    fitted = Auto(time_budget=0, candidates=("clone", "trees")).choose(Task(prepare(log, 0.99)))
+    fitted = Auto(time_budget=0, candidates=("clone", "trees")).fit(Task(prepare(log, 0.99)))
     assert outcomes(fitted) == {"clone": "chosen", "trees": "the time budget ran out"}
 
 
@@ -99,17 +100,17 @@ def test_a_resumed_race_runs_only_what_is_left(log, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Clone, "fit", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            auto.choose(task)
+            auto.fit(task)
     monkeypatch.setattr(Single, "fit", interrupt)
-    assert outcomes(auto.choose(task)) == {"trees": "chosen", "single": "behind", "clone": "behind"}
+    assert outcomes(auto.fit(task)) == {"trees": "chosen", "single": "behind", "clone": "behind"}
 
     path = tmp_path / "checkpoints" / "race.json"
     path.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(nextbest.InputError, match="version 99"):
-        auto.choose(task)
+        auto.fit(task)
     path.write_text("[")
     with pytest.raises(nextbest.InputError, match="damaged"):
-        auto.choose(task)
+        auto.fit(task)
 
 
 def test_candidates_can_be_sent_to_other_processes(log):
@@ -118,7 +119,7 @@ def test_candidates_can_be_sent_to_other_processes(log):
             future = INLINE.submit(*pickle.loads(pickle.dumps(call)))
             return INLINE.submit(pickle.loads, pickle.dumps(future.result()))
 
-    fitted = Auto(candidates=("clone", "table")).choose(Task(prepare(log, 0.99, Remote())))
+    fitted = Auto(candidates=("clone", "table")).fit(Task(prepare(log, 0.99, Remote())))
     assert outcomes(fitted) == {"clone": "behind", "table": "chosen"}
 
 
@@ -134,7 +135,7 @@ def test_candidates_can_be_sent_to_other_processes(log):
 )
 def test_a_thin_log_gives_a_policy_and_a_plain_note(columns, said):
     data = prepare(read(columns), 0.99)
-    fitted = Auto().choose(Task(data))
+    fitted = Auto().fit(Task(data))
     assert said in fitted.details["rule"]
     assert to_policy(fitted, data).decide({"x": 3}).action == "b"
 
@@ -160,7 +161,7 @@ def test_the_favourite_goes_by_whether_states_repeat():
 )
 def test_bad_candidates_are_refused(log, candidates, said):
     with pytest.raises(nextbest.InputError, match=said):
-        Auto(candidates=candidates).choose(Task(prepare(log, 0.99)))
+        Auto(candidates=candidates).fit(Task(prepare(log, 0.99)))
 
 
 def test_a_lead_counts_only_if_it_is_clear_paired_and_supported():

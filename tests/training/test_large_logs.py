@@ -16,10 +16,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from nextbest import InputError, evaluate, read_log, train
+from nextbest import InputError, evaluate, memory, read_log, train
 from nextbest.logs import partition
 from nextbest.parallel import connect, stream
-from nextbest.tables import table
 from nextbest.training import dataset, feed
 from nextbest.worlds import lending
 
@@ -41,10 +40,10 @@ def shrink(monkeypatch, tmp_path):
     def apply():
         (tmp_path / "scratch").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
-        monkeypatch.setattr(partition, "PART_CELLS", 25_000)
+        monkeypatch.setattr(memory, "PART", 25_000)
         monkeypatch.setattr(partition, "MOST_PILES", 3)
-        monkeypatch.setattr(table, "BATCH_CELLS", 20_000)
-        monkeypatch.setattr(dataset, "BLOCK_CELLS", 1)
+        monkeypatch.setattr(memory, "BATCH", 20_000)
+        monkeypatch.setattr(memory, "BLOCK", 1)
 
     return apply
 

@@ -10,7 +10,7 @@ import pytest
 
 import nextbest
 from nextbest import InputError
-from nextbest.actions.spaces import Choices
+from nextbest.actions.choices import Choices
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import ROWS, Graph
 from nextbest.features.numbers import Numbers, Scaling
@@ -27,7 +27,7 @@ def linear(weights, labels):
     """A policy whose scores are its columns times these weights."""
     numbers = Numbers(scalings=tuple(Scaling(column=name, factor=1) for name in weights))
     encoder, graph = Encoder(blocks=(numbers,)), Graph()
-    scores = graph.op("MatMul", encoder.draw(graph), list(weights.values()))
+    scores = graph.op("MatMul", encoder.to_onnx(graph), list(weights.values()))
     manifest = Manifest(
         learner="dqn",
         gamma=1,

@@ -1,17 +1,92 @@
-"""Reading actions that are amounts, such as prices and doses."""
+"""Actions that are amounts, such as prices and doses."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any, Literal
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
+from pydantic import Field
 
-from nextbest.actions.spaces import Amounts
-from nextbest.errors import InputError, counted
+from nextbest.actions.space import ActionSpace, Schema, TimesTaken
+from nextbest.arrays import Floats
+from nextbest.errors import InputError, counted, listing
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, AVAILABLE, ROW
+from nextbest.tables.layout import ACTION, AVAILABLE, EVERY_ACTION, ROW
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table
 
-FEW_LEVELS = 10
+FEW_LEVELS = 10  # an amount with no more values than this is probably a list of choices
+METRIC_BINS = 10  # a series for each value would swamp Prometheus
+
+
+class Amounts(ActionSpace):
+    """One or several numbers, each between bounds."""
+
+    kind: Literal["amounts"] = "amounts"
+    names: tuple[str, ...] = Field(min_length=1)
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    struct: bool = False  # whether the log held them as the fields of one column
+
+    noun = "amounts"
+    cell_kind = "number"
+    request_fields = ()
+
+    @property
+    def count(self) -> int:
+        return len(self.names)
+
+    @property
+    def named(self) -> bool:
+        """Whether an action is a mapping, and not a bare number."""
+        return self.struct or self.count > 1
+
+    @property
+    def bounds(self) -> Iterable[tuple[str, float, float]]:
+        return zip(self.names, self.low, self.high, strict=True)
+
+    def is_like(self, other: ActionSpace) -> bool:
+        """A lone amount may go by any name."""
+        if not isinstance(other, Amounts):
+            return False
+        return set(self.names) == set(other.names) or self.count == other.count == 1
+
+    def scaled(self, actions: NDArray[Any]) -> Floats:
+        """With the bounds at -1 and 1. An amount that never varied is 0."""
+        low, high = np.array(self.low), np.array(self.high)
+        return np.asarray((2 * actions - low - high) / np.where(high > low, high - low, 1))
+
+    def column_in(self, action: str | None) -> str | None:
+        if self.struct:
+            return action
+        return self.names[0] if self.count == 1 else None
+
+    def cells_of(self, answers: pl.DataFrame) -> pl.Series:
+        answers = answers.unnest(pl.selectors.struct())
+        if answers.width + self.count > 2 and set(answers.columns) != set(self.names):
+            raise InputError(
+                f"The function gave {listing(answers.columns)}, but the amounts are "
+                f"{listing(self.names)}. Give a frame with a column for each."
+            )
+        amounts = answers.select(self.names) if self.count > 1 else answers
+        return pl.Series(amounts.cast(pl.Float64, strict=False).to_numpy())
+
+    def metric_names(self, action: Any) -> Iterator[str]:
+        for name, low, high in self.bounds:
+            value, step = action[name] if self.named else action, (high - low) / METRIC_BINS
+            start = low + step * min((value - low) // (step or 1), METRIC_BINS - 1)
+            yield f"{name} {start:g} to {start + step:g}"
+
+    def summary(self, times_taken: TimesTaken, items: pl.DataFrame | None) -> dict[str, Any]:
+        return {name: {"low": low, "high": high} for name, low, high in self.bounds}
+
+    def action_schema(self) -> Schema:
+        each = {n: {"type": "number", "minimum": a, "maximum": b} for n, a, b in self.bounds}
+        if not self.named:
+            return each[self.names[0]]
+        return {"type": "object", "properties": each, "required": list(each)}
 
 
 @dataclass(frozen=True)
@@ -23,7 +98,7 @@ class AmountReader:
 
     def read(self) -> list[pl.Expr]:
         action = pl.when(self.amounts[0].is_not_null()).then(pl.concat_arr(self.amounts))
-        return [action.alias(ACTION), pl.lit(None, pl.List(pl.Int32)).alias(AVAILABLE)]
+        return [action.alias(ACTION), EVERY_ACTION.alias(AVAILABLE)]
 
 
 def survey_amounts(table: Table, columns: Columns) -> AmountReader:

@@ -10,10 +10,9 @@ import polars as pl
 from nextbest.actions.catalogue import Catalogue
 from nextbest.errors import InputError, listing
 from nextbest.tables import spellings
-from nextbest.tables.layout import ITEM, ROW
+from nextbest.tables.layout import EVERY_ACTION, ITEM, ROW
 from nextbest.tables.table import Table, find_name, reading
 
-EVERY_ITEM = pl.lit(None, pl.List(pl.Int32))
 _RECORD = "@record"
 
 Typing = Callable[[Table], Catalogue]  # reads the features of a table of items
@@ -40,7 +39,7 @@ def holds_records(table: Table, name: str | None) -> bool:
 def listed_by_key(table: Table, column: str | None, catalogue: Catalogue) -> Candidates:
     indices = partial(_lookup, pl.Enum(catalogue.frame.to_series()))
     if column is None:
-        return Candidates(catalogue, EVERY_ITEM, indices)
+        return Candidates(catalogue, EVERY_ACTION, indices)
     listed = spellings.items(pl.col(column), table.schema[column]).fill_null([])
     forbid_unknown(table, column, listed, indices(listed))
     return Candidates(catalogue, indices(listed).list.unique(maintain_order=True), indices)

@@ -1,19 +1,41 @@
-"""Reading actions that are labels, and the sets of them that were available."""
+"""Actions that are labels, and the sets of them that were available."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from pydantic import Field
 
-from nextbest.actions.spaces import Choices, Label
+from nextbest.actions.space import ActionSpace, Label, Schema, TimesTaken, counts_by_name
 from nextbest.errors import InputError, listing
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, AVAILABLE
+from nextbest.tables.layout import ACTION, AVAILABLE, EVERY_ACTION
 from nextbest.tables.limits import MOST_ACTIONS
 from nextbest.tables.table import Table
+
+
+class Choices(ActionSpace):
+    """One of a fixed set of labels."""
+
+    kind: Literal["choices"] = "choices"
+    labels: tuple[Label, ...] = Field(min_length=1)
+
+    noun = "one of a few actions"
+    request_fields = ("available",)
+
+    @property
+    def count(self) -> int:
+        return len(self.labels)
+
+    def summary(self, times_taken: TimesTaken, items: pl.DataFrame | None) -> dict[str, Any]:
+        return counts_by_name(self.labels, times_taken(self.count))
+
+    def action_schema(self) -> Schema:
+        return {"enum": list(self.labels)}
 
 
 @dataclass(frozen=True)
@@ -62,7 +84,7 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
         if len(offered_texts) <= MOST_ACTIONS:
             texts = pl.concat([texts, offered_texts]).unique()
     labels = sorted(typed_labels(texts, table.schema[name], table.typed))
-    available = pl.lit(None, pl.List(pl.Int32))
+    available = EVERY_ACTION
     if columns.available:
         available = listed_indices(columns.available, table.schema[columns.available], labels)
     actions = Choices(labels=tuple(labels))

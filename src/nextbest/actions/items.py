@@ -1,23 +1,83 @@
-"""Reading actions that are items of a catalogue, one at a time or as slates."""
+"""Actions that are items of a catalogue, one at a time or as slates."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Literal
 
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
+from pydantic import Field
 
 from nextbest.actions import candidates
 from nextbest.actions.candidates import Candidates, entry_of, holds_records
 from nextbest.actions.catalogue import Catalogue, keyed_items, log_patterns, survey_catalogue
 from nextbest.actions.slates import check_slates
-from nextbest.actions.spaces import Items, Slates
+from nextbest.actions.space import ActionSpace, Schema, TimesTaken, counts_by_name
 from nextbest.errors import InputError
-from nextbest.logs.log import Parts
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, AVAILABLE, CLICKED, ITEM, LOGGED
+from nextbest.tables.layout import ACTION, AVAILABLE, CLICKED, ITEM, Kind
+from nextbest.tables.spellings import label_of
 from nextbest.tables.table import Table
+
+
+class Described(ActionSpace):
+    """Actions that are drawn from a catalogue, whose items can change."""
+
+    key: str | None  # None where an item is nothing but its features
+    text_keys: bool = False  # whether the log held even keys such as 7 as text
+    features: dict[str, Kind]
+    spellings: dict[str, str]
+
+    @property
+    def column(self) -> str:
+        """The first of a catalogue, which tells its items apart."""
+        return self.key or ITEM
+
+    @property
+    def shown(self) -> int:
+        """The most items in one logged decision."""
+        return 1
+
+    def is_like(self, other: ActionSpace) -> bool:
+        return isinstance(other, type(self)) and other.key == self.key
+
+    def summary(self, times_taken: TimesTaken, items: pl.DataFrame | None) -> dict[str, Any]:
+        assert items is not None
+        return counts_by_name(items.to_series(), times_taken(len(items)))
+
+    def action_schema(self) -> Schema:
+        return {"type": ["string", "number", "boolean", "object"]}
+
+
+class Items(Described):
+    """One item."""
+
+    kind: Literal["items"] = "items"
+
+    noun = "items with features"
+    request_fields = ("available", "candidates")
+
+
+class Slates(Described):
+    """Several items in order, of which the user takes one or none."""
+
+    kind: Literal["slates"] = "slates"
+    size: int = Field(ge=1)  # of the log's longest
+
+    noun = "slates"
+    cell_kind = "list"
+    request_fields = ("available", "candidates", "clicked")
+
+    @property
+    def shown(self) -> int:
+        return self.size
+
+    def metric_names(self, action: Any) -> Iterable[str]:
+        return map(label_of, action)
+
+    def action_schema(self) -> Schema:
+        return {"type": "array", "items": super().action_schema()}
 
 
 @dataclass(frozen=True)
@@ -107,14 +167,3 @@ def for_the_log(columns: Columns, table: Table, items: Table | None) -> Columns:
     return (
         columns.model_copy(update=log_patterns(columns, table, described)) if described else columns
     )
-
-
-def with_counts(items: pl.DataFrame, parts: Parts) -> pl.DataFrame:
-    return items.with_columns(pl.Series(LOGGED, times_taken(parts, len(items))))
-
-
-def times_taken(parts: Parts, count: int) -> NDArray[np.int64]:
-    """How often each item was chosen, or shown."""
-    taken = pl.concat_list(ACTION).explode().drop_nulls()
-    each = (query.select(taken).collect().to_series().to_numpy() for query in parts.queries)
-    return sum((np.bincount(part, minlength=count) for part in each), np.zeros(count, np.int64))

@@ -1,31 +1,31 @@
-"""`evaluate`: judge a run or a simple rule on a log."""
+"""`evaluate`: judge a run, a function or a simple rule on a log."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nextbest.api.read import needs, noted, read_for, refuse_columns, with_features
 from nextbest.errors import InputError
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.ratios.kinds import RATIO_MODELS
-from nextbest.evaluation.ratios.model import Always, Chosen, Subject, Uniform
 from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.targets import kinds as targets
+from nextbest.evaluation.targets.function import Function, answered
 from nextbest.files import PathLike
 from nextbest.logs.log import Log
-from nextbest.logs.read import with_features
 from nextbest.parallel import connect
 from nextbest.policies.policy import Policy
 from nextbest.report.page import Names, write_report
-from nextbest.runs.config import Config, parse_config
+from nextbest.runs.config import merged, parse_config, read_toml
 from nextbest.runs.folder import read_metrics
 from nextbest.runs.learned import overlap_warning
 from nextbest.runs.loading import load
-from nextbest.tables.layout import Kind
+from nextbest.sources.files import is_path
 
 
 def evaluate(
-    log: Log,
-    policy: Policy | PathLike | None = None,
+    log: Any,
+    policy: Policy | PathLike | Function | None = None,
     *,
     choice: str | None = None,
     always: Any = None,
@@ -33,54 +33,68 @@ def evaluate(
     against: Policy | PathLike | None = None,
     gamma: float | None = None,
     report: PathLike | None = None,
+    config: PathLike | None = None,
     cluster: str | None = None,
+    **columns: Any,
 ) -> Evaluation:
     """Say whether a policy beats the rule that made the log, or the run `against`.
 
-    Give one of: a policy or its run folder, a `choice` column that holds an action for each row,
-    one action to take `always`, or `uniform`. `report` names an HTML file to write.
+    `log` is a Log, or a source to read with the run's columns and any column flags. Give one of: a
+    policy, its run folder or a function; a `choice` column that holds an action for each row; one
+    action to take `always`; or `uniform`. `report` names an HTML file to write.
     """
-    if not isinstance(log, Log):
+    if sum(each is not None for each in (policy, choice, always)) + uniform != 1:
         raise InputError(
-            "evaluate takes a Log. Make one with nextbest.read_log(table, action=...)."
+            "Name one policy to judge: --run RUN, --choice COLUMN, --always ACTION or --uniform."
         )
-    check_one(policy, choice, always, uniform)
-    subject: Subject = Uniform()
-    if policy is not None:
-        subject = _loaded(policy)
-    elif choice is not None:
-        subject = Chosen(log.table.need(choice, "--choice"))
-    elif always is not None:
-        subject = Always(str(always).lower() if isinstance(always, bool) else str(always))
-    other = None if against is None else _loaded(against)
-    runs = [each for each in (subject, other) if isinstance(each, Policy)]
-    if gamma is None:
-        gamma = runs[0].manifest.gamma if runs else Config().gamma
-    gamma = parse_config({"gamma": gamma}).gamma
+    path = None if report is None else _report_path(report, log)
+    run = None if policy is None or callable(policy) else _loaded(policy)
+    rival = None if against is None else _loaded(against)
+    runs, file = [each for each in (run, rival) if each], read_toml(config)
+    usual = {"gamma": runs[0].manifest.gamma} if runs else {}
+    gamma = parse_config(merged(usual, {"gamma": file.get("gamma")}, {"gamma": gamma})).gamma
+    if isinstance(log, Log):
+        refuse_columns("evaluate", columns)
+    else:
+        log = noted(read_for(runs, log, merged(file.get("columns", {}), columns)))
 
+    hidden = [] if choice is None else [log.table.need(choice, "--choice")]
     kinds, spellings = needs(runs)
-    hidden = [subject.column] if isinstance(subject, Chosen) else []
-    kinds |= dict.fromkeys(hidden, RATIO_MODELS[log.actions.kind].choice_kind)
-    log = with_features(log, kinds, spellings)
+    log = with_features(log, kinds | dict.fromkeys(hidden, log.actions.cell_kind), spellings)
     log = replace(log, features={n: k for n, k in log.features.items() if n not in hidden})
-    if report is not None and Path(report).expanduser().is_dir():
-        raise InputError(f"--report {report} is a folder. Name a file, such as report.html.")
+    if run:
+        target = targets.served(run, log)
+    elif callable(policy):
+        target, log = answered(policy, log)
+    elif hidden:
+        target = targets.chosen(hidden[0], log)
+    else:
+        target = targets.uniform(log) if uniform else targets.always(always, log)
+    other = targets.served(rival, log) if rival else None
+
     with connect(cluster) as executor:
         judge = Judge(log, gamma, 0, executor, hidden)
-        evaluation = judge.evaluate(subject, other)
-    seen = [warning for run in runs if (warning := overlap_warning(log, run))]
+        evaluation = judge.evaluate(target, other)
+    seen = [warning for each in runs if (warning := overlap_warning(log, each))]
     evaluation = with_warnings(evaluation, log, seen)
-    if report is not None:
-        folder = subject.folder if isinstance(subject, Policy) else None
+    if path:
         scope, versus = (
             f"episodes of {Path(log.table.name).name}",
-            describe(other) if other else None,
+            other.description if other else None,
         )
-        names = Names(describe(subject), scope, str(log.columns.reward), versus)
-        records = read_metrics(folder) if folder else []
-        differences = judge.contrast(subject, other)
-        write_report(Path(report).expanduser(), evaluation, names, differences, records)
+        names = Names(target.description, scope, str(log.columns.reward), versus)
+        records = read_metrics(run.folder) if run and run.folder else []
+        write_report(path, evaluation, names, judge.contrast(target, other), records)
     return evaluation
+
+
+def _report_path(report: PathLike, log: Any) -> Path:
+    path = Path(report).expanduser()
+    if path.is_dir():
+        raise InputError(f"--report {report} is a folder. Name a file, such as report.html.")
+    if is_path(log) and path.resolve() == Path(log).expanduser().resolve():
+        raise InputError(f"--report {report} is the log itself. Name another file.")
+    return path
 
 
 def with_warnings(evaluation: Evaluation, log: Log, more: Sequence[str] = ()) -> Evaluation:
@@ -89,42 +103,12 @@ def with_warnings(evaluation: Evaluation, log: Log, more: Sequence[str] = ()) ->
     return replace(evaluation, warnings=list(dict.fromkeys(warnings)))
 
 
-def describe(subject: Subject) -> str:
-    if isinstance(subject, Policy):
-        folder = f' "{subject.folder.resolve().name}"' if subject.folder else ""
-        return f"the run{folder} (policy {subject.id}, learned by {subject.manifest.learner})"
-    if isinstance(subject, Chosen):
-        return f'the choices in the column "{subject.column}"'
-    return f'always "{subject.action}"' if isinstance(subject, Always) else "choosing at random"
-
-
-def needs(runs: Sequence[Policy]) -> tuple[dict[str, Kind], dict[str, str]]:
-    """The features that these runs read, and how their logs spelled them."""
-    kinds: dict[str, Kind] = {}
-    spellings: dict[str, str] = {}
-    for run in runs:
-        for name, kind in run.manifest.features.items():
-            if {kinds.setdefault(name, kind), kind} not in ({kind}, {"number", "boolean"}):
-                raise InputError(
-                    f'One run reads "{name}" as a {kinds[name]} and the other as a {kind}, so '
-                    "they cannot be compared. Train both with the same --categorical and --lists."
-                )
-        spellings = run.manifest.spellings | spellings
-    return kinds, spellings
-
-
-def check_one(policy: object, choice: object, always: object, uniform: bool) -> None:
-    if sum(each is not None for each in (policy, choice, always)) + uniform != 1:
-        raise InputError(
-            "Name one policy to judge: --run RUN, --choice COLUMN, --always ACTION or --uniform."
-        )
-
-
 def _loaded(run: Policy | PathLike) -> Policy:
     if isinstance(run, Policy):
         return run
-    if isinstance(run, str) or hasattr(run, "__fspath__"):
+    if is_path(run):
         return load(run)
     raise InputError(
-        f"A policy is what nextbest.load gives, or a run folder, not a {type(run).__name__}."
+        "A policy is what nextbest.load gives, a run folder or a function, "
+        f"not a {type(run).__name__}."
     )

@@ -4,9 +4,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
-from nextbest.api.evaluate import describe, with_warnings
+from nextbest.api.evaluate import with_warnings
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.targets.kinds import served
+from nextbest.evaluation.targets.target import describe
 from nextbest.files import strict_json, write_whole
 from nextbest.logs.log import Log
 from nextbest.policies.policy import Policy
@@ -16,7 +18,7 @@ from nextbest.runs.config import Config
 from nextbest.runs.folder import EVALUATION, REPORT, read_metrics
 from nextbest.runs.learned import remember
 
-FEWEST_HELD = 10
+FEWEST_HELD = 10  # episodes; fewer would give no verdict, and are better learned from
 WAY_OUT = "Judge the run on other episodes with nextbest evaluate."
 
 
@@ -45,8 +47,9 @@ def judge(split: Split, policy: Policy, folder: Path, seed: int, executor: Execu
     remember(split.whole, split.learned, policy, folder)
     evaluation, differences = Evaluation(warnings=[split.reason], reason=split.reason), None
     if split.held is not None:
+        target = served(policy, split.held)
         held = Judge(split.held, policy.manifest.gamma, seed, executor)
-        evaluation, differences = held.evaluate(policy), held.contrast(policy)
+        evaluation, differences = held.evaluate(target), held.contrast(target)
     evaluation = with_warnings(evaluation, split.whole)
     write_whole(folder / EVALUATION, strict_json(evaluation.to_dict(), indent=1) + "\n")
     scope = "episodes that it did not learn from"

@@ -11,10 +11,8 @@ import jax
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike, strict_json, write_whole
-from nextbest.learners.registry import HOMES, parse_learner
-from nextbest.learners.reinforce import Reinforce
+from nextbest.learners.registry import LEARNERS, learner_names, parse_learner
 from nextbest.live.config import LiveConfig, Outline, with_defaults
-from nextbest.live.defaults import AUTO, DEFAULTS
 from nextbest.live.environment import Environment, Source, opened
 from nextbest.live.episode_agent import EpisodeAgent
 from nextbest.live.loop import Loop
@@ -37,10 +35,8 @@ from nextbest.training.gradient import GradientLearner
 from nextbest.training.learner import Learner
 from nextbest.training.problem import Problem
 
-FITTING = {
-    "choices": ("Discrete", "dqn, c51, qr-dqn, reinforce or lspi"),
-    "amounts": ("Box", "ddpg, td3 or sac"),
-}
+# For each kind of action: Gymnasium's name for its space, and what `auto` stands for.
+SPACES = {"choices": ("Discrete", "dqn"), "amounts": ("Box", "sac")}
 
 
 @dataclass(frozen=True)
@@ -79,9 +75,6 @@ def online(
     `env` is an id, an environment, or a function that makes one. `learner`, `live`,
     `exploration` and `sampler` are those sections of a config file.
     """
-    # Handing each small decision to another thread takes longer than making it. JAX reads this
-    # when it first computes, and no result depends on it.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
     folder = Path(out).expanduser()
     check_free(folder, resume, overwrite)
     stored = stored_request(folder) if resume else {}
@@ -111,16 +104,17 @@ def online(
 
 def _settle(asked: Mapping[str, Any], environment: Environment) -> tuple[Learner, LiveConfig]:
     kind = environment.actions.kind
-    space, others = FITTING[kind]
+    (space, usual), others = SPACES[kind], learner_names(kind, live=True)
     name = str(asked.get("learner", {}).get("name", "auto"))
-    name = AUTO[kind] if name == "auto" else name
-    if name in HOMES and name not in DEFAULTS:
+    name = usual if name == "auto" else name
+    defaults = LEARNERS[name].live if name in LEARNERS else {}
+    if defaults is None or ":" in name:
         raise InputError(
             f"The learner {name} learns only from logs. For {environment.name}, use {others}."
         )
-    outline = Outline.parse(merged(DEFAULTS.get(name, {}), asked, {"learner": {"name": name}}))
+    outline = Outline.parse(merged(defaults, asked, {"learner": {"name": name}}))
     learner = parse_learner(outline.learner)
-    if kind not in learner.takes:
+    if kind not in LEARNERS[name].takes:
         raise InputError(
             f"The learner {name} does not fit {environment.name}, whose actions are a {space} "
             f"space. Use {others}."
@@ -134,9 +128,7 @@ def _agent(learner: Learner, chosen: LiveConfig, problem: Problem) -> Agent:
     if isinstance(learner, LiveLearner):
         return learner.agent(problem, chosen.seed)
     assert isinstance(learner, GradientLearner)
-    return (EpisodeAgent if isinstance(learner, Reinforce) else ReplayAgent)(
-        learner, problem, chosen
-    )
+    return (EpisodeAgent if learner.on_policy else ReplayAgent)(learner, problem, chosen)
 
 
 def _publish(folder: Path, settings: Mapping[str, Any], policy: Policy) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 import polars as pl
 
 from nextbest.api.holdout import hold_out, judge
-from nextbest.errors import InputError
+from nextbest.api.read import noted, read_log, refuse_columns
 from nextbest.evaluation.result import Evaluation
 from nextbest.files import PathLike, write_whole
+from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import check_fits, parse_learner
 from nextbest.logs.log import Log
 from nextbest.parallel import connect
@@ -20,8 +21,9 @@ from nextbest.runs.config import Config, merged, parse_config, read_toml, sectio
 from nextbest.runs.folder import CONFIG, check_free, claim, stored_request
 from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import prepare
-from nextbest.training.fit import fit
-from nextbest.training.task import Task, to_policy
+from nextbest.training.fit import fit, to_policy
+from nextbest.training.learner import Learner
+from nextbest.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,10 @@ class Run:
 
 
 def train(
-    log: Log,
+    log: Any,
     out: PathLike,
     *,
-    learner: str | Mapping[str, Any] | None = None,
+    learner: Any = None,
     sampler: str | Mapping[str, Any] | None = None,
     gamma: float | None = None,
     holdout: float | None = None,
@@ -47,36 +49,40 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     cluster: str | None = None,
+    **columns: Any,
 ) -> Run:
     """Fit a policy, save it in the folder `out`, and judge it on held-out episodes.
 
-    `learner` and `sampler` are a name, or the settings of that section of a config file.
+    `log` is a Log, or a source to read with the column flags. `learner` and `sampler` are a name,
+    or the settings of that section of a config file. `learner` may also be one of your own.
     """
-    if not isinstance(log, Log):
-        raise InputError("train takes a Log. Make one with nextbest.read_log(table, action=...).")
     folder = Path(out).expanduser()
-    given = {"gamma": gamma, "holdout": holdout, "holdout_by": holdout_by, "seed": seed}
-    sections = {"learner": section(learner), "sampler": section(sampler)}
-    settings = gather_config(folder, config, resume, overwrite, given | sections)
-    return train_with(log, folder, settings, resume, overwrite, cluster)
-
-
-def gather_config(
-    folder: Path, file: PathLike | None, resume: bool, overwrite: bool, given: Mapping[str, Any]
-) -> Config:
-    """What is given overrides the file, which overrides the run that is resumed."""
     check_free(folder, resume, overwrite)
+    asked, own = learner_section(learner)
+    given = {"gamma": gamma, "holdout": holdout, "holdout_by": holdout_by, "seed": seed}
+    given_sections = {"learner": asked, "sampler": section(sampler)}
+    # What is given overrides the file, which overrides the run that is resumed.
     stored = stored_request(folder).get("settings", {}) if resume else {}
-    config = parse_config(merged(stored, read_toml(file), given))
-    parse_learner(config.learner)
-    return config
+    values = merged(stored, read_toml(config), given | given_sections)
+    settings = parse_config(values | {"columns": {}})
+    method = parse_learner(settings.learner) if own is None else own_learner(own, settings.learner)
+    if isinstance(log, Log):
+        refuse_columns("train", columns)
+    else:
+        log = noted(read_log(log, **merged(values, {"columns": columns})["columns"]))
+    return _train(log, folder, settings, method, resume, overwrite, cluster)
 
 
-def train_with(
-    log: Log, folder: Path, config: Config, resume: bool, overwrite: bool, cluster: str | None
+def _train(
+    log: Log,
+    folder: Path,
+    config: Config,
+    learner: Learner,
+    resume: bool,
+    overwrite: bool,
+    cluster: str | None,
 ) -> Run:
-    learner = parse_learner(config.learner)
-    check_fits(learner, log.actions.kind)
+    check_fits(learner.name, log.actions)
     settings = config.model_dump(mode="json", exclude={"learner"}) | {
         "columns": log.columns.given(),
         "learner": learner.model_dump(mode="json"),

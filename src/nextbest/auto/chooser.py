@@ -1,12 +1,13 @@
 """The learner `auto`."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import polars as pl
 from numpy.linalg import LinAlgError
 from pydantic import Field
 
+from nextbest.actions.choices import Choices
 from nextbest.auto import rule
 from nextbest.auto.field import FIELDS, Entrants
 from nextbest.auto.race import JUDGED, OUT_OF_TIME, Race, failure, rows_for
@@ -18,21 +19,21 @@ from nextbest.progress import note
 from nextbest.runs.config import section
 from nextbest.tables.layout import LEARNED, REWARD
 from nextbest.training.dataset import Dataset
-from nextbest.training.fit import Chooser, fit
-from nextbest.training.learner import Fitted
+from nextbest.training.fit import fit
+from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
 
-HEAT_ROWS, FINAL_ROWS = 25_000, 120_000
+HEAT_ROWS, FINAL_ROWS = 25_000, 120_000  # a heat takes seconds, and a final under a minute
 FEWEST_JUDGED = 10  # episodes
 
 
-class Auto(Chooser):
+class Auto(Learner):
     name: str = "auto"
-    takes: ClassVar[tuple[str, ...]] = tuple(FIELDS)
+    records_start = True  # as the winner's
     time_budget: float = Field(300, ge=0)  # seconds for the race; the refit comes after
     candidates: tuple[str | dict[str, Any], ...] = ()  # in place of the usual; the favourite first
 
-    def choose(self, task: Task) -> Fitted:
+    def fit(self, task: Task) -> Fitted:
         field = self._field(task.data)
         favourite = next(iter(field.entries))
         results: list[Result] = []
@@ -65,9 +66,9 @@ class Auto(Chooser):
         for number, given in enumerate(self.candidates, start=1):
             entry = dict(section(given) or {})
             learner = parse_learner(entry)
-            if isinstance(learner, Chooser):
+            if isinstance(learner, Auto):
                 raise InputError("[learner] Each of the candidates needs a name other than auto.")
-            check_fits(learner, data.log.actions.kind)
+            check_fits(learner.name, data.log.actions)
             name = f"{learner.name} ({number})" if learner.name in entries else learner.name
             entries[name] = entry
         return Entrants(entries, "it is the first of the candidates")
@@ -82,7 +83,7 @@ def _only_reward(data: Dataset) -> float | None:
 
 def _obstacle(data: Dataset, field: Entrants) -> str:
     """Why a race would tell nothing, if it would not."""
-    if data.log.actions.kind == "choices" and data.problem.action_count == 1:
+    if isinstance(data.log.actions, Choices) and data.log.actions.count == 1:
         return "the log has only one action"
     if len(field.entries) == 1:
         return "there is only one candidate"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nextbest.learners.examples import LONG, has_long_episodes
+from nextbest.learners.examples import has_long_chains, has_long_episodes
 from nextbest.learners.states import MOST_STATES, distinct, repeated_share
 from nextbest.training.dataset import Dataset
 
@@ -30,7 +30,7 @@ def for_choices(data: Dataset) -> Entrants:
     entries: dict[str, Entry] = {"trees": {"name": "trees"}}
     reason = "it makes the most of few rows, and avoids actions that like rows rarely saw"
     # Along a long chain of decisions, a small error in each value adds up, and counts make none.
-    chained = size.longest > 2 * LONG or size.transitions > LONG * size.terminal
+    chained = has_long_chains(data)
     counting = repeats and (visits >= WELL_COUNTED or size.transitions < TINY or chained)
     if counting:
         entries = {"table": {"name": "table"}} | entries

@@ -11,7 +11,9 @@ import polars as pl
 from nextbest.auto.field import Entry
 from nextbest.auto.results import Result, grouped, load_results, save_results
 from nextbest.errors import InputError
+from nextbest.evaluation.estimators.doubly_robust import MarginalDR
 from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.targets.kinds import served
 from nextbest.learners.registry import parse_learner
 from nextbest.logs.log import Log, Parts
 from nextbest.parallel import stream
@@ -19,19 +21,18 @@ from nextbest.policies.policy import Policy
 from nextbest.progress import advance, listening
 from nextbest.tables.table import Table
 from nextbest.training.dataset import Dataset
-from nextbest.training.fit import fit
-from nextbest.training.task import Task, to_policy
+from nextbest.training.fit import fit, to_policy
+from nextbest.training.task import Task
 
 JUDGED = 0.25  # of the training episodes
-JUDGED_ROWS = 40_000
+JUDGED_ROWS = 40_000  # enough to tell apart candidates that differ by what a user would notice
 USUAL_WIDTH = 32  # slots and actions
 OUT_OF_TIME = "the time budget ran out"
 
 
 def rows_for(data: Dataset, rows: int) -> int:
     """Fewer where rows are wide, so that a race takes about as long on any log."""
-    actions = data.problem.action_count if data.log.actions.kind == "choices" else 0
-    width = data.problem.encoder.width + min(actions, 100)
+    width = data.problem.encoder.width + min(data.problem.action_count, 100)
     return min(rows, data.block_rows, max(rows * USUAL_WIDTH // width, rows // 5))
 
 
@@ -96,8 +97,9 @@ class Race:
         started = time.monotonic()
         try:
             with listening(lambda *_: None):
-                lifts = self.judge.lifts(policy)["marginal_dr"]
-                unsupported = float(self.judge.actions(policy).unsupported.mean())
+                target = served(policy, self.judged)
+                lifts = self.judge.lifts(target, MarginalDR())
+                unsupported = float(self.judge.actions(target).unsupported.mean())
         except Exception as error:
             return replace(result, fault=failure(error))
         result = replace(result, seconds=result.seconds + time.monotonic() - started)

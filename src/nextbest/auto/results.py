@@ -11,8 +11,7 @@ from scipy.special import ndtr, stdtrit
 
 from nextbest.errors import InputError
 from nextbest.evaluation.intervals import plain_interval
-from nextbest.files import write_whole
-from nextbest.policies.manifest import check_version
+from nextbest.files import check_version, write_whole
 
 FORMAT_VERSION = 1
 MOST_GROUPS = 200

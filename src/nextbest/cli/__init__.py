@@ -4,9 +4,11 @@ import errno
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+import nextbest
 from nextbest.cli import (
     catalogue,
     demo,
@@ -40,6 +42,21 @@ app.command()(online.online)
 app.command()(rollout.rollout)
 app.command()(simulate.simulate)
 app.command()(demo.demo)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nextbest {nextbest.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

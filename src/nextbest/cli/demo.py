@@ -18,11 +18,11 @@ def demo(
     """Learn from a simulated log, and check against the truth."""
     from tempfile import mkdtemp
 
+    from nextbest.api.read import read_log
     from nextbest.api.train import train
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
     from nextbest.evaluation.wording import figure, span
-    from nextbest.logs.read import read_log
     from nextbest.worlds import lending
 
     out = out or Path(mkdtemp(prefix="nextbest-demo-"))

@@ -10,13 +10,11 @@ def inspect(
     log: LogPath, config: ConfigFile = None, json: Json = False, *, columns: dict[str, Any]
 ) -> None:
     """Say how a log was understood, and what is wrong with it."""
+    from nextbest.api.read import read_log
     from nextbest.cli import terminal
-    from nextbest.logs.read import read_log
-    from nextbest.runs.config import merged, parse_config, read_toml
 
-    given = parse_config(merged(read_toml(config), {"columns": columns})).columns
     with terminal.working():
-        summary = read_log(log, **given.given()).summary()
+        summary = read_log(log, config=config, **columns).summary()
     if json:
         terminal.print_json(summary)
     else:

@@ -4,14 +4,15 @@ from typer import Option
 
 from nextbest.cli import options
 from nextbest.cli.rollout import EnvId, described
-
-LEARNERS = "auto, dqn, c51, qr-dqn, reinforce, lspi, ddpg, td3 or sac"
+from nextbest.learners.registry import learner_names
 
 
 def online(
     env: EnvId,
     out: options.Out,
-    learner: Annotated[str | None, Option(metavar="NAME", help=f"{LEARNERS}.")] = None,
+    learner: Annotated[
+        str | None, Option(metavar="NAME", help=f"auto, {learner_names(live=True)}.")
+    ] = None,
     steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Steps to learn from; 50,000 by default.")
     ] = None,
@@ -26,9 +27,13 @@ def online(
     import sys
     from contextlib import redirect_stdout
 
+    import jax
+
     from nextbest.api.online import online
     from nextbest.cli import terminal
 
+    # Handing each small decision to another thread takes longer than making it.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
     try:
         with terminal.working(), redirect_stdout(sys.stderr):  # environments print
             run = online(

@@ -27,7 +27,7 @@ def predict(
     from nextbest.cli.terminal import working
     from nextbest.errors import InputError
     from nextbest.runs.loading import load
-    from nextbest.sources.files import open_table
+    from nextbest.sources.registry import open_table
     from nextbest.sources.write import check_writable, write_table
 
     if out:

@@ -22,8 +22,11 @@ def serve(
     seed: Annotated[int | None, Option(min=0, help="Makes the random choices repeatable.")] = None,
 ) -> None:
     """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
+    from prometheus_client import disable_created_metrics
+
     from nextbest.serving import server
 
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     logging.basicConfig(format="%(message)s")
     logging.getLogger("nextbest").setLevel(logging.INFO)
     server.serve(run, host, port, journal, explore, seed)

@@ -3,15 +3,16 @@ from typing import Annotated, Any
 from typer import Option
 
 from nextbest.cli import options
-
-LEARNERS = "auto, dqn, c51, qr-dqn, trees, table, lspi, ddpg, td3, sac, reinforce or slate-q"
+from nextbest.learners.registry import learner_names
 
 
 @options.with_columns
 def train(
     log: options.LogPath,
     out: options.Out,
-    learner: Annotated[str | None, Option(metavar="NAME", help=f"{LEARNERS}.")] = None,
+    learner: Annotated[
+        str | None, Option(metavar="NAME", help=f"{learner_names()}; or your own, as module:Class.")
+    ] = None,
     gamma: options.Gamma = None,
     holdout: Annotated[
         float | None, Option(metavar="SHARE", help="Episodes kept for the verdict; 0.3 by default.")
@@ -29,20 +30,26 @@ def train(
     columns: dict[str, Any],
 ) -> None:
     """Learn a policy from a log, and judge it on held-out episodes."""
-    from nextbest.api.train import gather_config, train_with
+    from nextbest.api.train import train
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
-    from nextbest.logs.read import read_log
-    from nextbest.runs.config import section
 
-    given = {"gamma": gamma, "holdout": holdout, "holdout_by": holdout_by, "seed": seed}
-    sections = {"columns": columns, "learner": section(learner)}
-    settings = gather_config(out, config, resume, overwrite, given | sections)
     try:
         with terminal.working():
-            read = read_log(log, **settings.columns.given())
-            terminal.warn(read.notes, "note")
-            run = train_with(read, out, settings, resume, overwrite, cluster)
+            run = train(
+                log,
+                out,
+                learner=learner,
+                gamma=gamma,
+                holdout=holdout,
+                holdout_by=holdout_by,
+                seed=seed,
+                config=config,
+                resume=resume,
+                overwrite=overwrite,
+                cluster=cluster,
+                **columns,
+            )
     except KeyboardInterrupt:
         terminal.err.print("Stopped. Add --resume to go on.")
         raise

@@ -3,7 +3,7 @@
 from nextbest.cli import terminal
 from nextbest.errors import counted
 from nextbest.evaluation.result import Estimate, Evaluation
-from nextbest.evaluation.wording import ESTIMATORS, figure, span
+from nextbest.evaluation.wording import TITLES, figure, span
 
 
 def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
@@ -23,7 +23,7 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
         cells = [_row(name, found) for name, found in rows.items() if found]
         terminal.print_table(["per episode", "value", "95% interval"], cells, "lrr")
         terminal.out.print(
-            f"\nBy the {ESTIMATORS[evaluation.estimator]} estimate, on "
+            f"\nBy the {TITLES[evaluation.estimator]} estimate, on "
             f"{counted(evaluation.episodes, 'episode')} "
             f"(effective sample size {evaluation.effective_sample_size or 0:,.0f})."
         )

@@ -1,70 +1,65 @@
-"""Whether the logging rule ever varied: a small tree tries to foretell each of its actions."""
+"""Whether the behaviour policy ever varied: its model tries to foretell each logged action."""
 
 from collections import Counter
 
 import numpy as np
+import polars as pl
 
+from nextbest import memory
 from nextbest.arrays import Floats, Indices
-from nextbest.diagnostics.evidence import Evidence, Feature, group_means, standardised
+from nextbest.diagnostics.evidence import FEWEST_ROWS, Evidence, Feature, group_means, standardised
+from nextbest.models.behaviour.choices import fit_choice_behaviour
+from nextbest.models.decisions import Decisions
+from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION
 
-MOST_ROWS, MOST_CELLS = 4_000, 200_000
-MOST_CLASSES = 16
-DEEPEST = 7
-FEWEST_IN_LEAF = 10
+MOST_ROWS, MOST_CLASSES = 4_000, 16  # so that the search takes a fraction of a second
+# A rule counts as fixed if this share of rows is foretold with this confidence, and few wrongly.
+# The other rows lie beside its thresholds, which a sample cannot place exactly.
+FORETOLD, CONFIDENT, WRONG = 0.85, 0.9, 0.01
+LEAST_GAIN_SHARE = 0.03  # of a column that is named
 
 
 def deciding_columns(evidence: Evidence, skipped: set[str], available: str) -> list[str] | None:
     """The columns that fix the action in nearly every row, or None if the rule varied."""
     features = [feature for feature in evidence.features if feature.name not in skipped]
-    most = min(MOST_ROWS, max(500, MOST_CELLS // max(len(features), 1)))
+    most = min(MOST_ROWS, max(500, memory.SMALL_SAMPLE // 10 // max(len(features), 1)))
     rows = np.random.default_rng(0).permutation(np.flatnonzero(evidence.free))[:most]
-    if len(rows) < 100:
-        return None
     kinds, action = np.unique(evidence.action[rows], return_inverse=True)
-    if len(kinds) > MOST_CLASSES:
+    if len(rows) < FEWEST_ROWS or len(kinds) > MOST_CLASSES:
         return None
     columns = _inputs(features, rows, action)
     if available:
         columns += [([available], 1.0 * evidence.offers(int(kind))[rows]) for kind in kinds]
-    used: Counter[str] = Counter()
-
-    def foretold(learned: Indices, checked: Indices, depth: int) -> tuple[int, int]:
-        """Of the checked rows: how many reach a leaf that is sure, and how many it gets wrong."""
-        if not np.ptp(action[learned]):
-            sure = checked[: len(checked) * (len(learned) >= FEWEST_IN_LEAF)]
-            return len(sure), int((action[sure] != action[learned[0]]).sum())
-        if depth == DEEPEST or len(learned) < 2 * FEWEST_IN_LEAF or not columns:
-            return 0, 0
-        cuts = [best_cut(values[learned], action[learned]) for _, values in columns]
-        (gain, cut), (names, values) = max(zip(cuts, columns, strict=True), key=lambda x: x[0][0])
-        strays = len(learned) - np.bincount(action[learned]).max()
-        if gain < (4 if strays > FEWEST_IN_LEAF else 0.05):
-            return 0, 0
-        used.update(dict.fromkeys(names, int(gain)))
-        low, high = (
-            foretold(learned[side[learned]], checked[side[checked]], depth + 1)
-            for side in (values <= cut, values > cut)
-        )
-        return low[0] + high[0], low[1] + high[1]
-
-    checked, learned = np.split(np.arange(len(rows)), [len(rows) // 3])
-    sure, wrong = foretold(learned, checked, 0)
-    if sure < 0.85 * len(checked) or wrong > 0.01 * sure:
+    if not columns:
         return None
-    return [name for name, gain in used.most_common(5) if gain >= 0.03 * used.total()]
+    taken = pl.DataFrame({EPISODE: rows, ACTION: action}).with_columns(
+        EVERY_ACTION.alias(AVAILABLE)
+    )
+    seen = Decisions(taken, np.column_stack([values for _, values in columns]).astype(np.float32))
+    behaviour = fit_choice_behaviour(seen, len(kinds), rough=True)
+    found = behaviour.probabilities(seen, np.ones((len(rows), len(kinds)), bool))
+    surest = np.argsort(-found.max(axis=1))[: round(FORETOLD * len(rows))]
+    wrong = found[surest].argmax(axis=1) != action[surest]
+    if found[surest[-1]].max() < CONFIDENT or wrong.mean() > WRONG:
+        return None
+    used: Counter[str] = Counter()
+    for (names, _), gain in zip(columns, behaviour.gains(len(columns)), strict=True):
+        used.update(dict.fromkeys(names, int(gain)))
+    named = {name for name, gain in used.most_common(5) if gain > LEAST_GAIN_SHARE * used.total()}
+    return [name for name in used if name in named]
 
 
 def _inputs(
     features: list[Feature], rows: Indices, action: Indices
 ) -> list[tuple[list[str], Floats]]:
-    """What the tree may split on, each with the columns that it is made from."""
+    """What the trees may split on, each with the columns that it is made from."""
     inputs: list[tuple[list[str], Floats]] = []
     for feature in features:
         codes = feature.codes[rows]
         if feature.ordered:
             inputs.append(([feature.name], codes.astype(float)))
         elif 10 * feature.distinct <= len(rows):  # labels that go with one action lie together
-            inputs.append(([feature.name], group_means(codes, action.astype(float)) + codes / 1e9))
+            inputs.append(([feature.name], group_means(codes, action.astype(float)) + codes / 1e5))
     numeric = [feature for feature in features if feature.ordered]
     if 2 <= len(numeric) <= len(rows) / 20 and np.ptp(action):
         # A rule may go by a weighted sum, which splits on single columns only approach.
@@ -76,16 +71,3 @@ def _inputs(
         for at, own in enumerate(scores.T):
             inputs.append((names, own - np.delete(scores, at, axis=1).max(axis=1)))
     return inputs
-
-
-def best_cut(values: Floats, action: Indices) -> tuple[float, float]:
-    """The largest fall in Gini impurity, in rows, and the threshold that gives it."""
-    order = np.argsort(values, kind="stable")
-    values, below = values[order], np.eye(action.max() + 1)[action[order]].cumsum(axis=0)
-    places, total = np.flatnonzero(np.diff(values)), below[-1]
-    if not len(places):
-        return 0.0, 0.0
-    low, count = below[places], places + 1
-    purity = (low**2).sum(axis=1) / count + ((total - low) ** 2).sum(axis=1) / (len(values) - count)
-    best = places[purity.argmax()]
-    return float(purity.max() - total @ total / len(values)), float(values[best : best + 2].mean())

@@ -2,30 +2,28 @@
 
 import re
 import shlex
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
+from nextbest import memory
 from nextbest.diagnostics.evidence import Evidence, Feature
 from nextbest.diagnostics.exploration import deciding_columns
 from nextbest.diagnostics.leaks import follows_action, shows_action, shows_reward
 from nextbest.errors import listing
+from nextbest.logs.log import Log
 from nextbest.tables.layout import ACTION, EPISODE, ROW
 
-if TYPE_CHECKING:
-    from nextbest.logs.log import Log
-
-MOST_ROWS, MOST_CELLS = 60_000, 2_000_000
+MOST_ROWS = 60_000  # enough to see a leak that touches one row in a hundred
 FEWEST_DECISIONS = 30
 ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|guid|key|no|number|index)$|[a-z](Id|ID)$")
 EXPLORE = "Log some decisions made at random: `nextbest serve` does with --explore 0.1."
 
 
-def suspicions(log: "Log") -> list[str]:
+def suspicions(log: Log) -> list[str]:
     """From a sample of bounded size, so this takes about a second on any log."""
     names = [name for name, kind in log.features.items() if kind not in ("list", "map")]
-    rows = log.sample(min(MOST_ROWS, max(300, MOST_CELLS // (len(log.features) + 10))))
+    rows = log.sample(min(MOST_ROWS, max(300, memory.SMALL_SAMPLE // (len(log.features) + 10))))
     rows = rows.filter(pl.col(ACTION).is_not_null()).head(2 * MOST_ROWS)
     if len(rows) < FEWEST_DECISIONS:
         return []
@@ -36,7 +34,7 @@ def suspicions(log: "Log") -> list[str]:
     return [*found.values(), *_never_varied(evidence, set(found), log)]
 
 
-def _accusation(feature: Feature, evidence: Evidence, log: "Log") -> str:
+def _accusation(feature: Feature, evidence: Evidence, log: Log) -> str:
     name, ignore = f'"{feature.name}"', f"--ignore {shlex.quote(feature.name)}"
     afterwards = f"If it was recorded after the decision, leave it out with {ignore}."
     if log.features[feature.name] != "date" and (unit := _identifies(feature, evidence)):
@@ -85,7 +83,7 @@ def _identifies(feature: Feature, evidence: Evidence) -> str:
     return "episode" if steady else "row"
 
 
-def _never_varied(evidence: Evidence, accused: set[str], log: "Log") -> list[str]:
+def _never_varied(evidence: Evidence, accused: set[str], log: Log) -> list[str]:
     action, propensity, free = log.columns.action, evidence.propensity, evidence.free
     loss = "so the log cannot show what another action would have earned."
     if evidence.rows[ACTION].n_unique() == 1:

@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
+from nextbest import memory
 from nextbest.arrays import Floats, Indices
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.tables.layout import Kind
 
 MOST_BARS, MOST_SEGMENTS, MOST_DRIVERS, MOST_MOVES = 12, 6, 6, 5
-MOST_CELLS = 1_000_000  # rows times columns that are searched for drivers
 RATIO_EDGES = (1e-12, 0.5, 2, 5, 10, 20, 50)
 OTHERS = "(the others)"
 
@@ -92,7 +92,7 @@ def _shares(row: Indices, place: Indices, probability: Floats, rows: int, bars: 
 
 def _drivers(rows: pl.DataFrame, kinds: Mapping[str, Kind], shifts: Floats) -> list[Driver]:
     """The columns between whose segments the shift varies by more than chance explains."""
-    stride = 1 + len(rows) * len(kinds) // MOST_CELLS
+    stride = 1 + len(rows) * len(kinds) // memory.SMALL_BATCH
     rows, shifts = rows.gather_every(stride), shifts[::stride]
     usual, noise, drivers = shifts.mean(axis=0), shifts.var(axis=0).sum(), []
     for column, kind in kinds.items():

@@ -11,7 +11,9 @@ from nextbest.evaluation.result import Estimate
 
 USUAL = 0.95
 SURE = 0.999  # for checks, which must seldom raise a false alarm
-RESAMPLES = 400
+RESAMPLES = 400  # puts ten beyond each end of a 95% interval
+# With the heaviest tails, the next large episode is taken to be 1.5 times the largest so far.
+HEAVY_TAIL = 3.0
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def jump_sizes(weights: Floats, surprises: Floats) -> Jumps:
     # The far size over the typical one is 1 for clicks, and 1.5 for normal noise, which has two
     # equal sides. Half a unit more than that marks a heavy tail.
     (short, _), (long, typical) = sorted([(far_loss, loss), (far_gain, gain)])
-    tail = 3 * np.clip(long / typical - 1 - short / long / 2, 0, 0.5) if long else 0.0
+    tail = HEAVY_TAIL * np.clip(long / typical - 1 - short / long / 2, 0, 0.5) if long else 0.0
     return Jumps(max(more * loss, less * gain), max(more * gain, less * loss), tail)
 
 

@@ -1,21 +1,25 @@
-"""The two models of a policy that doubly robust estimates use: its values and its weights."""
+"""The nuisance models of a target policy: its values Q(s, a), and its state ratios w(s)."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.evaluation.ratios.model import TargetActions
-from nextbest.evaluation.trees import Trees
 from nextbest.maths.returns import returns_to_go
+from nextbest.models.boosting import BoostedTrees
 from nextbest.models.decisions import Decisions, carried
 
-MOST_OPTIONS = 8  # a decision with more is judged on a random draw of them
 FITTED_OPTIONS = 2  # the same, for targets
 ROUNDS_A_SWEEP = 4  # between updates of the targets
-SLICE_CELLS = 4_000_000
-MOST_OUTLOOK = 8
-MEMORY_ROWS, MEMORY_MARKS = 3000, 4
+MOST_OUTLOOK = 8  # columns; the first describe an action best
+
+LEVEL_PRIOR = 10  # episodes; a step with fewer takes its rate of endings from the log
+MEMORY_ROWS, MEMORY_MARKS = 3000, 4  # a rough figure is enough
+# Where rows tell little of the last action, the next weight still keeps this much of its ratio.
+# It keeps all of it as the share of the action's variance that they tell rises across TOLD.
+LEAST_MEMORY, TOLD = 0.4, (0.4, 0.7)
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,11 @@ class ValueModel:
 
     by_step: Floats
     scale: float
-    trees: Trees
+    trees: BoostedTrees
     bounds: tuple[float, float]
 
     def __call__(self, seen: Decisions, row: Indices, actions: Matrix) -> Floats:
-        size = SLICE_CELLS // (seen.state.shape[1] + actions.shape[1])
+        size = memory.BATCH // (seen.state.shape[1] + actions.shape[1])
         lifts = [
             self.trees(np.hstack([actions[at : at + size], seen.state[row[at : at + size]]]))
             for at in range(0, len(row) + 1, size)
@@ -39,10 +43,10 @@ class ValueModel:
 
 @dataclass(frozen=True)
 class StateRatioModel:
-    """w(s): how much more often the policy reaches a state than the logging rule did."""
+    """w(s): how much more often the policy reaches a state than the behaviour policy did."""
 
     by_step: Floats
-    trees: Trees
+    trees: BoostedTrees
 
     def __call__(self, seen: Decisions, outlook: Matrix) -> Floats:
         weights, later = np.ones(len(seen)), ~seen.first
@@ -68,13 +72,14 @@ def return_bounds(lowest: float, highest: float, steps: int, gamma: float) -> tu
 def fit_values(
     seen: Decisions, policy: TargetActions, gamma: float, categorical: tuple[int, ...]
 ) -> tuple[ValueModel, Floats]:
-    """Fitted Q evaluation inside one boosting run; and V of every row that follows another.
+    """Fitted Q evaluation inside one boosting run, and V of every row that follows another.
 
-    The first targets are the logged returns. Later ones are Retrace's, which follow the log for
-    as long as the policy would have, so values travel down long episodes in a few sweeps.
+    The first targets are the logged returns. Later ones are Retrace's (Munos and others, 2016),
+    which follow the log for as long as the policy would have. So values travel down long
+    episodes in a few sweeps.
     """
     codes = [*categorical, *(policy.taken.shape[1] + column for column in seen.categorical)]
-    trees = Trees(np.hstack([policy.taken, seen.state]), codes)
+    trees = BoostedTrees.start(np.hstack([policy.taken, seen.state]), codes)
     bounds = return_bounds(seen.reward.min(), seen.reward.max(), seen.step.max() + 1, gamma)
     discount, counts = np.where(seen.last, 0.0, gamma), np.bincount(seen.step)
     trace = discount * np.minimum(np.roll(policy.ratio, -1), 1)
@@ -111,7 +116,9 @@ def fit_state_ratios(
     """Poisson regression of the weight that arrives in each state, with traces run forwards."""
     later = ~seen.first
     rows = _with_outlook(seen, outlook)
-    trees = Trees(rows, seen.categorical, max_delta_step=1.5, lambda_l2=5, min_gain_to_split=15)
+    trees = BoostedTrees.start(
+        rows, seen.categorical, max_delta_step=1.5, lambda_l2=5, min_gain_to_split=15
+    )
     if not later.any() or (noise := float(np.mean((np.roll(ratio, 1)[later] - 1) ** 2))) < 1e-9:
         return StateRatioModel(np.zeros(1), trees.finish())
     shape, by_step = np.ones(len(seen)), _levels(seen, np.ones(len(seen)), ratio, noise)
@@ -138,7 +145,7 @@ def fit_state_ratios(
 
 def _levels(seen: Decisions, shape: Floats, flow: Floats, noise: float) -> Floats:
     """Each step's log factor on `shape`, so that weight is lost only where episodes end."""
-    counts, prior = np.bincount(seen.step), 10 * (1 + noise)
+    counts, prior = np.bincount(seen.step), LEVEL_PRIOR * (1 + noise)
     usual = np.bincount(seen.step, ~seen.last) / counts
     going, total = (np.bincount(seen.step, x) for x in (flow * ~seen.last, flow))
     kept = ((going + prior * usual) / (total + prior))[:-1] / usual[:-1]
@@ -146,8 +153,8 @@ def _levels(seen: Decisions, shape: Floats, flow: Floats, noise: float) -> Float
     return np.append(0, levels)
 
 
-def memory(seen: Decisions, marks: Matrix, columns: int) -> float:
-    """How much of a decision's ratio the next decision's weight keeps as it is, from 0.4 to 1.
+def ratio_memory(seen: Decisions, marks: Matrix, columns: int) -> float:
+    """How much of a decision's ratio the next decision's weight keeps as it is, up to all of it.
 
     A ratio averages out only as far as the next row forgets the action. Where the row tells what
     was done, as a list of funders who refused does, the true weight holds the ratio in full, and
@@ -161,11 +168,11 @@ def memory(seen: Decisions, marks: Matrix, columns: int) -> float:
         return 1.0
     done = ((done - done.mean(axis=0)) / done.std(axis=0)).squeeze()
     own = seen.state[later, :columns]
-    trees = Trees(own, seen.categorical, done.size // len(later), learning_rate=0.5)
+    trees = BoostedTrees.start(own, seen.categorical, done.size // len(later), learning_rate=0.5)
     for _ in range(10):
         trees.grow(trees.fitted - done, np.ones(done.shape))
     explained = 1 - np.mean((trees.fitted - done) ** 2)
-    return float(np.clip((explained - 0.2) / 0.5, 0.4, 1))
+    return float(np.interp(explained, TOLD, (LEAST_MEMORY, 1)))
 
 
 def outlook(policy: TargetActions, value: Floats) -> Matrix:

@@ -1,6 +1,7 @@
 """Whether a log can carry an interval at all."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from nextbest.errors import counted
 from nextbest.evaluation import wording
@@ -22,20 +23,20 @@ class Doubt:
     growth: float | None = None  # how many times larger a log would remove it, if any would
 
 
-def unsupported(sums: Totals, side: str, ratios: RatioModel) -> float:
+def unsupported(sums: Totals, side: str, ratios: RatioModel[Any]) -> float:
     """The share of decisions that leave what the log tried, where it is surely above 0."""
-    shares = [0.0]
-    if sums.surely(f"{side} unsupported", LIKELY) > 0:
-        shares.append(sums.mean(f"{side} unsupported").value or 0)
-    # Ratios average below 1 by the share of the policy that the logging rule never follows.
+    shares, own = [0.0], sums.sides[side]
+    if own.unsupported.surely(LIKELY) > 0:
+        shares.append(own.unsupported.value)
+    # Ratios average below 1 by the share of the policy that the behaviour policy never follows.
     slack = MOST_EXCESS if ratios.estimated else MOST_UNSUPPORTED / 2
-    if sums.surely(f"{side} excess", SURE) < -slack * sums.length:
-        shares.append(-(sums.mean(f"{side} excess").value or 0))
+    if own.excess.surely(SURE) < -slack * sums.length:
+        shares.append(-own.excess.value)
     return min(max(shares) / sums.length, 1.0)
 
 
 def doubts(
-    sums: Totals, ratios: RatioModel, gaps: dict[str, float], size: float, constant: bool
+    sums: Totals, ratios: RatioModel[Any], gaps: dict[str, float], size: float, constant: bool
 ) -> list[Doubt]:
     """`size` is the effective one, and `constant` says that every episode went the same way."""
     growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
@@ -43,9 +44,8 @@ def doubts(
     for side, gap in gaps.items():
         if gap > MOST_UNSUPPORTED:
             found.append(Doubt(wording.leaves(side, gap, ratios.estimated)))
-        if sums.surely(f"{side} excess", SURE) > MOST_EXCESS * sums.length:
-            excess = sums.mean(f"{side} excess").value or 0
-            found.append(Doubt(wording.too_alike(side, 1 + excess / sums.length)))
+        if (excess := sums.sides[side].excess).surely(SURE) > MOST_EXCESS * sums.length:
+            found.append(Doubt(wording.too_alike(side, 1 + excess.value / sums.length)))
     if sums.episodes < FEWEST_EFFECTIVE:
         reason = f"The log has only {counted(sums.episodes, 'episode')}, too few to judge."
         return [Doubt(reason, growth), *found]

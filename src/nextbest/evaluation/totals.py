@@ -1,110 +1,100 @@
-"""All that a verdict keeps of a log: sums that do not depend on how the log was cut."""
+"""All that a verdict keeps of a log."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 
 from nextbest.arrays import Floats
-from nextbest.evaluation import estimators
-from nextbest.evaluation.estimators import GROUPS, STEP_GROUPS, Nuisances, Term
-from nextbest.evaluation.intervals import (
-    USUAL,
-    interval,
-    jump_sizes,
-    percentile_interval,
-    resamples,
-)
-from nextbest.evaluation.result import Estimate
-from nextbest.models.decisions import Decisions
+from nextbest.evaluation.estimators.doubly_robust import DR, MarginalDR, TwoStepDR
+from nextbest.evaluation.estimators.estimator import Estimator, MeanEstimator, Sums
+from nextbest.evaluation.estimators.registry import ESTIMATORS, LADDER
+from nextbest.evaluation.estimators.sums import Mean, Term
+from nextbest.evaluation.estimators.table import DecisionTable
 
-# Each assumes less than the one before, and is noisier.
-LADDER = ("marginal_dr", "dr", "ips")
 SIDES = ("policy", "against")
 
 
 @dataclass(frozen=True)
+class PolicyTotals:
+    estimates: dict[Estimator, Sums]
+    spreads: dict[Estimator, Floats]  # the discounted sums of 1, the weights and their squares
+    # These two are 0 on average, where the log covers the policy and its propensities are right.
+    excess: Mean  # of the ratios, over 1
+    unsupported: Mean
+
+    @classmethod
+    def of(cls, table: DecisionTable) -> Self:
+        seen, ones = table.seen, np.ones(len(table.seen))
+        ratio, unsupported = table.nuisances.ratio, table.nuisances.unsupported
+
+        def spread(weights: Floats) -> Floats:
+            return np.array([table.discount @ weights**power for power in range(3)])
+
+        return cls(
+            {each: each.sums(table) for each in ESTIMATORS},
+            {each: spread(each.weights(table)) for each in ESTIMATORS},
+            Term(seen.per_episode(ratio - 1), ratio, ones).summed(seen),
+            Term(seen.per_episode(unsupported), unsupported, ones).summed(seen),
+        )
+
+
+@dataclass(frozen=True)
 class Totals:
-    sums: dict[str, Floats]
+    """`added` gives those of two parts of a log together."""
 
-    def __add__(self, other: "Totals") -> "Totals":
-        return Totals({name: sums + other.sums[name] for name, sums in self.sums.items()})
-
-    @property
-    def sides(self) -> list[str]:
-        return [side for side in SIDES if f"{side} steps" in self.sums]
-
-    @property
-    def episodes(self) -> int:
-        return int(self.sums["episodes"].sum())
-
-    @property
-    def earning(self) -> int:
-        """Episodes that returned anything but 0."""
-        return int(self.sums["earning"].sum())
+    episodes: int
+    decisions: int
+    earning: int  # episodes that returned anything but 0
+    logged: Mean
+    sides: dict[str, PolicyTotals]  # by SIDES
+    lifts: dict[MeanEstimator, Mean]  # over the other side, or else over the log
+    gaps: dict[MeanEstimator, Mean]  # an estimator's lift, less that of the next bolder one
 
     @property
     def length(self) -> float:
         """An episode's mean number of decisions."""
-        return float(self.sums["decisions"].sum()) / self.episodes
-
-    def mean(self, name: str, level: float = USUAL) -> Estimate:
-        sums, (weights, surprises) = self.sums[name][:GROUPS], self._tails(name)
-        if name.startswith(("lift", "gap")):  # rounding must not pass for a difference
-            sums = np.where(
-                np.abs(sums) < 1e-10 * np.abs(self.sums["logged"][:GROUPS]).max(), 0, sums
-            )
-        return interval(sums, self.sums["episodes"], jump_sizes(weights, surprises), level)
-
-    def surely(self, name: str, level: float) -> float:
-        """The end of a mean's interval that is nearest to 0, or 0 if the interval holds it."""
-        found = self.mean(name, level)
-        return {1: found.low, -1: found.high}.get(found.sign) or 0.0
+        return self.decisions / self.episodes
 
     def differs(self) -> bool:
         """Whether the two sides ever weigh a decision differently."""
-        return bool(self._tails("lift dr")[0].max() > 1e-6)
+        return bool(self.lifts[DR()].weights.max() > 1e-6)
 
-    def _tails(self, name: str) -> Floats:
-        return self.sums[name][GROUPS:].reshape(2, -1)
-
-    def effective_size(self, estimator: str, sides: Sequence[str] = ()) -> float:
+    def effective_size(self, estimator: Estimator, sides: Sequence[str] = ()) -> float:
         """Kish's (sum w)^2 / sum w^2 over decisions, as episodes, for the poorest of the sides."""
-        kind = "marginal_dr" if estimator == "marginal_dr" else "dr"
-        spreads = [self.sums[f"{side} spread {kind}"] for side in sides or self.sides]
+        spreads = [self.sides[side].spreads[estimator] for side in sides or self.sides]
         count, total, squares = np.transpose(spreads)
         size = np.min(self.episodes * (total / count) * (total / squares))
         return float(size) if np.isfinite(size) else 0.0
 
-    def self_normalised(self) -> dict[str, Estimate]:
-        episodes = self.sums["episodes"].reshape(STEP_GROUPS, -1).sum(axis=1)
-        found = estimators.self_normalised(
-            self.sums["policy steps"], episodes, resamples(STEP_GROUPS)
-        )
-        return {name: percentile_interval(values) for name, values in found.items()}
+
+def logged_term(table: DecisionTable, usual_reward: float = 0.0) -> Term:
+    """What each episode really returned."""
+    seen, discount = table.seen, table.discount
+    return Term(seen.per_episode(discount * seen.reward), discount, seen.reward - usual_reward)
 
 
-def add_up(
-    seen: Decisions, sides: Sequence[Nuisances], gamma: float, usual_reward: float, steps: int
-) -> Totals:
-    """`sides` is the policy, and then the run that it is set against, if any."""
-    logged = estimators.logged_term(seen, gamma, usual_reward)
-    groups = seen.groups(GROUPS)[seen.first]
-    means: dict[str, Term] = {"logged": logged}
-    sums = {
-        "episodes": np.bincount(groups, minlength=GROUPS).astype(np.float64),
-        "decisions": np.array([len(seen)], np.float64),
-        "earning": np.array([np.count_nonzero(logged.values)], np.float64),
+def add_up(tables: Sequence[DecisionTable], usual_reward: float) -> Totals:
+    """The policy's table comes first, and then that of the one it is set against, if any."""
+    own, *other = tables
+    seen, returns = own.seen, logged_term(own, usual_reward)
+    logged = returns.summed(seen)
+    lifts = {
+        each: each.term(own) - (each.term(other[0]) if other else returns)
+        for each in (*LADDER, TwoStepDR())
     }
-    for side, nuisances in zip(SIDES, sides, strict=False):
-        found = estimators.terms(seen, nuisances, gamma) | estimators.checks(seen, nuisances)
-        means |= {f"{side} {name}": term for name, term in found.items()}
-        spreads = estimators.spreads(seen, nuisances, gamma)
-        sums |= {f"{side} spread {name}": spread for name, spread in spreads.items()}
-        sums[f"{side} steps"] = estimators.step_sums(seen, nuisances, gamma, steps)
-    for name in (*LADDER, "deeper"):
-        means[f"lift {name}"] = means[f"policy {name}"] - means.get(f"against {name}", logged)
-    for bolder, safer in (*pairwise(LADDER), ("marginal_dr", "deeper")):
-        means[f"gap {safer}"] = means[f"lift {safer}"] - means[f"lift {bolder}"]
-    return Totals(sums | {name: term.sums(groups) for name, term in means.items()})
+    rungs = (*pairwise(LADDER), (MarginalDR(), TwoStepDR()))
+    return Totals(
+        episodes=len(returns.values),
+        decisions=len(seen),
+        earning=int(np.count_nonzero(returns.values)),
+        logged=logged,
+        sides={side: PolicyTotals.of(table) for side, table in zip(SIDES, tables, strict=False)},
+        lifts={each: lifts[each].summed(seen, logged.by_group) for each in LADDER},
+        gaps={
+            safer: (lifts[safer] - lifts[bolder]).summed(seen, logged.by_group)
+            for bolder, safer in rungs
+        },
+    )

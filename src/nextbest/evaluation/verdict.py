@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,7 +13,7 @@ from nextbest.evaluation.nuisances import return_bounds
 from nextbest.evaluation.ratios.model import RatioModel
 from nextbest.evaluation.result import Estimate, Evaluation, Verdict
 from nextbest.evaluation.support import MOST_UNSUPPORTED, Doubt
-from nextbest.evaluation.totals import LADDER, Totals
+from nextbest.evaluation.totals import Totals
 from nextbest.logs.log import Log
 from nextbest.models.decisions import Decisions
 from nextbest.tables.layout import ACTION, REWARD
@@ -30,14 +31,14 @@ class Facts:
     cut_off: int
     rewards: tuple[float, float]  # the lowest and highest of a decision
     returns: tuple[float, float]  # the same of an episode, in the sample
-    ratios: RatioModel
+    ratios: RatioModel[Any]
 
     @property
     def bounds(self) -> tuple[float, float]:
         return return_bounds(*self.rewards, self.longest, self.gamma)
 
 
-def facts_of(log: Log, ratios: RatioModel, sample: Decisions, gamma: float) -> Facts:
+def facts_of(log: Log, ratios: RatioModel[Any], sample: Decisions, gamma: float) -> Facts:
     rewards = log.parts.extremes(pl.col(REWARD).filter(pl.col(ACTION).is_not_null()))
     returns = sample.per_episode(gamma**sample.step * sample.reward)
     cut_off = log.size.episodes - log.size.terminal
@@ -45,7 +46,7 @@ def facts_of(log: Log, ratios: RatioModel, sample: Decisions, gamma: float) -> F
 
 
 def conclude(sums: Totals, facts: Facts) -> Evaluation:
-    ratios, logged = facts.ratios, sums.mean("logged")
+    ratios, logged = facts.ratios, sums.logged.estimate()
     pick = pick_estimator(sums, facts.longest == 1, ratios.estimated)
     size = sums.effective_size(pick.estimator)
     gaps = {side: support.unsupported(sums, side, ratios) for side in sums.sides}
@@ -55,7 +56,7 @@ def conclude(sums: Totals, facts: Facts) -> Evaluation:
     if doubts:
         figures = {name: Estimate(found.value) for name, found in figures.items()}
     lift, estimates = figures["lift"], _estimates(sums, doubts)
-    estimates[pick.estimator] = figures["policy"]
+    estimates[pick.estimator.name] = figures["policy"]
 
     objections = _objections(sums, pick, lift, figures["policy"], facts.bounds)
     verdict = "unclear" if objections else VERDICTS[lift.sign]
@@ -65,7 +66,7 @@ def conclude(sums: Totals, facts: Facts) -> Evaluation:
     reason += wording.settling(more)
     warnings = [reason, *reasons[1:]] if verdict == "unclear" else []
     if not objections:
-        warnings += [wording.overruled(name, pick.estimator) for name in pick.overruled]
+        warnings += [wording.overruled(bolder, pick.estimator) for bolder in pick.overruled]
     warnings += [wording.STRAINED] * pick.strained
     warnings += [wording.gap(s, gap) for s, gap in gaps.items() if 0 < gap <= MOST_UNSUPPORTED]
     warnings += wording.out_of_range(estimates, facts.bounds)
@@ -76,7 +77,7 @@ def conclude(sums: Totals, facts: Facts) -> Evaluation:
         logged=logged if sums.episodes >= FEWEST_SHOWN else Estimate(logged.value),
         policy=figures["policy"],
         lift=lift,
-        estimator=pick.estimator,
+        estimator=pick.estimator.name,
         estimates=estimates,
         episodes=sums.episodes,
         effective_sample_size=size,
@@ -94,7 +95,7 @@ def conclude(sums: Totals, facts: Facts) -> Evaluation:
 def _figures(sums: Totals, facts: Facts, pick: Pick, gaps: dict[str, float]) -> dict[str, Estimate]:
     """The lift and each side's value, with room for all that is not noise."""
     # What the log never tried may earn as little, or as much, as anything in it.
-    usual = sums.mean("logged").value or 0
+    usual = sums.logged.value
     span = np.abs(np.array(facts.returns) - usual) * sums.length
     room = {side: gap * span for side, gap in gaps.items()}
     room["lift"] = sums.differs() * (room["policy"] + room.get("against", np.zeros(2))[::-1])
@@ -102,21 +103,22 @@ def _figures(sums: Totals, facts: Facts, pick: Pick, gaps: dict[str, float]) -> 
         room[name] = room[name] + np.maximum([-pick.bias, pick.bias], 0)
     figures = {}
     for name, (down, up) in room.items():
-        found = figures[name] = sums.mean(f"{name} {pick.estimator}")
+        by_estimator = sums.lifts if name == "lift" else sums.sides[name].estimates
+        found = figures[name] = by_estimator[pick.estimator].estimate()
         if found.low is not None and found.high is not None:
             figures[name] = Estimate(found.value, float(found.low - down), float(found.high + up))
     return figures
 
 
 def _estimates(sums: Totals, doubts: list[Doubt]) -> dict[str, Estimate]:
-    found = {name: sums.mean(f"policy {name}") for name in LADDER} | sums.self_normalised()
+    """The policy's value by each estimator, with an interval only where that can be trusted."""
     biased = any(doubt.growth is None for doubt in doubts) or sums.earning < support.FEWEST_EARNING
-    for name, estimate in found.items():
-        if biased or sums.effective_size(name, ["policy"]) < FEWEST_SHOWN:
-            found[name] = Estimate(estimate.value)
-    # A model's own spread says nothing of its bias, so its value has no interval.
-    found["fqe"] = Estimate(sums.mean("policy fqe").value)
-    return {name: found[name] for name in wording.ESTIMATORS}
+    estimates = {}
+    for each, own in sums.sides["policy"].estimates.items():
+        found, enough = own.estimate(), sums.effective_size(each, ["policy"]) >= FEWEST_SHOWN
+        trusted = each.has_interval and enough and not biased
+        estimates[each.name] = found if trusted else Estimate(found.value)
+    return estimates
 
 
 def _objections(
@@ -124,10 +126,10 @@ def _objections(
 ) -> list[str]:
     """Reasons to withhold the verdict that the interval alone would give."""
     found = []
-    for name in pick.overruled:
-        other = sums.mean(f"lift {name}").value or 0
+    for bolder in pick.overruled:
+        other = sums.lifts[bolder].value
         if not lift.sign or np.sign(other) != lift.sign:
-            found.append(wording.disagreement(name, other, pick.estimator, lift.value or 0))
+            found.append(wording.disagreement(bolder, other, pick.estimator, lift.value or 0))
     if lift.sign and ((value.low or 0) > bounds[1] or (value.high or 0) < bounds[0]):
         found.append("The estimate lies outside what the logged rewards allow.")
     return found

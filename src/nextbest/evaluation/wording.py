@@ -4,16 +4,12 @@ import math
 from collections.abc import Mapping
 
 from nextbest.errors import counted
+from nextbest.evaluation.estimators.doubly_robust import MarginalDR
+from nextbest.evaluation.estimators.estimator import Estimator
+from nextbest.evaluation.estimators.registry import ESTIMATORS
 from nextbest.evaluation.result import Estimate
 
-ESTIMATORS = {
-    "ips": "importance sampling",
-    "snips": "self-normalised importance sampling",
-    "fqe": "fitted Q evaluation",
-    "dr": "doubly robust",
-    "wdr": "weighted doubly robust",
-    "marginal_dr": "marginal doubly robust",
-}
+TITLES = {each.name: each.title for each in ESTIMATORS}
 STRAINED = (
     "The estimate moves when it follows episodes further back, so the rows may hide something "
     "from earlier in the episode. The interval was widened to allow for that."
@@ -92,22 +88,22 @@ def lopsided(size: float, episodes: int) -> str:
     )
 
 
-def disagreement(bolder: str, its: float, safer: str, own: float) -> str:
+def disagreement(bolder: Estimator, its: float, safer: Estimator, own: float) -> str:
     return (
-        f"The estimators disagree: the lift is {figure(its, sign='+')} by {ESTIMATORS[bolder]} "
-        f"and {figure(own, sign='+')} by {ESTIMATORS[safer]}. {_cause(bolder)}"
+        f"The estimators disagree: the lift is {figure(its, sign='+')} by {bolder.title} "
+        f"and {figure(own, sign='+')} by {safer.title}. {_cause(bolder)}"
     )
 
 
-def overruled(bolder: str, safer: str) -> str:
+def overruled(bolder: Estimator, safer: Estimator) -> str:
     return (
-        f"The {ESTIMATORS[bolder]} estimate disagrees with the {ESTIMATORS[safer]} one, which "
+        f"The {bolder.title} estimate disagrees with the {safer.title} one, which "
         f"assumes less and was used instead. {_cause(bolder)}"
     )
 
 
-def _cause(bolder: str) -> str:
-    if bolder == "marginal_dr":
+def _cause(bolder: Estimator) -> str:
+    if bolder == MarginalDR():
         return "The rows may hide something from earlier in the episode."
     return "A column may have been recorded after the action; leave it out with --ignore."
 
@@ -143,7 +139,7 @@ def cautions(estimated: bool, cut_off: int, episodes: int) -> list[str]:
     return found
 
 
-def assumptions(estimated: bool, estimator: str, gamma: float, longest: int) -> list[str]:
+def assumptions(estimated: bool, estimator: Estimator, gamma: float, longest: int) -> list[str]:
     found = [
         "Future cases resemble those in the log, and one episode does not affect another.",
         "The old rule used nothing that bears on the reward beyond the log's columns and each "
@@ -157,7 +153,7 @@ def assumptions(estimated: bool, estimator: str, gamma: float, longest: int) -> 
             f"A reward one step later counts {gamma:g} times as much, and nothing counts after "
             "an episode's last logged row."
         )
-    if estimator == "marginal_dr":
+    if estimator == MarginalDR():
         found.append(
             "A row, with the episode's earlier actions and rewards, holds all of the past that "
             "matters. An estimator that does not need this did not contradict it."

@@ -10,6 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
+from nextbest.arrays import Matrix
 from nextbest.features.bags import Bag, Pool, fit_bags
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.dates import Date, fit_date
@@ -97,6 +98,10 @@ class Encoder(Settings):
     def encode(self, frame: pl.DataFrame) -> NDArray[np.float32]:
         """The states of rows in the form of logs/layout.py."""
         return run_rows(self._session, self.pack, frame)["state"]
+
+    def encode_row(self, cells: Cells) -> Matrix:
+        state: Matrix = self._session.run(self.pack_row(cells))["state"][0]
+        return state
 
     @cached_property
     def _session(self) -> Session:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.inliner
 import onnxruntime
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import helper, numpy_helper
@@ -82,6 +83,14 @@ class Graph:
         rows = self.op("Shape", like, end=1)
         return self.op("ConstantOfShape", self.op("Concat", rows, self.integers([width]), axis=0))
 
+    def embed(self, model: onnx.ModelProto, tensor: str) -> str:
+        """Another model's first output, with `tensor` as its input. Its opset is that of OPSETS."""
+        flat = onnx.inliner.inline_local_functions(model)
+        part = onnx.compose.add_prefix(flat, self.fresh() + "/").graph
+        self.nodes += [helper.make_node("Identity", [tensor], [part.input[0].name]), *part.node]
+        self.constants += part.initializer
+        return str(part.output[0].name)
+
     def model(self, outputs: Outputs) -> bytes:
         taken = {given.name for given in self._inputs}
         nodes, described = list(self.nodes), []
@@ -128,6 +137,7 @@ class Session:
 
 
 def _from_packed(content: bytes) -> bytes:
+    """onnx.utils.Extractor needs the type of every tensor, which ONNX Runtime's operators lack."""
     model = onnx.load_model_from_string(content)
     graph = model.graph
     if any(constant.external_data for constant in graph.initializer):

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 import polars as pl
 
-from nextbest.actions.spaces import Amounts, Label
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.space import Label
 from nextbest.journal.features import TEXTS
 from nextbest.journal.format import parsed
 from nextbest.tables.spellings import label_of

@@ -10,7 +10,7 @@ import polars as pl
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from nextbest.actions.spaces import Actions, Amounts
+from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
@@ -60,10 +60,7 @@ class Description(BaseModel):
 
     @property
     def action_column(self) -> str | None:
-        """None where the action was spread over several columns."""
-        if not isinstance(self.actions, Amounts) or self.actions.struct:
-            return self.columns.action
-        return self.actions.names[0] if len(self.actions.names) == 1 else None
+        return self.actions.column_in(self.columns.action)
 
 
 def parsed(texts: pl.Series) -> list[Any]:

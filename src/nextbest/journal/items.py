@@ -7,11 +7,12 @@ from typing import Any
 import polars as pl
 
 from nextbest.actions.catalogue import unpacked
-from nextbest.actions.spaces import Items, Slates
+from nextbest.actions.items import Items, Slates
 from nextbest.journal.actions import label_series, taken
 from nextbest.journal.features import TEXTS, Census, Form
 from nextbest.journal.format import parsed
-from nextbest.tables.spellings import MICROSECONDS_A_DAY, label_of
+from nextbest.tables.features import as_given
+from nextbest.tables.spellings import label_of
 from nextbest.tables.table import fold
 
 
@@ -113,18 +114,9 @@ class ItemCells:
 
 def _as_logged(catalogue: pl.DataFrame, actions: Items | Slates) -> pl.DataFrame:
     """With types that a log's reader takes for the same kinds again."""
-
-    def logged(name: str, kind: str) -> pl.Expr:
-        if kind == "date":
-            return (
-                (pl.col(name) * MICROSECONDS_A_DAY).round().cast(pl.Int64).cast(pl.Datetime("us"))
-            )
-        return pl.col(name).cast(pl.Boolean if kind == "boolean" else pl.Categorical)
-
-    kinds = actions.features.items()
-    return catalogue.with_columns(
-        logged(n, k) for n, k in kinds if k in ("date", "boolean", "label")
-    )
+    labels = [name for name, kind in actions.features.items() if kind == "label"]
+    typed = catalogue.with_columns(as_given(catalogue, actions.features).get_columns())
+    return typed.cast(dict.fromkeys(labels, pl.Categorical))
 
 
 def _records(texts: list[str]) -> list[Any]:

@@ -12,7 +12,6 @@ from nextbest.journal.table import Journal
 from nextbest.journal.waiting import Settlement, settle
 from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
-from nextbest.sources.files import open_table
 from nextbest.tables.columns import Columns, flag
 from nextbest.tables.layout import Kind
 from nextbest.tables.spellings import spelled
@@ -32,13 +31,11 @@ def read_journal(
     items: Table | None,
 ) -> Log:
     """Takes what `read_table` does."""
-    if items is None and given.action_features:
-        items = open_table(given.action_features, given.encoding)
     if items is not None:  # the action takes the name of their key
         key = items.find(given.action or journal.names["action"]) or next(iter(items.schema))
         journal = journal.with_action_named(key)
     elif (own := journal.actions.items()) is not None:
-        items = replace(open_table(own), name=f"the items of {journal.table.name}")
+        items = Table.of_frame(f"the items of {journal.table.name}", own)
     settled = settle(journal, given)
     table = _with_maps(_settled_rows(journal, settled), kinds)
     roles, role_warnings = _roles(journal, table, given)
@@ -62,7 +59,6 @@ def read_journal(
         )
     return replace(
         log,
-        table=replace(log.table, journal=journal),
         counts=log.counts | {name: settled.counts[name] for name in ("rows", "waiting")},
         notes=(*notes, *log.notes),
         warnings=(

@@ -9,19 +9,20 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.actions.spaces import Actions, Amounts, Choices, Described
+from nextbest import memory
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices
 from nextbest.errors import InputError
-from nextbest.files import PathLike
 from nextbest.journal.actions import ActionCells, AmountCells, ChoiceCells
 from nextbest.journal.features import Census
-from nextbest.journal.format import FILE_NAME, Description, is_database, opened_to_read, parsed
+from nextbest.journal.format import Description, opened_to_read, parsed
 from nextbest.journal.items import ItemCells
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
 from nextbest.tables.layout import ROW
 from nextbest.tables.table import Piece, Table, fold
 
-BATCH_ROWS, BATCH_BYTES, BATCH_CELLS = 20_000, 8_000_000, 1_000_000
+BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
 STORED = {
     "number": pl.Int64,
     "id": pl.String,
@@ -65,25 +66,7 @@ class Journal:
         return replace(self, table=table, names=self.names | {"action": name})
 
 
-def journal_in(source: PathLike) -> Path | None:
-    """A run folder stands for the journal that it holds."""
-    path = Path(source).expanduser() / FILE_NAME
-    return path if path.is_file() else None
-
-
-def open_journals(name: str, paths: Sequence[Path]) -> Table | None:
-    """The table of the journals among these files, or None if they are other tables."""
-    journals = [path for path in paths if is_database(path)]
-    if not journals:
-        return None
-    beside = {f"{path}{suffix}" for path in journals for suffix in ("", "-wal", "-shm")}
-    if others := [path for path in paths if str(path) not in beside]:
-        raise InputError(f"{journals[0]} is a journal, but {others[0]} is not. Read them apart.")
-    journal = _convert(name, journals)
-    return replace(journal.table, journal=journal)
-
-
-def _convert(name: str, paths: Sequence[Path]) -> Journal:
+def open_journals(name: str, paths: Sequence[Path]) -> Journal:
     scratch, copies, pieces = Scratch(), [], []
     policies: dict[str, Description] = {}
     items: dict[str, str] = {}
@@ -115,7 +98,7 @@ def _convert(name: str, paths: Sequence[Path]) -> Journal:
         census.features.pop(fold(role), None)
     forms = census.forms()
 
-    typed, size = [], max(1, BATCH_CELLS // (len(forms) + actions.width))
+    typed, size = [], max(1, memory.SMALL_BATCH // (len(forms) + actions.width))
     for done, copy in enumerate(copies):
         advance("Typing the journal's features", done, len(copies))
         for batch in pl.read_ipc(copy.read_bytes()).iter_slices(size):
@@ -161,20 +144,12 @@ def _own_columns(batch: pl.DataFrame, actions: ActionCells) -> pl.DataFrame:
 def _action_cells(policies: Mapping[str, Description], items: Mapping[str, str]) -> ActionCells:
     """The policy that decided last says what kind of action the journal is about."""
     last = list(policies.values())[-1].actions
-    alike: dict[str, Any] = {p: d.actions for p, d in policies.items() if _alike(d.actions, last)}
+    alike: dict[str, Any] = {p: d.actions for p, d in policies.items() if d.actions.is_like(last)}
     if isinstance(last, Amounts):
         return AmountCells(alike)
     if isinstance(last, Choices):
         return ChoiceCells({policy: actions.labels for policy, actions in alike.items()})
     return ItemCells(alike, items)
-
-
-def _alike(one: Actions, other: Actions) -> bool:
-    if isinstance(one, Amounts) and isinstance(other, Amounts):
-        return set(one.names) == set(other.names) or len(one.names) == len(other.names) == 1
-    if isinstance(one, Described) and isinstance(other, Described) and one.key != other.key:
-        return False
-    return one.kind == other.kind
 
 
 def _own_names(policies: list[Description], features: Mapping[str, Any]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The one update of actor-critic learning. DDPG, TD3 and SAC differ in how the actor proposes.
 
 An actor gives positions within each row's range. Live, that range is the bounds. On a log it is
-the amounts that were tried in such states, which a batch holds as `available`.
+the amounts that were tried in such states, which a batch holds as `ranges`.
 """
 
 from abc import abstractmethod
@@ -15,25 +15,28 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pydantic import Field
 
-from nextbest.actions.spaces import Amounts
+from nextbest.actions.amounts import Amounts
 from nextbest.features.graph import Graph, Outputs
 from nextbest.learners.lasso import GroupLasso
 from nextbest.maths import actors
-from nextbest.maths.actors import LOG_DEVIATIONS, Scalar
-from nextbest.maths.values import huber, squared
+from nextbest.maths.actors import LOG_DEVIATIONS
+from nextbest.maths.values import LOSSES, Scalar
 from nextbest.networks.actor import Actor, Critic
 from nextbest.networks.optimiser import Moments
 from nextbest.networks.own import Code
-from nextbest.policies.amounts import amounts_to_onnx
+from nextbest.policies.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policies.samplers import Sampler
-from nextbest.training.gradient import Stats
+from nextbest.training.gradient import GradientLearner, Stats
 from nextbest.training.learner import Fitted
+from nextbest.training.logged import fit_on_log
 from nextbest.training.priorities import Prioritised
 from nextbest.training.problem import Problem
+from nextbest.training.task import Task
 from nextbest.training.transitions import Rows, Transitions
 
 TEMPERATURE_RATE = 3.0  # it has orders of magnitude to cross
-STEADY_DEVIATION = 0.2  # of an actor that learned none, under the softmax sampler
+
+USUAL_CLONING = 0.5  # keeps the actor within half of the range from the log, as TD3+BC does
 
 
 class Networks(NamedTuple):
@@ -61,8 +64,7 @@ class Proposal(NamedTuple):
     log_density: Float[Array, "row"]  # 0 where the actor is not random
 
 
-class ActorCritic(GroupLasso, Prioritised):
-    takes: ClassVar[tuple[str, ...]] = ("amounts",)
+class ActorCritic(GroupLasso, Prioritised, GradientLearner):
     random: ClassVar[bool] = False  # whether the actor also gives deviations
 
     critics: int = Field(2, ge=1, le=16)
@@ -101,7 +103,10 @@ class ActorCritic(GroupLasso, Prioritised):
             return self
         # Errors compound only where values are built on values.
         compounds = problem.ranges is not None and not problem.one_step
-        return self.model_copy(update={"cloning": 0.5 if compounds else 0.0})
+        return self.model_copy(update={"cloning": USUAL_CLONING if compounds else 0.0})
+
+    def fit(self, task: Task) -> Fitted:
+        return fit_on_log(self, task)
 
     def init(self, problem: Problem, key: PRNGKeyArray) -> ActorState:
         slots, count = problem.encoder.slots, problem.action_count
@@ -125,7 +130,7 @@ class ActorCritic(GroupLasso, Prioritised):
         if state.targets is None:
             return batch.reward
         following = self.propose_next(state, batch.next_state, draws)
-        action = _described(following.position, batch.next_available)
+        action = _described(following.position, batch.next_ranges)
         values = _values(state.targets.critics, batch.next_state, action)
         bonus = -jnp.exp(state.log_temperature) * following.log_density
         return jax.vmap(actors.soft_target)(batch.reward, batch.discount, values, bonus)
@@ -138,7 +143,7 @@ class ActorCritic(GroupLasso, Prioritised):
         if callable(self.loss):
             losses = jax.vmap(jax.vmap(self.loss, (0, None)))(values, target)
         else:
-            losses = huber(errors) if self.loss == "huber" else squared(errors)
+            losses = LOSSES[self.loss](errors)
         loss = jnp.mean(batch.weight * losses.mean(axis=1))
         stats = Stats(loss, values.mean(), jnp.abs(errors).mean(axis=1))
         if self.lasso:
@@ -152,7 +157,7 @@ class ActorCritic(GroupLasso, Prioritised):
         """Its gradient follows the critics' slope, dQ/da."""
 
         def value(position: Rows) -> Scalar:
-            action = _described(position, batch.available)
+            action = _described(position, batch.ranges)
             return _values(state.networks.critics, batch.state, action).mean(axis=1).sum()
 
         proposal = self.propose(actor, batch.state, draws)
@@ -211,8 +216,7 @@ class ActorCritic(GroupLasso, Prioritised):
         actor = state.networks.actor
         draws = jax.random.normal(key, (len(observed), actor.outputs // (1 + self.random)))
         position = self.explore(self.propose(actor, observed, draws), noise, draws)
-        position = jnp.where(noise >= 1, jax.lax.erf(draws / 2**0.5), position)
-        return position if available is None else jax.vmap(actors.amount_at)(position, available)
+        return jnp.where(noise >= 1, jax.lax.erf(draws / 2**0.5), position)
 
     def export(self, state: ActorState, problem: Problem) -> Fitted:
         actor, count = jax.device_get(state.networks.actor), problem.action_count
@@ -243,9 +247,9 @@ def _described(position: Rows, ranges: Rows) -> Rows:
 
 
 def _logged(batch: Transitions) -> Rows:
-    if batch.available is None:
+    if batch.ranges is None:
         return batch.action
-    position = jax.vmap(actors.position_of)(batch.action, batch.available)
+    position = jax.vmap(actors.position_of)(batch.action, batch.ranges)
     return jnp.concatenate([jnp.clip(position, -3, 3), batch.action], axis=1)
 
 
@@ -270,18 +274,22 @@ class SteadyActorCritic(ActorCritic):
 
 
 class DDPG(SteadyActorCritic):
+    """Lillicrap and others (2016): one critic, whose slope dQ/da the actor follows."""
+
     name: str = "ddpg"
     critics: int = Field(1, ge=1, le=16)
 
 
 class TD3(SteadyActorCritic):
+    """Fujimoto and others (2018): the lower of two critics, noisy targets and a delayed actor."""
+
     name: str = "td3"
     delay: int = Field(2, ge=1)
     target_noise: float = Field(0.2, ge=0)
 
 
 class SAC(ActorCritic):
-    """The actor is a Gaussian, squashed by tanh."""
+    """Haarnoja and others (2018): a Gaussian actor, squashed by tanh and paid for its entropy."""
 
     name: str = "sac"
     random: ClassVar[bool] = True

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from nextbest.actions.spaces import Choices
+from nextbest.actions.choices import Choices
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.examples import Examples
 from nextbest.learners.linear import fit_linear
-from nextbest.learners.old_rule import fit_old_rule
 from nextbest.learners.table import in_order
-from nextbest.training.dataset import Dataset
-from nextbest.training.learner import DirectLearner, Fitted
+from nextbest.training.behaviour import fit_behaviour
+from nextbest.training.learner import Fitted, Learner
+from nextbest.training.task import Task
 
 MOST_ROWS = 300_000
 MOST_WEIGHT = 50  # times that of a row of a uniform log
@@ -17,24 +17,23 @@ PESSIMISM = 0.5  # standard errors
 LEAN = 0.01  # spreads of the return for each unit of log chance: enough to rank, and no more
 
 
-class Single(DirectLearner):
+class Single(Learner):
     """One ranking of the actions for every row. A score is the action's value on average."""
 
     name: str = "single"
 
-    def fit(self, data: Dataset, seed: int) -> Fitted:
-        problem, examples = data.problem, Examples.of(data, MOST_ROWS, seed)
+    def fit(self, task: Task) -> Fitted:
+        data, seed = task.data, task.seed
+        problem, examples = data.problem, Examples.of(data.with_propensities(seed), MOST_ROWS, seed)
         action, count = examples.action, problem.action_count
         propensity = examples.block.done["propensity"]
-        if np.isnan(propensity).any():
-            propensity = examples.at_taken(fit_old_rule(examples).probabilities_to_onnx)
         # Reweighted, so that no action gains by having been kept for the easy rows.
         weight = examples.weight / np.maximum(propensity, 1 / (MOST_WEIGHT * count))
         total = np.maximum(np.bincount(action, weight, count), 1e-12)
-        lines = fit_linear(examples, examples.returns)
-        values = np.bincount(action, weight * lines.left, count) / total + lines.means
+        linear = fit_linear(examples, examples.returns)
+        values = np.bincount(action, weight * linear.left, count) / total + linear.means
         rows = total**2 / np.maximum(np.bincount(action, weight**2, count), 1e-12)
-        ranks = values - PESSIMISM * lines.left.std() / np.sqrt(rows + 1e-6)
+        ranks = values - PESSIMISM * linear.left.std() / np.sqrt(rows + 1e-6)
         scores = in_order(values[None], ranks[None])[0]
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
@@ -48,18 +47,20 @@ class Single(DirectLearner):
         return Fitted(self, to_onnx, f'The best single action is "{best}".')
 
 
-class Clone(DirectLearner):
+class Clone(Learner):
     """Does what the old rule most often did. Its first choice scores what that rule earned."""
 
     name: str = "clone"
 
-    def fit(self, data: Dataset, seed: int) -> Fitted:
+    def fit(self, task: Task) -> Fitted:
+        data, seed = task.data, task.seed
         problem, examples = data.problem, Examples.of(data, MOST_ROWS, seed)
-        old_rule, lines = fit_old_rule(examples), fit_linear(examples, examples.returns)
+        behaviour = fit_behaviour(data.log, problem.encoder, seed, masked=False)
+        linear = fit_linear(examples, examples.returns)
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
-            logits, axis = old_rule.to_onnx(graph, state), graph.integers([1])
-            earned = graph.op("Mul", graph.op("Softmax", logits), lines.to_onnx(graph, state))
+            logits, axis = behaviour.to_onnx(graph, state), graph.integers([1])
+            earned = graph.op("Mul", graph.op("Softmax", logits), linear.to_onnx(graph, state))
             found = graph.op(
                 "Add", graph.op("ReduceSum", earned, axis), graph.op("Mul", logits, LEAN)
             )

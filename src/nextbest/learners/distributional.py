@@ -6,19 +6,21 @@ from typing import Literal, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float
 from pydantic import Field, PrivateAttr, field_validator
 
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.dqn import Atoms, QLearner, Scalar
+from nextbest.learners.dqn import QLearner
 from nextbest.maths.distributions import (
+    Atoms,
     cross_entropy,
     divergence,
     projected,
     tilted_loss,
     worst_probabilities,
 )
-from nextbest.maths.values import squared
+from nextbest.maths.values import Scalar
 from nextbest.networks.own import Code
 from nextbest.training.problem import Problem
 
@@ -53,7 +55,7 @@ class Distributional(QLearner):
 
 
 class C51(Distributional):
-    """An action's atoms are the logits of evenly spaced returns."""
+    """Bellemare and others (2017). An action's atoms are the logits of evenly spaced returns."""
 
     name: str = "c51"
     atoms: int = Field(51, ge=2, le=1024)
@@ -111,10 +113,11 @@ class C51(Distributional):
 
 
 class QRDQN(Distributional):
-    """An action's first atom is its mean, and the rest place equally likely returns around it.
+    """Quantile regression (Dabney and others, 2018), with the mean learned apart.
 
-    Quantiles alone would miss a reward that is rarer than the last of them. With the mean learned
-    apart, the outermost one stands for that tail.
+    An action's first atom is its mean, and the rest place equally likely returns around it.
+    Quantiles alone would miss a reward that is rarer than the last of them. Here the outermost one
+    stands for that tail.
     """
 
     name: str = "qr-dqn"
@@ -157,7 +160,7 @@ class QRDQN(Distributional):
             loss = jnp.mean(self.loss(mean + offsets, targets))
             return loss, loss
         loss = tilted_loss(jax.lax.stop_gradient(mean) + offsets, targets, self._threshold)
-        return loss + squared(target - mean), loss
+        return loss + optax.l2_loss(target - mean), loss
 
     def distribution_to_onnx(self, graph: Graph, atoms: str) -> tuple[str, str]:
         mean, rest = graph.ops(2, "Split", atoms, graph.integers([1, self.quantiles]), axis=2)

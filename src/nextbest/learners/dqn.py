@@ -1,7 +1,11 @@
-"""The one update of value learning. Double, dueling, n-step and conservative are its settings."""
+"""Deep Q-learning (Mnih and others, 2015): Q(s, a) is fitted to r + gamma max Q'(s', a').
+
+Q' is a lagging copy of the network. Double (van Hasselt and others, 2016), dueling (Wang and
+others, 2016), n-step and conservative (Kumar and others, 2020) are settings of the one update.
+"""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal, Self
 
 import equinox as eqx
 import jax
@@ -12,25 +16,26 @@ from pydantic import Field
 
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.lasso import GroupLasso
+from nextbest.maths.distributions import Atoms
 from nextbest.maths.values import (
+    LOSSES,
+    Scalar,
     best_action,
     conservative_penalty,
-    huber,
     next_value,
     row_at,
-    squared,
 )
+from nextbest.networks.optimiser import Adam
 from nextbest.networks.own import Code
 from nextbest.networks.pairs import PairNetwork
 from nextbest.networks.q import QNetwork
-from nextbest.training.gradient import Stats
+from nextbest.training.gradient import GradientLearner, Stats
 from nextbest.training.learner import Fitted
+from nextbest.training.logged import fit_on_log
 from nextbest.training.priorities import Prioritised
 from nextbest.training.problem import Problem
+from nextbest.training.task import Task
 from nextbest.training.transitions import Rows, Transitions
-
-Scalar = Float[Array, ""]
-Atoms = Float[Array, "atom"]
 
 
 class QState(eqx.Module):
@@ -39,52 +44,29 @@ class QState(eqx.Module):
     moments: Any
     updates: Int[Array, ""]
 
+    @classmethod
+    def of(cls, network: Any, adam: Adam, one_step: bool) -> Self:
+        target = None if one_step else network
+        return cls(network, target, adam.moments(network), jnp.zeros((), jnp.int32))
 
-class TargetLearner(GroupLasso):
-    """Fits a network to targets that a lagging copy of it gives."""
+    def after(self, network: Any, moments: Any, target_every: int) -> "QState":
+        updates, target = self.updates + 1, self.target
+        if target is not None:
+            target = optax.periodic_update(network, target, updates, target_every)
+        return QState(network, target, moments, updates)
 
+
+class QLearner(GroupLasso, Prioritised, GradientLearner):
+    """A subclass says what the atoms of an action mean."""
+
+    dueling: bool = True
+    conservative: float = Field(0.0, ge=0)
     double: bool = True
     target_every: int = Field(100, ge=1)  # updates between copies to the target network
 
     @property
     def lag(self) -> int:
         return self.target_every
-
-    @abstractmethod
-    def network(self, problem: Problem, key: PRNGKeyArray) -> Any: ...
-
-    @abstractmethod
-    def following(self, state: QState, batch: Transitions) -> Rows:
-        """What each row's next state is worth."""
-
-    @abstractmethod
-    def batch_loss(
-        self, network: Any, batch: Transitions, following: Rows, updates: Rows
-    ) -> tuple[Scalar, Stats]: ...
-
-    def init(self, problem: Problem, key: PRNGKeyArray) -> QState:
-        network = self.network(problem, key)
-        target = None if problem.one_step else network
-        return QState(network, target, self.moments(network), jnp.zeros((), jnp.int32))
-
-    def update(
-        self, state: QState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
-    ) -> tuple[QState, Stats]:
-        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
-        gradients, stats = slope(state.network, batch, following, state.updates)
-        network, moments = self.descend(state.network, gradients, state.moments, rate_factor)
-        updates, target = state.updates + 1, state.target
-        if target is not None:
-            target = optax.periodic_update(network, target, updates, self.target_every)
-        return QState(network, target, moments, updates), stats
-
-
-class QLearner(TargetLearner, Prioritised):
-    """A subclass says what the atoms of an action mean."""
-
-    takes: ClassVar[tuple[str, ...]] = ("choices", "items")
-    dueling: bool = True
-    conservative: float = Field(0.0, ge=0)
 
     @property
     @abstractmethod
@@ -107,14 +89,28 @@ class QLearner(TargetLearner, Prioritised):
     @abstractmethod
     def to_onnx(self, graph: Graph, atoms: str, problem: Problem) -> Outputs: ...
 
-    def network(self, problem: Problem, key: PRNGKeyArray) -> Any:
-        if problem.items:
-            sides = problem.encoder.slots, problem.items.encoder.slots
-            return PairNetwork(*sides, self.hidden, self.width, self.dueling, key, self.module)
-        slots, actions = problem.encoder.slots, problem.action_count
-        return QNetwork(slots, self.hidden, actions, self.width, self.dueling, key, self.module)
+    def fit(self, task: Task) -> Fitted:
+        return fit_on_log(self, task)
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> QState:
+        slots, head = problem.encoder.slots, (self.width, self.dueling, key, self.module)
+        network = (
+            PairNetwork(slots, problem.items.encoder.slots, self.hidden, *head)
+            if problem.items
+            else QNetwork(slots, self.hidden, problem.action_count, *head)
+        )
+        return QState.of(network, self, problem.one_step)
+
+    def update(
+        self, state: QState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
+    ) -> tuple[QState, Stats]:
+        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
+        gradients, stats = slope(state.network, batch, following, state.updates)
+        network, moments = self.descend(state.network, gradients, state.moments, rate_factor)
+        return state.after(network, moments, self.target_every), stats
 
     def following(self, state: QState, batch: Transitions) -> Float[Array, "row atom"]:
+        """The atoms of the best action in each next state."""
         if state.target is None:  # all zeros; XLA would take seconds to fold constant ones
             return jnp.outer(batch.discount, jnp.ones(self.width))
         judge = state.target(batch.next_state, batch.next_candidates)
@@ -177,7 +173,7 @@ class DQN(QLearner):
         error = target - taken[0]
         if callable(self.loss):
             return jnp.mean(self.loss(taken[0], target)), jnp.abs(error)
-        return huber(error) if self.loss == "huber" else squared(error), jnp.abs(error)
+        return LOSSES[self.loss](error), jnp.abs(error)
 
     def to_onnx(self, graph: Graph, atoms: str, problem: Problem) -> Outputs:
         values = problem.unscaled_to_onnx(graph, graph.op("Squeeze", atoms, graph.integers([2])))

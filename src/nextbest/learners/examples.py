@@ -20,7 +20,13 @@ ToOnnx = Callable[[Graph, str], str]  # from the encoded state to a column for e
 
 MOST_GROUPS = 64  # trees tell this many actions apart, and take the rarest together
 FEWEST_TO_HOLD = 150  # with fewer rows, none can be spared to say when to stop growing
-LONG = 12  # decisions between endings
+LONG = 12  # decisions between endings, from which errors in values compound
+
+
+def has_long_chains(data: Dataset) -> bool:
+    """Whether some decisions have many more after them, however little those count."""
+    size = data.log.size
+    return size.longest > 2 * LONG or size.transitions > LONG * size.terminal
 
 
 def has_long_episodes(data: Dataset) -> bool:
@@ -119,10 +125,3 @@ class Examples:
         for places in np.array_split(order, len(rows) // 1024 + 1):
             needed, again = np.unique(sort[rows[places]], return_inverse=True)
             yield places, session.run({"state": states[first[needed]]})["scores"][again]
-
-    def at_taken(self, to_onnx: ToOnnx) -> Floats:
-        """A model's output for the action that each transition took."""
-        found = np.zeros(self.size)
-        for places, scores in self.outputs(to_onnx, self.block.here):
-            found[places] = scores[np.arange(len(places)), self.action[places]]
-        return found

@@ -7,14 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 from pydantic import Field, model_validator
 
-from nextbest.training.gradient import GradientLearner
+from nextbest.networks.own import OwnModule
+from nextbest.settings import Settings
 
 USUAL = 3.0  # over the root of a log's size, as the noise in a useless column's gradient is
-STRONGEST = 0.06
+STRONGEST = 0.06  # on a tiny log, more would silence every column
 ONSET = 500  # updates; at full strength from the start, a weak column would never get going
 
 
-class GroupLasso(GradientLearner):
+class GroupLasso(Settings):
+    """Settings of Yuan and Lin's (2006) penalty, with a group for each column."""
+
+    module: OwnModule | None = None
     lasso: float | None = Field(None, ge=0)  # by default it suits a log's size, and is 0 live
 
     @model_validator(mode="after")

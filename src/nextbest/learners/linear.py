@@ -8,10 +8,8 @@ from numpy.typing import NDArray
 from nextbest.arrays import Floats, Indices
 from nextbest.features.graph import Graph
 from nextbest.learners.examples import Examples
+from nextbest.models.linear import sparse_ridge, telling_columns
 
-STRICTNESS = 1.5  # above 1, a slope must stand further clear of the noise to be kept
-SCEPTICISM = 5  # the same, where groups are taken to be alike until they clearly differ
-LEVEL_PRIOR = 30  # rows; a group's own level is otherwise never doubted more than this
 MOST_SLOPES, MOST_PRODUCTS = 100, 8
 MOST_FACTORS = 8  # products are sought among the columns that matter most by themselves
 CLEAR = 14  # a squared z-score, which the best of all those products seldom reaches by chance
@@ -48,18 +46,18 @@ def fit_linear(
     most = min(MOST_SLOPES, int((1e6 / examples.problem.action_count) ** 0.5))
     columns = telling_columns(dense, target, examples.action, most)
     inputs = dense[:, columns].clip(-CLIP, CLIP)
-    lines = LinearModel(
+    linear = LinearModel(
         columns, np.zeros((2, 0), np.intp), *_solved(examples, inputs, target, sceptical)
     )
     if examples.held is None or not len(columns):
-        return lines
-    sizes = np.linalg.norm(lines.weights[:, 1:], axis=0) * inputs.std(axis=0)
+        return linear
+    sizes = np.linalg.norm(linear.weights[:, 1:], axis=0) * inputs.std(axis=0)
     pairs = np.argsort(-sizes)[np.array(np.triu_indices(min(MOST_FACTORS, len(columns))))]
     products = (inputs[:, pairs[0]] * inputs[:, pairs[1]]).clip(-CLIP, CLIP)
-    scores = np.array([_clearness(each, lines.left, examples.action) for each in products.T])
+    scores = np.array([_clearness(each, linear.left, examples.action) for each in products.T])
     kept = np.argsort(-scores)[: min(MOST_PRODUCTS, int((scores > CLEAR).sum()))]
     if not len(kept):
-        return lines
+        return linear
     inputs = np.hstack([inputs, products[:, kept]])
     return LinearModel(columns, pairs[:, kept], *_solved(examples, inputs, target, sceptical))
 
@@ -86,56 +84,3 @@ def _solved(
     means = weights[:, 0] + mean
     weights[:, 0] = means - weights[:, 1:] @ centre
     return weights, means, left
-
-
-def sparse_ridge(
-    inputs: NDArray[np.floating],
-    target: Floats,
-    weight: Floats,
-    group: Indices,
-    count: int,
-    sceptical: bool = False,
-) -> Floats:
-    """Weights [group, input] for inputs whose first is a constant.
-
-    Each weight has a prior variance of its own, found by MacKay's updates. The groups lend each
-    other evidence, so that a column which matters to none drops out of all.
-    """
-    width = inputs.shape[1]
-    grams, sums = np.zeros((count, width, width)), np.zeros((count, width))
-    order = np.argsort(group, kind="stable")
-    for at, rows in enumerate(np.split(order, np.bincount(group, minlength=count).cumsum()[:-1])):
-        for part in np.array_split(rows, len(rows) // 20_000 + 1):
-            weighted = inputs[part].T * weight[part]
-            grams[at] += weighted @ inputs[part]
-            sums[at] += weighted @ target[part]
-    total = float(weight @ target**2)
-    if total < 1e-18:
-        return sums * 0
-    noise = total / len(target)
-    prior, floor = np.full((count, width), noise), np.full(width, 1e-9)
-    strictness, floor[0] = (SCEPTICISM, 1e-9) if sceptical else (STRICTNESS, 1 / LEVEL_PRIOR)
-    for _ in range(10):
-        inverse = np.linalg.inv(grams + np.eye(width) * (noise / prior)[:, None])
-        weights = np.einsum("gij,gj->gi", inverse, sums)
-        pinned = np.maximum(np.einsum("gij,gji->gi", inverse, grams), 1e-12)  # by the data
-        left = total - 2 * (weights * sums).sum() + np.einsum("gi,gij,gj", weights, grams, weights)
-        noise = max(left / max(len(target) - pinned.sum(), 1), 1e-6 * total / len(target))
-        prior = (weights**2 + (weights**2).mean(0)) / (pinned + pinned.mean(0)) / strictness
-        prior = np.maximum(prior, noise * floor)
-    return np.asarray(weights)
-
-
-def telling_columns(
-    inputs: NDArray[np.floating], target: Floats, group: Indices, most: int
-) -> Indices:
-    """The columns that go most with the target, in some group or in all."""
-    if inputs.shape[1] <= most:
-        return np.arange(inputs.shape[1])
-    sizes = np.maximum(np.bincount(group), 1)
-    left = target - (np.bincount(group, target) / sizes)[group]
-    scores = []
-    for column in inputs.T:
-        products = np.bincount(group, (column - column.mean()) * left) / (column.std() + 1e-9)
-        scores.append((products**2 / sizes).sum() + products.sum() ** 2 / len(target))
-    return np.sort(np.argsort(scores)[-most:])

@@ -1,49 +1,71 @@
-"""Learners by name. Each is imported only when it is asked for."""
+"""Every learner, by name. Each is imported only when it is asked for."""
 
+import pkgutil
 from collections.abc import Mapping
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nextbest.errors import InputError, suggestion
-from nextbest.training.learner import Learner
 
-HOMES = {
-    "auto": "auto.chooser:Auto",
-    "single": "learners.baselines:Single",
-    "clone": "learners.baselines:Clone",
-    "dqn": "learners.dqn:DQN",
-    "c51": "learners.distributional:C51",
-    "qr-dqn": "learners.distributional:QRDQN",
-    "trees": "learners.trees:Trees",
-    "table": "learners.table:Tabular",
-    "lspi": "learners.lspi.learner:LSPI",
-    "ddpg": "learners.actor_critic:DDPG",
-    "td3": "learners.actor_critic:TD3",
-    "sac": "learners.actor_critic:SAC",
-    "reinforce": "learners.reinforce:Reinforce",
-    "slate-q": "learners.slate_q:SlateQ",
+if TYPE_CHECKING:  # the command's help lists the names, and must load nothing
+    from nextbest.actions.kinds import Actions
+    from nextbest.training.learner import Learner
+
+
+class Registered(NamedTuple):
+    home: str
+    takes: tuple[str, ...] = ("choices",)  # the kinds of action
+    live: Mapping[str, Any] | None = None  # if it learns live: a config that the user's overrides
+
+
+_VALUES = {"learner": {"batch_size": 64, "n_step": 3}}
+_EPISODES = {"learner": {"learning_rate": 0.005}, "live": {"train_every": 128}}
+_ACTORS = {"exploration": {"start": 0.3, "end": 0.1}}
+
+LEARNERS = {
+    "auto": Registered("auto.chooser:Auto", ("choices", "amounts", "items", "slates")),
+    "dqn": Registered("learners.dqn:DQN", ("choices", "items"), _VALUES),
+    "c51": Registered("learners.distributional:C51", ("choices", "items"), _VALUES),
+    "qr-dqn": Registered("learners.distributional:QRDQN", ("choices", "items"), _VALUES),
+    "trees": Registered("learners.trees:Trees"),
+    "table": Registered("learners.table:Tabular"),
+    "reinforce": Registered("learners.reinforce:Reinforce", live=_EPISODES),
+    "lspi": Registered("learners.lspi.learner:LSPI", live={}),
+    "ddpg": Registered("learners.actor_critic:DDPG", ("amounts",), _ACTORS),
+    "td3": Registered("learners.actor_critic:TD3", ("amounts",), _ACTORS),
+    "sac": Registered("learners.actor_critic:SAC", ("amounts",), _ACTORS),
+    "slate-q": Registered("learners.slate_q:SlateQ", ("slates",)),
+    "single": Registered("learners.baselines:Single"),
+    "clone": Registered("learners.baselines:Clone"),
 }
-KINDS = {
-    "choices": ("one of a few actions", "dqn, c51, qr-dqn, trees, table, lspi or reinforce"),
-    "amounts": ("amounts", "ddpg, td3 or sac"),
-    "items": ("items with features", "dqn, c51 or qr-dqn"),
-    "slates": ("slates", "slate-q"),
-}
+OWN = Registered("learners.own:OwnLearner", ("choices", "amounts"))
 
 
-def parse_learner(settings: Mapping[str, Any]) -> Learner:
+def parse_learner(settings: Mapping[str, Any]) -> "Learner":
     name = str(settings.get("name", "auto"))
-    if name not in HOMES:
-        raise InputError(f'"{name}" is not a learner. {suggestion(name, HOMES)}')
-    module, _, attribute = HOMES[name].partition(":")
-    kind: type[Learner] = getattr(import_module(f"nextbest.{module}"), attribute)
+    if ":" in name:
+        raise InputError(
+            f'The learner "{name}" is your own code, which no file or run folder may import. '
+            f"If you trust it, pass --learner {name} to train."
+        )
+    if name not in LEARNERS:
+        raise InputError(f'"{name}" is not a learner. {suggestion(name, LEARNERS)}')
+    kind: type[Learner] = pkgutil.resolve_name(f"nextbest.{LEARNERS[name].home}")
     return kind.parse({**settings, "name": name}, "learner")
 
 
-def check_fits(learner: Learner, kind: str) -> None:
-    if kind not in learner.takes:
-        noun, others = KINDS[kind]
-        hint = " If the actions are amounts, pass --continuous." * ("amounts" in learner.takes)
-        raise InputError(
-            f"The learner {learner.name} cannot choose {noun}. Use auto, {others}.{hint}"
-        )
+def learner_names(kind: str | None = None, live: bool = False) -> str:
+    """Of the learners for this kind of action, as a phrase."""
+    *most, last = (
+        name
+        for name, each in LEARNERS.items()
+        if kind in (None, *each.takes) and not (live and each.live is None)
+    )
+    return f"{', '.join(most)} or {last}"
+
+
+def check_fits(name: str, actions: "Actions") -> None:
+    takes = LEARNERS.get(name, OWN).takes
+    if actions.kind not in takes:
+        hint = " If the actions are amounts, pass --continuous." * (takes == ("amounts",))
+        others = learner_names(actions.kind)
+        raise InputError(f"The learner {name} cannot choose {actions.noun}. Use {others}.{hint}")

@@ -1,16 +1,18 @@
-"""REINFORCE with a learned baseline.
+"""REINFORCE (Williams, 1992) with a learned baseline: the gradient is A grad log pi(a | s).
 
 Live, each batch comes from the policy itself. On a log, a row counts by how much likelier the
-policy is to take its action than the old rule was. The returns are then the old rule's, so the
-result is one step of improvement on it; a small `n_step` leans on the baseline to go further.
+policy is to take its action than the behaviour policy was. The returns are then that
+policy's, so the result is one step of improvement on it. A small `n_step` goes further.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import optax
+from jaxtyping import PRNGKeyArray
 from pydantic import Field
 
 from nextbest.features.graph import ROWS, Graph, Outputs
@@ -20,20 +22,21 @@ from nextbest.maths.policy_gradient import (
     reinforce_loss,
     truncated_ratio,
 )
-from nextbest.maths.values import best_action, squared
+from nextbest.maths.values import Scalar, best_action
 from nextbest.networks.q import QNetwork
 from nextbest.training.gradient import GradientLearner, Stats
 from nextbest.training.learner import Fitted
+from nextbest.training.logged import fit_on_log
 from nextbest.training.problem import Problem
+from nextbest.training.task import Task
 from nextbest.training.transitions import Rows, Transitions
 
-Scalar = Float[Array, ""]
 UNTRIED = -1e4  # the log-probability of an action that the log never took
 
 
 class PolicyNetworks(NamedTuple):
     policy: Any
-    critic: Any  # the baseline, and then the old rule's logits, for logs that lack propensities
+    critic: Any  # the baseline
 
 
 class ReinforceState(eqx.Module):
@@ -42,18 +45,23 @@ class ReinforceState(eqx.Module):
 
 
 class Reinforce(GradientLearner):
+    on_policy = True
+
     name: str = "reinforce"
     # The whole episode. Where one is cut off, the baseline stands in for the rest.
     n_step: int = Field(1000, ge=1)
     entropy: float = Field(0.01, ge=0)  # the reward for staying undecided, in scaled units
     max_ratio: float = Field(20.0, ge=1)  # no row of a log counts for more
 
+    def fit(self, task: Task) -> Fitted:
+        return fit_on_log(self, replace(task, data=task.data.with_propensities(task.seed)))
+
     def init(self, problem: Problem, key: PRNGKeyArray) -> ReinforceState:
         slots, count = problem.encoder.slots, problem.action_count
         networks = PolicyNetworks(
             *(
                 QNetwork(slots, self.hidden, outputs, 1, False, key, self.module)
-                for outputs, key in zip((count, 1 + count), jax.random.split(key), strict=True)
+                for outputs, key in zip((count, 1), jax.random.split(key), strict=True)
             )
         )
         return ReinforceState(networks, self.moments(networks))
@@ -62,18 +70,14 @@ class Reinforce(GradientLearner):
         def taken(logs: Rows) -> Rows:
             return jnp.take_along_axis(logs, batch.action[:, None], axis=1)[:, 0]
 
-        fixed, judged = jax.lax.stop_gradient, networks.critic(batch.state)[..., 0]
-        baseline, following = judged[:, 0], networks.critic(batch.next_state)[:, 0, 0]
+        fixed = jax.lax.stop_gradient
+        baseline, following = (networks.critic(s)[:, 0, 0] for s in (batch.state, batch.next_state))
         advantage = batch.reward + batch.discount * fixed(following) - baseline
         logs = jax.vmap(log_probabilities)(networks.policy(batch.state)[..., 0], batch.available)
-        ratio, cloning = jnp.ones(()), jnp.zeros(())
+        ratio = jnp.ones(())
         if batch.propensity is not None:
-            guessed = taken(jax.vmap(log_probabilities)(judged[:, 1:], batch.available))
-            unknown = jnp.isnan(batch.propensity)
-            old = jnp.where(unknown, guessed, jnp.log(batch.propensity))
-            ratio = fixed(truncated_ratio(taken(logs), old, self.max_ratio))
-            cloning = -guessed * unknown
-        fitting = ratio * squared(advantage) + cloning
+            ratio = fixed(truncated_ratio(taken(logs), jnp.log(batch.propensity), self.max_ratio))
+        fitting = ratio * optax.l2_loss(advantage)
         losses = fitting + ratio * reinforce_loss(taken(logs), advantage)
         losses -= self.entropy * jax.vmap(entropy)(logs, batch.available)
         # The gradient's own loss says nothing of progress; the return that the policy forgoes does.

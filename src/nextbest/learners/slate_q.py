@@ -5,25 +5,29 @@ where the reward and the next state depend on what was taken, and not on what el
 """
 
 from functools import partial
-from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, PRNGKeyArray
+from pydantic import Field
 
-from nextbest.actions.spaces import Slates
+from nextbest.actions.items import Slates
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.features.items import CANDIDATES
-from nextbest.learners.dqn import QState, Scalar, TargetLearner
+from nextbest.learners.dqn import QState
+from nextbest.learners.lasso import GroupLasso
 from nextbest.maths.slates import REFINEMENTS, best_slate, click_loss, slate_value
-from nextbest.maths.values import squared
+from nextbest.maths.values import Scalar
 from nextbest.networks.pairs import PairNetwork
 from nextbest.policies.samplers import Sampler
-from nextbest.training.gradient import Stats
+from nextbest.training.gradient import GradientLearner, Stats
 from nextbest.training.learner import Fitted
+from nextbest.training.logged import fit_on_log
 from nextbest.training.problem import Problem
+from nextbest.training.task import Task
 from nextbest.training.transitions import Rows, Transitions
 
 CLICK_NOISE = 0.5  # about the error in the chance of one click
@@ -47,16 +51,33 @@ class SlateNetwork(eqx.Module):
         return jnp.exp(self.places[np.minimum(np.arange(self.size), len(self.places) - 1)])
 
 
-class SlateQ(TargetLearner):
+class SlateQ(GroupLasso, GradientLearner):
     name: str = "slate-q"
-    takes: ClassVar[tuple[str, ...]] = ("slates",)
+    double: bool = True
+    target_every: int = Field(100, ge=1)  # updates between copies to the target network
 
-    def network(self, problem: Problem, key: PRNGKeyArray) -> SlateNetwork:
+    @property
+    def lag(self) -> int:
+        return self.target_every
+
+    def fit(self, task: Task) -> Fitted:
+        return fit_on_log(self, task)
+
+    def init(self, problem: Problem, key: PRNGKeyArray) -> QState:
         assert isinstance(problem.actions, Slates)
         assert problem.items is not None
         slots = problem.encoder.slots, problem.items.encoder.slots
         pairs = PairNetwork(*slots, self.hidden, 2, True, key, self.module)
-        return SlateNetwork(pairs, jnp.zeros(problem.actions.size), problem.items.served)
+        network = SlateNetwork(pairs, jnp.zeros(problem.actions.size), problem.items.served)
+        return QState.of(network, self, problem.one_step)
+
+    def update(
+        self, state: QState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
+    ) -> tuple[QState, Stats]:
+        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
+        gradients, stats = slope(state.network, batch, following, state.updates)
+        network, moments = self.descend(state.network, gradients, state.moments, rate_factor)
+        return state.after(network, moments, self.target_every), stats
 
     def following(self, state: QState, batch: Transitions) -> Float[Array, "row"]:
         if state.target is None:
@@ -78,10 +99,10 @@ class SlateQ(TargetLearner):
         targets = self.targets(batch, following)
         places = jnp.arange(len(network.places))  # the logged slate comes first among candidates
         logits, added, idle = network(batch.state, batch.candidates[:, : len(places)])
-        shown = places < batch.action[:, None]
+        shown = places < batch.shown[:, None]
         surprise = jax.vmap(click_loss)(logits + network.places, shown, batch.clicked)
         taken = idle + jnp.where(places == batch.clicked[:, None], added, 0).sum(axis=1)
-        loss = jnp.mean(batch.weight * (surprise + squared(targets - taken)))
+        loss = jnp.mean(batch.weight * (surprise + optax.l2_loss(targets - taken)))
         stats = Stats(loss, taken.mean(), jnp.abs(targets - taken))
         if self.lasso:
             error = jnp.hypot(targets - taken, CLICK_NOISE)

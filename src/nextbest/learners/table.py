@@ -1,4 +1,7 @@
-"""`table`: counts over distinct states, trusted as far as their visits allow."""
+"""`table`: value iteration on the counted transitions between distinct states.
+
+Each pair's advantage is shrunk by empirical Bayes, and lowered by a share of its standard error.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,16 +12,17 @@ from numpy.typing import NDArray
 from pydantic import Field
 from scipy import sparse
 
+from nextbest import memory
 from nextbest.arrays import Floats, Indices
 from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.states import Landmarks, distinct, find_landmarks
 from nextbest.progress import advance
 from nextbest.training.dataset import Dataset
-from nextbest.training.learner import DirectLearner, Fitted
+from nextbest.training.learner import Fitted, Learner
 from nextbest.training.problem import Problem
+from nextbest.training.task import Task
 
-MOST_CELLS = 10_000_000  # of a tally; a log is read only until it holds this many
 MOST_SWEEPS, MOST_WORK = 3_000, 2e9  # the second in cells times sweeps
 POOLED = 20  # a state's noise is judged as if it also had this many visits like the rest
 MOST_PRIOR = 100  # visits
@@ -91,7 +95,7 @@ def count(data: Dataset, landmarks: Landmarks) -> EmpiricalModel:
         sums = {"weight": weight, "reward": weight * reward, "square": weight * reward**2}
         rows = pl.DataFrame(keys | sums | {"visits": np.ones(block.size)}).filter(weight > 0)
         sorts = pl.concat([sorts, rows], how="diagonal").group_by(*keys, maintain_order=True).sum()
-        if 4 * len(sorts) + successors.size > MOST_CELLS:
+        if 4 * len(sorts) + successors.size > memory.BLOCK:  # the rest of the log goes unread
             break
     pair, weight = sorts["pair"].to_numpy(), sorts["weight"].to_numpy()
     visits = np.bincount(pair, sorts["visits"], len(landmarks.states) * actions)
@@ -135,12 +139,13 @@ def in_order(values: Floats, ranks: Floats) -> Floats:
     return np.take_along_axis(falling, order.argsort(axis=1), 1)
 
 
-class Tabular(DirectLearner):
+class Tabular(Learner):
     name: str = "table"
     pessimism: float = Field(0.25, ge=0)  # standard errors taken off each pair's value
     shrinkage: float = Field(0.5, ge=0)  # toward the state's mean; 1 is plain empirical Bayes
 
-    def fit(self, data: Dataset, seed: int) -> Fitted:
+    def fit(self, task: Task) -> Fitted:
+        data, seed = task.data, task.seed
         problem = data.problem
         states = data.sample(seed=seed).seen["state"]
         landmarks = find_landmarks(problem.encoder, states, 30 * problem.action_count, seed)
@@ -160,7 +165,7 @@ class Tabular(DirectLearner):
         return Fitted(self, to_onnx, stopped, details={"states": len(scores)})
 
     def solve(self, model: EmpiricalModel, problem: Problem) -> Floats:
-        """Choose warily, and then value those choices without the penalty."""
+        """Pick actions by the pessimistic Q, and value them by the plain Q."""
         visits, state = model.visits, model.state
         behaviour = visits / np.maximum(visits.sum(axis=1, keepdims=True), 1)
 
@@ -176,20 +181,21 @@ class Tabular(DirectLearner):
         penalty = self.pessimism * error + 1e-4 * (problem.gamma == 1)
         elsewhere = (visits * advantage).sum(axis=0) / (visits.sum(axis=0) + 1)
         tried, visited = visits > 0, visits.any(axis=1, keepdims=True)
-        stranger = 0.1 * np.tanh(elsewhere) - np.where(visited, 0.5, 0.1)
+        # In spreads of returns: a clear step below the worst that was tried, and a faint ranking.
+        untried = 0.1 * np.tanh(elsewhere) - np.where(visited, 0.5, 0.1)
 
         def completed(q: Floats) -> Floats:
             """What a state never tried comes last, in the order that other states suggest."""
             worst = np.where(visited, np.where(tried, q, np.inf).min(axis=1, keepdims=True), 0)
-            return np.where(tried, q, worst + stranger)
+            return np.where(tried, q, worst + untried)
 
-        def wary(q: Floats) -> Floats:
+        def pessimistic(q: Floats) -> Floats:
             return completed(q - np.clip(doubt * (q - usual(q)), -limit, limit) - penalty)
 
         def offered(q: Floats) -> Floats:
             return np.where(model.available, q[state], -np.inf)
 
-        ranks = wary(model.settle(values, lambda q: offered(wary(q)).max(axis=1))[0])
+        ranks = pessimistic(model.settle(values, lambda q: offered(pessimistic(q)).max(axis=1))[0])
         chosen = offered(ranks).argmax(axis=1)
         q, _ = model.settle(values, lambda q: completed(q)[state, chosen])
         return in_order(completed(q), ranks)

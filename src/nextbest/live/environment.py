@@ -1,7 +1,6 @@
 """A Gymnasium environment that speaks in rows and labels, and whose every answer is checked."""
 
 import math
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,9 +12,11 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from nextbest.actions.spaces import Amounts, Choices
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices
 from nextbest.errors import InputError, suggestion
 from nextbest.live.spaces import actions_of, columns_of
+from nextbest.plugins import import_own
 from nextbest.progress import note
 
 Env = gymnasium.Env[Any, Any]
@@ -59,7 +60,7 @@ class Environment:
         self._labels = [(at, column) for at, column in enumerate(self.columns) if column.label]
         self._limit = max_steps or (env.spec and env.spec.max_episode_steps) or LONGEST
         self._limit_is_news = not max_steps and self._limit == LONGEST
-        self.action_count = len(actions.names if isinstance(actions, Amounts) else actions.labels)
+        self.action_count = actions.count
         self.masks = False  # whether it has ever given one
         self._ask_mask = None
         if env.has_wrapper_attr("action_masks"):
@@ -190,9 +191,7 @@ def _by_name(name: str) -> object:
     if label.startswith(BUILT_IN):
         import_module("nextbest.environments")
     if home:
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
-        module = import_module(home.removesuffix(".py"))
+        module = import_own(home)
         if hasattr(module, label):
             return getattr(module, label)
     try:

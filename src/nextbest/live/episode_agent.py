@@ -13,8 +13,9 @@ from nextbest.arrays import Flags
 from nextbest.live.config import LiveConfig
 from nextbest.live.gradient_agent import GradientAgent, key_of
 from nextbest.live.replay import LAST, REWARD, TERMINAL
-from nextbest.maths.returns import returns_to_go
-from nextbest.training.agent import Arrays, Step
+from nextbest.maths.returns import n_step_from, scaled_reward
+from nextbest.runs.checkpoints import Arrays
+from nextbest.training.agent import Step
 from nextbest.training.gradient import GradientLearner
 from nextbest.training.problem import Problem
 from nextbest.training.transitions import Transitions
@@ -56,13 +57,9 @@ class EpisodeAgent(GradientAgent):
 
     def _batch(self, rows: NDArray[np.float32]) -> Transitions:
         count, gamma, steps = len(rows), self.problem.gamma, self.learner.n_step
-        here, ends = np.arange(count), np.flatnonzero(rows[:, LAST])
-        final = np.minimum(ends[np.searchsorted(ends, here)], here + steps - 1)
-        returns = returns_to_go(rows[:, REWARD].astype(float), np.where(rows[:, LAST], 0.0, gamma))
-        carried = gamma ** (final + 1 - here)
-        reward = returns - carried * (1 - rows[final, LAST]) * returns[(final + 1) % count]
-        discount = carried * (1 - rows[final, TERMINAL])
-        reward = self.problem.scaled_reward(reward, discount)
+        flow = rows[:, REWARD].astype(float), rows[:, TERMINAL] > 0, rows[:, LAST] > 0
+        reward, discount, final = n_step_from(np.arange(count), *flow, gamma, steps)
+        reward = scaled_reward(reward, discount, self.problem.offset, self.problem.scale)
         batch = self.layout.transitions(rows, rows[final], reward, discount)
         places = np.arange(max(FEWEST_ROWS, 1 << (count - 1).bit_length()))
         padded: Transitions = jax.tree.map(

@@ -16,18 +16,20 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from numpy.typing import NDArray
 
-from nextbest.actions.spaces import Amounts
+from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Flags
 from nextbest.errors import TrainingError
 from nextbest.live.config import LiveConfig
 from nextbest.live.replay import LAST, REWARD, TERMINAL, Layout
 from nextbest.live.scales import RewardScale, reward_scale
 from nextbest.progress import note
-from nextbest.training.agent import Arrays, Step
+from nextbest.runs.checkpoints import Arrays
+from nextbest.training.agent import Step
 from nextbest.training.gradient import GradientLearner, State
 from nextbest.training.learner import Fitted
 from nextbest.training.problem import Problem
-from nextbest.training.rounds import first_state
+from nextbest.training.state import named, restored
+from nextbest.training.updates import first_state
 
 RUNAWAY = 1e6  # scaled values are near 1
 SURPRISE = 4.0  # a return this many times the largest expected calls for a new scale
@@ -158,19 +160,13 @@ class GradientAgent(ABC):
         scale = [getattr(self.problem, name) for name in RewardScale._fields]
         arrays = {"steps": np.array(self.steps), "scale": np.array(scale)}
         arrays |= {"latest": np.array(self.latest), "earned": np.array(self._earned)}
-        for path, leaf in jax.tree.leaves_with_path(self._sound()):
-            arrays[jax.tree_util.keystr(path)] = leaf
-        return arrays | self.memory()
+        return arrays | named(self._sound()) | self.memory()
 
     def restore(self, arrays: Arrays) -> None:
         scale = RewardScale(*arrays["scale"].tolist())._asdict()
         if any(getattr(self.problem, name) != value for name, value in scale.items()):
             self._begin(replace(self.problem, **scale))
-        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self.state)]
-        self.leaves = [
-            jnp.array(arrays[path].reshape(leaf.shape))
-            for path, leaf in zip(paths, self.leaves, strict=True)
-        ]
+        self.leaves = [jnp.array(leaf) for leaf in jax.tree.leaves(restored(arrays, self.state))]
         self.steps, self.latest = int(arrays["steps"]), arrays["latest"]
         self._earned = float(arrays["earned"])
         self.recall(arrays)

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from nextbest.errors import InputError
 from nextbest.features.encoder import Encoder
-from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.live import saved
 from nextbest.live.config import LiveConfig
 from nextbest.live.environment import Environment, EnvironmentFaultError, Observation, Reaction
 from nextbest.live.scales import RewardScale, encoder_for, reward_scale
-from nextbest.live.trials import Trial, play, served
+from nextbest.live.trials import Trial, exported, play
 from nextbest.live.walk import Trail, Walk
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance
@@ -109,18 +108,13 @@ class Loop:
         return self._random.uniform(-1, 1, self.environment.action_count).astype(np.float32)
 
     def _set_up(self, encoder: Encoder, scale: RewardScale) -> None:
-        gamma, graph = self.config.gamma, Graph()
+        gamma = self.config.gamma
         actions, self._scale = self.environment.actions, scale
         self.problem = Problem(encoder, actions, gamma, one_step=gamma == 0, **scale._asdict())
-        self._encoding = Session(
-            graph.model({"state": (encoder.to_onnx(graph), (ROWS, encoder.width))})
-        )
         self.agent = self._make_agent(self.problem)
 
     def _encode(self, observation: Observation) -> NDArray[np.float32]:
-        packed = self.problem.encoder.pack_row(self.environment.cells(observation))
-        state: NDArray[np.float32] = self._encoding.run(packed)["state"][0]
-        return state
+        return self.problem.encoder.encode_row(self.environment.cells(observation))
 
     def _step(
         self, observation: Observation, state: NDArray[np.float32], action: Any, after: Reaction
@@ -180,7 +174,7 @@ class Loop:
             self._save_at = now + max(CHECKPOINT_SECONDS, spent / CHECKPOINT_SHARE)
 
     def _export(self) -> Policy:
-        return served(self.agent.export(), self.problem, self.environment, self.config.sampler)
+        return exported(self.agent.export(), self.problem, self.environment, self.config.sampler)
 
     def _play(self, policy: Policy, first_seed: int) -> list[float]:
         self._place = f"in an evaluation episode after step {self.walk.trail.steps:,}"

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nextbest.actions.spaces import Amounts, Choices
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices
 from nextbest.errors import InputError, counted, listing
 from nextbest.live.environment import Environment, Observation, Reaction
 from nextbest.policies.policy import Policy

@@ -5,7 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.actions.spaces import Actions, Amounts
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.kinds import Actions
 from nextbest.live.environment import Environment
 from nextbest.live.play import Move, Player
 from nextbest.tables.columns import Columns

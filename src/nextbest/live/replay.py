@@ -1,6 +1,6 @@
 """Replay: a ring of steps on the device, and the compiled burst that learns from it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,12 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from numpy.typing import NDArray
 
 from nextbest.maths import sum_tree
+from nextbest.maths.returns import n_step, scaled_reward
 from nextbest.training.agent import Step
 from nextbest.training.gradient import GradientLearner, State
 from nextbest.training.priorities import Prioritised
 from nextbest.training.transitions import Rows, Transitions
+from nextbest.training.updates import Schedule, run_updates
 
 REWARD, TERMINAL, LAST = range(3)
 
@@ -80,12 +82,9 @@ def follow(
     size = len(replay.rows)
     places = (picks[:, None] + jnp.arange(steps)) % size
     stops = (replay.rows[places, LAST] > 0) | (places == (replay.stored - 1) % size)
-    beyond = jnp.argmax(stops.at[:, -1].set(True), axis=1)
-    powers = jnp.asarray(gamma ** np.arange(steps + 1), jnp.float32)
-    counted = jnp.arange(steps) <= beyond[:, None]
-    reward = jnp.where(counted, replay.rows[places, REWARD] * powers[:-1], 0).sum(axis=1)
-    final = (picks + beyond) % size
-    return reward, powers[beyond + 1] * (1 - replay.rows[final, TERMINAL]), final
+    rewards, terminal = replay.rows[places, REWARD], replay.rows[places, TERMINAL] > 0
+    reward, discount, last = n_step(rewards, terminal, stops, gamma)
+    return reward, discount, (picks + last) % size
 
 
 class Recipe(NamedTuple):
@@ -115,24 +114,20 @@ def burst(
     filled = jnp.minimum(replay.stored, len(replay.rows))
     shares = jax.random.uniform(draws, (updates, learner.batch_size))
 
-    def step(carried: Any, inputs: Any) -> tuple[Any, Array]:
-        (state, tree, peak), (shares, key) = carried, inputs
-        picks, weight = jnp.minimum((shares * filled).astype(jnp.int32), filled - 1), jnp.ones(())
-        if tree is not None:
-            assert isinstance(learner, Prioritised)
-            key, which = jax.random.split(key)
-            picks, weight = learner.sample_rows(tree, learner.batch_size, moment.progress, which)
+    def take(picks: Rows) -> Transitions:
         reward, discount, final = follow(replay, picks, gamma, learner.n_step)
-        reward = (reward - (1 - discount) * moment.offset) / moment.scale
-        batch = layout.transitions(replay.rows[picks], replay.rows[final], reward, discount)
-        rate_factor = jnp.asarray(moment.rate_factor)
-        state, stats = learner.update(state, batch._replace(weight=weight), rate_factor, key)
-        if tree is not None:
-            assert isinstance(learner, Prioritised)
-            tree = learner.reprioritised(tree, picks, stats.priority)
-            peak = jnp.maximum(peak, learner.mass(stats.priority).max())
-        return (state, tree, peak), jnp.stack([stats.loss, stats.value])
+        reward = scaled_reward(reward, discount, moment.offset, moment.scale)
+        return layout.transitions(replay.rows[picks], replay.rows[final], reward, discount)
 
-    inputs = shares, jax.random.split(noise, updates)
-    (state, tree, peak), figures = jax.lax.scan(step, (state, replay.tree, replay.peak), inputs)
-    return state, replay._replace(tree=tree, peak=peak), figures.mean(axis=0)
+    schedule = Schedule(
+        picks=jnp.minimum((shares * filled).astype(jnp.int32), filled - 1),
+        rate_factor=jnp.full(updates, moment.rate_factor),
+        annealed=jnp.full(updates, moment.progress),
+        key=jax.random.split(noise, updates),
+    )
+    state, tree, stats = run_updates(learner, state, replay.tree, take, schedule)
+    if replay.peak is not None:
+        assert isinstance(learner, Prioritised)
+        peak = jnp.maximum(replay.peak, learner.mass(stats.priority).max())
+        replay = replay._replace(tree=tree, peak=peak)
+    return state, replay, jnp.stack([stats.loss, stats.value], axis=1).mean(axis=0)

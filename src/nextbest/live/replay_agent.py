@@ -15,13 +15,14 @@ from nextbest.live.config import LiveConfig
 from nextbest.live.gradient_agent import GradientAgent, key_of
 from nextbest.live.replay import Moment, Recipe, Replay, burst, store
 from nextbest.maths import sum_tree
-from nextbest.training.agent import Arrays, Step
+from nextbest.runs.checkpoints import Arrays
+from nextbest.training.agent import Step
 from nextbest.training.gradient import GradientLearner
 from nextbest.training.priorities import Prioritised
 from nextbest.training.problem import Problem
 
 USUAL_STEPS, USUAL_CELLS = 1_000_000, 32_000_000  # 128 MB, of which a checkpoint takes a copy
-MOST_CELLS = 2**31
+MOST_INDEXED = 2**31  # cells; JAX indexes arrays with 32 bits
 
 _store = jax.jit(store, donate_argnums=0)
 _build = jax.jit(sum_tree.build)
@@ -52,9 +53,9 @@ class ReplayAgent(GradientAgent):
         width = self.layout.width
         wanted = live.replay or min(USUAL_STEPS, USUAL_CELLS // width)
         self._size = max(self._every, min(wanted, config.steps))
-        if self._size * width > MOST_CELLS:
+        if self._size * width > MOST_INDEXED:
             raise InputError(
-                f"[live] replay = {wanted}: here the limit is {MOST_CELLS // width:,}."
+                f"[live] replay = {wanted}: here the limit is {MOST_INDEXED // width:,}."
             )
         nothing = np.zeros((0, width), np.float32)
         self.recall({"rows": nothing, "fresh": nothing, "masses": np.zeros(0), "peak": np.ones(())})

@@ -11,9 +11,10 @@ from nextbest.live.scales import RewardScale
 from nextbest.live.trials import Trial
 from nextbest.live.walk import Trail
 from nextbest.policies.manifest import Manifest
-from nextbest.runs.checkpoints import load_checkpoint, save_checkpoint
+from nextbest.runs.checkpoints import Arrays, opened_checkpoint, save_checkpoint
 from nextbest.runs.loading import assemble
-from nextbest.training.agent import Arrays
+
+AGENT, BEST = "['agent']", "['best']"  # how the names of their arrays start
 
 
 class Saved(NamedTuple):
@@ -26,7 +27,7 @@ class Saved(NamedTuple):
 
 
 def save(path: Path, saved: Saved) -> None:
-    arrays: dict[str, Any] = {"agent": saved.agent}
+    arrays = {f"{AGENT}[{name!r}]": array for name, array in saved.agent.items()}
     note: dict[str, Any] = {
         "trail": asdict(saved.trail),
         "encoder": saved.encoder.model_dump(mode="json"),
@@ -35,22 +36,17 @@ def save(path: Path, saved: Saved) -> None:
         "shapes": {name: np.shape(array) for name, array in saved.agent.items()},
     }
     if best := saved.best:
-        arrays["best"] = np.frombuffer(best.policy.model, np.uint8)
+        arrays[BEST] = np.frombuffer(best.policy.model, np.uint8)
         manifest = best.policy.manifest.model_dump(mode="json")
         note["best"] = {"step": best.step, "score": best.score, "manifest": manifest}
-        note["best"]["bytes"] = len(best.policy.model)
     save_checkpoint(path, arrays, note)
 
 
 def load(path: Path) -> Saved:
-    """An agent's arrays grow, so the note comes first, and tells their shapes."""
-    _, note = load_checkpoint(path, {})
-    like: dict[str, Any] = {"agent": {n: np.empty(s, np.uint8) for n, s in note["shapes"].items()}}
-    if best := note.get("best"):
-        like["best"] = np.empty(best["bytes"], np.uint8)
-    arrays, _ = load_checkpoint(path, like)
-    if best:
-        policy = assemble(Manifest.model_validate(best["manifest"]), arrays["best"].tobytes())
-        best = Trial(policy, best["step"], best["score"])
-    encoder, scale = Encoder.model_validate(note["encoder"]), RewardScale(**note["scale"])
-    return Saved(Trail(**note["trail"]), encoder, scale, arrays["agent"], note["evaluated"], best)
+    with opened_checkpoint(path) as (arrays, note):
+        agent = {name: arrays[f"{AGENT}[{name!r}]"] for name in note["shapes"]}
+        if best := note.get("best"):
+            policy = assemble(Manifest.model_validate(best["manifest"]), arrays[BEST].tobytes())
+            best = Trial(policy, best["step"], best["score"])
+        encoder, scale = Encoder.model_validate(note["encoder"]), RewardScale(**note["scale"])
+        return Saved(Trail(**note["trail"]), encoder, scale, agent, note["evaluated"], best)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from nextbest.actions.spaces import Amounts, Choices
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices
 from nextbest.errors import InputError
 from nextbest.features.labels import MOST_EMBEDDED
 from nextbest.tables.limits import MOST_ACTIONS

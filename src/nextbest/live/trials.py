@@ -2,15 +2,13 @@
 
 from typing import NamedTuple
 
-from nextbest.features.graph import Graph
 from nextbest.live.config import Live
 from nextbest.live.environment import Environment
 from nextbest.live.play import Player
 from nextbest.live.record import log_columns
-from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
-from nextbest.runs.loading import assemble
+from nextbest.runs.export import export
 from nextbest.training.learner import Fitted
 from nextbest.training.problem import Problem
 
@@ -25,20 +23,14 @@ class Trial(NamedTuple):
     score: float
 
 
-def served(fitted: Fitted, problem: Problem, environment: Environment, sampler: Sampler) -> Policy:
+def exported(
+    fitted: Fitted, problem: Problem, environment: Environment, sampler: Sampler
+) -> Policy:
     """Its columns are those of the logs that `rollout` writes."""
-    graph = Graph()
-    model = graph.model(fitted.to_onnx(graph, problem.encoder.to_onnx(graph)))
-    manifest = Manifest(
-        learner=fitted.learner.name,
-        gamma=problem.gamma,
-        columns=log_columns(environment, environment.names, problem.actions, environment.masks),
-        features={c.name: "label" if c.label else "number" for c in environment.columns},
-        actions=problem.actions,
-        sampler=sampler,
-        encoder=problem.encoder,
-    )
-    return assemble(manifest, model)
+    columns = log_columns(environment, environment.names, problem.actions, environment.masks)
+    features = {c.name: "label" if c.label else "number" for c in environment.columns}
+    manifest = fitted.manifest(problem, sampler, columns=columns, features=features)
+    return export(manifest, fitted.to_onnx)
 
 
 def play(policy: Policy, environment: Environment, first_seed: int, live: Live) -> list[float]:

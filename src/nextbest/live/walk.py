@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nextbest.actions.spaces import Amounts
+from nextbest.actions.amounts import Amounts
 from nextbest.live.environment import Environment, Observation, Reaction
 from nextbest.progress import note
 

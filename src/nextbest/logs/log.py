@@ -1,16 +1,15 @@
 """A log of decisions, held as parts that each fit in memory."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from nextbest.actions.spaces import Actions
-from nextbest.diagnostics.warnings import suspicions
+from nextbest.actions.kinds import Actions
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, Kind
 from nextbest.tables.table import Table
@@ -43,6 +42,12 @@ class Parts:
         low, high = ends.select(pl.min("low"), pl.max("high")).row(0)
         return low, high
 
+    def times_taken(self, count: int) -> NDArray[np.int64]:
+        """How often each of this many labels or items was chosen, or shown."""
+        taken = pl.concat_list(ACTION).explode().drop_nulls()
+        each = (query.select(taken).collect().to_series().to_numpy() for query in self.queries)
+        return sum((np.bincount(part, minlength=count) for part in each), np.zeros(count, np.int64))
+
 
 @dataclass(frozen=True)
 class Size:
@@ -70,6 +75,7 @@ class Log:
     counts: dict[str, int] = field(default_factory=dict)  # of the source's rows, by sort
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    diagnose: Callable[["Log"], list[str]] | None = None  # `read_log` supplies it
 
     def __repr__(self) -> str:
         return f"<Log of {self.table.name}: {self.size.episodes:,} episodes>"
@@ -91,7 +97,7 @@ class Log:
     @cached_property
     def suspicions(self) -> list[str]:
         """Warnings about columns that leak or are only ids, and a rule that never varied."""
-        return suspicions(self)
+        return self.diagnose(self) if self.diagnose else []
 
     def summary(self) -> dict[str, Any]:
         """How the log was understood, as `nextbest inspect --json` prints it."""
@@ -102,25 +108,12 @@ class Log:
             "terminal": self.size.terminal,
             "cut_off": self.size.episodes - self.size.terminal,
             "broken_links": self.counts.get("broken_links", 0),
-            **({"waiting": self.counts["waiting"]} if self.table.journal else {}),
-            "actions": self._action_counts(),
+            **({"waiting": self.counts["waiting"]} if "waiting" in self.counts else {}),
+            "actions": self.actions.summary(self.parts.times_taken, self.items),
             "features": dict(self.features),
             "notes": list(self.notes),
             "warnings": [*self.warnings, *self.suspicions],
         }
-
-    def _action_counts(self) -> dict[str, Any]:
-        if self.actions.kind == "amounts":
-            bounds = zip(self.actions.names, self.actions.low, self.actions.high, strict=True)
-            return {name: {"low": low, "high": high} for name, low, high in bounds}
-        labels = getattr(self.actions, "labels", ()) if self.items is None else self.items[:, 0]
-        taken = pl.concat_list(ACTION).explode().drop_nulls().alias(ACTION)
-        each = self.parts.select(taken.value_counts()).unnest(ACTION)
-        counts = each.group_by(ACTION).sum().sort(ACTION)
-        named: Counter[str] = Counter()  # a key can have several rows, where its features varied
-        for index, count in counts.iter_rows():
-            named[str(labels[index])] += count
-        return dict(named)
 
     def sample(self, rows: int, seed: int = 0) -> pl.DataFrame:
         """Whole episodes at random, about this many rows of them, or all there are."""
@@ -163,6 +156,15 @@ class Log:
         if len(parts) == 1:
             parts = Parts((parts.queries[0].collect().lazy(),))
         return replace(self, parts=parts)
+
+    def with_parts(self, change: Callable[[pl.DataFrame], pl.DataFrame]) -> "Log":
+        """Each part is changed once, now. Of several, only one is in memory at a time."""
+        queries = []
+        for part in map(change, self.parts):
+            if len(self.parts) > 1:
+                part.write_ipc(path := self.table.scratch.file(".arrow"))
+            queries.append(pl.scan_ipc(path) if len(self.parts) > 1 else part.lazy())
+        return replace(self, parts=Parts(tuple(queries)))
 
     def _per_episode(self, value: pl.Expr) -> np.ndarray:
         return self.parts.select(value.filter(pl.col(STEP) == 0)).to_series().to_numpy()

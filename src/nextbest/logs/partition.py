@@ -6,13 +6,13 @@ from itertools import islice
 
 import polars as pl
 
+from nextbest import memory
 from nextbest.logs.log import Parts
 from nextbest.logs.rows import KEY
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
 from nextbest.tables.table import Table
 
-PART_CELLS = 8_000_000  # about 64 MB of numbers
 MOST_PILES = 128  # with more, each batch would be cut into crumbs
 
 
@@ -20,7 +20,7 @@ def in_parts(
     table: Table, rows: pl.LazyFrame, arrange: Callable[[pl.DataFrame], pl.DataFrame]
 ) -> Parts:
     """Arrange the rows, one part at a time. A log of several parts waits on disk."""
-    count = math.ceil(table.rows * table.cells_a_row(rows) / PART_CELLS)
+    count = math.ceil(table.rows * table.cells_a_row(rows) / memory.PART)
     if count <= 1:
         return Parts((arrange(table.collect(rows)).lazy(),))
     batches = table.batches(rows, "Partitioning by episode")

@@ -1,25 +1,20 @@
-"""`read_log`: from a table and the roles of its columns to a Log."""
+"""From a table and the roles of its columns to a Log."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
 
 import polars as pl
 
 from nextbest.actions.catalogue import PATTERNS
-from nextbest.actions.items import for_the_log, with_counts
-from nextbest.actions.spaces import action_reader
+from nextbest.actions.items import for_the_log
+from nextbest.actions.kinds import action_reader
 from nextbest.errors import counted
 from nextbest.logs.episodes import RowCounts, arrange, has_endings, keyed
 from nextbest.logs.log import Log
 from nextbest.logs.partition import in_parts
 from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
-from nextbest.progress import advance
-from nextbest.sources.files import open_table
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import Kind
+from nextbest.tables.layout import LOGGED, Kind
 from nextbest.tables.table import Table
 
 FINDINGS = {
@@ -35,23 +30,6 @@ FINDINGS = {
 }
 
 
-def read_log(source: Any, **columns: Any) -> Log:
-    """Read a file, folder, glob, journal or frame. The keywords are the column flags."""
-    items = None
-    if not isinstance(columns.get("action_features"), str | os.PathLike | None):
-        items = replace(open_table(columns.pop("action_features")), name="the item table")
-    given = Columns.parse({k: v for k, v in columns.items() if v is not None}, "columns")
-    advance("Reading")
-    return read_table(open_table(source, given.encoding), given, items=items)
-
-
-def with_features(log: Log, kinds: Mapping[str, Kind], spellings: Mapping[str, str]) -> Log:
-    """The same log, with these features among its own, named and typed as a policy has them."""
-    if kinds.items() <= (log.features | log.confounders).items():
-        return log
-    return read_table(log.table, log.columns, kinds, spellings, log.item_table)
-
-
 def read_table(
     table: Table,
     given: Columns,
@@ -61,14 +39,8 @@ def read_table(
 ) -> Log:
     """`kinds` and `spellings` are those of a policy's features, if one is to see the log.
 
-    `items` stands in for the file of --action-features.
+    `items` is the table of --action-features.
     """
-    if table.journal:
-        from nextbest.journal.log import read_journal
-
-        return read_journal(table.journal, given, kinds or {}, spellings or {}, items)
-    if items is None and given.action_features:
-        items = open_table(given.action_features, given.encoding)
     roles = assign_roles(table, for_the_log(given, table, items), kinds or {})
     table = roles.table
     columns = roles.columns.model_copy(update={role: getattr(given, role) for role in PATTERNS})
@@ -81,6 +53,8 @@ def read_table(
         return arrange(table, columns, part, counts)
 
     parts = in_parts(table, keyed(rows.frame, columns), checked_and_arranged)
+    if (described := reader.items) is not None:
+        described = described.with_columns(pl.Series(LOGGED, parts.times_taken(len(described))))
     return Log(
         table=table,
         columns=columns,
@@ -88,7 +62,7 @@ def read_table(
         features={name: rows.kinds[name] for name in roles.features},
         confounders={name: rows.kinds[name] for name in roles.confounders},
         parts=parts,
-        items=None if reader.items is None else with_counts(reader.items, parts),
+        items=described,
         item_table=items,
         spellings=rows.spellings,
         counts=dict(counts.counts),

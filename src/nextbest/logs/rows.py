@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from nextbest.actions.spaces import ActionReader
+from nextbest.actions.kinds import ActionReader
 from nextbest.errors import InputError
 from nextbest.logs.roles import EVERY_EPISODE, Roles
 from nextbest.tables import spellings

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from nextbest.maths.values import Scalar
+
 Vector = Float[Array, "amount"]
 Range = Float[Array, "2 amount"]  # the lowest and the highest amounts
-Scalar = Float[Array, ""]
 
 LOG_DEVIATIONS = (-5.0, 1.0)
 SATURATED = 2.5  # tanh is within 1% of the range's end here, and nearly flat

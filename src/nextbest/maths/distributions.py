@@ -2,9 +2,8 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
-
-from nextbest.maths.values import huber
 
 Atoms = Float[Array, "atom"]
 
@@ -19,19 +18,18 @@ def projected(moved: Atoms, probabilities: Atoms, support: Atoms) -> Atoms:
 
 
 def cross_entropy(logits: Atoms, target: Atoms) -> Float[Array, ""]:
-    return -(target * jax.nn.log_softmax(logits)).sum()
+    return jnp.asarray(optax.softmax_cross_entropy(logits, target))
 
 
 def divergence(logits: Atoms, target: Atoms) -> Float[Array, ""]:
-    """Kullback-Leibler, with 0 log 0 = 0."""
-    return cross_entropy(logits, target) - jax.scipy.special.entr(target).sum()
+    return jnp.asarray(optax.kl_divergence(jax.nn.log_softmax(logits), target))
 
 
 def tilted_loss(quantiles: Atoms, targets: Float[Array, "draw"], threshold: float) -> Array:
     """Least at the targets' quantiles, lowest first. Errors below the threshold are smoothed."""
     levels = (jnp.arange(len(quantiles)) + 0.5) / len(quantiles)
     error = targets[:, None] - quantiles
-    size = huber(error, threshold) / threshold if threshold else jnp.abs(error)
+    size = optax.huber_loss(error, delta=threshold) / threshold if threshold else jnp.abs(error)
     return (jnp.where(error < 0, 1 - levels, levels) * size).mean()
 
 

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float, Int
+
+Scalar = Float[Array, ""]
+LOSSES = {"squared": optax.l2_loss, "huber": optax.huber_loss}  # of an error
 
 
 def best_action(values: Float[Array, "action"], available: Bool[Array, "action"]) -> Int[Array, ""]:
@@ -23,15 +27,6 @@ def next_value(
 ) -> Float[Array, "atom"]:
     """One network picks the next action and the other values it."""
     return judge[best_action(chooser, available)]
-
-
-def squared(error: Float[Array, "..."]) -> Float[Array, "..."]:
-    return 0.5 * error**2
-
-
-def huber(error: Float[Array, "..."], threshold: float = 1.0) -> Float[Array, "..."]:
-    slope = jax.lax.stop_gradient(jnp.clip(error, -threshold, threshold))  # the rest cancels
-    return slope * (error - 0.5 * slope)
 
 
 def conservative_penalty(

@@ -1,110 +1,138 @@
-"""LightGBM models: grown for as long as they help, and drawn into an ONNX graph."""
+"""The one wrapper of LightGBM: small, repeatable models that can be served."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import lightgbm
 import numpy as np
-from numpy.typing import NDArray
 
+from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.features.graph import Graph
+from nextbest.models.tree_onnx import trees_to_onnx
 
+FEWEST_IN_LEAF = 20  # rows; fewer would let one lucky episode make a leaf
+# Where losses are log-likelihoods, a split's gain is a chi-squared statistic. Asking for this much
+# ends the boosting when only noise is left, with no need for a validation set.
+LEAST_GAIN = 6.0
+ROWS_A_LEAF = 500  # a larger sample can support deeper trees, from 8 leaves up to 31
 PATIENCE = 12  # rounds without a gain on the rows held back
-COMMON: dict[str, Any] = {
-    "verbose": -1,
-    "deterministic": True,
-    "force_col_wise": True,
-    "boost_from_average": False,
-    "use_missing": False,  # the encoder has marked what is missing
-    "feature_pre_filter": False,
-    "max_bin": 127,
-    "min_data_in_bin": 1,
-    "cat_smooth": 1,
-}
+THREADED_ROWS = 20_000  # below this, threads cost more than they save
+REPEATABLE: dict[str, Any] = {"verbosity": -1, "deterministic": True, "force_col_wise": True}
 
 
-def grow(
-    inputs: NDArray[np.float32],
-    target: NDArray[Any],
-    settings: Mapping[str, Any],
-    most: int,
-    held: NDArray[np.bool_] | None = None,
-    coded: Sequence[int] = (),
-    **extras: NDArray[Any],
-) -> lightgbm.Booster:
-    """Up to `most` rounds, as many as help on the `held` rows.
+@dataclass
+class BoostedTrees:
+    """Gradient boosting (Friedman, 2001). Without a booster, it gives 0 everywhere.
 
-    `coded` lists the inputs that hold labels, and `extras` are `weight` and `init_score`.
+    `fit` is for a fixed target. `start` and `grow` are for one that moves between rounds.
     """
-    settings = COMMON | dict(settings)
-    more: dict[str, Any] = extras
-    rows = lightgbm.Dataset(inputs, target, categorical_feature=[*coded], params=settings, **more)
-    if held is None:
-        return lightgbm.train(settings, rows, most)
-    learned, checked = (rows.subset(np.flatnonzero(part).tolist()) for part in (~held, held))
-    patient = {"early_stopping_round": PATIENCE} | settings
-    return lightgbm.train(patient, learned, most, valid_sets=[checked])
+
+    booster: lightgbm.Booster | None
+    outputs: int = 1
+    fitted: Floats = field(default_factory=lambda: np.empty(0))  # on the rows that `start` took
+
+    @classmethod
+    def fit(
+        cls,
+        rows: Matrix,
+        target: Floats,
+        rounds: int,
+        held: Flags | None = None,
+        categorical: Sequence[int] = (),
+        weight: Floats | None = None,
+        **settings: Any,
+    ) -> Self:
+        """As many of the rounds as help on the `held` rows. The rows hold no NaN."""
+        settings = {
+            **REPEATABLE,
+            "boost_from_average": False,
+            "use_missing": False,  # the encoder has marked what is missing
+            "feature_pre_filter": False,
+            "max_bin": 127,
+            "min_data_in_bin": 1,
+            "cat_smooth": 1,
+        } | settings
+        data = lightgbm.Dataset(
+            rows, target, weight=weight, categorical_feature=[*categorical], params=settings
+        )
+        if held is None:
+            return cls(lightgbm.train(settings, data, rounds))
+        learned, checked = (data.subset(np.flatnonzero(part).tolist()) for part in (~held, held))
+        patient = {"early_stopping_round": PATIENCE} | settings
+        return cls(lightgbm.train(patient, learned, rounds, valid_sets=[checked]))
+
+    @classmethod
+    def start(
+        cls, rows: Matrix, categorical: Sequence[int] = (), outputs: int = 1, **settings: Any
+    ) -> Self:
+        """A model of no rounds, ready to `grow` on these rows."""
+        trees = cls(None, outputs)
+        trees.fitted = trees(rows)
+        if len(rows) < 2 * FEWEST_IN_LEAF:
+            return trees
+        settings = {
+            **REPEATABLE,
+            "objective": "none",
+            "num_class": outputs,
+            "learning_rate": 0.2,
+            "num_leaves": int(np.clip(len(rows) // ROWS_A_LEAF, 8, 31)),
+            "min_data_in_leaf": FEWEST_IN_LEAF,
+            "min_data_per_group": FEWEST_IN_LEAF,
+            "min_gain_to_split": LEAST_GAIN,
+            "max_cat_to_onehot": 8,
+            "max_bin": 63,
+            "bin_construct_sample_cnt": 20_000,
+            "num_threads": _threads(rows),
+        } | settings
+        data = lightgbm.Dataset(rows, params=settings, categorical_feature=[*categorical])
+        data.construct()
+        if any(data.feature_num_bin(column) > 1 for column in range(rows.shape[1])):
+            trees.booster = lightgbm.Booster(settings, data)
+        return trees
+
+    @property
+    def rounds(self) -> int:
+        return self.booster.current_iteration() if self.booster else 0
+
+    def grow(self, gradient: Floats, curvature: Floats) -> bool:
+        """Add a round and bring `fitted` up to date. False if no split was worth making."""
+        if self.booster is None or self.booster.update(fobj=lambda *_: (gradient, curvature)):
+            return False
+        self.booster.eval_train(self._keep)
+        return True
+
+    def _keep(self, fitted: Any, _: Any) -> tuple[str, float, bool]:
+        """A metric is the one public way to read the scores that LightGBM holds for its rows."""
+        self.fitted = fitted
+        return "", 0.0, False
+
+    def finish(self) -> Self:
+        """Let go of the training rows."""
+        self.fitted = np.empty(0)
+        if self.booster:
+            self.booster.free_dataset()
+        return self
+
+    def __call__(self, rows: Matrix, since: int = 0) -> Floats:
+        """The sum of the rounds from `since` on, before any link function."""
+        if self.booster is None or since >= self.rounds or not len(rows):
+            return np.zeros((len(rows), self.outputs) if self.outputs > 1 else len(rows))
+        scores = self.booster.predict(rows, since, raw_score=True, num_threads=_threads(rows))
+        return np.asarray(scores)
+
+    def gains(self, inputs: int) -> Floats:
+        """How much of the loss the splits on each input removed."""
+        if self.booster is None:
+            return np.zeros(inputs)
+        return np.asarray(self.booster.feature_importance("gain"), np.float64)
+
+    def to_onnx(self, graph: Graph, inputs: str, places: Indices | None = None) -> str:
+        """A column for each output. `places` says where each input is, if they have moved."""
+        if self.booster is None or not self.rounds:
+            return graph.zeros(inputs, self.outputs)
+        return trees_to_onnx(graph, self.booster, inputs, places)
 
 
-def trees_to_onnx(
-    graph: Graph, booster: lightgbm.Booster, inputs: str, places: NDArray[np.intp] | None = None
-) -> str:
-    """The raw scores of inputs that hold no NaN: one column, or one for each class.
-
-    `places` says where each of the booster's inputs is, if they have been moved.
-    """
-    dump, fields = booster.dump_model(), defaultdict[str, list[Any]](list)
-    width = dump["num_tree_per_iteration"]
-    for index, tree in enumerate(dump["tree_info"]):
-        nodes, leaves = _flattened(tree["tree_structure"])
-        for place, node in enumerate(nodes):
-            for name, value in zip(NODE_FIELDS, (index, place, *node), strict=True):
-                fields[f"nodes_{name}"].append(value)
-        for place, weight in leaves.items():
-            for name, value in zip(LEAF_FIELDS, (index, place, index % width, weight), strict=True):
-                fields[f"target_{name}"].append(value)
-    if places is not None:
-        fields["nodes_featureids"] = places[fields["nodes_featureids"]].clip(0).tolist()
-    kept: dict[str, Any] = fields
-    return graph.op("TreeEnsembleRegressor", inputs, domain="ai.onnx.ml", n_targets=width, **kept)
-
-
-NODE_FIELDS = "treeids", "nodeids", "modes", "featureids", "values", "truenodeids", "falsenodeids"
-LEAF_FIELDS = "treeids", "nodeids", "ids", "weights"
-Node = tuple[str, int, float, int, int]
-
-
-def _flattened(root: Mapping[str, Any]) -> tuple[list[Node], dict[int, float]]:
-    """A tree's nodes, each before its children, and the value at each leaf's place."""
-    nodes: list[Node] = []
-    leaves: dict[int, float] = {}
-
-    def add(node: Mapping[str, Any]) -> int:
-        first = len(nodes)
-        if "leaf_value" in node:
-            nodes.append(("LEAF", 0, 0.0, 0, 0))
-            leaves[first] = float(node["leaf_value"])
-            return first
-        if node["decision_type"] == "==":  # a set of labels becomes a chain of tests
-            mode, marks = "BRANCH_EQ", [float(code) for code in str(node["threshold"]).split("||")]
-        else:
-            mode, marks = "BRANCH_LEQ", [_rounded_down(node["threshold"])]
-        nodes.extend([("LEAF", 0, 0.0, 0, 0)] * len(marks))
-        yes, no = add(node["left_child"]), add(node["right_child"])
-        for place, mark in enumerate(marks, start=first):
-            otherwise = place + 1 if place + 1 < first + len(marks) else no
-            nodes[place] = (mode, node["split_feature"], mark, yes, otherwise)
-        return first
-
-    add(root)
-    return nodes, leaves
-
-
-def _rounded_down(threshold: float) -> float:
-    """The float32 that parts float32 inputs just as this double does."""
-    threshold = min(threshold, 1e38)
-    nearest = np.float32(threshold)
-    return float(
-        np.nextafter(nearest, np.float32(-np.inf)) if float(nearest) > threshold else nearest
-    )
+def _threads(rows: Matrix) -> int:
+    return 0 if len(rows) > THREADED_ROWS else 1  # 0 is every core

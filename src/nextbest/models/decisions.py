@@ -1,4 +1,4 @@
-"""A log's decisions as the verdict's models see them: the row, its history, and a fold."""
+"""A log's decisions as the shared models see them: the row, its history, and a fold."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.features.encoder import fit_encoder
 from nextbest.logs.log import episode_uniform
 from nextbest.maths.returns import returns_to_go
+from nextbest.models.crossfit import FOLDS
 from nextbest.tables.layout import EPISODE, REWARD, STEP, Kind
 
-FOLDS = 2
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
-_FOLD, _GROUP, _DICE = 11, 12, 13  # purposes of episode_draw
+_FOLD, _GROUP, _DICE = 11, 12, 13  # purposes of episode_uniform
 
 
 @dataclass(frozen=True)
@@ -54,21 +54,20 @@ class Decisions:
     @cached_property
     def fold(self) -> Indices:
         """The models that judge a row were fitted on the episodes of the other folds."""
-        return (self._draw(_FOLD) * FOLDS).astype(np.intp)
+        return (self._uniform(_FOLD) * FOLDS).astype(np.intp)
 
     @cached_property
     def dice(self) -> Floats:
         """A random number in [0, 1) for each row, the same however the log is cut."""
-        return (self._draw(_DICE) * (1 + 7919 * self.step)) % 1
-
-    def others(self, fold: int) -> Flags:
-        """The rows to fit a fold's models on. A log with one fold is too small for a verdict."""
-        others: Flags = self.fold != fold
-        return others if others.any() else ~others
+        return (self._uniform(_DICE) * (1 + 7919 * self.step)) % 1
 
     def groups(self, count: int) -> Indices:
         """A random group for each row's episode."""
-        return (self._draw(_GROUP) * count).astype(np.intp)
+        return (self._group * count).astype(np.intp)
+
+    @cached_property
+    def _group(self) -> Floats:
+        return self._uniform(_GROUP)
 
     def per_episode(self, values: Floats) -> Floats:
         return np.add.reduceat(values, np.flatnonzero(self.first))
@@ -78,7 +77,7 @@ class Decisions:
             self.rows.filter(episodes), self.state[episodes], self.categorical, self.seed
         )
 
-    def _draw(self, purpose: int) -> Floats:
+    def _uniform(self, purpose: int) -> Floats:
         return self.rows.select(episode_uniform(self.seed, purpose)).to_series().to_numpy()
 
 

@@ -1,4 +1,4 @@
-"""The range of amounts that a log tried in each state. Actors keep inside it."""
+"""The support of the behaviour policy for amounts: the range that it tried in each state."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +9,10 @@ import numpy as np
 from nextbest.arrays import Floats, Matrix
 from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.models.behaviour.amounts import TAIL, AmountBehaviour, fit_amount_behaviour
-from nextbest.models.boosting import trees_to_onnx
 
-MOST_ROWS, MOST_SLOTS = 60_000, 50  # ranges are fitted on no more, and on fewer wider rows
+MOST_ROWS, MOST_SLOTS = 60_000, 50  # supports are fitted on no more, and on fewer wider rows
 WIDE_GAP = 0.1  # of all that was tried
-DEEPEST = 4
+DEEPEST = 4  # 16 groups, which is more than price lists and dose tables have
 FEWEST_IN_GROUP = 50  # the fewest in a group
 LEAST_EVIDENCE = 25.0  # the log-likelihood that a split must gain; chance gains about 10
 
@@ -22,7 +21,8 @@ LEAST_EVIDENCE = 25.0  # the log-likelihood that a split must gain; chance gains
 class RangeTree:
     """A small tree of groups, each with the least and the most that it was ever given.
 
-    A habit blurs a hard limit, such as a cap on the rate for a risk group. This finds it exactly.
+    The behaviour model blurs a hard limit, such as a cap on the rate for a risk group. This finds
+    it exactly. LightGBM cannot, since it splits on means and not on extremes.
     """
 
     low: float
@@ -99,8 +99,8 @@ class AmountSupport:
         ends = []
         for behaviour, range_trees in zip(self.behaviours, self.range_trees, strict=True):
             line = graph.op("Gemm", state, behaviour.slopes[:, None], [behaviour.intercept])
-            centre = graph.op("Add", line, trees_to_onnx(graph, behaviour.bend, state))
-            spread = graph.op("Exp", trees_to_onnx(graph, behaviour.log_spread, state))
+            centre = graph.op("Add", line, behaviour.bend.to_onnx(graph, state))
+            spread = graph.op("Exp", behaviour.log_spread.to_onnx(graph, state))
             offsets = graph.op("Mul", spread, np.quantile(behaviour.deviates, [tail, 1 - tail]))
             limits = graph.op("Clip", range_trees.to_onnx(graph, state), -1, 1)
             inside = graph.op("Max", graph.op("Add", centre, offsets), graph.columns(limits, 0, 1))

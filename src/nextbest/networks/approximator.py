@@ -15,15 +15,16 @@ from numpy.typing import ArrayLike
 from nextbest.arrays import Matrix
 from nextbest.errors import InputError, TrainingError
 from nextbest.features.graph import ROWS, Graph
-from nextbest.files import PathLike, replacing, write_whole
+from nextbest.files import PathLike, check_version, replacing, write_whole
 from nextbest.networks import regression
 from nextbest.networks.batches import lesson, numbers, question, shuffled
-from nextbest.networks.optimiser import Moments
-from nextbest.networks.own import Body, Own, make_body, name_of
+from nextbest.networks.own import Body, Own, make_body
 from nextbest.networks.regression import Batch, Regression
-from nextbest.policies.manifest import check_version
+from nextbest.plugins import name_of
 
 FORMAT_VERSION = 1
+
+MOMENTS = {"mu": "first", "nu": "second", "count": "steps"}  # Optax's names, and the file's
 Optional = ArrayLike | None
 
 
@@ -49,7 +50,9 @@ class Approximator:
     @property
     def learning_rate(self) -> float:
         """That of the next update."""
-        return float(self._settings.learning_rate * self._settings.rate_factor(self._moments.steps))
+        return float(
+            self._settings.learning_rate * self._settings.rate_factor(self._moments[1].count)
+        )
 
     def predict(self, states: ArrayLike, actions: Optional = None) -> Matrix:
         return self._answer(regression.outputs, states, actions)
@@ -80,7 +83,7 @@ class Approximator:
             raise InputError("epochs and batch_size must be whole numbers, 1 or more.")
         rows, history = lesson(self._settings, states, targets, actions, weights), []
         for _ in range(epochs):
-            random = np.random.default_rng([self._settings.seed, int(self._moments.steps)])
+            random = np.random.default_rng([self._settings.seed, int(self._moments[1].count)])
             batches = shuffled(rows, batch_size, random)
             padding = batches.weights.size / rows.weights.size
             history.append(float(self._descend(batches).mean() * padding))
@@ -127,8 +130,9 @@ class Approximator:
         if callable(settings["loss"]):
             own["loss"] = name_of(settings.pop("loss"))
         note = json.dumps({"format_version": FORMAT_VERSION, "settings": settings, "own": own})
+        moments = {stored: getattr(self._moments[1], own) for own, stored in MOMENTS.items()}
         with replacing(Path(path).expanduser()) as draft, draft.open("wb") as file:
-            np.savez(file, note=note, weights=self.get_weights(), **self._moments._asdict())
+            np.savez(file, note=note, weights=self.get_weights(), **moments)
 
     @classmethod
     def load(cls, path: PathLike, *, module: Any = None, loss: Any = None) -> Self:
@@ -143,15 +147,19 @@ class Approximator:
                         raise InputError(f"{path} was saved with the {role} {name}. Pass {role}=.")
                 loaded = cls(**note["settings"] | given)
                 loaded.set_weights(stored["weights"])
-                parts = loaded._moments._asdict().items()
-                moments = [numbers(name, stored[name], part.shape) for name, part in parts]
+                clipping, fresh = loaded._moments
+                moments = {
+                    own: numbers(name, stored[name], getattr(fresh, own).shape)
+                    for own, name in MOMENTS.items()
+                }
         except InputError:
             raise
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
             raise InputError(f"{path} is damaged, or Approximator.save did not write it.") from None
-        loaded._moments = Moments(*jax.device_put(moments))
+        moments["count"] = moments["count"].astype(np.int32)
+        loaded._moments = clipping, fresh._replace(**jax.device_put(moments))
         return loaded
 
     def export(self, path: PathLike) -> None:
@@ -159,9 +167,12 @@ class Approximator:
         graph, given = Graph(), self._settings
         widths = {"states": given.inputs, "actions": given.action_inputs}
         inputs = [graph.input(name, np.float32, (ROWS, n)) for name, n in widths.items() if n]
-        outputs = self._network.to_onnx(graph, graph.join(inputs))
+        outputs = self.to_onnx(graph, graph.join(inputs))
         model = graph.model({"outputs": (outputs, (ROWS, given.outputs))})
         write_whole(Path(path).expanduser(), model)
+
+    def to_onnx(self, graph: Graph, inputs: str) -> str:
+        return self._network.to_onnx(graph, inputs)
 
     def _answer(self, compute: Any, states: ArrayLike, actions: Optional) -> Matrix:
         batch, rows = question(self._settings, states, actions)

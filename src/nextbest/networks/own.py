@@ -8,22 +8,15 @@ from typing import Annotated, Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import onnx
-import onnx.inliner
 from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer
 
 from nextbest.errors import InputError
 from nextbest.features.graph import OPSETS, Graph
 from nextbest.networks.mlp import MLP
+from nextbest.plugins import name_of
 
 Maker = Callable[..., Any]  # (inputs, outputs, key=key) -> a module that takes one row
-
-
-def name_of(code: Any) -> str:
-    code = getattr(code, "func", code)  # of a partial
-    code = code if hasattr(code, "__qualname__") else type(code)
-    return f"{code.__module__}:{code.__qualname__}"
 
 
 def _imported(code: Any) -> Any:
@@ -101,12 +94,7 @@ class Own(eqx.Module):
                 f"The module {name_of(module)} cannot be exported: {error}. "
                 "Build it from operations that jax2onnx supports."
             ) from error
-        flat = onnx.inliner.inline_local_functions(model)
-        part = onnx.compose.add_prefix(flat, graph.fresh() + "/").graph
-        graph.nodes += [onnx.helper.make_node("Identity", [tensor], [part.input[0].name])]
-        graph.nodes += part.node
-        graph.constants += part.initializer
-        return graph.op("Reshape", part.output[0].name, graph.integers([-1, self.outputs]))
+        return graph.op("Reshape", graph.embed(model, tensor), graph.integers([-1, self.outputs]))
 
 
 Body = MLP | Own

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 from pydantic import Field, PositiveInt
 
-from nextbest.maths.values import huber, squared
+from nextbest.maths.values import LOSSES
 from nextbest.networks.optimiser import Adam, Moments
 from nextbest.networks.own import Body
 
@@ -49,7 +49,7 @@ def mean_loss(settings: Regression, network: Body, batch: Batch) -> Float[Array,
     def row_loss(prediction: Array, target: Array) -> Array:
         if callable(settings.loss):
             return jnp.mean(settings.loss(prediction, target))
-        return (huber if settings.loss == "huber" else squared)(target - prediction).mean()
+        return jnp.mean(LOSSES[settings.loss](target - prediction))
 
     return jnp.mean(batch.weights * jax.vmap(row_loss)(outputs(network, batch), batch.targets))
 
@@ -64,12 +64,12 @@ def descend(
         network, moments = carry
         loss, gradients = jax.value_and_grad(mean_loss, argnums=1)(settings, network, batch)
         return settings.descend(
-            network, gradients, moments, settings.rate_factor(moments.steps)
+            network, gradients, moments, settings.rate_factor(moments[1].count)
         ), loss
 
     (network, moments), losses = jax.lax.scan(step, (network, moments), batches)
     # A slope can be NaN where the loss is not.
-    return network, moments, jnp.where(jnp.isfinite(moments.second).all(), losses, jnp.nan)
+    return network, moments, jnp.where(jnp.isfinite(moments[1].nu).all(), losses, jnp.nan)
 
 
 @partial(jax.jit, static_argnames="settings")

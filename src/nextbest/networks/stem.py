@@ -15,7 +15,7 @@ from nextbest.features.graph import Graph
 
 EMBEDDING_WIDTH = 8
 # On a log, tables are read at this many times their size, and so learn that much faster. At the
-# pace of the other layers, those settle on one direction of a table before it has formed the rest.
+# rate of the other layers, those settle on one direction of a table before it has formed the rest.
 EMBEDDING_RATE = 15.0
 SHRINKAGE = 1.7  # a table must explain this many times what luck would, to be kept
 

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from nextbest.actions.spaces import Amounts
+from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats
 from nextbest.errors import InputError
 from nextbest.features.graph import ROWS, Feed, Graph, Outputs
-from nextbest.policies.policy import Decision, Policy, Row
+from nextbest.policies.policy import Decision, Policy
 
 # A fixed amount has no density, so a policy that explores spreads even its own choice this wide.
 NUDGE = 0.04  # of the bounds
+
+STEADY_DEVIATION = 0.2  # of an actor that learned none, under the softmax sampler
 # Amounts that round to an end of their range would have no density.
 FARTHEST_MEAN, EDGE = 10.0, 1 - 1e-15
 
@@ -58,6 +60,15 @@ def amounts_to_onnx(
     return {name: (tensor, (ROWS, len(actions.names))) for name, tensor in tensors.items()}
 
 
+def plain_amounts_to_onnx(graph: Graph, actions: Amounts, amounts: str) -> Outputs:
+    """The same outputs, from a model that gives amounts in the user's units."""
+    low, high = np.array([actions.low, actions.high])
+    centred = graph.op("Sub", amounts, (low + high) / 2)
+    position = graph.op("Div", centred, np.where(high > low, (high - low) / 2, 1))
+    mean = graph.op("Atanh", graph.op("Clip", position, 1e-7 - 1, 1 - 1e-7))
+    return amounts_to_onnx(graph, actions, mean, graph.constant(STEADY_DEVIATION))
+
+
 class AmountPolicy(Policy):
     """An action is a number, or a mapping where the log had several amounts or a struct.
 
@@ -74,25 +85,20 @@ class AmountPolicy(Policy):
     def bounds(self) -> Floats:
         return np.array([self.amounts.low, self.amounts.high])
 
-    @property
-    def _named(self) -> bool:
-        return self.amounts.struct or len(self.amounts.names) > 1
-
-    def decide(
-        self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None
-    ) -> Decision:
-        self.refuse_candidates(candidates)
+    def select(self, outputs: Feed, available: Any) -> Decision:
         if available is not None:
             raise InputError('This policy sets amounts, so it takes no "available". Leave it out.')
-        amounts, density = self.sample(self.row_outputs(row), self.random)
+        amounts, density = self.sample(outputs, self.random)
         values = amounts[0].tolist()
-        action = dict(zip(self.amounts.names, values, strict=True)) if self._named else values[0]
+        action = (
+            dict(zip(self.amounts.names, values, strict=True)) if self.amounts.named else values[0]
+        )
         return Decision(action, None if density is None else float(density[0]), {})
 
     def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
         amounts, density = self.sample(self.outputs(rows), self.random)
         named = pl.DataFrame(dict(zip(self.amounts.names, amounts.T, strict=True)))
-        action = named.to_struct() if self._named else named.to_series()
+        action = named.to_struct() if self.amounts.named else named.to_series()
         probability = pl.lit(None if density is None else pl.Series(density), pl.Float64)
         return action.to_frame("action").with_columns(probability=probability)
 

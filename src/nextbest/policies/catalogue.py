@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nextbest.actions.catalogue import matches, packed
 from nextbest.actions.choices import typed_labels
-from nextbest.actions.spaces import Described
+from nextbest.actions.items import Described
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Feed
 from nextbest.logs.log import Log
@@ -26,7 +26,7 @@ REMEMBERED = 65_536  # keys
 
 
 class EncodedCatalogue:
-    """A catalogue in the form of logs/catalogue.py. What a decision needs is made once."""
+    """A catalogue in the form of actions/catalogue.py. What a decision needs is made once."""
 
     def __init__(self, frame: pl.DataFrame, actions: Described, encoder: Encoder) -> None:
         self.frame, self._actions, self._encoder = frame, actions, encoder

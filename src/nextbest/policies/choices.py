@@ -1,6 +1,6 @@
 """A policy that picks one of a fixed set of labels."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +8,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from nextbest.actions.choices import availability, listed_indices
-from nextbest.actions.spaces import Choices, Label
+from nextbest.actions.choices import Choices, availability, listed_indices
+from nextbest.actions.space import Label
 from nextbest.errors import InputError, listing
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
 from nextbest.policies.policy import Decision, Policy
-from nextbest.policies.samplers import sample_index
 from nextbest.tables.layout import AVAILABLE
 from nextbest.tables.spellings import items_of, label_of
 from nextbest.tables.table import Table
@@ -52,28 +51,12 @@ class ChoicePolicy(Policy):
         found = f"lists {listing(listed, 5)}, which this policy never saw" if listed else "is empty"
         raise InputError(f'"available" {found}. List at least one of {listing(self.labels)}.')
 
-    def decide(
-        self, row: Mapping[str, Any], available: Iterable[Any] | None = None, candidates: Any = None
-    ) -> Decision:
-        self.refuse_candidates(candidates)
-        outputs = self.row_outputs(row)
-        scores = outputs["scores"][0].tolist()
-        indices = self.open_indices(self.listed_in(row) if available is None else available)
+    def select(self, outputs: Feed, available: Any) -> Decision:
+        scores, indices = outputs["scores"][0].tolist(), self.open_indices(available)
         scored = {self.labels[index]: scores[index] for index in indices}
+        place, probability = self.manifest.sampler.select_one(list(scored.values()), self.random)
         spreads = distributions(outputs, scored, indices)
-        sampler = self.manifest.sampler
-        if sampler.name != "softmax":  # in plain Python: arrays would cost more than the model does
-            action = best = max(scored, key=scored.__getitem__)
-            if (share := sampler.random_share) and self.random.random() < share:
-                action = self.labels[indices[self.random.integers(len(indices))]]
-            probability = (1 - share) * (action == best) + share / len(indices)
-            return Decision(action, probability, scored, spreads)
-        offered = np.array([list(scored.values())])
-        probabilities = sampler.probabilities(offered, np.ones(offered.shape, bool))
-        place = sample_index(probabilities, self.random)[0]
-        return Decision(
-            self.labels[indices[place]], float(probabilities[0, place]), scored, spreads
-        )
+        return Decision(self.labels[indices[place]], probability, scored, spreads)
 
     def scores(self, rows: pl.DataFrame) -> NDArray[np.float32]:
         """Without the distributions, which would be many times larger."""
@@ -90,13 +73,9 @@ class ChoicePolicy(Policy):
 
     def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
         available = availability(rows[AVAILABLE], len(self.labels))
-        if self.manifest.sampler.explores:
-            probabilities = self.probabilities(rows, available)
-            chosen = sample_index(probabilities, self.random)
-            probability = probabilities[np.arange(len(rows)), chosen]
-        else:
-            chosen = np.where(available, self.scores(rows), -np.inf).argmax(axis=1)
-            probability = available[np.arange(len(rows)), chosen].astype(float)
+        chosen, probability = self.manifest.sampler.select(
+            self.scores(rows), available, self.random
+        )
         answers = pl.DataFrame(
             {"action": pl.Series(self.labels)[chosen], "probability": probability}
         )

@@ -10,8 +10,8 @@ import polars as pl
 
 from nextbest.actions import candidates as columns
 from nextbest.actions.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
+from nextbest.actions.items import Described
 from nextbest.actions.places import Listed, Places
-from nextbest.actions.spaces import Described
 from nextbest.arrays import Indices
 from nextbest.errors import InputError, listing
 from nextbest.features.encoder import Encoder
@@ -22,14 +22,16 @@ from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
 from nextbest.policies.records import RecordReader, is_records
-from nextbest.sources.files import open_table
-from nextbest.tables.layout import AVAILABLE, ROW, Kind
-from nextbest.tables.table import Piece, Table
+from nextbest.sources.registry import open_table
+from nextbest.tables.layout import AVAILABLE, Kind
+from nextbest.tables.table import Table
 
 PAIRS = 8192  # of a state and an item, scored at a time
 
 
 class ItemPolicy(Policy):
+    scores_rows_alone = False
+
     def __init__(self, manifest: Manifest, model: bytes, seed: int | None = None) -> None:
         super().__init__(manifest, model, seed)
         assert isinstance(manifest.actions, Described)
@@ -61,9 +63,8 @@ class ItemPolicy(Policy):
 
     def catalogue_of(self, items: pl.DataFrame, kinds: Mapping[str, Kind]) -> EncodedCatalogue:
         """A log's catalogue, whose columns may have been read as other kinds."""
-        frame = items.rename({items.columns[0]: self.actions.column}).lazy().with_row_index(ROW)
-        name = "The log's item table"
-        table = Table(name, frame, (Piece(name, frame, len(items)),))
+        frame = items.rename({items.columns[0]: self.actions.column})
+        table = Table.of_frame("The log's item table", frame)
         dates = {
             name: "number"
             for name, kind in self.actions.features.items()
@@ -85,15 +86,27 @@ class ItemPolicy(Policy):
         self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None
     ) -> Decision:
         state = self.manifest.encoder.pack_row(self.cells.read(row))
-        if available is None and candidates is None:
-            available = self.listed_in(row)
-        if candidates is None and is_records(available):
-            available, candidates = None, available
+        available, candidates = self.offered(row, available, candidates)
         if candidates is None:
             labels, feed = self._from_catalogue(available)
         else:
             labels, feed = self._from_records(candidates, available)
         outputs = self.session.run(state | feed | {CANDIDATES: np.arange(len(labels))[None]})
+        return self.select(outputs, labels)
+
+    def offered(self, row: Row, available: Any, candidates: Any) -> tuple[Any, Any]:
+        available, candidates = super().offered(row, available, candidates)
+        described = candidates is None and is_records(available)
+        return (None, available) if described else (available, candidates)
+
+    def any_candidates(self) -> list[Row] | None:
+        if len(self.catalogue):
+            return None
+        return [{self.actions.key: "any"} if self.actions.key else {}]
+
+    def select(self, outputs: Feed, available: Any) -> Decision:
+        """`available` are the labels of the items that were scored."""
+        labels = available
         names = labels if self.actions.key else range(len(labels))
         scores, sampler = outputs["scores"], self.manifest.sampler
         slate, probability = sampler.select_slates(

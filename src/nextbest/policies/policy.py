@@ -1,4 +1,4 @@
-"""What every kind of policy does: decide on a row, and predict for a table."""
+"""What every kind of policy does: score rows with its model, and select by its sampler."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
@@ -16,10 +16,10 @@ from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike, write_whole
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
-from nextbest.sources.files import open_table
+from nextbest.sources.registry import open_table
 from nextbest.tables.cells import CellReader, flattened
 from nextbest.tables.features import typed_features
-from nextbest.tables.layout import AVAILABLE, ROW
+from nextbest.tables.layout import AVAILABLE, EVERY_ACTION, ROW
 from nextbest.tables.table import Table, fold
 
 Row = Mapping[str, Any]
@@ -37,14 +37,10 @@ class Decision:
     distributions: dict[Any, dict[str, list[float]]] | None = None
 
 
-class ScoredRow(dict[str, Any]):
-    """A row that the model has already been run on, along with others."""
-
-    outputs: Feed
-
-
 class Policy(ABC):
     """A scorer times a sampler. `decide`, `predict`, `with_items`, `save` and `id` are public."""
+
+    scores_rows_alone: ClassVar[bool] = True  # else its model also needs each row's candidates
 
     def __init__(self, manifest: Manifest, model: bytes, seed: int | None = None) -> None:
         self.manifest = manifest.model_copy(update={"model_sha256": sha256(model).hexdigest()})
@@ -65,11 +61,18 @@ class Policy(ABC):
         """A short name that changes whenever the decisions could."""
         return sha256(self.manifest.model_dump_json().encode()).hexdigest()[:12]
 
-    @abstractmethod
     def decide(
         self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None
     ) -> Decision:
         """Choose for one row, given as the log had it. `candidates` are rows of action features."""
+        self.refuse_candidates(candidates)
+        return self.select(
+            self.row_outputs(row), self.listed_in(row) if available is None else available
+        )
+
+    @abstractmethod
+    def select(self, outputs: Feed, available: Any) -> Decision:
+        """From the model's outputs for one row, and the actions that are open there."""
 
     def refuse_candidates(self, candidates: Any) -> None:
         """For a policy whose actions have no features."""
@@ -85,18 +88,18 @@ class Policy(ABC):
 
     def read_available(self, table: Table, column: str) -> pl.Expr:
         """A table's --available column, as `choose` takes it."""
-        return pl.lit(None, pl.List(pl.Int32))
+        return EVERY_ACTION
 
     def available_in(self, table: Table) -> str | None:
         """The column that lists each row's actions. A journal knows its own."""
-        own = table.journal.names["available"] if table.journal else self.manifest.columns.available
+        own = table.origin.roles["available"] if table.origin else self.manifest.columns.available
         return table.find(own or "")
 
     def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
         """A table's AVAILABLE, and what chooses for its rows."""
         if column := self.available_in(table):
             return self.read_available(table, column), self.choose
-        return pl.lit(None, pl.List(pl.Int32)), self.choose
+        return EVERY_ACTION, self.choose
 
     @property
     def item_table(self) -> pl.DataFrame | None:
@@ -150,8 +153,6 @@ class Policy(ABC):
         return run_rows(self.session, self.manifest.encoder.pack, rows)
 
     def row_outputs(self, row: Mapping[str, Any]) -> Feed:
-        if isinstance(row, ScoredRow):
-            return row.outputs
         return self.session.run(self.manifest.encoder.pack_row(self.cells.read(row)))
 
     def listed_in(self, row: Mapping[str, Any]) -> Any:
@@ -163,6 +164,16 @@ class Policy(ABC):
         if name not in row:
             return None
         return [] if row[name] is None else row[name]
+
+    def offered(self, row: Row, available: Any, candidates: Any) -> tuple[Any, Any]:
+        """A decision's available actions and its candidates, wherever the caller put them."""
+        if available is None and candidates is None:
+            return self.listed_in(row), None
+        return available, candidates
+
+    def any_candidates(self) -> list[Row] | None:
+        """What a decision on a blank row needs as its candidates."""
+        return None
 
     def exploring(self, share: float) -> Self:
         """The same policy, acting at random on a further share of decisions."""

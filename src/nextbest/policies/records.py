@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from nextbest.actions.spaces import Described
+from nextbest.actions.items import Described
 from nextbest.errors import InputError
 from nextbest.policies.catalogue import EncodedCatalogue
 from nextbest.tables.cells import CellReader, flattened
@@ -29,7 +29,7 @@ def is_records(listed: Any) -> bool:
 
 
 class RecordReader:
-    """A column that a record lacks comes from the shelf, if that knows its key."""
+    """A column that a record lacks comes from the catalogue, if that knows its key."""
 
     def __init__(self, actions: Described, catalogue: EncodedCatalogue) -> None:
         self._actions, self._catalogue = actions, catalogue

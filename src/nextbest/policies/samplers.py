@@ -1,4 +1,4 @@
-"""Samplers turn scores into the probabilities with which actions are served."""
+"""Samplers select actions from a model's scores, and know the probability of each."""
 
 from typing import Literal, Self
 
@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from nextbest.arrays import Flags
+from nextbest.arrays import Flags, Floats, Indices
 from nextbest.settings import Settings
 from nextbest.tables.limits import MOST_SHOWN
 
-USUAL_EPSILON = 0.1
+USUAL_EPSILON = 0.1  # enough for a journal to judge other policies, at a tenth of the gain
 
 Scores = NDArray[np.floating]
 SlatePlaces = NDArray[np.intp]  # places in a row's scores, and -1 where too few were available
@@ -62,6 +62,28 @@ class Sampler(Settings):
             uniform = available / np.maximum(available.sum(axis=1, keepdims=True), 1)
             found = (1 - share) * found + share * uniform
         return np.asarray(found)
+
+    def select(
+        self, scores: Scores, available: Flags, random: np.random.Generator
+    ) -> tuple[Indices, Floats]:
+        """An action for each row and its probability, which is 0 where none is available."""
+        rows = np.arange(len(scores))
+        if not self.explores:
+            chosen = np.where(available, scores, -np.inf).argmax(axis=1)
+            return chosen, available[rows, chosen].astype(float)
+        found = self.probabilities(scores, available)
+        chosen = sample_index(found, random)
+        return chosen, found[rows, chosen]
+
+    def select_one(self, scores: list[float], random: np.random.Generator) -> tuple[int, float]:
+        """`select` among one row's open actions. Arrays would cost more than the model does."""
+        if self.name == "softmax":
+            chosen, found = self.select(np.array([scores]), np.ones((1, len(scores)), bool), random)
+            return int(chosen[0]), float(found[0])
+        place = best = scores.index(max(scores))
+        if (share := self.random_share) and random.random() < share:
+            place = int(random.integers(len(scores)))
+        return place, (1 - share) * (place == best) + share / len(scores)
 
     def select_slates(
         self, scores: Scores, available: Flags, size: int, random: np.random.Generator

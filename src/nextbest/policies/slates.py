@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.actions.spaces import Slates
+from nextbest.actions.items import Slates
 from nextbest.policies.items import ItemPolicy
 
 

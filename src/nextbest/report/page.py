@@ -9,20 +9,13 @@ from plotly.offline import get_plotlyjs
 
 from nextbest.evaluation import wording
 from nextbest.evaluation.contrast import Contrast, Segment
+from nextbest.evaluation.estimators.registry import ESTIMATORS
 from nextbest.evaluation.result import Evaluation
 from nextbest.files import write_whole
 from nextbest.report import charts
 from nextbest.report.training import Record, summarise
 
 LEAST_SHIFT = 0.02  # of a segment's decisions, to be worth a mention
-METHODS = {
-    "ips": "Reweighs what the log earned. Needs no model, but is noisy.",
-    "snips": "The same, steadied by making the weights average 1.",
-    "fqe": "A model's word alone. It has no interval and never decides.",
-    "dr": "The model, corrected by the reweighed log.",
-    "wdr": "The same, steadied by making the weights average 1.",
-    "marginal_dr": "The same, with weights that follow states and not whole histories.",
-}
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,7 @@ def write_report(
         charts=_charts(evaluation, names, contrast, old),
         colour=charts.VERDICT_COLOURS[evaluation.verdict],
         words=wording,
-        methods=METHODS,
+        methods={each.name: each.method for each in ESTIMATORS},
         shift=_shift,
         plotly=get_plotlyjs(),
     )
@@ -69,7 +62,7 @@ def _charts(
     found: Evaluation, names: Names, contrast: Contrast | None, old: str
 ) -> dict[str, charts.Figure | None]:
     unit, colour = f"{names.reward} per episode", charts.VERDICT_COLOURS[found.verdict]
-    estimates = {wording.ESTIMATORS[name]: each for name, each in found.estimates.items()}
+    estimates = {wording.TITLES[name]: each for name, each in found.estimates.items()}
     colours = [charts.NEW if name == found.estimator else charts.OLD for name in found.estimates]
     baseline = (found.against or found.logged).value
     drawn = {

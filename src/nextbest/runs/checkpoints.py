@@ -1,44 +1,40 @@
-"""A checkpoint is one .npz file: a pytree's arrays by their paths, and a note in JSON."""
+"""A checkpoint is one .npz file: arrays by name, and a note in JSON."""
 
 import json
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from nextbest.errors import InputError
-from nextbest.files import replacing
-from nextbest.policies.manifest import check_version
+from nextbest.files import check_version, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # training/state.py migrates the learners' arrays of version 1
 NOTE = "note.json"
 
+Arrays = dict[str, NDArray[Any]]
 
-def save_checkpoint(path: Path, state: Any, note: dict[str, Any]) -> None:
-    arrays: dict[str, Any] = {
-        jax.tree_util.keystr(at): np.asarray(leaf) for at, leaf in jax.tree.leaves_with_path(state)
-    }
-    arrays[NOTE] = np.array(json.dumps({"format_version": FORMAT_VERSION, **note}))
+
+def save_checkpoint(path: Path, arrays: Arrays, note: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **note})
+    stored: dict[str, Any] = arrays | {NOTE: np.array(text)}
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, **arrays)
+        np.savez(file, **stored)
 
 
-def load_checkpoint(path: Path, like: Any) -> tuple[Any, dict[str, Any]]:
-    """`like` is a fresh state, which gives the structure."""
-
-    def restored(at: Any, leaf: Any) -> Any:
-        array = stored[jax.tree_util.keystr(at)]
-        if array.shape != np.shape(leaf):
-            raise ValueError(f"{jax.tree_util.keystr(at)} has another shape")
-        return array
-
+@contextmanager
+def opened_checkpoint(path: Path) -> Iterator[tuple[Arrays, dict[str, Any]]]:
+    """A name or a shape that the block does not find counts as damage."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             note = json.loads(stored[NOTE].item())
             check_version(path, note.pop("format_version", None), FORMAT_VERSION)
-            return jax.tree.map_with_path(restored, like), note
+            arrays = {name: stored[name] for name in stored if name != NOTE}
+        yield arrays, note
     except InputError:
         raise
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:

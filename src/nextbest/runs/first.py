@@ -6,17 +6,17 @@ from pathlib import Path
 
 import polars as pl
 
-from nextbest.actions.choices import typed_labels
-from nextbest.actions.spaces import Amounts, Choices
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices, typed_labels
 from nextbest.errors import InputError
 from nextbest.features.encoder import fit_encoder
-from nextbest.features.graph import ROWS, Graph
+from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.policies.amounts import amounts_to_onnx
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
+from nextbest.runs.export import export
 from nextbest.runs.folder import CHECKPOINTS, RUN_FILES
-from nextbest.runs.loading import assemble
 from nextbest.tables.columns import Columns
 from nextbest.tables.limits import MOST_ACTIONS
 from nextbest.tables.spellings import label_of
@@ -50,14 +50,12 @@ def parse_actions(actions: str, bounds: str | None) -> Choices | Amounts:
 
 
 def random_policy(actions: Choices | Amounts) -> Policy:
-    graph, encoder = Graph(), fit_encoder(pl.DataFrame(), {})
-    state = encoder.to_onnx(graph)
-    if isinstance(actions, Amounts):
-        middle = graph.zeros(state, len(actions.names))
-        outputs = amounts_to_onnx(graph, actions, middle, graph.constant(1.0))
-    else:
-        count = len(actions.labels)
-        outputs = {"scores": (graph.zeros(state, count), (ROWS, count))}
+    def to_onnx(graph: Graph, state: str) -> Outputs:
+        zeros = graph.zeros(state, actions.count)
+        if isinstance(actions, Amounts):
+            return amounts_to_onnx(graph, actions, zeros, graph.constant(1.0))
+        return {"scores": (zeros, (ROWS, actions.count))}
+
     manifest = Manifest(
         learner="random",
         gamma=0.99,
@@ -65,9 +63,9 @@ def random_policy(actions: Choices | Amounts) -> Policy:
         features={},
         actions=actions,
         sampler=Sampler(name="epsilon", epsilon=1),
-        encoder=encoder,
+        encoder=fit_encoder(pl.DataFrame(), {}),
     )
-    return assemble(manifest, graph.model(outputs))
+    return export(manifest, to_onnx)
 
 
 def start_run(policy: Policy, folder: Path, overwrite: bool) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
-from nextbest.files import strict_json, write_whole
-from nextbest.policies.manifest import MANIFEST, MODEL, check_version
+from nextbest.files import check_version, strict_json, write_whole
+from nextbest.policies.manifest import MANIFEST, MODEL
 
 FORMAT_VERSION = 1
 CONFIG, EVALUATION, REPORT = "config.toml", "evaluation.json", "report.html"

@@ -14,15 +14,14 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from nextbest.actions.spaces import Choices
+from nextbest.actions.choices import Choices
 from nextbest.files import write_whole
 from nextbest.logs.log import Log
-from nextbest.models.decisions import starts
 from nextbest.policies.policy import Policy
 from nextbest.tables.layout import ACTION, EPISODE, REWARD, STEP
 from nextbest.tables.spellings import label_of
 
-LEARNED = "learned.json"
+LEARNED_FILE = "learned.json"
 MOST_KEPT = 10_000  # fingerprints; beyond that, the lowest stand for all
 
 Hashes = NDArray[np.uint64]
@@ -54,14 +53,14 @@ def remember(whole: Log, learned: Log, policy: Policy, folder: Path) -> None:
         rows=rows,
         digest=_digest(whole, policy, rows),
     )
-    write_whole(folder / LEARNED, stored.model_dump_json() + "\n")
+    write_whole(folder / LEARNED_FILE, stored.model_dump_json() + "\n")
 
 
 def overlap_warning(log: Log, policy: Policy) -> str | None:
     if policy.folder is None:
         return None
     try:
-        stored = Learned.model_validate_json((policy.folder / LEARNED).read_bytes())
+        stored = Learned.model_validate_json((policy.folder / LEARNED_FILE).read_bytes())
     except (OSError, ValidationError):  # the file is optional
         return None
     if stored.format_version != 1 or stored.model_sha256 != policy.manifest.model_sha256:
@@ -102,7 +101,7 @@ def _prints(log: Log, policy: Policy) -> Iterator[tuple[Hashes, Hashes]]:
         mixed = np.zeros(len(part), np.uint64)
         for column in columns:
             mixed = _mixed(mixed + _bits(column))
-        first = np.flatnonzero(starts(part))
+        first = np.flatnonzero(part[EPISODE].is_first_distinct())
         yield np.add.reduceat(mixed, first), part[EPISODE].to_numpy()[first].astype(np.uint64)
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from nextbest.errors import InputError
-from nextbest.files import PathLike
+from nextbest.files import PathLike, check_version
 from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.items import ItemPolicy
-from nextbest.policies.manifest import FORMAT_VERSION, MANIFEST, MODEL, Manifest, check_version
+from nextbest.policies.manifest import FORMAT_VERSION, MANIFEST, MODEL, Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.slates import SlatePolicy
 

@@ -15,12 +15,10 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from nextbest.errors import InputError
-from nextbest.policies.items import ItemPolicy
-from nextbest.policies.policy import ScoredRow
 from nextbest.serving.access import admit
 from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question, RefusalError, parse
 from nextbest.serving.metrics import Metrics
-from nextbest.serving.openapi import describe
+from nextbest.serving.openapi import openapi_document
 from nextbest.serving.run import ServedRun
 from nextbest.serving.scoring import Scorer
 from nextbest.serving.writer import Writer
@@ -41,10 +39,11 @@ class Service:
     async def decide(self, body: bytes) -> Response:
         question, policy = parse(Question, body), self.run.policy
         row, cells = question.features, policy.cells.read(question.features)
-        if len(body) < SHORT_BYTES and not isinstance(policy, ItemPolicy):
-            row = ScoredRow(row)
-            row.outputs = await self.scorer.outputs(policy, cells)
-        decision = policy.decide(row, question.available, question.candidates)
+        available, candidates = policy.offered(row, question.available, question.candidates)
+        if policy.scores_rows_alone and candidates is None and len(body) < SHORT_BYTES:
+            decision = policy.select(await self.scorer.outputs(policy, cells), available)
+        else:
+            decision = policy.decide(row, available, candidates)
         name = await self.journal.add_decision(policy, question, decision)
         self.metrics.decided(policy, row, cells, decision)
         return _answer(
@@ -74,7 +73,7 @@ class Service:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def openapi(self, _: bytes) -> Response:
-        return _answer(describe(self.run.policy, guarded=bool(self.token)))
+        return _answer(openapi_document(self.run.policy, guarded=bool(self.token)))
 
 
 @dataclass(frozen=True)

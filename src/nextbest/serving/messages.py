@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from nextbest.actions.spaces import Label
+from nextbest.actions.space import Label
 from nextbest.errors import suggestion
 from nextbest.tables.limits import MOST_NESTING
 

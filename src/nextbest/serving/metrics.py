@@ -1,6 +1,5 @@
 """What Prometheus is told."""
 
-from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,22 +9,17 @@ from prometheus_client import (
     Gauge,
     Histogram,
     ProcessCollector,
-    disable_created_metrics,
 )
 
-from nextbest.actions.spaces import Amounts
 from nextbest.features.block import Cells
 from nextbest.policies.policy import Decision, Policy, Row
-from nextbest.tables.spellings import label_of
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
 MOST_ACTIONS = 500  # named one by one; a catalogue would make too many series
-AMOUNT_BINS = 10
 
 
 class Metrics:
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -57,7 +51,7 @@ class Metrics:
 
     def decided(self, policy: Policy, features: Row, cells: Cells, decision: Decision) -> None:
         self._decisions(policy.id).inc()
-        for name in _action_names(policy, decision.action):
+        for name in policy.manifest.actions.metric_names(decision.action):
             if len(self._named) < MOST_ACTIONS:
                 self._named.add(name)
             self._actions(name if name in self._named else "(other)").inc()
@@ -81,16 +75,3 @@ def known_labels(policy: Policy) -> dict[str, dict[str, int]]:
     ]
     fullest = {v.column: v for v in sorted(filter(None, vocabularies), key=lambda v: v.size)}
     return {column: each.codes for column, each in fullest.items() if not each.buckets}
-
-
-def _action_names(policy: Policy, action: Any) -> Iterator[str]:
-    """A slate counts for each of its items, and an amount for its tenth of the bounds."""
-    amounts = policy.manifest.actions
-    if not isinstance(amounts, Amounts):
-        yield from map(label_of, action if isinstance(action, list) else [action])
-        return
-    for name, low, high in zip(amounts.names, amounts.low, amounts.high, strict=True):
-        value, step = action[name] if isinstance(action, dict) else action, high - low
-        step /= AMOUNT_BINS
-        start = low + step * min((value - low) // (step or 1), AMOUNT_BINS - 1)
-        yield f"{name} {start:g} to {start + step:g}"

@@ -1,15 +1,12 @@
 """The OpenAPI description, with the columns and actions of the policy in service."""
 
 from importlib.metadata import version
-from typing import Any
 
-from nextbest.actions.spaces import Amounts, Choices
+from nextbest.actions.space import Schema
 from nextbest.policies.policy import Policy
 from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question
 from nextbest.serving.metrics import known_labels
 from nextbest.tables.limits import MOST_NESTING
-
-Schema = dict[str, Any]
 
 LABEL = ["string", "number", "boolean"]
 TEXT, TRUTH, NUMBER = {"type": "string"}, {"type": "boolean"}, {"type": "number"}
@@ -34,7 +31,7 @@ REFUSALS = {
 MOST_EXAMPLES = 20
 
 
-def describe(policy: Policy, guarded: bool) -> Schema:
+def openapi_document(policy: Policy, guarded: bool) -> Schema:
     def operation(name: str, summary: str, answer: Schema, *statuses: str) -> Schema:
         answers = {status: _response(REFUSALS[status], _ref("Refusal")) for status in statuses}
         return {"operationId": name, "summary": summary, "responses": {"200": answer, **answers}}
@@ -71,14 +68,10 @@ def _schemas(policy: Policy) -> Schema:
     question, outcome = Question.model_json_schema(), Outcome.model_json_schema()
     fields, actions = question["properties"], policy.manifest.actions
     fields["features"] = _ref("Features")
-    if isinstance(actions, Amounts):
-        del fields["available"]
-    if isinstance(actions, Choices):
+    if "enum" in actions.action_schema():
         fields["available"]["anyOf"][0] |= {"items": _ref("Action"), "minItems": 1}
-    if isinstance(actions, Amounts | Choices):
-        del fields["candidates"]
-    if actions.kind != "slates":
-        del outcome["properties"]["clicked"]
+    for name in {"available", "candidates", "clicked"} - set(actions.request_fields):
+        del (fields if name in fields else outcome["properties"])[name]
     probability = {
         "type": ["number", "null"],
         "description": "of this action; for amounts a density",
@@ -87,7 +80,7 @@ def _schemas(policy: Policy) -> Schema:
     return {
         "Question": question,
         "Features": _features(policy),
-        "Action": _action(policy),
+        "Action": actions.action_schema(),
         "Decision": _object(
             id=TEXT, action=_ref("Action"), probability=probability, scores=scores, policy=TEXT
         ),
@@ -109,18 +102,6 @@ def _features(policy: Policy) -> Schema:
         'A name such as "a.b" may also be sent as the field "b" of an object "a".',
         "properties": columns,
     }
-
-
-def _action(policy: Policy) -> Schema:
-    actions = policy.manifest.actions
-    if isinstance(actions, Choices):
-        return {"enum": list(actions.labels)}
-    if isinstance(actions, Amounts):
-        bounds = zip(actions.names, actions.low, actions.high, strict=True)
-        each = {name: NUMBER | {"minimum": low, "maximum": high} for name, low, high in bounds}
-        return _object(**each) if actions.struct or len(each) > 1 else each[actions.names[0]]
-    item = {"type": [*LABEL, "object"]}
-    return {"type": "array", "items": item} if actions.kind == "slates" else item
 
 
 def _object(**properties: Schema) -> Schema:

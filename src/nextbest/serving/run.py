@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 
 from nextbest.errors import InputError
-from nextbest.policies.items import ItemPolicy
 from nextbest.policies.manifest import MANIFEST, MODEL
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
@@ -75,9 +74,7 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 def _rehearse(policy: Policy) -> None:
     """Decide once on a row with every value missing, which also fills the policy's caches."""
     try:
-        key = getattr(policy.manifest.actions, "key", None)
-        bare = isinstance(policy, ItemPolicy) and not len(policy.catalogue)
-        decision = policy.decide({}, candidates=[{key: "any"} if key else {}] if bare else None)
+        decision = policy.decide({}, candidates=policy.any_candidates())
         amounts = decision.action.values() if isinstance(decision.action, dict) else []
         values = [decision.action, *amounts, *decision.scores.values()]
         if not all(math.isfinite(value) for value in values if isinstance(value, float)):

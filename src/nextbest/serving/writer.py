@@ -15,9 +15,7 @@ from pydantic_core import from_json, to_json
 
 from nextbest.errors import InputError, listing
 from nextbest.journal.format import FORMAT_VERSION, PATIENCE, Description, is_locked, open_to_write
-from nextbest.policies.items import ItemPolicy
 from nextbest.policies.policy import Decision, Policy
-from nextbest.policies.records import is_records
 from nextbest.progress import note
 from nextbest.serving.messages import Outcome, Question, RefusalError
 from nextbest.tables.spellings import items_of, label_of
@@ -63,11 +61,9 @@ class Writer:
         self, policy: Policy, question: Question, decision: Decision
     ) -> asyncio.Future[str]:
         """Gives the decision's id."""
-        listed, candidates = question.available, question.candidates
-        if listed is None and candidates is None:
-            listed = policy.listed_in(question.features)
-            if isinstance(policy, ItemPolicy) and is_records(listed):
-                listed, candidates = None, listed
+        listed, candidates = policy.offered(
+            question.features, question.available, question.candidates
+        )
         row = (
             time.time(),
             policy.id,

@@ -2,7 +2,11 @@
 
 import csv
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from nextbest.tables.limits import MOST_LINE_BYTES
 
 QUOTE = 'has a quote that is not closed. Put quotes around the cell, and write one inside it as "".'
 
@@ -10,7 +14,7 @@ QUOTE = 'has a quote that is not closed. Put quotes around the cell, and write o
 def delimited_fault(path: Path, separator: str, above: int) -> str | None:
     """`above` is the header's row."""
     number, width, stray = 0, 0, None
-    with path.open(encoding="utf-8", newline="") as file:
+    with path.open(encoding="utf-8", newline="") as file, long_cells():
         try:
             for number, cells in enumerate(csv.reader(file, delimiter=separator, strict=True), 1):
                 if number <= above:
@@ -41,3 +45,13 @@ def json_fault(path: Path) -> str | None:
                 cause = getattr(error, "msg", error)
                 return f"row {number:,} is damaged or cut short ({cause}). Correct the row."
     return None
+
+
+@contextmanager
+def long_cells() -> Iterator[None]:
+    """The csv module's limit on a cell is one for the whole process, so it is put back."""
+    before = csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import polars as pl
 
 from nextbest.errors import InputError
+from nextbest.sources.faults import long_cells
 from nextbest.tables.limits import MOST_LINE_BYTES
 
 SEPARATORS = ",;\t|"
@@ -116,9 +117,9 @@ def _refuse_total(name: str, first: Grid, last: Sequence[str]) -> None:
 
 
 def _preview(start: str, separator: str, name: str) -> list[list[str]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
     try:
-        return list(islice(csv.reader(io.StringIO(start), delimiter=separator), PREVIEW_ROWS))
+        with long_cells():
+            return list(islice(csv.reader(io.StringIO(start), delimiter=separator), PREVIEW_ROWS))
     except csv.Error as error:
         raise InputError(f"{name} is not a readable table ({error}). Export it again.") from None
 

@@ -7,6 +7,7 @@ import polars as pl
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.tables.layout import Kind
 from nextbest.tables.limits import MOST_COLUMNS
+from nextbest.tables.spellings import MICROSECONDS_A_DAY
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table
 
@@ -49,3 +50,16 @@ def typed_features(
     table = find_features(table, kinds, *kept, *whole)
     readings = survey(table, kinds, spellings)
     return table, [reading.value.alias(name) for name, reading in readings.items()]
+
+
+def as_given(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> pl.DataFrame:
+    """Features in the form of layout.py, with booleans and dates as such again."""
+
+    def given(name: str, kind: Kind) -> pl.Expr:
+        if kind == "date":
+            microseconds = (pl.col(name) * MICROSECONDS_A_DAY).round().cast(pl.Int64)
+            return microseconds.cast(pl.Datetime("us"))
+        return pl.col(name).cast(pl.Boolean) if kind == "boolean" else pl.col(name)
+
+    others = [name for name in rows.columns if name not in kinds]
+    return rows.select(*(given(*each) for each in kinds.items()), *others).drop(others)

@@ -7,6 +7,8 @@ A row whose ACTION is null is only a state: it is there to be a successor.
 import re
 from typing import Literal
 
+import polars as pl
+
 ROW = "@row"  # position in the source, for messages
 EPISODE = "@episode"  # the lowest ROW of the episode
 STEP = "@step"  # decisions made before this row, in its episode
@@ -32,3 +34,6 @@ RESERVED = re.compile(
 # How features are held: number and boolean as Float64, label as String, date as Float64 days
 # since 1970, list as List(String), map as List(Struct(key: String, value: Float64)).
 Kind = Literal["number", "boolean", "label", "date", "list", "map"]
+
+
+EVERY_ACTION = pl.lit(None, pl.List(pl.Int32))  # as AVAILABLE holds it

@@ -1,25 +1,23 @@
 """Any source of rows as one lazy frame that can say where each row came from."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import TYPE_CHECKING, NoReturn
+from typing import Any, NoReturn, Protocol, Self
 
 import polars as pl
 
+from nextbest import memory
 from nextbest.errors import InputError, suggestion
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
-from nextbest.tables.layout import ROW
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import ROW, Kind
 from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
 
-if TYPE_CHECKING:
-    from nextbest.journal.table import Journal
-
-BATCH_CELLS = 4_000_000
 PREVIEW_ROWS = 2_000
 
 Fault = Callable[[], str | None]  # looks for the row that keeps a file from being parsed
@@ -38,13 +36,36 @@ class Piece:
     fault: Fault | None = None
 
 
+class Origin(Protocol):
+    """A source that knows what its columns mean, as a journal does."""
+
+    @property
+    def roles(self) -> Mapping[str, str]:
+        """The column that has each role."""
+
+    @property
+    def has_items(self) -> bool:
+        """Whether it describes its actions, as --action-features would."""
+
+    def read_log(
+        self, given: Columns, kinds: Mapping[str, Kind], spellings: Mapping[str, str], items: Any
+    ) -> Any:
+        """Stands in for `logs.read.read_table`."""
+
+
 @dataclass(frozen=True)
 class Table:
     name: str
     frame: pl.LazyFrame  # the named columns, and ROW
     pieces: tuple[Piece, ...]
     scratch: Scratch = field(default_factory=Scratch)
-    journal: "Journal | None" = None  # where the rows are a service's own, what else it stored
+    origin: Origin | None = None
+
+    @classmethod
+    def of_frame(cls, name: str, rows: pl.DataFrame) -> Self:
+        """From a frame that nextbest made, whose names need no checks."""
+        frame = rows.lazy().with_row_index(ROW).cast({ROW: pl.Int64})
+        return cls(name, frame, (Piece(name, rows.lazy(), len(rows)),))
 
     @cached_property
     def schema(self) -> dict[str, pl.DataType]:
@@ -87,7 +108,7 @@ class Table:
 
     def batches(self, query: pl.LazyFrame, phase: str) -> Iterator[pl.DataFrame]:
         """A query's rows in order. There is always a first batch, if only an empty one."""
-        size, done = max(1, int(BATCH_CELLS / self.cells_a_row(query))), 0
+        size, done = max(1, int(memory.BATCH / self.cells_a_row(query))), 0
         if self.rows <= size:
             yield self.collect(query)
             return

@@ -6,10 +6,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from nextbest.actions.items import times_taken
+from nextbest.actions.items import Described
 from nextbest.actions.places import Listed, taken_first
-from nextbest.actions.spaces import Described, Slates
-from nextbest.errors import InputError
 from nextbest.features.encoder import Encoder
 from nextbest.features.items import fit_item_encoder
 from nextbest.logs.log import Log
@@ -28,26 +26,23 @@ class EncodedItems:
     served: int  # items in a decision
 
 
-def encode_items(log: Log, sampler: Sampler | None) -> EncodedItems | None:
+def encode_items(log: Log, sampler: Sampler | None) -> EncodedItems:
     actions = log.actions
-    if sampler and (sampler.k or sampler.name == "top-k") and not isinstance(actions, Slates):
-        raise InputError("[sampler] top-k and k are for slates. Pass --clicked, or leave them out.")
-    if not isinstance(actions, Described):
-        return None
+    assert isinstance(actions, Described)
     assert log.items is not None
-    taken = times_taken(log.parts, len(log.items))
+    taken = log.parts.times_taken(len(log.items))
     encoder = fit_item_encoder(log.items, actions.key, actions.features, taken)
     encoder = encoder.for_log(log.size.transitions)
     offered = pl.col(AVAILABLE).list.len().fill_null(len(log.items))
     longest = log.parts.select(offered.filter(pl.col(ACTION).is_not_null()).max()).max().item()
-    logged = actions.size if isinstance(actions, Slates) else 1
+    logged = actions.shown
     served = (sampler and sampler.k) or logged
     width = max(logged, min(longest, max(MOST_CANDIDATES, 2 * logged, 2 * served)))
     return EncodedItems(encoder, encoder.encode(log.items), width, served)
 
 
 def with_candidates(block: Block, rows: pl.DataFrame, items: EncodedItems) -> Block:
-    """The block of these rows, where `action` is place 0, or else a slate's length."""
+    """The block of these rows, where what was taken stands first among the candidates."""
     random = np.random.default_rng(rows[ROW].head(1).to_list())
     taken = Listed.taken(rows[ACTION])
     shown = taken.first(taken.lengths.max(initial=1))
@@ -58,5 +53,5 @@ def with_candidates(block: Block, rows: pl.DataFrame, items: EncodedItems) -> Bl
     if CLICKED in rows.columns:
         hit = shown == rows[CLICKED].fill_null(-2).to_numpy()[:, None]
         clicked = np.where(hit.any(axis=1), hit.argmax(axis=1), -1)
-        done = {"action": taken.lengths[block.here], "clicked": clicked[block.here]}
+        done |= {"shown": taken.lengths[block.here], "clicked": clicked[block.here]}
     return block._replace(seen=block.seen | seen, done=block.done | done, items=items.matrix)

@@ -4,29 +4,26 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from nextbest.actions.choices import availability
-from nextbest.actions.spaces import Amounts, Choices
+from nextbest import memory
 from nextbest.errors import InputError
-from nextbest.features.encoder import Encoder, fit_encoder
+from nextbest.features.encoder import fit_encoder
 from nextbest.logs.log import Log
-from nextbest.maths.returns import n_step, returns_to_go
+from nextbest.maths.returns import n_step_transitions, returns_to_go, scaled_reward
 from nextbest.parallel import INLINE, stream
 from nextbest.policies.samplers import Sampler
 from nextbest.tables import layout
-from nextbest.training.candidates import encode_items, with_candidates
+from nextbest.training.behaviour import fit_behaviour
+from nextbest.training.kinds import ARRAYS
 from nextbest.training.problem import Problem
 from nextbest.training.transitions import Block, Transitions
 
-if TYPE_CHECKING:
-    from nextbest.models.support import AmountSupport
-
-ENCODER_CELLS = 5_000_000  # the encoder and the reward's scale are fitted on a sample this large
-BLOCK_CELLS = 16_000_000  # 64 MB of encoded states
+# Unfinished runs fit their encoder again on this sample, so its size is part of their format.
+ENCODER_CELLS = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -40,10 +37,8 @@ class Dataset:
     @property
     def block_rows(self) -> int:
         """How many rows are held at a time."""
-        masks = self.problem.action_count // 4 if isinstance(self.log.actions, Choices) else 0
-        if self.problem.items:
-            masks = self.problem.items.width * 5 // 4
-        return max(1_000, BLOCK_CELLS // (self.problem.encoder.width + masks + 12))
+        masks = ARRAYS[self.problem.actions.kind].cells(self.problem)
+        return max(1_000, memory.BLOCK // (self.problem.encoder.width + masks + 12))
 
     def sample(self, rows: int | None = None, steps: int = 1, seed: int = 0) -> Block:
         """Whole episodes in order: all of them, or about this many rows, or a block's worth."""
@@ -62,6 +57,13 @@ class Dataset:
         """Other episodes of the same log, encoded alike."""
         return replace(self, log=log)
 
+    def with_propensities(self, seed: int) -> "Dataset":
+        """For labels: where the log has no propensities, its transitions get estimated ones."""
+        if self.log.columns.propensity is not None:
+            return self
+        behaviour = fit_behaviour(self.log, self.problem.encoder, seed, masked=True)
+        return replace(self, problem=replace(self.problem, behaviour=behaviour))
+
 
 def prepare(
     log: Log, gamma: float, executor: Executor = INLINE, sampler: Sampler | None = None
@@ -76,6 +78,8 @@ def prepare(
             "--gamma is 1, but no episode ends, so values would grow for ever. "
             "Use a gamma below 1, such as 0.99."
         )
+    if sampler and (sampler.k or sampler.name == "top-k") and not log.columns.clicked:
+        raise InputError("[sampler] top-k and k are for slates. Pass --clicked, or leave them out.")
     rows = log.sample(ENCODER_CELLS // (len(log.features) + 10))
     encoder = fit_encoder(rows, log.features).for_log(log.size.transitions)
     problem = Problem(
@@ -83,40 +87,22 @@ def prepare(
         actions=log.actions,
         gamma=gamma,
         one_step=gamma == 0 or log.size.terminal == log.size.transitions,
-        tried=_tried(log),
-        ranges=_ranges(rows, encoder, log),
-        items=encode_items(log, sampler),
+        **ARRAYS[log.actions.kind].support(log, rows, encoder, sampler),
         **_reward_scale(rows, gamma),
     )
     return Dataset(log, problem, executor)
 
 
-def _tried(log: Log) -> np.ndarray | None:
-    if not isinstance(log.actions, Choices):
-        return None
-    taken = log.parts.select(pl.col(layout.ACTION).filter(layout.LEARNED).unique()).to_series()
-    tried = np.isin(np.arange(len(log.actions.labels)), taken.to_numpy())
-    return None if tried.all() else tried
-
-
-def _ranges(rows: pl.DataFrame, encoder: Encoder, log: Log) -> "AmountSupport | None":
-    if not isinstance(log.actions, Amounts):
-        return None
-    from nextbest.models.support import fit_support
-
-    rows = rows.drop_nulls(layout.ACTION)
-    amounts = log.actions.scaled(rows[layout.ACTION].to_numpy())
-    return fit_support(encoder.encode(rows), amounts, range(encoder.dense, encoder.width))
-
-
-def _reward_scale(rows: pl.DataFrame, gamma: float) -> dict[str, float]:
+def _reward_scale(rows: pl.DataFrame, gamma: float) -> dict[str, Any]:
     reward, terminal, learned = _flow(rows)
     if not learned.any():
         return {}
     discount = gamma * (learned & ~terminal)
     # The one value that fits every transition best on average.
     offset = reward[learned].mean() / max(1 - discount[learned].mean(), 1e-6)
-    centred = returns_to_go(learned * (reward - (1 - discount) * offset), discount)[learned]
+    centred = returns_to_go(learned * scaled_reward(reward, discount, offset, 1.0), discount)[
+        learned
+    ]
     spread = centred.std()
     return {
         "offset": float(offset),
@@ -134,28 +120,11 @@ def _flow(rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def to_block(rows: pl.DataFrame, problem: Problem, steps: int = 1) -> Block:
     """Whole episodes in the form of logs/layout.py, as transitions of up to `steps` steps."""
     reward, terminal, learned = _flow(rows)
-    summed, discount, there = n_step(reward, terminal, learned, problem.gamma, steps)
+    summed, discount, there = n_step_transitions(reward, terminal, learned, problem.gamma, steps)
     here = np.flatnonzero(learned)
-    taken = rows.select(pl.col("^@(action|weight|propensity|episode|step)$").filter(layout.LEARNED))
-    if problem.items:
-        taken = taken.drop(layout.ACTION)
+    taken = rows.select(pl.col("^@(weight|propensity|episode|step)$").filter(layout.LEARNED))
     done = {name.removeprefix("@"): taken[name].to_numpy() for name in taken.columns}
     done["reward"], done["discount"] = summed, discount
     done["returns"] = returns_to_go(reward, problem.gamma * (learned & ~terminal))[here]
-    seen = {"state": problem.encoder.encode(rows)}
-    if problem.items:
-        return with_candidates(Block(seen, done, here, there), rows, problem.items)
-    if not isinstance(problem.actions, Amounts):
-        seen["available"] = _known_choices(rows, problem)
-    elif problem.ranges:
-        seen["available"] = problem.ranges.of(seen["state"])
-    return Block(seen, done, here, there)
-
-
-def _known_choices(rows: pl.DataFrame, problem: Problem) -> np.ndarray:
-    """Targets must not lean on an action that was never taken, unless no other is open."""
-    available = availability(rows[layout.AVAILABLE], problem.action_count)
-    if problem.tried is None:
-        return available
-    known = available & problem.tried
-    return np.where(known.any(axis=1, keepdims=True), known, available)
+    block = Block({"state": problem.encoder.encode(rows)}, done, here, there)
+    return ARRAYS[problem.actions.kind].with_actions(block, rows, problem)

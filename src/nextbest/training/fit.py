@@ -1,30 +1,28 @@
-"""Run any learner on a task."""
+"""Run any learner on a log, and make its result a policy."""
 
-from abc import ABC, abstractmethod
-
-from nextbest.training.learner import DirectLearner, Fitted, Learner
+from nextbest.policies.catalogue import with_catalogue
+from nextbest.policies.policy import Policy
+from nextbest.policies.samplers import Sampler
+from nextbest.runs.export import export
+from nextbest.training.dataset import Dataset
+from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
 
 
-class Chooser(Learner, ABC):
-    """Fits other learners, and returns the result of one."""
-
-    @abstractmethod
-    def choose(self, task: Task) -> Fitted: ...
-
-
 def fit(learner: Learner, task: Task) -> Fitted:
-    if isinstance(learner, Chooser):
-        fitted = learner.choose(task)
-    elif isinstance(learner, DirectLearner):
+    """With a record of it in the run's metrics."""
+    if not learner.records_start:
         task.workspace.record("start", device="cpu", settings=learner.model_dump(mode="json"))
-        fitted = learner.fit(task.data, task.seed)
-    else:
-        # Only these learners pay for importing JAX.
-        from nextbest.training.gradient import GradientLearner
-        from nextbest.training.logged import fit_on_log
-
-        assert isinstance(learner, GradientLearner)
-        fitted = fit_on_log(learner, task)
+    fitted = learner.fit(task)
     task.workspace.record("stop", reason=fitted.stopped, details=fitted.details)
     return fitted
+
+
+def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> Policy:
+    log, problem = data.log, data.problem
+    manifest = fitted.manifest(
+        problem, sampler, columns=log.columns, features=log.features, spellings=log.spellings
+    )
+    if problem.items:
+        manifest = with_catalogue(manifest, log, problem.items.encoder)
+    return export(manifest, fitted.to_onnx)

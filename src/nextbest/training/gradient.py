@@ -1,7 +1,7 @@
 """Learners that improve by small updates. The logged and the live loop call the same ones."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import Field, PositiveInt
@@ -23,6 +23,9 @@ class Stats(NamedTuple):
 
 class GradientLearner(Learner, Adam, ABC):
     """Batches come as `Problem.scaled` gives them. The settings are a static argument of jit."""
+
+    records_start = True
+    on_policy: ClassVar[bool] = False  # whether, live, it learns only from its own latest episodes
 
     hidden: tuple[PositiveInt, ...] = (64, 64)
     module: OwnModule | None = None  # a user's own network, in place of the hidden layers
@@ -51,7 +54,7 @@ class GradientLearner(Learner, Adam, ABC):
     def update(
         self, state: State, batch: Transitions, rate_factor: Float[Array, ""], key: PRNGKeyArray
     ) -> tuple[State, Stats]:
-        """One step, at `rate_factor` times the learning rate. The stats are from before the step."""
+        """One step, at `rate_factor` times the learning rate. The stats are from before it."""
 
     @abstractmethod
     def act(

@@ -1,4 +1,4 @@
-"""What every learner is: frozen settings that turn a Dataset into something to export."""
+"""What every learner is: frozen settings that turn a Task into something to export."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,14 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from nextbest.features.graph import Graph, Outputs
+from nextbest.policies.manifest import Manifest
 from nextbest.policies.samplers import Sampler
 from nextbest.settings import Settings
-from nextbest.training.dataset import Dataset
+from nextbest.training.problem import Problem
+from nextbest.training.task import Task
 
 
-class Learner(Settings):
+class Learner(Settings, ABC):
     name: str
-    takes: ClassVar[tuple[str, ...]] = ("choices",)  # the kinds of action
+
+    records_start: ClassVar[bool] = False  # whether `fit` does, with more to say than its settings
+
+    @abstractmethod
+    def fit(self, task: Task) -> "Fitted": ...
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,13 @@ class Fitted:
     sampler: Sampler = field(default_factory=Sampler)  # unless the user names another
     details: dict[str, Any] = field(default_factory=dict)  # JSON, for metrics and the report
 
-
-class DirectLearner(Learner, ABC):
-    """Fits in one call, without the compiled loop."""
-
-    @abstractmethod
-    def fit(self, data: Dataset, seed: int) -> Fitted: ...
+    def manifest(self, problem: Problem, sampler: Sampler | None, **read: Any) -> Manifest:
+        """`read` says how rows were read: the manifest's `columns`, `features` and `spellings`."""
+        return Manifest(
+            learner=self.learner.name,
+            gamma=problem.gamma,
+            actions=problem.actions,
+            sampler=sampler or self.sampler,
+            encoder=problem.encoder,
+            **read,
+        )

@@ -12,14 +12,16 @@ import numpy as np
 from nextbest.errors import TrainingError
 from nextbest.maths.sum_tree import Tree
 from nextbest.progress import advance
-from nextbest.runs.checkpoints import load_checkpoint, save_checkpoint
+from nextbest.runs.checkpoints import opened_checkpoint, save_checkpoint
 from nextbest.training.feed import BlockFeed
 from nextbest.training.gradient import GradientLearner, State
 from nextbest.training.learner import Fitted
 from nextbest.training.priorities import Prioritised
-from nextbest.training.rounds import first_state, measure, plant, run_round, schedule_round
+from nextbest.training.rounds import measure, priority_tree, run_round, schedule_round
+from nextbest.training.state import named, restored
 from nextbest.training.stopping import ROUND, Progress, fewest_updates, reviewed, runaway
 from nextbest.training.task import Task
+from nextbest.training.updates import first_state
 
 PROBE_ROWS = 4096
 CHECKPOINT_SECONDS = 5.0
@@ -43,7 +45,7 @@ def fit_on_log(asked: GradientLearner, task: Task) -> Fitted:
 
     def save() -> None:
         if path:
-            save_checkpoint(path, (point.state, point.tree), asdict(point.progress))
+            save_checkpoint(path, named((point.state, point.tree)), asdict(point.progress))
 
     rounds = _rounds(learner, task, feed, point)
     try:
@@ -63,10 +65,11 @@ def fit_on_log(asked: GradientLearner, task: Task) -> Fitted:
 def _start(learner: GradientLearner, task: Task, feed: BlockFeed) -> Point:
     state, tree = first_state(learner, task.data.problem, task.seed), None
     if isinstance(learner, Prioritised) and learner.priorities:
-        tree = plant(learner, state, feed.at(0).block, 0, 0)  # the first round fills it
+        tree = priority_tree(learner, state, feed.at(0).block, 0, 0)  # the first round fills it
     if (path := task.workspace.checkpoint()) and path.exists():
-        (state, tree), note = load_checkpoint(path, (state, tree))
-        return Point(state, tree, Progress(**note))
+        with opened_checkpoint(path) as (arrays, note):
+            state, tree = restored(arrays, (state, tree))
+            return Point(state, tree, Progress(**note))
     if not learner.updates:
         return Point(state, tree, Progress())
     reason = f"Made the {learner.updates:,} updates that the settings ask for."
@@ -92,7 +95,7 @@ def _rounds(learner: GradientLearner, task: Task, feed: BlockFeed, point: Point)
         rows = range(held_back * holding, size)
         updates = range(done, int(min(done + ROUND, total)))
         if tree is not None and done % turn_length == 0:
-            tree = plant(learner, state, block, rows.start, rows.stop)
+            tree = priority_tree(learner, state, block, rows.start, rows.stop)
         schedule = schedule_round(learner, rows, updates, total, earliest, task.seed)
         state, tree, loss = run_round(learner, state, tree, block, schedule)
         value, probe_loss = map(float, measure(learner, state, probe))

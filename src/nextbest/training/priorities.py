@@ -1,4 +1,4 @@
-"""Prioritised replay: rows with more left to learn are drawn more often, and weighed less."""
+"""Prioritised replay (Schaul and others, 2016): rows with larger errors are drawn more often."""
 
 import jax
 import jax.numpy as jnp

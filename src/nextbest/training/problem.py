@@ -1,19 +1,18 @@
 """What a learner needs to know about a task before it sees the rows."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nextbest.actions.spaces import Actions, Amounts, Choices
+from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
+from nextbest.maths.returns import scaled_reward
+from nextbest.models.behaviour.choices import ChoiceBehaviour
+from nextbest.models.support import AmountSupport
 from nextbest.training.candidates import EncodedItems
-from nextbest.training.transitions import Block, Rows
-
-if TYPE_CHECKING:
-    from nextbest.models.support import AmountSupport
+from nextbest.training.transitions import Block
 
 UNTRIED = 1e3  # an action that was never taken scores this many scales below the rest
 
@@ -27,8 +26,9 @@ class Problem:
     gamma: float
     one_step: bool = False  # every transition ends its episode
     tried: NDArray[np.bool_] | None = None  # which choices the log took; None if all
-    ranges: "AmountSupport | None" = None  # the amounts that a log tried in each state
+    ranges: AmountSupport | None = None  # the amounts that a log tried in each state
     items: EncodedItems | None = None  # where actions come from a catalogue
+    behaviour: ChoiceBehaviour | None = None  # stands in for propensities that a log lacks
     offset: float = 0.0
     scale: float = 1.0
     lowest: float = -1.0  # the range of returns, in the reward's units
@@ -37,22 +37,14 @@ class Problem:
     @property
     def action_count(self) -> int:
         """How many choices, or how many amounts."""
-        if isinstance(self.actions, Amounts):
-            return len(self.actions.names)
-        assert isinstance(self.actions, Choices)
-        return len(self.actions.labels)
-
-    def scaled_reward(self, reward: Rows, discount: Rows) -> Rows:
-        """This shifts every value by the same offset, whatever the lengths of episodes."""
-        return (reward - (1 - discount) * self.offset) / self.scale
+        return self.actions.count
 
     def scaled(self, block: Block) -> Block:
         """A block as networks take it: rewards scaled, and amounts between -1 and 1."""
         done = dict(block.done)
-        done["reward"] = self.scaled_reward(done["reward"], done["discount"])
+        done["reward"] = scaled_reward(done["reward"], done["discount"], self.offset, self.scale)
         done["returns"] = (done["returns"] - self.offset) / self.scale
-        if isinstance(self.actions, Amounts):
-            done["action"] = self.actions.scaled(done["action"])
+        done["action"] = self.actions.scaled(done["action"])
         return block._replace(done=done)
 
     def unscaled_to_onnx(self, graph: Graph, values: str) -> str:

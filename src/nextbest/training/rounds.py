@@ -1,36 +1,29 @@
 """The compiled parts of training on a log."""
 
 from functools import partial
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt
+from jaxtyping import Array, Float
 
 from nextbest.maths import sum_tree
 from nextbest.maths.sum_tree import Tree
 from nextbest.training.gradient import GradientLearner, State, Stats
 from nextbest.training.priorities import Prioritised
-from nextbest.training.problem import Problem
-from nextbest.training.transitions import Block, Rows, Transitions
+from nextbest.training.transitions import Block, Transitions
+from nextbest.training.updates import Schedule, run_updates
 
 SCORED_ROWS = 1024  # at a time; a block is padded to a multiple of this
-
-
-class Schedule(NamedTuple):
-    """What each update of a round needs. Random numbers drawn here cost nothing to compile."""
-
-    picks: Rows  # [update, row]; priorities overrule them
-    rate_factor: Rows  # the share of the learning rate
-    annealed: Rows  # how far the weights of priorities have come, from 0 to 1
-    key: UInt[Rows, "update 2"]
 
 
 def schedule_round(
     learner: GradientLearner, rows: range, updates: range, total: float, earliest: int, seed: int
 ) -> Schedule:
-    """A function of the seed and the place in the run, so that a resumed run repeats it."""
+    """A function of the seed and the place in the run, so that a resumed run repeats it.
+
+    Random numbers that NumPy draws cost nothing to compile.
+    """
     random = np.random.default_rng([seed, updates.start])
     passes, rest = divmod(len(updates) * learner.batch_size, len(rows))
     # Without replacement, which halves the noise on a small log.
@@ -45,36 +38,14 @@ def schedule_round(
     )
 
 
-def first_state(learner: GradientLearner, problem: Problem, seed: int) -> State:
-    """This runs once, so optimising it would take far longer than it saves."""
-    init = jax.jit(
-        lambda seed: learner.init(problem, jax.random.key(seed)),
-        compiler_options={"xla_backend_optimization_level": 0},
-    )
-    return init(seed)
-
-
 @partial(jax.jit, static_argnames="learner")
 def run_round(
     learner: GradientLearner, state: State, tree: Tree | None, block: Block, schedule: Schedule
 ) -> tuple[State, Tree | None, Float[Array, ""]]:
-    """The plan's updates, and their mean loss. With a tree, rows are drawn by priority."""
-
-    def step(carry: tuple[State, Tree | None], now: Schedule) -> tuple[Any, Float[Array, ""]]:
-        (state, tree), key = carry, jax.random.wrap_key_data(now.key, impl="threefry2x32")
-        if tree is None:
-            state, stats = learner.update(state, block.take(now.picks), now.rate_factor, key)
-            return (state, None), stats.loss
-        assert isinstance(learner, Prioritised)
-        drawing, key = jax.random.split(key)
-        picks, weight = learner.sample_rows(tree, learner.batch_size, now.annealed, drawing)
-        batch = block.take(picks)
-        batch = batch._replace(weight=batch.weight * weight)
-        state, stats = learner.update(state, batch, now.rate_factor, key)
-        return (state, learner.reprioritised(tree, picks, stats.priority)), stats.loss
-
-    (state, tree), losses = jax.lax.scan(step, (state, tree), schedule)
-    return state, tree, losses.mean()
+    """The schedule's updates, and their mean loss."""
+    keys = jax.random.wrap_key_data(schedule.key, impl="threefry2x32")
+    state, tree, stats = run_updates(learner, state, tree, block.take, schedule._replace(key=keys))
+    return state, tree, stats.loss.mean()
 
 
 def _stats(learner: GradientLearner, state: State, batch: Transitions) -> Stats:
@@ -90,7 +61,9 @@ def measure(learner: GradientLearner, state: State, batch: Transitions) -> tuple
 
 
 @partial(jax.jit, static_argnames="learner")
-def plant(learner: GradientLearner, state: State, block: Block, start: int, stop: int) -> Tree:
+def priority_tree(
+    learner: GradientLearner, state: State, block: Block, start: int, stop: int
+) -> Tree:
     """The priorities that a range of the block's rows have now. Other rows are never drawn."""
     assert isinstance(learner, Prioritised)
     rows = jnp.arange(block.size)

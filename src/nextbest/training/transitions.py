@@ -20,13 +20,16 @@ class Transitions(NamedTuple):
     step: Rows = None
     candidates: Rows = None  # [row, action, slot]: where actions are items, each one encoded
     next_candidates: Rows = None
-    clicked: Rows = None  # slates: the place of the item taken, or -1; `action` counts those shown
+    clicked: Rows = None  # slates: the place of the item taken, or -1
+    shown: Rows = None  # slates: how many of the first candidates were shown
+    ranges: Rows = None  # [row, 2, amount]: the lowest and the highest that such states were given
+    next_ranges: Rows = None
 
 
 class Block(NamedTuple):
     """Transitions that hold each state once."""
 
-    seen: dict[str, Rows]  # for each state: "state", and "available" and "candidates" if any
+    seen: dict[str, Rows]  # for each state: "state", and the other fields that have a next_
     done: dict[str, Rows]  # for each transition: the other fields of Transitions
     here: Rows  # for each transition, its row of `seen`
     there: Rows  # and that of its next state

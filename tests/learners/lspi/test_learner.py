@@ -7,11 +7,12 @@ import polars as pl
 import pytest
 
 from benchmarks.lspi_quality import balanced, pushes_of
-from nextbest import InputError, read_log
+from nextbest import InputError, memory, read_log
 from nextbest.learners.lspi.learner import LSPI
 from nextbest.parallel import INLINE
 from nextbest.training import dataset
-from nextbest.training.task import to_policy
+from nextbest.training.fit import to_policy
+from nextbest.training.task import Task
 from nextbest.worlds import chain, lending, pendulum
 
 ROLES = {"action": "action", "reward": "reward"}
@@ -19,7 +20,7 @@ ROLES = {"action": "action", "reward": "reward"}
 
 def learn(rows, columns=ROLES, gamma=0.9, executor=INLINE, **settings):
     data = dataset.prepare(read_log(pl.DataFrame(rows), **columns), gamma, executor)
-    fitted = LSPI(**settings).fit(data, 0)
+    fitted = LSPI(**settings).fit(Task(data))
     return to_policy(fitted, data), fitted.details
 
 
@@ -93,7 +94,7 @@ class Pickling(Executor):
 def test_the_chain_is_exact_in_memory_and_in_blocks_on_a_cluster(large, monkeypatch):
     rows, executor = chain.simulate(100), Pickling() if large else INLINE
     if large:
-        monkeypatch.setattr(dataset, "BLOCK_CELLS", 1)
+        monkeypatch.setattr(memory, "BLOCK", 1)
     policy, details = learn(rows, chain.COLUMNS, executor=executor)
     found = [list(scores(policy, position=n).values()) for n in range(1, 21)]
     np.testing.assert_allclose(found, counted_values(rows, 0.9), rtol=1e-5)

@@ -1,4 +1,4 @@
-"""The lens for amounts. No row took exactly the policy's amount, so its neighbours stand in.
+"""Kernel ratios for amounts (Kallus and Zhou, 2018). Rows near the target's amount stand in.
 
 Amounts are scaled here, so that the bounds are -1 and 1.
 """
@@ -10,30 +10,22 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from nextbest.actions.spaces import Amounts
+from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.errors import InputError, counted, listing
 from nextbest.evaluation.intervals import SURE, plain_interval
-from nextbest.evaluation.nuisances import MOST_OPTIONS
-from nextbest.evaluation.ratios.model import (
-    Always,
-    Chosen,
-    RatioModel,
-    Subject,
-    TargetActions,
-    Uniform,
-)
+from nextbest.evaluation.ratios.model import MOST_OPTIONS, RatioModel, TargetActions
+from nextbest.evaluation.targets.target import AmountTarget
 from nextbest.logs.log import Log
 from nextbest.maths import kernels
-from nextbest.models.decisions import FOLDS, Decisions
+from nextbest.models.crossfit import CrossFit, cross_fit
+from nextbest.models.decisions import Decisions
 from nextbest.models.support import AmountSupport, fit_support
-from nextbest.parallel import stream
-from nextbest.policies.amounts import AmountPolicy
-from nextbest.tables.layout import ACTION, PROPENSITY, ROW
+from nextbest.tables.layout import ACTION, PROPENSITY
 
-BARS = 12
+BARS = 12  # in the report
 POINT = 1e-5  # amounts this close are the same
-EXTREME = 0.002
+EXTREME = 0.002  # the share at each end of the logged amounts that no window enters
+RESCALING = (0.8, 1.25)  # weights further than this from averaging 1 are a fault, and must show
 FARTHEST = (
     1.5  # of a target from the middle of its window, in half-widths, before it is unsupported
 )
@@ -60,8 +52,7 @@ class Tried(NamedTuple):
         return np.concatenate(parts, axis=-1, dtype=np.float32)
 
 
-class AmountRatios(RatioModel):
-    choice_kind = "number"
+class AmountRatios(RatioModel[AmountTarget]):
     assumptions = (
         "Rewards change smoothly with the amount, so decisions that were logged near the policy's "
         "amount show what it would earn. A sharp step right beside it would be blurred.",
@@ -84,13 +75,14 @@ class AmountRatios(RatioModel):
 
     def fit(self, sample: Decisions, executor: Executor) -> None:
         taken = self._spread(sample)
-        # A fold without episodes has nothing to judge, but the other one needs a model.
-        others = [kept if (kept := sample.fold != f).any() else ~kept for f in range(FOLDS)]
-        tasks = ((sample.state[kept], taken[kept], sample.categorical) for kept in others)
-        self.ranges = [
-            ranges.calibrated(sample.state[~kept], taken[~kept])
-            for kept, ranges in zip(others, stream(executor, _fit_support, tasks), strict=True)
-        ]
+
+        def subset(kept: Flags) -> tuple[Matrix, Floats, tuple[int, ...]]:
+            return sample.state[kept], taken[kept], sample.categorical
+
+        folds = cross_fit(_fit_support, subset, sample.fold, executor).out_of_fold(sample.fold)
+        self.support = CrossFit(
+            tuple(each.calibrated(sample.state[own], taken[own]) for each, own in folds)
+        )
         if not self.estimated:
             self.misfit = self._misfit(sample)
 
@@ -109,34 +101,15 @@ class AmountRatios(RatioModel):
             "Check --propensity, or leave it out to have the densities estimated."
         )
 
-    def check(self, log: Log, subject: Subject) -> None:
-        names = self.actions.names
-        if isinstance(subject, AmountPolicy):
-            if len(names) + len(subject.amounts.names) > 2 and {*subject.amounts.names} != {*names}:
-                raise InputError(
-                    f"{log.table.name} has the amounts {listing(names)}, but the run sets "
-                    f"{listing(subject.amounts.names)}. Check --action."
-                )
-        elif isinstance(subject, Always):
-            self._always(subject)
-        elif isinstance(subject, Chosen):
-            if len(names) > 1:
-                raise InputError(
-                    f"--choice holds one amount, but {log.table.name} has {listing(names)}. "
-                    "Judge several with --always, --uniform or --run."
-                )
-            blank = ~pl.col(subject.column).is_finite().fill_null(False)
-            rows = log.parts.where(pl.col(ACTION).is_not_null() & blank).select(ROW)[ROW]
-            for row in rows.bottom_k(1):
-                message = f'"{subject.column}" holds no number, but every decision needs a choice.'
-                log.table.refuse(row, f"{message} Fill it.")
-
-    def target_actions(self, seen: Decisions, subject: Subject) -> TargetActions:
+    def target_actions(self, seen: Decisions, policy: AmountTarget) -> TargetActions:
         """The options are the target, and points of its window that the value model smooths."""
         tried, random = self._tried(seen), _random(seen, 1)
-        target = self._target(seen.rows, subject, random)
+        # A random policy is judged on one sample a decision, which biases no mean.
+        amounts = policy.amounts(seen.rows, random)
+        flat, target = amounts is None, np.zeros_like(tried.taken)
+        if amounts is not None:
+            target = np.clip(self.actions.scaled(amounts), -1e6, 1e6)
         points = kernels.scattered(len(seen), MOST_OPTIONS - 1, target.shape[1], random)
-        flat = isinstance(subject, Uniform)
         middle, half = (target, target + (self.halves > 0)) if flat else self._window(tried, target)
         unit = np.where(half > POINT, half, np.inf)
         aim, place = (target - middle) / unit, (tried.taken - middle) / unit
@@ -153,7 +126,7 @@ class AmountRatios(RatioModel):
             ratio, unsupported = ratio * supported, 1.0 - supported
             tilt = kernels.tilt(aim, place, half > POINT) * (ratio > 0)
             # Weights should average 1. Making them so cancels what the value model misses overall.
-            tilt /= np.clip(ratio @ tilt / max(supported.sum(), 1), 0.8, 1.25)
+            tilt /= np.clip(ratio @ tilt / max(supported.sum(), 1), *RESCALING)
             probability = (
                 kernels.tilt(aim[:, None], points, half[:, None] > POINT) * supported[:, None]
             )
@@ -188,34 +161,6 @@ class AmountRatios(RatioModel):
         near = (np.abs(target - middle) <= FARTHEST * half + POINT) & (gaps <= half + POINT)
         return np.asarray(near.all(axis=1))
 
-    def _target(self, rows: pl.DataFrame, subject: Subject, random: np.random.Generator) -> Floats:
-        """A random policy is judged on one draw a decision, which biases no mean."""
-        shape = (len(rows), len(self.halves))
-        if isinstance(subject, Uniform):
-            return np.zeros(shape)
-        if isinstance(subject, Always):
-            amounts = np.broadcast_to(self._always(subject), shape)
-        elif isinstance(subject, Chosen):
-            amounts = rows.select(subject.column).to_numpy()
-        else:
-            assert isinstance(subject, AmountPolicy)
-            amounts, _ = subject.sample(subject.outputs(rows), random)
-            if shape[1] > 1:
-                amounts = amounts[:, [*map(subject.amounts.names.index, self.actions.names)]]
-        return np.clip(self.actions.scaled(amounts), -1e6, 1e6)
-
-    def _always(self, subject: Always) -> Floats:
-        names = self.actions.names
-        cells = pl.Series(subject.action.split(",")).str.strip_chars()
-        amounts = cells.cast(pl.Float64, strict=False).to_numpy()
-        if len(amounts) != len(names) or not np.isfinite(amounts).all():
-            raise InputError(
-                f'--always is "{subject.action[:80]}", but the actions are amounts. Give '
-                f"{counted(len(names), 'number')}, for {listing(names)}"
-                + (", separated by commas." if len(names) > 1 else ".")
-            )
-        return amounts
-
     def _taken(self, rows: pl.DataFrame) -> Floats:
         return self.actions.scaled(rows[ACTION].to_numpy())
 
@@ -229,8 +174,8 @@ class AmountRatios(RatioModel):
     def _tried(self, seen: Decisions) -> Tried:
         taken = self._spread(seen)
         ends, density = np.empty((4, *taken.shape)), np.empty(taken.shape)
-        for fold, ranges in enumerate(self.ranges):
-            if (own := seen.fold == fold).any():
+        for ranges, own in self.support.out_of_fold(seen.fold):
+            if own.any():
                 found = ranges.of(seen.state[own]), ranges.of(seen.state[own], EXTREME)
                 ends[:, own] = np.hstack(found).swapaxes(0, 1)
                 for index, behaviour in enumerate(ranges.behaviours):

@@ -1,7 +1,6 @@
-"""What the lenses for items and for slates share."""
+"""What the ratio models for items and for slates share."""
 
 from abc import ABC
-from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -9,31 +8,28 @@ import numpy as np
 import polars as pl
 from scipy.special import expit, gammaln
 
+from nextbest.actions.items import Described
 from nextbest.actions.places import Listed, Places
-from nextbest.actions.spaces import Described
-from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.errors import InputError
+from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.evaluation.ratios.choices import FLOOR, RARE
-from nextbest.evaluation.ratios.model import Always, Chosen, RatioModel, Subject, Uniform
-from nextbest.features.graph import Feed
+from nextbest.evaluation.ratios.model import RatioModel
+from nextbest.evaluation.targets.target import ItemTarget
 from nextbest.logs.log import Log, episode_uniform
-from nextbest.models.behaviour.items import Descriptions, Offers, PairTrees, fit_showing
+from nextbest.models.behaviour.choices import CLOSE_ROUNDS, ROUGH_ROUNDS
+from nextbest.models.behaviour.items import Offers, fit_item_behaviour
 from nextbest.models.decisions import Decisions, Describer
-from nextbest.policies.catalogue import EncodedCatalogue
-from nextbest.policies.items import PAIRS, ItemPolicy
-from nextbest.policies.samplers import Sampler
-from nextbest.tables import spellings
-from nextbest.tables.layout import ACTION, AVAILABLE, LOGGED, PROPENSITY, ROW
+from nextbest.models.pairs import Descriptions, PairTrees
+from nextbest.tables.layout import AVAILABLE, LOGGED, PROPENSITY
 
 MOST_PAIRS = 200_000_000  # of a row and a candidate, that a verdict scores
 MOST_NAMED = 200  # items that the models and the report know one by one
 MOST_FITTED = 50_000  # items that their descriptions are fitted on
 MOST_MARKED = 8  # columns of an item's description that a history keeps
 DRAWS = 8  # stand for all that an exploring policy might do in a row
-_THINNING = 14  # a purpose of episode_draw
+_THINNING = 14  # a purpose of episode_uniform
 
 
-class CatalogueRatios(RatioModel, ABC):
+class CatalogueRatios(RatioModel[ItemTarget], ABC):
     @classmethod
     def affordable(cls, log: Log) -> Log:
         assert log.items is not None
@@ -62,8 +58,7 @@ class CatalogueRatios(RatioModel, ABC):
         self.bar = places.fill_null(len(named)).to_numpy() + (self.times == 0)
         self.described = self._describe()
         self.categorical = self.described.categorical
-        self.showing: PairTrees | None = None  # where the log's candidates were not all alike
-        self.catalogues: dict[str, EncodedCatalogue] = {}
+        self.behaviour: PairTrees | None = None  # where the log's candidates were not all alike
         self.warnings: list[str] = []
         if log.counts.get("thinned"):
             self.warnings.append(
@@ -89,23 +84,23 @@ class CatalogueRatios(RatioModel, ABC):
         marks = np.column_stack([np.ones(len(items)), features[:, :MOST_MARKED], own])
         return np.where(items[:, None] >= 0, marks, 0).astype(np.float32)
 
-    def fit_showing(self, sample: Decisions, rounds: int) -> None:
+    def fit_behaviour(self, sample: Decisions, rounds: int) -> None:
         if not _at_random(sample, Offers(sample, len(self.items))):
-            self.showing = fit_showing(sample, self.described, rounds)
+            self.behaviour = fit_item_behaviour(sample, self.described, rounds)
 
     def fit(self, sample: Decisions, executor: Executor) -> None:
         # Beside logged propensities, the model only has to find gaps.
-        self.fit_showing(sample, 40 if self.estimated else 12)
+        self.fit_behaviour(sample, CLOSE_ROUNDS if self.estimated else ROUGH_ROUNDS)
 
     def shown_probabilities(
         self, seen: Decisions, offers: Offers, places: Places
     ) -> tuple[Floats, Flags]:
-        """The logging rule's chance of showing each of these items, and whether that is rare."""
+        """mu's probability of showing each of these items, and whether that is rare."""
         even = offers.even[:, None]
         probabilities = np.broadcast_to(even, places.shape)
-        if self.showing:
-            shifts = offers.shifts(self.showing(seen, offers.places))
-            probabilities = expit(self.showing(seen, places) + shifts)
+        if self.behaviour:
+            shifts = offers.shifts(self.behaviour(seen, offers.places))
+            probabilities = expit(self.behaviour(seen, places) + shifts)
         # Without this row's own showing, an item that is unlogged by luck cancels out on average.
         elsewhere = self.times[places] - among(places, offers.shown)
         return np.maximum(probabilities, FLOOR * even), (probabilities < RARE * even) | (
@@ -116,74 +111,6 @@ class CatalogueRatios(RatioModel, ABC):
     def lasting(self) -> bool:
         """Whether an item is more than one row's record, so that it could be logged again."""
         return self.actions.key is not None or bool(self.times.max() > 1)
-
-    def check(self, log: Log, subject: Subject) -> None:
-        if not isinstance(subject, Always | Chosen):
-            return
-        if self.actions.key is None:
-            raise InputError("These items have no key for --always or --choice to name. Use --run.")
-        name = "--always" if isinstance(subject, Always) else f'"{subject.column}"'
-        for part in log.parts:
-            rows = part.filter(pl.col(ACTION).is_not_null())
-            wanted = self._wanted(rows, subject)
-            found = np.zeros(len(rows), np.int64)
-            for some, places, _ in self.scored(rows, subject):
-                found[some] = (places >= 0).sum(axis=1)
-            faults = rows.select(ROW, wanted=wanted).filter(
-                (found == 0) | (found != wanted.list.len().to_numpy())
-            )
-            log.table.forbid(
-                faults,
-                pl.lit(True),
-                f'{name} is "<cell>", but it must name items that are available here, each once. '
-                "Give a --choice column that does.",
-                cell=pl.col("wanted").list.join("|"),
-            )
-
-    def _wanted(self, rows: pl.DataFrame, subject: Always | Chosen) -> pl.Series:
-        if isinstance(subject, Chosen):
-            cell, dtype = pl.col(subject.column), rows.schema[subject.column]
-        else:
-            cell, dtype = pl.repeat(subject.action, pl.len(), dtype=pl.String), pl.String()
-        single = pl.concat_list(spellings.label(cell)).list.drop_nulls()
-        texts = spellings.items(cell, dtype) if self.choice_kind == "list" else single
-        return rows.select(ROW, wanted=texts.fill_null([]))["wanted"]
-
-    def sampler(self, subject: Subject) -> Sampler:
-        if isinstance(subject, ItemPolicy):
-            return subject.manifest.sampler
-        return Sampler(name="epsilon", epsilon=float(isinstance(subject, Uniform)))
-
-    def scored(
-        self, rows: pl.DataFrame, subject: Subject
-    ) -> Iterator[tuple[Indices, Places, Feed]]:
-        """As `ItemPolicy.scored`, for any subject. What a rule does not name is not available."""
-        if isinstance(subject, ItemPolicy):
-            if subject.id not in self.catalogues:
-                self.catalogues[subject.id] = subject.catalogue_of(
-                    self.items, self.actions.features
-                )
-            yield from subject.scored(rows, self.catalogues[subject.id])
-            return
-        groups = Listed(rows[AVAILABLE], len(self.items)).groups(16 * PAIRS)
-        if isinstance(subject, Uniform):
-            yield from (
-                (some, places, {"scores": np.zeros(places.shape)}) for some, places in groups
-            )
-            return
-        assert isinstance(subject, Always | Chosen)
-        known = pl.Enum(self.keys.unique())
-        codes = self.keys.cast(known).to_physical().to_numpy()
-        coded = pl.element().cast(known, strict=False).to_physical().cast(pl.Int32).fill_null(-1)
-        listed = Listed(self._wanted(rows, subject).list.eval(coded))
-        wanted = listed.first(listed.lengths.max(initial=1))
-        for some, places in groups:
-            hits = codes[places][..., None] == wanted[some, None]
-            yield (
-                some,
-                np.where(hits.any(axis=2), places, -1),
-                {"scores": -hits.argmax(axis=2) * 1.0},
-            )
 
     def note_never_logged(self, share: float) -> None:
         if (

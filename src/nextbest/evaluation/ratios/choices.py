@@ -1,4 +1,4 @@
-"""The lens for actions that are labels."""
+"""Importance ratios for actions that are labels."""
 
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -6,45 +6,36 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from nextbest.actions.choices import availability, index_of
-from nextbest.actions.spaces import Choices
+from nextbest import memory
+from nextbest.actions.choices import Choices, availability
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.errors import InputError, listing, suggestion
 from nextbest.evaluation.intervals import SURE, plain_interval
-from nextbest.evaluation.nuisances import MOST_OPTIONS
-from nextbest.evaluation.ratios.model import (
-    Always,
-    Chosen,
-    RatioModel,
-    Subject,
-    TargetActions,
-    Uniform,
-    joined,
-)
+from nextbest.evaluation.ratios.model import MOST_OPTIONS, RatioModel, TargetActions, joined
+from nextbest.evaluation.targets.target import ChoiceTarget
 from nextbest.logs.log import Log
-from nextbest.models.behaviour.choices import fit_logging_rule
+from nextbest.models.behaviour.choices import fit_choice_behaviour
 from nextbest.models.decisions import Decisions
-from nextbest.policies.choices import ChoicePolicy
-from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
+from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY
 from nextbest.tables.spellings import label_of
 
 MOST_MARKED = 10  # actions that a history counts one by one
 MOST_MASKED = 32  # actions whose availability the models see
-SLICE_CELLS = 1_000_000  # rows times actions
 # As shares of an even chance: below RARE, see whether the log really took the action there.
 # Below FLOOR, an estimated propensity is too rough to divide by.
 RARE, FLOOR = 0.2, 0.05
+
+MISFIT = 1.02  # ratios may average this much, since logged propensities are often rounded
 UNKNOWN = "(not in the log)"
 
 
-class ChoiceRatios(RatioModel):
+class ChoiceRatios(RatioModel[ChoiceTarget]):
     categorical = (0,)
 
     def __init__(self, log: Log, sample: pl.DataFrame) -> None:
         super().__init__(log, sample)
         assert isinstance(log.actions, Choices)
         self.labels = [label_of(label) for label in log.actions.labels]
-        self.bars, self.itself = [*self.labels, UNKNOWN], Chosen(str(log.columns.action))
+        self.bars = [*self.labels, UNKNOWN]
         self.masked, self.sequential = log.columns.available is not None, log.size.longest > 1
         counts = np.bincount(sample[ACTION].to_numpy(), minlength=len(self.labels))
         self.common = np.argsort(-counts, kind="stable")
@@ -63,7 +54,9 @@ class ChoiceRatios(RatioModel):
         return np.hstack([flags, taken + 1] if many else [flags], dtype=np.float32)
 
     def fit(self, sample: Decisions, executor: Executor) -> None:
-        self.rule = fit_logging_rule(sample, len(self.labels), executor, rough=not self.estimated)
+        self.behaviour = fit_choice_behaviour(
+            sample, len(self.labels), executor, rough=not self.estimated
+        )
         if not self.estimated:
             self.misfit = self._misfit(sample)
 
@@ -71,7 +64,7 @@ class ChoiceRatios(RatioModel):
         """Under true propensities, no rule's ratios average above 1, its own model's included."""
         usual = np.concatenate([self._taken(part, self._usual(part)) for part in self._cut(sample)])
         found = plain_interval(usual / sample.rows[PROPENSITY].to_numpy(), SURE)
-        if found.low is None or found.low < 1.02:
+        if found.low is None or found.low < MISFIT:
             return None
         return (
             "The logged propensities do not fit the logged actions: actions were taken about "
@@ -80,52 +73,13 @@ class ChoiceRatios(RatioModel):
             "the same effect; leave that out with --ignore."
         )
 
-    def check(self, log: Log, subject: Subject) -> None:
-        if isinstance(subject, ChoicePolicy):
-            known = [label_of(label) for label in subject.labels]
-            if not set(known) & set(self.labels):
-                raise InputError(
-                    f'{log.table.name}: "{log.columns.action}" holds {listing(self.labels, 5)}, '
-                    f"but the run chooses among {listing(known, 5)}. Check --action."
-                )
-        elif isinstance(subject, Always | Chosen):
-            self._check_choices(log, subject)
-
-    def _check_choices(self, log: Log, subject: Always | Chosen) -> None:
-        taken = log.parts.select(pl.col(ACTION).drop_nulls().unique()).to_series().unique().sort()
-        logged = [self.labels[index] for index in taken]
-        if isinstance(subject, Chosen):
-            name, way_out = f'"{subject.column}"', "Correct the row."
-        else:
-            name, way_out = "--always", "Use --choice, with a column that says what to do there."
-        text, index = _text(subject), index_of(_text(subject), self.labels)
-        closed = ~pl.col(AVAILABLE).list.contains(index).fill_null(True)
-        wrong = pl.col(ACTION).is_not_null() & (~text.is_in(logged).fill_null(False) | closed)
-        faults = log.parts.where(wrong).select(ROW, text.alias("text"))
-        for row, found in faults.bottom_k(1, by=ROW).iter_rows():
-            if found is None:
-                log.table.refuse(
-                    row, f"{name} is blank, but every decision needs a choice. Fill it."
-                )
-            if found in logged:
-                log.table.refuse(
-                    row, f'{name} is "{found}", which is not available here. {way_out}'
-                )
-            message = (
-                f'{name} is "{found[:80]}", which the log never took, so it cannot be judged. '
-                + suggestion(found[:80], logged)
-            )
-            if isinstance(subject, Always):
-                raise InputError(f"{log.table.name}: {message}")
-            log.table.refuse(row, message)
-
-    def target_actions(self, seen: Decisions, subject: Subject) -> TargetActions:
+    def target_actions(self, seen: Decisions, target: ChoiceTarget) -> TargetActions:
         policies, done = [], 0
         for part in self._cut(seen):
             dice = seen.dice[done : (done := done + len(part))]
-            policies.append(self._actions(part, subject).thinned(MOST_OPTIONS, dice))
+            policies.append(self._actions(part, target).thinned(MOST_OPTIONS, dice))
         policy = joined(policies)
-        if (self.estimated or subject == self.itself) and (policy.taken[:, 1] == 1).all():
+        if (self.estimated or target.is_logged) and (policy.taken[:, 1] == 1).all():
             # This is the log's own rule, and no model's error may pass for a difference.
             policy = replace(policy, ratio=np.ones(len(seen)), unsupported=np.zeros(len(seen)))
         if not self.sequential:
@@ -135,10 +89,11 @@ class ChoiceRatios(RatioModel):
         taken = np.hstack([policy.taken, repeats(seen, each, policy.taken_bar)])
         return replace(policy, options=options, taken=taken)
 
-    def _actions(self, seen: Decisions, subject: Subject) -> TargetActions:
+    def _actions(self, seen: Decisions, target: ChoiceTarget) -> TargetActions:
         available = self._available(seen)
-        probabilities, usual = self._probabilities(seen.rows, available, subject), self._usual(seen)
-        known, unknown = probabilities[:, :-1], probabilities[:, -1]
+        known, usual = target.probabilities(seen.rows, available), self._usual(seen)
+        unknown = (1 - known.sum(axis=1)).round(9).clip(0)
+        probabilities = np.column_stack([known, unknown])
         even = 1 / available.sum(axis=1, keepdims=True)
         own, rare = self._taken(seen, probabilities), usual < RARE * even
         if self.estimated:
@@ -159,26 +114,8 @@ class ChoiceRatios(RatioModel):
             unsupported=unknown + (known * rare).sum(axis=1) - ratio * self._taken(seen, rare),
         )
 
-    def _probabilities(self, rows: pl.DataFrame, available: Flags, subject: Subject) -> Floats:
-        """A column for each of the log's labels, and a last one for anything else."""
-        probabilities = np.zeros((len(rows), len(self.bars)))
-        if isinstance(subject, Uniform):
-            probabilities[:, :-1] = available / available.sum(axis=1, keepdims=True)
-        elif isinstance(subject, Always | Chosen):
-            picks = rows.select(ROW, pick=index_of(_text(subject), self.labels))["pick"]
-            probabilities[np.arange(len(rows)), picks.to_numpy()] = 1
-        else:
-            assert isinstance(subject, ChoicePolicy)
-            indices = {label: index for index, label in enumerate(self.labels)}
-            places = np.array([indices.get(label_of(label), -1) for label in subject.labels])
-            unlisted = rows[AVAILABLE].is_null().to_numpy()
-            served = subject.probabilities(rows, np.column_stack([available, unlisted])[:, places])
-            probabilities[:, places[places >= 0]] = served[:, places >= 0]
-            probabilities[:, -1] = (1 - probabilities.sum(axis=1)).round(9).clip(0)
-        return probabilities
-
     def _cut(self, seen: Decisions) -> list[Decisions]:
-        size = max(1, SLICE_CELLS // len(self.labels))
+        size = max(1, memory.SMALL_BATCH // len(self.labels))
         if len(seen) <= size:
             return [seen]
         return [
@@ -190,7 +127,7 @@ class ChoiceRatios(RatioModel):
         return availability(seen.rows[AVAILABLE], len(self.labels))
 
     def _usual(self, seen: Decisions) -> Floats:
-        return self.rule.probabilities(seen.state, seen.fold, self._available(seen))
+        return self.behaviour.probabilities(seen, self._available(seen))
 
     @staticmethod
     def _taken(seen: Decisions, values: Floats | Flags) -> Floats:
@@ -206,9 +143,3 @@ def repeats(seen: Decisions, row: Indices, action: Indices) -> Matrix:
     times = until - np.searchsorted(done, now - seen.step[row])
     since = np.where(times > 0, now - done[until - 1], np.inf)
     return np.column_stack([times, 1 / since]).astype(np.float32)
-
-
-def _text(subject: Always | Chosen) -> pl.Expr:
-    if isinstance(subject, Chosen):
-        return pl.col(subject.column)
-    return pl.repeat(label_of(subject.action), pl.len(), dtype=pl.String)

@@ -8,8 +8,8 @@ from scipy.special import softmax
 
 from nextbest.actions.places import Places
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.models.behaviour.items import Descriptions, PairTrees, fit_pair_trees
 from nextbest.models.decisions import Decisions
+from nextbest.models.pairs import Descriptions, PairTrees, fit_pair_trees
 
 ROUNDS = 40
 

@@ -1,11 +1,12 @@
-"""The lens for actions that are items with features."""
+"""Importance ratios for actions that are items with features."""
 
 import numpy as np
 import polars as pl
 
 from nextbest.arrays import Matrix
 from nextbest.evaluation.ratios.catalogue import DRAWS, CatalogueRatios, picked
-from nextbest.evaluation.ratios.model import Subject, TargetActions
+from nextbest.evaluation.ratios.model import TargetActions
+from nextbest.evaluation.targets.target import ItemTarget
 from nextbest.models.behaviour.items import Offers
 from nextbest.models.decisions import Decisions
 from nextbest.tables.layout import ACTION, PROPENSITY
@@ -15,13 +16,13 @@ class ItemRatios(CatalogueRatios):
     def marks(self, rows: pl.DataFrame) -> Matrix:
         return self.marks_of(rows[ACTION].to_numpy())
 
-    def target_actions(self, seen: Decisions, subject: Subject) -> TargetActions:
-        offers, sampler = Offers(seen, len(self.items)), self.sampler(subject)
+    def target_actions(self, seen: Decisions, target: ItemTarget) -> TargetActions:
+        offers, sampler = Offers(seen, len(self.items)), target.sampler
         draws = DRAWS if sampler.explores else 1
         # The logged item first, then the policy's: each with its chance and its score.
         items = np.empty((len(seen), 1 + draws), np.int32)
         probabilities, scores = np.empty((2, *items.shape))
-        for some, places, outputs in self.scored(seen.rows, subject):
+        for some, places, outputs in target.scored(seen.rows):
             served = sampler.probabilities(outputs["scores"], places >= 0)
             marks = (np.arange(draws) + seen.dice[some, None]) / draws * (1 - 1e-9)
             drawn = (served.cumsum(axis=1)[:, None] > marks[..., None]).argmax(axis=2)

@@ -1,4 +1,6 @@
-"""The lens for each kind of action."""
+"""The ratio model for each kind of action."""
+
+from typing import Any
 
 from nextbest.evaluation.ratios.amounts import AmountRatios
 from nextbest.evaluation.ratios.choices import ChoiceRatios
@@ -6,7 +8,7 @@ from nextbest.evaluation.ratios.items import ItemRatios
 from nextbest.evaluation.ratios.model import RatioModel
 from nextbest.evaluation.ratios.slates import SlateRatios
 
-RATIO_MODELS: dict[str, type[RatioModel]] = {
+RATIO_MODELS: dict[str, type[RatioModel[Any]]] = {
     "choices": ChoiceRatios,
     "amounts": AmountRatios,
     "items": ItemRatios,

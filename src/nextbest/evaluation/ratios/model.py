@@ -1,55 +1,40 @@
-"""What the estimators need to know of a policy, whatever its kind of action."""
+"""What the estimators need to know of a target policy, whatever its kind of action."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.evaluation.targets.target import Target
 from nextbest.logs.log import Log
 from nextbest.models.decisions import Decisions
-from nextbest.policies.policy import Policy
-from nextbest.tables.layout import Kind
 
+T = TypeVar("T", bound=Target)
 
-@dataclass(frozen=True)
-class Always:
-    action: str  # as the user wrote it
-
-
-@dataclass(frozen=True)
-class Chosen:
-    column: str  # the rows hold it, read as the lens's `choice_kind`
-
-
-@dataclass(frozen=True)
-class Uniform:
-    pass
-
-
-Subject = Policy | Always | Chosen | Uniform
+MOST_OPTIONS = 8  # a decision with more is judged on a random draw of them
 
 
 @dataclass(frozen=True)
 class TargetActions:
-    """What a policy would do in N decisions, as M options with a chance above 0."""
+    """What a policy would do in N decisions, as M options with a probability above 0."""
 
     row: Indices  # [M], ascending: the decision that an option belongs to
     probability: Floats  # [M], summing to 1 in each decision
     options: Matrix  # [M, D]: what the value model sees of an option
-    bar: Indices  # [M]: its place among the lens's `bars`
+    bar: Indices  # [M]: its place among the ratio model's `bars`
     taken: Matrix  # [N, D]: the same of the logged action
     taken_bar: Indices  # [N]
-    ratio: Floats  # [N]: the policy's chance of the logged action, over the logging rule's
-    # [N]: the policy's chance of what the log did not try in such states. Only its mean counts,
-    # so a lens may count all that is rare, and take off `ratio` where the log did take it.
+    ratio: Floats  # [N]: pi(a | s) / mu(a | s) of the logged action
+    # [N]: pi's probability of what the log did not try in such states. Only its mean counts,
+    # so a model may count all that is rare, and take off `ratio` where the log did take it.
     unsupported: Floats
-    # [N]: a signed factor of the ratio, kept out of the models' fits; 1 unless a lens smooths.
-    # A plan that has one may have signed chances too, and is never thinned.
+    # [N]: a signed factor of the ratio, kept out of the models' fits; 1 unless a kernel smooths.
+    # With one, probabilities may be signed too, and are never thinned.
     tilt: Floats = field(default_factory=lambda: np.ones(0))
 
     def __post_init__(self) -> None:
@@ -61,7 +46,7 @@ class TargetActions:
         return np.bincount(self.row, self.probability * values, len(self.ratio)).astype(np.float64)
 
     def corrected(self, values: Floats) -> Floats:
-        """`expected`, for a plan whose chances are themselves a model that the log can correct."""
+        """`expected`, for probabilities that are themselves a model, which the log can correct."""
         return self.expected(values)
 
     def where(self, kept: Flags) -> "TargetActions":
@@ -98,7 +83,7 @@ class TargetActions:
 
 
 def joined(policies: Sequence[TargetActions]) -> TargetActions:
-    """The plans of consecutive slices of decisions, as one."""
+    """The actions in consecutive slices of decisions, as one."""
     offsets = np.cumsum([0, *(len(policy.ratio) for policy in policies)])
     moved = [vars(policy) | {"row": policy.row + offsets[n]} for n, policy in enumerate(policies)]
     return TargetActions(
@@ -106,11 +91,10 @@ def joined(policies: Sequence[TargetActions]) -> TargetActions:
     )
 
 
-class RatioModel(ABC):
-    """One kind of action, fitted on a sample. It travels to workers, so it keeps no Log."""
+class RatioModel(ABC, Generic[T]):
+    """Gives pi / mu for one kind of action. It travels to workers, so it keeps no Log."""
 
-    choice_kind: ClassVar[Kind] = "label"  # how a --choice column is read
-    categorical: tuple[int, ...] = ()  # the columns of a plan's options that hold codes
+    categorical: tuple[int, ...] = ()  # the columns of the options that hold codes
     bars: Sequence[str] = ()  # names in the report's chart of old and new actions
     assumptions: Sequence[str] = ()  # sentences, beside those that hold for every kind
     warnings: Sequence[str] = ()
@@ -134,11 +118,7 @@ class RatioModel(ABC):
 
     @abstractmethod
     def fit(self, sample: Decisions, executor: Executor) -> None:
-        """Learn the logging rule, cross-fitted by `sample.fold`."""
+        """Model the behaviour policy, cross-fitted by `sample.fold`."""
 
     @abstractmethod
-    def check(self, log: Log, subject: Subject) -> None:
-        """Raise InputError, with the row, if this subject cannot be judged on the log."""
-
-    @abstractmethod
-    def target_actions(self, seen: Decisions, subject: Subject) -> TargetActions: ...
+    def target_actions(self, seen: Decisions, target: T) -> TargetActions: ...

@@ -1,4 +1,4 @@
-"""The lens for slates. Two slates are hardly ever the same, so it works item by item.
+"""Importance ratios for slates. Two are hardly ever the same, so they go item by item.
 
 What the user took, or that they took nothing, counts as the action. Its ratio is
 
@@ -13,15 +13,14 @@ import numpy as np
 import polars as pl
 
 from nextbest.actions.places import Places
-from nextbest.actions.spaces import Slates
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.evaluation.ratios.catalogue import DRAWS, CatalogueRatios, among, picked
 from nextbest.evaluation.ratios.clicks import ClickModel, fit_clicks
-from nextbest.evaluation.ratios.model import Always, Chosen, Subject, TargetActions
+from nextbest.evaluation.ratios.model import TargetActions
+from nextbest.evaluation.targets.target import ItemTarget
 from nextbest.logs.log import Log
 from nextbest.models.behaviour.items import Offers
 from nextbest.models.decisions import Decisions
-from nextbest.policies.items import ItemPolicy
 from nextbest.tables.layout import CLICKED
 
 ASSUMPTIONS = (
@@ -33,6 +32,8 @@ ASSUMPTIONS = (
 MODELLED = (
     "The logged slates were not drawn uniformly, so each item's chance of being shown is estimated."
 )
+
+BEHAVIOUR_ROUNDS = 60  # always divided by, since a slate's own propensity is of no use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,26 +65,24 @@ class Fit(NamedTuple):
 
 
 class SlateRatios(CatalogueRatios):
-    choice_kind = "list"
-
     def __init__(self, log: Log, sample: pl.DataFrame) -> None:
         super().__init__(log, sample)
         self.bars = [*self.bars, "(nothing taken)"]
-        self.fits: dict[object, Fit] = {}  # from each subject's first plan, which is of the sample
+        self.fits: dict[str, Fit] = {}  # for each target, from the sample, which comes first
 
     def marks(self, rows: pl.DataFrame) -> Matrix:
         return self.marks_of(_clicked(rows))
 
     def fit(self, sample: Decisions, executor: Executor) -> None:
-        self.fit_showing(sample, 60)
-        modelled = [MODELLED] if self.showing and not self.estimated else []
+        self.fit_behaviour(sample, BEHAVIOUR_ROUNDS)
+        modelled = [MODELLED] if self.behaviour and not self.estimated else []
         self.assumptions = [*ASSUMPTIONS, *modelled]
-        self.estimated = self.showing is not None
+        self.estimated = self.behaviour is not None
 
-    def target_actions(self, seen: Decisions, subject: Subject) -> TargetActions:
+    def target_actions(self, seen: Decisions, target: ItemTarget) -> TargetActions:
         offers, clicked = Offers(seen, len(self.items)), _clicked(seen.rows)[:, None]
-        logged, *served = self._slates(seen, offers, subject)
-        name = subject.id if isinstance(subject, ItemPolicy) else subject
+        logged, *served = self._slates(seen, offers, target)
+        name = target.description
         took = among(logged.items, clicked)
         if name not in self.fits:
             self.fits[name] = Fit(
@@ -105,7 +104,7 @@ class SlateRatios(CatalogueRatios):
         covered, happened = same.any(axis=2) / shown, (own.items == clicked) / shown
         ratios = happened / np.maximum(expected, 1e-9)
         if scale is None:
-            scale = ((probabilities * covered).sum() + 1) / ((probabilities * ratios).sum() + 1)
+            scale = odds_scale(probabilities * covered, probabilities * ratios)
             self.fits[name] = Fit(model, scale)
             self.note_never_logged(float(np.mean(self.times[own.items[own.items >= 0]] == 0)))
 
@@ -124,19 +123,15 @@ class SlateRatios(CatalogueRatios):
             surprise=(scale * ratios - covered)[row, column],
         )
 
-    def _slates(self, seen: Decisions, offers: Offers, subject: Subject) -> list[Shown]:
-        """The logged slates, and then one or several that the subject would show."""
-        assert isinstance(self.actions, Slates)
-        size = subject.size if isinstance(subject, ItemPolicy) else self.actions.size
-        if isinstance(subject, Always | Chosen):
-            size = int(self._wanted(seen.rows, subject).list.len().to_numpy().max())
-        sampler, random = self.sampler(subject), np.random.default_rng(seen.seed)
+    def _slates(self, seen: Decisions, offers: Offers, target: ItemTarget) -> list[Shown]:
+        """The logged slates, and then one or several that the target would show."""
+        size, sampler, random = target.size, target.sampler, np.random.default_rng(seen.seed)
         sizes = [offers.shown.shape[1], *[size] * (DRAWS if sampler.explores else 1)]
         slates = [
             Shown(np.full((len(seen), n), -1, np.int32), *np.zeros((2, len(seen), n)))
             for n in sizes
         ]
-        for some, places, outputs in self.scored(seen.rows, subject):
+        for some, places, outputs in target.scored(seen.rows):
             spots = [(offers.shown[some, :, None] == places[:, None]).argmax(axis=2)]
             spots += [
                 sampler.select_slates(outputs["scores"], places >= 0, size, random)[0]
@@ -156,6 +151,11 @@ class SlateRatios(CatalogueRatios):
 
     def _bars(self, items: Places) -> np.ndarray:
         return np.where(items >= 0, self.bar[items], len(self.bars) - 1)
+
+
+def odds_scale(expected: Floats, happened: Floats) -> float:
+    """The factor that makes the ratios average what they should, on the target's own items."""
+    return float((expected.sum() + 1) / (happened.sum() + 1))
 
 
 def _clicked(rows: pl.DataFrame) -> Places:

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +11,18 @@ from nextbest.arrays import Flags, Floats
 from nextbest.errors import InputError
 from nextbest.learners.lspi.basis import Basis
 from nextbest.learners.lspi.batch import fit
-from nextbest.learners.lspi.columns import Cells, Kind, StateColumns
+from nextbest.learners.lspi.columns import BasisKind, Cells, StateColumns
 from nextbest.learners.lspi.fitting import VISITS, Source, fitted, named_plan
 from nextbest.learners.lspi.rmax import RMax, check_rewards, visits_of
 from nextbest.learners.lspi.samples import Samples
+from nextbest.learners.lspi.settings import LSPISettings
 from nextbest.learners.lspi.system import TIE
 from nextbest.learners.lspi.workers import worker_pool
 from nextbest.progress import listening
-from nextbest.training.agent import Arrays, Step
+from nextbest.runs.checkpoints import Arrays
+from nextbest.training.agent import Step
 from nextbest.training.learner import Fitted
 from nextbest.training.problem import Problem
-
-if TYPE_CHECKING:
-    from nextbest.learners.lspi.learner import LSPI
 
 KEPT_STEPS = 100_000  # shared out evenly among cells and actions, so that none crowds out the rest
 MOST_RADIAL = 4  # numbers; more get a polynomial
@@ -47,7 +46,7 @@ class Standing:
 class Explorer:
     """Plans grow rarer as the run grows longer, so that planning takes a steady share of it."""
 
-    def __init__(self, settings: "LSPI", problem: Problem, seed: int) -> None:
+    def __init__(self, settings: LSPISettings, problem: Problem, seed: int) -> None:
         self._settings, self._problem = settings, problem
         self._optimistic = settings.explore == "rmax"
         if self._optimistic and problem.gamma == 1:
@@ -117,9 +116,9 @@ class Explorer:
             self._store["state"][: self._standing.surveyed], self._problem.encoder
         )
         self._cells = Cells(columns)
-        self._kind: Kind = self._settings.basis
+        self._kind: BasisKind = self._settings.basis
         if self._kind == "auto":
-            smooth: Kind = "radial" if len(columns.numbers) <= MOST_RADIAL else "polynomial"
+            smooth: BasisKind = "radial" if len(columns.numbers) <= MOST_RADIAL else "polynomial"
             self._kind = "one-hot" if self._cells.exact else smooth
         self._plan = named_plan(self._settings, columns, self._kind)
         # Unlike the plan's own one-hot basis, the cells have room for states not yet seen.

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
+from nextbest import memory
 from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError, counted
 from nextbest.learners.lspi.basis import FEWER, Basis
@@ -27,7 +28,6 @@ from nextbest.learners.lspi.workers import Workers, worker_pool
 from nextbest.progress import advance
 
 DAMPING = 1e-6
-CHUNK_CELLS = 2_000_000  # features and values in one chunk
 KEPT_CELLS = 20_000_000  # up to here, features are built once for all iterations: about 500 MB
 STILL = 1e-9  # weights that move less than this, in proportion, have converged
 
@@ -179,7 +179,7 @@ def split(
     needed = blocks * active**2 * BYTES_PER_ENTRY + basis.size * actions * BYTES_PER_WEIGHT
     check_room(needed, f"A basis of {basis.size:,} features for {actions:,} actions", FEWER)
     cells = (active + actions) * (actions if tracker else 1)
-    step = max(CHUNK_CELLS // cells, 1) if rows is None else whole("chunk_rows", rows)
+    step = max(memory.SMALL_SAMPLE // cells, 1) if rows is None else whole("chunk_rows", rows)
     keep = keep and len(samples) * cells <= KEPT_CELLS
     return [Chunk(part, basis, tracker, keep) for part in samples.slices(step)].copy
 

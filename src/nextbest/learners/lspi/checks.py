@@ -15,17 +15,17 @@ BYTES_PER_ENTRY = 48  # of A: a value and an index, in the few copies that a sum
 BYTES_PER_WEIGHT = 1000  # mostly the vectors that an iterative solve keeps
 
 
-def memory() -> int:
+def machine_bytes() -> int:
     if sys.platform == "win32":  # has no sysconf
         return 8 * 10**9
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def check_room(needed: int, what: str, way_out: str) -> None:
-    if needed > memory() // 2:
+    if needed > machine_bytes() // 2:
         raise InputError(
             f"{what} would take {figure(-(-needed // 10**9))} GB, which is more than half of this "
-            f"machine's {memory() / 1e9:,.0f} GB. {way_out}"
+            f"machine's {machine_bytes() / 1e9:,.0f} GB. {way_out}"
         )
 
 

@@ -15,7 +15,7 @@ from nextbest.learners.lspi.labels import Lookup, OneHot
 from nextbest.learners.lspi.numbers import Polynomial, Products, Radial, Ramp, Tiles
 from nextbest.learners.lspi.samples import States
 
-Kind = Literal["auto", "one-hot", "polynomial", "radial", "tiles"]
+BasisKind = Literal["auto", "one-hot", "polynomial", "radial", "tiles"]
 
 FEW_VALUES = 64  # a number with no more than these may be a label
 MOST_VALUES = 1024  # and with up to these, if each is seen often
@@ -65,7 +65,7 @@ class StateColumns:
         alike = low == high
         return np.where(alike, states.min(axis=0), low), np.where(alike, states.max(axis=0), high)
 
-    def named(self, kind: Kind, degree: int, resolution: int | None, tilings: int) -> Joined:
+    def named(self, kind: BasisKind, degree: int, resolution: int | None, tilings: int) -> Joined:
         """That basis for the numbers, beside a weight for each flag and each label."""
         parts: list[tuple[Basis, Sequence[int]]] = []
         if self.numbers and kind == "polynomial":

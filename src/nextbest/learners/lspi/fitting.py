@@ -2,27 +2,25 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from nextbest.actions.spaces import Choices
+from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats, Indices
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.lspi.basis import Joined
 from nextbest.learners.lspi.batch import Model, as_ridge, as_weights, iterate, split
-from nextbest.learners.lspi.columns import Cells, Kind, StateColumns
+from nextbest.learners.lspi.columns import BasisKind, Cells, StateColumns
 from nextbest.learners.lspi.readout import by_column
 from nextbest.learners.lspi.rmax import RMax, Tracker, visits_of
 from nextbest.learners.lspi.samples import Samples
+from nextbest.learners.lspi.settings import LSPISettings
 from nextbest.learners.lspi.system import Chunk
 from nextbest.learners.lspi.terms import select
 from nextbest.learners.lspi.workers import Workers
 from nextbest.training.learner import Fitted
 from nextbest.training.problem import UNTRIED, Problem
-
-if TYPE_CHECKING:
-    from nextbest.learners.lspi.learner import LSPI
 
 EXACT_DAMPING, USUAL_DAMPING = 1e-9, 0.1
 # A reward may travel only one state an iteration, and on an exact basis each is an improvement.
@@ -55,7 +53,7 @@ class BasisPlan(NamedTuple):
     iterations: int = USUAL_ITERATIONS
 
 
-def fitted(settings: "LSPI", problem: Problem, source: Source, pool: Workers) -> Fitted:
+def fitted(settings: LSPISettings, problem: Problem, source: Source, pool: Workers) -> Fitted:
     actions, columns = problem.action_count, StateColumns(source.sample.state, problem.encoder)
     plan = _plan(settings, problem, columns, source.sample, pool)
     exact, tracker, visits = plan.name == "one-hot", None, None
@@ -73,7 +71,7 @@ def fitted(settings: "LSPI", problem: Problem, source: Source, pool: Workers) ->
     return _exported(settings, problem, plan, model, visits)
 
 
-def named_plan(settings: "LSPI", columns: StateColumns, kind: Kind) -> BasisPlan:
+def named_plan(settings: LSPISettings, columns: StateColumns, kind: BasisKind) -> BasisPlan:
     if kind == "one-hot":
         basis = Joined([(columns.lookup(), columns.plain)])
         return BasisPlan(kind, basis, EXACT_DAMPING, iterations=EXACT_ITERATIONS)
@@ -83,7 +81,7 @@ def named_plan(settings: "LSPI", columns: StateColumns, kind: Kind) -> BasisPlan
 
 
 def _plan(
-    settings: "LSPI", problem: Problem, columns: StateColumns, sample: Samples, pool: Workers
+    settings: LSPISettings, problem: Problem, columns: StateColumns, sample: Samples, pool: Workers
 ) -> BasisPlan:
     if settings.basis != "auto":
         return named_plan(settings, columns, settings.basis)
@@ -110,7 +108,7 @@ def _informed(samples: Samples, basis: Joined, visits: Indices) -> Samples:
 
 
 def _iterated(
-    settings: "LSPI",
+    settings: LSPISettings,
     plan: BasisPlan,
     source: Source,
     actions: int,
@@ -134,7 +132,7 @@ def _iterated(
 
 
 def _exported(
-    settings: "LSPI", problem: Problem, plan: BasisPlan, model: Model, visits: Indices | None
+    settings: LSPISettings, problem: Problem, plan: BasisPlan, model: Model, visits: Indices | None
 ) -> Fitted:
     served = model.weights + problem.offset * plan.basis.one()
     shown = served.copy()

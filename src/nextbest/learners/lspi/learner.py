@@ -1,41 +1,27 @@
-"""The lspi learner's settings, and how a log or an environment reaches it."""
+"""The learner `lspi`: how a log or an environment reaches it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
-
-from pydantic import Field
 
 from nextbest.learners.lspi.agent import Explorer
-from nextbest.learners.lspi.columns import Kind
 from nextbest.learners.lspi.fitting import Source, fitted
 from nextbest.learners.lspi.samples import Samples
-from nextbest.learners.lspi.solve import Solver
+from nextbest.learners.lspi.settings import LSPISettings
 from nextbest.learners.lspi.workers import worker_pool
 from nextbest.parallel import INLINE
 from nextbest.training.agent import Agent, LiveLearner
-from nextbest.training.dataset import Dataset
-from nextbest.training.learner import DirectLearner, Fitted
+from nextbest.training.learner import Fitted
 from nextbest.training.problem import Problem
+from nextbest.training.task import Task
 from nextbest.training.transitions import Transitions
 
 
-class LSPI(DirectLearner, LiveLearner):
-    name: str = "lspi"
-    basis: Kind = "auto"
-    degree: int = Field(2, ge=0, le=20)  # of a polynomial
-    resolution: int | None = Field(None, ge=1)  # centres or tiles along each column
-    tilings: int = Field(8, ge=1)
-    damping: float | None = Field(None, ge=0)
-    iterations: int | None = Field(None, ge=1)
-    solver: Solver = "auto"
-    workers: int | None = Field(None, ge=1, le=1024)
-    rmax: float | None = None  # on a log, giving it turns R-max on
-    visits: int | None = Field(None, ge=1)  # after which R-max knows a state and action
-    explore: Literal["rmax", "epsilon"] = "rmax"  # live only
+class LSPI(LSPISettings, LiveLearner):
+    """Least-squares policy iteration (Lagoudakis and Parr, 2003)."""
 
-    def fit(self, data: Dataset, seed: int) -> Fitted:
+    def fit(self, task: Task) -> Fitted:
         """The seed is not used: the same log always gives the same weights."""
+        data = task.data
         if self.rmax is not None:  # what was never tried is then the best, and rewards stay put
             data = replace(data, problem=replace(data.problem, tried=None, offset=0.0))
         sample = _centred(data.transitions(), data.problem)

@@ -7,8 +7,7 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
-from nextbest.actions.choices import availability
-from nextbest.actions.spaces import Choices
+from nextbest.actions.choices import Choices, availability
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError
 from nextbest.learners.lspi.checks import check_room

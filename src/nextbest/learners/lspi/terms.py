@@ -15,6 +15,7 @@ from nextbest.learners.lspi.batch import DAMPING, Model
 from nextbest.learners.lspi.labels import Lookup
 from nextbest.learners.lspi.numbers import Products, Ramp
 from nextbest.learners.lspi.samples import Samples
+from nextbest.models.linear import NormalEquations, by_group
 
 ROUNDS = 4
 KNOTS = (0.1, 0.3, 0.5, 0.7, 0.9)  # quantiles at which a number may bend
@@ -103,7 +104,7 @@ def _scores(samples: Samples, actions: int, first: Floats, second: Floats, left:
     Where a product explains nothing, its score is about chi-squared in the number of actions.
     """
     scores = np.zeros((first.shape[1], second.shape[1]))
-    for rows in _by_action(samples, actions):
+    for rows in by_group(samples.action, actions):
         one, other, error = first[rows], second[rows], (samples.weight * left)[rows]
         spread = (one.T * error) ** 2 @ other**2
         scores += ((one.T * error) @ other) ** 2 / np.where(spread > 0, spread, 1)
@@ -125,22 +126,12 @@ def _candidates(
 
 def _evidence(samples: Samples, actions: int, basis: Basis, target: Floats) -> Floats:
     """MacKay's updates, with one prior for all actions of a term. A useless term gets infinity."""
-    grams, moments = [], []
     features = basis(samples.state)
-    for rows in _by_action(samples, actions):
-        weighted = features[rows].T * samples.weight[rows]
-        grams.append(weighted @ features[rows])
-        moments.append(weighted @ target[rows])
-    gram, moment = np.array(grams), np.array(moments)
-    own, total = np.einsum("aii->i", gram) + DAMPING, samples.weight @ target**2
-    damping = np.ones(basis.size)
+    equations = NormalEquations.of(features, target, samples.weight, samples.action, actions)
+    own, damping = np.einsum("aii->i", equations.grams) + DAMPING, np.ones(basis.size)
     for _ in range(25):
-        inverse = np.linalg.inv(gram + np.diag(damping))
-        weights = np.einsum("aij,aj->ai", inverse, moment)
-        learned = np.einsum("aij,aji->i", inverse, gram)  # how many weights the samples settle
-        error = total - np.sum(weights * moment) - np.sum(damping * weights**2)
-        noise = max(error, 0) / max(len(samples) - learned.sum(), 1)
-        damping = noise * learned / ((weights**2).sum(axis=0) + 1e-300)
+        weights, settled, noise = equations.solve(damping, len(samples))
+        damping = noise * settled.sum(axis=0) / ((weights**2).sum(axis=0) + 1e-300)
         damping = damping.clip(DAMPING + 1e-9 * own, 2 * USELESS * own)
     damping[0] = DAMPING
     return np.where(damping < USELESS * own, damping, np.inf)
@@ -155,8 +146,3 @@ def _label_damping(pairs: Indices, left: Floats, weight: Floats) -> float:
     if count == len(pairs) or between <= noise * chdtri(count, 0.01):
         return np.inf
     return float(max(noise * totals.sum() / (between - count * noise), DAMPING))
-
-
-def _by_action(samples: Samples, actions: int) -> list[Indices]:
-    order = np.argsort(samples.action, kind="stable")
-    return np.split(order, np.bincount(samples.action, minlength=actions).cumsum()[:-1])

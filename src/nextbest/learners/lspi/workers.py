@@ -1,22 +1,16 @@
 """Chunks run on threads, since SciPy's and NumPy's kernels release the interpreter's lock."""
 
-import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from nextbest.errors import InputError, TrainingError
 from nextbest.learners.lspi.checks import whole
-from nextbest.parallel import INLINE
+from nextbest.parallel import INLINE, cores, stream
 
 R = TypeVar("R")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -26,37 +20,19 @@ class Workers:
 
     def map(self, task: Callable[[Any], R], chunks: Iterable[Any]) -> Iterator[R]:
         """Results in order, so that their sum does not depend on who finished first."""
-        pending: deque[tuple[int, Future[R]]] = deque()
         spare = self.executor is not INLINE  # queued, so that no worker waits for the sum
+        done = 0
         try:
-            for number, chunk in enumerate(chunks, start=1):
-                with _reporting(number):
-                    pending.append((number, self.executor.submit(task, chunk)))
-                if len(pending) >= self.count + spare:
-                    yield _result(*pending.popleft())
-            while pending:
-                yield _result(*pending.popleft())
-        finally:
-            for _, future in pending:
-                future.cancel()
-
-
-def _result(number: int, future: Future[R]) -> R:
-    with _reporting(number):
-        return future.result()
-
-
-@contextmanager
-def _reporting(number: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise TrainingError(
-            f"A worker failed on chunk {number} of the samples: {error!r}. Nothing was fitted. "
-            "Check the basis on a few states; if memory ran out, use fewer workers."
-        ) from error
+            for result in stream(self.executor, task, chunks, self.count + spare):
+                done += 1
+                yield result
+        except InputError:
+            raise
+        except Exception as error:
+            raise TrainingError(
+                f"A worker failed on chunk {done + 1} of the samples: {error!r}. Nothing was "
+                "fitted. Check the basis on a few states; if memory ran out, use fewer workers."
+            ) from error
 
 
 @contextmanager

@@ -1,20 +1,19 @@
-"""The old rule's habit: where it put one amount in each state, and how widely.
+"""mu(a | s) for one amount, as a location-scale model.
 
-An amount is modelled as centre(state) + spread(state) times a deviate of any shape.
+The amount is centre(s) + spread(s) times a deviate, whose shape is taken from the log.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from lightgbm import Booster
 from numpy.typing import NDArray
 
 from nextbest.arrays import Floats, Matrix
-from nextbest.models.boosting import grow
+from nextbest.models.boosting import BoostedTrees
 
-BOOSTING = {"learning_rate": 0.15, "num_leaves": 15, "min_data_in_leaf": 40}
+BOOSTING: dict[str, Any] = {"learning_rate": 0.15, "num_leaves": 15, "min_data_in_leaf": 40}
 MOST_TREES = 200
 TAIL = 0.01  # the share of amounts at each end that is too thin to learn from
 SLIPS = 0.0005  # the share at each end that may be mistyped, and must not bend the fit
@@ -27,14 +26,14 @@ class AmountBehaviour:
 
     slopes: Floats
     intercept: float
-    bend: Booster  # what the line misses
-    log_spread: Booster
+    bend: BoostedTrees  # what the line misses
+    log_spread: BoostedTrees
     deviates: Floats  # of the log's own amounts
 
     def standardised(self, state: Matrix, amount: Floats) -> tuple[Floats, Floats]:
         """Each amount's deviate, and the spread that it is measured in."""
-        centre = state @ self.slopes + self.intercept + self.bend.predict(state)
-        spread = np.asarray(self.log_spread.predict(state))
+        centre = state @ self.slopes + self.intercept + self.bend(state)
+        spread = np.exp(self.log_spread(state))
         return (amount - centre) / spread, spread
 
     def calibrated(self, state: Matrix, amount: Floats) -> Self:
@@ -59,13 +58,15 @@ def fit_amount_behaviour(
     amount = np.clip(amount, *np.quantile(amount, [SLIPS, 1 - SLIPS]))
     slopes, intercept = _line(state, amount, codes, held)
 
-    def boosted(target: Floats, objective: str) -> Booster:
-        settings, inputs = BOOSTING | {"objective": objective}, state.astype(np.float32)
-        return grow(inputs, target, settings, MOST_TREES, held if held.any() else None, coded=codes)
+    def boosted(target: Floats, objective: str) -> BoostedTrees:
+        rows, checked = state.astype(np.float32), held if held.any() else None
+        return BoostedTrees.fit(
+            rows, target, MOST_TREES, checked, codes, objective=objective, **BOOSTING
+        )
 
     missed = amount - state @ slopes - intercept
     bend = boosted(missed, "l2")
-    missed = missed - bend.predict(state)
+    missed = missed - bend(state)
     usual = np.abs(missed).mean() or 1.0
     log_spread = boosted(np.abs(missed) / usual + 0.01, "gamma")  # which needs targets above 0
     behaviour = AmountBehaviour(slopes, intercept, bend, log_spread, np.zeros(1))

@@ -1,71 +1,15 @@
-"""Cross-fitted trees over a state and an item, and with them a model of what the log showed."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+"""mu(a | s) for items and slates: the probability that each candidate was shown."""
 
 import numpy as np
 from scipy.special import expit, logit
 
-from nextbest.actions.places import Listed, Places, taken_first
-from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.evaluation.trees import Trees
-from nextbest.models.decisions import FOLDS, Decisions
+from nextbest.actions.places import Listed, taken_first
+from nextbest.arrays import Floats, Indices
+from nextbest.models.decisions import Decisions
+from nextbest.models.pairs import Descriptions, PairTrees, fit_pair_trees
 from nextbest.tables.layout import ACTION, AVAILABLE
 
-FITTED_CELLS = 12_000_000  # pairs times their columns, in one fold's fit
-SLICE_CELLS = 4_000_000
 RIVALS = 24  # of a row with more candidates, a sample stands for the rest
-
-# From some rows and the trees' scores in them, to the loss's gradient and curvature there.
-Slopes = Callable[[Indices, Floats], tuple[Floats, Floats]]
-
-
-class Descriptions(NamedTuple):
-    matrix: Matrix  # a row for each item
-    categorical: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class PairTrees:
-    items: Descriptions
-    folds: tuple[Trees, ...]
-
-    def __call__(self, seen: Decisions, places: Places) -> Floats:
-        """A score for each place, from the trees that did not see its episode."""
-        scores = np.zeros(places.shape)
-        size = SLICE_CELLS // (self.items.matrix.shape[1] + seen.state.shape[1])
-        for fold, trees in enumerate(self.folds):
-            rows, spots = np.nonzero((places >= 0) & (seen.fold == fold)[:, None])
-            for at in range(0, len(rows) if trees.rounds else 0, size):
-                row, spot = rows[at : at + size], spots[at : at + size]
-                pairs = np.hstack([self.items.matrix[places[row, spot]], seen.state[row]])
-                scores[row, spot] = trees(pairs)
-        return scores
-
-
-def fit_pair_trees(
-    seen: Decisions, items: Descriptions, places: Places, slopes: Slopes, rounds: int
-) -> PairTrees:
-    width = items.matrix.shape[1]
-    codes = [*items.categorical, *(width + column for column in seen.categorical)]
-    most = FITTED_CELLS // (places.shape[1] * (width + seen.state.shape[1]))
-    folds = []
-    for fold in range(FOLDS):
-        rows = np.flatnonzero(seen.fold != fold)
-        rows = rows[np.argsort(seen.dice[rows])[:most]]
-        filled, scores = places[rows] >= 0, np.zeros(places[rows].shape)
-        pairs = np.hstack(
-            [items.matrix[places[rows][filled]], seen.state[rows[filled.nonzero()[0]]]]
-        )
-        trees = Trees(pairs, codes, learning_rate=0.3, max_delta_step=2.0, lambda_l2=1.0)
-        for _ in range(rounds):
-            scores[filled] = trees.fitted
-            gradient, curvature = slopes(rows, scores)
-            if not trees.grow(gradient[filled], curvature[filled] + 1e-9):
-                break
-        folds.append(trees.finish())
-    return PairTrees(items, tuple(folds))
 
 
 class Offers:
@@ -98,8 +42,8 @@ class Offers:
         return np.asarray(shift[:, None])
 
 
-def fit_showing(seen: Decisions, items: Descriptions, rounds: int) -> PairTrees:
-    """The logging rule, item by item: the log-odds of being shown, up to `Offers.shifts`."""
+def fit_item_behaviour(seen: Decisions, items: Descriptions, rounds: int) -> PairTrees:
+    """The behaviour policy, item by item: the log-odds of being shown, up to `Offers.shifts`."""
     offers = Offers(seen, len(items.matrix))
 
     def slopes(rows: Indices, leanings: Floats) -> tuple[Floats, Floats]:

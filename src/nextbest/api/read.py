@@ -1,0 +1,114 @@
+"""`read_log`: from any source to a Log."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from nextbest.actions.catalogue import PATTERNS
+from nextbest.errors import InputError
+from nextbest.files import PathLike
+from nextbest.logs.log import Log
+from nextbest.logs.read import read_table
+from nextbest.policies.policy import Policy
+from nextbest.progress import advance, note
+from nextbest.runs.config import merged, parse_config, read_toml
+from nextbest.sources.files import is_path
+from nextbest.sources.registry import open_table
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import Kind
+from nextbest.tables.table import Table
+
+
+def read_log(source: Any, *, config: PathLike | None = None, **columns: Any) -> Log:
+    """Read a file, folder, glob, journal or frame.
+
+    The keywords are the column flags. They override the [columns] of a `config` file.
+    """
+    flags, items = _without_item_frame(columns)
+    given = parse_config(merged(read_toml(config), {"columns": flags})).columns
+    advance("Reading")
+    return _read(open_table(source, given.encoding), given, {}, {}, items)
+
+
+def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) -> Log:
+    """With the first run's columns. A keyword overrides one, and an empty one takes it away."""
+    advance("Reading")
+    flags, items = _without_item_frame(columns)
+    stored = runs[0].manifest.columns.given() if runs else {}
+    table = open_table(source, flags.get("encoding") or stored.get("encoding", "utf-8"))
+    own = runs[0].item_table if runs and "action_features" not in columns else None
+    if table.origin:
+        stored, own = {}, None if table.origin.has_items else own
+    elif runs and own is None:
+        # Only the run's own features are read, so what it left out need not be there.
+        stored |= dict.fromkeys(PATTERNS, ())
+    stored.pop("weight", None)
+    given = Columns.parse({k: v for k, v in (stored | flags).items() if v != ""}, "columns")
+    if own is not None:
+        items = Table.of_frame("the run's items", own)
+    return _read(table, given, *needs(runs), items)
+
+
+def with_features(log: Log, kinds: Mapping[str, Kind], spellings: Mapping[str, str]) -> Log:
+    """The same log, with these features among its own, named and typed as a policy has them."""
+    if kinds.items() <= (log.features | log.confounders).items():
+        return log
+    return _read(log.table, log.columns, kinds, spellings, log.item_table)
+
+
+def needs(runs: Sequence[Policy]) -> tuple[dict[str, Kind], dict[str, str]]:
+    """The features that these runs read, and how their logs spelled them."""
+    kinds: dict[str, Kind] = {}
+    spellings: dict[str, str] = {}
+    for run in runs:
+        for name, kind in run.manifest.features.items():
+            if {kinds.setdefault(name, kind), kind} not in ({kind}, {"number", "boolean"}):
+                raise InputError(
+                    f'One run reads "{name}" as a {kinds[name]} and the other as a {kind}, so '
+                    "they cannot be compared. Train both with the same --categorical and --lists."
+                )
+        spellings = run.manifest.spellings | spellings
+    return kinds, spellings
+
+
+def refuse_columns(function: str, columns: Mapping[str, Any]) -> None:
+    """Beside a Log, whose columns have their roles already."""
+    for name in columns:
+        raise InputError(
+            f'{function} takes no "{name}" beside a Log. If it names a column, give it to read_log.'
+        )
+
+
+def noted(log: Log) -> Log:
+    for each in log.notes:
+        note(f"note: {each}")
+    return log
+
+
+def _without_item_frame(columns: Mapping[str, Any]) -> tuple[dict[str, Any], Table | None]:
+    """Settings hold only paths, but `action_features` may be a frame."""
+    flags = {name: value for name, value in columns.items() if value is not None}
+    if is_path(flags.get("action_features", "")):
+        return flags, None
+    return flags, replace(open_table(flags.pop("action_features")), name="the item table")
+
+
+def _read(
+    table: Table,
+    given: Columns,
+    kinds: Mapping[str, Kind],
+    spellings: Mapping[str, str],
+    items: Table | None,
+) -> Log:
+    if items is None and given.action_features:
+        items = open_table(given.action_features, given.encoding)
+    read = table.origin.read_log if table.origin else partial(read_table, table)
+    log: Log = read(given, kinds, spellings, items)
+    return replace(log, diagnose=_suspicions)
+
+
+def _suspicions(log: Log) -> list[str]:
+    from nextbest.diagnostics.warnings import suspicions  # reading alone needs no LightGBM
+
+    return suspicions(log)

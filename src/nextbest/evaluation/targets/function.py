@@ -1,0 +1,87 @@
+"""A user's function as a target policy. It is asked once for each row, and its answers are kept."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from nextbest.errors import InputError, counted
+from nextbest.evaluation.targets.kinds import MAKERS
+from nextbest.evaluation.targets.target import Naming, Stating, Target
+from nextbest.logs.log import Log
+from nextbest.sources.frames import from_pandas
+from nextbest.tables.features import as_given
+from nextbest.tables.layout import ACTION, ROW
+from nextbest.tables.spellings import label_of
+
+Function = Callable[[pl.DataFrame], Any]
+
+ANSWER = "@named"
+TOLERANCE = 1e-3  # of a row's sum of probabilities, which may have been rounded
+EXPECTED = (
+    "It must give an action for each row, or a frame with a column of probabilities for each "
+    "action."
+)
+
+
+def answered(function: Function, log: Log) -> tuple[Target, Log]:
+    """The target, and the log with the answers that it reads."""
+    makers, forms = MAKERS[log.actions.kind], list[list[str]]()
+    description = f"the function {getattr(function, '__name__', type(function).__name__)}"
+
+    def with_answers(part: pl.DataFrame) -> pl.DataFrame:
+        rows = part.drop_nulls(ACTION)
+        features = as_given(rows, log.features)
+        answers = _as_frame(function(features), features)
+        if len(answers) != len(rows):
+            raise InputError(
+                f"The function gave {counted(len(answers), 'answer')} for "
+                f"{counted(len(rows), 'row')}. {EXPECTED}"
+            )
+        if makers.stated and answers.width > 1:
+            forms.append([label_of(name) for name in answers.columns])
+            cells = _probabilities(answers, rows, log)
+        else:
+            forms.append([])
+            cells = log.actions.cells_of(answers)
+        if forms[-1] != forms[0]:
+            raise InputError(f"The function's columns differ from one call to the next. {EXPECTED}")
+        acted = pl.col(ACTION).is_not_null()
+        places = part.select(pl.when(acted).then(acted.cum_sum() - 1)).to_series()
+        return part.with_columns(cells.gather(places).alias(ANSWER))
+
+    log = log.with_parts(with_answers)
+    if makers.stated and forms[0]:
+        return makers.stated(Stating(description, ANSWER, forms[0]), log), log
+    way_out = "Give an available action there, or a column of probabilities for each action."
+    return makers.named(Naming(description, "the function's answer", way_out, ANSWER), log), log
+
+
+def _as_frame(answers: Any, features: pl.DataFrame) -> pl.DataFrame:
+    """One column of actions, or a column for each action or amount."""
+    if isinstance(answers, pl.Expr):
+        answers = features.with_columns(answers.alias(ANSWER))[ANSWER]
+    if hasattr(answers, "iloc"):
+        answers = from_pandas(answers if answers.ndim == 2 else answers.to_frame())
+    if isinstance(answers, pl.DataFrame | pl.LazyFrame):
+        frame = answers.lazy().collect()
+        predicted = set(frame.columns) == {"action", "probability"}  # as `predict` gives them
+        return frame.select("action") if predicted else frame
+    if isinstance(answers, pl.Series | list | tuple) or np.ndim(answers) == 1:
+        values = answers.tolist() if isinstance(answers, np.ndarray) else answers
+        return pl.Series(ANSWER, values, strict=False).to_frame()
+    raise InputError(f"The function gave {answers!r:.60}. {EXPECTED}")
+
+
+def _probabilities(answers: pl.DataFrame, rows: pl.DataFrame, log: Log) -> pl.Series:
+    stated = answers.cast(pl.Float64, strict=False).to_numpy()
+    sound = (stated >= 0).all(axis=1) & (np.abs(stated.sum(axis=1) - 1) <= TOLERANCE)
+    log.table.forbid(
+        rows.select(ROW, stated=pl.Series(stated).cast(pl.List(pl.String))).filter(~sound),
+        pl.lit(True),
+        "the function's probabilities are <cell>, but they must be numbers from 0 to 1 that add "
+        "up to 1. Divide them by their sum.",
+        cell=pl.col("stated").list.eval(pl.element().fill_null("blank")).list.join(", "),
+    )
+    return pl.Series(stated)

@@ -1,0 +1,146 @@
+"""A learner written outside nextbest: any object whose `fit` gives a model that can be served."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from pydantic import ConfigDict, PrivateAttr
+
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices
+from nextbest.arrays import Matrix
+from nextbest.errors import InputError, counted, listing
+from nextbest.features.graph import OPSETS, ROWS, Graph, Outputs, Session
+from nextbest.models.tree_onnx import trees_to_onnx
+from nextbest.plugins import import_own, name_of
+from nextbest.policies.amounts import plain_amounts_to_onnx
+from nextbest.runs.config import section
+from nextbest.training.learner import Fitted, Learner
+from nextbest.training.task import Task
+
+MODELS = "an ONNX model, a nextbest.Approximator, or a LightGBM model for each"
+CHECKED_ROWS = 1000  # that the model must give finite numbers for
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """NumPy arrays with a row for each logged decision. Rewards and amounts keep their units."""
+
+    state: NDArray[Any]  # [row, input]: the features, encoded as they will be when served
+    action: NDArray[Any]  # a place in `actions`; for amounts, [row, amount]
+    reward: NDArray[Any]
+    discount: NDArray[Any]  # gamma, or 0 where the episode ended
+    next_state: NDArray[Any]
+    available: NDArray[Any] | None  # [row, action]; None for amounts
+    next_available: NDArray[Any] | None
+    weight: NDArray[Any]
+    propensity: NDArray[Any]  # NaN where the log has none
+    actions: tuple[Any, ...]  # the labels, or the amounts' names
+    inputs: tuple[str, ...]  # what each column of `state` holds
+    seed: int
+
+
+class OwnLearner(Learner):
+    """Any further setting is a keyword of the user's class."""
+
+    model_config = ConfigDict(extra="allow")
+    _own: Any = PrivateAttr()
+
+    def fit(self, task: Task) -> Fitted:
+        problem, batch = task.data.problem, task.data.transitions(seed=task.seed)
+        space = problem.actions
+        assert isinstance(space, Choices | Amounts)
+        names = space.labels if isinstance(space, Choices) else space.names
+        arrays = {
+            f.name: getattr(batch, f.name) for f in fields(TrainingData) if f.name in batch._fields
+        }
+        inputs = tuple(slot.name for slot in problem.encoder.slots)
+        model = self._own.fit(TrainingData(**arrays, actions=names, inputs=inputs, seed=task.seed))
+        self._check(model, batch.state[:CHECKED_ROWS], space.count)
+
+        def to_onnx(graph: Graph, state: str) -> Outputs:
+            found = _model_to_onnx(model, graph, state)
+            if isinstance(space, Amounts):
+                return plain_amounts_to_onnx(graph, space, found)
+            return {"scores": (problem.untried_last_to_onnx(graph, found), (ROWS, "actions"))}
+
+        return Fitted(
+            self, to_onnx, f"{self.name} learned from {counted(len(batch.state), 'row')}."
+        )
+
+    def _check(self, model: Any, states: Matrix, outputs: int) -> None:
+        graph, wanted = Graph(), (len(states), outputs)
+        state = graph.input("state", np.float32, (ROWS, states.shape[1]))
+        try:
+            ends = {"found": (_model_to_onnx(model, graph, state), (ROWS, "outputs"))}
+            found = Session(graph.model(ends)).run({"state": states})["found"]
+        except Exception as error:  # ONNX and its runtime share no narrower base
+            fault = f"it cannot be served ({str(error).strip()[:200]})"
+        else:
+            if found.shape == wanted and np.isfinite(found).all():
+                return
+            fault = "its numbers are not finite"
+            if found.shape != wanted:
+                fault = f"its outputs have the shape {found.shape}, not {wanted}"
+        raise InputError(
+            f"The fit of {self.name} gave a {type(model).__name__}, but {fault}. Return {MODELS} "
+            f"action, which turns {counted(states.shape[1], 'input')} into "
+            f"{counted(outputs, 'output')}."
+        )
+
+
+def _model_to_onnx(model: Any, graph: Graph, state: str) -> str:
+    if isinstance(model, list | tuple):
+        return graph.join([_model_to_onnx(each, graph, state) for each in model])
+    if isinstance(model, onnx.ModelProto):
+        model = onnx.version_converter.convert_version(model, OPSETS[""])
+        return graph.op("Flatten", graph.cast(graph.embed(model, state), np.float32))
+    if hasattr(booster := getattr(model, "booster_", model), "dump_model"):
+        return trees_to_onnx(graph, booster, state)
+    if hasattr(model, "get_weights") and hasattr(model, "to_onnx"):  # saves importing JAX
+        return str(model.to_onnx(graph, state))
+    raise TypeError("nextbest cannot turn it into ONNX")
+
+
+def learner_section(given: Any) -> tuple[Mapping[str, Any] | None, Any]:
+    """From the `learner` that a caller gave: its [learner] section, and their own code if any."""
+    if given is not None and not isinstance(given, str | Mapping):
+        return {"name": name_of(given)}, given
+    asked = section(given)
+    module, colon, name = str((asked or {}).get("name", "")).partition(":")
+    if not colon:
+        return asked, None
+    try:
+        return asked, attrgetter(name)(import_own(module))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"--learner {module}:{name} cannot be imported ({error}). Name a class as "
+            "module:Class, in the working folder or on PYTHONPATH."
+        ) from None
+
+
+def own_learner(own: Any, settings: Mapping[str, Any]) -> OwnLearner:
+    """`own` is a class to make with the settings, or an object that is ready."""
+    learner = OwnLearner.parse(settings, "learner")
+    if not callable(getattr(own, "fit", None)):
+        raise InputError(
+            f"The learner {learner.name} has no fit. Give it a method fit(self, data)."
+        )
+    keywords = learner.model_extra or {}
+    if keywords and not isinstance(own, type):
+        raise InputError(
+            f"[learner] {listing(keywords)} cannot be set on an object that is made already. "
+            "Pass its class, or leave the settings out."
+        )
+    try:
+        learner._own = own(**keywords) if isinstance(own, type) else own
+    except TypeError as error:
+        raise InputError(
+            f"The learner {learner.name} cannot be made: {error}. Its keywords are the settings "
+            "under [learner]."
+        ) from error
+    return learner

@@ -1,0 +1,36 @@
+"""Cross-fitting (Chernozhukov and others, 2018): no row is predicted by a model that saw it."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from nextbest.arrays import Flags, Indices
+from nextbest.parallel import INLINE, stream
+
+FOLDS = 2  # more would cost a fit each, and the estimators are robust to the models' errors
+
+Data = TypeVar("Data")
+M = TypeVar("M")
+
+
+@dataclass(frozen=True)
+class CrossFit(Generic[M]):
+    models: tuple[M, ...]  # for each fold, the model that was fitted on the other folds
+
+    def out_of_fold(self, fold: Indices) -> Iterator[tuple[M, Flags]]:
+        """Each model, with the rows that it may predict."""
+        return ((model, fold == index) for index, model in enumerate(self.models))
+
+
+def cross_fit(
+    fit: Callable[[Data], M],
+    subset: Callable[[Flags], Data],
+    fold: Indices,
+    executor: Executor = INLINE,
+) -> CrossFit[M]:
+    """`subset` picks some rows' data, and `fit` may run on another machine."""
+    others = (fold != index for index in range(FOLDS))
+    # A log with one fold is too small for a verdict, but it still needs models.
+    tasks = (subset(rows if rows.any() else ~rows) for rows in others)
+    return CrossFit(tuple(stream(executor, fit, tasks)))
