@@ -1,7 +1,10 @@
 """policy.json: everything that serving needs beside the model."""
 
+from pydantic import Field
+
 from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
+from nextbest.features.profile import Profile
 from nextbest.policies.samplers import Sampler
 from nextbest.settings import Settings
 from nextbest.tables.columns import Columns
@@ -24,3 +27,5 @@ class Manifest(Settings):
     item_encoder: Encoder | None = None  # where actions are items
     catalogue: str = ""  # their table, as Parquet in base64
     model_sha256: str = ""  # ties the two files together; set when they are saved
+    # What it learned from, for reasons and drift. It changes no decision, and so not the id.
+    profile: Profile | None = Field(None, exclude_if=lambda kept: kept is None)

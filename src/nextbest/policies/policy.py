@@ -59,7 +59,8 @@ class Policy(ABC):
     @cached_property
     def id(self) -> str:
         """A short name that changes whenever the decisions could."""
-        return sha256(self.manifest.model_dump_json().encode()).hexdigest()[:12]
+        deciding = self.manifest.model_dump_json(exclude={"profile"})
+        return sha256(deciding.encode()).hexdigest()[:12]
 
     def decide(
         self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None

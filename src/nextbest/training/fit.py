@@ -1,5 +1,6 @@
 """Run any learner on a log, and make its result a policy."""
 
+from nextbest.features.profile import profile_of
 from nextbest.policies.catalogue import with_catalogue
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
@@ -20,9 +21,8 @@ def fit(learner: Learner, task: Task) -> Fitted:
 
 def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> Policy:
     log, problem = data.log, data.problem
-    manifest = fitted.manifest(
-        problem, sampler, columns=log.columns, features=log.features, spellings=log.spellings
-    )
+    read = {"columns": log.columns, "features": log.features, "spellings": log.spellings}
+    manifest = fitted.manifest(problem, sampler, **read, profile=profile_of(log))
     if problem.items:
         manifest = with_catalogue(manifest, log, problem.items.encoder)
     return export(manifest, fitted.to_onnx)

@@ -1,0 +1,98 @@
+"""What a run learned from, a column at a time. It holds no row, and nothing that is rare."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import polars as pl
+from pydantic import Field
+
+from nextbest import memory
+from nextbest.arrays import Floats
+from nextbest.logs.log import Log
+from nextbest.settings import Settings
+from nextbest.tables.layout import ACTION, EPISODE, Kind
+
+PROFILE_ROWS = 50_000  # shares are then known to within half a point
+MOST_QUANTILES, FEWEST_QUANTILES = 100, 10
+MOST_NUMBERS = 100_000  # in all columns' quantiles, so that a wide policy.json stays small
+FEWEST_ALIKE = 10  # what fewer rows or episodes share could point to a person
+MOST_LABELS = 100  # a column with more may hold ids, so there a label needs 1 row in this many
+
+
+class ColumnProfile(Settings):
+    """Numbers, booleans and dates have `quantiles`, and the other kinds have `shares`."""
+
+    missing: float  # the share of rows that were blank, or an empty list
+    # The filled cells, sorted and cut into equal slices: the middle of each. Dates are in days.
+    quantiles: tuple[float, ...] = Field((), exclude_if=lambda kept: not kept)
+    # The share of all rows that hold each common label. The remainder held rare ones.
+    shares: dict[str, float] = Field({}, exclude_if=lambda kept: not kept)
+    scores: dict[str, float] = Field({}, exclude_if=lambda kept: not kept)  # a map's mean by id
+
+
+class Profile(Settings):
+    rows: int  # the decisions that it was taken from
+    columns: dict[str, ColumnProfile]
+
+
+def profile_of(log: Log) -> Profile:
+    rows = log.sample(min(PROFILE_ROWS, memory.SAMPLE // (len(log.features) + 10)))
+    return fit_profile(rows.drop_nulls(ACTION), log.features)
+
+
+def fit_profile(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> Profile:
+    """From decisions in the form of layout.py."""
+    slices = int(np.clip(MOST_NUMBERS // max(len(kinds), 1), FEWEST_QUANTILES, MOST_QUANTILES))
+    columns = {
+        name: _of_numbers(rows[name].to_numpy(), slices)
+        if kind in ("number", "boolean", "date")
+        else _of_labels(rows[name], rows[EPISODE], kind)
+        for name, kind in kinds.items()
+    }
+    return Profile(rows=len(rows), columns=columns)
+
+
+def _of_numbers(cells: Floats, slices: int) -> ColumnProfile:
+    """A slice's median stands for it if many rows share that value, and otherwise its mean."""
+    values = np.sort(cells[np.isfinite(cells)])
+    missing = _share(1 - len(values) / max(len(cells), 1))
+    if len(values) < 2:
+        return ColumnProfile(missing=missing)
+    count = int(np.clip(len(values) // FEWEST_ALIKE, 1, slices))
+    edges = np.arange(count + 1) * len(values) // count
+    medians, sizes = values[(edges[:-1] + edges[1:]) // 2], np.diff(edges)
+    alike = np.searchsorted(values, medians, "right") - np.searchsorted(values, medians)
+    means = np.add.reduceat(values / np.repeat(sizes, sizes), edges[:-1])
+    middles = np.sort(np.where(alike >= FEWEST_ALIKE, medians, means))
+    return ColumnProfile(missing=missing, quantiles=tuple(middles.tolist()))
+
+
+def _of_labels(cells: pl.Series, episodes: pl.Series, kind: Kind) -> ColumnProfile:
+    held = pl.DataFrame({"label": cells, "episode": episodes, "score": 1.0}).with_row_index()
+    if kind != "label":
+        held = held.explode("label")
+    if kind == "map":
+        entry = pl.col("label").struct
+        held = held.with_columns(label=entry["key"], score=entry["value"].fill_nan(None))
+    held = held.filter(pl.col("label") != "")
+    counts = held.group_by("label").agg(
+        rows=pl.col("index").n_unique(),
+        episodes=pl.col("episode").n_unique(),
+        score=pl.col("score").mean().fill_null(0),
+    )
+    fewest = max(FEWEST_ALIKE, len(cells) / MOST_LABELS * (len(counts) > MOST_LABELS))
+    spread = min(FEWEST_ALIKE, episodes.n_unique() / 2)  # a log may be a few long episodes
+    common = (
+        counts.filter(pl.col("rows") >= fewest, pl.col("episodes") >= spread)
+        .sort("rows", "label", descending=[True, False])
+        .head(MOST_LABELS)
+    )
+    return ColumnProfile(
+        missing=_share(1 - held["index"].n_unique() / max(len(cells), 1)),
+        shares={label: _share(n / len(cells)) for label, n in common["label", "rows"].iter_rows()},
+        scores=dict(common["label", "score"].iter_rows()) if kind == "map" else {},
+    )
+
+
+def _share(value: float) -> float:
+    return round(value, 6)
