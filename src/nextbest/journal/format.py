@@ -86,7 +86,12 @@ def open_to_write(path: Path) -> sqlite3.Connection:
                 if not journal.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
                     _create(journal)
                 _check(journal, path)
-            journal.execute("PRAGMA journal_mode = WAL")  # readers never hold up the service
+            # In this mode readers never hold up the service.
+            if journal.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
+                raise InputError(
+                    f"{path} is on a disk where SQLite cannot keep a write-ahead log. "
+                    "Name a file on a local disk with --journal."
+                )
             journal.execute("PRAGMA synchronous = FULL")  # a commit outlives a power cut
         except BaseException:
             journal.close()

@@ -66,7 +66,10 @@ class Service:
         if self.journal.fault:
             raise RefusalError(503, f"The journal cannot be written ({self.journal.fault}).")
         broken = bool(self.run.fault)
-        return _answer({"status": "ok", "policy": self.run.policy.id, "run_broken": broken})
+        health = {"status": "ok", "policy": self.run.policy.id, "run_broken": broken}
+        if notice := self.journal.notice:
+            health |= {"journal": str(self.journal.whereabouts), "journal_notice": notice}
+        return _answer(health)
 
     async def counts(self, _: bytes) -> Response:
         self.metrics.stale.set(bool(self.run.fault))
@@ -100,9 +103,10 @@ class Endpoint:
 def make_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        watching = asyncio.create_task(service.run.watch())
+        watching = [asyncio.create_task(each.watch()) for each in (service.run, service.journal)]
         yield
-        watching.cancel()
+        for task in watching:
+            task.cancel()
         service.journal.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)

@@ -1,11 +1,10 @@
 """Writing the journal. Requests that arrive together share a commit, and wait for it."""
 
 import asyncio
-import os
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
@@ -18,9 +17,11 @@ from nextbest.journal.format import FORMAT_VERSION, PATIENCE, Description, is_lo
 from nextbest.policies.policy import Decision, Policy
 from nextbest.progress import note
 from nextbest.serving.messages import Outcome, Question, RefusalError
+from nextbest.serving.pin import Pin, recover
 from nextbest.tables.spellings import items_of, label_of
 
 RETRY_SECONDS = 0.005
+WATCH_SECONDS = 0.1  # between looks at whether the journal is still in its place
 WAL_BYTES = 16_000_000  # what SQLite's log file shrinks back to, after a reader made it grow
 
 T = TypeVar("T")
@@ -41,21 +42,41 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()  # a link that is repointed later does not move the journal
         self.fault: str | None = None  # why the last commit failed
+        self.notice: str | None = None  # what last befell the file
+        self._earlier: list[Path] = []  # journals that were moved away, and still get rewards
+        self._pin: Pin | None = None
         self._jobs: list[Job] = []
         self._described: set[str] = set()
         self._number = 0
         self._open()
 
     def _open(self) -> None:
+        recover(self.path)
         self._sql = open_to_write(self.path)
         self._sql.execute("PRAGMA busy_timeout = 0")  # `_commit` waits without blocking the loop
         self._sql.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
-        # Closed last: closing any handle on a file drops the locks that SQLite holds on it.
-        self._handle = os.open(self.path, os.O_RDONLY)
+        self._pin = Pin(self.path)
+        self._described.clear()
 
     def close(self) -> None:
-        self._sql.close()
-        os.close(self._handle)
+        if pin := self._pin:
+            if not pin.in_place:
+                self._checkpoint()
+            self._let_go(pin)
+
+    @property
+    def whereabouts(self) -> Path:
+        """Where decisions go now: `path`, unless its folder was moved and none took its place."""
+        return (self._pin and self._pin.whereabouts) or self.path
+
+    async def watch(self) -> None:
+        """An idle service too makes a moved journal whole, and tells of a deleted one."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if self._pin and self._pin.in_place:
+                self._pin.hold()  # another service on this journal lets go of it when it stops
+            else:
+                await self.recover()
 
     def add_decision(
         self, policy: Policy, question: Question, decision: Decision
@@ -101,20 +122,24 @@ class Writer:
         return name
 
     def _insert_reward(self, outcome: Outcome) -> bool:
-        found = self._sql.execute(
-            "SELECT number, action, reward, terminal, clicked FROM decisions "
-            "LEFT JOIN rewards USING (number) WHERE number = CAST(?1 AS INTEGER) AND id = ?1",
-            (outcome.id,),
-        ).fetchone()
-        if found is None:
-            raise RefusalError(
-                404, f'"id" is {outcome.id!r:.80}, which names no decision in this journal.'
-            )
+        if found := _decision(self._sql, outcome.id):
+            return self._store_reward(self._sql, outcome, found)
+        for path in filter(Path.exists, reversed(self._earlier)):
+            with closing(open_to_write(path)) as earlier, earlier:
+                earlier.execute("BEGIN IMMEDIATE")
+                if found := _decision(earlier, outcome.id):
+                    return self._store_reward(earlier, outcome, found)
+        raise RefusalError(
+            404, f'"id" is {outcome.id!r:.80}, which names no decision in this journal.'
+        )
+
+    @staticmethod
+    def _store_reward(sql: sqlite3.Connection, outcome: Outcome, found: tuple[Any, ...]) -> bool:
         number, action, reward, terminal, clicked = found
         sent = {"reward": outcome.reward, "clicked": _click(outcome, action)}
         if reward is None:
             row = number, time.time(), outcome.reward, outcome.terminal, sent["clicked"]
-            self._sql.execute("INSERT INTO rewards VALUES (?, ?, ?, ?, ?)", row)
+            sql.execute("INSERT INTO rewards VALUES (?, ?, ?, ?, ?)", row)
             return False
         stored = {"reward": reward, "clicked": clicked}
         if terminal is not None and outcome.terminal is not None:
@@ -128,7 +153,7 @@ class Writer:
                 )
         if terminal is None and outcome.terminal is not None:  # an ending is often learned later
             change = outcome.terminal, number
-            self._sql.execute("UPDATE rewards SET terminal = ? WHERE number = ?", change)
+            sql.execute("UPDATE rewards SET terminal = ? WHERE number = ?", change)
         return True
 
     def _queued(self, write: Callable[[], T]) -> asyncio.Future[T]:
@@ -162,7 +187,7 @@ class Writer:
                 (job.answer.set_exception if failed else job.answer.set_result)(result)
 
     def _transaction(self, jobs: list[Job]) -> list[Any]:
-        if not os.fstat(self._handle).st_nlink:
+        if not (self._pin and self._pin.in_place):
             self._start_again()
         with self._sql:  # commits, or rolls back
             self._sql.execute("BEGIN IMMEDIATE")
@@ -170,17 +195,37 @@ class Writer:
             return [_attempt(job.write) for job in jobs]
 
     def _start_again(self) -> None:
-        """SQLite would go on writing to a deleted file, and nobody would ever read it."""
+        """Make whole the file that left, and start a new one in its place."""
+        pin = self._pin
         if not self.path.parent.is_dir():
-            raise InputError("its folder was deleted")
-        with suppress(sqlite3.ProgrammingError):  # it is closed if an earlier try failed
-            self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or the next file inherits it
-        self._sql.close()
-        deleted = self._handle
+            if pin is None or pin.deleted:
+                raise InputError("its folder was deleted")
+            self._tell(f"{self.path.parent} was moved, and the journal with it")
+            return
+        if pin:
+            if not self._checkpoint():  # a reader holds it up, so it stays in use until the next
+                self._tell(f"{self.path} was {'deleted' if pin.deleted else 'moved'}")
+                return
+            if moved_to := pin.whereabouts:
+                self._earlier.append(moved_to)
+            self._let_go(pin)
         self._open()
-        os.close(deleted)
-        self._described.clear()
-        note(f"warning: {self.path} was deleted or replaced. Decisions now go to the new file.")
+        note(f"Decisions now go to a new file at {self.path}.")
+
+    def _checkpoint(self) -> bool:
+        """Move every commit from SQLite's side file into the journal itself."""
+        return not self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+    def _let_go(self, pin: Pin) -> None:
+        self._sql.close()
+        self._pin = None
+        if befell := pin.release():
+            self._tell(f"{self.path} {befell}")
+
+    def _tell(self, notice: str) -> None:
+        if notice != self.notice:
+            note(f"warning: {notice}.")
+        self.notice = notice
 
     def _report(self, fault: str | None) -> None:
         if fault and fault != self.fault:
@@ -198,6 +243,15 @@ def _attempt(write: Callable[[], Any]) -> Any:
         raise
     except Exception as error:
         return error
+
+
+def _decision(sql: sqlite3.Connection, name: str) -> tuple[Any, ...] | None:
+    found: tuple[Any, ...] | None = sql.execute(
+        "SELECT number, action, reward, terminal, clicked FROM decisions "
+        "LEFT JOIN rewards USING (number) WHERE number = CAST(?1 AS INTEGER) AND id = ?1",
+        (name,),
+    ).fetchone()
+    return found
 
 
 def _click(outcome: Outcome, action: str) -> str | None:
