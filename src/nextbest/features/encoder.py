@@ -82,6 +82,15 @@ class Encoder(Settings):
     def pack_row(self, cells: Cells) -> Feed:
         return self._named([block.pack_row(cells) for block in self.blocks])
 
+    def packed_columns(self) -> dict[str, list[str]]:
+        """The column in each place of each packed tensor, or the one column that fills it."""
+        found = {}
+        for number, block in enumerate(self.blocks):
+            columns = list(dict.fromkeys(slot.column for slot in block.slots()))
+            scored = isinstance(block, Bag | Pool) and block.factor is not None
+            found |= {f"{PACKED}{self.prefix}{number}/{n}": columns for n in range(1 + scored)}
+        return found
+
     def for_log(self, rows: int) -> "Encoder":
         return Encoder(blocks=self.blocks, prefix=self.prefix, rows=rows)
 

@@ -10,7 +10,7 @@ from nextbest import memory
 from nextbest.arrays import Floats
 from nextbest.logs.log import Log
 from nextbest.settings import Settings
-from nextbest.tables.layout import ACTION, EPISODE, Kind
+from nextbest.tables.layout import ACTION, EPISODE, STEP, Kind
 
 PROFILE_ROWS = 50_000  # shares are then known to within half a point
 MOST_QUANTILES, FEWEST_QUANTILES = 100, 10
@@ -33,11 +33,16 @@ class ColumnProfile(Settings):
 class Profile(Settings):
     rows: int  # the decisions that it was taken from
     columns: dict[str, ColumnProfile]
+    # Of episodes' first decisions, where there are later ones. No policy changes their rows.
+    first: "Profile | None" = Field(None, exclude_if=lambda kept: kept is None)
 
 
 def profile_of(log: Log) -> Profile:
     rows = log.sample(min(PROFILE_ROWS, memory.SAMPLE // (len(log.features) + 10)))
-    return fit_profile(rows.drop_nulls(ACTION), log.features)
+    rows = rows.drop_nulls(ACTION)
+    first = rows.filter(pl.col(STEP) == 0)
+    more = {"first": fit_profile(first, log.features)} if len(first) < len(rows) else {}
+    return fit_profile(rows, log.features).model_copy(update=more)
 
 
 def fit_profile(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> Profile:

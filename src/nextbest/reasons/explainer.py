@@ -1,0 +1,102 @@
+"""Explanations for each way that a model answers: a score for each label or item, or amounts."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from nextbest.arrays import Floats, Indices
+from nextbest.errors import InputError
+from nextbest.features.encoder import Encoder
+from nextbest.features.graph import Feed, Session
+from nextbest.features.items import CANDIDATES
+from nextbest.features.profile import Profile
+from nextbest.reasons.contest import MOVED, Contest
+from nextbest.reasons.explanation import Explanation, Kinds
+from nextbest.reasons.shapley import Figures, Walks
+
+
+class Explainer:
+    """`session` fetches the one output to explain. A `feed` holds rows as the encoder packs."""
+
+    def __init__(
+        self, session: Session, encoder: Encoder, kinds: Kinds, profile: Profile | None
+    ) -> None:
+        if profile is None and kinds:
+            raise InputError(
+                "This run keeps no profile of the rows that it learned from, which reasons are "
+                "measured against. Train it again with nextbest train to get reasons."
+            )
+        self._session, self._width = session, len(kinds)
+        self._walks = Walks(encoder, kinds, profile) if profile and kinds else None
+
+    def of_labels(self, feed: Feed, found: Contest, labels: Sequence[Any]) -> list[Explanation]:
+        def gaps(steps: Feed, rows: Indices) -> Floats:
+            scores = self._outputs(steps)
+            scores, each = scores.reshape(len(rows), -1, len(labels)), np.arange(len(rows))
+            first, second = (scores[each, :, side[rows]] for side in (found.chosen, found.over))
+            return np.asarray(first.astype(np.float64) - second)
+
+        effects = self._effects(feed, gaps, 1)[:, :, 0]
+        if self._walks:
+            effects += (self._bias[:, found.chosen] - self._bias[:, found.over]).T
+        return _of_contest(found, effects, lambda _: labels)
+
+    def of_items(
+        self,
+        feed: Feed,
+        found: Contest,
+        items: Callable[[Indices], Feed],
+        names: Callable[[int], Sequence[Any]],
+    ) -> list[Explanation]:
+        """`items` packs some rows' two items, each pair in turn, and `names` are a row's."""
+
+        def gaps(steps: Feed, rows: Indices) -> Floats:
+            each = len(next(iter(steps.values()))) // len(rows)
+            pairs = np.arange(2 * len(rows)).reshape(-1, 2).repeat(each, axis=0)
+            scores = self._outputs(steps | items(rows) | {CANDIDATES: pairs}).astype(np.float64)
+            return np.asarray(scores[:, 0] - scores[:, 1])
+
+        return _of_contest(found, self._effects(feed, gaps, 1)[:, :, 0], names)
+
+    def of_amounts(self, feed: Feed, own: Floats, explores: bool) -> list[list[Explanation]]:
+        """For each row, one for each of its `own` amounts."""
+        effects = self._effects(
+            feed, lambda steps, _: self._outputs(steps).astype(np.float64), own.shape[1]
+        )
+        if self._walks:
+            effects += self._bias
+        made = ("exploration", MOVED) if explores else ()
+        return [
+            [Explanation(*pair, None, *made) for pair in zip(amounts, each.T, strict=True)]
+            for amounts, each in zip(own.tolist(), effects, strict=True)
+        ]
+
+    def _outputs(self, feed: Feed) -> Floats:
+        [outputs] = self._session.run(feed).values()
+        return outputs
+
+    def _effects(self, feed: Feed, figures: Figures, count: int) -> Floats:
+        rows = len(next(iter(feed.values())))
+        if self._walks is None or not rows:
+            return np.zeros((rows, self._width, count))
+        return self._walks.effects(feed, figures)
+
+    @cached_property
+    def _bias(self) -> Floats:
+        assert self._walks is not None
+        return self._walks.bias(lambda feed: self._outputs(feed).astype(np.float64))
+
+
+def _of_contest(
+    found: Contest, effects: Floats, names: Callable[[int], Sequence[Any]]
+) -> list[Explanation]:
+    def explained(row: int, over: int, gap: float) -> Explanation:
+        labels = names(row)
+        made = found.cause[row], found.note(row, labels)
+        if over < 0:
+            return Explanation(0.0, np.empty(0), None, *made)
+        return Explanation(gap, effects[row], labels[over], *made)
+
+    return list(map(explained, range(len(effects)), found.over.tolist(), found.gap.tolist()))
