@@ -10,6 +10,7 @@ from functools import cache, partial
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+import jax
 import numpy as np
 
 import nextbest
@@ -146,6 +147,7 @@ def main():
 
     @cache
     def figure(measure, world, without=None):
+        jax.clear_caches()  # or a compiled loop would keep the constant that it was traced with
         with patch(f"nextbest.{without}", CORRECTIONS[without][0]) if without else nullcontext():
             return measure(world, options.seeds)
 

@@ -46,8 +46,11 @@ class Clocked(gymnasium.Wrapper):
 
 
 def run_nextbest(case, env, steps):
+    import jax
+
     import nextbest
 
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # as the command does
     learner = {"name": case.learner, "hidden": [case.width] * 2, "batch_size": case.batch}
     learner |= {"learning_rate": 3e-4, "n_step": 1}
     if case.learner == "dqn":

@@ -22,6 +22,7 @@ from nextbest.cli import (
     simulate,
     train,
 )
+from nextbest.cli.process import settle_environment
 from nextbest.errors import InputError
 
 app = typer.Typer(
@@ -60,6 +61,7 @@ def _options(
 
 
 def main() -> None:
+    settle_environment()
     # Unwind as Ctrl-C does, so that a checkpoint is saved and scratch files are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
