@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from nextbest.actions.space import ActionSpace, Label, Schema, TimesTaken, counts_by_name
-from nextbest.errors import InputError, listing
+from nextbest.errors import InputError, listing, suggestion
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ACTION, AVAILABLE, EVERY_ACTION
@@ -36,6 +36,21 @@ class Choices(ActionSpace):
 
     def action_schema(self) -> Schema:
         return {"enum": list(self.labels)}
+
+    def served(self, index: int) -> Any:
+        """An action as users get it."""
+        return self.labels[index]
+
+    def served_series(self) -> pl.Series:
+        return pl.Series(self.labels)
+
+    def named(self, name: str, subject: str) -> NDArray[np.bool_]:
+        """The actions that a name in a cost, a limit or a cap stands for."""
+        texts = [spellings.label_of(label) for label in self.labels]
+        if (text := self.text_of(name)) not in texts:
+            hint = suggestion(name, texts)
+            raise InputError(f'{subject} names "{name[:80]}", which is not an action. {hint}')
+        return np.array([own == text for own in texts])
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,34 @@
 """The kinds of action, and which of them a table holds."""
 
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 import polars as pl
-from pydantic import Field
+from pydantic import Discriminator, Tag
 
 from nextbest.actions.amounts import Amounts, survey_amounts
 from nextbest.actions.candidates import holds_records
 from nextbest.actions.choices import Choices, survey_choices
 from nextbest.actions.items import Items, Slates, survey_items
+from nextbest.actions.levers import Levers, survey_levers
 from nextbest.errors import InputError
 from nextbest.tables.columns import Columns
 from nextbest.tables.table import Table
 
-Actions = Annotated[Choices | Amounts | Items | Slates, Field(discriminator="kind")]
+
+def _class_of(given: Any) -> Any:
+    """Levers are choices to all that asks for the kind."""
+    fields = given if isinstance(given, dict) else getattr(given, "__dict__", {})
+    return "levers" if "levers" in fields else fields.get("kind")
+
+
+Actions = Annotated[
+    Annotated[Choices, Tag("choices")]
+    | Annotated[Levers, Tag("levers")]
+    | Annotated[Amounts, Tag("amounts")]
+    | Annotated[Items, Tag("items")]
+    | Annotated[Slates, Tag("slates")],
+    Discriminator(_class_of),
+]
 
 
 class ActionReader(Protocol):
@@ -45,4 +60,4 @@ def action_reader(table: Table, columns: Columns, items: Table | None = None) ->
         return survey_amounts(table, columns)
     if described or holds_records(table, columns.available):
         return survey_items(table, columns, items)
-    return survey_choices(table, columns)
+    return survey_levers(table, columns) or survey_choices(table, columns)

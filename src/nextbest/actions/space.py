@@ -46,6 +46,10 @@ class ActionSpace(Settings, ABC):
         """A column of actions, from what a user's function gave."""
         return answers.to_series()
 
+    def text_of(self, action: Any) -> str:
+        """One action that a user gave, as a cell would hold it."""
+        return label_of(action)
+
     def metric_names(self, action: Any) -> Iterable[str]:
         """What a served action is counted under."""
         return [label_of(action)]

@@ -26,6 +26,29 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class LimitUse:
+    """How much of a limit is used in an episode, undiscounted, or the ratio that it is on."""
+
+    name: str
+    logged: Estimate
+    policy: Estimate
+    holds: bool | None  # None where the interval reaches both sides, as it does when a limit binds
+    at_most: float | None = None
+    at_least: float | None = None
+    price: float | None = None  # what one more unit of it would earn, if the run has a price on it
+    note: str = ""  # the price in plain words
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """What one level of the first limit would gain."""
+
+    spend: float
+    lift: Estimate
+    random: Estimate = Estimate()  # the lift if the same actions went to rows picked at random
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """Values are mean discounted returns of an episode."""
 
@@ -45,6 +68,8 @@ class Evaluation:
     propensities: Literal["logged", "estimated"] | None = None
     gamma: float | None = None
     assumptions: list[str] = field(default_factory=list)
+    limits: list[LimitUse] = field(default_factory=list)
+    curve: list[CurvePoint] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it."""

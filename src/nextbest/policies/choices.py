@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 from nextbest.actions.choices import Choices, availability, listed_indices
 from nextbest.actions.space import Label
+from nextbest.arrays import Floats
 from nextbest.errors import InputError, listing
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
 from nextbest.policies.policy import Decision, Policy
+from nextbest.policies.prices import Charges, charge
+from nextbest.policies.samplers import Scores
 from nextbest.tables.layout import AVAILABLE
 from nextbest.tables.spellings import items_of, label_of
 from nextbest.tables.table import Table
@@ -33,9 +36,32 @@ def distributions(
 
 class ChoicePolicy(Policy):
     @cached_property
-    def labels(self) -> tuple[Label, ...]:
+    def choices(self) -> Choices:
         assert isinstance(self.manifest.actions, Choices)
-        return self.manifest.actions.labels
+        return self.manifest.actions
+
+    @cached_property
+    def labels(self) -> tuple[Label, ...]:
+        return self.choices.labels
+
+    @cached_property
+    def tie(self) -> float:
+        return self.manifest.prices.tie if self.manifest.prices else 0.0
+
+    @cached_property
+    def charges(self) -> Charges:
+        own = self.manifest
+        limits, bounds = (own.limits, own.prices.bounds) if own.prices else ((), ())
+        return Charges(own.actions, own.costs, limits, bounds)
+
+    @cached_property
+    def _fixed_charges(self) -> list[float] | None:
+        """Each action's, where that is the same in every row."""
+        return None if self.charges.modelled else self._charged({})[0].tolist()
+
+    def _charged(self, outputs: Feed) -> Floats:
+        prices = self.manifest.prices.each if self.manifest.prices else ()
+        return charge(self.charges.uses(outputs), prices)
 
     @cached_property
     def _indices(self) -> dict[str, int]:
@@ -45,6 +71,8 @@ class ChoicePolicy(Policy):
         """The listed actions that this policy knows. It cannot score the others."""
         if available is None:
             return list(range(len(self.labels)))
+        if isinstance(available, list | tuple):
+            available = [self.choices.text_of(a) if isinstance(a, dict) else a for a in available]
         listed = items_of(available)
         if indices := sorted({self._indices[text] for text in listed if text in self._indices}):
             return indices
@@ -54,19 +82,36 @@ class ChoicePolicy(Policy):
     def select(self, outputs: Feed, available: Any) -> Decision:
         scores, indices = outputs["scores"][0].tolist(), self.open_indices(available)
         scored = {self.labels[index]: scores[index] for index in indices}
-        place, probability = self.manifest.sampler.select_one(list(scored.values()), self.random)
+        if self.manifest.prices:
+            charges = self._fixed_charges or self._charged(outputs)[0].tolist()
+            priced = [scores[index] - charges[index] for index in indices]
+        else:
+            priced = list(scored.values())
+        place, probability = self.manifest.sampler.select_one(priced, self.random, self.tie)
         spreads = distributions(outputs, scored, indices)
-        return Decision(self.labels[indices[place]], probability, scored, spreads)
+        return Decision(self.choices.served(indices[place]), probability, scored, spreads)
 
     def scores(self, rows: pl.DataFrame) -> NDArray[np.float32]:
         """Without the distributions, which would be many times larger."""
         return run_rows(self.session.only("scores"), self.manifest.encoder.pack, rows)["scores"]
 
+    def scored(self, rows: pl.DataFrame) -> Feed:
+        """The scores, and what each action would use of any limits on outcomes."""
+        return self.outputs(rows) if self.charges.modelled else {"scores": self.scores(rows)}
+
+    def priced(self, rows: pl.DataFrame) -> Scores:
+        """What the policy maximises: the scores, less the price of what each action would use."""
+        return self._less_charges(self.scored(rows))
+
+    def _less_charges(self, outputs: Feed) -> Scores:
+        scores = outputs["scores"]
+        return scores - self._charged(outputs) if self.manifest.prices else scores
+
     def probabilities(
         self, rows: pl.DataFrame, available: NDArray[np.bool_]
     ) -> NDArray[np.float64]:
         """The chance of each action in each row, exactly as served."""
-        return self.manifest.sampler.probabilities(self.scores(rows), available)
+        return self.manifest.sampler.probabilities(self.priced(rows), available, self.tie)
 
     def read_available(self, table: Table, column: str) -> pl.Expr:
         return listed_indices(column, table.schema[column], self.labels)
@@ -74,9 +119,9 @@ class ChoicePolicy(Policy):
     def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
         available = availability(rows[AVAILABLE], len(self.labels))
         chosen, probability = self.manifest.sampler.select(
-            self.scores(rows), available, self.random
+            self.priced(rows), available, self.random, self.tie
         )
         answers = pl.DataFrame(
-            {"action": pl.Series(self.labels)[chosen], "probability": probability}
+            {"action": self.choices.served_series()[chosen], "probability": probability}
         )
         return answers.select(pl.when(pl.col("probability") > 0).then(pl.all()))

@@ -1,10 +1,14 @@
 """policy.json: everything that serving needs beside the model."""
 
+from operator import not_
+
 from pydantic import Field
 
 from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
 from nextbest.features.profile import Profile
+from nextbest.policies.limits import Limit
+from nextbest.policies.prices import Prices
 from nextbest.policies.samplers import Sampler
 from nextbest.settings import Settings
 from nextbest.tables.columns import Columns
@@ -27,5 +31,9 @@ class Manifest(Settings):
     item_encoder: Encoder | None = None  # where actions are items
     catalogue: str = ""  # their table, as Parquet in base64
     model_sha256: str = ""  # ties the two files together; set when they are saved
+    # Each of these is left out while it is empty, so a policy without them keeps its id.
+    costs: dict[str, float] = Field(default_factory=dict, exclude_if=not_)
+    limits: tuple[Limit, ...] = Field((), exclude_if=not_)
+    prices: Prices | None = Field(None, exclude_if=not_)
     # What it learned from, for reasons and drift. It changes no decision, and so not the id.
     profile: Profile | None = Field(None, exclude_if=lambda kept: kept is None)

@@ -11,6 +11,7 @@ from nextbest.settings import Settings
 from nextbest.tables.limits import MOST_SHOWN
 
 USUAL_EPSILON = 0.1  # enough for a journal to judge other policies, at a tenth of the gain
+TIED = 14  # ties behind the best; past it, an action's chance would be under one in a million
 
 Scores = NDArray[np.floating]
 SlatePlaces = NDArray[np.intp]  # places in a row's scores, and -1 where too few were available
@@ -46,14 +47,19 @@ class Sampler(Settings):
         epsilon = share + (1 - share) * self.random_share
         return self.model_copy(update={"name": name, "epsilon": epsilon})
 
-    def probabilities(
-        self, scores: NDArray[np.floating], available: NDArray[np.bool_]
-    ) -> NDArray[np.float64]:
-        """One row for each decision. A row with nothing available is all zeros."""
+    def probabilities(self, scores: Scores, available: Flags, tie: float = 0.0) -> Floats:
+        """One row for each decision. A row with nothing available is all zeros.
+
+        Under a price, scores within a few `tie` of the best are tied with it. They are split by a
+        softmax that sharp, so a price can give a share of rows that all look alike.
+        """
         masked = np.where(available, scores.astype(np.float64), -np.inf)
-        if self.name == "softmax":
-            best = masked.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min)
-            found = np.exp((masked - best) / self.temperature)
+        if self.name == "softmax" or tie:
+            behind = masked - masked.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min)
+            if self.name == "softmax":
+                found = np.exp(behind / self.temperature)
+            else:
+                found = np.exp(behind / tie, out=np.zeros(behind.shape), where=behind > -TIED * tie)
             found /= np.maximum(found.sum(axis=1, keepdims=True), 1)
         else:
             found = np.zeros(scores.shape)
@@ -64,21 +70,25 @@ class Sampler(Settings):
         return np.asarray(found)
 
     def select(
-        self, scores: Scores, available: Flags, random: np.random.Generator
+        self, scores: Scores, available: Flags, random: np.random.Generator, tie: float = 0.0
     ) -> tuple[Indices, Floats]:
         """An action for each row and its probability, which is 0 where none is available."""
         rows = np.arange(len(scores))
-        if not self.explores:
+        if not (self.explores or tie):
             chosen = np.where(available, scores, -np.inf).argmax(axis=1)
             return chosen, available[rows, chosen].astype(float)
-        found = self.probabilities(scores, available)
+        found = self.probabilities(scores, available, tie)
         chosen = sample_index(found, random)
         return chosen, found[rows, chosen]
 
-    def select_one(self, scores: list[float], random: np.random.Generator) -> tuple[int, float]:
+    def select_one(
+        self, scores: list[float], random: np.random.Generator, tie: float = 0.0
+    ) -> tuple[int, float]:
         """`select` among one row's open actions. Arrays would cost more than the model does."""
-        if self.name == "softmax":
-            chosen, found = self.select(np.array([scores]), np.ones((1, len(scores)), bool), random)
+        tied = tie and len(scores) > 1 and (ranked := sorted(scores))[-1] - ranked[-2] < TIED * tie
+        if self.name == "softmax" or tied:
+            every = np.ones((1, len(scores)), bool)
+            chosen, found = self.select(np.array([scores]), every, random, tie)
             return int(chosen[0]), float(found[0])
         place = best = scores.index(max(scores))
         if (share := self.random_share) and random.random() < share:

@@ -10,14 +10,14 @@ from pydantic import Field
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike
+from nextbest.policies.limits import Terms
 from nextbest.policies.samplers import Sampler
-from nextbest.settings import Settings
 from nextbest.tables.columns import Columns
 
 Layer = Mapping[str, Any]
 
 
-class Config(Settings):
+class Config(Terms):
     gamma: float = Field(0.99, ge=0, le=1)
     holdout: float = Field(0.3, ge=0, lt=1)
     holdout_by: Literal["random", "time"] = "random"

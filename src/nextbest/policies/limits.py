@@ -1,0 +1,206 @@
+"""Costs and limits, as users state them and as a run keeps them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, model_serializer, model_validator
+
+from nextbest.actions.choices import Choices
+from nextbest.actions.space import ActionSpace
+from nextbest.arrays import Floats
+from nextbest.errors import InputError
+from nextbest.settings import Settings
+from nextbest.tables.spellings import items_of, label_of
+
+COST, LOGGED = "cost", "logged"
+MOST_LIMITS = 20  # each has a price to be searched for, and one on an outcome also has a model
+MOST_SIZE = 1e30  # as for rewards
+
+
+def _bound(value: Any) -> Any:
+    try:
+        if value in (None, LOGGED) or (
+            not isinstance(value, bool) and abs(float(value)) < MOST_SIZE
+        ):
+            return value
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f'write a number such as 0.3, or "{LOGGED}" for what the old rule had')
+
+
+def _actions(value: Any) -> Any:
+    if value is not None and not (value := items_of(value)):
+        raise ValueError("name at least one action, or leave this out for all of them")
+    return value
+
+
+Bound = Annotated[float | Literal["logged"] | None, BeforeValidator(_bound)]
+
+
+class Limit(Settings):
+    """A bound on an episode's mean total, or on a ratio of two totals. Nothing is discounted."""
+
+    name: str | None = Field(None, min_length=1)
+    actions: Annotated[tuple[str, ...] | None, BeforeValidator(_actions)] = None  # all by default
+    of: str | None = None  # an outcome column, or COST; by default the count of decisions
+    per: str | None = None
+    at_most: Bound = None
+    at_least: Bound = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if (self.at_most is None) == (self.at_least is None):
+            raise ValueError("give either at_most or at_least. For both, write two limits")
+        if self.per is not None and self.per == self.of:
+            raise ValueError(f'"{self.of}" per "{self.per}" is always 1. Name two outcomes')
+        return self
+
+    @model_serializer(mode="wrap")
+    def _given(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None}  # for TOML
+
+    @property
+    def title(self) -> str:
+        if self.name:
+            return self.name
+        among, what = "|".join(self.actions or ()), self.of or ("" if self.actions else "decisions")
+        what = f"{what} of {among}" if what and among else what or among
+        return f"{what} per {self.per}" if self.per else what
+
+    @property
+    def sign(self) -> int:
+        """Times this, every limit is an upper one."""
+        return -1 if self.at_most is None else 1
+
+    @property
+    def bound(self) -> float | None:
+        """None where it is what the old rule had."""
+        given = self.at_least if self.at_most is None else self.at_most
+        return given if isinstance(given, float) else None
+
+    @property
+    def columns(self) -> list[str]:
+        """The outcomes that it names. Without any, each action's use is known beforehand."""
+        return [name for name in (self.of, self.per) if name not in (None, COST)]
+
+    def worded(self, bound: float) -> str:
+        return f'"{self.title}" at {"most" if self.sign > 0 else "least"} {bound:.4g}'
+
+    def counted(self, actions: ActionSpace) -> Floats:
+        """1 for each action that the limit is about."""
+        choices = labelled(actions, f'The limit "{self.title}" counts actions by name')
+        if self.actions is None:
+            return np.ones(choices.count)
+        named = [choices.named(name, f'The limit "{self.title}"') for name in self.actions]
+        return np.any(named, axis=0).astype(float)
+
+    def per_action(self, actions: ActionSpace, costs: Mapping[str, float]) -> Floats:
+        """What each action uses of a limit on a count or on the cost."""
+        return self.counted(actions) * (cost_of(actions, costs) if self.of == COST else 1)
+
+    def charged(self, actions: ActionSpace, costs: Mapping[str, float], bound: float) -> Floats:
+        """The same, as an upper limit on one total: A / B <= c is A - c B <= 0."""
+        below = bound * self.counted(actions) * cost_of(actions, costs) if self.per else 0
+        return self.sign * (self.per_action(actions, costs) - below)
+
+    def room(self, bound: float) -> float:
+        """The most that that one total may be."""
+        return 0.0 if self.per else self.sign * bound
+
+
+def labelled(actions: ActionSpace, need: str) -> Choices:
+    if not isinstance(actions, Choices):
+        raise InputError(
+            f"{need}, but these decisions choose {actions.noun}. Put what each one cost or used "
+            'in a column of the log, and name that in a limit, as of = "COLUMN".'
+        )
+    return actions
+
+
+def cost_of(actions: ActionSpace, costs: Mapping[str, float]) -> Floats:
+    """Of each action. With several levers, it is the sum of what each costs."""
+    choices = labelled(actions, "--costs is for actions that have names")
+    each = (cost * choices.named(name, "--costs") for name, cost in costs.items())
+    return sum(each, np.zeros(choices.count))
+
+
+def _pair(text: Any, example: str) -> tuple[str, str]:
+    name, _, value = str(text).rpartition("=")
+    if not name.strip():
+        raise ValueError(f"write an action, = and a number, as in {example}")
+    return name.strip(), value.strip()
+
+
+def _costs(value: Any) -> Any:
+    if isinstance(value, str):
+        pairs = [_pair(part, "email=0.25,call=4") for part in value.split(",") if part.strip()]
+    elif isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        return value
+    costs = {label_of(name): cost for name, cost in pairs}
+    if len(costs) < len(pairs):
+        raise ValueError("an action is named twice. Give each one cost")
+    return costs
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Mapping) else value
+
+
+Cost = Annotated[float, Field(gt=-MOST_SIZE, lt=MOST_SIZE)]
+
+
+class Terms(Settings):
+    """Each field is a keyword and a config key. None is not given."""
+
+    costs: Annotated[dict[str, Cost] | None, BeforeValidator(_costs)] = None
+    budget: Bound = None
+    limit: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+    limits: Annotated[tuple[Limit, ...] | None, BeforeValidator(_listed)] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _each_alone(cls, values: Any) -> Any:
+        """So that a message can name the limit at fault."""
+        if not isinstance(listed := _listed(values.get("limits")), list | tuple):
+            return values
+        parsed = [
+            Limit.parse(each, f"limit {number}") if isinstance(each, Mapping) else each
+            for number, each in enumerate(listed, start=1)
+        ]
+        return {**values, "limits": parsed}
+
+    @model_validator(mode="after")
+    def _few_enough(self) -> Self:
+        if (count := len(self.all_limits)) > MOST_LIMITS:
+            raise ValueError(
+                f"{count:,} limits are more than the {MOST_LIMITS} that a run may have"
+            )
+        return self
+
+    @property
+    def all_limits(self) -> tuple[Limit, ...]:
+        """The budget, then each --limit, then the general ones."""
+        found = [] if self.budget is None else [Limit(name="budget", of=COST, at_most=self.budget)]
+        for text in self.limit or ():
+            actions, bound = _pair(text, "--limit 'email|call=0.3'")
+            found.append(Limit.parse({"actions": actions, "at_most": bound}, f"--limit {text}"))
+        return (*found, *(self.limits or ()))
+
+
+def check_terms(
+    actions: ActionSpace, costs: Mapping[str, float], limits: tuple[Limit, ...]
+) -> None:
+    """Refuse what names no action, and a limit on a cost that nobody gave."""
+    if costs:
+        cost_of(actions, costs)
+    for limit in limits:
+        if COST in (limit.of, limit.per) and not costs:
+            raise InputError(
+                f'The limit "{limit.title}" is on the cost, but no action has one. '
+                "Train with --costs, as in --costs email=0.25,call=4."
+            )
+        if limit.actions:
+            limit.counted(actions)
