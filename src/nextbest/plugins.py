@@ -14,9 +14,10 @@ def name_of(code: Any) -> str:
 
 
 def import_own(module: str) -> ModuleType:
-    """An installed module, or else one in the working folder. The search path is put back."""
-    sys.path.append(here := str(Path.cwd()))
+    """An installed module, one in the working folder, or a file. The search path is put back."""
+    path = Path(module.removesuffix(".py"))
+    sys.path.append(folder := str(path.parent.resolve()))
     try:
-        return import_module(module.removesuffix(".py"))
+        return import_module(path.name)
     finally:
-        del sys.path[-1 - sys.path[::-1].index(here)]
+        del sys.path[-1 - sys.path[::-1].index(folder)]

@@ -6,7 +6,9 @@ import sys
 from datetime import date
 from pathlib import Path
 
+import lightgbm
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -32,6 +34,10 @@ def log(table):
     return nextbest.read_log(table, **ROLES)
 
 
+def to_members(rows):
+    return np.where(rows["member"], "mail", "none")
+
+
 @pytest.mark.parametrize(
     ("function", "value"),
     [
@@ -39,6 +45,10 @@ def log(table):
         (lambda rows: np.where(rows["day"].dt.weekday() == 5, "mail", "none"), 0.5),
         (lambda rows: pl.when("member").then(pl.lit("none")).otherwise(pl.lit("mail")), -0.5),
         (lambda rows: rows.select(none=1 - pl.col("member") / 4, mail=pl.col("member") / 4), 0.25),
+        (lambda rows: {"none": 1 - rows["member"] / 4, "mail": rows["member"] / 4}, 0.25),
+        (lambda rows: rows.with_columns(offer=pl.Series(to_members(rows))), 1),
+        (lambda rows: to_members(rows)[:, None], 1),
+        (lambda rows: pd.Series(to_members(rows)).sort_values(), 1),
     ],
 )
 def test_a_function_gets_its_true_value(log, function, value):
@@ -49,6 +59,7 @@ def test_a_function_gets_its_true_value(log, function, value):
     ("function", "message"),
     [
         (lambda rows: ["mail"], "1 answer for 800 rows"),
+        (lambda rows: rows.sort("member").with_columns(offer=pl.lit("mail")), "another order"),
         (lambda rows: "mail", "an action for each row"),
         (lambda rows: ["mial"] * len(rows), 'row 1: .*"mial".*Did you mean "mail"'),
         (lambda rows: rows.select(mail="member", none="member"), "row 1: .*1.0, 1.0.*add up"),
@@ -108,6 +119,27 @@ def test_an_onnx_model_is_served_with_its_scores(log, tmp_path):
     assert decision.scores == pytest.approx({"mail": 2, "none": 0}, abs=1e-4)
 
 
+def boosted(data, target, **settings):
+    rows = [data.action == action for action in range(len(data.actions))]
+    tables = [lightgbm.Dataset(data.state[own], target[own]) for own in rows]
+    return [lightgbm.train({"verbosity": -1, **settings}, table, 200) for table in tables]
+
+
+@pytest.mark.parametrize("objective", ["gamma", "tweedie"])
+def test_lightgbm_is_served_through_its_link(log, tmp_path, objective):
+    learner = Gives(lambda data: boosted(data, data.reward + 3, objective=objective))
+    run = nextbest.train(log, tmp_path, learner=learner, holdout=0)
+    scores = run.policy.decide({"member": True, "day": "2025-04-25"}).scores
+    assert scores == pytest.approx({"mail": 5, "none": 3}, abs=0.01)
+
+
+def test_a_learner_that_raises_leaves_the_folder_free(log, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        nextbest.train(log, tmp_path, learner=Gives(lambda data: 1 / 0))
+    run = nextbest.train(log, tmp_path, learner={"name": LeastSquares}, holdout=0)
+    assert run.policy.decide({"member": False, "day": "2025-04-25"}).action == "none"
+
+
 def test_an_approximator_sets_amounts_within_the_bounds(tmp_path):
     def constant(data):
         model = nextbest.Approximator(len(data.inputs), hidden=[])
@@ -126,6 +158,9 @@ def test_an_approximator_sets_amounts_within_the_bounds(tmp_path):
         (Gives(lambda data: "trees"), "gave a str, but it cannot be served"),
         (Gives(lambda data: linear(np.ones((len(data.inputs), 3)))), r"\(800, 3\), not \(800, 2\)"),
         ("no_such_module:Learner", "cannot be imported"),
+        ("./no/such_file.py:Learner", "cannot be imported"),
+        (type("Regressor", (), {"fit": lambda self, x, y: self}), "must take one argument"),
+        (Gives(lambda data: boosted(data, data.reward + 3, reg_sqrt=True)), "what it predicts"),
     ],
 )
 def test_a_faulty_learner_is_refused(log, tmp_path, learner, message):

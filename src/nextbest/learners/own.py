@@ -1,5 +1,6 @@
 """A learner written outside nextbest: any object whose `fit` gives a model that can be served."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from operator import attrgetter
@@ -24,6 +25,12 @@ from nextbest.training.task import Task
 
 MODELS = "an ONNX model, a nextbest.Approximator, or a LightGBM model for each"
 CHECKED_ROWS = 1000  # that the model must give finite numbers for
+ROUNDING = 1e-4  # ONNX sums trees in float32, and LightGBM in float64
+LINKS = {  # of LightGBM's objectives
+    **dict.fromkeys(["poisson", "gamma", "tweedie"], "Exp"),
+    **dict.fromkeys(["binary", "cross_entropy"], "Sigmoid"),
+    "multiclass": "Softmax",
+}
 
 
 @dataclass(frozen=True)
@@ -81,11 +88,15 @@ class OwnLearner(Learner):
         except Exception as error:  # ONNX and its runtime share no narrower base
             fault = f"it cannot be served ({str(error).strip()[:200]})"
         else:
-            if found.shape == wanted and np.isfinite(found).all():
-                return
-            fault = "its numbers are not finite"
+            own = _own_answers(model, states)
             if found.shape != wanted:
                 fault = f"its outputs have the shape {found.shape}, not {wanted}"
+            elif not np.isfinite(found).all():
+                fault = "its numbers are not finite"
+            elif own is not None and np.abs(found - own).max() > ROUNDING * np.abs(own).max():
+                fault = "served, it would not give what it predicts (try plain regression trees)"
+            else:
+                return
         raise InputError(
             f"The fit of {self.name} gave a {type(model).__name__}, but {fault}. Return {MODELS} "
             f"action, which turns {counted(states.shape[1], 'input')} into "
@@ -100,10 +111,26 @@ def _model_to_onnx(model: Any, graph: Graph, state: str) -> str:
         model = onnx.version_converter.convert_version(model, OPSETS[""])
         return graph.op("Flatten", graph.cast(graph.embed(model, state), np.float32))
     if hasattr(booster := getattr(model, "booster_", model), "dump_model"):
-        return trees_to_onnx(graph, booster, state)
+        return _lightgbm_to_onnx(booster, graph, state)
     if hasattr(model, "get_weights") and hasattr(model, "to_onnx"):  # saves importing JAX
         return str(model.to_onnx(graph, state))
     raise TypeError("nextbest cannot turn it into ONNX")
+
+
+def _lightgbm_to_onnx(booster: Any, graph: Graph, state: str) -> str:
+    """What `predict` gives: the sum of the trees, through the objective's link."""
+    sums = trees_to_onnx(graph, booster, state)
+    link = LINKS.get(booster.dump_model(1).get("objective", "").partition(" ")[0])
+    return graph.op(link, sums) if link else sums
+
+
+def _own_answers(model: Any, states: Matrix) -> Matrix | None:
+    """From LightGBM itself. Other models are served as they are, so there is nothing to compare."""
+    each = model if isinstance(model, list | tuple) else [model]
+    boosters = [getattr(one, "booster_", one) for one in each]
+    if not all(hasattr(booster, "dump_model") for booster in boosters):
+        return None
+    return np.column_stack([booster.predict(states) for booster in boosters])
 
 
 def learner_section(given: Any) -> tuple[Mapping[str, Any] | None, Any]:
@@ -111,7 +138,9 @@ def learner_section(given: Any) -> tuple[Mapping[str, Any] | None, Any]:
     if given is not None and not isinstance(given, str | Mapping):
         return {"name": name_of(given)}, given
     asked = section(given)
-    module, colon, name = str((asked or {}).get("name", "")).partition(":")
+    if asked and not isinstance(own := asked.get("name", ""), str):
+        return {**asked, "name": name_of(own)}, own
+    module, colon, name = (asked or {}).get("name", "").rpartition(":")
     if not colon:
         return asked, None
     try:
@@ -143,4 +172,11 @@ def own_learner(own: Any, settings: Mapping[str, Any]) -> OwnLearner:
             f"The learner {learner.name} cannot be made: {error}. Its keywords are the settings "
             "under [learner]."
         ) from error
+    try:
+        inspect.signature(learner._own.fit).bind("data")
+    except TypeError:
+        raise InputError(
+            f"The fit of {learner.name} must take one argument, a nextbest.TrainingData. To use a "
+            "regressor, write a class whose fit(self, data) fits one for each action."
+        ) from None
     return learner

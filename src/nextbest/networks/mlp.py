@@ -1,4 +1,4 @@
-"""A plain network that can draw itself into an ONNX graph."""
+"""A plain network and its ONNX export."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise

@@ -54,7 +54,7 @@ OwnModule = Annotated[Code, AfterValidator(_exportable)]
 
 
 class Own(eqx.Module):
-    """Like MLP, a pytree of weights alone, which takes any number of rows and can draw itself."""
+    """Like MLP, a pytree of weights alone, which takes any number of rows and has `to_onnx`."""
 
     weights: Any
     rest: Any = eqx.field(static=True)

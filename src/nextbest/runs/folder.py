@@ -95,7 +95,7 @@ def claim(
             )
         try:
             yield Workspace(folder)
-        except InputError:
+        except Exception:
             if list((folder / CHECKPOINTS).iterdir()) == [folder / REQUEST]:
                 _forget(folder)  # nothing was learned, so a corrected command may use the folder
             raise

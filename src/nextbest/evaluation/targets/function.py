@@ -1,6 +1,6 @@
 """A user's function as a target policy. It is asked once for each row, and its answers are kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ Function = Callable[[pl.DataFrame], Any]
 ANSWER = "@named"
 TOLERANCE = 1e-3  # of a row's sum of probabilities, which may have been rounded
 EXPECTED = (
-    "It must give an action for each row, or a frame with a column of probabilities for each "
-    "action."
+    "It must give an action for each row, in order, or a frame with a column of probabilities for "
+    "each action."
 )
 
 
@@ -62,16 +62,38 @@ def _as_frame(answers: Any, features: pl.DataFrame) -> pl.DataFrame:
     """One column of actions, or a column for each action or amount."""
     if isinstance(answers, pl.Expr):
         answers = features.with_columns(answers.alias(ANSWER))[ANSWER]
+    if isinstance(answers, Mapping):
+        answers = pl.DataFrame(answers, strict=False)
+    if isinstance(answers, np.ndarray) and answers.shape[1:] == (1,):
+        answers = answers[:, 0]
     if hasattr(answers, "iloc"):
-        answers = from_pandas(answers if answers.ndim == 2 else answers.to_frame())
+        answers = _in_row_order(answers if answers.ndim == 2 else answers.to_frame())
     if isinstance(answers, pl.DataFrame | pl.LazyFrame):
-        frame = answers.lazy().collect()
+        frame = _added_to(features, answers.lazy().collect())
         predicted = set(frame.columns) == {"action", "probability"}  # as `predict` gives them
         return frame.select("action") if predicted else frame
     if isinstance(answers, pl.Series | list | tuple) or np.ndim(answers) == 1:
         values = answers.tolist() if isinstance(answers, np.ndarray) else answers
         return pl.Series(ANSWER, values, strict=False).to_frame()
     raise InputError(f"The function gave {answers!r:.60}. {EXPECTED}")
+
+
+def _in_row_order(answers: Any) -> pl.DataFrame:
+    """In pandas, the index says which row an answer is for, however they have been sorted."""
+    numbered = set(answers.index) == set(range(len(answers)))
+    return from_pandas(answers.sort_index() if numbered else answers)
+
+
+def _added_to(features: pl.DataFrame, frame: pl.DataFrame) -> pl.DataFrame:
+    """Of a frame that carries the features along, as `with_columns` gives, the new columns."""
+    if not (features.width and set(features.columns) < set(frame.columns)):
+        return frame
+    if not frame.select(features.columns).equals(features):
+        raise InputError(
+            "The function gave back other rows than it was given, or in another order. Keep the "
+            "order, and give only the answers."
+        )
+    return frame.drop(features.columns)
 
 
 def _probabilities(answers: pl.DataFrame, rows: pl.DataFrame, log: Log) -> pl.Series:
