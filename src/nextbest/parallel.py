@@ -3,11 +3,11 @@
 import math
 import os
 import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Executor, Future
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,8 +15,6 @@ from nextbest.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-CONNECT_SECONDS = 5
 
 
 class Inline(Executor):
@@ -59,44 +57,12 @@ def connect(cluster: str | None) -> Iterator[Executor]:
     if cluster is None:
         yield INLINE
         return
-    try:
-        from distributed import Client, KilledWorker
-        from distributed.comm.core import CommClosedError
-    except ImportError:
-        raise InputError(
-            '--cluster needs Dask. Install it with: pip install "dask[distributed]"'
-        ) from None
-    open_client: Any = Client
-    try:
-        client = open_client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"--cluster {cluster}: no Dask scheduler answered ({error}). "
-            "Start one with `dask scheduler`, or leave out --cluster."
-        ) from None
-    with client:
-        try:
-            client.wait_for_workers(1, timeout=CONNECT_SECONDS)
-        except TimeoutError:
-            raise InputError(
-                f"--cluster {cluster}: the scheduler has no workers. "
-                f"Start one with `dask worker {cluster}`."
-            ) from None
-        executor = client.get_executor(pure=False)
-        executor.width = 1 + sum(client.nthreads().values())
-        try:
-            with warnings.catch_warnings():
-                # Tasks carry their rows, so that workers need no shared disk and can be lost.
-                warnings.filterwarnings("ignore", "Sending large graph")
-                yield executor
-        except Exception as error:
-            if isinstance(error, KilledWorker):
-                cause = "a task killed several workers. Give them more memory"
-            elif client.status != "running" or isinstance(error, CancelledError | CommClosedError):
-                cause = "the scheduler went away. Start it again"
-            else:
-                raise
-            raise InputError(f"--cluster {cluster}: {cause}, and go on with --resume.") from None
+    if not find_spec("distributed"):
+        raise InputError('--cluster needs Dask. Install it with: pip install "dask[distributed]"')
+    from nextbest.cluster import dask_executor
+
+    with dask_executor(cluster) as executor:
+        yield executor
 
 
 def cores() -> int:

@@ -2,23 +2,14 @@
 
 import errno
 import gc
-import json
-import os
-import signal
-import socket
-import subprocess
-import sys
 import tempfile
-from contextlib import suppress
-from functools import partial
 
 import numpy as np
 import polars as pl
 import pytest
 
-from nextbest import InputError, evaluate, memory, read_log, train
+from nextbest import evaluate, memory, read_log, train
 from nextbest.logs import partition
-from nextbest.parallel import connect, stream
 from nextbest.training import dataset, feed
 from nextbest.worlds import lending
 
@@ -94,61 +85,3 @@ def test_a_full_disk_gets_a_message_and_the_run_resumes(folder, shrink, command,
     assert "No space left" in message
     assert "--resume" in message
     assert "Converged" in command("train", folder, "--out", "run", "--resume").stderr
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """A real scheduler and two workers, on loopback."""
-    pytest.importorskip("distributed")
-    card = tmp_path_factory.mktemp("dask") / "scheduler.json"
-    shared = ["--host", "127.0.0.1", "--scheduler-file", card, "--no-dashboard"]
-    shared += ["--dashboard-address", "127.0.0.1:0"]
-    roles = [["scheduler", "--port", "0"], *[["worker", "--nthreads", "1", "--no-nanny"]] * 2]
-    processes = [
-        subprocess.Popen([sys.executable, "-m", "dask", *role, *shared], stderr=subprocess.DEVNULL)
-        for role in roles
-    ]
-    try:
-        from distributed import Client
-
-        with Client(scheduler_file=str(card), timeout=120, set_as_default=False) as client:
-            client.wait_for_workers(2, timeout=120)
-        yield json.loads(card.read_text())["address"]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-
-
-def test_a_cluster_gives_the_same_run_though_a_worker_dies(
-    folder, shrink, cluster, tmp_path, monkeypatch
-):
-    shrink()
-    log = read_log(folder, **lending.COLUMNS)
-    local = train(log, tmp_path / "local", learner=LEARNER)
-    victim = tmp_path / "victim"
-
-    def encode_or_die(rows, encode):
-        with suppress(FileExistsError):
-            victim.touch(exist_ok=False)
-            os.kill(os.getpid(), signal.SIGKILL)
-        return encode(rows)
-
-    def fragile(executor, task, items):
-        return stream(executor, partial(encode_or_die, encode=task), items)
-
-    monkeypatch.setattr(dataset, "stream", fragile)
-    remote = train(log, tmp_path / "remote", learner=LEARNER, cluster=cluster)
-    assert victim.exists()
-    assert remote.policy.model == local.policy.model
-    assert remote.evaluation.lift.value == pytest.approx(local.evaluation.lift.value)
-
-
-def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
-    pytest.importorskip("distributed")
-    monkeypatch.setattr("nextbest.parallel.CONNECT_SECONDS", 0.3)
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
-        with pytest.raises(InputError, match="no Dask scheduler answered"), connect(address):
-            pass
