@@ -43,7 +43,11 @@ def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) ->
     elif runs and own is None:
         # Only the run's own features are read, so what it left out need not be there.
         stored |= dict.fromkeys(PATTERNS, ())
-    stored.pop("weight", None)
+    # These describe the log that the run learned from, and another log need not have them.
+    stored = {k: v for k, v in stored.items() if k not in ("weight", "unit") or table.find(v)}
+    stored["metrics"] = [name for name in stored.get("metrics", ()) if table.find(name)]
+    if runs and runs[0].manifest.columns.minimize:
+        stored["minimize"] = True
     given = Columns.parse({k: v for k, v in (stored | flags).items() if v != ""}, "columns")
     if own is not None:
         items = Table.of_frame("the run's items", own)

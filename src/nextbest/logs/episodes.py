@@ -13,11 +13,13 @@ from nextbest.tables.layout import (
     AVAILABLE,
     EPISODE,
     LEARNED,
+    METRIC,
     REWARD,
     ROW,
     STEP,
     TERMINAL,
     TIME,
+    UNIT,
 )
 from nextbest.tables.table import Table
 
@@ -75,7 +77,11 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCount
         'Correct the row; if doing nothing was the decision, give it a name such as "none".',
     )
     counts.add(rows, rows=pl.lit(True), undecided=_first & ~_acted)
+    blank = {METRIC + name: _acted & pl.col(METRIC + name).is_null() for name in columns.metrics}
+    counts.add(rows, **blank)
     rows = _with_endings(rows.filter(_acted | ~_first), columns)
+    if columns.unit:
+        rows = _with_whole_units(table, columns.unit, rows)
     rows = _with_successors(_with_own_action(rows, counts))
     counts.add(
         rows,
@@ -86,6 +92,17 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCount
         overlong=pl.col(STEP).eq(columns.max_steps or -1) & _acted,
     )
     return rows.drop(KEY, ENDS, CUT, NAMED, TAKEN, _BROKEN, _ENDED, strict=False)
+
+
+def _with_whole_units(table: Table, name: str, rows: pl.DataFrame) -> pl.DataFrame:
+    own = pl.col(UNIT).first().over(EPISODE)
+    table.forbid(
+        rows,
+        _acted & (pl.col(UNIT) != own),
+        f'"{name}" changes within an episode, but a unit must hold whole episodes. '
+        "Name a wider column with --unit, or leave it out.",
+    )
+    return rows.with_columns(own)
 
 
 def _in_episodes(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
@@ -116,9 +133,14 @@ def _with_endings(rows: pl.DataFrame, columns: Columns) -> pl.DataFrame:
     broken = pl.lit(False)
     if columns.next_action:
         broken = ~_last & ~closed & pl.col(NAMED).ne_missing(pl.col(TAKEN).shift(-1))
-    closing_reward = pl.when(closed).then(pl.col(REWARD).shift(-1)).fill_null(0)
+
+    def with_closing(outcome: pl.Expr) -> pl.Expr:
+        closing = pl.when(closed).then(outcome.shift(-1)).fill_null(0)
+        return pl.when(_acted).then(outcome + closing).otherwise(0)
+
     rows = rows.with_columns(
-        pl.when(_acted).then(pl.col(REWARD) + closing_reward).otherwise(0).alias(REWARD),
+        with_closing(pl.col(REWARD)).alias(REWARD),
+        *(with_closing(pl.col(METRIC + n).fill_null(0)).alias(METRIC + n) for n in columns.metrics),
         (_acted & (pl.col(_ENDED) | (closed & pl.col(_ENDED).shift(-1)))).alias(TERMINAL),
         (_acted & broken).alias(_BROKEN),
     )
@@ -154,6 +176,7 @@ def _with_successors(rows: pl.DataFrame) -> pl.DataFrame:
         *(pl.lit(None, rows.schema[name]).alias(name) for name in (ACTION, AVAILABLE)),
         pl.col(STEP) + 1,
         pl.lit(0.0).alias(REWARD),
+        *(pl.lit(0.0).alias(name) for name in rows.columns if name.startswith(METRIC)),
         pl.lit(False).alias(LEARNED),
     )
     merged = pl.concat([rows, states]).sort("@position", maintain_order=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nextbest.actions.kinds import Actions
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, Kind
+from nextbest.tables.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, UNIT, Kind
 from nextbest.tables.table import Table
 
 
@@ -94,6 +94,11 @@ class Log:
         total = each.select(pl.exclude("longest").cast(pl.Int64).sum(), pl.col("longest").max())
         return Size(**total.row(0, named=True))
 
+    @property
+    def sign(self) -> int:
+        """REWARD times this is in the user's own sign."""
+        return -1 if self.columns.minimize else 1
+
     @cached_property
     def suspicions(self) -> list[str]:
         """Warnings about columns that leak or are only ids, and a rule that never varied."""
@@ -140,15 +145,27 @@ class Log:
     def split(
         self, share: float, by: Literal["random", "time"] = "random", seed: int = 0
     ) -> tuple["Log", "Log"]:
-        """The episodes to learn from, and the `share` of them to hold out."""
-        rank = episode_uniform(seed, purpose=1)
+        """The episodes to learn from, and the `share` of them to hold out. Units stay whole."""
+        held = self.last(share, by, seed)
+        return self.where(~held), self.where(held)
+
+    def last(
+        self, share: float, by: Literal["random", "time"] = "random", seed: int = 0
+    ) -> pl.Expr:
+        """Whether a row is among the last `share` of the episodes, or of the units if any."""
+        rank = unit_uniform(seed, purpose=1)
         if by == "time":
             rank = pl.when(pl.col(STEP) == 0).then(TIME).forward_fill()
+        if self.columns.unit:
+            starts = self.parts.select(pl.col(UNIT), rank.alias("rank"))
+            units = starts.group_by(UNIT).min().sort("rank", UNIT)[UNIT]
+            held = min(max(round(share * len(units)), 1), len(units) - 1)
+            return pl.col(UNIT).is_in(units.tail(held).implode())
         ranks, episodes = self._per_episode(rank), self._per_episode(pl.col(EPISODE))
         kept = len(ranks) - round(share * len(ranks))
         last = np.lexsort((episodes, ranks))[max(kept, 1) - 1]
-        held = (rank > ranks[last]) | ((rank == ranks[last]) & (pl.col(EPISODE) > episodes[last]))
-        return self.where(~held), self.where(held)
+        later: pl.Expr = (rank == ranks[last]) & (pl.col(EPISODE) > episodes[last])
+        return later | (rank > ranks[last])
 
     def where(self, episodes: pl.Expr) -> "Log":
         """The episodes for whose rows the condition holds."""
@@ -171,16 +188,23 @@ class Log:
 
 
 def episode_uniform(seed: int, purpose: int = 0) -> pl.Expr:
-    """A number in [0, 1) for each episode. Draws with another seed or purpose are independent.
+    """A number in [0, 1) for each episode. Draws with another seed or purpose are independent."""
+    return _uniform(pl.col(EPISODE), seed, purpose)
 
-    This is SplitMix64 rather than Polars' hash, whose values change between versions.
-    """
+
+def unit_uniform(seed: int, purpose: int = 0) -> pl.Expr:
+    """The same for each unit, which is the episode unless the rows have a UNIT."""
+    return _uniform(pl.coalesce(pl.col(f"^{UNIT}$"), EPISODE), seed, purpose)
+
+
+def _uniform(number: pl.Expr, seed: int, purpose: int) -> pl.Expr:
+    """SplitMix64 rather than Polars' hash, whose values change between versions."""
 
     def word(value: int) -> pl.Expr:
         return pl.lit(value % 2**64, pl.UInt64)
 
     start = int(np.random.SeedSequence([seed, purpose]).generate_state(1, np.uint64)[0])
-    mixed = pl.col(EPISODE).cast(pl.UInt64) * word(0x9E3779B97F4A7C15) + word(start)
+    mixed = number.cast(pl.UInt64) * word(0x9E3779B97F4A7C15) + word(start)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = mixed.xor(mixed // word(2**shift)) * word(factor)
     return (mixed // word(2**11)).cast(pl.Float64) / 2.0**53

@@ -14,7 +14,7 @@ from nextbest.logs.partition import in_parts
 from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import LOGGED, Kind
+from nextbest.tables.layout import LOGGED, METRIC, Kind
 from nextbest.tables.table import Table
 
 FINDINGS = {
@@ -85,7 +85,13 @@ def _assumptions(columns: Columns) -> list[str]:
 
 
 def _findings(table: Table, counts: RowCounts) -> list[str]:
-    return [
+    blanks = [
+        f'The metric "{sort.removeprefix(METRIC)}" is blank in {counted(count, "row")}, first at '
+        f"{table.place(counts.first[sort])}. A blank counts as 0."
+        for sort, count in counts.counts.items()
+        if sort.startswith(METRIC)
+    ]
+    return blanks + [
         message.format(
             rows=counted(counts.counts[sort], "row"), place=table.place(counts.first[sort])
         )

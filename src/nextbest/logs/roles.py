@@ -13,7 +13,7 @@ from nextbest.tables.features import find_features
 from nextbest.tables.layout import Kind
 from nextbest.tables.table import Table
 
-OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", "truncated")
+OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", "truncated", "unit")
 MAP_FIELDS = 256  # a struct with more numeric fields than this is a map from id to score
 EVERY_EPISODE = "all"
 
@@ -46,6 +46,8 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
     for role in _empty_roles(table, found):
         notes.append(f'"{found[role]}" is empty throughout, so {flag(role)} counts as not given.')
         found[role] = None
+    found["metrics"] = _metrics(table, given, needed)
+    taken |= set(found["metrics"])
     columns = given.model_copy(update=found)
 
     prefix = columns.next_prefix
@@ -66,6 +68,18 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
     features = [name for name in chosen if name not in taken and name not in confounders]
     features += [name for name in needed if name not in features and name not in confounders]
     return Roles(table, columns, features, confounders, successors, notes)
+
+
+def _metrics(table: Table, given: Columns, needed: Mapping[str, Kind]) -> tuple[str, ...]:
+    metrics = table.matching(given.metrics, "--metrics")
+    # A pattern such as x* passes over columns that have a role, but a name is a contradiction.
+    named = {table.find(name) for name in (*(given.features or ()), *given.confounders, *needed)}
+    for name in (name for name in metrics if name in named):
+        raise InputError(
+            f'"{name}" is both a metric and a feature. A metric is an outcome, which nothing may '
+            "see before the decision. Leave it out of --metrics, or train without it as a feature."
+        )
+    return tuple(metrics)
 
 
 def _maps(table: Table) -> list[str]:

@@ -10,7 +10,7 @@ from nextbest.errors import InputError
 from nextbest.logs.roles import EVERY_EPISODE, Roles
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, PROPENSITY, REWARD, ROW, TIME, WEIGHT, Kind
+from nextbest.tables.layout import ACTION, METRIC, PROPENSITY, REWARD, ROW, TIME, UNIT, WEIGHT, Kind
 from nextbest.tables.survey import Reading, Wanted, survey
 from nextbest.tables.table import Table
 
@@ -38,7 +38,7 @@ def type_rows(
         wanted |= {name: kind for name in table.matching(patterns, purpose) if name in seen}
     wanted |= kinds
     truncated = None if columns.truncated == EVERY_EPISODE else columns.truncated
-    needs = {"number": (columns.reward, columns.propensity, columns.weight)}
+    needs = {"number": (columns.reward, columns.propensity, columns.weight, *columns.metrics)}
     for kind, names in (needs | {"boolean": (columns.terminal, truncated)}).items():
         wanted |= {name: kind for name in names if isinstance(name, str)}
     if columns.time:
@@ -54,7 +54,9 @@ def type_rows(
     cells = {name: readings[name].value for name in seen}
     cells |= _successors(roles, readings, seen)
     cells |= {
-        REWARD: value(columns.reward, None),
+        REWARD: 0 - value(columns.reward, None)
+        if columns.minimize
+        else value(columns.reward, None),
         PROPENSITY: value(columns.propensity, None),
         WEIGHT: value(columns.weight, 1),
         TIME: _order(table, columns.time, readings),
@@ -67,6 +69,9 @@ def type_rows(
             table.forbid(table.frame, ~mark.is_in([0.0, 1.0]), message, cell=pl.col(name))
     if columns.episode:
         cells[KEY] = _episode_key(table, columns.episode)
+    cells |= {METRIC + name: readings[name].value for name in columns.metrics}
+    if columns.unit:
+        cells[UNIT] = _unit_number(table, columns.unit)
     if columns.next_action:
         cells[NAMED], cells[TAKEN] = (
             _comparable(table, name) for name in (columns.next_action, str(columns.action))
@@ -106,6 +111,16 @@ def _episode_key(table: Table, name: str) -> pl.Expr:
     return spellings.tidy(pl.col(name), spellings.BLANK)
 
 
+def _unit_number(table: Table, name: str) -> pl.Expr:
+    """The same in every part of the log. A blank stays blank."""
+    if table.schema[name].is_nested():
+        raise InputError(f'{table.name}: "{name}" holds lists, but --unit needs one id in a row.')
+    key = _episode_key(table, name)
+    firsts = table.frame.group_by(key.alias(KEY)).agg(pl.col(ROW).min()).drop_nulls()
+    keys, rows = table.collect(firsts)
+    return key.replace_strict(keys, rows, default=None, return_dtype=pl.Int64)
+
+
 def _comparable(table: Table, name: str) -> pl.Expr:
     if name not in table.schema or table.schema[name].is_nested():
         raise InputError(f"{table.name}: --next-action needs actions that are single labels.")
@@ -140,3 +155,10 @@ def check_rows(table: Table, columns: Columns, rows: pl.DataFrame) -> None:
     demand(columns.time, TIME, pl.col(TIME).is_not_null(), rule, everywhere)
     rule = "every row needs its episode. Correct the row"
     demand(columns.episode, KEY, pl.col(KEY).is_not_null(), rule, everywhere)
+    rule = "every decision needs its unit. Correct the row, or leave out --unit"
+    demand(columns.unit, UNIT, pl.col(UNIT).is_not_null(), rule)
+    rule = "a metric must be a finite number. Correct the row"
+    for name in columns.metrics:
+        demand(
+            name, METRIC + name, pl.col(METRIC + name).fill_null(0).abs() < 1e30, rule, everywhere
+        )

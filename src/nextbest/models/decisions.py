@@ -1,7 +1,7 @@
 """A log's decisions as the shared models see them: the row, its history, and a fold."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,10 +9,10 @@ import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.features.encoder import fit_encoder
-from nextbest.logs.log import episode_uniform
+from nextbest.logs.log import episode_uniform, unit_uniform
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.crossfit import FOLDS
-from nextbest.tables.layout import EPISODE, REWARD, STEP, Kind
+from nextbest.tables.layout import EPISODE, REWARD, STEP, WEIGHT, Kind
 
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
 _FOLD, _GROUP, _DICE = 11, 12, 13  # purposes of episode_uniform
@@ -35,6 +35,21 @@ class Decisions:
         return self.rows[REWARD].to_numpy()
 
     @cached_property
+    def weight(self) -> Floats:
+        """Each row's sampling weight. An episode is sampled whole, so its rows share their mean."""
+        if WEIGHT not in self.rows.columns:
+            return np.ones(len(self))
+        own = self.rows[WEIGHT].to_numpy()
+        return np.asarray(
+            (np.bincount(self.episode, own) / np.bincount(self.episode))[self.episode]
+        )
+
+    @cached_property
+    def relative_weight(self) -> Floats:
+        """For fits: they add up to Kish's effective size, so noise does not pass for evidence."""
+        return np.asarray(self.weight * self.weight.sum() / (self.weight @ self.weight or 1))
+
+    @cached_property
     def first(self) -> Flags:
         return starts(self.rows)
 
@@ -53,21 +68,21 @@ class Decisions:
 
     @cached_property
     def fold(self) -> Indices:
-        """The models that judge a row were fitted on the episodes of the other folds."""
-        return (self._uniform(_FOLD) * FOLDS).astype(np.intp)
+        """The models that judge a row were fitted on the units of the other folds."""
+        return (self._drawn(unit_uniform(self.seed, _FOLD)) * FOLDS).astype(np.intp)
 
     @cached_property
     def dice(self) -> Floats:
         """A random number in [0, 1) for each row, the same however the log is cut."""
-        return (self._uniform(_DICE) * (1 + 7919 * self.step)) % 1
+        return (self._drawn(episode_uniform(self.seed, _DICE)) * (1 + 7919 * self.step)) % 1
 
     def groups(self, count: int) -> Indices:
-        """A random group for each row's episode."""
+        """A random group for each row's unit."""
         return (self._group * count).astype(np.intp)
 
     @cached_property
     def _group(self) -> Floats:
-        return self._uniform(_GROUP)
+        return self._drawn(unit_uniform(self.seed, _GROUP))
 
     def per_episode(self, values: Floats) -> Floats:
         return np.add.reduceat(values, np.flatnonzero(self.first))
@@ -77,8 +92,12 @@ class Decisions:
             self.rows.filter(episodes), self.state[episodes], self.categorical, self.seed
         )
 
-    def _uniform(self, purpose: int) -> Floats:
-        return self.rows.select(episode_uniform(self.seed, purpose)).to_series().to_numpy()
+    def earning(self, outcome: pl.Expr) -> "Decisions":
+        """With another outcome in the reward's place. Histories still hold the reward."""
+        return replace(self, rows=self.rows.with_columns(outcome.cast(pl.Float64).alias(REWARD)))
+
+    def _drawn(self, uniform: pl.Expr) -> Floats:
+        return self.rows.select(uniform).to_series().to_numpy()
 
 
 class Describer:

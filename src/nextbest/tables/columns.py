@@ -5,7 +5,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from nextbest.settings import Settings
 
@@ -62,6 +68,10 @@ class Columns(Settings):
     default_reward: float | None = Field(None, gt=-1e30, lt=1e30)
     reward_wait: Annotated[float | None, BeforeValidator(_seconds)] = Field(None, ge=0)
     encoding: str = "utf-8"
+    # Fields from here on are left out of the manifest at their defaults; see `_as_released`.
+    unit: str | None = None
+    metrics: Names = ()
+    minimize: bool = False
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -75,6 +85,14 @@ class Columns(Settings):
                 "for, and the time after which it does, such as 2h"
             )
         return self
+
+    @model_serializer(mode="wrap")
+    def _as_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A policy's id hashes its columns, so newer fields must not show unless they are used."""
+        fields = list(type(self).model_fields.items())
+        newer = fields[[name for name, _ in fields].index("encoding") + 1 :]
+        unused = {name for name, field in newer if getattr(self, name) == field.default}
+        return {name: value for name, value in dump(self).items() if name not in unused}
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

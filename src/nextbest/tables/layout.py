@@ -18,7 +18,9 @@ AVAILABLE = "@available"  # a list of indices, or null where every action is ava
 CLICKED = "@clicked"  # slates only: the index of the item taken, or null
 ITEM = "@item"  # of Log.items where items have no key: each one's record, as JSON
 LOGGED = "@logged"  # of Log.items: how often the whole table took or showed each
-REWARD = "@reward"
+REWARD = "@reward"  # higher is better: with --minimize, it is the column's negative
+METRIC = "@metric "  # and a name from --metrics: a number for each decision, in its own sign
+UNIT = "@unit"  # only with --unit: the lowest ROW of the unit
 PROPENSITY = "@propensity"  # null throughout where the log has none
 WEIGHT = "@weight"
 TERMINAL = "@terminal"  # this decision really ended its episode
@@ -27,8 +29,8 @@ LEARNED = "@learned"  # a transition: terminal, or linked to the row below
 # Names that users' columns cannot have: these, the readers' working ones, and Polars' patterns.
 RESERVED = re.compile(
     r"@(row|episode|step|time|action|available|clicked|reward|propensity|weight|terminal|learned"
-    r"|broken|candidates|cut|ended|ends|item|key|logged|named|own|pile|position|record|taken"
-    r"|(journal|keep|next) .*)|\^.*\$|\*"
+    r"|broken|candidates|cut|ended|ends|item|key|logged|named|own|pile|position|record|taken|unit"
+    r"|(journal|keep|metric|next) .*)|\^.*\$|\*"
 )
 
 # How features are held: number and boolean as Float64, label as String, date as Float64 days
