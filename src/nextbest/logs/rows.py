@@ -50,13 +50,12 @@ def type_rows(
             return readings[name].value
         return pl.lit(default if name is None else name, pl.Float64)
 
+    reward = value(columns.reward, None)
     ends, cut = value(columns.terminal, 0), value(truncated, 0)
     cells = {name: readings[name].value for name in seen}
     cells |= _successors(roles, readings, seen)
     cells |= {
-        REWARD: 0 - value(columns.reward, None)
-        if columns.minimize
-        else value(columns.reward, None),
+        REWARD: 0 - reward if columns.minimize else reward,
         PROPENSITY: value(columns.propensity, None),
         WEIGHT: value(columns.weight, 1),
         TIME: _order(table, columns.time, readings),
