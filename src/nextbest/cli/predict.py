@@ -15,6 +15,9 @@ def predict(
     action_features: Annotated[
         str | None, Option(metavar="FILE", help="The items to choose from, in place of the run's.")
     ] = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Add each decision's three main reasons.")
+    ] = False,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Where to write; CSV is printed by default.")
     ] = None,
@@ -39,4 +42,4 @@ def predict(
         policy = policy.with_items(action_features, encoding)
     kept = [name.strip() for name in keep.split(",") if name.strip()]
     with working():
-        write_table(policy.predictions(open_table(table, encoding), kept), out)
+        write_table(policy.predictions(open_table(table, encoding), kept, explain=explain), out)

@@ -10,8 +10,10 @@ import polars as pl
 from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats
 from nextbest.errors import InputError
+from nextbest.features.block import Cells
 from nextbest.features.graph import ROWS, Feed, Graph, Outputs
 from nextbest.policies.policy import Decision, Policy
+from nextbest.reasons.explanation import EXPLANATION, Explanation, cells_of
 
 # A fixed amount has no density, so a policy that explores spreads even its own choice this wide.
 NUDGE = 0.04  # of the bounds
@@ -76,6 +78,8 @@ class AmountPolicy(Policy):
     actor's squashed Gaussian. Epsilon is the share of draws that are uniform within the bounds.
     """
 
+    explained_output = "action"
+
     @cached_property
     def amounts(self) -> Amounts:
         assert isinstance(self.manifest.actions, Amounts)
@@ -95,12 +99,34 @@ class AmountPolicy(Policy):
         )
         return Decision(action, None if density is None else float(density[0]), {})
 
-    def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
-        amounts, density = self.sample(self.outputs(rows), self.random)
+    def choose(self, rows: pl.DataFrame, explain: bool = False) -> pl.DataFrame:
+        amounts, density = self.sample(outputs := self.outputs(rows), self.random)
         named = pl.DataFrame(dict(zip(self.amounts.names, amounts.T, strict=True)))
         action = named.to_struct() if self.amounts.named else named.to_series()
         probability = pl.lit(None if density is None else pl.Series(density), pl.Float64)
-        return action.to_frame("action").with_columns(probability=probability)
+        answers = action.to_frame("action").with_columns(probability=probability)
+        return answers.with_columns(self._texts(rows, outputs)) if explain else answers
+
+    def explanation(
+        self, cells: Cells, feed: Feed, outputs: Feed, decision: Decision
+    ) -> dict[str, Any]:
+        """Like the action, it is a mapping where there are several amounts."""
+        [found] = self._explained(feed, outputs)
+        each = [one.to_dict(cells, self.manifest.features) for one in found]
+        return dict(zip(self.amounts.names, each, strict=True)) if self.amounts.named else each[0]
+
+    def _texts(self, rows: pl.DataFrame, outputs: Feed) -> pl.Series:
+        kinds, names = self.manifest.features, self.amounts.names
+        found = self._explained(self.manifest.encoder.pack(rows), outputs)
+        texts = [
+            " ".join(one.to_text(cells, kinds, name) for name, one in zip(names, each, strict=True))
+            for each, cells in zip(found, cells_of(rows, kinds), strict=True)
+        ]
+        return pl.Series(EXPLANATION, texts, pl.String)
+
+    def _explained(self, feed: Feed, outputs: Feed) -> list[list[Explanation]]:
+        own = np.clip(outputs["action"], *self.bounds)
+        return self.explainer.of_amounts(feed, own, self.manifest.sampler.explores)
 
     def sample(self, outputs: Feed, random: np.random.Generator) -> tuple[Floats, Floats | None]:
         """Amounts for each row of the model's outputs, and their densities if they are random."""

@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 
 from nextbest.actions.choices import Choices, availability, listed_indices
 from nextbest.actions.space import Label
-from nextbest.arrays import Floats
+from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError, listing
+from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
 from nextbest.policies.policy import Decision, Policy
 from nextbest.policies.prices import Charges, charge
 from nextbest.policies.samplers import Scores
+from nextbest.reasons.contest import contest
+from nextbest.reasons.explanation import Explanation, as_texts
 from nextbest.tables.layout import AVAILABLE
 from nextbest.tables.spellings import items_of, label_of
 from nextbest.tables.table import Table
@@ -116,12 +119,30 @@ class ChoicePolicy(Policy):
     def read_available(self, table: Table, column: str) -> pl.Expr:
         return listed_indices(column, table.schema[column], self.labels)
 
-    def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
-        available = availability(rows[AVAILABLE], len(self.labels))
+    def choose(self, rows: pl.DataFrame, explain: bool = False) -> pl.DataFrame:
+        available, outputs = availability(rows[AVAILABLE], len(self.labels)), self.scored(rows)
         chosen, probability = self.manifest.sampler.select(
-            self.priced(rows), available, self.random, self.tie
+            self._less_charges(outputs), available, self.random, self.tie
         )
         answers = pl.DataFrame(
             {"action": self.choices.served_series()[chosen], "probability": probability}
         )
+        if explain:
+            found = self._explained(self.manifest.encoder.pack(rows), outputs, available, chosen)
+            answers = answers.with_columns(as_texts(found, rows, self.manifest.features))
         return answers.select(pl.when(pl.col("probability") > 0).then(pl.all()))
+
+    def explanation(
+        self, cells: Cells, feed: Feed, outputs: Feed, decision: Decision
+    ) -> dict[str, Any]:
+        available = np.array([[label in decision.scores for label in self.labels]])
+        chosen = np.array(self.open_indices([decision.action]))
+        [found] = self._explained(feed, outputs, available, chosen)
+        return found.to_dict(cells, self.manifest.features)
+
+    def _explained(
+        self, feed: Feed, outputs: Feed, available: Flags, chosen: Indices
+    ) -> list[Explanation]:
+        explores, priced = self.manifest.sampler.explores, self._less_charges(outputs)
+        found = contest(outputs["scores"], available, chosen, explores, priced)
+        return self.explainer.of_labels(feed, found, self.labels)

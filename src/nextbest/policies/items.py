@@ -1,12 +1,14 @@
 """A policy that scores each of a row's candidates from its features, and picks one."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from nextbest.actions import candidates as columns
 from nextbest.actions.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
@@ -14,6 +16,7 @@ from nextbest.actions.items import Described
 from nextbest.actions.places import Listed, Places
 from nextbest.arrays import Indices
 from nextbest.errors import InputError, listing
+from nextbest.features.block import Cells
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Feed
 from nextbest.features.items import CANDIDATES
@@ -22,6 +25,9 @@ from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
 from nextbest.policies.records import RecordReader, is_records
+from nextbest.policies.samplers import Scores
+from nextbest.reasons.contest import contest
+from nextbest.reasons.explanation import EXPLANATION, Explanation, as_texts
 from nextbest.sources.registry import open_table
 from nextbest.tables.layout import AVAILABLE, Kind
 from nextbest.tables.table import Table
@@ -82,17 +88,33 @@ class ItemPolicy(Policy):
         """How many items a decision holds."""
         return 1
 
-    def decide(
-        self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None
-    ) -> Decision:
-        state = self.manifest.encoder.pack_row(self.cells.read(row))
-        available, candidates = self.offered(row, available, candidates)
+    def decision(self, cells: Cells, available: Any, candidates: Any, explain: bool) -> Decision:
+        state = self.manifest.encoder.pack_row(cells)
         if candidates is None:
             labels, feed = self._from_catalogue(available)
         else:
             labels, feed = self._from_records(candidates, available)
-        outputs = self.session.run(state | feed | {CANDIDATES: np.arange(len(labels))[None]})
-        return self.select(outputs, labels)
+        places = np.arange(len(labels), dtype=np.int64)[None]
+        outputs = self.session.run(state | feed | {CANDIDATES: places})
+        decision = self.select(outputs, labels)
+        if not explain:
+            return decision
+        first = np.array([list(labels).index(self.leading(decision.action))])
+        [found] = self._explained(state, feed, labels, places, outputs["scores"], first)
+        return replace(decision, explanation=found.to_dict(cells, self.manifest.features))
+
+    def _explained(
+        self,
+        states: Feed,
+        items: Feed,
+        labels: Sequence[Any],
+        places: NDArray[np.integer],
+        scores: Scores,
+        first: Indices,
+    ) -> list[Explanation]:
+        """`places` are each row's candidates among `items`, and `first` is a place in that row."""
+        found = contest(scores, places >= 0, first, self.manifest.sampler.explores)
+        return self.explainer.of_items(states, found, items, places, labels)
 
     def offered(self, row: Row, available: Any, candidates: Any) -> tuple[Any, Any]:
         available, candidates = super().offered(row, available, candidates)
@@ -119,6 +141,10 @@ class ItemPolicy(Policy):
 
     def action_of(self, chosen: list[Any]) -> Any:
         return chosen[0]
+
+    def leading(self, action: Any) -> Any:
+        """The item that a decision's reasons are about."""
+        return action
 
     def _from_catalogue(self, available: Any) -> tuple[Sequence[Any], Feed]:
         catalogue, key = self.catalogue, self.actions.key
@@ -187,16 +213,29 @@ class ItemPolicy(Policy):
         blank = (pl.lit(None).alias(name) for name in self.actions.features if name not in stated)
         return self._typed_items(table.with_columns(blank))
 
-    def choose(self, rows: pl.DataFrame, catalogue: EncodedCatalogue | None = None) -> pl.DataFrame:
+    def choose(
+        self, rows: pl.DataFrame, explain: bool = False, catalogue: EncodedCatalogue | None = None
+    ) -> pl.DataFrame:
         catalogue = self.catalogue if catalogue is None else catalogue
         chosen, probabilities = np.full((len(rows), self.size), -1), np.zeros(len(rows))
+        texts = pl.repeat(None, len(rows), dtype=pl.String, eager=True).alias(EXPLANATION)
         for some, places, outputs in self.scored(rows, catalogue):
             slates, probabilities[some] = self.manifest.sampler.select_slates(
                 outputs["scores"], places >= 0, self.size, self.random
             )
             chosen[some] = np.where(slates < 0, -1, np.take_along_axis(places, slates, axis=1))
+            if explain:
+                states, items = self.manifest.encoder.pack(rows[some]), catalogue.feed
+                found = self._explained(
+                    states, items, catalogue.labels, places, outputs["scores"], slates[:, 0]
+                )
+                order = np.argsort(some)
+                texts.scatter(
+                    some[order], as_texts(found, rows[some], self.manifest.features)[order]
+                )
         items = catalogue.series.gather(pl.Series(chosen.ravel()).replace(-1, None))
         answers = pl.DataFrame({"action": self.actions_of(items), "probability": probabilities})
+        answers = answers.with_columns(texts) if explain else answers
         return answers.select(pl.when(pl.Series(chosen[:, 0] >= 0)).then(pl.all()))
 
     def actions_of(self, items: pl.Series) -> pl.Series:

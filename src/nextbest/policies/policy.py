@@ -2,20 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
+from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike, write_whole
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
+from nextbest.reasons.explainer import Explainer
+from nextbest.sources.output import check_output, to_pandas
 from nextbest.sources.registry import open_table
 from nextbest.tables.cells import CellReader, flattened
 from nextbest.tables.features import typed_features
@@ -23,7 +26,7 @@ from nextbest.tables.layout import AVAILABLE, EVERY_ACTION, ROW
 from nextbest.tables.table import Table, fold
 
 Row = Mapping[str, Any]
-Chooser = Callable[[pl.DataFrame], pl.DataFrame]
+Chooser = Callable[[pl.DataFrame, bool], pl.DataFrame]  # as `Policy.choose`
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,14 @@ class Decision:
     scores: dict[Any, float]
     # From c51 and qr-dqn: each available action's "returns", lowest first, and their "chances".
     distributions: dict[Any, dict[str, list[float]]] | None = None
+    explanation: dict[str, Any] | None = None  # if it was asked for
 
 
 class Policy(ABC):
     """A scorer times a sampler. `decide`, `predict`, `with_items`, `save` and `id` are public."""
 
     scores_rows_alone: ClassVar[bool] = True  # else its model also needs each row's candidates
+    explained_output: ClassVar[str] = "scores"
 
     def __init__(self, manifest: Manifest, model: bytes, seed: int | None = None) -> None:
         self.manifest = manifest.model_copy(update={"model_sha256": sha256(model).hexdigest()})
@@ -63,13 +68,36 @@ class Policy(ABC):
         return sha256(deciding.encode()).hexdigest()[:12]
 
     def decide(
-        self, row: Row, available: Iterable[Any] | None = None, candidates: Any = None
+        self,
+        row: Row,
+        available: Iterable[Any] | None = None,
+        candidates: Any = None,
+        *,
+        explain: bool = False,
     ) -> Decision:
         """Choose for one row, given as the log had it. `candidates` are rows of action features."""
+        cells, offer = self.cells.read(row), self.offered(row, available, candidates)
+        return self.decision(cells, *offer, explain)
+
+    def decision(self, cells: Cells, available: Any, candidates: Any, explain: bool) -> Decision:
+        """`decide`, for a row that has been read."""
         self.refuse_candidates(candidates)
-        return self.select(
-            self.row_outputs(row), self.listed_in(row) if available is None else available
-        )
+        feed = self.manifest.encoder.pack_row(cells)
+        decision = self.select(outputs := self.session.run(feed), available)
+        if explain:
+            return replace(decision, explanation=self.explanation(cells, feed, outputs, decision))
+        return decision
+
+    def explanation(
+        self, cells: Cells, feed: Feed, outputs: Feed, decision: Decision
+    ) -> dict[str, Any]:
+        """Of a decision that `select` made. `feed` is the row as the encoder packs it."""
+        raise NotImplementedError
+
+    @cached_property
+    def explainer(self) -> Explainer:
+        own, session = self.manifest, self.session.only(self.explained_output)
+        return Explainer(session, own.encoder, own.features, own.profile)
 
     @abstractmethod
     def select(self, outputs: Feed, available: Any) -> Decision:
@@ -84,8 +112,8 @@ class Policy(ABC):
             )
 
     @abstractmethod
-    def choose(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """`action` and `probability`, for rows with typed features and AVAILABLE."""
+    def choose(self, rows: pl.DataFrame, explain: bool = False) -> pl.DataFrame:
+        """`action`, `probability` and any `explanation`, for typed features and AVAILABLE."""
 
     def read_available(self, table: Table, column: str) -> pl.Expr:
         """A table's --available column, as `choose` takes it."""
@@ -120,16 +148,27 @@ class Policy(ABC):
         keep: Sequence[str] = (),
         encoding: str = "utf-8",
         action_features: Any = None,
-    ) -> pl.DataFrame:
-        """One row of `action` and `probability` for each row of a frame or file, in order."""
-        policy = self if action_features is None else self.with_items(action_features, encoding)
-        return pl.concat(policy.predictions(open_table(table, encoding), keep))
+        *,
+        explain: bool = False,
+        output: Literal["polars", "pandas"] = "polars",
+    ) -> Any:
+        """One row of `action` and `probability` for each row of a frame or file, in order.
 
-    def predictions(self, source: Table, keep: Sequence[str] = ()) -> Iterator[pl.DataFrame]:
+        A pandas `output` keeps the index of a pandas frame.
+        """
+        check_output(output)
+        policy = self if action_features is None else self.with_items(action_features, encoding)
+        answers = pl.concat(policy.predictions(open_table(table, encoding), keep, explain=explain))
+        return to_pandas(answers, table) if output == "pandas" else answers
+
+    def predictions(
+        self, source: Table, keep: Sequence[str] = (), *, explain: bool = False
+    ) -> Iterator[pl.DataFrame]:
         """`predict`, a batch at a time. There is always a first batch, if only an empty one."""
         kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
         # The table's own "action" is the logged one.
-        shown = {n: f"logged_{n}" if n in ("action", "probability") else n for n in kept}
+        answered = ["action", "probability", *["explanation"] * explain]
+        shown = {n: f"logged_{n}" if n in answered else n for n in kept}
         source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
         table, features = typed_features(
             source, self.manifest.features, self.manifest.spellings, self.available_in(source)
@@ -140,7 +179,7 @@ class Policy(ABC):
         )
         for batch in table.batches(query, "Predicting"):
             beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
-            yield pl.DataFrame([*beside, *choose(batch)])
+            yield pl.DataFrame([*beside, *choose(batch, explain)])
 
     def typed(self, table: Any) -> pl.DataFrame:
         """A small table's features, read as this policy's log was."""

@@ -19,3 +19,6 @@ class SlatePolicy(ItemPolicy):
 
     def actions_of(self, items: pl.Series) -> pl.Series:
         return items.reshape((len(items) // self.size, self.size)).arr.to_list().list.drop_nulls()
+
+    def leading(self, action: Any) -> Any:
+        return action[0]

@@ -1,6 +1,5 @@
 """Which action a choice beat, and whether anything but its score made it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +26,10 @@ class Contest:
     cause: list[str]  # a key of NOTES, or empty where the highest score won
     passed: Indices  # the action that the cause ruled out
 
-    def note(self, row: int, names: Sequence[Any]) -> str:
+    def note(self, row: int, passed: Any) -> str:
         if self.over[row] < 0:
             return ALONE
-        return self.cause[row] and NOTES[self.cause[row]].format(names[self.passed[row]])
+        return self.cause[row] and NOTES[self.cause[row]].format(passed)
 
 
 def contest(

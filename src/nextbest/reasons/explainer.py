@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError
@@ -41,24 +42,31 @@ class Explainer:
         effects = self._effects(feed, gaps, 1)[:, :, 0]
         if self._walks:
             effects += (self._bias[:, found.chosen] - self._bias[:, found.over]).T
-        return _of_contest(found, effects, lambda _: labels)
+        return _of_contest(found, effects, lambda _, place: labels[place])
 
     def of_items(
         self,
         feed: Feed,
         found: Contest,
-        items: Callable[[Indices], Feed],
-        names: Callable[[int], Sequence[Any]],
+        items: Feed,
+        places: NDArray[np.integer],
+        labels: Sequence[Any],
     ) -> list[Explanation]:
-        """`items` packs some rows' two items, each pair in turn, and `names` are a row's."""
+        """`places` are each row's candidates, among the packed `items` and their `labels`."""
+        rivals = np.take_along_axis(places, np.column_stack([found.chosen, found.over]), axis=1)
 
         def gaps(steps: Feed, rows: Indices) -> Floats:
             each = len(next(iter(steps.values()))) // len(rows)
             pairs = np.arange(2 * len(rows)).reshape(-1, 2).repeat(each, axis=0)
-            scores = self._outputs(steps | items(rows) | {CANDIDATES: pairs}).astype(np.float64)
+            two = {name: tensor[rivals[rows].ravel()] for name, tensor in items.items()}
+            scores = self._outputs(steps | two | {CANDIDATES: pairs}).astype(np.float64)
             return np.asarray(scores[:, 0] - scores[:, 1])
 
-        return _of_contest(found, self._effects(feed, gaps, 1)[:, :, 0], names)
+        return _of_contest(
+            found,
+            self._effects(feed, gaps, 1)[:, :, 0],
+            lambda row, place: labels[places[row, place]],
+        )
 
     def of_amounts(self, feed: Feed, own: Floats, explores: bool) -> list[list[Explanation]]:
         """For each row, one for each of its `own` amounts."""
@@ -90,13 +98,14 @@ class Explainer:
 
 
 def _of_contest(
-    found: Contest, effects: Floats, names: Callable[[int], Sequence[Any]]
+    found: Contest, effects: Floats, name: Callable[[int, int], Any]
 ) -> list[Explanation]:
+    """`name` gives the action in a place of a row."""
+
     def explained(row: int, over: int, gap: float) -> Explanation:
-        labels = names(row)
-        made = found.cause[row], found.note(row, labels)
+        made = found.cause[row], found.note(row, name(row, found.passed[row]))
         if over < 0:
             return Explanation(0.0, np.empty(0), None, *made)
-        return Explanation(gap, effects[row], labels[over], *made)
+        return Explanation(gap, effects[row], name(row, over), *made)
 
     return list(map(explained, range(len(effects)), found.over.tolist(), found.gap.tolist()))

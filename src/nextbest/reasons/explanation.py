@@ -1,7 +1,7 @@
 """A decision's reasons, as a plain dict and as a line of text."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -13,6 +13,7 @@ from nextbest.arrays import Floats
 from nextbest.features.block import Cells
 from nextbest.tables.layout import Kind
 
+EXPLANATION = "explanation"  # a table's column
 LEADING = 3  # reasons in a table's text
 LONGEST_VALUE = 60  # characters, in that text
 
@@ -61,6 +62,11 @@ class Explanation:
         for place in np.argsort(-np.abs(self.effects), kind="stable")[:most].tolist():
             name = names[place]
             yield name, as_written(cells[name], kinds[name]), float(self.effects[place])
+
+
+def as_texts(found: Sequence[Explanation], rows: pl.DataFrame, kinds: Kinds) -> pl.Series:
+    each = zip(found, cells_of(rows, kinds), strict=True)
+    return pl.Series(EXPLANATION, [one.to_text(cells, kinds) for one, cells in each], pl.String)
 
 
 def cells_of(rows: pl.DataFrame, kinds: Kinds) -> Iterator[Cells]:
