@@ -10,6 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.actions.kinds import Actions
+from nextbest.logs.history import History
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, UNIT, Kind
 from nextbest.tables.table import Table
@@ -75,6 +76,7 @@ class Log:
     counts: dict[str, int] = field(default_factory=dict)  # of the source's rows, by sort
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    history: History | None = None  # which of the features were worked out from earlier rows
     diagnose: Callable[["Log"], list[str]] | None = None  # `read_log` supplies it
 
     def __repr__(self) -> str:

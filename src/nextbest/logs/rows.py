@@ -58,7 +58,7 @@ def type_rows(
         REWARD: 0 - reward if columns.minimize else reward,
         PROPENSITY: value(columns.propensity, None),
         WEIGHT: value(columns.weight, 1),
-        TIME: _order(table, columns.time, readings),
+        TIME: time_order(table, columns.time, readings),
         ENDS: ends.fill_null(0) != 0,
         CUT: cut.fill_null(0) != 0,
     }
@@ -67,7 +67,7 @@ def type_rows(
             message = f'"{name}" is <cell>, but an ending is true or false. Correct the row.'
             table.forbid(table.frame, ~mark.is_in([0.0, 1.0]), message, cell=pl.col(name))
     if columns.episode:
-        cells[KEY] = _episode_key(table, columns.episode)
+        cells[KEY] = episode_key(table, columns.episode)
     cells |= {METRIC + name: readings[name].value for name in columns.metrics}
     if columns.unit:
         cells[UNIT] = _unit_number(table, columns.unit)
@@ -94,7 +94,7 @@ def _successors(roles: Roles, readings: dict[str, Reading], seen: list[str]) -> 
     return {NEXT + name: found[twin].value for twin, name in twins.items()}
 
 
-def _order(table: Table, name: str | None, readings: dict[str, Reading]) -> pl.Expr:
+def time_order(table: Table, name: str | None, readings: dict[str, Reading]) -> pl.Expr:
     if name is None:
         return pl.col(ROW)
     # Counters and timestamps in nanoseconds are too fine for a float.
@@ -103,7 +103,7 @@ def _order(table: Table, name: str | None, readings: dict[str, Reading]) -> pl.E
     return readings[name].value
 
 
-def _episode_key(table: Table, name: str) -> pl.Expr:
+def episode_key(table: Table, name: str) -> pl.Expr:
     """Ids stay as they were written: 007 is not 7, and a long id keeps its last digit."""
     if table.schema[name] != pl.String:
         return pl.col(name)
@@ -114,7 +114,7 @@ def _unit_number(table: Table, name: str) -> pl.Expr:
     """The same in every part of the log. A blank stays blank."""
     if table.schema[name].is_nested():
         raise InputError(f'{table.name}: "{name}" holds lists, but --unit needs one id in a row.')
-    key = _episode_key(table, name)
+    key = episode_key(table, name)
     firsts = table.frame.group_by(key.alias(KEY)).agg(pl.col(ROW).min()).drop_nulls()
     keys, rows = table.collect(firsts)
     return key.replace_strict(keys, rows, default=None, return_dtype=pl.Int64)

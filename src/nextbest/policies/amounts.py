@@ -112,11 +112,11 @@ class AmountPolicy(Policy):
     ) -> dict[str, Any]:
         """Like the action, it is a mapping where there are several amounts."""
         [found] = self._explained(feed, outputs)
-        each = [one.to_dict(cells, self.manifest.features) for one in found]
+        each = [one.to_dict(cells, self.manifest.inputs) for one in found]
         return dict(zip(self.amounts.names, each, strict=True)) if self.amounts.named else each[0]
 
     def _texts(self, rows: pl.DataFrame, outputs: Feed) -> pl.Series:
-        kinds, names = self.manifest.features, self.amounts.names
+        kinds, names = self.manifest.inputs, self.amounts.names
         found = self._explained(self.manifest.encoder.pack(rows), outputs)
         texts = [
             " ".join(one.to_text(cells, kinds, name) for name, one in zip(names, each, strict=True))

@@ -101,7 +101,7 @@ class ItemPolicy(Policy):
             return decision
         first = np.array([list(labels).index(self.leading(decision.action))])
         [found] = self._explained(state, feed, labels, places, outputs["scores"], first)
-        return replace(decision, explanation=found.to_dict(cells, self.manifest.features))
+        return replace(decision, explanation=found.to_dict(cells, self.manifest.inputs))
 
     def _explained(
         self,
@@ -231,7 +231,7 @@ class ItemPolicy(Policy):
                 )
                 order = np.argsort(some)
                 texts.scatter(
-                    some[order], as_texts(found, rows[some], self.manifest.features)[order]
+                    some[order], as_texts(found, rows[some], self.manifest.inputs)[order]
                 )
         items = catalogue.series.gather(pl.Series(chosen.ravel()).replace(-1, None))
         answers = pl.DataFrame({"action": self.actions_of(items), "probability": probabilities})

@@ -7,6 +7,7 @@ from pydantic import Field
 from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
 from nextbest.features.profile import Profile
+from nextbest.logs.history import History
 from nextbest.policies.limits import Limit
 from nextbest.policies.prices import Prices
 from nextbest.policies.samplers import Sampler
@@ -35,5 +36,11 @@ class Manifest(Settings):
     costs: dict[str, float] = Field(default_factory=dict, exclude_if=not_)
     limits: tuple[Limit, ...] = Field((), exclude_if=not_)
     prices: Prices | None = Field(None, exclude_if=not_)
+    history: History | None = Field(None, exclude_if=not_)
     # What it learned from, for reasons and drift. It changes no decision, and so not the id.
     profile: Profile | None = Field(None, exclude_if=lambda kept: kept is None)
+
+    @property
+    def inputs(self) -> dict[str, Kind]:
+        """What the model sees: the caller's `features`, and what is worked out from a history."""
+        return self.features | self.history.kinds if self.history else self.features

@@ -21,8 +21,12 @@ def fit(learner: Learner, task: Task) -> Fitted:
 
 def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> Policy:
     log, problem = data.log, data.problem
-    read = {"columns": log.columns, "features": log.features, "spellings": log.spellings}
-    manifest = fitted.manifest(problem, sampler, **read, profile=profile_of(log))
+    recalled = log.history.kinds if log.history else {}
+    features = {name: kind for name, kind in log.features.items() if name not in recalled}
+    read = {"columns": log.columns, "features": features, "spellings": log.spellings}
+    manifest = fitted.manifest(
+        problem, sampler, **read, history=log.history, profile=profile_of(log)
+    )
     if problem.items:
         manifest = with_catalogue(manifest, log, problem.items.encoder)
     return export(manifest, fitted.to_onnx)

@@ -1,0 +1,130 @@
+"""The past of every row of a log, or of a table that a policy is to decide on."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices
+from nextbest.actions.kinds import Actions
+from nextbest.errors import InputError
+from nextbest.logs.history import History, Past
+from nextbest.logs.log import Log
+from nextbest.logs.roles import EVERY_EPISODE
+from nextbest.logs.rows import CUT, ENDS, KEY, episode_key, time_order
+from nextbest.tables import spellings
+from nextbest.tables.columns import Columns, flag
+from nextbest.tables.layout import ACTION, REWARD, ROW, STEP, TIME
+from nextbest.tables.survey import Wanted, survey
+from nextbest.tables.table import Table
+
+ROLES = ("episode", "time", "action", "reward", "terminal")  # those that a journal names itself
+
+
+def with_history(log: Log, history: History | None) -> Log:
+    """The same log, with a feature for each summary."""
+    if history is None:
+        return log
+    if history.kinds.keys() - log.features.keys():
+        log = log.with_parts(lambda part: part.with_columns(history.columns(past_of(log, part))))
+    return replace(log, features=log.features | history.kinds, history=history)
+
+
+def past_of(log: Log, rows: pl.DataFrame) -> Past:
+    """For whole episodes in the form of layout.py. A row that is only a state has a past too."""
+    acted, actions = rows[ACTION].is_not_null().to_numpy(), log.actions
+    taken, labels, amounts = rows[ACTION].drop_nulls().to_numpy(), np.empty(0, object), {}
+    if isinstance(actions, Amounts):
+        amounts = dict(zip(actions.names, taken.T, strict=True))
+    else:
+        known = actions.labels if isinstance(actions, Choices) else log.items[:, 0]  # type: ignore[index]
+        labels = np.array([spellings.label_of(label) for label in known], object)[taken]
+    reward = log.sign * rows[REWARD].to_numpy()[acted]
+    return Past(labels, amounts, reward, acted.cumsum() - acted, rows[STEP].to_numpy())
+
+
+def recalled(history: History, table: Table, columns: Columns, actions: Actions) -> pl.DataFrame:
+    """The history's columns, with a row for each of the table's, in its order."""
+    if table.origin:
+        own = {role: table.origin.roles[role] for role in ROLES}
+        columns = Columns.model_validate(own)
+    rows = _in_episodes(table, columns, actions)
+    labels, amounts = np.empty(0, object), {}
+    if isinstance(actions, Amounts):
+        amounts = {name: rows[ACTION].struct[name].to_numpy() for name in actions.names}
+    else:
+        labels = rows[ACTION].to_numpy()
+    past = Past(
+        labels, amounts, rows[REWARD].to_numpy(), np.arange(len(rows)), rows[STEP].to_numpy()
+    )
+    return rows.select(ROW, *history.columns(past)).sort(ROW)
+
+
+def _in_episodes(table: Table, columns: Columns, actions: Actions) -> pl.DataFrame:
+    """Sorted as a log is, but a blank action is a step of which nothing is known."""
+    table = table.flattened()
+    sources = _action_columns(table, columns, actions)
+    names = {role: _needed(table, columns, role) for role in ("episode", "time", "reward")}
+    marks = {ENDS: "terminal", CUT: "truncated"}
+    if columns.truncated == EVERY_EPISODE:
+        del marks[CUT]
+    # Beside an episode's id, endings only matter where the id is used again.
+    endings = {
+        mark: table.find(name) if columns.episode else _needed(table, columns, role)
+        for mark, role in marks.items()
+        if (name := getattr(columns, role))
+    }
+    wanted: dict[str | None, Wanted] = {names["reward"]: "number", names["time"]: "order"}
+    wanted |= dict.fromkeys(endings.values(), "boolean")
+    wanted |= dict.fromkeys(sources if isinstance(actions, Amounts) else (), "number")
+    readings = survey(table, {name: kind for name, kind in wanted.items() if name}, {})
+    if isinstance(actions, Amounts):
+        pairs = zip(actions.names, sources, strict=True)
+        action = pl.struct(readings[source].value.alias(name) for name, source in pairs)
+    else:
+        action = _label(table, sources, actions)
+    cells = {ENDS: pl.lit(False), CUT: pl.lit(False), KEY: pl.lit(0)}
+    cells |= {mark: readings[n].value.fill_null(0) != 0 for mark, n in endings.items() if n}
+    cells |= {KEY: episode_key(table, names["episode"])} if names["episode"] else {}
+    cells |= {ACTION: action, REWARD: readings[str(names["reward"])].value}
+    cells |= {TIME: time_order(table, names["time"], readings)}
+    rows = table.collect(table.frame.select(ROW, **cells))
+    for role, cell in (("episode", KEY), ("time", TIME)):
+        message = f'"{names[role]}" is blank, but a run with history needs it. Correct the row.'
+        table.forbid(rows, pl.col(cell).is_null(), message)
+    rows = rows.sort(KEY, TIME, ROW)
+    ended = (pl.col(ENDS) | pl.col(CUT)).shift(1, fill_value=False)
+    first, place = pl.col(KEY).ne_missing(pl.col(KEY).shift(1)) | ended, pl.int_range(pl.len())
+    return rows.with_columns((place - pl.when(first).then(place).forward_fill()).alias(STEP))
+
+
+def _needed(table: Table, columns: Columns, role: str) -> str | None:
+    name = getattr(columns, role)
+    return name and _column(table, name, role)
+
+
+def _column(table: Table, name: str, role: str) -> str:
+    return table.need(name, f"{flag(role)}, from which a run with history reads each row's past")
+
+
+def _action_columns(table: Table, columns: Columns, actions: Actions) -> list[str]:
+    """One column, or one for each amount or lever."""
+    parts = actions.names if isinstance(actions, Amounts) else getattr(actions, "levers", ())
+    action = str(columns.action)
+    if not parts or (len(parts) == 1 and table.find(action)):
+        return [_column(table, action, "action")]
+    return [table.find(f"{action}.{part}") or _column(table, part, "action") for part in parts]
+
+
+def _label(table: Table, sources: list[str], actions: Actions) -> pl.Expr:
+    """The action as text. Each distinct one is spelled once, as `decide` would spell it."""
+    for name in (name for name in sources if table.schema[name].is_nested()):
+        raise InputError(f'{table.name}: "{name}" holds {table.schema[name]}, not one action.')
+    texts = [spellings.label(pl.col(name)).fill_null("") for name in sources]
+    if not (levers := getattr(actions, "levers", ())):
+        return texts[0]
+    key = pl.concat_str(texts, separator="\0")
+    found = table.collect(table.frame.select(key).unique()).to_series()
+    spelled = [actions.text_of(dict(zip(levers, k.split("\0"), strict=True))) for k in found]
+    return key.replace_strict(found, spelled, return_dtype=pl.String)
