@@ -1,10 +1,10 @@
 """`evaluate`: judge a run, a function or a simple rule on a log."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nextbest.api.findings import findings, with_warnings
 from nextbest.api.read import needs, noted, read_for, refuse_columns, with_features
 from nextbest.errors import InputError
 from nextbest.evaluation.judge import Judge
@@ -74,7 +74,7 @@ def evaluate(
 
     with connect(cluster) as executor:
         judge = Judge(log, gamma, 0, executor, hidden)
-        evaluation = judge.evaluate(target, other)
+        evaluation = findings(judge, target, other)
     seen = [warning for each in runs if (warning := overlap_warning(log, each))]
     evaluation = with_warnings(evaluation, log, seen)
     if path:
@@ -95,12 +95,6 @@ def _report_path(report: PathLike, log: Any) -> Path:
     if is_path(log) and path.resolve() == Path(log).expanduser().resolve():
         raise InputError(f"--report {report} is the log itself. Name another file.")
     return path
-
-
-def with_warnings(evaluation: Evaluation, log: Log, more: Sequence[str] = ()) -> Evaluation:
-    """With what is wrong with the log itself."""
-    warnings = [*evaluation.warnings, *more, *log.warnings, *log.suspicions]
-    return replace(evaluation, warnings=list(dict.fromkeys(warnings)))
 
 
 def _loaded(run: Policy | PathLike) -> Policy:

@@ -4,7 +4,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
-from nextbest.api.evaluate import with_warnings
+from nextbest.api.findings import findings, with_warnings
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets.kinds import served
@@ -49,7 +49,7 @@ def judge(split: Split, policy: Policy, folder: Path, seed: int, executor: Execu
     if split.held is not None:
         target = served(policy, split.held)
         held = Judge(split.held, policy.manifest.gamma, seed, executor)
-        evaluation, differences = held.evaluate(target), held.contrast(target)
+        evaluation, differences = findings(held, target), held.contrast(target)
     evaluation = with_warnings(evaluation, split.whole)
     write_whole(folder / EVALUATION, strict_json(evaluation.to_dict(), indent=1) + "\n")
     scope = "episodes that it did not learn from"

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from nextbest.api.holdout import hold_out, judge
+from nextbest.api.learn import Recipe
 from nextbest.api.read import noted, read_log, refuse_columns
 from nextbest.evaluation.result import Evaluation
 from nextbest.files import PathLike, write_whole
@@ -20,10 +21,8 @@ from nextbest.progress import note
 from nextbest.runs.config import Config, merged, parse_config, read_toml, section, to_toml
 from nextbest.runs.folder import CONFIG, check_free, claim, stored_request
 from nextbest.tables.layout import REWARD
-from nextbest.training.dataset import prepare
-from nextbest.training.fit import fit, to_policy
+from nextbest.training.dataset import check_learnable
 from nextbest.training.learner import Learner
-from nextbest.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -89,18 +88,16 @@ def _train(
     }
     request = {"settings": settings, "log": _outline(log)}
     split = hold_out(log, config)
-    with connect(cluster) as executor:
-        data = prepare(split.learned, config.gamma, executor, config.sampler)
-        with claim(folder, request, resume, overwrite) as workspace:
-            fitted = fit(learner, Task(data, config.seed, workspace))
-            if fitted.stopped:
-                note(fitted.stopped)
-            policy = to_policy(fitted, data, config.sampler)
-            policy.save(folder)
-            settings["learner"] = fitted.learner.model_dump(mode="json")
-            settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
-            write_whole(folder / CONFIG, to_toml(settings))
-            return Run(folder, policy, judge(split, policy, folder, config.seed, executor))
+    check_learnable(split.learned, config.gamma, config.sampler)
+    with connect(cluster) as executor, claim(folder, request, resume, overwrite) as workspace:
+        policy, fitted = Recipe(config, learner, executor).learn(split.learned, workspace)
+        if fitted.stopped:
+            note(fitted.stopped)
+        policy.save(folder)
+        settings["learner"] = fitted.learner.model_dump(mode="json")
+        settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
+        write_whole(folder / CONFIG, to_toml(settings))
+        return Run(folder, policy, judge(split, policy, folder, config.seed, executor))
 
 
 def _outline(log: Log) -> dict[str, Any]:

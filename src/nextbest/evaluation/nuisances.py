@@ -63,6 +63,13 @@ def fit_nuisances(
     return values, fit_state_ratios(seen, policy.ratio, outlook(policy, value), gamma)
 
 
+def fit_outcome(
+    task: tuple[Decisions, TargetActions], gamma: float, categorical: tuple[int, ...]
+) -> ValueModel:
+    seen, policy = task
+    return fit_values(seen, policy.thinned(FITTED_OPTIONS, seen.dice), gamma, categorical)[0]
+
+
 def return_bounds(lowest: float, highest: float, steps: int, gamma: float) -> tuple[float, float]:
     """What an episode of up to this many steps can return, given the range of one reward."""
     horizon = float(np.sum(gamma ** np.arange(steps)))

@@ -24,6 +24,24 @@ class Estimate:
             return 0
         return (self.low > 0) - (self.high < 0)
 
+    def times(self, sign: int) -> "Estimate":
+        """As it is, or turned over for a sign of -1."""
+        if sign > 0:
+            return self
+        return Estimate(*(None if x is None else 0 - x for x in (self.value, self.high, self.low)))
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What the policy does to one outcome, per episode."""
+
+    logged: Estimate
+    policy: Estimate
+    lift: Estimate
+
+    def times(self, sign: int) -> "Effect":
+        return Effect(self.logged.times(sign), self.policy.times(sign), self.lift.times(sign))
+
 
 @dataclass(frozen=True)
 class LimitUse:
@@ -68,6 +86,8 @@ class Evaluation:
     propensities: Literal["logged", "estimated"] | None = None
     gamma: float | None = None
     assumptions: list[str] = field(default_factory=list)
+    minimize: bool = False  # whether a negative lift is the better one
+    metrics: dict[str, Effect] = field(default_factory=dict)
     limits: list[LimitUse] = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
 

@@ -1,6 +1,6 @@
 """All that a verdict keeps of a log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -13,6 +13,7 @@ from nextbest.evaluation.estimators.estimator import Estimator, MeanEstimator, S
 from nextbest.evaluation.estimators.registry import ESTIMATORS, LADDER
 from nextbest.evaluation.estimators.sums import Mean, Term
 from nextbest.evaluation.estimators.table import DecisionTable
+from nextbest.evaluation.scoring import Scored
 
 SIDES = ("policy", "against")
 
@@ -31,7 +32,7 @@ class PolicyTotals:
         ratio, unsupported = table.nuisances.ratio, table.nuisances.unsupported
 
         def spread(weights: Floats) -> Floats:
-            return np.array([table.discount @ weights**power for power in range(3)])
+            return np.array([table.discount @ (seen.weight * weights) ** n for n in range(3)])
 
         return cls(
             {each: each.sums(table) for each in ESTIMATORS},
@@ -76,9 +77,8 @@ def logged_term(table: DecisionTable, usual_reward: float = 0.0) -> Term:
     return Term(seen.per_episode(discount * seen.reward), discount, seen.reward - usual_reward)
 
 
-def add_up(tables: Sequence[DecisionTable], usual_reward: float) -> Totals:
-    """The policy's table comes first, and then that of the one it is set against, if any."""
-    own, *other = tables
+def add_up(usual_reward: float, scored: Mapping[str, Scored]) -> Totals:
+    own, *other = tables = [scored[side].table for side in SIDES if side in scored]
     seen, returns = own.seen, logged_term(own, usual_reward)
     logged = returns.summed(seen)
     lifts = {

@@ -32,6 +32,7 @@ class Facts:
     rewards: tuple[float, float]  # the lowest and highest of a decision
     returns: tuple[float, float]  # the same of an episode, in the sample
     ratios: RatioModel[Any]
+    sign: int = 1  # -1 where the reward was turned over to be maximised
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -42,7 +43,8 @@ def facts_of(log: Log, ratios: RatioModel[Any], sample: Decisions, gamma: float)
     rewards = log.parts.extremes(pl.col(REWARD).filter(pl.col(ACTION).is_not_null()))
     returns = sample.per_episode(gamma**sample.step * sample.reward)
     cut_off = log.size.episodes - log.size.terminal
-    return Facts(gamma, log.size.longest, cut_off, rewards, (returns.min(), returns.max()), ratios)
+    ends = returns.min(), returns.max()
+    return Facts(gamma, log.size.longest, cut_off, rewards, ends, ratios, log.sign)
 
 
 def conclude(sums: Totals, facts: Facts) -> Evaluation:
@@ -61,6 +63,11 @@ def conclude(sums: Totals, facts: Facts) -> Evaluation:
     objections = _objections(sums, pick, lift, figures["policy"], facts.bounds)
     verdict = "unclear" if objections else VERDICTS[lift.sign]
     more = None if objections else _more_episodes(sums.episodes, lift, doubts)
+    logged = logged.times(sign := facts.sign)
+    figures, estimates = (
+        {n: e.times(sign) for n, e in each.items()} for each in (figures, estimates)
+    )
+    lift = figures["lift"]
     reasons = [*(doubt.reason for doubt in doubts), *objections]
     reason = reasons[0] if reasons else wording.finding(lift, "against" in figures)
     reason += wording.settling(more)
@@ -69,7 +76,7 @@ def conclude(sums: Totals, facts: Facts) -> Evaluation:
         warnings += [wording.overruled(bolder, pick.estimator) for bolder in pick.overruled]
     warnings += [wording.STRAINED] * pick.strained
     warnings += [wording.gap(s, gap) for s, gap in gaps.items() if 0 < gap <= MOST_UNSUPPORTED]
-    warnings += wording.out_of_range(estimates, facts.bounds)
+    warnings += wording.out_of_range(estimates, sorted(sign * end for end in facts.bounds))
     warnings += wording.cautions(ratios.estimated, facts.cut_off, sums.episodes)
     assumptions = wording.assumptions(ratios.estimated, pick.estimator, facts.gamma, facts.longest)
     return Evaluation(
@@ -89,6 +96,7 @@ def conclude(sums: Totals, facts: Facts) -> Evaluation:
         propensities="estimated" if ratios.estimated else "logged",
         gamma=facts.gamma,
         assumptions=[*assumptions, *ratios.assumptions],
+        minimize=sign < 0,
     )
 
 

@@ -1,7 +1,7 @@
 """A verdict's sentences, for readers who know their table and not the statistics."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from nextbest.errors import counted
 from nextbest.evaluation.estimators.doubly_robust import MarginalDR
@@ -108,7 +108,7 @@ def _cause(bolder: Estimator) -> str:
     return "A column may have been recorded after the action; leave it out with --ignore."
 
 
-def out_of_range(estimates: Mapping[str, Estimate], bounds: tuple[float, float]) -> list[str]:
+def out_of_range(estimates: Mapping[str, Estimate], bounds: Sequence[float]) -> list[str]:
     low, high = bounds
     slack = 1e-6 * max(abs(low), abs(high))
     wild = [

@@ -65,9 +65,7 @@ class Dataset:
         return replace(self, problem=replace(self.problem, behaviour=behaviour))
 
 
-def prepare(
-    log: Log, gamma: float, executor: Executor = INLINE, sampler: Sampler | None = None
-) -> Dataset:
+def check_learnable(log: Log, gamma: float, sampler: Sampler | None) -> None:
     if not log.size.transitions:
         raise InputError(
             f"{log.table.name} has nothing to learn from: no row ends an episode or leads to "
@@ -80,6 +78,12 @@ def prepare(
         )
     if sampler and (sampler.k or sampler.name == "top-k") and not log.columns.clicked:
         raise InputError("[sampler] top-k and k are for slates. Pass --clicked, or leave them out.")
+
+
+def prepare(
+    log: Log, gamma: float, executor: Executor = INLINE, sampler: Sampler | None = None
+) -> Dataset:
+    check_learnable(log, gamma, sampler)
     rows = log.sample(ENCODER_CELLS // (len(log.features) + 10))
     encoder = fit_encoder(rows, log.features).for_log(log.size.transitions)
     problem = Problem(

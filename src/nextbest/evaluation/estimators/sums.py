@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from nextbest.arrays import Floats
+from nextbest.arrays import Flags, Floats
 from nextbest.evaluation.estimators.table import DecisionTable
 from nextbest.evaluation.intervals import (
     USUAL,
@@ -20,6 +20,9 @@ from nextbest.models.decisions import Decisions
 
 GROUPS = 4096  # episodes are summed in random groups, so memory does not grow with the log
 STEP_GROUPS, MOST_STEPS = 256, 500  # the same for sums by step; later steps share the last
+# Effective units. Twenty of uneven sizes count as about this many, and fewer leave the variance
+# itself too uncertain.
+FEWEST_UNITS = 12
 ROUNDING = 1e-10  # of the sums that a difference is taken between
 
 S = TypeVar("S")
@@ -41,7 +44,7 @@ class Mean:
     """A mean over episodes, with what its interval needs."""
 
     by_group: Floats
-    episodes: Floats  # in each group
+    episodes: Floats  # in each group, by their sampling weights
     weights: Floats  # as `tails` gives them
     surprises: Floats
     beside: Floats | float = 0.0  # of a difference: sums of the size that it was taken between
@@ -50,6 +53,15 @@ class Mean:
         rounded = np.abs(self.by_group) < ROUNDING * np.abs(self.beside).max()
         jumps = jump_sizes(self.weights, self.surprises)
         return interval(np.where(rounded, 0, self.by_group), self.episodes, jumps, level)
+
+    @property
+    def units(self) -> float:
+        """Kish's effective number of the groups. Where it is small, each group is one unit."""
+        return float(self.episodes.sum() ** 2 / (self.episodes @ self.episodes or 1))
+
+    @property
+    def is_ample(self) -> bool:
+        return self.units >= FEWEST_UNITS
 
     @property
     def value(self) -> float:
@@ -73,10 +85,15 @@ class Term:
     def __sub__(self, other: "Term") -> "Term":
         return Term(self.values - other.values, self.weights - other.weights, self.surprises)
 
-    def summed(self, seen: Decisions, beside: Floats | float = 0.0) -> Mean:
-        groups = seen.groups(GROUPS)[seen.first]
-        sums, counts = (np.bincount(groups, x, GROUPS).astype(float) for x in (self.values, None))
-        return Mean(sums, counts, tails(self.weights), tails(self.surprises), beside)
+    def summed(
+        self, seen: Decisions, beside: Floats | float = 0.0, among: Flags | None = None
+    ) -> Mean:
+        """By the episodes' sampling weights. `among` picks some of the episodes."""
+        weight = seen.weight if among is None else seen.weight * among[seen.episode]
+        groups, each = seen.groups(GROUPS)[seen.first], weight[seen.first]
+        values = np.where(each > 0, each * self.values, 0)
+        sums, counts = (np.bincount(groups, x, GROUPS).astype(float) for x in (values, each))
+        return Mean(sums, counts, tails(weight * self.weights), tails(self.surprises), beside)
 
 
 @dataclass(frozen=True)
@@ -92,8 +109,8 @@ class NormalisedMean:
         groups, weights = seen.groups(STEP_GROUPS), table.cumulative_ratio * (seen.step < steps)
         cell = groups * steps + np.minimum(seen.step, steps - 1)
         figures = weights, weights * seen.last, weighted, start * seen.first
-        sums = [np.bincount(cell, figure, STEP_GROUPS * steps) for figure in figures]
-        episodes = np.bincount(groups[seen.first], minlength=STEP_GROUPS).astype(float)
+        sums = [np.bincount(cell, seen.weight * figure, STEP_GROUPS * steps) for figure in figures]
+        episodes = np.bincount(groups, seen.weight * seen.first, STEP_GROUPS).astype(float)
         return cls(np.reshape(sums, (len(figures), STEP_GROUPS, steps)), episodes)
 
     def estimate(self) -> Estimate:

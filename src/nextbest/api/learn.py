@@ -1,0 +1,36 @@
+"""From a Log to a Policy. Both the served policy and those that are judged for it come this way."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nextbest.logs.log import Log
+from nextbest.parallel import INLINE
+from nextbest.policies.policy import Policy
+from nextbest.runs.config import Config
+from nextbest.runs.folder import Workspace
+from nextbest.training.dataset import prepare
+from nextbest.training.fit import fit, to_policy
+from nextbest.training.learner import Fitted, Learner
+from nextbest.training.task import Task
+
+
+class Trained(NamedTuple):
+    policy: Policy
+    fitted: Fitted
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a run was asked for, apart from its log."""
+
+    config: Config
+    learner: Learner
+    executor: Executor = INLINE
+
+    def learn(self, log: Log, workspace: Workspace | None = None) -> Trained:
+        """Uses nothing but these episodes, so any others can judge the result."""
+        config = self.config
+        data = prepare(log, config.gamma, self.executor, config.sampler)
+        fitted = fit(self.learner, Task(data, config.seed, workspace or Workspace()))
+        return Trained(to_policy(fitted, data, config.sampler), fitted)

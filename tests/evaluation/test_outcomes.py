@@ -1,0 +1,45 @@
+import numpy as np
+import polars as pl
+import pytest
+
+import nextbest
+from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.targets.kinds import always
+from tests.evaluation.test_verdict import ROLES, Elsewhere, holds, judged, shop, steps
+
+
+def test_a_metric_is_judged_as_the_reward_would_be():
+    rows = shop()
+    rows["late"] = 1.0 * (rows["a"] == "B") * (rows["x"] > 0)
+    found = judged(rows, {"always": "B"}, metrics="late").metrics["late"]
+    assert found.logged.value == pytest.approx(rows["late"].mean())
+    assert holds(found.policy, 0.5)
+    assert holds(found.lift, np.mean((rows["a"] == "A") & (rows["x"] > 0)))
+    assert found.lift.high - found.lift.low < 0.06
+
+
+def test_a_minimised_reward_keeps_its_sign():
+    rows = shop(effect=-1)
+    plain, found = (judged(rows, {"always": "B"}, minimize=each) for each in (False, True))
+    assert (plain.verdict, found.verdict) == ("worse", "better")
+    assert holds(found.lift, -0.5)
+    assert found.logged.value == pytest.approx(rows["r"].mean())
+    assert vars(found.policy) == pytest.approx(vars(plain.policy), abs=0.02)
+    assert "less per episode" in found.reason
+
+
+@pytest.mark.parametrize("sampled", [10_000, 1200])
+def test_groups_and_undiscounted_totals_cover_every_episode(sampled):
+    offer, rows = steps(1000, 3)
+    keen = np.repeat(np.arange(1000) < 250, 3)
+    rows |= {"keen": keen, "r": offer.ravel() * keen * 4.0}
+    log = nextbest.read_log(pl.DataFrame(rows), **ROLES, episode="id")
+    judge = Judge(log, 0.5, rows=sampled, executor=Elsewhere())
+    comparison = judge.compare(always("offer", log))
+    groups = comparison.groups({"keen": pl.col("keen") == 1, "not": pl.col("keen") == 0})
+    assert [share for share, _ in groups.values()] == [0.25, 0.75]
+    assert holds(groups["keen"][1].lift, 2 * 1.75)
+    assert holds(groups["not"][1].lift, 0)
+    (count,) = comparison.outcomes({"offers": pl.col("@action") == 1}, gamma=1).values()
+    assert count.logged.value == pytest.approx(offer.sum() / 1000)
+    assert count.policy.value == pytest.approx(3, abs=0.05)
