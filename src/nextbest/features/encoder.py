@@ -91,6 +91,14 @@ class Encoder(Settings):
             found |= {f"{PACKED}{self.prefix}{number}/{n}": columns for n in range(1 + scored)}
         return found
 
+    def packed_place(self, column: str) -> tuple["AnyBlock", str, int]:
+        """A column's block, its first packed tensor, and its place in that."""
+        for number, block in enumerate(self.blocks):
+            columns = list(dict.fromkeys(slot.column for slot in block.slots()))
+            if column in columns:
+                return block, f"{PACKED}{self.prefix}{number}/0", columns.index(column)
+        raise KeyError(column)
+
     def for_log(self, rows: int) -> "Encoder":
         return Encoder(blocks=self.blocks, prefix=self.prefix, rows=rows)
 

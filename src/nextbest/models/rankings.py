@@ -1,0 +1,101 @@
+"""From a score for each row and action to a tree whose leaves rank the actions.
+
+A row gets the first action of its leaf's ranking that is available to it. So where actions can be
+closed, the options of the search are rankings, and its gains are what each ranking would earn.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise, permutations
+
+import numpy as np
+import polars as pl
+
+from nextbest.arrays import Flags, Floats, Indices
+from nextbest.features.encoder import Encoder
+from nextbest.features.labels import Labels
+from nextbest.models.policy_tree import MOST_PAIRED, TreeSearch
+from nextbest.reasons.tree import Tree
+from nextbest.tables.layout import Kind
+
+MOST_OPTIONS = 16  # the search's time grows with them
+MOST_RIVALS = 4  # actions that are also tried in each order of two, where some can be closed
+FITS = 10  # rounds of fitting a level for each row and a value for each action, in turn
+# No leaf, and no label that a rule names, stands for fewer rows: that would be a list of people.
+FEWEST_ROWS, LEAST_SHARE = 10, 0.005
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Decisions in the form of layout.py, with what each action would have earned in each."""
+
+    rows: pl.DataFrame
+    scores: Floats  # [row, action]
+    available: Flags
+    weight: Floats
+
+    def search(
+        self, kinds: Mapping[str, Kind], encoder: Encoder, paired: int = MOST_PAIRED
+    ) -> TreeSearch:
+        """Over numbers, booleans and the labels that the encoder knows."""
+        fewest = max(FEWEST_ROWS, round(LEAST_SHARE * len(self.rows)))
+        known = [v for b in encoder.blocks if isinstance(b, Labels) for v in b.vocabularies]
+        names = {}
+        for each in known:
+            counts = self.rows[each.column].fill_null("").alias("label").value_counts()
+            common = counts.filter(pl.col("count") >= FEWEST_ROWS)["label"]
+            names[each.column] = [label for label in common if label in each.codes]
+        columns = [n for n, kind in kinds.items() if kind in ("number", "boolean") or n in names]
+        rows = (
+            self.rows.select(columns) if columns else pl.DataFrame({"": np.zeros(len(self.rows))})
+        )
+        return TreeSearch(rows, self.gains(self.scores), names, fewest, paired)
+
+    def gains(self, scores: Floats) -> Floats:
+        """[row, option], for these [row, action] figures."""
+        return self.weight[:, None] * np.take_along_axis(scores, self._taken, axis=1)
+
+    def ranked(self, tree: Tree) -> Tree:
+        """From leaves that pick an option to leaves that score each action."""
+
+        def leaf(old: Tree, own: Flags) -> Tree:
+            values, ranking = self._values(own), self.options[np.argmax(old.scores)]
+            lead = ranking[: 1 if self.available[own].all() else None]
+            ranking = np.append(lead, [a for a in np.argsort(-values) if a not in lead]).astype(int)
+            # Scores fall along the ranking, even in the single precision of a graph.
+            scores = values.astype(np.float32)
+            for higher, lower in pairwise(ranking):
+                scores[lower] = min(scores[lower], np.nextafter(scores[higher], -np.inf))
+            share = self.weight[own].sum() / self.weight.sum()
+            return Tree(scores=scores.tolist(), share=round(share, 6))
+
+        return tree.with_leaves(self.rows, leaf)
+
+    @cached_property
+    def options(self) -> Indices:
+        """[option, place]: rankings that differ in their first action, or their first two."""
+        order = np.argsort(-self._values(np.ones(len(self.rows), bool)), kind="stable").tolist()
+        leads = [(action,) for action in order[:MOST_OPTIONS]]
+        if not self.available.all():
+            leads += permutations(order[:MOST_RIVALS], 2)
+        rankings = (tuple(dict.fromkeys([*lead, *order])) for lead in leads)
+        return np.array(list(dict.fromkeys(rankings)))
+
+    @cached_property
+    def _taken(self) -> Indices:
+        return np.column_stack([own[self.available[:, own].argmax(axis=1)] for own in self.options])
+
+    def _values(self, own: Flags) -> Floats:
+        """Each action's mean in these rows, allowing for which of them it was available in."""
+        scores, weights = self.scores[own], self.available[own] * self.weight[own, None]
+        counts, values = weights.sum(axis=0), np.zeros(scores.shape[1])
+        for _ in range(1 if self.available[own].all() else FITS):
+            level = ((scores - values) * weights).sum(axis=1) / np.maximum(
+                weights.sum(axis=1), 1e-12
+            )
+            values = ((scores - level[:, None]) * weights).sum(axis=0) / np.maximum(counts, 1e-12)
+        values += level @ self.weight[own] / max(self.weight[own].sum(), 1e-12)
+        return np.where(
+            counts > 0, values, values[counts > 0].min(initial=values.max()) - values.std()
+        )
