@@ -5,10 +5,10 @@ from types import ModuleType
 
 from nextbest.errors import InputError, suggestion
 
-WORLDS = ("lending", "chain", "pendulum", "pricing", "slates")
+WORLDS = ("lending", "capped-lending", "chain", "pendulum", "pricing", "slates")
 
 
 def world(name: str) -> ModuleType:
     if name not in WORLDS:
         raise InputError(f'"{name}" is not a world. {suggestion(name, WORLDS)}')
-    return import_module(f"nextbest.worlds.{name}")
+    return import_module(f"nextbest.worlds.{name.replace('-', '_')}")

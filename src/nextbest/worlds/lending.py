@@ -4,7 +4,7 @@ Funders that pay more accept fewer, one answers slowly, and applicants lose pati
 matters: the surest funder is best kept for last, unless the applicant is likely to leave.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cache
 from itertools import combinations
@@ -97,10 +97,10 @@ def myopic_rule(rows: pl.DataFrame, available: Flags) -> Floats:
     return np.asarray(np.eye(len(FUNDERS))[q.argmax(axis=1)])
 
 
-def rule_of(policy: Any) -> Rule:
+def rule_of(policy: Any, actions: Sequence[str] = FUNDERS) -> Rule:
     """A policy as it is served. It never picks a funder that its log lacked."""
     assert isinstance(policy, ChoicePolicy)
-    places = [FUNDERS.index(str(label)) for label in policy.labels]
+    places = [actions.index(str(label)) for label in policy.labels]
 
     def rule(rows: pl.DataFrame, available: Flags) -> Floats:
         chances = np.zeros(available.shape)
@@ -110,12 +110,12 @@ def rule_of(policy: Any) -> Rule:
     return rule
 
 
-def _at_round(people: pl.DataFrame, refused: Flags) -> pl.DataFrame:
-    return people.with_columns(round=pl.Series(refused.sum(axis=1) + 1), refused=_listed(refused))
+def at_round(people: pl.DataFrame, refused: Flags) -> pl.DataFrame:
+    return people.with_columns(round=pl.Series(refused.sum(axis=1) + 1), refused=listed(refused))
 
 
-def _listed(mask: Flags) -> pl.Expr:
-    names = (pl.when(pl.Series(mask[:, i])).then(pl.lit(name)) for i, name in enumerate(FUNDERS))
+def listed(mask: Flags, actions: Sequence[str] = FUNDERS) -> pl.Expr:
+    names = (pl.when(pl.Series(mask[:, i])).then(pl.lit(name)) for i, name in enumerate(actions))
     return pl.concat_str(names, separator="|", ignore_nulls=True)
 
 
@@ -124,13 +124,13 @@ def simulate(episodes: int, seed: int = 0, rule: Rule = logging_rule) -> pl.Data
     people = applicants(episodes, random).with_row_index("applicant", offset=1)
     refused, rounds = np.zeros((episodes, len(FUNDERS)), bool), []
     while len(people):
-        rows, available = _at_round(people, refused), eligible(people) & ~refused
+        rows, available = at_round(people, refused), eligible(people) & ~refused
         chances = rule(rows, available)
         picked = np.arange(len(rows)), sample_index(chances, random)
         accepted = random.random(len(rows)) < acceptance(rows)[picked]
         rounds.append(
             rows.with_columns(
-                open_funders=_listed(available),
+                open_funders=listed(available),
                 funder=pl.Series(FUNDERS)[picked[1]],
                 chance=chances[picked],
                 margin=accepted * margins(rows)[picked],
@@ -166,7 +166,7 @@ def true_value(rule: Rule | None, gamma: float = 0.99, people: pl.DataFrame | No
             available = allowed & ~refused
             value = np.where(available, q, 0).max(axis=1)
             if rule is not None and (going := available.any(axis=1)).any():
-                rows = _at_round(people, refused).filter(going)
+                rows = at_round(people, refused).filter(going)
                 value[going] = (rule(rows, available[going]) * q[going]).sum(axis=1)
             values[gone] = value
     return float(values[frozenset()].mean())
