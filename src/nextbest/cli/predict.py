@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from nextbest.cli.options import RunPath, Seed
+from nextbest.cli.terms import Budget, Limits
 
 
 def predict(
@@ -18,6 +19,14 @@ def predict(
     explain: Annotated[
         bool, Option("--explain", help="Add each decision's three main reasons.")
     ] = False,
+    scores: Annotated[
+        bool, Option("--scores", help="Add each action's score, before any limit's price.")
+    ] = False,
+    allocate: Annotated[
+        bool, Option("--allocate", help="Keep limits on counts and costs exactly over this table.")
+    ] = False,
+    budget: Budget = None,
+    limit: Limits = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Where to write; CSV is printed by default.")
     ] = None,
@@ -42,4 +51,6 @@ def predict(
         policy = policy.with_items(action_features, encoding)
     kept = [name.strip() for name in keep.split(",") if name.strip()]
     with working():
-        write_table(policy.predictions(open_table(table, encoding), kept, explain=explain), out)
+        policy = policy.with_limits(table, encoding, budget=budget, limit=limit)
+        asked = {"explain": explain, "scores": scores, "allocate": allocate}
+        write_table(policy.predictions(open_table(table, encoding), kept, **asked), out)

@@ -1,8 +1,8 @@
 """A policy that picks one of a fixed set of labels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -15,8 +15,10 @@ from nextbest.errors import InputError, listing
 from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
-from nextbest.policies.policy import Decision, Policy
-from nextbest.policies.prices import Charges, charge
+from nextbest.policies.limits import Limit
+from nextbest.policies.lists import ScoredTable
+from nextbest.policies.policy import Chooser, Decision, Policy
+from nextbest.policies.prices import USES, Ledger
 from nextbest.policies.samplers import Scores
 from nextbest.reasons.contest import contest
 from nextbest.reasons.explanation import Explanation, as_texts
@@ -52,19 +54,15 @@ class ChoicePolicy(Policy):
         return self.manifest.prices.tie if self.manifest.prices else 0.0
 
     @cached_property
-    def charges(self) -> Charges:
+    def ledger(self) -> Ledger:
         own = self.manifest
-        limits, bounds = (own.limits, own.prices.bounds) if own.prices else ((), ())
-        return Charges(own.actions, own.costs, limits, bounds)
+        return Ledger(own.actions, own.costs, own.limits, own.prices.bounds if own.prices else ())
 
     @cached_property
-    def _fixed_charges(self) -> list[float] | None:
-        """Each action's, where that is the same in every row."""
-        return None if self.charges.modelled else self._charged({})[0].tolist()
-
-    def _charged(self, outputs: Feed) -> Floats:
-        prices = self.manifest.prices.each if self.manifest.prices else ()
-        return charge(self.charges.uses(outputs), prices)
+    def _charges(self) -> tuple[Floats, NDArray[np.float32]]:
+        """The price of what each action is sure to use, and that of each limit."""
+        each = np.array(self.manifest.prices.each if self.manifest.prices else ())
+        return each @ self.ledger.known, each.astype(np.float32)
 
     @cached_property
     def _indices(self) -> dict[str, int]:
@@ -86,8 +84,8 @@ class ChoicePolicy(Policy):
         scores, indices = outputs["scores"][0].tolist(), self.open_indices(available)
         scored = {self.labels[index]: scores[index] for index in indices}
         if self.manifest.prices:
-            charges = self._fixed_charges or self._charged(outputs)[0].tolist()
-            priced = [scores[index] - charges[index] for index in indices]
+            charged = self._less_charges(outputs)[0].tolist()
+            priced = [charged[index] for index in indices]
         else:
             priced = list(scored.values())
         place, probability = self.manifest.sampler.select_one(priced, self.random, self.tie)
@@ -99,16 +97,21 @@ class ChoicePolicy(Policy):
         return run_rows(self.session.only("scores"), self.manifest.encoder.pack, rows)["scores"]
 
     def scored(self, rows: pl.DataFrame) -> Feed:
-        """The scores, and what each action would use of any limits on outcomes."""
-        return self.outputs(rows) if self.charges.modelled else {"scores": self.scores(rows)}
+        """The scores, and what each action would use of any limits, where a model must say."""
+        return self.outputs(rows) if USES in self.session.outputs else {"scores": self.scores(rows)}
 
     def priced(self, rows: pl.DataFrame) -> Scores:
         """What the policy maximises: the scores, less the price of what each action would use."""
         return self._less_charges(self.scored(rows))
 
     def _less_charges(self, outputs: Feed) -> Scores:
-        scores = outputs["scores"]
-        return scores - self._charged(outputs) if self.manifest.prices else scores
+        if not self.manifest.prices:
+            return outputs["scores"]
+        sure, each = self._charges
+        priced: Scores = outputs["scores"] - sure
+        if (modelled := outputs.get(USES)) is not None:
+            priced -= each[: modelled.shape[1]] @ modelled
+        return priced
 
     def probabilities(
         self, rows: pl.DataFrame, available: NDArray[np.bool_]
@@ -120,16 +123,64 @@ class ChoicePolicy(Policy):
         return listed_indices(column, table.schema[column], self.labels)
 
     def choose(self, rows: pl.DataFrame, explain: bool = False) -> pl.DataFrame:
-        available, outputs = availability(rows[AVAILABLE], len(self.labels)), self.scored(rows)
-        chosen, probability = self.manifest.sampler.select(
-            self._less_charges(outputs), available, self.random, self.tie
-        )
+        return self._answers(rows, self.scored(rows), explain)
+
+    def list_chooser(
+        self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool
+    ) -> Chooser:
+        if not allocate:
+            return lambda rows, explain: self._answers(rows, self.scored(rows), explain, scores)
+        table, done = self._scored_table(batches), 0
+        prices = self.manifest.prices
+        chosen = table.allocated(self.ledger, prices.each if prices else ())
+
+        def choose(rows: pl.DataFrame, explain: bool) -> pl.DataFrame:
+            nonlocal done
+            own = slice(done, done := done + len(rows))
+            outputs = {name: values[own] for name, values in table.outputs.items()}
+            return self._answers(rows, outputs, explain, scores, chosen[own])
+
+        return choose
+
+    def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
+        own, ledger = self.manifest, self.ledger.revised(limits)
+        missed = own.prices.missed if own.prices else ()
+        prices = self._scored_table(batches).prices(ledger, missed, own.sampler)
+        return self.revised(limits=tuple(ledger.limits), prices=prices)
+
+    def _scored_table(self, batches: Iterable[pl.DataFrame]) -> ScoredTable:
+        each = [(self.scored(b), availability(b[AVAILABLE], len(self.labels))) for b in batches]
+        names = {"scores", USES} & set(each[0][0])
+        outputs = {name: np.concatenate([own[name] for own, _ in each]) for name in names}
+        return ScoredTable(outputs, np.concatenate([available for _, available in each]))
+
+    def _answers(
+        self,
+        rows: pl.DataFrame,
+        outputs: Feed,
+        explain: bool,
+        scores: bool = False,
+        chosen: Indices | None = None,
+    ) -> pl.DataFrame:
+        available = availability(rows[AVAILABLE], len(self.labels))
+        if chosen is None:
+            chosen, probability = self.manifest.sampler.select(
+                self._less_charges(outputs), available, self.random, self.tie
+            )
+        else:
+            probability = available.any(axis=1).astype(float)
         answers = pl.DataFrame(
             {"action": self.choices.served_series()[chosen], "probability": probability}
         )
         if explain:
             found = self._explained(self.manifest.encoder.pack(rows), outputs, available, chosen)
             answers = answers.with_columns(as_texts(found, rows, self.manifest.features))
+        if scores:
+            shown = np.where(available, outputs["scores"], np.nan).T
+            names = (f"score.{label_of(label)}" for label in self.labels)
+            answers = answers.hstack(
+                pl.DataFrame(dict(zip(names, shown, strict=True)), nan_to_null=True)
+            )
         return answers.select(pl.when(pl.col("probability") > 0).then(pl.all()))
 
     def explanation(

@@ -16,6 +16,7 @@ from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike, write_whole
+from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
 from nextbest.reasons.explainer import Explainer
 from nextbest.sources.output import check_output, to_pandas
@@ -42,7 +43,7 @@ class Decision:
 
 
 class Policy(ABC):
-    """A scorer times a sampler. `decide`, `predict`, `with_items`, `save` and `id` are public."""
+    """A scorer times a sampler. `decide`, `predict`, `with_*`, `save` and `id` are public."""
 
     scores_rows_alone: ClassVar[bool] = True  # else its model also needs each row's candidates
     explained_output: ClassVar[str] = "scores"
@@ -142,6 +143,40 @@ class Policy(ABC):
             "Train it again with a table that describes them."
         )
 
+    def with_limits(
+        self,
+        table: Any,
+        encoding: str = "utf-8",
+        *,
+        budget: float | str | None = None,
+        limit: str | Sequence[str] | None = None,
+        limits: Sequence[Row] | None = None,
+    ) -> Self:
+        """The same scores, priced so that these limits hold over rows like this table's.
+
+        A limit replaces the policy's own on the same thing, and its others stay.
+        """
+        asked = Terms.parse({"budget": budget, "limit": limit, "limits": limits}).all_limits
+        if not asked:
+            return self
+        source, query, _ = self._query(open_table(table, encoding))
+        return self.repriced(source.batches(query, "Pricing"), asked)
+
+    def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
+        raise self._only_for_labels("Setting a limit without training")
+
+    def list_chooser(
+        self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool
+    ) -> Chooser:
+        """What chooses for these batches in turn, where --scores or --allocate is asked for."""
+        raise self._only_for_labels("--allocate" if allocate else "--scores")
+
+    def _only_for_labels(self, asked: str) -> InputError:
+        noun = self.manifest.actions.noun
+        return InputError(
+            f"{asked} is for a few named actions, but this policy chooses {noun}. Leave it out."
+        )
+
     def predict(
         self,
         table: Any,
@@ -150,36 +185,56 @@ class Policy(ABC):
         action_features: Any = None,
         *,
         explain: bool = False,
+        scores: bool = False,
+        allocate: bool = False,
         output: Literal["polars", "pandas"] = "polars",
+        **limits: Any,
     ) -> Any:
         """One row of `action` and `probability` for each row of a frame or file, in order.
 
+        With `allocate`, limits hold exactly over the table. Other keywords are `with_limits`'s.
         A pandas `output` keeps the index of a pandas frame.
         """
         check_output(output)
         policy = self if action_features is None else self.with_items(action_features, encoding)
-        answers = pl.concat(policy.predictions(open_table(table, encoding), keep, explain=explain))
+        policy, source = policy.with_limits(table, encoding, **limits), open_table(table, encoding)
+        asked = {"explain": explain, "scores": scores, "allocate": allocate}
+        answers = pl.concat(policy.predictions(source, keep, **asked))
         return to_pandas(answers, table) if output == "pandas" else answers
 
     def predictions(
-        self, source: Table, keep: Sequence[str] = (), *, explain: bool = False
+        self,
+        source: Table,
+        keep: Sequence[str] = (),
+        *,
+        explain: bool = False,
+        scores: bool = False,
+        allocate: bool = False,
     ) -> Iterator[pl.DataFrame]:
         """`predict`, a batch at a time. There is always a first batch, if only an empty one."""
         kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
         # The table's own "action" is the logged one.
         answered = ["action", "probability", *["explanation"] * explain]
-        shown = {n: f"logged_{n}" if n in answered else n for n in kept}
+        shown = {
+            n: f"logged_{n}" if n in answered or (scores and n.startswith("score.")) else n
+            for n in kept
+        }
         source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
+        table, query, choose = self._query(source)
+        if scores or allocate:
+            choose = self.list_chooser(table.batches(query, "Scoring"), scores, allocate)
+        for batch in table.batches(query, "Predicting"):
+            beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
+            yield pl.DataFrame([*beside, *choose(batch, explain)])
+
+    def _query(self, source: Table) -> tuple[Table, pl.LazyFrame, Chooser]:
+        """A table's rows as its chooser takes them."""
         table, features = typed_features(
             source, self.manifest.features, self.manifest.spellings, self.available_in(source)
         )
         available, choose = self.chooser(table)
-        query = table.frame.select(
-            pl.col("^@(keep .*|row)$"), *features, available.alias(AVAILABLE)
-        )
-        for batch in table.batches(query, "Predicting"):
-            beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
-            yield pl.DataFrame([*beside, *choose(batch, explain)])
+        kept = pl.col("^@(keep .*|row)$")
+        return table, table.frame.select(kept, *features, available.alias(AVAILABLE)), choose
 
     def typed(self, table: Any) -> pl.DataFrame:
         """A small table's features, read as this policy's log was."""
@@ -219,8 +274,11 @@ class Policy(ABC):
         """The same policy, acting at random on a further share of decisions."""
         if not 0 <= share <= 1:
             raise InputError(f"--explore is {share:g}, but it is a share between 0 and 1.")
-        sampler = self.manifest.sampler.exploring(share)
-        other = type(self)(self.manifest.model_copy(update={"sampler": sampler}), self.model)
+        return self.revised(sampler=self.manifest.sampler.exploring(share))
+
+    def revised(self, **fields: Any) -> Self:
+        """The same model, with these fields of its manifest changed."""
+        other = type(self)(self.manifest.model_copy(update=fields), self.model)
         other.folder, other.random = self.folder, self.random
         return other
 

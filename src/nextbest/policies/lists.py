@@ -1,0 +1,81 @@
+"""Limits over the rows of one table, each of which is an episode."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nextbest.arrays import Flags, Floats, Indices
+from nextbest.errors import InputError, counted
+from nextbest.features.graph import Feed
+from nextbest.policies.allocation import allocate
+from nextbest.policies.limits import Limit, cost_of
+from nextbest.policies.market import Market, refusal
+from nextbest.policies.prices import USES, Ledger, Prices
+from nextbest.policies.samplers import Sampler
+
+
+@dataclass(frozen=True)
+class ScoredTable:
+    outputs: Feed
+    available: Flags
+
+    def market(self, ledger: Ledger, missed: Sequence[float] = ()) -> Market:
+        """Of the rows that have a choice. The others still count as episodes."""
+        rooms = ledger.rooms - np.pad(missed, (0, len(ledger.limits) - len(missed)))
+        rows, uses = len(self.available), ledger.uses(self.outputs)
+        market = Market(self.outputs["scores"], self.available, uses, rows * rooms, np.ones(rows))
+        return market if self.choosing.all() else market.where(self.choosing)
+
+    @property
+    def choosing(self) -> Flags:
+        return np.asarray(self.available.any(axis=1))
+
+    def prices(self, ledger: Ledger, missed: Sequence[float], sampler: Sampler) -> Prices:
+        """At which the limits hold on average over rows like these."""
+        if not self.choosing.any():
+            raise InputError("The table has no row with an action to choose, so it sets no price.")
+        market = self.market(ledger, missed).sample()
+        if market.broken(each := market.solve(sampler), sampler).any():
+            raise InputError(self._refusal(market, ledger, sampler))
+        missed = np.pad(missed, (0, len(each) - len(missed))).tolist()
+        return Prices(each=each.tolist(), bounds=ledger.bounds, missed=missed, tie=market.tie)
+
+    def allocated(self, ledger: Ledger, prices: Sequence[float]) -> Indices:
+        """An action for each row. What cannot be counted, as outcomes, is charged its price."""
+        exact = ledger.only([k for k, limit in enumerate(ledger.limits) if not limit.columns])
+        if not exact.limits:
+            raise InputError(
+                "--allocate needs a limit on a count or on the cost. Add one, such as "
+                "--limit email=0.3 or --budget 0.1, here or in train."
+            )
+        scores, chosen = self.outputs["scores"], np.zeros(len(self.available), np.intp)
+        if (modelled := self.outputs.get(USES)) is not None:
+            scores = scores - np.array(prices[: modelled.shape[1]]) @ modelled
+        if not self.choosing.any():
+            return chosen
+        market = replace(self, outputs={"scores": scores}).market(exact)
+        if (found := allocate(market)) is not None:
+            chosen[self.choosing] = found
+            return chosen
+        if not market.sample().holds(Sampler()):
+            raise InputError(self._refusal(market.sample(), exact, Sampler()))
+        raise InputError(
+            f"No way was found to keep {' and '.join(exact.worded)} exactly over "
+            f"{counted(len(chosen), 'row')}. Loosen a limit, or leave out --allocate."
+        )
+
+    def _refusal(self, market: Market, ledger: Ledger, sampler: Sampler) -> str:
+        def nearest(place: int, probabilities: Floats) -> str:
+            limit, bound = ledger.limits[place], ledger.bounds[place]
+            excess = limit.sign * (market.used(probabilities) - market.rooms)[place]
+            if limit.per and limit.columns:
+                return f'a looser "{limit.title}"'
+            below = _cost(limit, ledger) @ (market.weight @ probabilities) if limit.per else None
+            return limit.worded(bound + excess / (below or len(self.available)))
+
+        return refusal(market, ledger.worded, nearest, sampler)
+
+
+def _cost(limit: Limit, ledger: Ledger) -> Floats:
+    return limit.counted(ledger.actions) * cost_of(ledger.actions, ledger.costs)
