@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pytest
@@ -45,11 +45,10 @@ def test_runs_are_the_same_though_a_worker_dies(tmp_path, monkeypatch):
     submit, sent = distributed.cfexecutor.ClientExecutor.submit, []
 
     def run_or_die(task, item):
-        try:
+        with suppress(FileExistsError):
             victim.touch(exist_ok=False)
-        except FileExistsError:
-            return task(item)
-        os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return task(item)
 
     def fragile(executor, task, item):
         sent.append(task)
