@@ -81,7 +81,7 @@ def encoder_times(width, rows=1_000_000):
         }
     )
     encoder, graph = fit_encoder(frame.head(2000), kinds), Graph()
-    session = Session(graph.model({"state": (encoder.draw(graph), (ROWS, encoder.width))}))
+    session = Session(graph.model({"state": (encoder.to_onnx(graph), (ROWS, encoder.width))}))
     cells, row = CellReader(kinds, {}), frame.row(0, named=True)
     one = seconds(lambda: session.run(encoder.pack_row(cells.read(row))), 1000)
     many = sum(seconds(lambda: encoder.encode(frame)) for _ in range(rows // batch))
