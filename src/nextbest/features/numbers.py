@@ -72,14 +72,16 @@ class Numbers(Settings):
         # In double precision up to here, so that 1e9 and 1e9 + 1 stay apart.
         centred = graph.op("Sub", raw, each("centre", np.float64))
         z = graph.cast(graph.op("Mul", centred, each("factor", np.float64)), np.float32)
-        present = graph.op("Less", graph.op("Abs", z), np.inf)
+        blank = graph.op("Sub", z, z)  # NaN where a value is missing or infinite, and else 0
         if any(scaling.skewed for scaling in self.scalings):
             z = graph.op("Where", each("skewed", np.bool_), _asinh(graph, z), z)
             z = graph.op("Mul", graph.op("Sub", z, each("shift")), each("stretch"))
-        parts = [graph.op("Where", present, graph.op("Clip", z, -CLIP, CLIP), 0)]
+        # NaN is above no threshold, so it becomes 0. `Where` would take three times as long.
+        z = graph.op("ThresholdedRelu", graph.op("Add", z, blank), alpha=-np.inf)
+        parts = [graph.op("Clip", z, -CLIP, CLIP)]
         if gaps := [index for index, scaling in enumerate(self.scalings) if scaling.gaps]:
-            marks = graph.op("Gather", present, graph.integers(gaps), axis=1)
-            parts.append(graph.cast(graph.op("Not", marks), np.float32))
+            marks = graph.op("Gather", blank, graph.integers(gaps), axis=1)
+            parts.append(graph.cast(graph.op("IsNaN", marks), np.float32))
         return graph.join(parts)
 
     def pack(self, frame: pl.DataFrame) -> Packed:
