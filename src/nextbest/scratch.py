@@ -1,11 +1,20 @@
-"""A temporary folder that is made on first use, and removed with the last thing that needs it."""
+"""A temporary folder that is made on first use, and removed with the last thing that needs it.
 
+Its maker holds a lock on it. One that a killed process left has none, and is swept by the next.
+"""
+
+import os
+from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 from shutil import rmtree
 from tempfile import mkdtemp
 from weakref import finalize
+
+from nextbest.files import try_lock
+
+PREFIX, OWNED = "nextbest-", "owned"  # the second marks a folder whose maker has taken its lock
 
 
 class Scratch:
@@ -14,9 +23,26 @@ class Scratch:
 
     @cached_property
     def folder(self) -> Path:
-        folder = Path(mkdtemp(prefix="nextbest-"))
-        finalize(self, rmtree, folder, ignore_errors=True)
+        folder = Path(mkdtemp(prefix=PREFIX))
+        _sweep(folder.parent)
+        if (lock := try_lock(folder)) is not None:
+            (folder / OWNED).touch()
+        finalize(self, _remove, folder, lock, os.getpid())
         return folder
 
     def file(self, suffix: str = "") -> Path:
         return self.folder / f"{next(self._numbers)}{suffix}"
+
+
+def _sweep(parent: Path) -> None:
+    for folder in parent.glob(f"{PREFIX}*"):
+        with suppress(OSError):  # another user's, or swept just now
+            if (folder / OWNED).exists() and (lock := try_lock(folder)) is not None:
+                _remove(folder, lock, os.getpid())
+
+
+def _remove(folder: Path, lock: int | None, maker: int) -> None:
+    if os.getpid() == maker:  # a forked child leaves it to its parent
+        rmtree(folder, ignore_errors=True)
+    if lock is not None:
+        os.close(lock)

@@ -13,22 +13,25 @@ from nextbest.logs.read import read_table
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note
 from nextbest.runs.config import merged, parse_config, read_toml
-from nextbest.sources.files import is_path
-from nextbest.sources.registry import open_table
+from nextbest.sources.databases import is_sql_source
+from nextbest.sources.opening import is_path
+from nextbest.sources.registry import each_of, open_table
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
 from nextbest.tables.table import Table
 
+ACCESS = {"encoding", "query", "date_format"}  # the flags that a source is opened with
+
 
 def read_log(source: Any, *, config: PathLike | None = None, **columns: Any) -> Log:
-    """Read a file, folder, glob, journal or frame.
+    """Read a file, folder, glob, database, s3:// path, journal or frame, or a list of them.
 
     The keywords are the column flags. They override the [columns] of a `config` file.
     """
     flags, items = _without_item_frame(columns)
     given = parse_config(merged(read_toml(config), {"columns": flags})).columns
     advance("Reading")
-    return _read(open_table(source, given.encoding), given, {}, {}, items)
+    return _read(_opened(source, given), given, {}, {}, items)
 
 
 def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) -> Log:
@@ -36,9 +39,12 @@ def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) ->
     advance("Reading")
     flags, items = _without_item_frame(columns)
     stored = runs[0].manifest.columns.given() if runs else {}
-    table = open_table(source, flags.get("encoding") or stored.get("encoding", "utf-8"))
+    if not any(map(is_sql_source, each_of(source))):
+        stored.pop("query", None)
+    access = {k: v for k, v in (stored | flags).items() if k in ACCESS and v != ""}
+    table = _opened(source, Columns.parse(access, "columns"))
     own = runs[0].item_table if runs and "action_features" not in columns else None
-    if table.origin:
+    if table.origin and table.origin.knows_all:
         stored, own = {}, None if table.origin.has_items else own
     elif runs and own is None:
         # Only the run's own features are read, so what it left out need not be there.
@@ -52,6 +58,10 @@ def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) ->
     if own is not None:
         items = Table.of_frame("the run's items", own)
     return _read(table, given, *needs(runs), items)
+
+
+def _opened(source: Any, given: Columns) -> Table:
+    return open_table(source, **given.model_dump(include=ACCESS))
 
 
 def with_features(log: Log, kinds: Mapping[str, Kind], spellings: Mapping[str, str]) -> Log:
@@ -106,7 +116,7 @@ def _read(
     items: Table | None,
 ) -> Log:
     if items is None and given.action_features:
-        items = open_table(given.action_features, given.encoding)
+        items = open_table(given.action_features, given.encoding, date_format=given.date_format)
     read = table.origin.read_log if table.origin else partial(read_table, table)
     log: Log = read(given, kinds, spellings, items)
     return replace(log, diagnose=_suspicions)

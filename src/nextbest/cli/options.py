@@ -9,7 +9,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 LogPath = Annotated[
-    str, Argument(metavar="LOG", help="A file, folder or glob of past decisions, or a journal.")
+    list[str],
+    Argument(
+        metavar="LOG...",
+        help="Past decisions: a file, folder, glob, journal, database or s3:// path, or several.",
+    ),
 ]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Out = Annotated[Path, Option(metavar="RUN", help="The run folder to write.")]
@@ -51,8 +55,11 @@ COLUMN_FLAGS = {
     "bounds": ("LOW,HIGH", "Of amounts; the logged range by default."),
     "action_features": ("FILE", "A table that describes each action."),
     "clicked": ("COLUMN", "For slates: the item taken."),
-    "default_reward": ("NUMBER", "For a journal: what a decision earned if nothing was reported."),
-    "reward_wait": ("TIME", "How long to wait before --default-reward, such as 90s, 2h or 7d."),
+    "default_reward": ("NUMBER", "What a decision earned if its reward is blank after the wait."),
+    "reward_wait": ("TIME", "Leave out decisions younger than this, such as 90s, 2h or 7d."),
+    "missing_reward": ("skip", "A blank reward is unknown: leave its decision out."),
+    "query": ("SQL", "Selects the rows of a database."),
+    "date_format": ("FORMAT", "Settles dates such as 03/04/2025: DD/MM/YYYY, or %m/%d/%Y."),
     "encoding": ("NAME", "Of a text file; UTF-8 by default."),
 }
 

@@ -3,13 +3,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nextbest.cli.options import RunPath, Seed
+from nextbest.cli.options import COLUMN_FLAGS, RunPath, Seed
 from nextbest.cli.terms import Budget, Limits
 
 
 def predict(
     run: RunPath,
-    table: Annotated[str, Argument(metavar="TABLE", help="The rows to decide on.")],
+    table: Annotated[list[str], Argument(metavar="TABLE...", help="The rows to decide on.")],
     keep: Annotated[
         str, Option(metavar="COLUMNS", help="Columns to copy beside the answers.")
     ] = "",
@@ -33,6 +33,10 @@ def predict(
     encoding: Annotated[
         str, Option(metavar="NAME", help="Of a text file.", show_default=False)
     ] = "utf-8",
+    query: Annotated[str | None, Option(metavar="SQL", help=COLUMN_FLAGS["query"][1])] = None,
+    date_format: Annotated[
+        str | None, Option(metavar="FORMAT", help=COLUMN_FLAGS["date_format"][1])
+    ] = None,
     seed: Seed = None,
 ) -> None:
     """Choose an action for each row of a table."""
@@ -44,13 +48,14 @@ def predict(
 
     if out:
         check_writable(out)
-        if out.resolve() in (Path(name).resolve() for name in (table, action_features) if name):
+        if out.resolve() in (Path(name).resolve() for name in (*table, action_features) if name):
             raise InputError(f"--out {out} is the table itself. Name another file.")
     policy = load(run, seed)
     if action_features:
         policy = policy.with_items(action_features, encoding)
     kept = [name.strip() for name in keep.split(",") if name.strip()]
     with working():
-        policy = policy.with_limits(table, encoding, budget=budget, limit=limit)
+        source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
+        policy = policy.with_limits(source, budget=budget, limit=limit)
         asked = {"explain": explain, "scores": scores, "allocate": allocate}
-        write_table(policy.predictions(open_table(table, encoding), kept, **asked), out)
+        write_table(policy.predictions(source, kept, **asked), out)

@@ -7,10 +7,12 @@ import polars as pl
 
 from nextbest.logs.roles import EVERY_EPISODE
 from nextbest.logs.rows import CUT, ENDS, KEY, NAMED, NEXT, TAKEN
+from nextbest.logs.waiting import WAITING
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import (
     ACTION,
     AVAILABLE,
+    CLICKED,
     EPISODE,
     LEARNED,
     METRIC,
@@ -24,6 +26,8 @@ from nextbest.tables.layout import (
 from nextbest.tables.table import Table
 
 _acted = pl.col(ACTION).is_not_null()
+_waiting = pl.col(WAITING)
+_decided = _acted & ~_waiting
 _last = pl.col(EPISODE).ne_missing(pl.col(EPISODE).shift(-1))
 _first = pl.col(EPISODE).ne_missing(pl.col(EPISODE).shift(1))
 _BROKEN, _ENDED = "@broken", "@ended"
@@ -76,10 +80,12 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCount
         f'"{columns.action}" is blank, but only the closing row of an episode may have no action. '
         'Correct the row; if doing nothing was the decision, give it a name such as "none".',
     )
-    counts.add(rows, rows=pl.lit(True), undecided=_first & ~_acted)
-    blank = {METRIC + name: _acted & pl.col(METRIC + name).is_null() for name in columns.metrics}
+    counts.add(rows, rows=~_waiting, waiting=_waiting, undecided=_first & ~_acted)
+    blank = {METRIC + name: _decided & pl.col(METRIC + name).is_null() for name in columns.metrics}
     counts.add(rows, **blank)
     rows = _with_endings(rows.filter(_acted | ~_first), columns)
+    if rows[WAITING].any():
+        rows = _without_waiting(rows, counts)
     if columns.unit:
         rows = _with_whole_units(table, columns.unit, rows)
     rows = _with_successors(_with_own_action(rows, counts))
@@ -91,7 +97,7 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCount
         broken_links=pl.col(_BROKEN),
         overlong=pl.col(STEP).eq(columns.max_steps or -1) & _acted,
     )
-    return rows.drop(KEY, ENDS, CUT, NAMED, TAKEN, _BROKEN, _ENDED, strict=False)
+    return rows.drop(KEY, WAITING, ENDS, CUT, NAMED, TAKEN, _BROKEN, _ENDED, strict=False)
 
 
 def _with_whole_units(table: Table, name: str, rows: pl.DataFrame) -> pl.DataFrame:
@@ -115,13 +121,32 @@ def _in_episodes(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
     return rows.with_columns(pl.col(ROW).min().over(number).alias(EPISODE))
 
 
+def _step() -> pl.Expr:
+    position = pl.int_range(pl.len(), dtype=pl.Int32)
+    return (position - pl.when(_first).then(position).forward_fill()).alias(STEP)
+
+
+def _without_waiting(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
+    """A waiting decision is only the state at which its episode is cut off."""
+    follows = ~_first & _decided.shift(1, fill_value=False)
+    counts.add(rows, resumed=_decided & ~_first & ~follows)
+    outcomes = [name for name in rows.columns if name == REWARD or name.startswith(METRIC)]
+    rows = rows.with_columns(
+        pl.col(ROW).min().over((~follows).cum_sum()).alias(EPISODE),
+        *(pl.when(_decided).then(name).alias(name) for name in (ACTION, CLICKED) if name in rows),
+        *(pl.when(_decided).then(name).otherwise(0).alias(name) for name in outcomes),
+        pl.col(TERMINAL, LEARNED, _BROKEN) & _decided,
+        (_decided | follows).alias("@own"),
+    )
+    return rows.filter("@own").drop("@own").with_columns(_step())
+
+
 def _with_endings(rows: pl.DataFrame, columns: Columns) -> pl.DataFrame:
     def marked(name: str) -> pl.Expr:
         """On an episode's last row: whether it, or the decision that it closes, has the mark."""
         return pl.col(name) | (~_acted & pl.col(name).shift(1, fill_value=False))
 
-    position = pl.int_range(pl.len(), dtype=pl.Int32)
-    rows = rows.with_columns((position - pl.when(_first).then(position).forward_fill()).alias(STEP))
+    rows = rows.with_columns(_step())
     ended = marked(ENDS) if columns.terminal or columns.next_action else ~marked(CUT)
     if columns.truncated == EVERY_EPISODE:
         ended = pl.lit(False)

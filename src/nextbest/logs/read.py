@@ -13,6 +13,7 @@ from nextbest.logs.log import Log
 from nextbest.logs.partition import in_parts
 from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
+from nextbest.logs.waiting import mark_waiting
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import LOGGED, METRIC, Kind
 from nextbest.tables.table import Table
@@ -26,6 +27,8 @@ FINDINGS = {
     "Each starts a new episode.",
     "undecided": "{rows} closed an episode that had no decision, first at {place}. "
     "They are left out.",
+    "resumed": "{rows} followed a waiting decision in the same episode, first at {place}. "
+    "The episode is cut off at the gap, and what comes after counts as a new one.",
     "overlong": "{rows} went past --max-steps, first at {place}. Check the limit.",
 }
 
@@ -46,13 +49,14 @@ def read_table(
     columns = roles.columns.model_copy(update={role: getattr(given, role) for role in PATTERNS})
     reader = action_reader(table, columns, items)
     rows = type_rows(roles, reader, kinds or {}, spellings or {})
+    waiting = mark_waiting(table, columns, rows.frame, rows.dated, reader)
     counts = RowCounts()
 
     def checked_and_arranged(part: pl.DataFrame) -> pl.DataFrame:
         check_rows(table, columns, part)
         return arrange(table, columns, part, counts)
 
-    parts = in_parts(table, keyed(rows.frame, columns), checked_and_arranged)
+    parts = in_parts(table, keyed(waiting.rows, columns), checked_and_arranged)
     if (described := reader.items) is not None:
         described = described.with_columns(pl.Series(LOGGED, parts.times_taken(len(described))))
     return Log(
@@ -65,9 +69,9 @@ def read_table(
         items=described,
         item_table=items,
         spellings=rows.spellings,
-        counts=dict(counts.counts),
-        notes=(*roles.notes, *_assumptions(columns)),
-        warnings=(*rows.warnings, *reader.warnings, *_findings(table, counts)),
+        counts=({"waiting": 0} if columns.may_wait else {}) | counts.counts,
+        notes=(*roles.notes, *waiting.notes, *_assumptions(columns)),
+        warnings=(*waiting.warnings, *rows.warnings, *reader.warnings, *_findings(table, counts)),
     )
 
 

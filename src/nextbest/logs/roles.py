@@ -6,12 +6,13 @@ from typing import Any
 
 import polars as pl
 
+from nextbest.actions.catalogue import matches
 from nextbest.errors import InputError, listing
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns, flag
 from nextbest.tables.features import find_features
 from nextbest.tables.layout import Kind
-from nextbest.tables.table import Table
+from nextbest.tables.table import Table, fold
 
 OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", "truncated", "unit")
 MAP_FIELDS = 256  # a struct with more numeric fields than this is a map from id to score
@@ -37,6 +38,7 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
             )
     whole = [given.available, given.next_action, given.clicked, *given.lists]
     whole += [None if given.continuous else given.action]
+    whole += _untouched(table, given, needed)
     table = find_features(table, needed, *whole, *_maps(table))
     found = _find_columns(table, given)
     taken = {name for name in found.values() if isinstance(name, str)}
@@ -80,6 +82,15 @@ def _metrics(table: Table, given: Columns, needed: Mapping[str, Kind]) -> tuple[
             "see before the decision. Leave it out of --metrics, or train without it as a feature."
         )
     return tuple(metrics)
+
+
+def _untouched(table: Table, given: Columns, needed: Mapping[str, Kind]) -> list[str]:
+    """Columns not to take apart: labels that look like JSON, and those that nothing is to see."""
+    labels = [name for name in matches(table, given.categorical) if table.schema[name] == pl.String]
+    named = [*needed, *(given.features or ()), *given.confounders, *given.categorical]
+    named += [value for value in given.given().values() if isinstance(value, str)]
+    ignored = matches(table, given.ignore)
+    return labels + [n for n in ignored if not any(fold(n) + "." in fold(own) for own in named)]
 
 
 def _maps(table: Table) -> list[str]:

@@ -8,9 +8,11 @@ import polars as pl
 from nextbest.actions.kinds import ActionReader
 from nextbest.errors import InputError
 from nextbest.logs.roles import EVERY_EPISODE, Roles
+from nextbest.logs.waiting import WAITING
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ACTION, METRIC, PROPENSITY, REWARD, ROW, TIME, UNIT, WEIGHT, Kind
+from nextbest.tables.limits import MOST_EXACT
 from nextbest.tables.survey import Reading, Wanted, survey
 from nextbest.tables.table import Table
 
@@ -24,6 +26,7 @@ class TypedRows:
     kinds: dict[str, Kind]  # of features and confounders
     spellings: dict[str, str]
     warnings: list[str]
+    dated: bool  # whether --time holds dates
 
 
 def type_rows(
@@ -83,6 +86,7 @@ def type_rows(
         {name: readings[name].kind for name in seen},
         {name: how for name in seen if (how := readings[name].spelling) not in (None, "plain")},
         [reading.warning for reading in readings.values() if reading.warning],
+        columns.time is not None and readings[columns.time].kind == "date",
     )
 
 
@@ -98,16 +102,31 @@ def time_order(table: Table, name: str | None, readings: dict[str, Reading]) -> 
     if name is None:
         return pl.col(ROW)
     # Counters and timestamps in nanoseconds are too fine for a float.
-    if table.schema[name].is_integer() or table.schema[name] == pl.Datetime:
-        return pl.col(name).to_physical()
-    return readings[name].value
+    cell, dtype, value = pl.col(name), table.schema[name], readings[name].value
+    if (dtype.is_integer() and dtype != pl.Int128) or dtype == pl.Datetime:
+        return cell.to_physical()
+    if dtype.is_float() or readings[name].kind == "date":
+        return value
+    if (table.collect(table.frame.select(value.abs().max())).item() or 0) < MOST_EXACT:
+        return value
+    whole = spellings.label(cell).cast(pl.Int64, strict=False)
+    message = (
+        f'"{name}" is <cell>, in a column whose numbers are too long to order unless all are '
+        "whole, with up to 19 digits. Write every time in the same unit, with all its digits."
+    )
+    table.forbid(table.frame, value.is_not_null() & whole.is_null(), message, cell=cell)
+    return whole
 
 
 def episode_key(table: Table, name: str) -> pl.Expr:
-    """Ids stay as they were written: 007 is not 7, and a long id keeps its last digit."""
-    if table.schema[name] != pl.String:
-        return pl.col(name)
-    return spellings.tidy(pl.col(name), spellings.BLANK)
+    """Ids stay as they were written: 007 is not 7, and a long id keeps its last digit.
+
+    But 5.0 is 5, as one blank makes pandas write a whole file's ids.
+    """
+    cell, dtype = pl.col(name), table.schema[name]
+    if dtype == pl.String:
+        return spellings.label(cell).replace("nan", None)
+    return cell.fill_nan(None) if dtype.is_float() else cell
 
 
 def _unit_number(table: Table, name: str) -> pl.Expr:
@@ -136,8 +155,13 @@ def check_rows(table: Table, columns: Columns, rows: pl.DataFrame) -> None:
             table.forbid(rows, wrong, f'"{name}" is <cell>, but {rule}.', cell=shown)
 
     reward, propensity, weight = pl.col(REWARD), pl.col(PROPENSITY), pl.col(WEIGHT)
-    rule = "a reward must be a finite number. Correct the row; write 0 where nothing was earned"
-    demand(columns.reward, REWARD, reward.abs() < 1e30, rule, acted | reward.is_not_null())
+    rule = (
+        "a decision needs its reward. If it is not known, pass --missing-reward skip to leave "
+        "such rows out; if a blank means that nothing was earned, write 0"
+    )
+    demand(columns.reward, REWARD, reward.is_not_null(), rule, acted & ~pl.col(WAITING))
+    rule = "a reward must be a finite number. Correct the row"
+    demand(columns.reward, REWARD, reward.abs() < 1e30, rule, reward.is_not_null())
     most = float("inf") if columns.continuous else 1 + 1e-6
     needed = "a density above 0" if columns.continuous else "a probability above 0 and at most 1"
     if isinstance(columns.propensity, float) and not 0 < columns.propensity < most:

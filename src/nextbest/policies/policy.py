@@ -159,7 +159,7 @@ class Policy(ABC):
         asked = Terms.parse({"budget": budget, "limit": limit, "limits": limits}).all_limits
         if not asked:
             return self
-        source, query, _ = self._query(open_table(table, encoding))
+        source, query, _ = self._query(open_table(table, encoding, blank_rows=True))
         return self.repriced(source.batches(query, "Pricing"), asked)
 
     def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
@@ -188,16 +188,19 @@ class Policy(ABC):
         scores: bool = False,
         allocate: bool = False,
         output: Literal["polars", "pandas"] = "polars",
+        query: str | None = None,
+        date_format: str | None = None,
         **limits: Any,
     ) -> Any:
-        """One row of `action` and `probability` for each row of a frame or file, in order.
+        """One row of `action` and `probability` for each row of any source, in order.
 
         With `allocate`, limits hold exactly over the table. Other keywords are `with_limits`'s.
         A pandas `output` keeps the index of a pandas frame.
         """
         check_output(output)
         policy = self if action_features is None else self.with_items(action_features, encoding)
-        policy, source = policy.with_limits(table, encoding, **limits), open_table(table, encoding)
+        source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
+        policy = policy.with_limits(source, **limits)
         asked = {"explain": explain, "scores": scores, "allocate": allocate}
         answers = pl.concat(policy.predictions(source, keep, **asked))
         return to_pandas(answers, table) if output == "pandas" else answers
@@ -215,10 +218,10 @@ class Policy(ABC):
         kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
         # The table's own "action" is the logged one.
         answered = ["action", "probability", *["explanation"] * explain]
-        shown = {
-            n: f"logged_{n}" if n in answered or (scores and n.startswith("score.")) else n
-            for n in kept
-        }
+        shown = {name: name for name in kept}
+        for name in (n for n in kept if n in answered or (scores and n.startswith("score."))):
+            while shown[name] in kept:
+                shown[name] = f"logged_{shown[name]}"
         source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
         table, query, choose = self._query(source)
         if scores or allocate:
@@ -233,7 +236,7 @@ class Policy(ABC):
             source, self.manifest.features, self.manifest.spellings, self.available_in(source)
         )
         available, choose = self.chooser(table)
-        kept = pl.col("^@(keep .*|row)$")
+        kept = pl.col("^@(keep (?s:.*)|row)$")
         return table, table.frame.select(kept, *features, available.alias(AVAILABLE)), choose
 
     def typed(self, table: Any) -> pl.DataFrame:

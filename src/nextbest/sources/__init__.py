@@ -1,1 +1,1 @@
-"""Where tables come from: files, frames and journals. registry.py lists them."""
+"""Where tables come from: files, frames, databases and journals. registry.py lists them."""

@@ -1,24 +1,28 @@
 """A service's journal as a table. A run folder stands for the journal that it holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
-from nextbest.journal.format import FILE_NAME, is_database
+from nextbest.journal.format import APPLICATION_ID, FILE_NAME, is_database
 from nextbest.journal.log import read_journal
 from nextbest.journal.table import Journal, open_journals
 from nextbest.logs.log import Log
-from nextbest.sources.files import is_path, paths_of
+from nextbest.sources.files import DELTA_LOG, paths_of
+from nextbest.sources.opening import is_path, scheme_of
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
 from nextbest.tables.table import Table
+
+APPLICATION_AT = 68  # where SQLite's header holds the id
 
 
 @dataclass(frozen=True)
 class JournalOrigin:
     journal: Journal
+    knows_all = True
 
     @property
     def roles(self) -> Mapping[str, str]:
@@ -35,15 +39,33 @@ class JournalOrigin:
         return replace(log, table=replace(log.table, origin=self))
 
 
-def open_journal(source: Any, encoding: str) -> Table | None:
-    if not is_path(source):
-        return None
-    inside = Path(source).expanduser() / FILE_NAME
-    paths = paths_of(inside if inside.is_file() else source)
-    if not (journals := [path for path in paths if is_database(path)]):
-        return None
+def journal_paths(source: Any) -> list[Path]:
+    """The journals that a source names, or none if it is any other table."""
+    if not is_path(source) or scheme_of(source):
+        return []
+    folder = Path(source).expanduser()
+    if (folder / DELTA_LOG).is_dir():
+        return []
+    paths = paths_of(folder / FILE_NAME if (folder / FILE_NAME).is_file() else source)
+    journals = [path for path in paths if _is_journal(path)]
     beside = {f"{path}{suffix}" for path in journals for suffix in ("", "-wal", "-shm")}
-    if others := [path for path in paths if str(path) not in beside]:
-        raise InputError(f"{journals[0]} is a journal, but {others[0]} is not. Read them apart.")
-    journal = open_journals(str(source), journals)
+    if journals and (others := [path for path in paths if str(path) not in beside]):
+        raise InputError(
+            f"{journals[0]} is a journal, but {others[0]} is not. Name them as two sources."
+        )
+    return journals
+
+
+def _is_journal(path: Path) -> bool:
+    if not is_database(path):
+        return False
+    with path.open("rb") as file:
+        file.seek(APPLICATION_AT)
+        return int.from_bytes(file.read(4)) == APPLICATION_ID
+
+
+def open_journal(name: str, paths: Sequence[Path], date_format: str | None) -> Table:
+    journal = open_journals(name, paths)
+    pieces = tuple(replace(piece, settled=True) for piece in journal.table.pieces)
+    journal = replace(journal, table=replace(journal.table, pieces=pieces, date_format=date_format))
     return replace(journal.table, origin=JournalOrigin(journal))

@@ -1,25 +1,35 @@
 """What every source does: tidy each piece's names, and stack the pieces as one table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import polars as pl
 
 from nextbest.errors import InputError, listing
-from nextbest.scratch import Scratch
+from nextbest.sources.opening import Opening
+from nextbest.sources.types import alike
 from nextbest.tables.layout import RESERVED, ROW
-from nextbest.tables.table import Piece, Table, check_width, find_name, reading
+from nextbest.tables.table import Piece, Table, check_width, fold, reading
 
 
-def stacked(name: str, pieces: Sequence[Piece], scratch: Scratch) -> Table:
-    """The `scratch` folder lasts as long as the table does."""
+def stacked(name: str, pieces: Sequence[Piece], opening: Opening) -> Table:
+    """The scratch folder lasts as long as the table does."""
     with reading(name):
         frame = pl.concat(_aligned(pieces), how="vertical_relaxed").with_row_index(ROW)
         frame = frame.with_columns(pl.col(ROW).cast(pl.Int64))
-        frame.collect_schema()
-    if not any(piece.typed for piece in pieces) and len(frame.collect_schema()) > 2:
-        # An empty line is no row. With one column, it is a missing value.
-        frame = frame.filter(pl.any_horizontal(pl.exclude(ROW).cast(pl.String).str.contains(r"\S")))
-    return Table(name, frame, tuple(pieces), scratch)
+        schema = frame.collect_schema()
+    table = Table(name, frame, tuple(pieces), opening.scratch)
+    if opening.blank_rows:
+        starts = zip(table.starts, pieces, strict=True)
+        gaps = [start + gap for start, piece in starts for gap in piece.gaps]
+        return replace(table, frame=frame.filter(~pl.col(ROW).is_in(gaps))) if gaps else table
+    if all(piece.typed for piece in pieces) or len(schema) <= 2:
+        return table  # with one column, an empty line is a missing value
+    filled = (
+        pl.col(name).str.contains(r"\S") if dtype == pl.String else pl.col(name).is_not_null()
+        for name, dtype in table.schema.items()
+    )
+    return replace(table, frame=frame.filter(pl.any_horizontal(filled)))
 
 
 def piece_of(name: str, frame: pl.LazyFrame, header: list[str] | None = None) -> Piece:
@@ -40,19 +50,33 @@ def piece_of(name: str, frame: pl.LazyFrame, header: list[str] | None = None) ->
 
 
 def _aligned(pieces: Sequence[Piece]) -> list[pl.LazyFrame]:
-    """Every file with the first one's columns, in its order."""
-    first = pieces[0].frame.collect_schema()
-    frames = []
+    """Every piece with the same columns, named and ordered as they first came."""
+    homes: dict[str, Piece] = {}  # the first piece that has each column
+    renamed = []
     for piece in pieces:
-        schema = piece.frame.collect_schema()
-        own = {name: find_name(name, schema) for name in first}
-        odd = [name for name in first if own[name] is None]
-        if odd := odd + [name for name in schema if name not in own.values()]:
+        own = piece.frame.collect_schema().names()
+        spare = {fold(name): name for name in homes.keys() - set(own)}
+        names = {name: name if name in homes else spare.pop(fold(name), name) for name in own}
+        homes |= {name: piece for name in names.values() if name not in homes}
+        renamed.append({new: pl.col(old) for old, new in names.items()})
+    for piece, columns in reversed(list(zip(pieces, renamed, strict=True))):
+        if (lacking := [name for name in homes if name not in columns]) and not piece.sparse:
+            other = homes[lacking[0]]
+            odd = renamed[pieces.index(other)].keys() ^ columns.keys()
             raise InputError(
-                f"{piece.name} and {pieces[0].name} disagree about the columns {listing(odd)}. "
+                f"{piece.name} and {other.name} disagree about the columns "
+                f"{listing(name for name in homes if name in odd)}. "
                 "Give every file the same columns, or read them apart."
             )
-        frames.append(piece.frame.select(pl.col(str(own[name])).alias(name) for name in first))
+    frames = alike(
+        [
+            piece.frame.with_columns(columns.get(n, pl.lit(None)).alias(n) for n in homes).select(
+                homes.keys()
+            )
+            for piece, columns in zip(pieces, renamed, strict=True)
+        ]
+    )
+    for piece, frame in zip(pieces[1:], frames[1:], strict=True):
         with reading(f"{piece.name}, beside {pieces[0].name},"):
-            pl.concat([frames[0], frames[-1]], how="vertical_relaxed").collect_schema()
+            pl.concat([frames[0], frame], how="vertical_relaxed").collect_schema()
     return frames

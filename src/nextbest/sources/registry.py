@@ -1,22 +1,82 @@
-"""Open any source as a Table."""
+"""Open any source, or several as one, as a Table."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from nextbest.errors import InputError
+from nextbest.sources.buckets import open_bucket
+from nextbest.sources.databases import is_sql_source, open_database
+from nextbest.sources.delta import open_delta
 from nextbest.sources.files import open_files
-from nextbest.sources.frames import open_frame
-from nextbest.sources.journals import open_journal
-from nextbest.tables.table import Table
+from nextbest.sources.frames import NAME, open_frame
+from nextbest.sources.joined import joined
+from nextbest.sources.journals import journal_paths, open_journal
+from nextbest.sources.opening import Opening, is_path, shown
+from nextbest.sources.pieces import stacked
+from nextbest.tables.spellings import date_spelling
+from nextbest.tables.table import Piece, Table
+
+Source = Callable[[Any, Opening], list[Piece] | None]
 
 # Each gives None for what is not its own. They are asked in this order.
-SOURCES: tuple[Callable[[Any, str], Table | None], ...] = (open_journal, open_files, open_frame)
+SOURCES: tuple[Source, ...] = (open_database, open_bucket, open_delta, open_files, open_frame)
 
 
-def open_table(source: Any, encoding: str = "utf-8") -> Table:
+def open_table(
+    source: Any,
+    encoding: str = "utf-8",
+    *,
+    query: str | None = None,
+    date_format: str | None = None,
+    blank_rows: bool = False,
+) -> Table:
+    if isinstance(source, Table):
+        return source
+    if date_format:
+        date_spelling(date_format)  # a wrong one is refused before a long read
+    sources = each_of(source)
+    found = [journal_paths(each) for each in sources]
+    journals = [each for each, paths in zip(sources, found, strict=True) if paths]
+    others = [each for each, paths in zip(sources, found, strict=True) if not paths]
+    # A run's config.toml keeps its query, and must work on its journal too.
+    if query and not journals and not any(map(is_sql_source, others)):
+        _pieces(others[0], Opening(encoding))  # a wrong path is the likelier mistake
+        raise InputError(
+            f"--query selects from a database, but {_name(others)} is not one. Name an SQLite file "
+            'or a postgresql:// URL, or pass --query "" to read all the rows.'
+        )
+    tables = []
+    if others:
+        opening = Opening(encoding, query, blank_rows)
+        pieces = [piece for each in others for piece in _pieces(each, opening)]
+        tables.append(replace(stacked(_name(others), pieces, opening), date_format=date_format))
+    if journals:
+        paths = {path.resolve(): path for each in found for path in each}
+        tables.append(open_journal(_name(journals), list(paths.values()), date_format))
+    return joined(*tables) if len(tables) > 1 else tables[0]
+
+
+def each_of(source: Any) -> list[Any]:
+    """A list or a tuple is several sources."""
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    if not sources:
+        raise InputError("The list of sources is empty. Name at least one table.")
+    names = [str(each) for each in sources if is_path(each)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{shown(twice[0])} is named twice, which would double its rows.")
+    return sources
+
+
+def _pieces(source: Any, opening: Opening) -> list[Piece]:
     for open_source in SOURCES:
-        if (table := open_source(source, encoding)) is not None:
-            return table
+        if (pieces := open_source(source, opening)) is not None:
+            return pieces
     raise InputError(
-        f"A table is a path, or a Polars or pandas frame, not a {type(source).__name__}."
+        f"A table is a path, a URL, or a Polars or pandas frame, not a {type(source).__name__}."
     )
+
+
+def _name(sources: list[Any]) -> str:
+    first, *rest = (shown(each) if is_path(each) else NAME for each in sources)
+    return f"{first} and {rest[0] if len(rest) == 1 else f'{len(rest)} more'}" if rest else first

@@ -12,6 +12,7 @@ from nextbest.errors import InputError
 from nextbest.files import replacing
 from nextbest.scratch import Scratch
 from nextbest.sources.files import DELIMITED, JSON_LINES, PARQUET, format_of
+from nextbest.sources.types import text_of
 
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
@@ -23,6 +24,8 @@ def check_writable(path: Path) -> None:
 
 def write_table(batches: Iterable[pl.DataFrame], path: Path | None = None) -> None:
     """Without a path, as CSV on standard output."""
+    if path is None or format_of(path) not in PARQUET:
+        batches = (batch.with_columns(pl.selectors.binary().bin.encode("hex")) for batch in batches)
     if path is None:
         _write_delimited(batches, sys.stdout.buffer, ",")
         return
@@ -58,12 +61,11 @@ def _as_cell(name: str, kind: pl.DataType) -> pl.Expr:
     cell = pl.col(name)
     if kind in (pl.List, pl.Array) and not kind.inner.is_nested():  # type: ignore[attr-defined]
         return _defused(cell.cast(pl.List(pl.String)).list.join("|"))
-    if kind.is_nested():
-        text = pl.struct(cell.alias("_")).struct.json_encode()
-        return pl.when(cell.is_not_null()).then(text.str.slice(5).str.head(-1)).alias(name)
+    if kind.is_nested() or kind == pl.Duration:
+        return text_of(name, kind)
     if kind in (pl.String, pl.Categorical, pl.Enum):
         return _defused(cell.cast(pl.String))
-    return cell.dt.to_string() if kind == pl.Duration else cell
+    return cell
 
 
 def _defused(text: pl.Expr) -> pl.Expr:

@@ -1,14 +1,20 @@
-"""Read one raw row, as logs/survey.py reads a table, without the cost of a frame."""
+"""Read one raw row, as survey.py reads a table.
 
+Polars is never called here: that is far quicker for one cell, and works in a forked process.
+"""
+
+import json
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from functools import partial
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from nextbest.errors import InputError
 from nextbest.tables import spellings
@@ -17,6 +23,10 @@ from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
 from nextbest.tables.table import fold
 
 PLAIN = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+CLOCK = re.compile(
+    r"(?:^| )(\d\d?):([0-5]?\d)(?::([0-5]\d(?:\.\d+)?))? ?([AP]M)? ?(?:([+-])(\d\d):?(\d\d)?)?$",
+    re.ASCII | re.IGNORECASE,
+)
 NEEDED = {
     "number": "a number",
     "boolean": "true or false",
@@ -32,7 +42,16 @@ class CellReader:
 
     def __init__(self, kinds: Mapping[str, Kind], spelled: Mapping[str, str]) -> None:
         self._kinds = kinds
-        self._folded = {name: fold(name) for name in kinds}
+        folded = Counter(map(fold, kinds))
+        # Where x and X are both features, neither stands in for the other.
+        self._twins = {name for name in kinds if folded[fold(name)] > 1}
+        self._keys = {name: "@" + name if name in self._twins else fold(name) for name in kinds}
+        self._zoned = {
+            name: spelled.get(name, "").endswith(spellings.ZONED)
+            for name, kind in kinds.items()
+            if kind == "date"
+        }
+        spelled = {name: how.removesuffix(spellings.ZONED) for name, how in spelled.items()}
         nested: dict[str, Callable[[Any], Any]] = {"label": _label, "list": _list, "map": _map}
         self._readers = {
             name: nested.get(kind)
@@ -51,27 +70,65 @@ class CellReader:
             if name in row:
                 value = row[name]
             else:
-                flat = flattened(row) if flat is None else flat
-                value = flat.get(self._folded[name])
+                flat = self._flat(row) if flat is None else flat
+                value = flat.get(self._keys[name])
             try:
                 cells[name] = read(value)
-            except (TypeError, ValueError, OverflowError):
+            except (TypeError, ValueError, OverflowError, RecursionError):
                 needed = NEEDED[self._kinds[name]]
                 raise InputError(f'"{name}" is {value!r:.80}, but it must be {needed}.') from None
         return cells
 
+    def _flat(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        exact = flattened(row, str, "@") if self._twins else {}
+        return flattened(row) | exact
 
-def flattened(row: Mapping[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
+    def lacks_all(self, row: Mapping[str, Any]) -> bool:
+        """Whether a row names none of the features, not even as blank."""
+        if not self._kinds or any(name in row for name in self._kinds):
+            return False
+        flat = self._flat(row)
+        return not any(key in flat or key.partition(".")[0] in flat for key in self._keys.values())
+
+    def zone_notes(self, row: Mapping[str, Any]) -> list[str]:
+        notes = []
+        for name, expected in self._zoned.items():
+            value = row[name] if name in row else self._flat(row).get(self._keys[name])
+            if not _absent(value) and bool(re.search(spellings.ZONE, str(value))) != expected:
+                notes.append(spellings.zone_note(name, not expected))
+        return notes
+
+
+def flattened(
+    row: Mapping[str, Any], named: Callable[[str], str] = fold, prefix: str = "", depth: int = 0
+) -> dict[str, Any]:
     """Every value, structs' fields and vectors' places included, by its folded name."""
     flat = {}
     for key, value in row.items():
-        name = prefix + fold(str(key))
+        name = prefix + named(str(key))
         flat[name] = value
-        if isinstance(value, list | tuple | np.ndarray) and len(value) <= MOST_COLUMNS:
-            flat |= {f"{name}.{place}": item for place, item in enumerate(value)}
-        elif isinstance(value, dict) and depth < MOST_NESTING:
-            flat |= flattened(value, name + ".", depth + 1)
+        inner = unprinted(value) if isinstance(value, str) else value
+        if isinstance(inner, Mapping):
+            if depth < MOST_NESTING:
+                flat |= flattened(inner, named, name + ".", depth + 1)
+        elif _is_sequence(inner) and len(inner) <= MOST_COLUMNS:
+            flat |= {f"{name}.{place}": item for place, item in enumerate(inner)}
     return flat
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or len(getattr(value, "shape", ())) == 1
+
+
+def unprinted(text: str) -> Any:
+    """The struct or the vector that text holds: as JSON, as NumPy prints it, or as 0.5|1.5."""
+    text = text.strip()
+    if text.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+        if text[0] == "[":
+            return re.split(r"[\s,]+", text.strip("[] \n"))
+    return text.split("|") if "|" in text else text
 
 
 def _absent(value: Any) -> bool:
@@ -85,43 +142,110 @@ def _number(spelling: str | None, value: Any) -> float:
         return float(value)
     if _absent(value):
         return math.nan
+    if isinstance(value, np.timedelta64):
+        return float(value / np.timedelta64(1, "s"))
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, time):
         return 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6
+    if isinstance(value, np.datetime64):
+        raise TypeError(value)
     if not isinstance(value, str):
         return float(value)
-    if spelling in (None, "plain") and PLAIN.fullmatch(value):
-        return float(value)  # as clients that read a CSV send it; the general way is slower
-    if (truth := spellings.TRUTHS.get(value.strip().lower())) is not None:
+    text = value.strip()
+    if spelling in (None, "plain") and PLAIN.fullmatch(text):
+        return float(text)
+    if (truth := spellings.TRUTHS.get(text.lower())) is not None:
         return truth
-    return _spelled(value, [spelling or "plain", "plain", "1,234.5"])
+    for way in (spelling, *NUMBERS):
+        if way in NUMBERS:
+            with suppress(ValueError):
+                return NUMBERS[way](text)
+    raise ValueError(text)
+
+
+def _plain(text: str) -> float:
+    if "_" in text or not text.isascii():  # Python alone takes these
+        raise ValueError(text)
+    return float(text)
+
+
+def _dressed(spelling: str, text: str) -> float:
+    group, whole = spellings.grouping(spelling)
+    bare = re.sub(spellings.ORNAMENT, "", unicodedata.normalize("NFKC", text))
+    bare = re.sub(spellings.IN_ACCOUNTS, r"-\1\2", bare.replace("\u2212", "-"))
+    if not re.match(whole, bare):
+        raise ValueError(text)
+    return _plain(re.sub(group, "", bare).replace(",", ".")) / (100 if text.endswith("%") else 1)
+
+
+def _clock(text: str) -> float:
+    """Seconds since midnight, in UTC if there is an offset."""
+    if not (found := CLOCK.fullmatch(text)) or int(found[1]) > (12 if found[4] else 23):
+        raise ValueError(text)
+    hour, minute, second, half, sign, hours, minutes = found.groups("0")
+    hours_in = int(hour) % 12 + 12 * (half.upper() == "PM") if found[4] else int(hour)
+    offset = (3600 * int(hours) + 60 * int(minutes)) * (-1 if sign == "-" else 1)
+    return 3600 * hours_in + 60 * int(minute) + float(second) - offset
+
+
+def _duration(text: str) -> float:
+    for pattern in spellings.DURATIONS:
+        if (found := re.match(pattern, text)) and any(found.groups()[1:]):
+            parts = zip(found.groups("0")[1:], spellings.SECONDS_IN, strict=True)
+            return sum(float(part) * unit for part, unit in parts) * (-1 if found[1] else 1)
+    raise ValueError(text)
+
+
+# The spellings of numbers, by their names in spellings.py.
+NUMBERS: dict[str | None, Callable[[str], float]] = {
+    "plain": _plain,
+    **{marks: partial(_dressed, marks) for marks in spellings.MARKS},
+    "12:30": _clock,
+    "duration": _duration,
+}
 
 
 def _date(spelling: str | None, value: Any) -> float:
     if _absent(value):
         return math.nan
-    if not isinstance(value, date):
-        text = str(value).strip()
-        try:
-            value = datetime.fromisoformat(text)
-        except ValueError:
-            return _spelled(text, [spelling or "%Y/%m/%d"])
-    if not isinstance(value, datetime):
-        value = datetime.combine(value, time())
-    return float(value.replace(tzinfo=value.tzinfo or UTC).timestamp() / 86_400)
+    if isinstance(value, date):
+        return _days(value if isinstance(value, datetime) else datetime.combine(value, time()))
+    text = str(value).strip()
+    if spelling not in (None, spellings.ISO) and (own := _day(text, str(spelling))) is not None:
+        return own
+    with suppress(ValueError):
+        return _days(datetime.fromisoformat(text))
+    # As in a table, any other spelling will do, unless it could be read two ways.
+    (found,) = {_day(text, way) for way in (*spellings.DAYS, *spellings.BARE_DAYS)} - {None}
+    return float(found or 0)
 
 
-def _spelled(text: str, ways: list[str]) -> float:
-    for way in ways:
-        if (value := pl.select(spellings.spelled(pl.lit(text), way)).item()) is not None:
-            return float(value)
-    raise ValueError(text)
+def _day(text: str, spelling: str) -> float | None:
+    with suppress(ValueError):
+        if spelling == "spreadsheet days":
+            low, high = spellings.SPREADSHEET_DAYS
+            return float(text) - spellings.SPREADSHEET_1970 if low <= float(text) <= high else None
+        if re.search("%[HIT]", spelling):
+            return _days(datetime.strptime(text, spelling.replace("%T", "%H:%M:%S")))
+        for pattern, tidied in spellings.DATE_TIDYING:
+            text = re.sub(pattern, re.sub(r"\$\{(\d)\}", r"\\g<\1>", tidied), text, count=1)
+        clock = CLOCK.search(text)
+        day = datetime.strptime(text[: clock.start()] if clock else text, spelling)
+        if spelling != "%Y%m%d" or len(text.split()[0]) == 8:
+            return _days(day + timedelta(seconds=_clock(clock[0].strip()) if clock else 0))
+    return None
+
+
+def _days(moment: datetime) -> float:
+    return float(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400)
 
 
 def _label(value: Any) -> str:
     if isinstance(value, list | dict | tuple | set):
         raise TypeError(value)
+    if isinstance(value, np.timedelta64):
+        value = value.astype("m8[us]").item()
     return spellings.label_of(value) if isinstance(value, str) or not _absent(value) else ""
 
 
@@ -135,8 +259,9 @@ def _list(value: Any) -> list[str]:
 
 
 def _map(value: Any) -> dict[str, float]:
-    if not hasattr(value, "__iter__") and _absent(value):
+    if (isinstance(value, str) or not hasattr(value, "__iter__")) and _absent(value):
         return {}
+    value = json.loads(value) if isinstance(value, str) else value
     if isinstance(value, dict):
         pairs: Any = value.items()
     else:

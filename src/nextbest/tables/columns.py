@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -72,6 +72,9 @@ class Columns(Settings):
     unit: str | None = None
     metrics: Names = ()
     minimize: bool = False
+    missing_reward: Literal["skip"] | None = None
+    query: str | None = None
+    date_format: str | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -79,7 +82,7 @@ class Columns(Settings):
             raise ValueError("--end-marker needs --next-action, the column that holds it")
         if self.bounds is not None and not self.continuous:
             raise ValueError("--bounds is for amounts. Add --continuous, or leave it out")
-        if (self.default_reward is None) != (self.reward_wait is None):
+        if self.default_reward is not None and self.reward_wait is None:
             raise ValueError(
                 "--default-reward and --reward-wait go together: the reward that silence stands "
                 "for, and the time after which it does, such as 2h"
@@ -93,6 +96,11 @@ class Columns(Settings):
         newer = fields[[name for name, _ in fields].index("encoding") + 1 :]
         unused = {name for name, field in newer if getattr(self, name) == field.default}
         return {name: value for name, value in dump(self).items() if name not in unused}
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether some decisions may be left out for want of their reward."""
+        return self.reward_wait is not None or self.missing_reward is not None
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

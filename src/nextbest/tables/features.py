@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping
 import polars as pl
 
 from nextbest.errors import InputError, listing, suggestion
+from nextbest.progress import note
 from nextbest.tables.layout import Kind
 from nextbest.tables.limits import MOST_COLUMNS
+from nextbest.tables.printed import decoded, places, printed_columns
 from nextbest.tables.spellings import MICROSECONDS_A_DAY
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table
@@ -15,9 +17,16 @@ from nextbest.tables.table import Table
 def find_features(table: Table, kinds: Mapping[str, Kind], *whole: str | None) -> Table:
     """The table with its structs flattened, and each feature under the name that it has here."""
     nested = [name for name, kind in kinds.items() if kind in ("list", "map")]
-    table = table.flattened(table.find(name) for name in (*nested, *whole) if name)
-    table = _with_vectors_spread(table, kinds, {table.find(n) for n in (*nested, *whole) if n})
+    kept = [name for name in (*nested, *whole) if name]
+    table = table.flattened(map(table.find, kept))
+    needed = [table.find(name) or name for name in kinds]
+    vectors, structs = printed_columns(table, needed, set(map(table.find, kept)))
+    table = table.with_columns([*map(places, vectors), *(decoded(table, n) for n in structs)])
+    table = table.flattened(map(table.find, kept))
+    table = _with_vectors_spread(table, kinds, vectors, set(map(table.find, kept)))
     found = {name: table.find(name) for name in kinds}
+    # Where x and X are both features, neither stands in for the other.
+    found = {name: None if own != name and own in kinds else own for name, own in found.items()}
     if lacking := [name for name, own in found.items() if own is None]:
         spare = [n for n in table.schema if n not in found.values() and not n.startswith("@")]
         hint = suggestion(lacking[0], spare)
@@ -28,16 +37,25 @@ def find_features(table: Table, kinds: Mapping[str, Kind], *whole: str | None) -
     return table.with_columns(pl.col(str(own)).alias(n) for n, own in found.items() if own != n)
 
 
-def _with_vectors_spread(table: Table, needed: Iterable[str], whole: set[str | None]) -> Table:
+def _with_vectors_spread(
+    table: Table, needed: Iterable[str], printed: list[str], whole: set[str | None]
+) -> Table:
     """A list of floats is a vector rather than ids: its places are columns, named list.0 and on."""
     for name, dtype in table.schema.items():
         if dtype not in (pl.List, pl.Array) or name in whole:
             continue
-        places = sum(other.rpartition(".")[0] == name for other in needed)
-        if places or dtype.inner.is_float():  # type: ignore[attr-defined]
-            cell = pl.col(name).cast(pl.List(pl.Float64), strict=False)
-            places = places or table.collect(table.frame.select(cell.list.len().max())).item() or 1
-            fields = [str(place) for place in range(min(places, MOST_COLUMNS + 1))]
+        parts = (other.rpartition(".") for other in needed)
+        width = max(
+            (int(at) + 1 for own, _, at in parts if own == name and at.isdecimal()), default=0
+        )
+        inner = dtype.inner  # type: ignore[attr-defined]
+        if width or name in printed or inner.is_float():
+            # Text is left to the survey, which names a cell that is no number.
+            cell = pl.col(name).cast(
+                pl.List(inner if inner == pl.String else pl.Float64), strict=False
+            )
+            width = width or table.collect(table.frame.select(cell.list.len().max())).item() or 1
+            fields = [str(place) for place in range(min(width, MOST_COLUMNS + 1))]
             table = table.with_columns([cell.list.to_struct(fields=fields)]).flattened(whole)
     return table
 
@@ -49,6 +67,9 @@ def typed_features(
     kept = [name for name in table.schema if name.startswith("@keep ")]
     table = find_features(table, kinds, *kept, *whole)
     readings = survey(table, kinds, spellings)
+    for reading in readings.values():
+        if reading.warning:
+            note(f"warning: {reading.warning}")
     return table, [reading.value.alias(name) for name, reading in readings.items()]
 
 

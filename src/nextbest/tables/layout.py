@@ -30,6 +30,7 @@ LEARNED = "@learned"  # a transition: terminal, or linked to the row below
 RESERVED = re.compile(
     r"@(row|episode|step|time|action|available|clicked|reward|propensity|weight|terminal|learned"
     r"|broken|candidates|cut|ended|ends|item|key|logged|named|own|pile|position|record|taken|unit"
+    r"|waiting"
     r"|(journal|keep|metric|next) .*)|\^.*\$|\*"
 )
 

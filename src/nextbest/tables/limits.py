@@ -1,4 +1,4 @@
-"""Limits on input, well above real use. docs/logs.md states them."""
+"""Limits on input, well above real use. docs/sources.md states them."""
 
 MOST_COLUMNS = 10_000
 MOST_ACTIONS = 5_000  # without --action-features
@@ -6,3 +6,5 @@ MOST_SHOWN = 100  # items in a slate
 MOST_CELL_BYTES = 1_000_000
 MOST_LINE_BYTES = 16_000_000
 MOST_NESTING = 16
+
+MOST_EXACT = 2**53  # from here on, a float no longer holds every integer

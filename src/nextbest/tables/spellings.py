@@ -1,12 +1,19 @@
-"""The ways that people write values in cells, each as a Polars expression over text."""
+"""The ways that people write values in cells, each as a Polars expression over text.
 
+cells.py reads one cell by the same patterns, without Polars.
+"""
+
+import ast
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import polars as pl
 
+from nextbest.errors import InputError
 from nextbest.tables.layout import Kind
 
 # Blank in any column. The others are blank among numbers but can be real labels, as "None" is.
@@ -16,8 +23,30 @@ TRUTHS = {"true": 1.0, "t": 1.0, "yes": 1.0, "y": 1.0, "1": 1.0, "1.0": 1.0}
 TRUTHS |= {"false": 0.0, "f": 0.0, "no": 0.0, "n": 0.0, "0": 0.0, "0.0": 0.0}
 MICROSECONDS_A_DAY = 86_400e6
 CURRENCY = (
-    r"(US|R|A|C)?\p{Sc}|\b(USD|EUR|GBP|CHF|CAD|AUD|BRL|INR|JPY|SEK|NOK|DKK|PLN|ZAR|kr|z\u0142)\b"
+    "(US|R|A|C)?[$\u00a2-\u00a5\u058f\u060b\u09f2\u09f3\u0af1\u0bf9\u0e3f\u17db\u20a0-\u20c1]"
+    r"|\b(USD|EUR|GBP|CHF|CAD|AUD|BRL|INR|JPY|SEK|NOK|DKK|PLN|ZAR|kr|z\u0142)\b"
 )
+ORNAMENT = rf"\s*({CURRENCY}|%)\s*"
+IN_ACCOUNTS = r"^\((.*)\)$|^(.*\d)-$"  # how accountants write a minus
+POINT, COMMA = "1,234.5", "1.234,5"
+MARKS = {POINT: (".", ","), COMMA: (",", ".")}  # for decimals, and for thousands
+# As ISO 8601, pandas and Python write a duration: a sign, days, hours, minutes and seconds.
+DURATIONS = [
+    r"^(-?)P(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+\.?\d*)S)?)?$",
+    r"^()(-?\d+) days?(?:,? \+?(\d+):(\d\d):(\d\d\.?\d*))?$",
+]
+SECONDS_IN = (86_400, 3600, 60, 1)
+# Each leaves a date as its format and a clock describe it.
+DATE_TIDYING = [
+    (r"(\d)T(\d)", "${1} ${2}"),
+    (r" ?(UTC|GMT|Z)$", ""),
+    (r"^(Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? ", ""),
+    (r"(\d)(st|nd|rd|th)\b", "${1}"),
+    (r"^(\d{4}-\d\d)$", "${1}-01"),
+]
+ZONE = r":\d\d(\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)\s*$"
+ISO, ZONED = "%Y-%m-%d", " with a zone"  # the second ends the spelling of times that had one
+SPREADSHEET_DAYS, SPREADSHEET_1970 = (10_000, 100_000), 25_569  # they count from the end of 1899
 
 # These would be numbers, were they not in a column that is known to hold dates.
 BARE_DAYS = ["%Y%m%d", "spreadsheet days"]
@@ -28,10 +57,13 @@ DAYS += [
     for day in ("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y")
     for mark in "/-"
 ]
-CLOCKS = ["", " %H:%M:%S%.f", " %H:%M:%S%.f%#z", " %H:%M", " %I:%M %p", " %I:%M:%S %p"]
+CLOCKS = ["", " %H:%M:%S%.f", " %H:%M:%S%.f%#z", " %H:%M", " %H:%M%#z"]
+CLOCKS += [" %I:%M %p", " %I:%M:%S %p"]
 
 # A whole number with a point, or the apostrophe that keeps a spreadsheet from running text.
 _PADDED = r"^(-?\d+)\.0+$|^'([=+\-@])"
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 def tidy(cell: pl.Expr, blanks: list[str]) -> pl.Expr:
@@ -47,7 +79,7 @@ def label(cell: pl.Expr) -> pl.Expr:
 def label_of(value: Any) -> str:
     """`label`, for one Python value; blank is the empty text."""
     text = str(value).strip()
-    if value is None or value != value or text in BLANK:
+    if value is None or text in BLANK or value != value:
         return ""
     if text in ("True", "False") and not isinstance(value, str):
         return text.lower()
@@ -58,18 +90,36 @@ def items(cell: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     """A list of labels, from a list or from text such as a|b or ["a", "b"]."""
     if not dtype.is_nested():
         text = tidy(cell.cast(pl.String), BLANK)
-        printed = text.str.strip_chars("[]").str.replace_all("[\"']", "").str.split(",")
-        cell = pl.when(text.str.contains(r"^\[.*\]$")).then(printed).otherwise(text.str.split("|"))
+        cell = text.map_batches(_split, pl.List(pl.String), is_elementwise=True)
     return cell.cast(pl.List(pl.String)).list.eval(label(pl.element())).list.drop_nulls()
+
+
+def _split(texts: pl.Series) -> pl.Series:
+    barred = texts.str.split("|")
+    printed = texts.filter(texts.str.starts_with("[")).unique()
+    if printed.is_empty():
+        return barred
+    lists = pl.Series([items_of(text) for text in printed], dtype=barred.dtype)
+    return texts.replace_strict(printed, lists, default=barred)
 
 
 def items_of(value: Any) -> list[str]:
     """`items`, for one Python value."""
     if isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]"):
-        value = re.sub("[\"']", "", value.strip().strip("[]")).split(",")
+        value = _printed(value.strip())
     elif isinstance(value, str) or not hasattr(value, "__iter__"):
         value = label_of(value).split("|")
     return [text for item in value if (text := label_of(item))]
+
+
+def _printed(text: str) -> list[Any]:
+    """A list as JSON, Python or NumPy prints it, or else as it is typed by hand."""
+    with suppress(ValueError, RecursionError):
+        return list(json.loads(text, parse_float=str))
+    if re.fullmatch(rf"\[\s*(({_QUOTED})[\s,]*)+\]", text):
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(each) for each in re.findall(_QUOTED, text)]
+    return [item.strip().strip("\"'") for item in text.strip("[]").split(",")]
 
 
 def days(moment: pl.Expr) -> pl.Expr:
@@ -80,19 +130,33 @@ def _plain(text: pl.Expr) -> pl.Expr:
     return text.cast(pl.Float64, strict=False)
 
 
-def _dressed(text: pl.Expr, decimal: str, thousands: str) -> pl.Expr:
-    """A number as a spreadsheet shows it: grouped, with a currency or %, or in accounts' style."""
-    bare = (
-        text.str.normalize("NFKC")
-        .str.replace_all(rf"\s*({CURRENCY}|%)\s*", "")
-        .str.replace("\u2212", "-")
-    )
-    bare = bare.str.replace(r"^\((.*)\)$|^(.*\d)-$", "-${1}${2}")
+def grouping(spelling: str) -> tuple[str, str]:
+    """Patterns for the mark between thousands, and for a whole number that is spelled this way."""
+    decimal, thousands = MARKS[spelling]
     group = rf"[{thousands}\s'\u2019]"
     whole = rf"([1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}|\d*)"
-    fits = bare.str.contains(rf"^[+-]?{whole}([{decimal}]\d*)?([eE][+-]?\d+)?$")
-    number = _plain(bare.str.replace_all(group, "").str.replace(decimal, ".", literal=True))
-    return pl.when(fits).then(number / pl.when(text.str.ends_with("%")).then(100).otherwise(1))
+    return group, rf"^[+-]?{whole}([{decimal}]\d*)?([eE][+-]?\d+)?$"
+
+
+def _dressed(text: pl.Expr, spelling: str) -> pl.Expr:
+    """A number as a spreadsheet shows it: grouped, with a currency or %, or in accounts' style."""
+    group, whole = grouping(spelling)
+    bare = text.str.normalize("NFKC").str.replace_all(ORNAMENT, "").str.replace("\u2212", "-")
+    bare = bare.str.replace(IN_ACCOUNTS, "-${1}${2}")
+    number = _plain(bare.str.replace_all(group, "").str.replace(",", "."))
+    share = pl.when(text.str.ends_with("%")).then(100).otherwise(1)
+    return pl.when(bare.str.contains(whole)).then(number / share)
+
+
+def _duration(text: pl.Expr) -> pl.Expr:
+    """In seconds."""
+
+    def read(pattern: str) -> pl.Expr:
+        sign, *parts = (text.str.extract(pattern, at) for at in range(1, 6))
+        seconds = pl.sum_horizontal(_plain(p) * n for p, n in zip(parts, SECONDS_IN, strict=True))
+        return pl.when(sign == "-").then(-seconds).when(sign == "").then(seconds)
+
+    return pl.when(text.str.contains(r"\d")).then(pl.coalesce(map(read, DURATIONS)))
 
 
 def _truth(text: pl.Expr) -> pl.Expr:
@@ -100,12 +164,13 @@ def _truth(text: pl.Expr) -> pl.Expr:
 
 
 def _date(text: pl.Expr, day: str) -> pl.Expr:
-    text = text.str.replace(r"(\d)T(\d)", "${1} ${2}").str.replace(r" ?(UTC|GMT|Z)$", "")
-    text = text.str.replace(r"^(Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? ", "")
-    text = text.str.replace(r"(\d)(st|nd|rd|th)\b", "${1}").str.replace(r"^\d{4}-\d\d$", "${0}-01")
+    clocks = CLOCKS if day in SPELLINGS or not re.search("%[HIT]", day) else [""]
+    for pattern, tidied in DATE_TIDYING if len(clocks) > 1 else ():
+        text = text.str.replace(pattern, tidied)
+    day = day.replace(".%f", "%.f")  # Python's name for fractions of a second
     moment = pl.coalesce(
         days(text.str.to_datetime(day + clock, time_unit="us", strict=False, cache=False))
-        for clock in CLOCKS
+        for clock in clocks
     )
     # %Y also takes a two-digit year, and puts it in the first century.
     return pl.when(moment > -300_000).then(moment)
@@ -118,17 +183,16 @@ def _clock(text: pl.Expr) -> pl.Expr:
 
 
 def _spreadsheet_days(text: pl.Expr) -> pl.Expr:
-    """Spreadsheets count days from the end of 1899."""
     count = _plain(text)
-    return pl.when(count.is_between(10_000, 100_000)).then(count - 25_569)
+    return pl.when(count.is_between(*SPREADSHEET_DAYS)).then(count - SPREADSHEET_1970)
 
 
 # In order of preference. Each gives Float64, and null for a cell that is not spelled its way.
 SPELLINGS: dict[str, tuple[Kind, Callable[[pl.Expr], pl.Expr]]] = {
     "plain": ("number", _plain),
-    "1,234.5": ("number", partial(_dressed, decimal=".", thousands=",")),
-    "1.234,5": ("number", partial(_dressed, decimal=",", thousands=".")),
+    **{marks: ("number", partial(_dressed, spelling=marks)) for marks in MARKS},
     "12:30": ("number", _clock),
+    "duration": ("number", _duration),
     "yes/no": ("boolean", _truth),
     **{day: ("date", partial(_date, day=day)) for day in [*DAYS, "%Y%m%d"]},
     "spreadsheet days": ("date", _spreadsheet_days),
@@ -136,4 +200,36 @@ SPELLINGS: dict[str, tuple[Kind, Callable[[pl.Expr], pl.Expr]]] = {
 
 
 def spelled(cell: pl.Expr, spelling: str) -> pl.Expr:
-    return SPELLINGS[spelling][1](tidy(cell, NO_VALUE))
+    """Any other spelling than those above is the format of a date."""
+    spelling, text = spelling.removesuffix(ZONED), tidy(cell, NO_VALUE)
+    return SPELLINGS[spelling][1](text) if spelling in SPELLINGS else _date(text, spelling)
+
+
+def kind_of(spelling: str) -> Kind:
+    return SPELLINGS[spelling][0] if spelling in SPELLINGS else "date"
+
+
+def date_spelling(given: str) -> str:
+    """--date-format, given as strptime takes it or as DD/MM/YYYY."""
+    day = given.strip()
+    if "%" not in day:
+        codes = {"YYYY": "%Y", "YY": "%y", "MM": "%m", "M": "%m", "DD": "%d", "D": "%d"}
+        day = re.sub("|".join(codes), lambda code: codes[code[0]], day.upper().partition(" H")[0])
+    if not all(re.search(f"%[{part}]", day) for part in ("Yy", "mbB", "d")) or re.search(
+        "%([^YymbBdHIMSfpzTaA]|$)", day
+    ):
+        raise InputError(
+            f'--date-format "{given}" is not the format of a date. Write it as %d/%m/%Y or as '
+            "DD/MM/YYYY; a time of day may follow the date without being named."
+        )
+    return next((known for known in DAYS if day.startswith(f"{known} %")), day)
+
+
+def zone_note(name: str, zoned: bool) -> str:
+    """For a time that has a zone where those of a policy's log had none, or the reverse."""
+    found = "has a time zone" if zoned else "has no time zone"
+    return (
+        f'"{name}" {found}, but the policy expects times with{"out" * zoned} one. A time with a '
+        "zone is moved to UTC, and one without is taken as it stands. Send times as the log had "
+        "them."
+    )

@@ -1,22 +1,35 @@
 """Decide what each column holds, from all of its cells, and how to read it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NoReturn
 
 import polars as pl
 
 from nextbest.errors import InputError
 from nextbest.tables import spellings
+from nextbest.tables.cells import CellReader
 from nextbest.tables.layout import ROW, Kind
 from nextbest.tables.limits import MOST_CELL_BYTES
-from nextbest.tables.spellings import BARE_DAYS, NO_VALUE, SPELLINGS, spelled, tidy
-from nextbest.tables.table import Table
+from nextbest.tables.spellings import (
+    BARE_DAYS,
+    COMMA,
+    ISO,
+    NO_VALUE,
+    POINT,
+    SPELLINGS,
+    ZONED,
+    kind_of,
+    spelled,
+    tidy,
+)
+from nextbest.tables.table import Piece, Table
 
 PREVIEW_CELLS = 300
 MOSTLY = 0.9  # with this share of numbers, the other cells are mistakes rather than labels
 DATE_LIKE = r"\d+\D+\w+\W+\d|[A-Za-z]+ \d+\w*,? \d|^\d{4}-\d\d$"
 WITH_UNIT = r"^\s*-?\d[\d.,]* ?[^\d\s]{1,8}\s*$"
-POINT, COMMA = "1,234.5", "1.234,5"
 MAP = pl.List(pl.Struct({"key": pl.String, "value": pl.Float64}))
 
 # What a column must hold: one kind, a number or a date ("order"), or whatever it does (None).
@@ -29,6 +42,7 @@ class Reading:
     value: pl.Expr  # in the form that layout.py gives for the kind
     spelling: str | None = None
     warning: str | None = None
+    blank: bool = False  # whether text had no value at all
 
 
 def survey(
@@ -42,14 +56,125 @@ def survey(
         if schema[name] == pl.String and kind not in ("label", "list", "map")
     }
     _check_sizes(table, [name for name in wanted if schema[name] == pl.String])
-    counts = _count_spellings(table, texts)
-    decimal_mark = _decimal_mark(counts)
-    return {
-        name: _from_text(table, name, kind, counts[name], (known or {}).get(name), decimal_mark)
-        if name in texts
-        else _from_type(table, name, schema[name], kind)
+    known = known or {}
+    dialects: dict[tuple[bool, str], list[Piece]] = {}
+    for piece in table.pieces:
+        dialects.setdefault((piece.typed, piece.separator), []).append(piece)
+    if len(dialects) > 1:
+        found = _from_dialects(table, list(dialects.values()), texts, known)
+    else:
+        found = _from_texts(table, table.pieces[0], texts, known)
+    readings = {
+        name: found[name] if name in texts else _from_type(table, name, schema[name], kind)
         for name, kind in wanted.items()
     }
+    return readings | {
+        name: _with_zone(table, name, reading, wanted[name] == "date", known.get(name, ""))
+        for name, reading in readings.items()
+        if reading.kind == "date"
+    }
+
+
+def _from_texts(
+    table: Table, piece: Piece, wanted: Mapping[str, Wanted], known: Mapping[str, str]
+) -> dict[str, Reading]:
+    """For rows that are all in the format of this piece."""
+    known = {name: how.removesuffix(ZONED) for name, how in known.items()}
+    counts = _count_spellings(table, wanted, known)
+    asked = table.date_format and spellings.date_spelling(table.date_format)
+    # Where the comma marks decimals, spreadsheets separate cells with semicolons.
+    usual = {";": (), ",": ("plain", POINT)}.get(piece.separator, ("plain",))
+    mark = _decimal_mark(counts)
+    return {
+        name: _from_text(table, name, kind, counts[name], (asked, mark, known.get(name), *usual))
+        for name, kind in wanted.items()
+    }
+
+
+def _from_dialects(
+    table: Table,
+    dialects: list[list[Piece]],
+    wanted: Mapping[str, Wanted],
+    known: Mapping[str, str],
+) -> dict[str, Reading]:
+    """Each format is read by its own habits: 1,234 is not one number in all of them."""
+    each = []
+    for pieces in dialects:
+        rows = table.within(pieces)
+        try:
+            found = _from_texts(
+                replace(table, frame=table.frame.filter(rows)), pieces[0], wanted, known
+            )
+        except InputError as error:
+            other = next(others for others in dialects if others is not pieces)[0]
+            raise InputError(
+                f"{error} {other.name} has another format, and cannot settle it."
+            ) from None
+        each.append((pieces[0], rows, found))
+    readings = {}
+    for name, kind in wanted.items():
+        filled = [
+            (piece, rows, found[name]) for piece, rows, found in each if not found[name].blank
+        ]
+        homes = {reading.kind: piece for piece, _, reading in reversed(filled)}
+        if "label" in homes:  # they all are, or the other files' numbers make them mistakes
+            readings[name] = _from_texts(table, homes["label"], {name: kind}, known)[name]
+        elif "date" in homes and len(homes) > 1:
+            _refuse_unlike(name, homes.pop("date"), "dates", homes.popitem()[1], "numbers")
+        elif filled:
+            value = pl.coalesce(pl.when(rows).then(reading.value) for _, rows, reading in filled)
+            fullest = max(
+                (r for *_, r in filled),
+                key=lambda r: (r.kind == "number", r.spelling not in ("plain", ISO)),
+            )
+            readings[name] = replace(fullest, value=value)
+        else:
+            readings[name] = each[0][2][name]
+    return readings
+
+
+def _refuse_unlike(name: str, one: Piece, holds: str, other: Piece, instead: str) -> NoReturn:
+    raise InputError(
+        f'"{name}" holds {holds} in {one.name}, but {instead} in {other.name}. '
+        "Write it one way in every file."
+    )
+
+
+def _check_pieces_agree(table: Table, name: str, spelling: str) -> None:
+    """Refuse files that each hold numbers or dates, but not in one spelling."""
+    cell = pl.col(name)
+    shares = table.collect(
+        table.frame.filter(tidy(cell, NO_VALUE).is_not_null())
+        .group_by(table.piece_number.alias("@key"))
+        .agg(spelled(cell, spelling).is_not_null().all().alias("@own"), cell.first())
+        .sort("@key")
+    )
+    if shares["@own"].n_unique() == 2:
+        (one, _, usual), (other, _, odd) = (
+            shares.filter(pl.col("@own") == fits).row(0) for fits in (True, False)
+        )
+        alone = replace(table, frame=table.frame.filter(table.within([table.pieces[other]])))
+        if _count_spellings(alone, {name: None}, {})[name].complete:
+            first, second = table.pieces[one], table.pieces[other]
+            _refuse_unlike(name, first, f'"{usual[:80]}"', second, f'"{odd[:80]}"')
+
+
+def _with_zone(table: Table, name: str, reading: Reading, served: bool, known: str) -> Reading:
+    """Record whether the times have a zone, and say where those with and without one meet."""
+    zones = {bool(getattr(table.schema[name], "time_zone", None))}
+    if table.schema[name] == pl.String:
+        zoned = tidy(pl.col(name), NO_VALUE).str.contains(spellings.ZONE)
+        zones = set(table.collect(table.frame.select(zoned).drop_nulls().unique()).to_series())
+    warning = None
+    if len(zones) > 1:
+        warning = (
+            f'"{name}" mixes times with and without a time zone. Those with one are moved to UTC, '
+            "and the others are taken as they stand. If those are local times, add their zone."
+        )
+    elif served and known.endswith(ZONED) not in zones:
+        warning = spellings.zone_note(name, True in zones)
+    spelling = (reading.spelling or ISO) + ZONED if True in zones else reading.spelling
+    return replace(reading, spelling=spelling, warning=warning)
 
 
 def _check_sizes(table: Table, names: list[str]) -> None:
@@ -73,6 +198,10 @@ def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> R
     if dtype == pl.Null and wanted not in ("label", "list"):
         empty = pl.lit(None, MAP if wanted == "map" else pl.Float64)
         return Reading("map" if wanted == "map" else "number", empty)
+    if dtype == pl.String and wanted == "map":
+        return Reading(
+            "map", cell.map_batches(partial(_printed_maps, name), MAP, is_elementwise=True)
+        )
     if wanted in (None, "map") and (pairs := _pairs(cell, dtype)) is not None:
         return Reading("map", pairs)
     if (wanted == "list" and scalar) or (
@@ -97,6 +226,12 @@ def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> R
         f'{table.name}: "{name}" holds {dtype}, but {needed.replace("a order", "an order")}. '
         "Convert the column, or leave it out."
     )
+
+
+def _printed_maps(name: str, texts: pl.Series) -> pl.Series:
+    cells = CellReader({name: "map"}, {})
+    maps = (cells.read({name: text})[name].items() for text in texts)
+    return pl.Series([[{"key": k, "value": v} for k, v in each] for each in maps], dtype=MAP)
 
 
 def _pairs(cell: pl.Expr, dtype: pl.DataType) -> pl.Expr | None:
@@ -135,7 +270,9 @@ class SpellingCounts:
         return [spelling for spelling, count in self.read.items() if count == self.filled]
 
 
-def _count_spellings(table: Table, wanted: Mapping[str, Wanted]) -> dict[str, SpellingCounts]:
+def _count_spellings(
+    table: Table, wanted: Mapping[str, Wanted], known: Mapping[str, str]
+) -> dict[str, SpellingCounts]:
     """A preview proposes spellings, and all the cells decide."""
     if not wanted:
         return {}
@@ -154,27 +291,39 @@ def _count_spellings(table: Table, wanted: Mapping[str, Wanted]) -> dict[str, Sp
     ).row(0, named=True)
     counts = {}
     for name, found in plain.items():
-        if found["plain"] == found["filled"] and wanted[name] != "date":
+        if (
+            found["plain"] == found["filled"]
+            and wanted[name] != "date"
+            and not (wanted[name] == "order" and table.date_format)
+        ):
             doubtful = 0 < found["pointed"] == found["grouped"]
             read = {"plain": found["plain"], POINT: found["plain"]}
             if doubtful or not found["pointed"]:
                 read[COMMA] = found["plain"]
             counts[name] = SpellingCounts(found["filled"], read, doubtful)
         else:
-            counts[name] = _count_slowly(table, name, wanted[name], found["filled"])
+            counts[name] = _count_slowly(
+                table, name, wanted[name], found["filled"], known.get(name)
+            )
     return counts
 
 
-def _count_slowly(table: Table, name: str, wanted: Wanted, filled: int) -> SpellingCounts:
+def _count_slowly(
+    table: Table, name: str, wanted: Wanted, filled: int, known: str | None
+) -> SpellingCounts:
     cell = pl.col(name)
     cells = table.frame.select(name).filter(tidy(cell, NO_VALUE).is_not_null())
     preview = table.collect(cells.head(PREVIEW_CELLS))
     kinds = {"order": ("number", "date"), "date": ("date",), None: ("number", "boolean", "date")}
     allowed = set(kinds.get(wanted, ("number", "boolean")))
+    own = [table.date_format and spellings.date_spelling(table.date_format), known]
+    formats = [s for s in own if s and kind_of(s) == "date" and "date" in allowed]
     if not preview[name].str.contains(DATE_LIKE).any():
         allowed.discard("date")  # there are many ways to write dates, and trying them is slow
     tried = [s for s, (kind, _) in SPELLINGS.items() if kind in allowed and s not in BARE_DAYS]
-    tried += BARE_DAYS * (wanted == "date")
+    tried = list(dict.fromkeys(formats + tried + BARE_DAYS * (wanted == "date")))
+    if wanted != "number" and "duration" in tried:
+        tried.remove("duration")  # P1M is more often the name of a plan
     hits = preview.select(pl.len(), *(spelled(cell, s).count().alias(s) for s in tried)).row(0)
     likely = [s for s, hit in zip(tried, hits[1:], strict=True) if hit]
     if not likely:
@@ -202,26 +351,26 @@ def _from_text(
     name: str,
     wanted: Wanted,
     counts: SpellingCounts,
-    known: str | None,
-    decimal_mark: str | None,
+    hints: Sequence[str | None],
 ) -> Reading:
+    """The first of the `hints` that reads every cell settles what is ambiguous."""
     cell, complete = pl.col(name), counts.complete
     if not counts.filled:
         words = table.collect(table.frame.select(spellings.label(cell).count())).item()
         if wanted is None and words:
             return Reading("label", spellings.label(cell))
-        return Reading("number", pl.lit(None, pl.Float64))
+        return Reading("number", pl.lit(None, pl.Float64), blank=True)
     if complete:
         spelling = complete[0]
         if counts.rivals_differ:
-            # Where the comma marks decimals, spreadsheets separate cells with semicolons.
-            usual = {";": (), ",": ("plain", POINT)}.get(table.pieces[0].separator, ("plain",))
-            settled = [hint for hint in (decimal_mark, known, *usual) if hint in complete]
+            settled = [hint for hint in hints if hint in complete]
             spelling = settled[0] if settled else _refuse_ambiguous(table, name, complete[0])
-        return Reading(SPELLINGS[spelling][0], spelled(cell, spelling), spelling)
+        return Reading(kind_of(spelling), spelled(cell, spelling), spelling)
     best = max(counts.read, key=counts.read.__getitem__, default="plain")
     share = counts.read.get(best, 0) / counts.filled
-    kind = SPELLINGS[best][0] if share else wanted
+    kind = kind_of(best) if share else wanted
+    if share and len(table.pieces) > 1:
+        _check_pieces_agree(table, name, best)
     odd = tidy(cell, NO_VALUE).is_not_null() & (spelled(cell, best).is_null() | (not share))
     noun = {"boolean": "yes or no", "date": "a date", "order": "a number or date"}
     needed = noun.get(str(kind), "a number")
@@ -240,8 +389,9 @@ def _from_text(
 
 
 def _refuse_ambiguous(table: Table, name: str, spelling: str) -> str:
-    if SPELLINGS[spelling][0] == "date":
-        mark, cause = "[/-]", "the day or the month could come first. Write dates as 2025-04-25"
+    if kind_of(spelling) == "date":
+        mark = "[/-]"
+        cause = "the day or the month could come first. Pass --date-format DD/MM/YYYY or MM/DD/YYYY"
     else:
         mark = "[,.]"
         cause = (

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NoReturn, Protocol, Self
 
+import numpy as np
 import polars as pl
 
 from nextbest import memory
@@ -23,9 +25,9 @@ PREVIEW_ROWS = 2_000
 Fault = Callable[[], str | None]  # looks for the row that keeps a file from being parsed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Piece:
-    """One file of a table."""
+    """One file of a table, or the rows of one frame or query."""
 
     name: str
     frame: pl.LazyFrame
@@ -34,6 +36,9 @@ class Piece:
     typed: bool = True  # whether the format tells numbers from text
     separator: str = ""
     fault: Fault | None = None
+    sparse: bool = False  # whether a column that it lacks is only blank, as in JSON Lines
+    settled: bool = False  # whether its rewards have had their wait, as a journal sees to itself
+    gaps: tuple[int, ...] = ()  # rows that are only empty lines
 
 
 class Origin(Protocol):
@@ -42,6 +47,10 @@ class Origin(Protocol):
     @property
     def roles(self) -> Mapping[str, str]:
         """The column that has each role."""
+
+    @property
+    def knows_all(self) -> bool:
+        """Whether it needs no flag to name a role."""
 
     @property
     def has_items(self) -> bool:
@@ -60,6 +69,7 @@ class Table:
     pieces: tuple[Piece, ...]
     scratch: Scratch = field(default_factory=Scratch)
     origin: Origin | None = None
+    date_format: str | None = None  # settles dates that could be read two ways
 
     @classmethod
     def of_frame(cls, name: str, rows: pl.DataFrame) -> Self:
@@ -81,12 +91,27 @@ class Table:
 
     def place(self, row: int) -> str:
         """The file and row of a ROW value, as a user would look it up."""
-        starts = [0]
-        for piece in self.pieces[:-1]:
-            starts.append(starts[-1] + piece.rows)
-        index = bisect_right(starts, row) - 1
+        index = bisect_right(self.starts, row) - 1
         piece = self.pieces[index]
-        return f"{piece.name}, row {row - starts[index] + piece.above + 1:,}"
+        return f"{piece.name}, row {row - self.starts[index] + piece.above + 1:,}"
+
+    @property
+    def starts(self) -> list[int]:
+        """The first ROW of each piece."""
+        return list(accumulate((piece.rows for piece in self.pieces[:-1]), initial=0))
+
+    @property
+    def piece_number(self) -> pl.Expr:
+        """The piece that each row came from."""
+        later = np.array(self.starts[1:], np.int64)
+        return pl.col(ROW).map_batches(
+            lambda rows: pl.Series(later.searchsorted(rows.to_numpy(), "right"), dtype=pl.Int64),
+            pl.Int64,
+            is_elementwise=True,
+        )
+
+    def within(self, pieces: Iterable[Piece]) -> pl.Expr:
+        return self.piece_number.is_in([self.pieces.index(piece) for piece in pieces])
 
     def refuse(self, row: int, message: str) -> NoReturn:
         raise InputError(f"{self.place(row)}: {message}")

@@ -1,0 +1,151 @@
+"""Decisions whose reward is not known: left blank, or too recent to trust."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import polars as pl
+
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices
+from nextbest.actions.kinds import ActionReader
+from nextbest.errors import InputError, counted
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import ACTION, REWARD, TIME
+from nextbest.tables.spellings import MICROSECONDS_A_DAY
+from nextbest.tables.table import Table
+
+WAITING = "@waiting"  # exists only until the rows are arranged into episodes
+FALSE_ALARMS = 0.01  # the share of logs that get a warning, where rewards go missing at random
+TICKS_A_SECOND = {"ms": 1e3, "us": 1e6, "ns": 1e9}
+
+_acted, _reward = pl.col(ACTION).is_not_null(), pl.col(REWARD)
+
+
+@dataclass(frozen=True)
+class Waiting:
+    rows: pl.LazyFrame  # with WAITING, and with a null REWARD there
+    notes: list[str]
+    warnings: list[str]
+
+
+def mark_waiting(
+    table: Table,
+    columns: Columns,
+    rows: pl.LazyFrame,
+    dated: bool,
+    reader: ActionReader,
+) -> Waiting:
+    """`dated` says whether --time holds dates."""
+    if not columns.may_wait:
+        return Waiting(rows.with_columns(pl.lit(False).alias(WAITING)), [], [])
+    young, notes = _young(table, columns, rows, dated)
+    blank = _acted & ~young & _reward.is_null()
+    skipped = blank & (columns.default_reward is None) & bool(columns.missing_reward)
+    query = rows.select(
+        acted=_acted.sum(), young=young.sum(), blank=blank.sum(), skipped=skipped.sum()
+    )
+    count = table.collect(query).row(0, named=True)
+    if count["young"] + count["skipped"] == count["acted"]:
+        way_out = "Name the column of outcomes with --reward"
+        if count["young"]:
+            way_out = "Shorten --reward-wait, or log for longer. " + " ".join(notes)
+        raise InputError(
+            f"{table.name}: every decision is still waiting for its reward. {way_out.rstrip('. ')}."
+        )
+    reward, warnings = _reward, []
+    if columns.default_reward is not None and count["blank"]:
+        default = 0 - columns.default_reward if columns.minimize else columns.default_reward
+        reward = pl.when(blank).then(default).otherwise(_reward)
+        given = counted(count["blank"], "decision")
+        notes.append(f"{given} got the default reward of {columns.default_reward:g}.")
+    causes = {"young": "younger than --reward-wait", "skipped": f'with a blank "{columns.reward}"'}
+    if left := [f"{counted(count[n], 'decision')} {why}" for n, why in causes.items() if count[n]]:
+        warnings.append(f"Left out as still waiting: {' and '.join(left)}.")
+    waiting = young | skipped
+    rows = rows.with_columns(waiting.alias(WAITING), pl.when(~waiting).then(reward).alias(REWARD))
+    if left:
+        warnings += uneven_warning(_by_action(table, rows.filter(_acted), reader))
+    return Waiting(rows, notes, warnings)
+
+
+def _young(
+    table: Table, columns: Columns, rows: pl.LazyFrame, dated: bool
+) -> tuple[pl.Expr, list[str]]:
+    """Young successes wait too, or the newest decisions would all look like failures or successes.
+
+    Age counts from the latest row, since a table does not say when it was exported.
+    """
+    pieces = [piece for piece in table.pieces if not piece.settled]
+    if not (wait := columns.reward_wait) or not pieces:
+        return pl.lit(False), []
+    if columns.time is None:
+        raise InputError(
+            f"{table.name}: --reward-wait needs --time, the column that says when each decision "
+            "was made."
+        )
+    unsettled = table.within(pieces)
+    if (latest := table.collect(rows.filter(unsettled).select(pl.max(TIME))).item()) is None:
+        return pl.lit(False), []
+    notes = []
+    if isinstance(dtype := table.schema[columns.time], pl.Datetime):
+        wait *= TICKS_A_SECOND[dtype.time_unit]
+    elif dated:
+        wait = (
+            wait * 1e6 - 1
+        ) / MICROSECONDS_A_DAY  # a float of days is off by under 1 microsecond
+    else:
+        notes.append(
+            f'"{columns.time}" holds numbers, so --reward-wait is {wait:,.10g} of its units. '
+            "Unless those are seconds, give the wait as a bare number."
+        )
+    return _acted & unsettled & (latest - pl.col(TIME) < wait).fill_null(False), notes
+
+
+def _by_action(table: Table, rows: pl.LazyFrame, reader: ActionReader) -> pl.DataFrame:
+    """Each amount is cut in two at its mean. A slate counts for each of its items."""
+    action, actions = pl.col(ACTION), reader.actions
+    if isinstance(actions, Choices):
+        names = list(map(str, actions.labels))
+    elif isinstance(actions, Amounts):
+        amounts = [action.arr.get(at) for at in range(actions.count)]
+        means = table.collect(
+            rows.select(a.mean().alias(str(n)) for n, a in enumerate(amounts))
+        ).row(0)
+        halves = enumerate(zip(amounts, means, strict=True))
+        action = pl.concat_list((amount > mean) + 2 * at for at, (amount, mean) in halves)
+        names = [
+            f"{n} {side} {m:.4g}"
+            for n, m in zip(actions.names, means, strict=True)
+            for side in ("up to", "above")
+        ]
+    else:
+        assert reader.items is not None
+        names = reader.items.to_series().to_list()
+    taken = rows.select(WAITING, pl.concat_list(action).alias(ACTION)).explode(ACTION)
+    counts = table.collect(taken.group_by(ACTION).agg(waiting=pl.sum(WAITING), rows=pl.len())).sort(
+        ACTION
+    )
+    return counts.with_columns(pl.Series(names).gather(counts[ACTION]).alias(ACTION))
+
+
+def uneven_warning(counts: pl.DataFrame) -> list[str]:
+    """From each action's name, and how many of its `rows` are `waiting`.
+
+    Each action is tested against the others, with Bonferroni's correction.
+    """
+    waiting, rows = pl.col("waiting").cast(pl.Float64), pl.col("rows").cast(pl.Float64)
+    pooled, rest = waiting.sum() / rows.sum(), rows.sum() - rows
+    spread = (pooled * (1 - pooled) * rows * rest / rows.sum()).sqrt()
+    # With a correction for continuity, lest one blank in a rare action count as a pattern.
+    score = (((waiting - pooled * rows).abs() - 0.5) / spread).fill_nan(0)
+    found = counts.select(
+        pl.nth(0), share=waiting / rows, others=(waiting.sum() - waiting) / rest, score=score
+    ).sort(pl.col("score").round(6), "share", descending=True)
+    name, share, others, highest = found.row(0)
+    if highest < NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * len(counts))):
+        return []
+    return [
+        f'The reward is unknown for {share:.0%} of the decisions for "{str(name)[:80]}", but for '
+        f"{others:.0%} of the others. If the action affects whether a reward is recorded, the "
+        "rows that remain are not comparable, and the verdict may be biased."
+    ]

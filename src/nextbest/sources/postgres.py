@@ -1,0 +1,114 @@
+"""A query's rows from PostgreSQL, as Arrow batches from the ADBC driver."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, unquote
+
+import polars as pl
+
+from nextbest import memory
+from nextbest.errors import InputError
+from nextbest.sources.opening import from_extra, passwords_in, shown
+from nextbest.tables.limits import MOST_EXACT
+
+# libpq would wait for ever. With these, it gives a server 10 s to answer and 30 s to fall silent.
+PATIENCE = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 4,
+}
+# The driver gives these as they are. Others come as raw bytes, or money as cents, unless cast.
+SOUND = re.compile(
+    r"(boolean|smallint|integer|bigint|real|double precision|text|character( varying)?|date"
+    r"|timestamp with(out)? time zone|time without time zone)(\[\])?"
+)
+CASTS = {
+    "interval": "extract(epoch FROM {})::float8",
+    "money": "{}::numeric::text",
+    "numeric[]": "{}::float8[]",
+}
+DECIMALS = ("numeric", "money")  # fetched as text, since they can hold more digits than a float
+WAYS_OUT = {
+    "authentication failed|no password": "Correct the user or the password, in the URL or in "
+    "PGPASSWORD",
+    'database ".*" does not exist': "Correct the database's name, at the end of the URL",
+    "permission denied": "Grant this user SELECT on it",
+    "read-only|data-modifying|syntax error|multiple commands": "The database is opened read-only, "
+    "so --query must be one SELECT",
+    "ERROR:": "Correct --query",
+}
+
+
+def postgres_batches(url: str, query: str | None) -> Iterator[pl.DataFrame]:
+    if not query:
+        raise InputError(f'{shown(url)} is a database. Add --query "SELECT * FROM ...".')
+    driver = from_extra("adbc_driver_postgresql.dbapi", "postgres", url)
+    rows, connected = f"(\n{query.strip().rstrip(';')}\n) AS q", False
+    try:
+        with driver.connect(_address(url), autocommit=True) as link, link.cursor() as cursor:
+            connected = True
+            cursor.execute("SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY")
+            types = _types(cursor, rows, shown(url))
+            cursor.execute(
+                f"SELECT {', '.join(_fetched(*each) for each in types.items())} FROM {rows}"
+            )
+            stream = pl.scan_arrow_c_stream(cursor.fetch_arrow())
+            for batch in stream.collect_batches(chunk_size=memory.SMALL_BATCH // len(types)):
+                yield batch.with_columns(_number(batch[n]) for n in types if types[n] in DECIMALS)
+    except (driver.Error, pl.exceptions.PolarsError) as error:
+        raise InputError(_explained(url, str(error), connected)) from None
+
+
+def _address(url: str) -> str:
+    """The password is escaped, so that libpq never takes part of it for a host and prints that."""
+    login, at, place = url.partition("://")[2].rpartition("@")
+    if "password=" in login:
+        login, at, place = "", "", login + quote(at) + place
+    user, colon, password = login.partition(":")
+    own = "&".join(f"{key}={value}" for key, value in PATIENCE.items() if f"{key}=" not in place)
+    marked = place + ("&" if "?" in place else "?") * bool(own) + own
+    return f"postgresql://{quote(unquote(user))}{colon}{quote(unquote(password), '')}{at}{marked}"
+
+
+def _types(cursor: Any, rows: str, name: str) -> dict[str, str]:
+    """Each column's type, from one row of nulls. The query is planned but not run."""
+    nulls = (
+        f"(SELECT q.* FROM (SELECT) AS one LEFT JOIN (SELECT * FROM {rows} LIMIT 0) q ON true) r"
+    )
+    cursor.execute(f"SELECT json_object_keys(row_to_json(r.*)) FROM {nulls}")
+    names = pl.DataFrame(cursor.fetch_arrow()).to_series()
+    for twice in names.filter(names.is_duplicated()):
+        raise InputError(f'{name}: the query has two columns named "{twice}". Rename one.')
+    listed = ", ".join(f"pg_typeof({_quoted(each)})::text" for each in names)
+    cursor.execute(f"SELECT unnest(ARRAY[{listed}]) FROM {nulls}")
+    return dict(zip(names, pl.DataFrame(cursor.fetch_arrow()).to_series(), strict=True))
+
+
+def _fetched(name: str, kind: str) -> str:
+    usual = "{}" if SOUND.fullmatch(kind) else "{}::text[]" if kind.endswith("[]") else "{}::text"
+    return f"{CASTS.get(kind, usual).format(_quoted(name))} AS {_quoted(name)}"
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _number(texts: pl.Series) -> pl.Series:
+    with suppress(pl.exceptions.InvalidOperationError):
+        return texts.cast(pl.Int64)
+    floats = texts.cast(pl.Float64)
+    return texts if (floats.fill_nan(None).abs() >= MOST_EXACT).any() else floats
+
+
+def _explained(url: str, error: str, connected: bool) -> str:
+    cause = re.sub(r"^.*\[libpq\] (Failed to connect: )?", "", error.strip().splitlines()[0])
+    for password in passwords_in(url):
+        cause = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", cause)
+    way_out = "Check that the server is running, and its host and port"
+    if connected:
+        way_out = "The rows did not all arrive, so none is used. Try again"
+    way_out = next((way for sign, way in WAYS_OUT.items() if re.search(sign, error)), way_out)
+    return f"{shown(url)}: {cause.rstrip('.')}. {way_out}."

@@ -1,0 +1,63 @@
+"""Find a label that is spelled another way."""
+
+import re
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime, time
+from decimal import Decimal
+from functools import cached_property
+
+import polars as pl
+
+# No leading zeros: 007 is a code, and not the number 7.
+_NUMBER = re.compile(r"[+-]?(0|[1-9]\d*|(?=\.\d))(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d")
+
+
+def meaning(label: str) -> Hashable | None:
+    """The number, truth or time that a label spells, if it spells one."""
+    if _NUMBER.fullmatch(label):
+        return Decimal(label)
+    if label.lower() in ("true", "false"):
+        return label.lower()
+    if _MOMENT.match(label):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(label)
+            return moment.replace(tzinfo=moment.tzinfo or UTC)
+        with suppress(ValueError):
+            return time.fromisoformat(label)
+    return None
+
+
+class KnownLabels:
+    """Finds 2.5 among labels that a CSV spelled as 2.50.
+
+    A label's own text comes first, so the versions 1.1 and 1.10 stay apart where both are known.
+    """
+
+    def __init__(self, labels: Iterable[str]) -> None:
+        self._labels = dict.fromkeys(labels)
+
+    @cached_property
+    def _by_meaning(self) -> dict[Hashable | None, str]:
+        found = {meaning(label): label for label in reversed(self._labels)}
+        found.pop(None, None)
+        return found
+
+    def spelling(self, text: str) -> str:
+        """As it is known, or as it came."""
+        if text in self._labels or not self._by_meaning:
+            return text
+        return self._by_meaning.get(meaning(text), text)
+
+    def respelled(self, texts: pl.Series) -> pl.Series:
+        if not self._by_meaning:
+            return texts
+        distinct = texts.drop_nulls().unique()
+        changes = {text: known for text in distinct if (known := self.spelling(text)) != text}
+        return texts.replace(changes) if changes else texts
+
+    def read(self, text: pl.Expr) -> pl.Expr:
+        if not self._by_meaning:
+            return text
+        return text.map_batches(self.respelled, pl.String, is_elementwise=True)
