@@ -19,6 +19,7 @@ RELEASE = "7ef3013"
 PEERS = {
     "d3rlpy": ["torch==2.13.0", "d3rlpy==2.8.1"],
     "sb3": ["torch==2.13.0", "stable-baselines3==2.9.*", "sbx-rl==0.28.*"],
+    "econml": ["econml", "lightgbm", "polars"],
     "mushroom": ["torch==2.13.0", "mushroom-rl==1.10.*"],
 }
 
