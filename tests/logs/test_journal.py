@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
 from nextbest.api.read import with_features
-from nextbest.journal import table as journal_table
+from nextbest.journal import rows as journal_rows
 from nextbest.tables.layout import (
     ACTION,
     AVAILABLE,
@@ -186,7 +186,7 @@ def test_features_keep_their_types_as_keys_come_and_go(path):
 
 
 def test_an_object_with_ever_new_ids_is_a_map(path, monkeypatch):
-    monkeypatch.setattr(journal_table, "BATCH_ROWS", 100)
+    monkeypatch.setattr(journal_rows, "BATCH_ROWS", 100)
     log, cells = features(path, *({"seen": {f"id{n}": n}} for n in range(300)))
     assert log.features == {"seen": "map"}
     assert cells["seen"] == [[{"key": f"id{n}", "value": n}] for n in range(300)]
@@ -295,7 +295,7 @@ def test_decisions_of_another_kind_are_left_out(path):
 
 
 def test_batches_and_several_journals_read_as_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal_table, "BATCH_ROWS", 3)
+    monkeypatch.setattr(journal_rows, "BATCH_ROWS", 3)
     journal(tmp_path / "b.db", [Step({"x": x}, episode="e") for x in range(7)])
     journal(tmp_path / "a.db", [Step({"x": 7.5, "late": "yes"}, episode="e")])
     rows = pl.concat(read_log(tmp_path / "*.db*").parts)
@@ -314,8 +314,8 @@ def test_what_is_no_journal_to_read_is_refused(path):
     cut.write_bytes(path.read_bytes()[:50_000])
     with pytest.raises(InputError, match="Restore it from a copy"):
         read_log(cut)
-    change(path, "PRAGMA user_version = 2")
-    with pytest.raises(InputError, match=r"version 2, .* up to version 1"):
+    change(path, "PRAGMA user_version = 3")
+    with pytest.raises(InputError, match=r"version 3, .* up to version 2"):
         read_log(path)
     change(path, "PRAGMA application_id = 0")
     with pytest.raises(InputError, match="not a nextbest journal"):

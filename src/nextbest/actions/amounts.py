@@ -32,6 +32,7 @@ class Amounts(ActionSpace):
 
     noun = "amounts"
     cell_kind = "number"
+    is_continuous = True
     request_fields = ()
 
     @property
@@ -72,6 +73,17 @@ class Amounts(ActionSpace):
             )
         amounts = answers.select(self.names) if self.count > 1 else answers
         return pl.Series(amounts.cast(pl.Float64, strict=False).to_numpy())
+
+    def as_served(self, action: Any, subject: str) -> Any:
+        given = action if isinstance(action, dict) else {self.names[0]: action}
+        for name, low, high in self.bounds:
+            if type(given.get(name)) not in (int, float) or not low <= given[name] <= high:
+                raise InputError(
+                    f'{subject} is {action!r:.80}, but "{name}" must be a number from {low:g} to '
+                    f"{high:g}."
+                )
+        amounts = {name: float(given[name]) for name in self.names}
+        return amounts if self.named else amounts[self.names[0]]
 
     def metric_names(self, action: Any) -> Iterator[str]:
         for name, low, high in self.bounds:

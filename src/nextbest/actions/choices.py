@@ -41,6 +41,13 @@ class Choices(ActionSpace):
         """An action as users get it."""
         return self.labels[index]
 
+    def as_served(self, action: Any, subject: str) -> Any:
+        texts = [spellings.label_of(label) for label in self.labels]
+        if (text := self.text_of(action)) not in texts:
+            hint = suggestion(text, texts)
+            raise InputError(f'{subject} is "{text[:80]}", which is not an action. {hint}')
+        return self.served(texts.index(text))
+
     def served_series(self) -> pl.Series:
         return pl.Series(self.labels)
 

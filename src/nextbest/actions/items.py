@@ -42,6 +42,12 @@ class Described(ActionSpace):
     def is_like(self, other: ActionSpace) -> bool:
         return isinstance(other, type(self)) and other.key == self.key
 
+    def as_served(self, action: Any, subject: str) -> Any:
+        if isinstance(action, list) or isinstance(action, dict) != (self.key is None):
+            wanted = f'its "{self.key}"' if self.key else "its features"
+            raise InputError(f"{subject} holds {action!r:.80}, but an item is given by {wanted}.")
+        return action
+
     def summary(self, times_taken: TimesTaken, items: pl.DataFrame | None) -> dict[str, Any]:
         assert items is not None
         return counts_by_name(items.to_series(), times_taken(len(items)))
@@ -72,6 +78,11 @@ class Slates(Described):
     @property
     def shown(self) -> int:
         return self.size
+
+    def as_served(self, action: Any, subject: str) -> Any:
+        if not isinstance(action, list) or not action:
+            raise InputError(f"{subject} is {action!r:.80}, but a slate is a list of items.")
+        return [Described.as_served(self, item, subject) for item in action]
 
     def metric_names(self, action: Any) -> Iterable[str]:
         return map(label_of, action)

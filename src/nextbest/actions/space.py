@@ -23,6 +23,7 @@ class ActionSpace(Settings, ABC):
 
     noun: ClassVar[str]  # in messages: a learner "cannot choose ..."
     cell_kind: ClassVar[Kind] = "label"  # how a column of such actions is read
+    is_continuous: ClassVar[bool] = False  # then a probability is a density
     request_fields: ClassVar[tuple[str, ...]]  # the optional ones that apply, over HTTP
 
     @property
@@ -49,6 +50,10 @@ class ActionSpace(Settings, ABC):
     def text_of(self, action: Any) -> str:
         """One action that a user gave, as a cell would hold it."""
         return label_of(action)
+
+    @abstractmethod
+    def as_served(self, action: Any, subject: str) -> Any:
+        """An action that a caller names, as a policy would give it. Any other is refused."""
 
     def metric_names(self, action: Any) -> Iterable[str]:
         """What a served action is counted under."""

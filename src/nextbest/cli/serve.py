@@ -20,6 +20,15 @@ def serve(
         float, Option(metavar="EPSILON", help="The share of decisions to make at random.")
     ] = 0.0,
     seed: Annotated[int | None, Option(min=0, help="Makes the random choices repeatable.")] = None,
+    control: Annotated[
+        str | None,
+        Option(
+            metavar="RUN", help='Hold episodes out for this run, or for your own rule: "caller".'
+        ),
+    ] = None,
+    share: Annotated[
+        float | None, Option(help="The share of episodes that the control gets. 0.1 by default.")
+    ] = None,
 ) -> None:
     """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
     from prometheus_client import disable_created_metrics
@@ -29,4 +38,4 @@ def serve(
     disable_created_metrics()  # type: ignore[no-untyped-call]
     logging.basicConfig(format="%(message)s")
     logging.getLogger("nextbest").setLevel(logging.INFO)
-    server.serve(run, host, port, journal, explore, seed)
+    server.serve(server.ServeOptions(run, host, port, journal, explore, seed, control, share))

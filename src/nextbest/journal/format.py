@@ -15,12 +15,16 @@ from nextbest.errors import InputError
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
 
-FORMAT_VERSION = 1  # kept as SQLite's user_version
+FORMAT_VERSION = 2  # kept as SQLite's user_version
 APPLICATION_ID = int.from_bytes(b"NXBT")
 FILE_NAME = "journal.sqlite"
 PATIENCE = 2.0  # seconds to wait for a lock that another program holds
 
-# Rows are only ever added. Times are seconds since 1970, UTC.
+POLICY, CONTROL = "policy", "control"  # the arms of an experiment
+EXPLORING = "-explore-"  # in a served id, between the run's own and the share of --explore
+CALLER = "caller"  # as a control: the rule of whoever sends the requests
+
+# Times are seconds since 1970, UTC.
 TABLES = (
     """CREATE TABLE policies (
     id TEXT PRIMARY KEY,
@@ -29,7 +33,7 @@ TABLES = (
 )""",
     """CREATE TABLE decisions (
     number INTEGER PRIMARY KEY,
-    id TEXT NOT NULL,          -- the number, a dash and random digits
+    id TEXT NOT NULL,          -- the caller's own, or the number, a dash and random digits
     time REAL NOT NULL,
     policy TEXT NOT NULL,
     episode TEXT,
@@ -41,12 +45,47 @@ TABLES = (
 )""",
     """CREATE TABLE rewards (
     number INTEGER PRIMARY KEY, -- of the decision
-    time REAL NOT NULL,
-    reward REAL NOT NULL,
+    time REAL NOT NULL,         -- when the first came
+    reward REAL NOT NULL,       -- as it stands, after any revisions
     terminal INTEGER,           -- null if it was not stated
     clicked TEXT
 )""",
 )
+# Version 2 only adds these, so a journal of any size migrates in one short transaction.
+SIDE_TABLES = {
+    "own_ids": "(id TEXT PRIMARY KEY, number INTEGER NOT NULL) WITHOUT ROWID",
+    "answers": """(                -- for a repeat of a request with the caller's own id
+    number INTEGER PRIMARY KEY,
+    available TEXT NOT NULL,    -- JSON, as sent
+    answer TEXT NOT NULL        -- JSON
+)""",
+    "arms": """(
+    number INTEGER PRIMARY KEY,
+    arm TEXT NOT NULL,          -- policy or control
+    control TEXT NOT NULL,      -- the id of the control's policy, or caller
+    share REAL NOT NULL,        -- of episodes that the control gets
+    other REAL                  -- the other arm's probability of this action, if it is known
+)""",
+    "metrics": """(
+    number INTEGER PRIMARY KEY,
+    metrics TEXT NOT NULL       -- JSON: names and numbers, as they stand
+)""",
+    "revisions": """(              -- all that was sent for a reward that was replaced or added to
+    number INTEGER NOT NULL,
+    time REAL NOT NULL,
+    mode TEXT NOT NULL,         -- first, replace or add
+    event TEXT,
+    reward REAL NOT NULL,
+    terminal INTEGER,
+    clicked TEXT,
+    metrics TEXT,
+    UNIQUE (number, event)
+)""",
+    "archives": """(               -- the oldest decisions, moved out to Parquet
+    last INTEGER PRIMARY KEY,   -- the number of the last that the file holds
+    file TEXT NOT NULL          -- from the journal's folder
+)""",
+}
 
 
 class Description(BaseModel):
@@ -86,6 +125,7 @@ def open_to_write(path: Path) -> sqlite3.Connection:
                 if not journal.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
                     _create(journal)
                 _check(journal, path)
+                _migrate(journal)
             # In this mode readers never hold up the service.
             if journal.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
                 raise InputError(
@@ -111,6 +151,9 @@ def opened_to_read(path: Path) -> Iterator[sqlite3.Connection]:
                 raise
             journal = _checked(path, "immutable=1")
         with closing(journal):
+            # Reading changes nothing: what an older journal lacks is empty, and only in memory.
+            journal.execute("PRAGMA temp_store = MEMORY")
+            _add_side_tables(journal, "TEMP")
             yield journal
 
 
@@ -128,7 +171,18 @@ def _create(journal: sqlite3.Connection) -> None:
     for table in TABLES:
         journal.execute(table)
     journal.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-    journal.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _migrate(journal: sqlite3.Connection) -> None:
+    _add_side_tables(journal)
+    if journal.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
+        journal.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _add_side_tables(journal: sqlite3.Connection, kind: str = "") -> None:
+    held = {name for (name,) in journal.execute("SELECT name FROM sqlite_master")}
+    for name in (name for name in SIDE_TABLES if name not in held):
+        journal.execute(f"CREATE {kind} TABLE {name} {SIDE_TABLES[name]}")
 
 
 def _check(journal: sqlite3.Connection, path: Path) -> None:

@@ -65,6 +65,7 @@ def read_journal(
             *settled.warnings,
             *role_warnings,
             *journal.census.warnings(),
+            *journal.metrics.warnings(),
             *odd,
             *log.warnings,
         ),
@@ -105,6 +106,7 @@ def _roles(journal: Journal, table: Table, given: Columns) -> tuple[dict[str, An
     names, warnings = journal.names, []
     roles = {role: getattr(Columns(), role) for role in LAYOUT}
     roles |= {role: names[role] for role in ("action", "reward", "episode", "time", "terminal")}
+    roles["metrics"] = given.metrics or tuple(journal.metrics.names.values())
     roles |= {"bounds": None, "propensity": names["probability"], **journal.actions.flags(names)}
     if roles["continuous"] and given.bounds:
         roles["bounds"] = given.bounds
@@ -141,9 +143,10 @@ def _without_spare_columns(
     unseen = [
         name
         for name in dict.fromkeys(matches(table, tuple(kept_out)))
-        if name not in (*asked, *own, *blank, *policies[-1].features)
+        if name not in (*asked, *own, *blank, *roles["metrics"], *policies[-1].features)
     ]
     spare = {*unseen, *blank} - set(asked) | own - set(roles.values())
+    spare = (spare | {*journal.metrics.names.values()}) - set(matches(table, roles["metrics"]))
     return replace(table, frame=table.frame.drop(spare, strict=False)), unseen
 
 

@@ -1,8 +1,7 @@
 """One or several journals as a table of every decision, converted a batch at a time."""
 
-import sqlite3
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,47 +12,32 @@ from nextbest import memory
 from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import Choices
 from nextbest.errors import InputError
+from nextbest.journal import arms
 from nextbest.journal.actions import ActionCells, AmountCells, ChoiceCells
 from nextbest.journal.features import Census
-from nextbest.journal.format import Description, opened_to_read, parsed
+from nextbest.journal.format import CONTROL, Description, opened_to_read, parsed
 from nextbest.journal.items import ItemCells
+from nextbest.journal.metrics import MetricCells
+from nextbest.journal.rows import stored_batches
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
 from nextbest.tables.layout import ROW
 from nextbest.tables.table import Piece, Table, fold
 
-BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
-STORED = {
-    "number": pl.Int64,
-    "id": pl.String,
-    "time": pl.Float64,
-    "policy": pl.String,
-    "episode": pl.String,
-    "action": pl.String,
-    "probability": pl.Float64,
-    "available": pl.String,
-    "reward": pl.Float64,
-    "delay": pl.Float64,
-    "terminal": pl.Int8,
-    "clicked": pl.String,
-    "features": pl.String,
-    "candidates": pl.String,
-}
-QUERY = """
-SELECT number, id, decisions.time, policy, episode, action, probability, available,
-    reward, rewards.time - decisions.time, terminal, clicked, features, candidates
-FROM decisions LEFT JOIN rewards USING (number) WHERE number > ? AND number <= ? ORDER BY number
-"""
-OWN = tuple(name for name in STORED if name not in ("number", "features", "candidates"))
+OWN = (
+    *("id", "time", "policy", "episode", "action", "probability", "available", "reward"),
+    *("delay", "revised", "terminal", "clicked", "arm"),
+)
 
 
 @dataclass(frozen=True)
 class Journal:
     table: Table
     names: dict[str, str]  # what the table calls each of the journal's own columns
-    policies: dict[str, Description]  # by id, the one that decided last at the end
+    policies: dict[str, Description]  # by id; the live one that decided last is at the end
     census: Census
     actions: ActionCells
+    metrics: MetricCells
     opened: float = field(default_factory=time.time)  # so that a second reading agrees
 
     def column(self, own: str) -> pl.Expr:
@@ -66,18 +50,23 @@ class Journal:
         return replace(self, table=table, names=self.names | {"action": name})
 
 
-def open_journals(name: str, paths: Sequence[Path]) -> Journal:
+def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
+    """`after` leaves out the decisions up to that number."""
     scratch, copies, pieces = Scratch(), [], []
     policies: dict[str, Description] = {}
     items: dict[str, str] = {}
     latest: dict[str, float] = {}
+    experimented = False
     for path in paths:
         rows = 0
         with opened_to_read(path) as journal:
-            for batch in _batches(journal):
+            for batch in stored_batches(journal, path, after):
                 copies.append(scratch.file(".arrow"))
                 batch.write_ipc(copies[-1], compression="lz4")
-                latest |= dict(batch.group_by("policy").agg(pl.col("time").max()).iter_rows())
+                led = pl.col("time").filter(pl.col("arm").ne_missing(CONTROL)).max().fill_null(0)
+                for policy, when in batch.group_by("policy").agg(led).iter_rows():
+                    latest[policy] = max(when, latest.get(policy, 0))
+                experimented |= batch["arm"].count() > 0
                 advance("Reading the journal", rows := rows + len(batch))
             for policy, description, catalogue in journal.execute("SELECT * FROM policies"):
                 policies[policy] = Description.model_validate_json(description)
@@ -88,48 +77,37 @@ def open_journals(name: str, paths: Sequence[Path]) -> Journal:
 
     policies = {policy: policies[policy] for policy in sorted(latest, key=latest.__getitem__)}
     census = Census({n: kind for each in policies.values() for n, kind in each.features.items()})
-    actions = _action_cells(policies, items)
+    actions, metrics = _action_cells(policies, items), MetricCells()
     for copy in copies:
         batch = pl.read_ipc(copy.read_bytes())
         census.count(parsed(batch["features"]))
         actions.count(batch)
+        metrics.count(batch)
     names = _own_names(list(policies.values()), census.features)
     for role in names.values():
         census.features.pop(fold(role), None)
     forms = census.forms()
+    metrics.settle_names(census, names.values())
+
+    mixed = None
+    if experimented:
+        stored = pl.scan_ipc(copies, glob=False).select(arms.NEEDED).collect()
+        mixed = arms.propensities(stored)
 
     typed, size = [], max(1, memory.SMALL_BATCH // (len(forms) + actions.width))
     for done, copy in enumerate(copies):
         advance("Typing the journal's features", done, len(copies))
         for batch in pl.read_ipc(copy.read_bytes()).iter_slices(size):
+            if mixed is not None:
+                batch, mixed = batch.with_columns(mixed[: len(batch)]), mixed[len(batch) :]
             own = _own_columns(batch, actions).rename(names, strict=False)
             typed.append(scratch.file(".arrow"))
             features = census.columns(parsed(batch["features"]), forms)
-            own.hstack(features).write_ipc(typed[-1], compression="lz4")
+            own.hstack([*features, *metrics.columns(batch)]).write_ipc(typed[-1], compression="lz4")
         copy.unlink()
     frame = pl.scan_ipc(typed, glob=False).with_row_index(ROW).cast({ROW: pl.Int64})
-    return Journal(Table(name, frame, tuple(pieces), scratch), names, policies, census, actions)
-
-
-def _batches(journal: sqlite3.Connection) -> Iterator[pl.DataFrame]:
-    """Each in a transaction of its own: a long one would make a busy service's log file grow."""
-    last = journal.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0
-    done, clock = 0, 0.0
-    while True:
-        rows, size, cursor = [], 0, journal.execute(QUERY, (done, last))
-        for row in cursor:
-            rows.append(row)
-            size += len(row[-2]) + len(row[-1] or "")
-            if size > BATCH_BYTES or len(rows) == BATCH_ROWS:
-                break
-        cursor.close()
-        if not rows:
-            return
-        batch = pl.DataFrame(dict(zip(STORED, zip(*rows, strict=True), strict=True)), STORED)
-        # A clock can be set back, but the decisions stay in their order.
-        batch = batch.with_columns(pl.col("time").cum_max().clip(lower_bound=clock))
-        done, clock = batch["number"][-1], batch["time"][-1]
-        yield batch
+    table = Table(name, frame, tuple(pieces), scratch)
+    return Journal(table, names, policies, census, actions, metrics)
 
 
 def _own_columns(batch: pl.DataFrame, actions: ActionCells) -> pl.DataFrame:

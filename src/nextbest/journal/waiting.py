@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from nextbest.errors import InputError, counted
+from nextbest.journal.format import CONTROL
 from nextbest.journal.table import Journal
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ROW
@@ -24,8 +25,12 @@ class Settlement:
 
 def settle(journal: Journal, columns: Columns) -> Settlement:
     own = ("time", "episode", "reward", "delay", "terminal")
-    readable = journal.column("action").is_not_null().alias("readable")
-    query = journal.table.frame.select(ROW, readable, *(journal.column(n).alias(n) for n in own))
+    # The arm was drawn at random, so leaving one out biases nothing.
+    certain = journal.column("arm").eq_missing(CONTROL) & journal.column("probability").is_null()
+    readable = journal.column("action").is_not_null() & ~certain
+    query = journal.table.frame.select(
+        ROW, *(journal.column(n).alias(n) for n in own), readable=readable, certain=certain
+    )
     rows = journal.table.collect(query).with_columns(
         age=journal.opened - pl.col("time").dt.epoch("us") / 1e6,
         reported=pl.col("reward").is_not_null(),
@@ -40,7 +45,8 @@ def settle(journal: Journal, columns: Columns) -> Settlement:
         rows=pl.col("settled").sum(),
         waiting=(pl.col("readable") & ~pl.col("settled")).sum(),
         defaulted=(pl.col("settled") & ~pl.col("reported")).sum(),
-        unreadable=(~pl.col("readable")).sum(),
+        unreadable=(~pl.col("readable") & ~pl.col("certain")).sum(),
+        certain=pl.col("certain").sum(),
         resumed=pl.col("resumed").sum(),
         ended=(pl.col("settled") & pl.col("terminal")).sum(),
     ).row(0, named=True)
@@ -57,6 +63,10 @@ def settle(journal: Journal, columns: Columns) -> Settlement:
         notes.append(
             f"{counted(counts['defaulted'], 'decision')} got the default reward of "
             f"{columns.default_reward:g}."
+        )
+    if counts["certain"]:
+        notes.append(
+            f"Left out: {counted(counts['certain'], 'decision')} of a control that never explored."
         )
     warnings = _warnings(rows, counts, columns)
     return Settlement(rows.select("reward", "kept", "stretch"), counts, notes, warnings)

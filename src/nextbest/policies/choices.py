@@ -92,6 +92,20 @@ class ChoicePolicy(Policy):
         spreads = distributions(outputs, scored, indices)
         return Decision(self.choices.served(indices[place]), probability, scored, spreads)
 
+    def probability(self, outputs: Feed, available: Any, action: Any) -> float:
+        indices, index = (
+            self.open_indices(available),
+            self._indices.get(self.choices.text_of(action)),
+        )
+        if index not in indices:
+            return 0.0
+        scores = self._less_charges(outputs)[:, indices]
+        found = self.manifest.sampler.probabilities(scores, np.ones(scores.shape, bool), self.tie)
+        return float(found[0, indices.index(index)])
+
+    def offers(self, action: Any, available: Any) -> bool:
+        return self._indices.get(self.choices.text_of(action)) in self.open_indices(available)
+
     def scores(self, rows: pl.DataFrame) -> NDArray[np.float32]:
         """Without the distributions, which would be many times larger."""
         return run_rows(self.session.only("scores"), self.manifest.encoder.pack, rows)["scores"]

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI
@@ -16,11 +16,11 @@ from starlette.types import Receive, Scope, Send
 
 from nextbest.errors import InputError
 from nextbest.serving.access import admit
+from nextbest.serving.decider import Decider
 from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question, RefusalError, parse
 from nextbest.serving.metrics import Metrics
 from nextbest.serving.openapi import openapi_document
 from nextbest.serving.run import ServedRun
-from nextbest.serving.scoring import Scorer
 from nextbest.serving.writer import Writer
 
 Handler = Callable[[bytes], Awaitable[Response]]
@@ -30,35 +30,28 @@ ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 @dataclass(frozen=True)
 class Service:
-    run: ServedRun
-    journal: Writer
+    decider: Decider
     token: bytes | None
-    metrics: Metrics = field(default_factory=Metrics)
-    scorer: Scorer = field(default_factory=Scorer)
+
+    @property
+    def run(self) -> ServedRun:
+        return self.decider.run
+
+    @property
+    def journal(self) -> Writer:
+        return self.decider.journal
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.decider.metrics
 
     async def decide(self, body: bytes) -> Response:
-        question, policy = parse(Question, body), self.run.policy
-        row, cells = question.features, policy.cells.read(question.features)
-        available, candidates = policy.offered(row, question.available, question.candidates)
-        if policy.scores_rows_alone and candidates is None and len(body) < SHORT_BYTES:
-            decision = policy.select(await self.scorer.outputs(policy, cells), available)
-        else:
-            decision = policy.decide(row, available, candidates)
-        name = await self.journal.add_decision(policy, question, decision)
-        self.metrics.decided(policy, row, cells, decision)
-        return _answer(
-            {
-                "id": name,
-                "action": decision.action,
-                "probability": decision.probability,
-                "scores": decision.scores,
-                "policy": policy.id,
-            }
-        )
+        return _answer(await self.decider.answer(parse(Question, body), len(body) >= SHORT_BYTES))
 
     async def reward(self, body: bytes) -> Response:
         outcome = parse(Outcome, body)
-        return _answer({"id": outcome.id, "duplicate": await self.journal.add_reward(outcome)})
+        duplicate = await self.journal.add_reward(outcome)
+        return _answer({"id": str(outcome.id), "duplicate": duplicate})
 
     async def health(self, _: bytes) -> Response:
         if self.journal.fault:
@@ -103,7 +96,7 @@ class Endpoint:
 def make_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        watching = [asyncio.create_task(each.watch()) for each in (service.run, service.journal)]
+        watching = [asyncio.create_task(each.watch()) for each in service.decider.watched]
         yield
         for task in watching:
             task.cancel()

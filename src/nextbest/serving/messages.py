@@ -1,17 +1,19 @@
 """What requests and answers hold, and how a faulty request is refused."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nextbest.actions.space import Label
 from nextbest.errors import suggestion
+from nextbest.journal.metrics import MOST_METRICS
 from nextbest.tables.limits import MOST_NESTING
 
 MOST_BODY_BYTES = 4_000_000
 MOST_REWARD = 1e30  # a log refuses larger ones
 
 Id = Annotated[str, Field(min_length=1, max_length=1000)]
+Earning = Annotated[float, Field(gt=-MOST_REWARD, lt=MOST_REWARD)]
 
 
 class RefusalError(Exception):
@@ -27,6 +29,9 @@ class Message(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
+    def check(self) -> None:
+        """Refuse fields that do not go together."""
+
 
 class Question(Message):
     features: dict[str, Any] = Field(description="an object that maps each column to its value")
@@ -39,15 +44,43 @@ class Question(Message):
     candidates: list[dict[str, Any]] | None = Field(
         None, description="a list of objects, each the features of one action"
     )
+    id: Id | int | None = Field(
+        None, description="text or a whole number of your own, which makes a retry safe"
+    )
+    control: Label | list[Label | dict[str, Any]] | dict[str, Any] | None = Field(
+        None, description="the action that your own rule would take, for --control caller"
+    )
+    explain: bool | None = Field(None, description="true or false: whether to give the reasons")
 
 
 class Outcome(Message):
-    id: Id = Field(description="the text that /decide gave as its id")
-    reward: float = Field(
-        gt=-MOST_REWARD, lt=MOST_REWARD, description="a finite number, between -1e30 and 1e30"
-    )
+    id: Id | int = Field(description="the id that /decide gave")
+    reward: Earning = Field(description="a finite number, between -1e30 and 1e30")
     terminal: bool | None = Field(None, description="true or false: whether the episode has ended")
     clicked: Label | None = Field(None, description="the item of the slate that was taken, or null")
+    metrics: dict[Id, Earning | bool] | None = Field(
+        None,
+        max_length=MOST_METRICS,
+        description=f"an object that maps at most {MOST_METRICS} names to finite numbers",
+    )
+    mode: Literal["replace", "add"] | None = Field(
+        None, description='"replace" to correct the stored reward, or "add" to add to it'
+    )
+    event: Id | int | None = Field(
+        None, description="text or a whole number that names this change, so that a retry is safe"
+    )
+
+    def check(self) -> None:
+        if self.mode == "add" and self.event is None:
+            raise RefusalError(
+                422,
+                '"event" is missing, but "add" needs it, or a retry would add twice. Send a key '
+                'that names this change, such as "payment-3".',
+            )
+        if self.mode is None and self.event is not None:
+            raise RefusalError(
+                422, '"event" names a change, so it needs "mode": "add" or "replace".'
+            )
 
 
 M = TypeVar("M", bound=Message)
@@ -62,6 +95,7 @@ def parse(kind: type[M], body: bytes) -> M:
         for name, value in message:
             if path := _too_deep(value, MOST_NESTING):
                 raise RefusalError(422, _nested(f'"{".".join([name, *path[:-1]][:2])[:80]}"'))
+    message.check()
     return message
 
 

@@ -11,8 +11,9 @@ from prometheus_client import (
     ProcessCollector,
 )
 
-from nextbest.features.block import Cells
-from nextbest.policies.policy import Decision, Policy, Row
+from nextbest.policies.policy import Policy
+from nextbest.serving.decisions import Entry
+from nextbest.serving.scoring import Scored
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
 MOST_ACTIONS = 500  # named one by one; a catalogue would make too many series
@@ -40,6 +41,7 @@ class Metrics:
         self._missing = counter("missing_features", "Decisions that lacked a feature.", "feature")
         self._unseen = counter("unseen_labels", "Labels that the policy never saw.", "feature")
         self._decisions = counter("decisions", "Decisions, by the policy's id.", "policy")
+        self._arms = counter("arm_decisions", "Decisions, by an experiment's arm.", "arm")
         self.stale = Gauge(
             "nextbest_run_broken", "1 while an older policy stands in.", registry=registry
         )
@@ -49,15 +51,17 @@ class Metrics:
         self._seconds(route).observe(seconds)
         self._requests(route, status).inc()
 
-    def decided(self, policy: Policy, features: Row, cells: Cells, decision: Decision) -> None:
-        self._decisions(policy.id).inc()
-        for name in policy.manifest.actions.metric_names(decision.action):
+    def decided(self, entry: Entry, live: Scored) -> None:
+        self._decisions(entry.policy.id).inc()
+        if entry.arm:
+            self._arms(entry.arm.name).inc()
+        for name in entry.policy.manifest.actions.metric_names(entry.decision.action):
             if len(self._named) < MOST_ACTIONS:
                 self._named.add(name)
             self._actions(name if name in self._named else "(other)").inc()
-        known = known_labels(policy)
-        for name, cell in cells.items():
-            if cell != cell or cell == "" or (not cell and features.get(name) is None):
+        known = known_labels(live.policy)
+        for name, cell in live.cells.items():
+            if cell != cell or cell == "" or (not cell and live.row.get(name) is None):
                 self._missing(name).inc()
             elif (labels := known.get(name)) is not None:
                 for label in (cell,) if isinstance(cell, str) else cell:

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from nextbest.actions.space import Schema
+from nextbest.journal.format import CONTROL, POLICY
 from nextbest.policies.policy import Policy
 from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question
 from nextbest.serving.metrics import known_labels
@@ -23,7 +24,7 @@ REFUSALS = {
     "401": "The token is missing or wrong.",
     "403": "A web page elsewhere sent this, and the service has no token.",
     "404": "No decision has this id.",
-    "409": "Another reward is stored for this decision.",
+    "409": "The id is stored with other features, or its decision with another reward.",
     "413": f"The body is larger than {MOST_BODY_BYTES:,} bytes.",
     "422": f"A field is wrong, or nested deeper than {MOST_NESTING} levels.",
     "503": "The journal cannot be written. Nothing was stored.",
@@ -48,7 +49,7 @@ def openapi_document(policy: Policy, guarded: bool) -> Schema:
         "openapi": "3.1.0",
         "info": {"title": f"nextbest policy {policy.id}", "version": version("nextbest")},
         "paths": {
-            "/decide": post("decide", "Choose an action", "Question", "Decision"),
+            "/decide": post("decide", "Choose an action", "Question", "Decision", "409"),
             "/reward": post("reward", "Say what it earned", "Outcome", "Receipt", "404", "409"),
             "/health": {"get": health | {"security": []}},
             "/metrics": {"get": operation("metrics", "Counts and latency", text, refused)},
@@ -77,13 +78,15 @@ def _schemas(policy: Policy) -> Schema:
         "description": "of this action; for amounts a density",
     }
     scores = {"type": "object", "additionalProperties": {"type": ["number", "null"]}}
+    decision = _object(
+        id=TEXT, action=_ref("Action"), probability=probability, scores=scores, policy=TEXT
+    )
+    decision["properties"]["arm"] = {"enum": [POLICY, CONTROL], "description": "in an experiment"}
     return {
         "Question": question,
         "Features": _features(policy),
         "Action": actions.action_schema(),
-        "Decision": _object(
-            id=TEXT, action=_ref("Action"), probability=probability, scores=scores, policy=TEXT
-        ),
+        "Decision": decision,
         "Outcome": outcome,
         "Receipt": _object(id=TEXT, duplicate=TRUTH),
         "Health": _object(status=TEXT, policy=TEXT, run_broken=TRUTH),

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from nextbest.errors import InputError
+from nextbest.journal.format import EXPLORING
 from nextbest.policies.manifest import MANIFEST, MODEL
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
@@ -58,7 +59,9 @@ class ServedRun:
 
     def _load(self) -> Policy:
         policy = load(self.folder, self._seed)
-        policy = policy.exploring(self._explore) if self._explore else policy
+        if self._explore:
+            approved, policy = policy.id, policy.exploring(self._explore)
+            policy.id = f"{approved}{EXPLORING}{self._explore:g}"  # so it traces to its report
         _rehearse(policy)
         return policy
 

@@ -4,15 +4,19 @@ import errno
 import gc
 import os
 import socket
+from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
 
 from nextbest.errors import InputError
-from nextbest.journal.format import FILE_NAME
+from nextbest.journal.format import CALLER, FILE_NAME
 from nextbest.progress import note
 from nextbest.serving.access import token_for
 from nextbest.serving.app import Service, make_app
+from nextbest.serving.decider import Decider
+from nextbest.serving.experiment import USUAL_SHARE, Experiment
+from nextbest.serving.metrics import Metrics
 from nextbest.serving.run import ServedRun
 from nextbest.serving.writer import Writer
 
@@ -20,15 +24,29 @@ GRACE_SECONDS = 5  # for requests in flight, once the service is told to stop
 IDLE_SECONDS = 75  # longer than proxies and clients keep an idle connection
 
 
-def serve(
-    folder: Path, host: str, port: int, journal: Path | None, explore: float, seed: int | None
-) -> None:
+@dataclass(frozen=True)
+class ServeOptions:
+    """The flags of `nextbest serve`."""
+
+    folder: Path
+    host: str
+    port: int
+    journal: Path | None
+    explore: float
+    seed: int | None
+    control: str | None
+    share: float | None
+
+
+def serve(options: ServeOptions) -> None:
+    folder, host, port, journal = options.folder, options.host, options.port, options.journal
     token = token_for(host)
-    run = ServedRun(folder, explore, seed)
+    run = ServedRun(folder, options.explore, options.seed)
+    experiment = _experiment(options, run)
     with _listen(host, port) as listener:
         writer = Writer(journal.expanduser() if journal else run.folder / FILE_NAME)
         config = uvicorn.Config(
-            make_app(Service(run, writer, token)),
+            make_app(Service(Decider(run, writer, Metrics(), experiment), token)),
             log_level="warning",
             access_log=False,
             proxy_headers=False,
@@ -48,6 +66,20 @@ def serve(
         note(f"Listening on http://{shown}:{listener.getsockname()[1]}")
         gc.freeze()  # or each full collection would stall requests to walk the libraries
         uvicorn.Server(config).run([listener])
+
+
+def _experiment(options: ServeOptions, live: ServedRun) -> Experiment | None:
+    if options.control is None:
+        if options.share is not None:
+            raise InputError(
+                "--share is the control's share. Add --control RUN or --control caller."
+            )
+        return None
+    seed = None if options.seed is None else options.seed + 2**32  # no worker's own
+    run = None if options.control == CALLER else ServedRun(Path(options.control), 0, seed)
+    experiment = Experiment(run, USUAL_SHARE if options.share is None else options.share)
+    experiment.check(live.policy)
+    return experiment
 
 
 def _listen(host: str, port: int) -> socket.socket:

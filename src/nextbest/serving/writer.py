@@ -7,20 +7,24 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from secrets import token_hex
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic_core import from_json, to_json
-
-from nextbest.errors import InputError, listing
-from nextbest.journal.format import FORMAT_VERSION, PATIENCE, Description, is_locked, open_to_write
+from nextbest.errors import InputError
+from nextbest.journal.format import (
+    FORMAT_VERSION,
+    PATIENCE,
+    is_locked,
+    open_to_write,
+    opened_to_read,
+)
 from nextbest.policies.policy import Decision, Policy
 from nextbest.progress import note
+from nextbest.serving.decisions import Entry, number_of, store_decision, store_policy, stored_answer
 from nextbest.serving.messages import Outcome, Question, RefusalError
 from nextbest.serving.pin import Pin, recover
-from nextbest.tables.spellings import items_of, label_of
+from nextbest.serving.rewards import store_reward
 
-RETRY_SECONDS = 0.005
+RETRY_SECONDS = 0.001  # about as long as another worker's commit takes
 WATCH_SECONDS = 0.1  # between looks at whether the journal is still in its place
 WAL_BYTES = 16_000_000  # what SQLite's log file shrinks back to, after a reader made it grow
 
@@ -28,7 +32,7 @@ T = TypeVar("T")
 
 
 class Job(NamedTuple):
-    write: Callable[[], Any]
+    write: Callable[[sqlite3.Connection], Any]
     answer: asyncio.Future[Any]
     since: float
 
@@ -78,90 +82,73 @@ class Writer:
             else:
                 await self.recover()
 
-    def add_decision(
-        self, policy: Policy, question: Question, decision: Decision
-    ) -> asyncio.Future[str]:
-        """Gives the decision's id."""
-        listed, candidates = policy.offered(
-            question.features, question.available, question.candidates
-        )
-        row = (
-            time.time(),
-            policy.id,
-            None if question.episode is None else str(question.episode),
-            _json(decision.action),
-            decision.probability,
-            None if listed is None else _json(items_of(listed)),
-            _json(question.features),
-            None if candidates is None else _json(candidates),
-        )
-        return self._queued(partial(self._insert_decision, policy, row))
+    def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
+        """What is committed, by any worker. A reader waits for no lock."""
+        try:
+            return query(self._sql)
+        except sqlite3.Error as error:
+            raise RefusalError(503, f"The journal cannot be read ({error}). Try again.") from None
 
-    def add_reward(self, outcome: Outcome) -> asyncio.Future[bool]:
-        """Gives whether the same reward was there already."""
-        return self._queued(partial(self._insert_reward, outcome))
-
-    async def recover(self) -> None:
-        """Try a small write: a service that is taken out of use for a fault gets no other."""
-        with suppress(RefusalError):
-            await self._queued(lambda: self._sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}"))
-
-    def _insert_decision(self, policy: Policy, row: tuple[Any, ...]) -> str:
-        if policy.id not in self._described:
-            description = Description.model_validate(policy.manifest, from_attributes=True)
-            stored = policy.id, description.model_dump_json(), policy.manifest.catalogue
-            self._sql.execute("INSERT OR IGNORE INTO policies VALUES (?, ?, ?)", stored)
-            self._described.add(policy.id)
-        self._number += 1
-        # The number finds the row without an index. The rest tells it from another journal's.
-        name = f"{self._number}-{token_hex(8)}"
-        self._sql.execute(
-            "INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (self._number, name, *row),
-        )
-        return name
-
-    def _insert_reward(self, outcome: Outcome) -> bool:
-        if found := _decision(self._sql, outcome.id):
-            return self._store_reward(self._sql, outcome, found)
-        for path in filter(Path.exists, reversed(self._earlier)):
-            with closing(open_to_write(path)) as earlier, earlier:
-                earlier.execute("BEGIN IMMEDIATE")
-                if found := _decision(earlier, outcome.id):
-                    return self._store_reward(earlier, outcome, found)
-        raise RefusalError(
-            404, f'"id" is {outcome.id!r:.80}, which names no decision in this journal.'
-        )
-
-    @staticmethod
-    def _store_reward(sql: sqlite3.Connection, outcome: Outcome, found: tuple[Any, ...]) -> bool:
-        number, action, reward, terminal, clicked = found
-        sent = {"reward": outcome.reward, "clicked": _click(outcome, action)}
-        if reward is None:
-            row = number, time.time(), outcome.reward, outcome.terminal, sent["clicked"]
-            sql.execute("INSERT INTO rewards VALUES (?, ?, ?, ?, ?)", row)
-            return False
-        stored = {"reward": reward, "clicked": clicked}
-        if terminal is not None and outcome.terminal is not None:
-            sent["terminal"], stored["terminal"] = outcome.terminal, bool(terminal)
-        for name in sent:
-            if sent[name] != stored[name]:
-                raise RefusalError(
-                    409,
-                    f'"{name}" is {_json(sent[name])}, but {_json(stored[name])} is already stored '
-                    "for this decision, and it stays.",
-                )
-        if terminal is None and outcome.terminal is not None:  # an ending is often learned later
-            change = outcome.terminal, number
-            sql.execute("UPDATE rewards SET terminal = ? WHERE number = ?", change)
-        return True
-
-    def _queued(self, write: Callable[[], T]) -> asyncio.Future[T]:
+    def queued(self, write: Callable[[sqlite3.Connection], T]) -> asyncio.Future[T]:
+        """Run this in the next transaction. If it refuses, it must do so before it writes."""
         loop = asyncio.get_running_loop()
         if not self._jobs:
             loop.call_soon(self._commit)
         self._jobs.append(Job(write, loop.create_future(), time.monotonic()))
         return self._jobs[-1].answer
+
+    def answered(self, question: Question) -> dict[str, Any] | None:
+        """The stored answer, if the request repeats one with the caller's own id."""
+        if question.id is None:
+            return None
+        if found := self.read(lambda sql: stored_answer(sql, question)):
+            return found
+        for path in filter(Path.exists, reversed(self._earlier)):
+            with opened_to_read(path) as earlier:
+                if found := stored_answer(earlier, question):
+                    return found
+        return None
+
+    def store(self, entry: Entry) -> dict[str, Any]:
+        """Add a decision, from inside a queued job. Gives the answer."""
+        if entry.policy.id not in self._described:
+            store_policy(self._sql, entry.policy)
+            self._described.add(entry.policy.id)
+        self._number += 1
+        return store_decision(self._sql, self._number, entry)
+
+    def add_decision(
+        self, policy: Policy, question: Question, decision: Decision
+    ) -> asyncio.Future[str]:
+        """Store a decision that is made already. Gives its id."""
+        offered = policy.offered(question.features, question.available, question.candidates)
+        entry = Entry(policy, question, decision, *offered)
+        return self.queued(lambda _: str(self.store(entry)["id"]))
+
+    def add_reward(self, outcome: Outcome) -> asyncio.Future[bool]:
+        """Gives whether the same reward was there already."""
+        return self.queued(partial(self._store_reward, outcome))
+
+    async def recover(self) -> None:
+        """Try a small write: a service that is taken out of use for a fault gets no other."""
+        with suppress(RefusalError):
+            await self.queued(lambda sql: sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}"))
+
+    def _store_reward(self, outcome: Outcome, sql: sqlite3.Connection) -> bool:
+        name = str(outcome.id)
+        if number := number_of(sql, name):
+            return store_reward(sql, number, outcome)
+        for path in filter(Path.exists, reversed(self._earlier)):
+            with closing(open_to_write(path)) as earlier, earlier:
+                earlier.execute("BEGIN IMMEDIATE")
+                if number := number_of(earlier, name):
+                    return store_reward(earlier, number, outcome)
+        unknown = f'"id" is {outcome.id!r:.80}, which names no decision in this journal.'
+        if isinstance(outcome.id, int):
+            raise RefusalError(422, f"{unknown} The ids that /decide makes are text.")
+        if sql.execute("SELECT 1 FROM archives").fetchone():
+            unknown += " Archived decisions take no more rewards."
+        raise RefusalError(404, unknown)
 
     def _commit(self) -> None:
         jobs, self._jobs = self._jobs, []
@@ -192,7 +179,7 @@ class Writer:
         with self._sql:  # commits, or rolls back
             self._sql.execute("BEGIN IMMEDIATE")
             self._number = self._sql.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0
-            return [_attempt(job.write) for job in jobs]
+            return [_attempt(job.write, self._sql) for job in jobs]
 
     def _start_again(self) -> None:
         """Make whole the file that left, and start a new one in its place."""
@@ -235,35 +222,11 @@ class Writer:
         self.fault = fault
 
 
-def _attempt(write: Callable[[], Any]) -> Any:
+def _attempt(write: Callable[[sqlite3.Connection], Any], sql: sqlite3.Connection) -> Any:
     """A fault of one request is its own answer. A fault of the journal fails the whole group."""
     try:
-        return write()
+        return write(sql)
     except sqlite3.Error:
         raise
     except Exception as error:
         return error
-
-
-def _decision(sql: sqlite3.Connection, name: str) -> tuple[Any, ...] | None:
-    found: tuple[Any, ...] | None = sql.execute(
-        "SELECT number, action, reward, terminal, clicked FROM decisions "
-        "LEFT JOIN rewards USING (number) WHERE number = CAST(?1 AS INTEGER) AND id = ?1",
-        (name,),
-    ).fetchone()
-    return found
-
-
-def _click(outcome: Outcome, action: str) -> str | None:
-    if not (clicked := label_of(outcome.clicked)):
-        return None
-    slate = from_json(action)
-    if not isinstance(slate, list):
-        raise RefusalError(422, '"clicked" is for slates, but this decision was one action.')
-    if clicked not in map(label_of, slate):
-        raise RefusalError(422, f'"clicked" is "{clicked[:80]}", but {listing(slate)} were shown.')
-    return clicked
-
-
-def _json(value: Any) -> str:
-    return to_json(value, inf_nan_mode="null").decode()

@@ -1,0 +1,99 @@
+"""A journal's stored rows, from its archives and from SQLite, a batch at a time."""
+
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+
+from nextbest.errors import InputError
+
+BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
+# Each column's type and its SQL. An archive holds the same columns.
+COLUMNS = {
+    "number": (pl.Int64, "number"),
+    "id": (pl.String, "id"),
+    "time": (pl.Float64, "decisions.time"),
+    "policy": (pl.String, "policy"),
+    "episode": (pl.String, "episode"),
+    "action": (pl.String, "action"),
+    "probability": (pl.Float64, "probability"),
+    "available": (pl.String, "available"),
+    "reward": (pl.Float64, "reward"),
+    "delay": (pl.Float64, "rewards.time - decisions.time"),
+    "revised": (  # how long after the decision its reward last changed
+        pl.Float64,
+        "(SELECT max(time) FROM revisions WHERE number = decisions.number) - decisions.time",
+    ),
+    "terminal": (pl.Int8, "terminal"),
+    "clicked": (pl.String, "clicked"),
+    "metrics": (pl.String, "metrics"),
+    "arm": (pl.String, "arm"),
+    "control": (pl.String, "control"),
+    "share": (pl.Float64, "share"),
+    "other": (pl.Float64, "other"),
+    "features": (pl.String, "features"),
+    "candidates": (pl.String, "candidates"),
+}
+STORED = {name: dtype for name, (dtype, _) in COLUMNS.items()}
+JOINED = (
+    "decisions LEFT JOIN rewards USING (number) LEFT JOIN metrics USING (number) "
+    "LEFT JOIN arms USING (number)"
+)
+SELECT = f"SELECT {', '.join(sql for _, sql in COLUMNS.values())} FROM {JOINED}"
+
+
+def last_number(journal: sqlite3.Connection) -> int:
+    """The newest decision is never archived, so numbers never start again."""
+    return int(journal.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0)
+
+
+def stored_batches(
+    journal: sqlite3.Connection, path: Path, after: int = 0
+) -> Iterator[pl.DataFrame]:
+    """Each in a transaction of its own: a long one would make a busy service's log file grow."""
+    last, clock = last_number(journal), 0.0
+    while after < last:
+        with journal:
+            journal.execute("BEGIN")  # so that no row is archived between the two looks
+            archive = archive_after(journal, path, after)
+            batch = unarchived(journal, after, last) if archive is None else None
+        if archive is not None:
+            batch = archive.filter(pl.col("number") > after).select(list(STORED)).collect()
+        if batch is None or batch.is_empty():
+            return
+        # A clock can be set back, but the decisions stay in their order.
+        batch = batch.with_columns(pl.col("time").cum_max().clip(lower_bound=clock))
+        after, clock = batch["number"][-1], batch["time"][-1]
+        yield from batch.iter_slices(BATCH_ROWS)
+
+
+def unarchived(journal: sqlite3.Connection, after: int, last: int) -> pl.DataFrame:
+    """One batch of the decisions that follow number `after`."""
+    rows, size = [], 0
+    cursor = journal.execute(
+        f"{SELECT} WHERE number > ? AND number <= ? ORDER BY number", (after, last)
+    )
+    for row in cursor:
+        rows.append(row)
+        size += len(row[-2]) + len(row[-1] or "")
+        if size > BATCH_BYTES or len(rows) == BATCH_ROWS:
+            break
+    cursor.close()
+    return pl.DataFrame(dict(zip(STORED, zip(*rows, strict=True), strict=False)) or None, STORED)
+
+
+def archive_after(journal: sqlite3.Connection, path: Path, after: int) -> pl.LazyFrame | None:
+    """The archive that holds the decision after this number, if one does."""
+    query = "SELECT file FROM archives WHERE last > ? ORDER BY last LIMIT 1"
+    if (found := journal.execute(query, (after,)).fetchone()) is None:
+        return None
+    file = path.resolve().parent / found[0]
+    try:
+        pl.read_parquet_schema(file)
+    except (OSError, pl.exceptions.PolarsError):
+        raise InputError(
+            f"{path} keeps its older decisions in {file}, which is missing or damaged. Put that "
+            "file back: the archive's folder goes wherever the journal does."
+        ) from None
+    return pl.scan_parquet(file, glob=False)

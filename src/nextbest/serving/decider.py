@@ -1,0 +1,70 @@
+"""The way of one decision: a repeat is answered, the row is scored, an action chosen and stored."""
+
+import sqlite3
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from nextbest.policies.policy import Policy
+from nextbest.serving.decisions import Entry
+from nextbest.serving.experiment import Experiment
+from nextbest.serving.messages import Question
+from nextbest.serving.metrics import Metrics
+from nextbest.serving.run import ServedRun
+from nextbest.serving.scoring import Scored, Scorer
+from nextbest.serving.writer import Writer
+
+Choose = Callable[[Any], Entry]  # from the available actions
+
+
+@dataclass(frozen=True)
+class Decider:
+    run: ServedRun
+    journal: Writer
+    metrics: Metrics
+    experiment: Experiment | None = None
+    scorer: Scorer = field(default_factory=Scorer)
+
+    @property
+    def watched(self) -> list[ServedRun | Writer]:
+        control = self.experiment and self.experiment.run
+        return [self.run, self.journal, *([control] if control else [])]
+
+    async def answer(self, question: Question, alone: bool) -> dict[str, Any]:
+        """`alone` keeps a long request out of the others' batch."""
+        if repeat := self.journal.answered(question):
+            return repeat
+        live = await self._scored(self.run.policy, question, alone)
+        choose: Choose = live.entry
+        if experiment := self.experiment:
+            control, action = None, None
+            if experiment.run:
+                control = await self._scored(experiment.run.policy, question, alone)
+            else:
+                action = experiment.callers_action(question, live)
+            held = experiment.holds_out(question, live.policy)
+            choose = partial(experiment.entry, held, live, control, action)
+        entry = choose(live.available)  # before the journal is locked, as workers take turns there
+        stored, answer = await self.journal.queued(partial(self._store, entry, choose))
+        if stored:
+            self.metrics.decided(stored, live)
+        return answer
+
+    async def _scored(self, policy: Policy, question: Question, alone: bool) -> Scored:
+        row = question.features
+        cells = policy.cells.read(row)
+        available, candidates = policy.offered(row, question.available, question.candidates)
+        outputs = None
+        if policy.scores_rows_alone:
+            policy.refuse_candidates(candidates)
+            outputs = await self.scorer.outputs(policy, cells, alone)
+        return Scored(policy, question, row, cells, available, candidates, outputs)
+
+    def _store(
+        self, entry: Entry, choose: Choose, sql: sqlite3.Connection
+    ) -> tuple[Entry | None, dict[str, Any]]:
+        """Inside the transaction: no other request, in any worker, comes between these steps."""
+        if repeat := self.journal.answered(entry.question):
+            return None, repeat
+        return entry, self.journal.store(entry)
