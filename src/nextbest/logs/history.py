@@ -116,7 +116,7 @@ class Recall(Settings):
 
 
 class History(Settings):
-    """What a policy recalls. A run that was trained with --history has one, if only an empty one."""
+    """What a policy recalls. Every run with --history has one, if only an empty one."""
 
     recalls: tuple[Recall, ...] = ()
 

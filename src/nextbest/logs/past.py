@@ -44,7 +44,7 @@ def past_of(log: Log, rows: pl.DataFrame) -> Past:
     return Past(labels, amounts, reward, acted.cumsum() - acted, rows[STEP].to_numpy())
 
 
-def recalled(history: History, table: Table, columns: Columns, actions: Actions) -> pl.DataFrame:
+def recalled(history: History, table: Table, columns: Columns, actions: Actions) -> list[pl.Series]:
     """The history's columns, with a row for each of the table's, in its order."""
     if table.origin:
         own = {role: table.origin.roles[role] for role in ROLES}
@@ -58,7 +58,8 @@ def recalled(history: History, table: Table, columns: Columns, actions: Actions)
     past = Past(
         labels, amounts, rows[REWARD].to_numpy(), np.arange(len(rows)), rows[STEP].to_numpy()
     )
-    return rows.select(ROW, *history.columns(past)).sort(ROW)
+    order = rows[ROW].arg_sort()
+    return [column[order] for column in history.columns(past)]
 
 
 def _in_episodes(table: Table, columns: Columns, actions: Actions) -> pl.DataFrame:

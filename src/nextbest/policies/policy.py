@@ -16,6 +16,7 @@ from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike, write_whole
+from nextbest.logs.past import recalled
 from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
 from nextbest.reasons.explainer import Explainer
@@ -75,10 +76,21 @@ class Policy(ABC):
         candidates: Any = None,
         *,
         explain: bool = False,
+        history: Iterable[Row] | None = None,
     ) -> Decision:
-        """Choose for one row, given as the log had it. `candidates` are rows of action features."""
-        cells, offer = self.cells.read(row), self.offered(row, available, candidates)
+        """Choose for one row, given as the log had it. `candidates` are rows of action features.
+
+        `history` has the "action" and "reward" of the episode's earlier decisions, oldest first.
+        """
+        cells, offer = self.read(row, history), self.offered(row, available, candidates)
         return self.decision(cells, *offer, explain)
+
+    def read(self, row: Row, history: Iterable[Row] | None = None) -> Cells:
+        """What the model sees of one row. With no history, the row is its episode's first."""
+        cells, own = self.cells.read(row), self.manifest
+        if own.history is None:
+            return cells
+        return {**cells, **own.history.cells(() if history is None else history, own.actions)}
 
     def decision(self, cells: Cells, available: Any, candidates: Any, explain: bool) -> Decision:
         """`decide`, for a row that has been read."""
@@ -98,7 +110,7 @@ class Policy(ABC):
     @cached_property
     def explainer(self) -> Explainer:
         own, session = self.manifest, self.session.only(self.explained_output)
-        return Explainer(session, own.encoder, own.features, own.profile)
+        return Explainer(session, own.encoder, own.inputs, own.profile)
 
     @abstractmethod
     def select(self, outputs: Feed, available: Any) -> Decision:
@@ -237,7 +249,13 @@ class Policy(ABC):
         )
         available, choose = self.chooser(table)
         kept = pl.col("^@(keep (?s:.*)|row)$")
-        return table, table.frame.select(kept, *features, available.alias(AVAILABLE)), choose
+        query = table.frame.select(kept, *features, available.alias(AVAILABLE))
+        if (own := self.manifest).history:
+            columns = recalled(own.history, source, own.columns, own.actions)
+            query = pl.concat(
+                [query, *(each.to_frame().lazy() for each in columns)], how="horizontal"
+            )
+        return table, query, choose
 
     def typed(self, table: Any) -> pl.DataFrame:
         """A small table's features, read as this policy's log was."""
@@ -251,7 +269,7 @@ class Policy(ABC):
         return run_rows(self.session, self.manifest.encoder.pack, rows)
 
     def row_outputs(self, row: Mapping[str, Any]) -> Feed:
-        return self.session.run(self.manifest.encoder.pack_row(self.cells.read(row)))
+        return self.session.run(self.manifest.encoder.pack_row(self.read(row)))
 
     def listed_in(self, row: Mapping[str, Any]) -> Any:
         """What a row's --available column lists, or None if the row has no such column."""
