@@ -27,7 +27,7 @@ FEWEST_ROWS, LEAST_SHARE = 10, 0.005
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredRows:
     """Decisions in the form of layout.py, with what each action would have earned in each."""
 
     rows: pl.DataFrame

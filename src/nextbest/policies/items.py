@@ -230,9 +230,7 @@ class ItemPolicy(Policy):
                     states, items, catalogue.labels, places, outputs["scores"], slates[:, 0]
                 )
                 order = np.argsort(some)
-                texts.scatter(
-                    some[order], as_texts(found, rows[some], self.manifest.inputs)[order]
-                )
+                texts.scatter(some[order], as_texts(found, rows[some], self.manifest.inputs)[order])
         items = catalogue.series.gather(pl.Series(chosen.ravel()).replace(-1, None))
         answers = pl.DataFrame({"action": self.actions_of(items), "probability": probabilities})
         answers = answers.with_columns(texts) if explain else answers

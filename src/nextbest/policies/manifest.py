@@ -11,6 +11,7 @@ from nextbest.logs.history import History
 from nextbest.policies.limits import Limit
 from nextbest.policies.prices import Prices
 from nextbest.policies.samplers import Sampler
+from nextbest.reasons.tree import Tree
 from nextbest.settings import Settings
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
@@ -37,6 +38,7 @@ class Manifest(Settings):
     limits: tuple[Limit, ...] = Field((), exclude_if=not_)
     prices: Prices | None = Field(None, exclude_if=not_)
     history: History | None = Field(None, exclude_if=not_)
+    rules: Tree | None = Field(None, exclude_if=not_)  # where the model is one small tree
     # What it learned from, for reasons and drift. It changes no decision, and so not the id.
     profile: Profile | None = Field(None, exclude_if=lambda kept: kept is None)
 

@@ -19,6 +19,7 @@ from nextbest.files import PathLike, write_whole
 from nextbest.logs.past import recalled
 from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
+from nextbest.policies.rulebook import write_rules
 from nextbest.reasons.explainer import Explainer
 from nextbest.sources.output import check_output, to_pandas
 from nextbest.sources.registry import open_table
@@ -304,8 +305,9 @@ class Policy(ABC):
         return other
 
     def save(self, folder: PathLike) -> None:
-        """Write policy.onnx and policy.json, which are enough to serve."""
+        """Write policy.onnx and policy.json, which are enough to serve, and any rules."""
         folder = Path(folder).expanduser()
+        write_rules(folder, self.manifest)
         write_whole(folder / MODEL, self.model)
         write_whole(folder / MANIFEST, self.manifest.model_dump_json(indent=1) + "\n")
         self.folder = folder
