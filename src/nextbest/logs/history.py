@@ -64,7 +64,11 @@ class Recall(Settings):
     @cached_property
     def name(self) -> str:
         """Of its column, which reasons show."""
-        action = self.action and f"{'not ' * self.other}{self.action}"
+        return f"history: {self.words}"
+
+    @property
+    def words(self) -> str:
+        action = self.action and f"{'not ' * self.other}'{self.action}'"
         quantity = "reward" if self.reward else self.amount
         mark = " of ".join(filter(None, [quantity, action])) or "decisions"
         total, steps = "total" if quantity else "count", counted(self.steps, "step")
@@ -73,11 +77,11 @@ class Recall(Settings):
             "lag": f"{mark}, {steps} ago",
             "sum": f"{total} of {mark} {span}",
             "mean": f"mean {mark} {span}",
-            "fading": f"{total} of {mark}, halving every {self.steps / HALF_LIVES:g} steps",
+            "fading": f"{total} of {mark}, fading over {steps}",
             "recency": f"1 / steps since {mark}",
             "streak": f"{mark} in a row",
         }
-        return f"history: {names[self.summary]}"
+        return names[self.summary]
 
     def marks(self, past: Past) -> Floats:
         """What is not known counts as 0."""

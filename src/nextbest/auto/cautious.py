@@ -1,0 +1,162 @@
+"""The boldest step from the old rule that a log can prove (after Thomas and others, 2015).
+
+The policy is pi(a | s) proportional to mu(a | s) exp(Q(s, a) / T), so it leaves the old rule most
+where that gains most. That is a softmax of Q + T log mu, which is served like any other policy.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from scipy.optimize import brentq
+
+from nextbest import memory
+from nextbest.actions.choices import availability
+from nextbest.arrays import Flags, Floats, Indices
+from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
+from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.targets.target import ChoiceTarget
+from nextbest.features.encoder import Encoder, run_rows
+from nextbest.features.graph import Graph, Outputs, Session
+from nextbest.logs.log import Log, Parts
+from nextbest.models.behaviour.choices import fit_choice_behaviour
+from nextbest.models.behaviour.imitation import imitate
+from nextbest.policies.samplers import Sampler
+from nextbest.progress import advance
+from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
+from nextbest.training.behaviour import as_decisions
+from nextbest.training.learner import Fitted
+from nextbest.training.task import Task
+
+SAMPLE_ROWS = 40_000  # the steps are coarse, so a larger rehearsal would pick the same one
+# A step is a share of the gain that the scores expect. The boldest still explores, so that its
+# journal can prove the next. Each has the half-widths by which its lift must clear 0 in rehearsal:
+# 1.4 passes four verdicts in five, and the intervals of bolder steps vary more from log to log.
+STEPS = {0.15: -math.inf, 0.3: 1.4, 0.45: 2.0, 0.6: 2.0, 0.75: 2.0, 0.9: 2.0}
+SPARE = 2  # times the effective sample size that a verdict needs
+
+OldRule = Callable[[Graph, str], str]  # from the encoded state to log mu, less the likeliest's
+
+
+@dataclass(frozen=True)
+class Leanings:
+    """The learner's scores and log mu, for some rows. Every step lies between the two."""
+
+    rows: pl.Series  # in order
+    scores: Floats
+    usual: Floats
+    available: Flags
+    taken: Indices
+
+    def probabilities(self, temperature: float) -> Floats:
+        logits = self.usual - self._regret / temperature
+        return Sampler(name="softmax").probabilities(logits, self.available)
+
+    def temperature(self, share: float) -> float:
+        """That at which the scores expect this share of what always taking the best would gain."""
+        if not (whole := self._lost(math.inf)) > 0:
+            return 1.0  # the scores are all alike, and any temperature gives the old rule
+
+        def excess(log_temperature: float) -> float:
+            return 1 - self._lost(math.exp(log_temperature)) / whole - share
+
+        gaps = self._regret[self._regret > 0]
+        ends = math.log(gaps.min() / 1e3), math.log(gaps.max() * 1e3)
+        return math.exp(brentq(excess, *ends, xtol=0.01))
+
+    @cached_property
+    def _regret(self) -> Floats:
+        best = np.where(self.available, self.scores, -np.inf).max(axis=1, keepdims=True)
+        return np.where(self.available, best - self.scores, 0)
+
+    def _lost(self, temperature: float) -> float:
+        """An action that the log never took scores far below the rest, so regrets are capped."""
+        lost = self.probabilities(temperature) * np.minimum(self._regret, self._most_regret)
+        return float(lost.sum(axis=1).mean())
+
+    @cached_property
+    def _most_regret(self) -> float:
+        return float(self._regret[np.arange(len(self.rows)), self.taken].max())
+
+
+class Step(ChoiceTarget):
+    description = "a cautious step"
+
+    def __init__(self, leanings: Leanings, share: float) -> None:
+        self._rows = leanings.rows
+        self._chances = leanings.probabilities(leanings.temperature(share))
+
+    def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
+        return self._chances[self._rows.search_sorted(rows[ROW]).to_numpy()]
+
+
+def cautious(fitted: Fitted, task: Task, like: Log, judged: int) -> Fitted:
+    """The verdict will rest on `judged` other episodes, of the rule that made those of `like`."""
+    encoder, gamma = task.data.problem.encoder, task.data.problem.gamma
+    rows = min(SAMPLE_ROWS, memory.SMALL_SAMPLE // like.actions.count)
+    like = replace(like, parts=Parts((like.sample(rows, task.seed).lazy(),)))
+    old_rule = _old_rule(like, encoder, task.seed)
+    judge = Judge(like, gamma, task.seed, task.data.executor)
+    leanings = _leanings(like, encoder, fitted, old_rule)
+    growth = (judged or like.size.episodes) / like.size.episodes
+
+    def too_bold(share: float) -> bool:
+        advance("Rehearsing the verdict")
+        return margin(judge.evaluate(Step(leanings, share)), like.sign, growth) < STEPS[share]
+
+    shares = list(STEPS)
+    share = shares[bisect_left(shares, True, 1, key=too_bold) - 1]
+    temperature = leanings.temperature(share)
+
+    def to_onnx(graph: Graph, state: str) -> Outputs:
+        outputs = fitted.to_onnx(graph, state)
+        scores, shape = outputs["scores"]
+        pull = graph.op("Mul", old_rule(graph, state), temperature)
+        return {**outputs, "scores": (graph.op("Add", scores, pull), shape)}
+
+    said = f"The cautious policy goes {share:.0%} of the way from the old rule to the learned one"
+    if share == shares[0]:
+        said += ". That is the smallest step: this log is unlikely to prove a larger one."
+    else:
+        said += ", which is as far as this log is likely to prove."
+    return replace(
+        fitted,
+        to_onnx=to_onnx,
+        sampler=Sampler(name="softmax", temperature=temperature),
+        stopped=f"{fitted.stopped} {said}".lstrip(),
+    )
+
+
+def margin(rehearsal: Evaluation, sign: int, growth: float) -> float:
+    """By how many half-widths the lift would clear 0, on `growth` times as many such episodes."""
+    lift = rehearsal.lift.times(sign)
+    enough = growth * (rehearsal.effective_sample_size or 0) >= SPARE * FEWEST_EFFECTIVE
+    if lift.value is None or lift.low is None or not enough or lift.low >= lift.value:
+        return 0.0
+    return math.sqrt(growth) * lift.value / (lift.value - lift.low)
+
+
+def _old_rule(log: Log, encoder: Encoder, seed: int) -> OldRule:
+    """As far as the policy's own columns tell it, since the run must serve without the log."""
+    seen = as_decisions(log.sample(memory.BLOCK // encoder.width, seed).drop_nulls(ACTION), encoder)
+    if log.columns.propensity is None:
+        return fit_choice_behaviour(seen, log.actions.count).to_onnx
+    available = availability(seen.rows[AVAILABLE], log.actions.count)
+    taken, chance = (seen.rows[name].to_numpy() for name in (ACTION, PROPENSITY))
+    return imitate(seen.state, seen.categorical, available, taken, chance).to_onnx
+
+
+def _leanings(log: Log, encoder: Encoder, fitted: Fitted, old_rule: OldRule) -> Leanings:
+    rows, graph = pl.concat(log.parts).drop_nulls(ACTION).sort(ROW), Graph()
+    state = encoder.to_onnx(graph)
+    scores, shape = fitted.to_onnx(graph, state)["scores"]
+    model = graph.model({"scores": (scores, shape), "usual": (old_rule(graph, state), shape)})
+    found = run_rows(Session(model), encoder.pack, rows)
+    available = availability(rows[AVAILABLE], log.actions.count)
+    learned, usual = (each.astype(float) for each in found.values())
+    return Leanings(rows[ROW], learned, usual, available, rows[ACTION].to_numpy())
