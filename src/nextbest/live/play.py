@@ -56,10 +56,11 @@ class Player:
 
     def episode(self, seed: int) -> Iterator[Move]:
         seen, last = self.environment.reset(seed), False
+        history: list[dict[str, Any]] = []
         while not last:
             available = self.available(seen)
             decision = self.policy.decide(
-                dict(zip(self.names, seen.values, strict=True)), available
+                dict(zip(self.names, seen.values, strict=True)), available, history=history
             )
             action = decision.action
             if isinstance(action, Mapping):
@@ -67,6 +68,7 @@ class Player:
             elif self.amounts:
                 action = np.ravel(action).tolist()
             outcome = self.environment.step(self._translate(action))
+            history.append({"action": decision.action, "reward": outcome.reward})
             yield Move(seen, available, action, decision.probability, outcome)
             seen, last = outcome.observation, outcome.last
 

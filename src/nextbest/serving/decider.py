@@ -9,6 +9,7 @@ from typing import Any
 from nextbest.policies.policy import Policy
 from nextbest.serving.decisions import Entry
 from nextbest.serving.experiment import Experiment
+from nextbest.serving.history import history_of
 from nextbest.serving.messages import Question
 from nextbest.serving.metrics import Metrics
 from nextbest.serving.run import ServedRun
@@ -53,7 +54,7 @@ class Decider:
 
     async def _scored(self, policy: Policy, question: Question, alone: bool) -> Scored:
         row = question.features
-        cells = policy.cells.read(row)
+        cells = policy.read(row, await history_of(question, policy, self.journal))
         available, candidates = policy.offered(row, question.available, question.candidates)
         outputs = None
         if policy.scores_rows_alone:
