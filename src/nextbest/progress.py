@@ -10,6 +10,7 @@ T = TypeVar("T", covariant=True)
 Listener = Callable[[str, float, float | None], None]
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_quiet = ContextVar("quiet", default=False)
 _logger = logging.getLogger("nextbest")
 
 
@@ -19,7 +20,8 @@ class Counted(Sized, Protocol[T]):
 
 def note(message: str) -> None:
     """Say something that a user should be able to read afterwards."""
-    _logger.info(message)
+    if not _quiet.get():
+        _logger.info(message)
 
 
 def advance(phase: str, done: float = 0, total: float | None = None) -> None:
@@ -41,3 +43,14 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For work that only repeats what has been reported."""
+    token = _quiet.set(True)
+    try:
+        with listening(lambda *_: None):
+            yield
+    finally:
+        _quiet.reset(token)

@@ -1,11 +1,11 @@
 """`evaluate`: judge a run, a function or a simple rule on a log."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nextbest.api.baselines import Baseline, loaded, with_choices
 from nextbest.api.findings import findings, with_warnings
-from nextbest.api.read import needs, noted, read_for, refuse_columns, with_features
+from nextbest.api.read import noted, read_for, refuse_columns
 from nextbest.errors import InputError
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
@@ -19,7 +19,6 @@ from nextbest.report.page import Names, write_report
 from nextbest.runs.config import merged, parse_config, read_toml
 from nextbest.runs.folder import read_metrics
 from nextbest.runs.learned import overlap_warning
-from nextbest.runs.loading import load
 from nextbest.sources.files import is_path
 
 
@@ -31,37 +30,49 @@ def evaluate(
     always: Any = None,
     uniform: bool = False,
     against: Policy | PathLike | None = None,
+    against_always: Any = None,
+    against_choice: str | None = None,
+    hidden_bias: float | None = None,
     gamma: float | None = None,
     report: PathLike | None = None,
     config: PathLike | None = None,
     cluster: str | None = None,
     **columns: Any,
 ) -> Evaluation:
-    """Say whether a policy beats the rule that made the log, or the run `against`.
+    """Say whether a policy beats the rule that made the log, or another baseline.
 
     `log` is a Log, or a source to read with the run's columns and any column flags. Give one of: a
     policy, its run folder or a function; a `choice` column that holds an action for each row; one
-    action to take `always`; or `uniform`. `report` names an HTML file to write.
+    action to take `always`; or `uniform`. The baseline may be a run, one action or a column of
+    choices. `report` names an HTML file to write.
     """
     if sum(each is not None for each in (policy, choice, always)) + uniform != 1:
         raise InputError(
             "Name one policy to judge: --run RUN, --choice COLUMN, --always ACTION or --uniform."
         )
     path = None if report is None else _report_path(report, log)
-    run = None if policy is None or callable(policy) else _loaded(policy)
-    rival = None if against is None else _loaded(against)
-    runs, file = [each for each in (run, rival) if each], read_toml(config)
-    usual = {"gamma": runs[0].manifest.gamma} if runs else {}
-    gamma = parse_config(merged(usual, {"gamma": file.get("gamma")}, {"gamma": gamma})).gamma
+    run = None if policy is None or callable(policy) else loaded(policy)
+    file = read_toml(config)
+    given = {"against_always": against_always, "against_choice": against_choice}
+    # A baseline that is given replaces the file's, of whatever sort that is.
+    if against is None and not merged(given):
+        given = {key: file.get(key) for key in ("against", *given)}
+    stated = {"gamma": file.get("gamma"), "hidden_bias": file.get("hidden_bias")}
+    settings = parse_config(merged(stated, given, {"gamma": gamma, "hidden_bias": hidden_bias}))
+    baseline = Baseline.asked(settings, against)
+    runs = [*([run] if run else []), *baseline.runs]
+    gamma = (
+        settings.gamma
+        if "gamma" in settings.model_fields_set or not runs
+        else runs[0].manifest.gamma
+    )
     if isinstance(log, Log):
         refuse_columns("evaluate", columns)
     else:
         log = noted(read_for(runs, log, merged(file.get("columns", {}), columns)))
 
     hidden = [] if choice is None else [log.table.need(choice, "--choice")]
-    kinds, spellings = needs(runs)
-    log = with_features(log, kinds | dict.fromkeys(hidden, log.actions.cell_kind), spellings)
-    log = replace(log, features={n: k for n, k in log.features.items() if n not in hidden})
+    log = with_choices(log, runs, [*hidden, *baseline.hidden(log)])
     if run:
         target = targets.served(run, log)
     elif callable(policy):
@@ -70,11 +81,11 @@ def evaluate(
         target = targets.chosen(hidden[0], log)
     else:
         target = targets.uniform(log) if uniform else targets.always(always, log)
-    other = targets.served(rival, log) if rival else None
+    other = baseline.target(log)
 
     with connect(cluster) as executor:
-        judge = Judge(log, gamma, 0, executor, hidden)
-        evaluation = findings(judge, target, other)
+        judge = Judge(log, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
+        evaluation = findings(judge, target, other, settings.hidden_bias)
     seen = [warning for each in runs if (warning := overlap_warning(log, each))]
     evaluation = with_warnings(evaluation, log, seen)
     if path:
@@ -95,14 +106,3 @@ def _report_path(report: PathLike, log: Any) -> Path:
     if is_path(log) and path.resolve() == Path(log).expanduser().resolve():
         raise InputError(f"--report {report} is the log itself. Name another file.")
     return path
-
-
-def _loaded(run: Policy | PathLike) -> Policy:
-    if isinstance(run, Policy):
-        return run
-    if is_path(run):
-        return load(run)
-    raise InputError(
-        "A policy is what nextbest.load gives, a run folder or a function, "
-        f"not a {type(run).__name__}."
-    )

@@ -3,16 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nextbest.evaluation.hidden_bias import with_hidden_bias
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.single import over_single
 from nextbest.evaluation.targets.target import Target
 from nextbest.logs.log import Log
 
 
-def findings(judge: Judge, target: Target, against: Target | None = None) -> Evaluation:
+def findings(
+    judge: Judge, target: Target, against: Target | None = None, hidden_bias: float | None = None
+) -> Evaluation:
     """The verdict, and what stands beside it."""
     comparison = judge.compare(target, against)
-    return replace(comparison.evaluation, metrics=comparison.metrics())
+    evaluation = with_hidden_bias(comparison, judge.kinds, hidden_bias)
+    single = None if target.is_single else over_single(judge, comparison)
+    return replace(evaluation, metrics=comparison.metrics(), single=single)
 
 
 def with_warnings(evaluation: Evaluation, log: Log, more: Sequence[str] = ()) -> Evaluation:

@@ -1,58 +1,70 @@
-"""Hold episodes out of training, and judge the finished policy on them."""
+"""Which episodes a run learns from, and which of them judge it."""
 
-from concurrent.futures import Executor
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import pairwise
 
-from nextbest.api.findings import findings, with_warnings
-from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.targets.kinds import served
-from nextbest.evaluation.targets.target import describe
-from nextbest.files import strict_json, write_whole
+import polars as pl
+
+from nextbest.evaluation.targets.staged import Stage
 from nextbest.logs.log import Log
-from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.report.page import Names, write_report
 from nextbest.runs.config import Config
-from nextbest.runs.folder import EVALUATION, REPORT, read_metrics
-from nextbest.runs.learned import remember
+from nextbest.tables.layout import REWARD
 
+HOLDOUT = 0.3  # of a large log, or of one that is split by time
+# The shares of a log that the stages learn from. A third stage would cost a fit, and bring the
+# judged policies little nearer to the served one.
+STAGES = (0.25, 0.55)
+# Beyond all three, what is held out is missed by neither the policy nor the interval.
+LARGE_ROWS, LARGE_UNITS, LARGE_EARNING = 150_000, 20_000, 3_000
 FEWEST_HELD = 10  # episodes; fewer would give no verdict, and are better learned from
 WAY_OUT = "Judge the run on other episodes with nextbest evaluate."
+TOO_SMALL = f"The log is too small to split, so all of it was learned from. {WAY_OUT}"
 
 
 @dataclass(frozen=True)
 class Split:
     whole: Log
-    learned: Log
-    held: Log | None = None
-    reason: str = ""  # why nothing is held out
+    learned: Log  # by the policy that is served
+    held: Log | None = None  # the episodes that judge
+    reason: str = ""  # why none does
+    stages: tuple[Stage, ...] = ()  # where the served policy learns from those too
 
 
-def hold_out(log: Log, config: Config) -> Split:
-    if not config.holdout:
+def hold_out(log: Log, config: Config, fresh: pl.Expr | None = None) -> Split:
+    """Only `fresh` episodes may judge, if some are marked so."""
+    if config.holdout == 0:
         return Split(log, log, reason=f"No episode was held out, since --holdout is 0. {WAY_OUT}")
     if config.holdout_by == "time" and not log.columns.time:
         note("With no --time column, the latest episodes are the last in the file.")
-    held = round(config.holdout * log.size.episodes)
-    if held < FEWEST_HELD or held == log.size.episodes:
-        reason = f"The log is too small to split, so all of it was learned from. {WAY_OUT}"
+    pool = log if fresh is None else log.where(fresh)
+    in_stages = config.holdout is None and config.holdout_by == "random" and not _is_large(pool)
+    # Episodes that cannot judge come first, so that the stages learn from them.
+    spent = 1 - pool.size.episodes / log.size.episodes
+    share = min((1 - STAGES[0]) / (1 - spent or 1), 1) if in_stages else config.holdout or HOLDOUT
+    if not FEWEST_HELD <= round(share * pool.size.episodes) < log.size.episodes:
+        return Split(log, log, reason=TOO_SMALL)
+    if log.units < 2:
+        reason = f'"{log.columns.unit}" has only one unit, so nothing could judge. {WAY_OUT}'
         return Split(log, log, reason=reason)
-    return Split(log, *log.split(config.holdout, config.holdout_by, config.seed))
+
+    def last(part: float) -> pl.Expr:
+        marked = pl.lit(True) if part == 1 else pool.last(part, config.holdout_by, config.seed)
+        return marked if fresh is None else marked & fresh
+
+    held = last(share)
+    if not in_stages:
+        return Split(log, log.where(~held), log.where(held))
+    left = [(1 - each) / (1 - STAGES[0]) for each in STAGES]  # of the judged episodes
+    ends = [(part, last(share * part)) for part in left] + [(0, pl.lit(False))]
+    stages = tuple(
+        Stage(~own, own & ~later, 1 - part * share * (1 - spent), part - rest)
+        for (part, own), (rest, later) in pairwise(ends)
+    )
+    return Split(log, log, log.where(held), stages=stages)
 
 
-def judge(split: Split, policy: Policy, folder: Path, seed: int, executor: Executor) -> Evaluation:
-    """Judge the policy, and leave the evaluation and the report in its folder."""
-    remember(split.whole, split.learned, policy, folder)
-    evaluation, differences = Evaluation(warnings=[split.reason], reason=split.reason), None
-    if split.held is not None:
-        target = served(policy, split.held)
-        held = Judge(split.held, policy.manifest.gamma, seed, executor)
-        evaluation, differences = findings(held, target), held.contrast(target)
-    evaluation = with_warnings(evaluation, split.whole)
-    write_whole(folder / EVALUATION, strict_json(evaluation.to_dict(), indent=1) + "\n")
-    scope = "episodes that it did not learn from"
-    names = Names(describe(policy), scope, str(split.whole.columns.reward))
-    write_report(folder / REPORT, evaluation, names, differences, read_metrics(folder))
-    return evaluation
+def _is_large(log: Log) -> bool:
+    if log.size.rows <= LARGE_ROWS or log.units < LARGE_UNITS:
+        return False
+    return bool(log.parts.select((pl.col(REWARD) != 0).sum()).sum().item() >= LARGE_EARNING)

@@ -8,7 +8,7 @@ from typing import Any
 from nextbest.actions.catalogue import PATTERNS
 from nextbest.errors import InputError
 from nextbest.files import PathLike
-from nextbest.logs.log import Log
+from nextbest.logs.log import Diagnosis, Log
 from nextbest.logs.read import read_table
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note
@@ -119,10 +119,10 @@ def _read(
         items = open_table(given.action_features, given.encoding, date_format=given.date_format)
     read = table.origin.read_log if table.origin else partial(read_table, table)
     log: Log = read(given, kinds, spellings, items)
-    return replace(log, diagnose=_suspicions)
+    return replace(log, diagnose=_diagnosis)
 
 
-def _suspicions(log: Log) -> list[str]:
-    from nextbest.diagnostics.warnings import suspicions  # reading alone needs no LightGBM
+def _diagnosis(log: Log) -> Diagnosis:
+    from nextbest.diagnostics.warnings import diagnosis  # reading alone needs no LightGBM
 
-    return suspicions(log)
+    return diagnosis(log)

@@ -7,7 +7,9 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.api.holdout import hold_out, judge
+from nextbest.api.baselines import Baseline
+from nextbest.api.holdout import hold_out
+from nextbest.api.judging import judge_run
 from nextbest.api.learn import Recipe
 from nextbest.api.read import noted, read_log, refuse_columns
 from nextbest.evaluation.result import Evaluation
@@ -20,6 +22,7 @@ from nextbest.policies.policy import Policy
 from nextbest.progress import note
 from nextbest.runs.config import Config, merged, parse_config, read_toml, section, to_toml
 from nextbest.runs.folder import CONFIG, check_free, claim, stored_request
+from nextbest.sources.files import is_path
 from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import check_learnable
 from nextbest.training.learner import Learner
@@ -43,6 +46,10 @@ def train(
     gamma: float | None = None,
     holdout: float | None = None,
     holdout_by: str | None = None,
+    against: Policy | PathLike | None = None,
+    against_always: Any = None,
+    against_choice: str | None = None,
+    hidden_bias: float | None = None,
     seed: int | None = None,
     config: PathLike | None = None,
     resume: bool = False,
@@ -50,26 +57,35 @@ def train(
     cluster: str | None = None,
     **columns: Any,
 ) -> Run:
-    """Fit a policy, save it in the folder `out`, and judge it on held-out episodes.
+    """Fit a policy, save it in the folder `out`, and judge it.
 
     `log` is a Log, or a source to read with the column flags. `learner` and `sampler` are a name,
     or the settings of that section of a config file. `learner` may also be one of your own.
+    Without a `holdout`, the policy learns from every episode, and most of them also judge.
     """
     folder = Path(out).expanduser()
     check_free(folder, resume, overwrite)
     asked, own = learner_section(learner)
-    given = {"gamma": gamma, "holdout": holdout, "holdout_by": holdout_by, "seed": seed}
+    given: dict[str, Any] = {
+        "gamma": gamma,
+        "holdout": holdout,
+        "holdout_by": holdout_by,
+        "seed": seed,
+    }
+    given |= {"against_always": against_always, "against_choice": against_choice}
+    given |= {"against": against if is_path(against) else None, "hidden_bias": hidden_bias}
     given_sections = {"learner": asked, "sampler": section(sampler)}
     # What is given overrides the file, which overrides the run that is resumed.
     stored = stored_request(folder).get("settings", {}) if resume else {}
     values = merged(stored, read_toml(config), given | given_sections)
     settings = parse_config(values | {"columns": {}})
     method = parse_learner(settings.learner) if own is None else own_learner(own, settings.learner)
+    baseline = Baseline.asked(settings, against)
     if isinstance(log, Log):
         refuse_columns("train", columns)
     else:
         log = noted(read_log(log, **merged(values, {"columns": columns})["columns"]))
-    return _train(log, folder, settings, method, resume, overwrite, cluster)
+    return _train(log, folder, settings, method, resume, overwrite, cluster, baseline)
 
 
 def _train(
@@ -80,24 +96,30 @@ def _train(
     resume: bool,
     overwrite: bool,
     cluster: str | None,
+    baseline: Baseline,
+    fresh: pl.Expr | None = None,
 ) -> Run:
+    """Only `fresh` episodes may judge, if some are marked so."""
+    log = baseline.read(log)
+    baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
     check_fits(learner.name, log.actions)
     settings = config.model_dump(mode="json", exclude={"learner"}) | {
         "columns": log.columns.given(),
         "learner": learner.model_dump(mode="json"),
     }
     request = {"settings": settings, "log": _outline(log)}
-    split = hold_out(log, config)
+    split = hold_out(log, config, fresh)
     check_learnable(split.learned, config.gamma, config.sampler)
     with connect(cluster) as executor, claim(folder, request, resume, overwrite) as workspace:
-        policy, fitted = Recipe(config, learner, executor).learn(split.learned, workspace)
+        recipe = Recipe(config, learner, executor)
+        policy, fitted = trained = recipe.learn(split.learned, workspace)
         if fitted.stopped:
             note(fitted.stopped)
         policy.save(folder)
         settings["learner"] = fitted.learner.model_dump(mode="json")
         settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
         write_whole(folder / CONFIG, to_toml(settings))
-        return Run(folder, policy, judge(split, policy, folder, config.seed, executor))
+        return Run(folder, policy, judge_run(split, recipe, trained, baseline, folder))
 
 
 def _outline(log: Log) -> dict[str, Any]:

@@ -21,9 +21,10 @@ def evaluate(
     uniform: Annotated[
         bool, Option("--uniform", help="Or any available action, at random.")
     ] = False,
-    against: Annotated[
-        Path | None, Option(metavar="RUN", help="Take the lift over this run, not over the log.")
-    ] = None,
+    against: options.Against = None,
+    against_always: options.AgainstAlways = None,
+    against_choice: options.AgainstChoice = None,
+    hidden_bias: options.HiddenBias = None,
     gamma: Annotated[
         float | None, Option(help="What a reward one step later is worth; the run's, or 0.99.")
     ] = None,
@@ -47,6 +48,9 @@ def evaluate(
             always=always,
             uniform=uniform,
             against=against,
+            against_always=against_always,
+            against_choice=against_choice,
+            hidden_bias=hidden_bias,
             gamma=gamma,
             report=report,
             config=config,

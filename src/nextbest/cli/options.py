@@ -89,3 +89,18 @@ def _parameter(name: str) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )
+
+
+Against = Annotated[
+    Path | None, Option(metavar="RUN", help="Take the lift over this run, not over the log.")
+]
+AgainstAlways = Annotated[
+    str | None, Option(metavar="ACTION", help="Or over one action, in every row.")
+]
+AgainstChoice = Annotated[
+    str | None, Option(metavar="COLUMN", help="Or over the actions in this column.")
+]
+HiddenBias = Annotated[
+    float | None,
+    Option(metavar="ODDS", help="Allow for something unlogged that moved an action's odds so far."),
+]

@@ -15,11 +15,19 @@ def train(
     ] = None,
     gamma: options.Gamma = None,
     holdout: Annotated[
-        float | None, Option(metavar="SHARE", help="Episodes kept for the verdict; 0.3 by default.")
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="Keep these episodes for the verdict. By default, all are learned from.",
+        ),
     ] = None,
     holdout_by: Annotated[
         str | None, Option(metavar="random|time", help="With time, the latest are held out.")
     ] = None,
+    against: options.Against = None,
+    against_always: options.AgainstAlways = None,
+    against_choice: options.AgainstChoice = None,
+    hidden_bias: options.HiddenBias = None,
     seed: options.Seed = None,
     config: options.ConfigFile = None,
     resume: options.Resume = False,
@@ -29,7 +37,7 @@ def train(
     *,
     columns: dict[str, Any],
 ) -> None:
-    """Learn a policy from a log, and judge it on held-out episodes."""
+    """Learn a policy from a log, and say whether it is better."""
     from nextbest.api.train import train
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
@@ -43,6 +51,10 @@ def train(
                 gamma=gamma,
                 holdout=holdout,
                 holdout_by=holdout_by,
+                against=against,
+                against_always=against_always,
+                against_choice=against_choice,
+                hidden_bias=hidden_bias,
                 seed=seed,
                 config=config,
                 resume=resume,

@@ -3,7 +3,9 @@
 from nextbest.cli import terminal
 from nextbest.errors import counted
 from nextbest.evaluation.result import Estimate, Evaluation
-from nextbest.evaluation.wording import TITLES, figure, span
+from nextbest.evaluation.wording import OTHER_RUN, TITLES, figure, span
+
+MOST_SHOWN = 5  # rows of the balance table; the JSON has more
 
 
 def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
@@ -11,25 +13,50 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
         terminal.print_json(evaluation.to_dict())
         terminal.warn(evaluation.warnings)
         return
-    terminal.out.print(f"Verdict: {evaluation.verdict}. {evaluation.reason}")
+    headline = evaluation.verdict + ", on an assumption" * evaluation.is_provisional
+    terminal.out.print(f"Verdict: {headline}. {evaluation.reason} {evaluation.proviso}".rstrip())
+    if evaluation.single:
+        terminal.out.print(evaluation.single.reason)
     if evaluation.estimator:
-        rows = {
-            "logged": evaluation.logged,
-            "other run": evaluation.against,
-            "policy": evaluation.policy,
-            "lift": evaluation.lift,
-        }
-        terminal.out.print()
-        cells = [_row(name, found) for name, found in rows.items() if found]
-        terminal.print_table(["per episode", "value", "95% interval"], cells, "lrr")
-        terminal.out.print(
-            f"\nBy the {TITLES[evaluation.estimator]} estimate, on "
-            f"{counted(evaluation.episodes, 'episode')} "
-            f"(effective sample size {evaluation.effective_sample_size or 0:,.0f})."
-        )
+        _show_figures(evaluation)
+        _show_balance(evaluation)
     terminal.warn(warning for warning in evaluation.warnings if warning != evaluation.reason)
 
 
+def _show_figures(evaluation: Evaluation) -> None:
+    """A figure without an interval would be read as a finding, so it is left out."""
+    rows = {
+        "logged": evaluation.logged,
+        "other run" if evaluation.over == OTHER_RUN else "baseline": evaluation.against,
+        "policy": evaluation.policy,
+        "lift": evaluation.lift,
+    }
+    for name, effect in evaluation.metrics.items():
+        rows |= {f"{name}: {side}": found for side, found in vars(effect).items()}
+    cells = [
+        _row(name, found)
+        for name, found in rows.items()
+        if found and (found.low is not None or name.endswith("logged"))
+    ]
+    terminal.out.print()
+    terminal.print_table(["per episode", "value", "95% interval"], cells, "lrr")
+    terminal.out.print(
+        f"\nBy the {TITLES[evaluation.estimator or '']} estimate, on "
+        f"{counted(evaluation.episodes, 'episode')} "
+        f"(effective sample size {evaluation.effective_sample_size or 0:,.0f})."
+        + " Lower is better."
+        * evaluation.minimize
+    )
+
+
+def _show_balance(evaluation: Evaluation) -> None:
+    if rows := evaluation.balance[:MOST_SHOWN]:
+        header = ["column", "moves the odds by", "difference between actions", "once weighted"]
+        cells = [(b.column, f"{b.odds:,.2f}", f"{b.before:.2f}", f"{b.after:.2f}") for b in rows]
+        terminal.out.print()
+        terminal.print_table(header, cells, "lrrr")
+
+
 def _row(name: str, found: Estimate) -> tuple[str, str, str]:
-    sign = "+" if name == "lift" else ""
+    sign = "+" if name.endswith("lift") else ""
     return name, figure(found.value, found, sign), span(found, sign)

@@ -11,7 +11,7 @@ from nextbest.diagnostics.evidence import Evidence, Feature
 from nextbest.diagnostics.exploration import deciding_columns
 from nextbest.diagnostics.leaks import follows_action, shows_action, shows_reward
 from nextbest.errors import listing
-from nextbest.logs.log import Log
+from nextbest.logs.log import Diagnosis, Log
 from nextbest.tables.layout import ACTION, EPISODE, ROW
 
 MOST_ROWS = 60_000  # enough to see a leak that touches one row in a hundred
@@ -20,18 +20,18 @@ ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|guid|key|no|number|index)$|[a-z](Id|
 EXPLORE = "Log some decisions made at random: `nextbest serve` does with --explore 0.1."
 
 
-def suspicions(log: Log) -> list[str]:
+def diagnosis(log: Log) -> Diagnosis:
     """From a sample of bounded size, so this takes about a second on any log."""
     names = [name for name, kind in log.features.items() if kind not in ("list", "map")]
     rows = log.sample(min(MOST_ROWS, max(300, memory.SMALL_SAMPLE // (len(log.features) + 10))))
     rows = rows.filter(pl.col(ACTION).is_not_null()).head(2 * MOST_ROWS)
     if len(rows) < FEWEST_DECISIONS:
-        return []
+        return Diagnosis()
     labelled = rows.schema[ACTION].is_integer()
     features = [each for name in names if (each := Feature(rows[name])).distinct > 1]
     evidence = Evidence(rows, features, log.size.longest > 1, labelled)
     found = {each.name: said for each in features if (said := _accusation(each, evidence, log))}
-    return [*found.values(), *_never_varied(evidence, set(found), log)]
+    return Diagnosis((*found.values(), *_never_varied(evidence, set(found), log)))
 
 
 def _accusation(feature: Feature, evidence: Evidence, log: Log) -> str:

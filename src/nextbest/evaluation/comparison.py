@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import TypeVar
 
@@ -11,16 +11,17 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Flags
-from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.estimators.sums import added
-from nextbest.evaluation.ladder import pick_estimator
+from nextbest.evaluation.facts import Facts
+from nextbest.evaluation.figures import Room, caught_up, widened
 from nextbest.evaluation.nuisances import ValueModel, fit_outcome
-from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes
+from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes, terms
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.evaluation.result import Effect, Estimate, Evaluation
 from nextbest.evaluation.scoring import FittedTarget, Scored, Scorekeeper
-from nextbest.evaluation.totals import Totals, add_up
-from nextbest.evaluation.verdict import Facts, conclude
+from nextbest.evaluation.targets.staged import Staged
+from nextbest.evaluation.totals import SIDES, add_up
+from nextbest.evaluation.verdict import Assessment
 from nextbest.logs.log import Log
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions
@@ -40,13 +41,26 @@ class Comparison:
     facts: Facts
     keeper: Scorekeeper
     executor: Executor
-    sides: Mapping[str, FittedTarget]  # "policy", and "against" if there is one
+    # "policy"; "against", if there is one; and "served", where the policy's stages stand for it.
+    sides: Mapping[str, FittedTarget]
     sample: Mapping[str, Scored]  # by side
+
+    @property
+    def seen(self) -> Decisions:
+        return self.sample["policy"].table.seen
+
+    @cached_property
+    def assessment(self) -> Assessment:
+        target = self.sides["policy"].target
+        carried = target.carried if isinstance(target, Staged) else 0.0
+        found = Assessment(self._summed(partial(add_up, _usual(self.seen))), self.facts, carried)
+        with np.errstate(all="ignore"):
+            return replace(found, rooms=self._for_grouping(found))
 
     @cached_property
     def evaluation(self) -> Evaluation:
         with np.errstate(all="ignore"):
-            return conclude(self._totals, self.facts)
+            return self.assessment.conclude()
 
     def metrics(self) -> dict[str, Effect]:
         """The log's --metrics, discounted as the reward is."""
@@ -60,50 +74,61 @@ class Comparison:
         gamma = self.keeper.gamma if gamma is None else gamma
         models = {}
         for name, outcome in tracked("Modelling other outcomes", outcomes.items()):
-            seen = self._seen.earning(outcome)
-            values = {side: self._fit(seen, each, gamma) for side, each in self.sample.items()}
+            seen = self.seen.earning(outcome)
+            values = {n: self._fit(seen, self.sample[n], gamma) for n in SIDES if n in self.sides}
+            values |= {"served": values["policy"]} if "served" in self.sides else {}
             models[name] = OutcomeModel(outcome, gamma, _usual(seen), values)
-        return self._summed(partial(of_outcomes, models, self._estimator)) if models else {}
+        sums = partial(of_outcomes, models, self.assessment.pick.estimator)
+        return self._summed(sums) if models else {}
 
     def groups(self, groups: Mapping[K, pl.Expr]) -> dict[K, tuple[float, Effect]]:
         """The share and the reward of the episodes whose first row meets each condition."""
-        found = self._summed(partial(of_groups, groups, self._estimator, _usual(self._seen)))
-        whole = self._totals.logged.episodes.sum()
+        estimator, whole = (
+            self.assessment.pick.estimator,
+            self.assessment.sums.logged.episodes.sum(),
+        )
+        found = self._summed(partial(of_groups, groups, estimator, _usual(self.seen)))
+        shares = {key: float(found[key].logged.episodes.sum() / whole) for key in groups}
         return {
-            key: (float(found[key].logged.episodes.sum() / whole), self._signed(found[key]))
-            for key in groups
+            key: (share, self.effect(found[key], reward=True).times(self.log.sign))
+            for key, share in shares.items()
         }
 
-    def effect(self, sums: OutcomeSums) -> Effect:
+    def effect(self, sums: OutcomeSums, reward: bool = False) -> Effect:
         """Where the log cannot carry the verdict's interval, it cannot carry these either."""
         with np.errstate(all="ignore"):
             logged, policy, lift = (m.estimate() for m in (sums.logged, sums.policy, sums.lift))
-        if self.evaluation.lift.low is None or not sums.lift.is_ample:
-            policy, lift = Estimate(policy.value), Estimate(lift.value)
-        return Effect(logged, policy, lift)
+        if self.assessment.doubts or not sums.lift.is_ample:
+            return Effect(logged, Estimate(policy.value), Estimate(lift.value))
+        untried = self.assessment.untried(sums.extremes.about(sums.logged.value))
+        policy, lift = widened(policy, untried["policy"]), widened(lift, untried["lift"])
+        if sums.lead is None:
+            return Effect(logged, policy, lift)
+        lead, carried = sums.lead.value, self.assessment.carried
+        if reward:
+            policy = caught_up(policy, lead, carried, sums.logged.value)
+            return Effect(logged, policy, caught_up(lift, lead, carried))
+        # Nothing tells how far another outcome is flattered, so all of the lead may be real.
+        return Effect(logged, *(widened(each, Room.towards(lead)) for each in (policy, lift)))
 
-    def _signed(self, sums: OutcomeSums) -> Effect:
-        return self.effect(sums).times(self.log.sign)
-
-    @property
-    def _seen(self) -> Decisions:
-        return self.sample["policy"].table.seen
-
-    @cached_property
-    def _totals(self) -> Totals:
-        return self._summed(partial(add_up, _usual(self._seen)))
-
-    @cached_property
-    def _estimator(self) -> MeanEstimator:
-        one_step, estimated = self.facts.longest == 1, self.facts.ratios.estimated
-        with np.errstate(all="ignore"):
-            return pick_estimator(self._totals, one_step, estimated).estimator
+    def _for_grouping(self, found: Assessment) -> dict[str, Room]:
+        """Where a column seems to be a unit that nobody named, intervals are as wide as with it."""
+        if (column := self.facts.diagnosis.grouping) is None:
+            return {}
+        cells = self.log.cells([column], self.seen.rows.filter(self.seen.first))[column]
+        groups, rooms = cells.rank("dense").fill_null(0).to_numpy().astype(np.intp), {}
+        tables = {name: side.table for name, side in self.sample.items()}
+        for name, term in terms(tables, found.pick.estimator).items():
+            if name in ("lift", *SIDES):
+                wide, own = term.grouped(self.seen, groups).estimate(), found.figure(name)
+                rooms[name] = Room(*np.maximum(np.subtract(_reach(wide), _reach(own)), 0))
+        return rooms
 
     def _summed(self, sums: Callable[[Mapping[str, Scored]], S]) -> S:
-        if len(self._seen) == self.log.size.decisions:
+        if len(self.seen) == self.log.size.decisions:
             with np.errstate(all="ignore"):
                 return sums(self.sample)
-        chunks = self.log.chunks(memory.BATCH // (self._seen.state.shape[1] + 30))
+        chunks = self.log.chunks(memory.BATCH // (self.seen.state.shape[1] + 30))
         advance("Judging episodes")
         task = partial(self.keeper.summed, sums, self.sides)
         return reduce(added, stream(self.executor, task, chunks))
@@ -118,3 +143,9 @@ class Comparison:
 
 def _usual(seen: Decisions) -> float:
     return float(seen.weight @ seen.reward / (seen.weight.sum() or 1))
+
+
+def _reach(found: Estimate) -> Room:
+    if found.value is None or found.low is None or found.high is None:
+        return Room()
+    return Room(found.value - found.low, found.high - found.value)

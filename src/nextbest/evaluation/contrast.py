@@ -96,7 +96,7 @@ def _drivers(rows: pl.DataFrame, kinds: Mapping[str, Kind], shifts: Floats) -> l
     rows, shifts = rows.gather_every(stride), shifts[::stride]
     usual, noise, drivers = shifts.mean(axis=0), shifts.var(axis=0).sum(), []
     for column, kind in kinds.items():
-        names, segment = _segments(rows[column], kind)
+        names, segment = segments_of(rows[column], kind)
         sizes = np.bincount(segment, minlength=len(names))
         sums = np.column_stack([np.bincount(segment, each, len(names)) for each in shifts.T])
         filled = np.flatnonzero(sizes)
@@ -109,7 +109,7 @@ def _drivers(rows: pl.DataFrame, kinds: Mapping[str, Kind], shifts: Floats) -> l
     return sorted(drivers, key=lambda driver: -driver.strength)[:MOST_DRIVERS]
 
 
-def _segments(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
+def segments_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
     """Quarters of a column of numbers, or the commonest values of any other."""
     if kind == "number" and cells.n_unique() > MOST_SEGMENTS:
         values = cells.to_numpy()

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,20 +15,24 @@ from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.contrast import Contrast, contrast
 from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.estimators.table import DecisionTable
+from nextbest.evaluation.facts import Facts, facts_of
 from nextbest.evaluation.nuisances import fit_nuisances, ratio_memory
 from nextbest.evaluation.ratios.kinds import RATIO_MODELS
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.scoring import FittedTarget, Scorekeeper
+from nextbest.evaluation.scoring import FittedTarget, Scored, Scorekeeper
+from nextbest.evaluation.targets.staged import Staged
 from nextbest.evaluation.targets.target import Target
 from nextbest.evaluation.totals import logged_term
-from nextbest.evaluation.verdict import Facts, facts_of
-from nextbest.logs.log import Log
+from nextbest.evaluation.wording import OTHER_RUN
+from nextbest.logs.log import Diagnosis, Log
 from nextbest.models.crossfit import CrossFit, cross_fit
-from nextbest.models.decisions import Decisions, Describer
+from nextbest.models.decisions import Decisions, Describer, clock_of
 from nextbest.parallel import INLINE
 from nextbest.progress import advance
 from nextbest.tables.layout import ACTION
+
+T = TypeVar("T")
 
 SAMPLE_ROWS = 200_000  # with more, the models' errors are already small beside the noise
 REMEMBERED = 4  # targets: a policy, its rival, the run that it stands for and a single action
@@ -36,6 +42,7 @@ class Judge:
     """Holds what does not depend on the target, so that several can be judged at less cost.
 
     The log must have each target's features. The models do not see the `hidden` columns.
+    `diagnosis` is that of the whole log, where this is a part of it.
     """
 
     def __init__(
@@ -46,6 +53,7 @@ class Judge:
         executor: Executor = INLINE,
         hidden: Collection[str] = (),
         rows: int = SAMPLE_ROWS,
+        diagnosis: Diagnosis | None = None,
     ) -> None:
         advance("Modelling the logging rule")
         model = RATIO_MODELS[log.actions.kind]
@@ -53,7 +61,9 @@ class Judge:
         self.log, self.gamma, self.executor = log, gamma, executor
         kinds = {n: k for n, k in (log.features | log.confounders).items() if n not in hidden}
         self.kinds, sequential = kinds, log.size.longest > 1
+        self._diagnosis = diagnosis
         self._actions: dict[Target, TargetActions] = {}
+        self._known: dict[Target, tuple[object, Scored]] = {}  # with the models that gave it
         self._fitted: dict[Target, FittedTarget] = {}
         width = len(kinds) + 10 + 20 * sequential  # with the log's own columns, and a history
         sample = log.sample(min(rows, memory.SAMPLE // width), seed)
@@ -61,7 +71,8 @@ class Judge:
         if sample.is_empty():
             raise InputError(f"{log.table.name} holds no decision to judge. Check --action.")
         self.ratios, describer = model(log, sample), Describer(sample, kinds, sequential)
-        self._keeper = Scorekeeper(self.ratios, describer, seed, gamma, log.size.longest)
+        clock = clock_of(log)
+        self._keeper = Scorekeeper(self.ratios, describer, seed, gamma, log.size.longest, clock)
         self.sample = self._keeper.decisions(sample)
         self.ratios.fit(self.sample, executor)
         self._memory = 1.0
@@ -71,24 +82,28 @@ class Judge:
 
     def compare(self, target: Target, against: Target | None = None) -> Comparison:
         sides = {"policy": self._fit(target)} | ({"against": self._fit(against)} if against else {})
-        sample = {
-            name: self._keeper.scored(self.sample, side, self.actions(side.target))
-            for name, side in sides.items()
-        }
-        return Comparison(self.log, self._facts, self._keeper, self.executor, sides, sample)
+        if isinstance(target, Staged):
+            # The served policy is near its stages, so their models are as good for it.
+            sides["served"] = replace(sides["policy"], target=target.served)
+        sample = {name: self._scored(side) for name, side in sides.items()}
+        facts = self._facts
+        if against:
+            facts = replace(facts, other=OTHER_RUN if against.policies else against.description)
+        return Comparison(self.log, facts, self._keeper, self.executor, sides, sample)
 
     def evaluate(self, target: Target, against: Target | None = None) -> Evaluation:
         return self.compare(target, against).evaluation
 
     def table(self, target: Target) -> DecisionTable:
         """Of the sample."""
-        return self._keeper.scored(self.sample, self._fit(target), self.actions(target)).table
+        return self._scored(self._fit(target)).table
 
     def lifts(self, target: Target, estimator: MeanEstimator) -> Floats:
         """The lift over the log in each episode of the sample, times its relative weight."""
         table, weight = self.table(target), self.sample.weight[self.sample.first]
         with np.errstate(all="ignore"):
-            return (estimator.term(table) - logged_term(table)).values * weight / weight.mean()
+            lifts = (estimator.term(table) - logged_term(table)).values
+        return np.asarray(lifts * weight / weight.mean())
 
     def contrast(self, target: Target, against: Target | None = None) -> Contrast:
         """Where the target departs from the log or from the other target, in the sample."""
@@ -98,13 +113,20 @@ class Judge:
     def actions(self, target: Target) -> TargetActions:
         """What the target would do in the sample. That of the last few targets is kept."""
         if target not in self._actions:
-            self._actions = dict([*self._actions.items()][1 - REMEMBERED :])
-            self._actions[target] = self._keeper.actions(self.sample, target)
+            _kept(self._actions, target, self._keeper.actions(self.sample, target))
         return self._actions[target]
 
     @cached_property
     def _facts(self) -> Facts:
-        return facts_of(self.log, self.ratios, self.sample, self.gamma)
+        diagnosis = self._diagnosis or self.log.diagnosis
+        return facts_of(self.log, self.ratios, self.sample, self.gamma, diagnosis)
+
+    def _scored(self, side: FittedTarget) -> Scored:
+        known = self._known.get(side.target)
+        if known is None or known[0] is not side.values:
+            scored = self._keeper.scored(self.sample, side, self.actions(side.target))
+            known = _kept(self._known, side.target, (side.values, scored))
+        return known[1]
 
     def _fit(self, target: Target) -> FittedTarget:
         if target in self._fitted:
@@ -118,6 +140,12 @@ class Judge:
         fit = partial(fit_nuisances, gamma=self.gamma, categorical=self.ratios.categorical)
         both = cross_fit(fit, subset, self.sample.fold, self.executor).models
         values, state_ratios = map(CrossFit, zip(*both, strict=True))
-        self._fitted = dict([*self._fitted.items()][1 - REMEMBERED :])
-        self._fitted[target] = FittedTarget(target, values, state_ratios, self._memory)
-        return self._fitted[target]
+        return _kept(self._fitted, target, FittedTarget(target, values, state_ratios, self._memory))
+
+
+def _kept(recent: dict[Target, T], target: Target, found: T) -> T:
+    """Only the last few are kept, as each is about as large as the sample."""
+    recent[target] = found
+    if len(recent) > REMEMBERED:
+        del recent[next(iter(recent))]
+    return found

@@ -88,10 +88,14 @@ def fit_values(
     codes = [*categorical, *(policy.taken.shape[1] + column for column in seen.categorical)]
     trees = BoostedTrees.start(np.hstack([policy.taken, seen.state]), codes)
     bounds = return_bounds(seen.reward.min(), seen.reward.max(), seen.step.max() + 1, gamma)
-    discount, counts = np.where(seen.last, 0.0, gamma), np.bincount(seen.step)
+    discount, weight = np.where(seen.last, 0.0, gamma), seen.relative_weight + 1e-12
+
+    def step_means(values: Floats) -> Floats:
+        return np.bincount(seen.step, weight * values) / np.bincount(seen.step, weight)
+
     trace = discount * np.minimum(np.roll(policy.ratio, -1), 1)
     returns = returns_to_go(seen.reward, discount)
-    by_step = np.bincount(seen.step, returns) / counts
+    by_step = step_means(returns)
     missed = returns - by_step[seen.step]
     scale = float(np.std(missed)) or 1.0
 
@@ -100,7 +104,7 @@ def fit_values(
     lifts, value = np.zeros(len(policy.row)), np.zeros(len(seen))
     for sweep in range(_sweeps(seen, gamma)):
         since, wanted = trees.rounds, trees.fitted + missed / scale
-        noise = np.full(len(seen), np.var(missed / scale) + 1e-4)
+        noise = (np.average((missed / scale) ** 2, weights=weight) + 1e-4) / weight
         for _ in range(ROUNDS_A_SWEEP):
             if not trees.grow((trees.fitted - wanted) / noise, 1 / noise):
                 break
@@ -110,7 +114,7 @@ def fit_values(
         value, taken = scale * policy.expected(lifts), scale * trees.fitted
         # Each step's mean is solved for exactly, and the trees learn the rest.
         rest = seen.reward + discount * np.roll(value, -1) - taken
-        by_step = returns_to_go(*(np.bincount(seen.step, x) / counts for x in (rest, discount)))
+        by_step = returns_to_go(step_means(rest), step_means(discount))
         value = np.clip(value + by_step[seen.step], *bounds)
         errors = seen.reward + discount * np.roll(value, -1) - taken - by_step[seen.step]
         missed = returns_to_go(errors, trace)

@@ -67,6 +67,26 @@ class CurvePoint:
 
 
 @dataclass(frozen=True)
+class OverSingle:
+    """The policy, set against the best action that is the same for everyone."""
+
+    action: str
+    lift: Estimate
+    verdict: Verdict
+    reason: str
+
+
+@dataclass(frozen=True)
+class Balance:
+    """How far a recorded column went with the action."""
+
+    column: str
+    odds: float  # the most that it moved the odds of an action, to set beside `breaks_at`
+    before: float  # the largest standardised difference in it between actions
+    after: float  # the same, weighted by the estimated propensities
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """Values are mean discounted returns of an episode."""
 
@@ -88,8 +108,19 @@ class Evaluation:
     assumptions: list[str] = field(default_factory=list)
     minimize: bool = False  # whether a negative lift is the better one
     metrics: dict[str, Effect] = field(default_factory=dict)
+    over: str = "the old rule"  # what the lift is taken over
+    single: OverSingle | None = None
+    proviso: str = ""  # what the verdict takes on trust, where nobody logged a coin's toss
+    hidden_bias: float | None = None  # the odds that the intervals allow for
+    breaks_at: float | None = None  # the least such odds that make the verdict unclear
+    balance: list[Balance] = field(default_factory=list)  # the strongest column first
     limits: list[LimitUse] = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether the verdict stands only if nothing hidden biased the log."""
+        return bool(self.proviso) and self.verdict != "unclear"
 
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it."""

@@ -58,7 +58,10 @@ class FittedTarget:
             with np.errstate(all="ignore"):
                 state_ratio = arriving(seen, products(seen, actions.ratio))
                 tilt = products(seen, tilt)
-        return Nuisances(actions.ratio, value, taken, state_ratio, actions.unsupported, tilt)
+        narrower = actions.narrower if actions.narrower.size else None
+        return Nuisances(
+            actions.ratio, value, taken, state_ratio, actions.unsupported, tilt, narrower
+        )
 
 
 def predicted(

@@ -3,14 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nextbest.errors import counted
 from nextbest.evaluation import wording
+from nextbest.evaluation.facts import Facts
 from nextbest.evaluation.intervals import SURE
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, LIKELY
 from nextbest.evaluation.ratios.model import RatioModel
 from nextbest.evaluation.totals import Totals
 
 FEWEST_EARNING = 10  # episodes
+FEWEST_JUDGING = 20  # units; with fewer, intervals that cluster by them are known to be too short
 MOST_UNSUPPORTED = 0.02  # of decisions; a smaller share widens the interval by its worst case
 MOST_EXCESS = 0.1  # how far ratios may average from 1 by rounding, or by a model's error
 
@@ -35,12 +39,12 @@ def unsupported(sums: Totals, side: str, ratios: RatioModel[Any]) -> float:
     return min(max(shares) / sums.length, 1.0)
 
 
-def doubts(
-    sums: Totals, ratios: RatioModel[Any], gaps: dict[str, float], size: float, constant: bool
-) -> list[Doubt]:
-    """`size` is the effective one, and `constant` says that every episode went the same way."""
+def doubts(sums: Totals, facts: Facts, gaps: dict[str, float], size: float) -> list[Doubt]:
+    """`size` is the effective one."""
+    ratios, constant = facts.ratios, np.ptp(facts.returns) == 0 and np.ptp(facts.rewards) == 0
     growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
-    found = [Doubt(ratios.misfit)] if ratios.misfit else []
+    misfit = facts.diagnosis.misfit or (None if facts.diagnosis.grouping else ratios.misfit)
+    found = [Doubt(misfit)] if misfit else []
     for side, gap in gaps.items():
         if gap > MOST_UNSUPPORTED:
             found.append(Doubt(wording.leaves(side, gap, ratios.estimated)))
@@ -49,7 +53,12 @@ def doubts(
     if sums.episodes < FEWEST_EFFECTIVE:
         reason = f"The log has only {counted(sums.episodes, 'episode')}, too few to judge."
         return [Doubt(reason, growth), *found]
-    if size < FEWEST_EFFECTIVE:
+    if facts.unit and (facts.units < FEWEST_JUDGING or not sums.logged.is_ample):
+        reason = wording.few_units(facts.unit, facts.units, sums.logged.units)
+        found.insert(0, Doubt(reason, 2 * FEWEST_JUDGING / sums.logged.units))
+    elif (weighed := sums.weighed_size) < FEWEST_EFFECTIVE:
+        found.insert(0, Doubt(wording.few_weights(weighed, sums.episodes), growth))
+    elif size < FEWEST_EFFECTIVE:
         found.append(Doubt(wording.lopsided(size, sums.episodes), growth if size > 1 else None))
     if sums.differs() and constant:
         found.append(Doubt("Every episode earned the same, so no action shows an effect."))

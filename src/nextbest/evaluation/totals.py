@@ -1,6 +1,6 @@
 """All that a verdict keeps of a log."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -12,7 +12,7 @@ from nextbest.evaluation.estimators.doubly_robust import DR, MarginalDR, TwoStep
 from nextbest.evaluation.estimators.estimator import Estimator, MeanEstimator, Sums
 from nextbest.evaluation.estimators.registry import ESTIMATORS, LADDER
 from nextbest.evaluation.estimators.sums import Mean, Term
-from nextbest.evaluation.estimators.table import DecisionTable
+from nextbest.evaluation.estimators.table import DecisionTable, arriving
 from nextbest.evaluation.scoring import Scored
 
 SIDES = ("policy", "against")
@@ -25,6 +25,7 @@ class PolicyTotals:
     # These two are 0 on average, where the log covers the policy and its propensities are right.
     excess: Mean  # of the ratios, over 1
     unsupported: Mean
+    narrower: dict[int, Mean]  # what each halving of an amount's window adds, from none on
 
     @classmethod
     def of(cls, table: DecisionTable) -> Self:
@@ -39,7 +40,19 @@ class PolicyTotals:
             {each: spread(each.weights(table)) for each in ESTIMATORS},
             Term(seen.per_episode(ratio - 1), ratio, ones).summed(seen),
             Term(seen.per_episode(unsupported), unsupported, ones).summed(seen),
+            {halvings: term.summed(seen) for halvings, term in enumerate(_narrower(table))},
         )
+
+
+def _narrower(table: DecisionTable) -> Iterator[Term]:
+    """Each window's weights average 1, so the state's value only steadies the difference."""
+    seen, own = table.seen, table.nuisances
+    if own.narrower is None:
+        return
+    arrived = table.discount * arriving(seen, table.cumulative_ratio * own.tilt)
+    advantage = table.td_error + own.taken - own.value
+    for change in own.narrower.T:
+        yield Term(seen.per_episode(arrived * change * advantage), arrived * change, advantage)
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,13 @@ class Totals:
     sides: dict[str, PolicyTotals]  # by SIDES
     lifts: dict[MeanEstimator, Mean]  # over the other side, or else over the log
     gaps: dict[MeanEstimator, Mean]  # an estimator's lift, less that of the next bolder one
+    leads: dict[MeanEstimator, Mean]  # of the served policy over its stages, if they stand for it
+    squares: float  # of the episodes' sampling weights
+
+    @property
+    def weighed_size(self) -> float:
+        """Kish's effective number of episodes, by their sampling weights alone."""
+        return float(self.logged.episodes.sum() ** 2 / (self.squares or 1))
 
     @property
     def length(self) -> float:
@@ -97,4 +117,10 @@ def add_up(usual_reward: float, scored: Mapping[str, Scored]) -> Totals:
             safer: (lifts[safer] - lifts[bolder]).summed(seen, logged.by_group)
             for bolder, safer in rungs
         },
+        leads={
+            each: (each.term(scored["served"].table) - each.term(own)).summed(seen, logged.by_group)
+            for each in LADDER
+            if "served" in scored
+        },
+        squares=float((seen.weight[seen.first] ** 2).sum()),
     )

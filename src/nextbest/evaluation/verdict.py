@@ -1,155 +1,190 @@
 """From sums to a verdict."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
-import polars as pl
 
 from nextbest.evaluation import support, wording
-from nextbest.evaluation.ladder import FEWEST_SHOWN, Pick, pick_estimator
-from nextbest.evaluation.nuisances import return_bounds
-from nextbest.evaluation.ratios.model import RatioModel
+from nextbest.evaluation.facts import Facts
+from nextbest.evaluation.figures import Room, caught_up, widened, within
+from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, FEWEST_SHOWN, Pick, pick_estimator
 from nextbest.evaluation.result import Estimate, Evaluation, Verdict
-from nextbest.evaluation.support import MOST_UNSUPPORTED, Doubt
+from nextbest.evaluation.smoothing import Smoothing, pick_smoothing
+from nextbest.evaluation.support import MOST_EXCESS, MOST_UNSUPPORTED, Doubt
 from nextbest.evaluation.totals import Totals
-from nextbest.logs.log import Log
-from nextbest.models.decisions import Decisions
-from nextbest.tables.layout import ACTION, REWARD
 
 POWER = (2.8 / 1.96) ** 2  # a log this many times the bare minimum settles it four times in five
+# Of the way from the estimate to the near end of its interval. With 0 closer than this, about 1.3
+# standard errors, the lift may well be 0, and then no number of episodes settles it.
+PROMISING = 0.66
 VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "unclear"}
+
+Rooms = Mapping[str, Room]  # by figure: "lift", "policy" or "against"
 
 
 @dataclass(frozen=True)
-class Facts:
-    """What a verdict takes from the log beside the sums."""
+class Assessment:
+    """Figures are in the sign in which higher is better, until `conclude` turns them back."""
 
-    gamma: float
-    longest: int
-    cut_off: int
-    rewards: tuple[float, float]  # the lowest and highest of a decision
-    returns: tuple[float, float]  # the same of an episode, in the sample
-    ratios: RatioModel[Any]
-    sign: int = 1  # -1 where the reward was turned over to be maximised
+    sums: Totals
+    facts: Facts
+    carried: float = 0.0  # as `Staged` has it
+    rooms: Rooms = field(default_factory=dict)  # for what the sums do not show
+    refusal: str | None = None  # a reason to give no interval, beside those that the sums show
 
-    @property
-    def bounds(self) -> tuple[float, float]:
-        return return_bounds(*self.rewards, self.longest, self.gamma)
+    @cached_property
+    def pick(self) -> Pick:
+        return pick_estimator(self.sums, self.facts.longest == 1, self.facts.ratios.estimated)
 
+    @cached_property
+    def smoothing(self) -> Smoothing:
+        return pick_smoothing(self.sums)
 
-def facts_of(log: Log, ratios: RatioModel[Any], sample: Decisions, gamma: float) -> Facts:
-    rewards = log.parts.extremes(pl.col(REWARD).filter(pl.col(ACTION).is_not_null()))
-    returns = sample.per_episode(gamma**sample.step * sample.reward)
-    cut_off = log.size.episodes - log.size.terminal
-    ends = returns.min(), returns.max()
-    return Facts(gamma, log.size.longest, cut_off, rewards, ends, ratios, log.sign)
+    @cached_property
+    def gaps(self) -> dict[str, float]:
+        """The share of each side's decisions that leave what the log tried."""
+        sums = self.sums
+        return {side: support.unsupported(sums, side, self.facts.ratios) for side in sums.sides}
 
+    @cached_property
+    def doubts(self) -> list[Doubt]:
+        size = self.sums.effective_size(self.pick.estimator)
+        found = support.doubts(self.sums, self.facts, self.gaps, size)
+        return [*found, Doubt(self.refusal)] if self.refusal else found
 
-def conclude(sums: Totals, facts: Facts) -> Evaluation:
-    ratios, logged = facts.ratios, sums.logged.estimate()
-    pick = pick_estimator(sums, facts.longest == 1, ratios.estimated)
-    size = sums.effective_size(pick.estimator)
-    gaps = {side: support.unsupported(sums, side, ratios) for side in sums.sides}
-    constant = np.ptp(facts.returns) == 0 and np.ptp(facts.rewards) == 0
-    doubts = support.doubts(sums, ratios, gaps, size, bool(constant))
-    figures = _figures(sums, facts, pick, gaps)
-    if doubts:
-        figures = {name: Estimate(found.value) for name, found in figures.items()}
-    lift, estimates = figures["lift"], _estimates(sums, doubts)
-    estimates[pick.estimator.name] = figures["policy"]
+    def untried(self, span: Room) -> dict[str, Room]:
+        """What the log never tried may earn as little, or as much, as anything in it."""
+        length = self.sums.length
+        rooms = {side: Room(*(gap * length * x for x in span)) for side, gap in self.gaps.items()}
+        both = np.add(rooms["policy"], rooms.get("against", Room()).turned())
+        return rooms | {"lift": Room(*(self.sums.differs() * both))}
 
-    objections = _objections(sums, pick, lift, figures["policy"], facts.bounds)
-    verdict = "unclear" if objections else VERDICTS[lift.sign]
-    more = None if objections else _more_episodes(sums.episodes, lift, doubts)
-    logged = logged.times(sign := facts.sign)
-    figures, estimates = (
-        {n: e.times(sign) for n, e in each.items()} for each in (figures, estimates)
-    )
-    lift = figures["lift"]
-    reasons = [*(doubt.reason for doubt in doubts), *objections]
-    reason = reasons[0] if reasons else wording.finding(lift, "against" in figures)
-    reason += wording.settling(more)
-    warnings = [reason, *reasons[1:]] if verdict == "unclear" else []
-    if not objections:
-        warnings += [wording.overruled(bolder, pick.estimator) for bolder in pick.overruled]
-    warnings += [wording.STRAINED] * pick.strained
-    warnings += [wording.gap(s, gap) for s, gap in gaps.items() if 0 < gap <= MOST_UNSUPPORTED]
-    warnings += wording.out_of_range(estimates, sorted(sign * end for end in facts.bounds))
-    warnings += wording.cautions(ratios.estimated, facts.cut_off, sums.episodes)
-    assumptions = wording.assumptions(ratios.estimated, pick.estimator, facts.gamma, facts.longest)
-    return Evaluation(
-        verdict=verdict,
-        logged=logged if sums.episodes >= FEWEST_SHOWN else Estimate(logged.value),
-        policy=figures["policy"],
-        lift=lift,
-        estimator=pick.estimator.name,
-        estimates=estimates,
-        episodes=sums.episodes,
-        effective_sample_size=size,
-        warnings=[*warnings, *ratios.warnings],
-        reason=reason,
-        more_episodes=more,
-        against=figures.get("against"),
-        unsupported=gaps["policy"],
-        propensities="estimated" if ratios.estimated else "logged",
-        gamma=facts.gamma,
-        assumptions=[*assumptions, *ratios.assumptions],
-        minimize=sign < 0,
-    )
+    def figure(self, name: str, hidden: Rooms | None = None) -> Estimate:
+        """The lift or a side's value. `hidden` is the room for hidden bias."""
+        sums, pick, usual = self.sums, self.pick, self.sums.logged.value
+        found, smoothing = self.smoothing.of(sums, name, pick.estimator)
+        untried = self.untried(Room(*np.abs(np.subtract(self.facts.returns, usual))))
+        rooms = [each.get(name, Room()) for each in (untried, self.rooms, hidden or {})]
+        found = widened(found, smoothing, *rooms)
+        if self.doubts:
+            found = Estimate(found.value)
+        if name != "against":
+            found = widened(found, Room.towards(pick.bias))
+        if name != "against" and sums.leads:
+            lead = sums.leads[pick.estimator].value
+            found = caught_up(found, lead, self.carried, 0 if name == "lift" else usual)
+        return self._possible(found, name)
 
+    def conclude(self, hidden: Rooms | None = None) -> Evaluation:
+        sums, facts, pick, ratios = self.sums, self.facts, self.pick, self.facts.ratios
+        figures = {name: self.figure(name, hidden) for name in ("lift", *sums.sides)}
+        objections = self._objections(figures["lift"])
+        verdict = "unclear" if objections else VERDICTS[figures["lift"].sign]
+        more = None if objections or hidden else self._more_episodes(figures["lift"])
+        estimates, wild = self._estimates()
+        estimates[pick.estimator.name] = figures["policy"]
+        logged = sums.logged.estimate()
+        logged = logged if sums.episodes >= FEWEST_SHOWN else Estimate(logged.value)
+        shown = {name: found.times(facts.sign) for name, found in figures.items()}
 
-def _figures(sums: Totals, facts: Facts, pick: Pick, gaps: dict[str, float]) -> dict[str, Estimate]:
-    """The lift and each side's value, with room for all that is not noise."""
-    # What the log never tried may earn as little, or as much, as anything in it.
-    usual = sums.logged.value
-    span = np.abs(np.array(facts.returns) - usual) * sums.length
-    room = {side: gap * span for side, gap in gaps.items()}
-    room["lift"] = sums.differs() * (room["policy"] + room.get("against", np.zeros(2))[::-1])
-    for name in ("policy", "lift"):
-        room[name] = room[name] + np.maximum([-pick.bias, pick.bias], 0)
-    figures = {}
-    for name, (down, up) in room.items():
-        by_estimator = sums.lifts if name == "lift" else sums.sides[name].estimates
-        found = figures[name] = by_estimator[pick.estimator].estimate()
-        if found.low is not None and found.high is not None:
-            figures[name] = Estimate(found.value, float(found.low - down), float(found.high + up))
-    return figures
+        reasons = [*(doubt.reason for doubt in self.doubts), *objections]
+        reason = (
+            reasons[0] if reasons else wording.finding(shown["lift"], facts.other, facts.sign < 0)
+        )
+        reason += wording.settling(more)
+        warnings = [reason, *reasons[1:]] if verdict == "unclear" else []
+        if not objections:
+            warnings += [wording.overruled(bolder, pick.estimator) for bolder in pick.overruled]
+        assumed = wording.assumptions(ratios.estimated, pick.estimator, facts.gamma, facts.longest)
+        return Evaluation(
+            verdict=verdict,
+            logged=self._possible(logged, "logged").times(facts.sign),
+            policy=shown["policy"],
+            lift=shown["lift"],
+            estimator=pick.estimator.name,
+            estimates={name: found.times(facts.sign) for name, found in estimates.items()},
+            episodes=sums.episodes,
+            effective_sample_size=sums.effective_size(pick.estimator),
+            warnings=[*warnings, *wild, *self._cautions(), *ratios.warnings],
+            reason=reason,
+            more_episodes=more,
+            against=shown.get("against"),
+            unsupported=self.gaps["policy"],
+            propensities="estimated" if ratios.estimated else "logged",
+            gamma=facts.gamma,
+            assumptions=[*assumed, *ratios.assumptions, *[wording.STAGED] * bool(sums.leads)],
+            minimize=facts.sign < 0,
+            over=facts.other,
+        )
 
+    def _possible(self, found: Estimate, name: str) -> Estimate:
+        """A few episodes do not show what the rewards allow, so they rule nothing out."""
+        low, high = self.facts.bounds
+        if self.sums.episodes < FEWEST_EFFECTIVE:
+            return found
+        if name != "lift":
+            return within(found, low, high)
+        if "against" in self.sums.sides:
+            return within(found, low - high, high - low)
+        logged = self.sums.logged.estimate()
+        least, most = (
+            self.sums.logged.value if x is None else x for x in (logged.low, logged.high)
+        )
+        return within(found, min(low - most, 0), max(high - least, 0))
 
-def _estimates(sums: Totals, doubts: list[Doubt]) -> dict[str, Estimate]:
-    """The policy's value by each estimator, with an interval only where that can be trusted."""
-    biased = any(doubt.growth is None for doubt in doubts) or sums.earning < support.FEWEST_EARNING
-    estimates = {}
-    for each, own in sums.sides["policy"].estimates.items():
-        found, enough = own.estimate(), sums.effective_size(each, ["policy"]) >= FEWEST_SHOWN
-        trusted = each.has_interval and enough and not biased
-        estimates[each.name] = found if trusted else Estimate(found.value)
-    return estimates
+    def _estimates(self) -> tuple[dict[str, Estimate], list[str]]:
+        """The policy's value by each estimator, with an interval only where that can be trusted."""
+        sums, sign, estimates = self.sums, self.facts.sign, {}
+        biased = any(doubt.growth is None for doubt in self.doubts)
+        biased |= sums.earning < support.FEWEST_EARNING
+        for each, own in sums.sides["policy"].estimates.items():
+            found, enough = own.estimate(), sums.effective_size(each, ["policy"]) >= FEWEST_SHOWN
+            trusted = each.has_interval and enough and not biased
+            estimates[each.name] = found if trusted else Estimate(found.value)
+        wild = [
+            name
+            for name, found in estimates.items()
+            if found.value is not None
+            and within(Estimate(found.value), *self.facts.bounds) == Estimate()
+        ]
+        shown = {
+            name: self._possible(Estimate(found.value) if name in wild else found, "policy")
+            for name, found in estimates.items()
+        }
+        return shown, wording.out_of_range(wild, sorted(sign * end for end in self.facts.bounds))
 
+    def _objections(self, lift: Estimate) -> list[str]:
+        """Reasons to withhold the verdict that the interval alone would give."""
+        found, sign, safer = [], self.facts.sign, self.pick.estimator
+        for bolder in self.pick.overruled:
+            other, own = self.sums.lifts[bolder].value, self.sums.lifts[safer].value
+            if not lift.sign or np.sign(other) != lift.sign:
+                found.append(wording.disagreement(bolder, sign * other, safer, sign * own))
+        if not self.doubts and self.sums.lifts[safer].value and self.figure("policy").value is None:
+            found.append("The estimate lies outside what the logged rewards allow.")
+        return found
 
-def _objections(
-    sums: Totals, pick: Pick, lift: Estimate, value: Estimate, bounds: tuple[float, float]
-) -> list[str]:
-    """Reasons to withhold the verdict that the interval alone would give."""
-    found = []
-    for bolder in pick.overruled:
-        other = sums.lifts[bolder].value
-        if not lift.sign or np.sign(other) != lift.sign:
-            found.append(wording.disagreement(bolder, other, pick.estimator, lift.value or 0))
-    if lift.sign and ((value.low or 0) > bounds[1] or (value.high or 0) < bounds[0]):
-        found.append("The estimate lies outside what the logged rewards allow.")
-    return found
+    def _cautions(self) -> Sequence[str]:
+        sums, facts = self.sums, self.facts
+        found = [wording.STRAINED] * self.pick.strained + [wording.SHARP] * self.smoothing.sharp
+        for side, gap in self.gaps.items():
+            found += [wording.gap(side, gap)] * (0 < gap <= MOST_UNSUPPORTED)
+            excess = sums.sides[side].excess.value / sums.length
+            if abs(excess) > MOST_EXCESS and sums.episodes >= FEWEST_EFFECTIVE:
+                found.append(wording.off_balance(side, 1 + excess, facts.ratios.estimated))
+        return [*found, *wording.cautions(facts.ratios.estimated, facts.cut_off, sums.episodes)]
 
-
-def _more_episodes(episodes: int, lift: Estimate, doubts: list[Doubt]) -> int | None:
-    """To two figures, if the lift is what it seems. None where more of the same cannot help."""
-    if doubts:
-        growth = max(doubt.growth or math.inf for doubt in doubts)
-    elif lift.value and lift.low is not None and lift.high is not None and not lift.sign:
-        half_width = lift.value - lift.low if lift.value > 0 else lift.high - lift.value
-        growth = POWER * min(half_width / abs(lift.value), 1e3) ** 2
-    else:
-        return None
-    return math.ceil(float(f"{episodes * (growth - 1):.2g}")) if growth < 1e6 else None
+    def _more_episodes(self, lift: Estimate) -> int | None:
+        """To two figures, if the lift is what it seems. None where more may not help."""
+        if self.doubts:
+            growth = max(doubt.growth or math.inf for doubt in self.doubts)
+        elif lift.value and lift.low is not None and lift.high is not None and not lift.sign:
+            way = abs(lift.value / (lift.value - (lift.low if lift.value > 0 else lift.high)))
+            growth = POWER / way**2 if way >= PROMISING else math.inf
+        else:
+            return None
+        more = self.sums.episodes * (growth - 1)
+        return math.ceil(float(f"{more:.2g}")) if growth < 1e6 else None

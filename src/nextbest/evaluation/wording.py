@@ -1,20 +1,32 @@
 """A verdict's sentences, for readers who know their table and not the statistics."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from nextbest.errors import counted
+from nextbest.errors import counted, listing
 from nextbest.evaluation.estimators.doubly_robust import MarginalDR
 from nextbest.evaluation.estimators.estimator import Estimator
 from nextbest.evaluation.estimators.registry import ESTIMATORS
-from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.result import Balance, Estimate, Evaluation, Verdict
 
 TITLES = {each.name: each.title for each in ESTIMATORS}
 STRAINED = (
     "The estimate moves when it follows episodes further back, so the rows may hide something "
     "from earlier in the episode. The interval was widened to allow for that."
 )
-NAMES = {"policy": "the policy", "against": "the other run"}
+SHARP = (
+    "The reward changes sharply near the policy's amounts, so only the nearest logged amounts were "
+    "used, and the interval is wider."
+)
+STAGED = (
+    "The policy learned from every episode, so policies that were learned in the same way from "
+    "parts of the log were judged in its place. The interval allows for what the rest added."
+)
+OTHER_RUN = "the other run"
+NAMES = {"policy": "the policy", "against": "the baseline"}
+# A standardised difference above a tenth is the usual sign of imbalance. Chance adds up to about
+# three standard errors, each 2 / sqrt(episodes) or more.
+UNBALANCED, CHANCE_IMBALANCE = 0.1, 8
 
 
 def figure(value: float | None, beside: Estimate | None = None, sign: str = "") -> str:
@@ -39,16 +51,98 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
 
 
-def finding(lift: Estimate, against: bool) -> str:
-    other = "the other run" if against else "the old rule"
+def finding(lift: Estimate, other: str, minimize: bool = False) -> str:
     if lift.value is None or lift.low is None or lift.high is None:
         return "The weights are too extreme for any estimate to be worked out."
     ends = span(lift, "+")
     if not lift.sign:
         return f"The log cannot tell the policy from {other}: the lift's interval, {ends}, holds 0."
     way = "more" if lift.sign > 0 else "less"
-    amount = figure(abs(lift.value), lift)
-    return f"The policy earns about {amount} {way} per episode than {other} (95% interval {ends})."
+    amount, verb = figure(abs(lift.value), lift), "has" if minimize else "earns"
+    return f"The policy {verb} about {amount} {way} per episode than {other} (95% interval {ends})."
+
+
+def single(action: str, verdict: Verdict, lift: Estimate) -> str:
+    best = f'the best single action, "{action}"'
+    if lift.low is None:
+        return f"The log cannot set the policy against {best}."
+    figures = f"lift {figure(lift.value, lift, '+')}, 95% interval {span(lift, '+')}"
+    if verdict == "better":
+        return f"The policy beats {best} ({figures})."
+    said = "is not shown to beat" if verdict == "unclear" else "does worse than"
+    return f"The policy {said} {best} ({figures}), so that action may do without a model."
+
+
+def proviso(found: Evaluation, obstacle: str | None) -> str:
+    """For the headline."""
+    if found.hidden_bias and not obstacle:
+        return (
+            "This allows for something unlogged that moved the odds of an action by up to "
+            f"{found.hidden_bias:g} times, and assumes nothing stronger.{_strongest(found.balance)}"
+        )
+    if found.propensities != "estimated":
+        return ""
+    said = (
+        "This assumes that nothing outside the log's columns bore on both the action and the "
+        "reward."
+    )
+    if found.verdict == "unclear":
+        return said
+    if obstacle:
+        return f"{said} No bound on such hidden bias is available {obstacle}."
+    if found.breaks_at:
+        said += (
+            " Something unlogged that moved the odds of an action by "
+            f"{found.breaks_at:,.2f} times would undo the verdict."
+        )
+    return said + _strongest(found.balance)
+
+
+def _strongest(balance: Sequence[Balance]) -> str:
+    if not balance:
+        return ""
+    first = balance[0]
+    return (
+        f' The strongest recorded column, "{first.column}", moves them by {first.odds:,.2f} times.'
+    )
+
+
+def no_bound(obstacle: str) -> str:
+    return f"No bound on hidden bias is available {obstacle}. Leave out --hidden-bias."
+
+
+def unbalanced(balance: Sequence[Balance], episodes: int) -> list[str]:
+    limit = UNBALANCED + CHANCE_IMBALANCE / episodes**0.5
+    names = [each.column for each in balance if each.after > limit]
+    said = (
+        f"Even with the estimated propensities, the rows that got each action differ in "
+        f"{listing(names)}. The estimate leans on the model of the reward to make up for that."
+    )
+    return [said] if names else []
+
+
+def few_units(column: str, units: int, effective: float) -> str:
+    counts = f", which by their sizes count as {effective:.0f}" if effective < 0.8 * units else ""
+    return (
+        f'Only {counted(units, "unit")} of "{column}" could judge{counts}. That is too few, since '
+        "the rows of one unit are no separate evidence."
+    )
+
+
+def few_weights(size: float, episodes: int) -> str:
+    return (
+        f"A few weights carry the log: by --weight, its {episodes:,} episodes count as about "
+        f"{size:,.0f}, too few to judge."
+    )
+
+
+def off_balance(side: str, mean: float, estimated: bool) -> str:
+    cause = "estimated propensities are rough" if estimated else "propensities may be wrong"
+    return (
+        f"The weights of {NAMES[side]} average {mean:.2f}, where 1 is expected. The log may hold "
+        f"too few of its actions, or the {cause}. Estimates that only reweigh the log are off by "
+        "about that factor."
+    )
 
 
 def settling(more: int | None) -> str:
@@ -108,14 +202,8 @@ def _cause(bolder: Estimator) -> str:
     return "A column may have been recorded after the action; leave it out with --ignore."
 
 
-def out_of_range(estimates: Mapping[str, Estimate], bounds: Sequence[float]) -> list[str]:
+def out_of_range(wild: Sequence[str], bounds: Sequence[float]) -> list[str]:
     low, high = bounds
-    slack = 1e-6 * max(abs(low), abs(high))
-    wild = [
-        f"{name} ({figure(found.value)})"
-        for name, found in estimates.items()
-        if found.value is not None and not low - slack <= found.value <= high + slack
-    ]
     if not wild:
         return []
     return [

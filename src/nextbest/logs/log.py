@@ -1,6 +1,6 @@
 """A log of decisions, held as parts that each fit in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nextbest.actions.kinds import Actions
 from nextbest.logs.history import History
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, EPISODE, LEARNED, STEP, TERMINAL, TIME, UNIT, Kind
+from nextbest.tables.layout import ACTION, EPISODE, LEARNED, ROW, STEP, TERMINAL, TIME, UNIT, Kind
 from nextbest.tables.table import Table
 
 
@@ -60,6 +60,15 @@ class Size:
     longest: int  # decisions in the longest episode
 
 
+@dataclass(frozen=True)
+class Diagnosis:
+    """What seems to be wrong with a log, whatever policy is judged on it."""
+
+    warnings: tuple[str, ...] = ()
+    misfit: str | None = None  # why the logged propensities cannot be right, if they cannot
+    grouping: str | None = None  # a column that seems to be a unit, though nobody named it
+
+
 @dataclass(frozen=True, repr=False)
 class Log:
     """What `read_log` returns. Only `summary()` is public."""
@@ -77,7 +86,7 @@ class Log:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     history: History | None = None  # which of the features were worked out from earlier rows
-    diagnose: Callable[["Log"], list[str]] | None = None  # `read_log` supplies it
+    diagnose: Callable[["Log"], Diagnosis] | None = None  # `read_log` supplies it
 
     def __repr__(self) -> str:
         return f"<Log of {self.table.name}: {self.size.episodes:,} episodes>"
@@ -102,9 +111,28 @@ class Log:
         return -1 if self.columns.minimize else 1
 
     @cached_property
+    def units(self) -> int:
+        """How many parts of the log are independent: its units if it has any, or its episodes."""
+        if not self.columns.unit:
+            return self.size.episodes
+        return self.parts.select(pl.col(UNIT).unique()).n_unique()
+
+    @cached_property
+    def diagnosis(self) -> Diagnosis:
+        return self.diagnose(self) if self.diagnose else Diagnosis()
+
+    @property
     def suspicions(self) -> list[str]:
-        """Warnings about columns that leak or are only ids, and a rule that never varied."""
-        return self.diagnose(self) if self.diagnose else []
+        return list(self.diagnosis.warnings)
+
+    def cells(self, names: Sequence[str], rows: pl.DataFrame) -> pl.DataFrame:
+        """The source's own cells in some of the log's rows, also of columns that were left out."""
+        own = self.table.frame.select(ROW, *names).filter(pl.col(ROW).is_in(rows[ROW].implode()))
+        return (
+            rows.select(ROW)
+            .join(self.table.collect(own), ROW, "left", maintain_order="left")
+            .drop(ROW)
+        )
 
     def summary(self) -> dict[str, Any]:
         """How the log was understood, as `nextbest inspect --json` prints it."""
@@ -166,8 +194,8 @@ class Log:
         ranks, episodes = self._per_episode(rank), self._per_episode(pl.col(EPISODE))
         kept = len(ranks) - round(share * len(ranks))
         last = np.lexsort((episodes, ranks))[max(kept, 1) - 1]
-        later: pl.Expr = (rank == ranks[last]) & (pl.col(EPISODE) > episodes[last])
-        return later | (rank > ranks[last])
+        tied = rank.eq(ranks[last]) & pl.col(EPISODE).gt(episodes[last])
+        return rank.gt(ranks[last]) | tied
 
     def where(self, episodes: pl.Expr) -> "Log":
         """The episodes for whose rows the condition holds."""

@@ -9,12 +9,14 @@ import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.features.encoder import fit_encoder
-from nextbest.logs.log import episode_uniform, unit_uniform
+from nextbest.logs.log import Log, episode_uniform, unit_uniform
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.crossfit import FOLDS
-from nextbest.tables.layout import EPISODE, REWARD, STEP, WEIGHT, Kind
+from nextbest.tables.layout import EPISODE, REWARD, STEP, TIME, WEIGHT, Kind
 
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
+# A date is counted from 1970 in days, or in seconds down to nanoseconds. Its size tells which.
+DAY_LENGTHS, DATES = (1, 864e2, 864e5, 864e8, 864e11), (7_000, 50_000)
 _FOLD, _GROUP, _DICE = 11, 12, 13  # purposes of episode_uniform
 
 
@@ -120,6 +122,18 @@ class Describer:
             past = np.column_stack([marks, rows[REWARD].to_numpy()])
             parts += [rows.select(STEP).to_numpy(), history(past, starts(rows))]
         return Decisions(rows, np.hstack(parts, dtype=np.float32), tuple(self.common), seed)
+
+
+def clock_of(log: Log) -> tuple[pl.Expr, ...]:
+    """When a row was logged: how far into the log, and for a date, its weekday and time of day."""
+    if not log.columns.time:
+        return ()
+    time = pl.col(TIME).cast(pl.Float64)
+    low, high = log.parts.extremes(time)
+    found = {"progress": (time - low) / (high - low or 1)}
+    for day in (each for each in DAY_LENGTHS if DATES[0] < high / each < DATES[1]):
+        found |= {"weekday": (time / day).floor() % 7, "hour": time / day % 1}
+    return tuple(each.alias(name) for name, each in found.items())
 
 
 def starts(rows: pl.DataFrame) -> Flags:

@@ -3,25 +3,36 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.policies.limits import Terms
 from nextbest.policies.samplers import Sampler
-from nextbest.tables.columns import Columns
+from nextbest.tables.columns import Columns, Text
 
 Layer = Mapping[str, Any]
+
+MOST_ODDS = 1e6  # of hidden bias; far less already allows for anything
+
+
+def _action(value: Any) -> str | None:
+    """As `--always` takes it."""
+    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 class Config(Terms):
     gamma: float = Field(0.99, ge=0, le=1)
-    holdout: float = Field(0.3, ge=0, lt=1)
+    holdout: float | None = Field(None, ge=0, lt=1)
     holdout_by: Literal["random", "time"] = "random"
     seed: int = Field(0, ge=0, lt=2**31)
+    against: Text = None
+    against_always: Annotated[str | None, BeforeValidator(_action)] = None
+    against_choice: str | None = None
+    hidden_bias: float | None = Field(None, ge=1, le=MOST_ODDS)
     columns: Columns = Columns()
     learner: dict[str, Any] = Field(default_factory=dict)  # checked by the learner that it names
     sampler: Sampler | None = None

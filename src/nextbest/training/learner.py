@@ -29,6 +29,9 @@ class Fitted:
     stopped: str = ""  # why training stopped, as a sentence
     sampler: Sampler = field(default_factory=Sampler)  # unless the user names another
     details: dict[str, Any] = field(default_factory=dict)  # JSON, for metrics and the report
+    # What learns from parts of the log for the verdict, if not the learner that was asked for.
+    # It should be cheap, and owe nothing to this log's noise.
+    understudy: Learner | None = None
 
     def manifest(self, problem: Problem, sampler: Sampler | None, **read: Any) -> Manifest:
         """`read` says how rows were read: the manifest's `columns`, `features` and `spellings`."""

@@ -1,11 +1,11 @@
 """Sums over episodes, which add up part by part and do not depend on how a log was cut."""
 
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from nextbest.arrays import Flags, Floats
+from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.estimators.table import DecisionTable
 from nextbest.evaluation.intervals import (
     USUAL,
@@ -34,7 +34,7 @@ def added(one: S, other: S) -> S:
     b: Any = other
     if is_dataclass(one):
         a = type(a)(*(added(getattr(a, f.name), getattr(b, f.name)) for f in fields(a)))
-    else:
+    elif a is not None:
         a = {key: added(a[key], b[key]) for key in a} if isinstance(a, dict) else a + b
     return cast(S, a)
 
@@ -48,6 +48,15 @@ class Mean:
     weights: Floats  # as `tails` gives them
     surprises: Floats
     beside: Floats | float = 0.0  # of a difference: sums of the size that it was taken between
+
+    def __add__(self, other: "Mean") -> "Mean":
+        """Of two figures on the same episodes."""
+        return replace(
+            self, by_group=self.by_group + other.by_group, weights=self.weights + other.weights
+        )
+
+    def __sub__(self, other: "Mean") -> "Mean":
+        return self + replace(other, by_group=-other.by_group)
 
     def estimate(self, level: float = USUAL) -> Estimate:
         rounded = np.abs(self.by_group) < ROUNDING * np.abs(self.beside).max()
@@ -89,11 +98,15 @@ class Term:
         self, seen: Decisions, beside: Floats | float = 0.0, among: Flags | None = None
     ) -> Mean:
         """By the episodes' sampling weights. `among` picks some of the episodes."""
+        return replace(self.grouped(seen, seen.groups(GROUPS)[seen.first], among), beside=beside)
+
+    def grouped(self, seen: Decisions, groups: Indices, among: Flags | None = None) -> Mean:
+        """With each episode in the group that is given."""
         weight = seen.weight if among is None else seen.weight * among[seen.episode]
-        groups, each = seen.groups(GROUPS)[seen.first], weight[seen.first]
+        each = weight[seen.first]
         values = np.where(each > 0, each * self.values, 0)
         sums, counts = (np.bincount(groups, x, GROUPS).astype(float) for x in (values, each))
-        return Mean(sums, counts, tails(weight * self.weights), tails(self.surprises), beside)
+        return Mean(sums, counts, tails(weight * self.weights), tails(self.surprises))
 
 
 @dataclass(frozen=True)

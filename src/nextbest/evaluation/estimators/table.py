@@ -19,6 +19,7 @@ class Nuisances:
     state_ratio: Floats  # w(s): how much more often pi meets this state than mu did
     unsupported: Floats  # pi's probability of what mu did not try in such states
     tilt: Floats | float = 1.0  # a signed factor of the weight, where a kernel smooths
+    narrower: Floats | None = None  # as `TargetActions` has it
 
 
 @dataclass(frozen=True)

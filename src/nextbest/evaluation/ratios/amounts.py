@@ -12,9 +12,15 @@ import polars as pl
 
 from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.evaluation.intervals import SURE, plain_interval
-from nextbest.evaluation.ratios.model import MOST_OPTIONS, RatioModel, TargetActions
-from nextbest.evaluation.targets.target import AmountTarget
+from nextbest.evaluation.ratios.model import (
+    MOST_OPTIONS,
+    RatioModel,
+    TargetActions,
+    mean_advantages,
+    sample_mean,
+)
+from nextbest.evaluation.targets.amounts import NamedAmounts
+from nextbest.evaluation.targets.target import AmountTarget, Naming
 from nextbest.logs.log import Log
 from nextbest.maths import kernels
 from nextbest.models.crossfit import CrossFit, cross_fit
@@ -29,6 +35,7 @@ RESCALING = (0.8, 1.25)  # weights further than this from averaging 1 are a faul
 FARTHEST = (
     1.5  # of a target from the middle of its window, in half-widths, before it is unsupported
 )
+HALVINGS = 3  # of a window, to show its bias; an eighth of one holds too few rows to halve again
 COARSE = 0.005  # amounts in steps this large are spread over their step, to give them a density
 MISFIT = (0.5, 1.15)  # logged densities may be this far from the log's own
 
@@ -57,6 +64,7 @@ class AmountRatios(RatioModel[AmountTarget]):
         "Rewards change smoothly with the amount, so decisions that were logged near the policy's "
         "amount show what it would earn. A sharp step right beside it would be blurred.",
     )
+    discrete = False
 
     def __init__(self, log: Log, sample: pl.DataFrame) -> None:
         super().__init__(log, sample)
@@ -88,9 +96,7 @@ class AmountRatios(RatioModel[AmountTarget]):
 
     def _misfit(self, sample: Decisions) -> str | None:
         tried = self._tried(sample)
-        found = plain_interval(
-            tried.holds(tried.taken) * tried.density / self._logged(sample), SURE
-        )
+        found = sample_mean(sample, tried.holds(tried.taken) * tried.density / self._logged(sample))
         if found.low is None or found.high is None:
             return None
         if found.high > MISFIT[0] and found.low < MISFIT[1]:
@@ -111,12 +117,9 @@ class AmountRatios(RatioModel[AmountTarget]):
             target = np.clip(self.actions.scaled(amounts), -1e6, 1e6)
         points = kernels.scattered(len(seen), MOST_OPTIONS - 1, target.shape[1], random)
         middle, half = (target, target + (self.halves > 0)) if flat else self._window(tried, target)
-        unit = np.where(half > POINT, half, np.inf)
-        aim, place = (target - middle) / unit, (tried.taken - middle) / unit
-        # Open at the ends, where a rule that was clipped has piled up its amounts.
-        inside = (np.abs(tried.taken - middle) < np.maximum(half - POINT / 2, POINT)).all(axis=1)
-        volume = np.where(half > POINT, 2 * half, 1).prod(axis=1)
-        ratio = inside / volume / (tried.density if self.estimated else self._logged(seen))
+        density = tried.density if self.estimated else self._logged(seen)
+        ratio, aim, place = _kernel(tried.taken, target, middle, half, density)
+        narrower = np.zeros((len(seen), 1 + HALVINGS))
         nodes = middle + half * points.swapaxes(0, 1)
         if flat:
             tilt, probability = np.ones(len(seen)), np.ones(points.shape[:2])
@@ -125,8 +128,8 @@ class AmountRatios(RatioModel[AmountTarget]):
             supported = self._supported(target, middle, half)
             ratio, unsupported = ratio * supported, 1.0 - supported
             tilt = kernels.tilt(aim, place, half > POINT) * (ratio > 0)
-            # Weights should average 1. Making them so cancels what the value model misses overall.
-            tilt /= np.clip(ratio @ tilt / max(supported.sum(), 1), *RESCALING)
+            tilt /= _excess(seen, ratio * tilt, supported)
+            narrower = self._narrower(seen, tried, target, density, ratio * tilt, supported)
             probability = (
                 kernels.tilt(aim[:, None], points, half[:, None] > POINT) * supported[:, None]
             )
@@ -143,12 +146,52 @@ class AmountRatios(RatioModel[AmountTarget]):
             ratio=ratio,
             unsupported=unsupported,
             tilt=tilt,
+            narrower=narrower,
         )
 
-    def _window(self, tried: Tried, target: Floats) -> tuple[Floats, Floats]:
+    def propensities(self, seen: Decisions) -> Floats:
+        return self._tried(seen).density if self.estimated else self._logged(seen)
+
+    def best_single(
+        self, log: Log, seen: Decisions, advantage: Floats
+    ) -> tuple[str, AmountTarget] | None:
+        """The middle amount of the best bar. Several amounts have too many bars to search."""
+        if self.actions.count > 1:
+            return None
+        bar = _bar(self._taken(seen.rows))
+        best = mean_advantages(seen, bar, BARS, advantage, self.propensities(seen)).argmax()
+        amounts = seen.rows[ACTION].to_numpy()[bar == best]
+        if not len(amounts):
+            return None
+        low, high = self.actions.low[0], self.actions.high[0]
+        digits = 2 - int(np.floor(np.log10(high - low or 1)))
+        text = f"{round(float(np.median(amounts)), digits):.15g}"
+        return text, NamedAmounts(Naming(f'always "{text}"', "", "", text=text), log)
+
+    def _narrower(
+        self,
+        seen: Decisions,
+        tried: Tried,
+        target: Floats,
+        density: Floats,
+        widest: Floats,
+        supported: Flags,
+    ) -> Floats:
+        """A row whose target a narrower window cannot reach keeps the weight that it had."""
+        weights = [widest]
+        for halvings in range(1, 1 + HALVINGS):
+            middle, half = self._window(tried, target, 0.5 ** (halvings / target.shape[1]))
+            ratio, aim, place = _kernel(tried.taken, target, middle, half, density)
+            own = ratio * kernels.tilt(aim, place, half > POINT)
+            own = np.where(supported & self._supported(target, middle, half), own, weights[-1])
+            weights.append(own / _excess(seen, own, supported))
+        return np.column_stack(weights) - widest[:, None]
+
+    def _window(self, tried: Tried, target: Floats, share: float = 1) -> tuple[Floats, Floats]:
         """Its middle and half-width. It slides so as to stay within what was tried."""
         width = tried.high - tried.low
-        half = np.minimum(np.maximum(kernels.half_widths(width, self.size), self.steps), width / 2)
+        half = share * kernels.half_widths(width, self.size)
+        half = np.minimum(np.maximum(half, self.steps), width / 2)
         wanted = np.clip(target, *tried.extremes)
         low, high = np.minimum(tried.low, wanted), np.maximum(tried.high, wanted)
         return np.clip(target, low + half, high - half), half
@@ -182,6 +225,22 @@ class AmountRatios(RatioModel[AmountTarget]):
                     density[own, index] = behaviour.density(seen.state[own], taken[own, index])
         density = np.where(ends[1] - ends[0] > 2 * POINT, density, 1).prod(axis=1)
         return Tried(taken, ends[0], ends[1], ends[2:], density)
+
+
+def _kernel(
+    taken: Floats, target: Floats, middle: Floats, half: Floats, density: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """The ratio of a flat window, and where the target and the logged amount lie in it."""
+    unit = np.where(half > POINT, half, np.inf)
+    # Open at the ends, where a rule that was clipped has piled up its amounts.
+    inside = (np.abs(taken - middle) < np.maximum(half - POINT / 2, POINT)).all(axis=1)
+    volume = np.where(half > POINT, 2 * half, 1).prod(axis=1)
+    return inside / volume / density, (target - middle) / unit, (taken - middle) / unit
+
+
+def _excess(seen: Decisions, weights: Floats, supported: Flags) -> float:
+    """Weights should average 1. Making them so cancels what the value model misses overall."""
+    return float(np.clip(seen.weight @ weights / (seen.weight @ supported or 1), *RESCALING))
 
 
 def _fit_support(task: tuple[Matrix, Floats, tuple[int, ...]]) -> AmountSupport:

@@ -13,6 +13,7 @@ from nextbest.actions.places import Listed, Places
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.evaluation.ratios.choices import FLOOR, RARE
 from nextbest.evaluation.ratios.model import RatioModel
+from nextbest.evaluation.targets.items import RankedItems
 from nextbest.evaluation.targets.target import ItemTarget
 from nextbest.logs.log import Log, episode_uniform
 from nextbest.models.behaviour.choices import CLOSE_ROUNDS, ROUGH_ROUNDS
@@ -106,6 +107,15 @@ class CatalogueRatios(RatioModel[ItemTarget], ABC):
         return np.maximum(probabilities, FLOOR * even), (probabilities < RARE * even) | (
             elsewhere == 0
         ) & self.lasting
+
+    def ranked(self, log: Log, scores: Floats) -> tuple[str, ItemTarget] | None:
+        """From a score for each bar. Only items that have a key and a bar of their own count."""
+        if self.actions.key is None:
+            return None
+        named = min(MOST_NAMED, self.keys.filter(self.times > 0).n_unique())
+        scores = np.append(scores[:named], [scores.min() - 1, scores.min() - 2])
+        best = np.argsort(-scores[:named], kind="stable")[: self.actions.shown]
+        return "|".join(self.bars[at] for at in best), RankedItems(scores[self.bar], log)
 
     @property
     def lasting(self) -> bool:

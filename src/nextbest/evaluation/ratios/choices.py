@@ -9,8 +9,15 @@ import polars as pl
 from nextbest import memory
 from nextbest.actions.choices import Choices, availability
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.evaluation.intervals import SURE, plain_interval
-from nextbest.evaluation.ratios.model import MOST_OPTIONS, RatioModel, TargetActions, joined
+from nextbest.evaluation.ratios.model import (
+    MOST_OPTIONS,
+    RatioModel,
+    TargetActions,
+    joined,
+    mean_advantages,
+    sample_mean,
+)
+from nextbest.evaluation.targets.choices import RankedChoices
 from nextbest.evaluation.targets.target import ChoiceTarget
 from nextbest.logs.log import Log
 from nextbest.models.behaviour.choices import fit_choice_behaviour
@@ -63,7 +70,7 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
     def _misfit(self, sample: Decisions) -> str | None:
         """Under true propensities, no rule's ratios average above 1, its own model's included."""
         usual = np.concatenate([self._taken(part, self._usual(part)) for part in self._cut(sample)])
-        found = plain_interval(usual / sample.rows[PROPENSITY].to_numpy(), SURE)
+        found = sample_mean(sample, usual / sample.rows[PROPENSITY].to_numpy())
         if found.low is None or found.low < MISFIT:
             return None
         return (
@@ -97,7 +104,7 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
         even = 1 / available.sum(axis=1, keepdims=True)
         own, rare = self._taken(seen, probabilities), usual < RARE * even
         if self.estimated:
-            ratio = own / self._taken(seen, np.maximum(usual, FLOOR * even))
+            ratio = own / self._floored(seen, usual)
         else:
             ratio = own / seen.rows[PROPENSITY].to_numpy()
         row, action = np.nonzero(probabilities)
@@ -113,6 +120,20 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
             ratio=ratio,
             unsupported=unknown + (known * rare).sum(axis=1) - ratio * self._taken(seen, rare),
         )
+
+    def propensities(self, seen: Decisions) -> Floats:
+        if not self.estimated:
+            return seen.rows[PROPENSITY].to_numpy()
+        parts = self._cut(seen)
+        return np.concatenate([self._floored(part, self._usual(part)) for part in parts])
+
+    def best_single(self, log: Log, seen: Decisions, advantage: Floats) -> tuple[str, ChoiceTarget]:
+        taken = seen.rows[ACTION].to_numpy()
+        scores = mean_advantages(seen, taken, len(self.labels), advantage, self.propensities(seen))
+        return self.labels[scores.argmax()], RankedChoices(scores)
+
+    def _floored(self, seen: Decisions, usual: Floats) -> Floats:
+        return self._taken(seen, usual).clip(FLOOR / self._available(seen).sum(axis=1))
 
     def _cut(self, seen: Decisions) -> list[Decisions]:
         size = max(1, memory.SMALL_BATCH // len(self.labels))

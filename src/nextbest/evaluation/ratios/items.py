@@ -3,10 +3,11 @@
 import numpy as np
 import polars as pl
 
-from nextbest.arrays import Matrix
+from nextbest.arrays import Floats, Matrix
 from nextbest.evaluation.ratios.catalogue import DRAWS, CatalogueRatios, picked
-from nextbest.evaluation.ratios.model import TargetActions
+from nextbest.evaluation.ratios.model import TargetActions, mean_advantages
 from nextbest.evaluation.targets.target import ItemTarget
+from nextbest.logs.log import Log
 from nextbest.models.behaviour.items import Offers
 from nextbest.models.decisions import Decisions
 from nextbest.tables.layout import ACTION, PROPENSITY
@@ -15,6 +16,20 @@ from nextbest.tables.layout import ACTION, PROPENSITY
 class ItemRatios(CatalogueRatios):
     def marks(self, rows: pl.DataFrame) -> Matrix:
         return self.marks_of(rows[ACTION].to_numpy())
+
+    def propensities(self, seen: Decisions) -> Floats:
+        if not self.estimated:
+            return seen.rows[PROPENSITY].to_numpy()
+        offers = Offers(seen, len(self.items))
+        return self.shown_probabilities(seen, offers, offers.shown)[0][:, 0]
+
+    def best_single(
+        self, log: Log, seen: Decisions, advantage: Floats
+    ) -> tuple[str, ItemTarget] | None:
+        bar = self.bar[seen.rows[ACTION].to_numpy()]
+        return self.ranked(
+            log, mean_advantages(seen, bar, len(self.bars), advantage, self.propensities(seen))
+        )
 
     def target_actions(self, seen: Decisions, target: ItemTarget) -> TargetActions:
         offers, sampler = Offers(seen, len(self.items)), target.sampler

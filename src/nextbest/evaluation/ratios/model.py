@@ -10,12 +10,16 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.evaluation.estimators.sums import GROUPS
+from nextbest.evaluation.intervals import SURE, interval
+from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.targets.target import Target
 from nextbest.logs.log import Log
 from nextbest.models.decisions import Decisions
 
 T = TypeVar("T", bound=Target)
 
+FEWEST_TAKEN = 30  # effective rows, for an action to be judged by itself
 MOST_OPTIONS = 8  # a decision with more is judged on a random draw of them
 
 
@@ -36,8 +40,12 @@ class TargetActions:
     # [N]: a signed factor of the ratio, kept out of the models' fits; 1 unless a kernel smooths.
     # With one, probabilities may be signed too, and are never thinned.
     tilt: Floats = field(default_factory=lambda: np.ones(0))
+    # [N, window]: what ever narrower kernels would add to ratio times tilt. The first adds nothing.
+    narrower: Floats = field(default_factory=lambda: np.ones(0))
 
     def __post_init__(self) -> None:
+        if not len(self.narrower):
+            object.__setattr__(self, "narrower", np.empty((len(self.ratio), 0)))
         if not len(self.tilt):
             object.__setattr__(self, "tilt", np.ones(len(self.ratio)))
 
@@ -59,6 +67,7 @@ class TargetActions:
             ratio=self.ratio[kept],
             unsupported=self.unsupported[kept],
             tilt=self.tilt[kept],
+            narrower=self.narrower[kept],
         )
 
     def thinned(self, most: int, dice: Floats) -> "TargetActions":
@@ -99,6 +108,7 @@ class RatioModel(ABC, Generic[T]):
     assumptions: Sequence[str] = ()  # sentences, beside those that hold for every kind
     warnings: Sequence[str] = ()
     misfit: str | None = None  # why the logged propensities cannot be right, if they cannot
+    discrete = True  # whether a propensity is a probability, and not a density
 
     def __init__(self, log: Log, sample: pl.DataFrame) -> None:
         self.estimated = log.columns.propensity is None
@@ -122,3 +132,29 @@ class RatioModel(ABC, Generic[T]):
 
     @abstractmethod
     def target_actions(self, seen: Decisions, target: T) -> TargetActions: ...
+
+    @abstractmethod
+    def propensities(self, seen: Decisions) -> Floats | None:
+        """Of the logged actions, as the ratios divide by them. None where no one number is."""
+
+    @abstractmethod
+    def best_single(self, log: Log, seen: Decisions, advantage: Floats) -> tuple[str, T] | None:
+        """The action that seems best for everyone, and a target that takes it where it can."""
+
+
+def sample_mean(seen: Decisions, values: Floats) -> Estimate:
+    """Over decisions, by their sampling weights and units, and sure enough to raise an alarm."""
+    groups = seen.groups(GROUPS)
+    sums, counts = (np.bincount(groups, seen.weight * each).astype(float) for each in (values, 1))
+    return interval(sums, counts, level=SURE)
+
+
+def mean_advantages(
+    seen: Decisions, action: Indices, count: int, advantage: Floats, propensity: Floats
+) -> Floats:
+    """Of each action, as if every row had been given it. Those seldom taken come last."""
+    weight = seen.weight / propensity
+    total, squares = (np.bincount(action, weight**n, count) + 1e-300 for n in (1, 2))
+    rows = total**2 / squares
+    means = np.bincount(action, weight * advantage, count) / total
+    return np.asarray(means - 2 * np.ptp(advantage) * np.maximum(1 - rows / FEWEST_TAKEN, 0) ** 0.5)

@@ -16,7 +16,7 @@ from nextbest.actions.places import Places
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.evaluation.ratios.catalogue import DRAWS, CatalogueRatios, among, picked
 from nextbest.evaluation.ratios.clicks import ClickModel, fit_clicks
-from nextbest.evaluation.ratios.model import TargetActions
+from nextbest.evaluation.ratios.model import FEWEST_TAKEN, TargetActions
 from nextbest.evaluation.targets.target import ItemTarget
 from nextbest.logs.log import Log
 from nextbest.models.behaviour.items import Offers
@@ -122,6 +122,19 @@ class SlateRatios(CatalogueRatios):
             unsupported=(probabilities * rare * (1 - covered)).sum(axis=1),
             surprise=(scale * ratios - covered)[row, column],
         )
+
+    def propensities(self, seen: Decisions) -> None:
+        return None
+
+    def best_single(
+        self, log: Log, seen: Decisions, advantage: Floats
+    ) -> tuple[str, ItemTarget] | None:
+        """Items rank by what their being taken earned, for each time that they were shown."""
+        shown, clicked = Offers(seen, len(self.items)).shown, _clicked(seen.rows)
+        took, count = clicked >= 0, len(self.bars)
+        gain = advantage[took] - (advantage[~took].mean() if not took.all() else 0)
+        times = np.bincount(self.bar[shown[shown >= 0]], minlength=count) + FEWEST_TAKEN
+        return self.ranked(log, np.bincount(self.bar[clicked[took]], gain, count) / times)
 
     def _slates(self, seen: Decisions, offers: Offers, target: ItemTarget) -> list[Shown]:
         """The logged slates, and then one or several that the target would show."""

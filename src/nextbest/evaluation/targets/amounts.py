@@ -53,7 +53,7 @@ class UniformAmounts(AmountTarget):
 class NamedAmounts(AmountTarget):
     def __init__(self, rule: Naming, log: Log) -> None:
         self.description, names = rule.description, _names(log)
-        cell = pl.col(rule.column) if rule.column else _constant(rule.text, names)
+        cell = pl.col(rule.column) if rule.column else _constant(rule, names)
         self._amounts = pl.concat_arr(cell).alias("amounts")
         for rows in decisions_of(log):
             amounts = self._of(rows)
@@ -72,11 +72,12 @@ class NamedAmounts(AmountTarget):
         return rows.select(ROW, self._amounts)["amounts"].to_numpy()
 
 
-def _constant(text: str, names: Sequence[str]) -> list[pl.Expr]:
+def _constant(rule: Naming, names: Sequence[str]) -> list[pl.Expr]:
+    text = rule.text
     amounts = pl.Series(text.split(",")).str.strip_chars().cast(pl.Float64, strict=False).to_numpy()
     if len(amounts) != len(names) or not np.isfinite(amounts).all():
         raise InputError(
-            f'--always is "{text[:80]}", but the actions are amounts. Give '
+            f'{rule.subject} is "{text[:80]}", but the actions are amounts. Give '
             f"{counted(len(names), 'number')}, for {listing(names)}"
             + (", separated by commas." if len(names) > 1 else ".")
         )

@@ -8,6 +8,7 @@ from nextbest.arrays import Flags, Floats
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.evaluation.targets.target import (
     AT_RANDOM,
+    BEST_SINGLE,
     NONE_AVAILABLE,
     ChoiceTarget,
     Naming,
@@ -56,6 +57,19 @@ class UniformChoices(ChoiceTarget):
 
     def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
         return np.asarray(available / available.sum(axis=1, keepdims=True))
+
+
+class RankedChoices(ChoiceTarget):
+    """The available action with the highest score, which is the same for everyone."""
+
+    description = BEST_SINGLE
+
+    def __init__(self, scores: Floats) -> None:
+        self._scores = scores
+
+    def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
+        best = np.where(available, self._scores, -np.inf).argmax(axis=1)
+        return np.asarray(best[:, None] == np.arange(available.shape[1]), np.float64)
 
 
 class StatedChoices(ChoiceTarget):

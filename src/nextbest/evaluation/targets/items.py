@@ -8,10 +8,11 @@ import polars as pl
 from nextbest import memory
 from nextbest.actions.items import Described
 from nextbest.actions.places import Listed, Places
-from nextbest.arrays import Indices
+from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError
 from nextbest.evaluation.targets.target import (
     AT_RANDOM,
+    BEST_SINGLE,
     NONE_AVAILABLE,
     ItemTarget,
     Naming,
@@ -66,6 +67,18 @@ class UniformItems(ItemRule):
     def scored(self, rows: pl.DataFrame) -> Scored:
         for some, places in self.candidates(rows):
             yield some, places, {"scores": np.zeros(places.shape)}
+
+
+class RankedItems(ItemRule):
+    description = BEST_SINGLE
+
+    def __init__(self, scores: Floats, log: Log) -> None:
+        super().__init__(log)
+        self._scores = scores
+
+    def scored(self, rows: pl.DataFrame) -> Scored:
+        for some, places in self.candidates(rows):
+            yield some, places, {"scores": self._scores[places]}
 
 
 class StatedItems(ItemRule):

@@ -23,6 +23,10 @@ from nextbest.tables.layout import ACTION
 
 class Target:
     description: str  # for the report; no two different targets share one
+    is_single = False  # whether it is one action for everyone
+    policies: Sequence[
+        tuple[pl.Expr, Policy]
+    ] = ()  # of a run: each policy, and the rows it answers
 
 
 class ChoiceTarget(Target, ABC):
@@ -89,6 +93,7 @@ class Stating:
         return np.array([own.get(name, -1) for name in known])
 
 
+BEST_SINGLE = "the best single action"
 AT_RANDOM = "choosing at random"
 NONE_AVAILABLE = "the function gives no available action a probability above 0. Give one."
 
