@@ -24,7 +24,7 @@ def hillstrom(folder, options):
     log, better, within, values = nextbest.read_log(path, **roles, ignore=named), 0, 0, []
     for seed in range(options.seeds):
         found = nextbest.train(log, folder, seed=seed, overwrite=True).evaluation
-        judge = Judge(hold_out(log, Config(seed=seed)).held, 0.99, seed)
+        judge = Judge(hold_out(log, Config(seed=seed, holdout=0.3)).held, 0.99, seed)
         mens = judge.evaluate(always("Mens E-Mail", judge.log)).policy.value
         better += found.verdict == "better"
         within += found.policy.low <= mens <= found.policy.high

@@ -31,7 +31,7 @@ def trained(rows, folder, **settings):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return trained(offers(1500, 0), tmp_path_factory.mktemp("run"), gamma=0.9)
+    return trained(offers(1500, 0), tmp_path_factory.mktemp("run"), gamma=0.9, holdout=0.3)
 
 
 def learned_from(rows, run):

@@ -103,6 +103,9 @@ def _report_path(report: PathLike, log: Any) -> Path:
     path = Path(report).expanduser()
     if path.is_dir():
         raise InputError(f"--report {report} is a folder. Name a file, such as report.html.")
-    if is_path(log) and path.resolve() == Path(log).expanduser().resolve():
+    sources = log if isinstance(log, list | tuple) else [log]
+    if any(
+        is_path(each) and path.resolve() == Path(each).expanduser().resolve() for each in sources
+    ):
         raise InputError(f"--report {report} is the log itself. Name another file.")
     return path

@@ -27,6 +27,7 @@ class Recipe:
     config: Config
     learner: Learner
     executor: Executor = INLINE
+    judged: int = 0  # how many episodes will judge the run
 
     def learn(self, log: Log, workspace: Workspace | None = None) -> Trained:
         """Uses nothing but these episodes, so any others can judge the result."""

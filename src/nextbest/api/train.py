@@ -111,7 +111,7 @@ def _train(
     split = hold_out(log, config, fresh)
     check_learnable(split.learned, config.gamma, config.sampler)
     with connect(cluster) as executor, claim(folder, request, resume, overwrite) as workspace:
-        recipe = Recipe(config, learner, executor)
+        recipe = Recipe(config, learner, executor, split.held.size.episodes if split.held else 0)
         policy, fitted = trained = recipe.learn(split.learned, workspace)
         if fitted.stopped:
             note(fitted.stopped)

@@ -154,7 +154,8 @@ class Assessment:
             name: self._possible(Estimate(found.value) if name in wild else found, "policy")
             for name, found in estimates.items()
         }
-        return shown, wording.out_of_range(wild, sorted(sign * end for end in self.facts.bounds))
+        named = [wording.with_value(name, shown[name].times(sign)) for name in wild]
+        return shown, wording.out_of_range(named, sorted(sign * end for end in self.facts.bounds))
 
     def _objections(self, lift: Estimate) -> list[str]:
         """Reasons to withhold the verdict that the interval alone would give."""

@@ -202,6 +202,10 @@ def _cause(bolder: Estimator) -> str:
     return "A column may have been recorded after the action; leave it out with --ignore."
 
 
+def with_value(name: str, found: Estimate) -> str:
+    return name if found.value is None else f"{name} ({figure(found.value)})"
+
+
 def out_of_range(wild: Sequence[str], bounds: Sequence[float]) -> list[str]:
     low, high = bounds
     if not wild:

@@ -77,7 +77,7 @@ def overlap_warning(log: Log, policy: Policy) -> str | None:
     return (
         f'The run "{policy.folder.resolve().name}" learned from about '
         f"{min(shared / log.size.episodes, 1):.0%} of these episodes, which flatters it. Judge it "
-        "on a new log, or see its evaluation.json, which used only held-out episodes."
+        "on a new log, or see its evaluation.json, which allows for that."
     )
 
 
