@@ -13,6 +13,7 @@ from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph
 from nextbest.features.hashing import buckets, buckets_to_onnx
 from nextbest.settings import Settings
+from nextbest.tables.labels import KnownLabels
 
 MOST_ONE_HOT = 64
 MOST_EMBEDDED = 32_768  # labels with a code of their own. Past that, the rest share as many again.
@@ -33,6 +34,10 @@ class Vocabulary(Settings):
     @cached_property
     def codes(self) -> dict[str, int]:
         return {label: code for code, label in enumerate(self.labels, start=1)}
+
+    @cached_property
+    def known(self) -> KnownLabels:
+        return KnownLabels(self.labels)
 
     def to_onnx(self, graph: Graph, texts: str) -> str:
         codes = self.codes or {"": 0}  # the operator needs an entry
@@ -60,20 +65,25 @@ class Vocabulary(Settings):
         if len(texts) <= FEW_TEXTS:
             return np.array(self.code_each([text or "" for text in texts.to_list()]), np.int64)
         texts = texts.fill_null("")
-        places = texts.cast(self._enum, strict=False).to_physical().cast(pl.Int64)
-        codes = (places + 1).fill_null(0).to_numpy(writable=True)
+        places = texts.cast(self._enum, strict=False)
+        if places.has_nulls():
+            places = self.known.respelled(texts).cast(self._enum, strict=False)
+        codes = (places.to_physical().cast(pl.Int64) + 1).fill_null(0).to_numpy(writable=True)
         if self.buckets:
             rest = (codes == 0) & (texts != "").to_numpy()
             codes[rest] = self._hashed(texts.filter(rest).to_list())
         return codes
 
     def code_one(self, text: str) -> int:
-        code = self.codes.get(text, 0)
+        code = self.codes.get(text) or self.codes.get(self.known.spelling(text), 0)
         return code if code or not (self.buckets and text) else int(self._hashed([text])[0])
 
     def code_each(self, texts: Sequence[str]) -> list[int]:
         codes = list(map(self.codes.get, texts, repeat(0)))
-        if not self.buckets or all(codes):
+        if all(codes):
+            return codes
+        codes = list(map(self.codes.get, map(self.known.spelling, texts), repeat(0)))
+        if not self.buckets:
             return codes
         shared = zip(texts, codes, self._hashed(texts).tolist(), strict=True)
         return [code or (bucket if text else 0) for text, code, bucket in shared]

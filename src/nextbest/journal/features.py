@@ -6,6 +6,7 @@ does not fit its column is missing, and a warning says so.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -14,6 +15,7 @@ import polars as pl
 
 from nextbest.errors import counted, listing
 from nextbest.logs.roles import MAP_FIELDS
+from nextbest.tables.cells import unprinted
 from nextbest.tables.layout import Kind
 from nextbest.tables.limits import MOST_CELL_BYTES, MOST_COLUMNS
 from nextbest.tables.spellings import items_of, label_of
@@ -48,12 +50,19 @@ def _entries(value: Any) -> list[dict[str, Any]]:
     ]
 
 
+def _beside_text(value: Any) -> str:
+    """A number among text such as "1.234,5" gets a fourth decimal, lest it pass for thousands."""
+    text = value if isinstance(value, str) else label_of(value)
+    return text + "0" * (type(value) is float and text[-4:-3] == "." and "e" not in text)
+
+
 FORMS = {
     "blank": Form(pl.Null, set()),
     "boolean": Form(pl.Boolean, {"bool"}),
     "integer": Form(pl.Int64, {"int"}),
     "number": Form(pl.Float64, NUMBERS, float),
     "text": Form(pl.String, SCALARS, lambda v: v if isinstance(v, str) else label_of(v)),
+    "spelled": Form(pl.String, SCALARS, _beside_text),
     "list": Form(TEXTS, SCALARS | {"list", "empty"}, items_of),
     "map": Form(MAP, {"dict", "pairs", "empty"}, _entries),
 }
@@ -73,20 +82,30 @@ class SeenFeature:
 class Census:
     """Sees every row with `count`, and then gives `columns` for each batch of them.
 
-    A struct becomes its fields, and names match as they do in serving, whatever their case.
+    A struct becomes its fields, and a vector its places. Names match as they do in serving:
+    whatever their case, unless a policy or a request has both.
     """
 
     def __init__(self, known: Mapping[str, Kind]) -> None:
         """`known` are the features of the policies that were served."""
-        self.features = {fold(name): SeenFeature(name) for name in known}
-        self._known = {fold(name): kind for name, kind in known.items()}
+        self.features: dict[str, SeenFeature] = {}
+        self._twins: set[str] = set()  # names that differ only in case from another feature's
+        for name in known:
+            if fold(name) in self.features:
+                self._twins.add(name)
+            self.features[self._key(name)] = SeenFeature(name)
+        self._known = {self._key(name): kind for name, kind in known.items()}
+        self._wholes = {fold(name).rpartition(".")[0] for name in known} - {"", *self._known}
+        self._vectors = {key for key in self._wholes if f"{key}.0" in self._known}
         self._maps = {key for key, kind in self._known.items() if kind == "map"}
         self._fields: defaultdict[str, set[str]] = defaultdict(set)
         self._crowded = False
 
     def count(self, rows: Rows) -> None:
-        for name, cells in _leaves(dict(enumerate(rows)), self._becomes_map):
-            self.features.setdefault(fold(name), SeenFeature(name)).sorts.update(_sorts(cells))
+        leaves = list(_leaves(dict(enumerate(rows)), self._becomes_map, self._counted_apart))
+        self._find_twins(leaves)
+        for name, cells in leaves:
+            self.features.setdefault(self._key(name), SeenFeature(name)).sorts.update(_sorts(cells))
         within = tuple(key + "." for key in self._maps)
         kept = [key for key in self.features if key in self._known or not key.startswith(within)]
         if len(kept) > MOST_FEATURES:
@@ -94,9 +113,36 @@ class Census:
             self._crowded = True
         self.features = {key: self.features[key] for key in kept[:MOST_FEATURES]}
 
+    def _key(self, name: str) -> str:
+        return f"{fold(name)} {name}" if name in self._twins else fold(name)
+
+    def _find_twins(self, leaves: list[tuple[str, Cells]]) -> None:
+        firsts: dict[str, tuple[str, Cells]] = {}
+        for name, cells in leaves:
+            first, others = firsts.setdefault(key := self._key(name), (name, cells))
+            if first != name and not others.keys().isdisjoint(cells):
+                kept = self.features.setdefault(key, SeenFeature(first))
+                self._twins.add(twin := first if name == kept.name else name)
+                # Until now it may have been counted with the other.
+                self.features[self._key(twin)] = SeenFeature(twin, kept.sorts.copy())
+
+    def _counted_apart(self, key: str, cells: Cells) -> Cells:
+        """As in a file, lists of floats are a vector rather than ids."""
+        if key not in self._vectors and key not in self._known:
+            lists = [cell for cell in cells.values() if type(cell) is list and cell]
+            if lists and 2 * sum(float in map(type, cell) for cell in lists) >= len(lists):
+                self._vectors.add(key)
+        return self._apart(key, cells)
+
+    def _apart(self, key: str, cells: Cells) -> Cells:
+        """With each vector as a struct, and with JSON text read where a policy would read it."""
+        if key in self._wholes:
+            cells = {at: unprinted(c) if type(c) is str else c for at, c in cells.items()}
+        return {at: _places(c) for at, c in cells.items()} if key in self._vectors else cells
+
     def _becomes_map(self, key: str, structs: Cells) -> bool:
         """As in a file, a struct with very many fields, all numbers, is a map from id to score."""
-        if key not in self._maps and len(fields := self._fields[key]) <= MAP_FIELDS:
+        if key not in self._maps | self._vectors and len(fields := self._fields[key]) <= MAP_FIELDS:
             fields.update(chain.from_iterable(structs.values()))
             values = chain.from_iterable(struct.values() for struct in structs.values())
             if (
@@ -123,6 +169,8 @@ class Census:
             return None
         if known == "list" or feature.share("list") > 1 - MOSTLY or sorts == {"empty"}:
             return "list"
+        if known == "number" and "str" in sorts:
+            return "spelled"
         if known == "label" or "str" in sorts:
             return "text"
         alone = {(): "blank", ("bool",): "boolean", ("int",): "integer"}
@@ -130,8 +178,10 @@ class Census:
 
     def columns(self, rows: Rows, forms: Mapping[str, Form]) -> list[pl.Series]:
         found: defaultdict[str, Cells] = defaultdict(dict)
-        for name, cells in _leaves(dict(enumerate(rows)), lambda key, _: key in self._maps):
-            found[fold(name)].update(cells)
+        for name, cells in _leaves(
+            dict(enumerate(rows)), lambda key, _: key in self._maps, self._apart
+        ):
+            found[self._key(name)].update(cells)
         return [
             _series(self.features[key], form, found[key], len(rows)) for key, form in forms.items()
         ]
@@ -161,7 +211,10 @@ class Census:
 
 
 def _leaves(
-    rows: Cells, is_map: Callable[[str, Cells], bool], prefix: str = ""
+    rows: Cells,
+    is_map: Callable[[str, Cells], bool],
+    apart: Callable[[str, Cells], Cells],
+    prefix: str = "",
 ) -> Iterator[tuple[str, Cells]]:
     """The cells under each name, and then under each of its fields if it is a struct."""
     by_key: defaultdict[str, Cells] = defaultdict(dict)
@@ -170,11 +223,19 @@ def _leaves(
             by_key[key][place] = value
     for key, cells in by_key.items():
         name = prefix + key.strip()
+        cells = apart(fold(name), cells)
         yield name, cells
         if dict in set(map(type, cells.values())):
             structs = {place: cell for place, cell in cells.items() if type(cell) is dict}
             if not is_map(fold(name), structs):
-                yield from _leaves(structs, is_map, name + ".")
+                yield from _leaves(structs, is_map, apart, name + ".")
+
+
+def _places(value: Any) -> Any:
+    if type(value) is list and len(value) <= MOST_COLUMNS:
+        with suppress(TypeError, ValueError, OverflowError):
+            return {str(at): None if item is None else float(item) for at, item in enumerate(value)}
+    return value
 
 
 def _sorts(cells: Cells) -> Counter[str]:
