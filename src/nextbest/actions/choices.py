@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from nextbest.actions.space import ActionSpace, Label, Schema, TimesTaken, count
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
+from nextbest.tables.labels import KnownLabels, labels_in
 from nextbest.tables.layout import ACTION, AVAILABLE, EVERY_ACTION
 from nextbest.tables.limits import MOST_ACTIONS
 from nextbest.tables.table import Table
@@ -30,6 +32,13 @@ class Choices(ActionSpace):
     @property
     def count(self) -> int:
         return len(self.labels)
+
+    @cached_property
+    def known(self) -> KnownLabels:
+        return KnownLabels(map(spellings.label_of, self.labels))
+
+    def text_of(self, action: Any) -> str:
+        return self.known.spelling(spellings.label_of(action))
 
     def summary(self, times_taken: TimesTaken, items: pl.DataFrame | None) -> dict[str, Any]:
         return counts_by_name(self.labels, times_taken(self.count))
@@ -79,7 +88,7 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
             f'{table.name}: "{name}" holds {table.schema[name]}, not one action. '
             "Pass --continuous for amounts, or --clicked for slates."
         )
-    text = spellings.label(pl.col(name))
+    text = labels_in(table, name)
     distinct = table.frame.select(text).drop_nulls().unique().head(MOST_ACTIONS + 1)
     texts = table.collect(distinct).to_series()
     if texts.is_empty():
@@ -91,9 +100,7 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
         )
     if columns.available:
         # An action that was open but never taken still matters to a verdict.
-        listed = spellings.items(pl.col(columns.available), table.schema[columns.available])
-        offered = table.frame.select(listed.explode().alias(name)).drop_nulls().unique()
-        offered_texts = table.collect(offered.head(MOST_ACTIONS + 1)).to_series()
+        offered_texts = offered_labels(table, columns.available, KnownLabels(texts))
         unknown = offered_texts.filter(~offered_texts.is_in(texts.implode()))
         pieces = unknown.str.replace_all(r"\s*[,;]\s*", "|").str.split("|")
         joined = unknown.filter(pieces.list.eval(pl.element().is_in(texts.implode())).list.all())
@@ -111,6 +118,13 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
         available = listed_indices(columns.available, table.schema[columns.available], labels)
     actions = Choices(labels=tuple(labels))
     return ChoiceReader(actions, index_of(text, labels), available, _case_twins(name, texts))
+
+
+def offered_labels(table: Table, column: str, known: KnownLabels) -> pl.Series:
+    """The different actions that a column lists, each spelled as it is known, if it is."""
+    listed = spellings.items(pl.col(column), table.schema[column])
+    offered = table.frame.select(listed.explode()).drop_nulls().unique().head(MOST_ACTIONS + 1)
+    return known.respelled(table.collect(offered).to_series()).unique()
 
 
 def _case_twins(name: str, texts: pl.Series) -> tuple[str, ...]:
@@ -136,7 +150,11 @@ def typed_labels(texts: pl.Series, dtype: pl.DataType, typed: bool) -> list[Labe
 def index_of(text: pl.Expr, labels: Sequence[Label]) -> pl.Expr:
     """Each label's position, and null for one that is not among them."""
     texts = [spellings.label_of(label) for label in labels]
-    return text.replace_strict(texts, range(len(texts)), default=None, return_dtype=pl.Int32)
+    return (
+        KnownLabels(texts)
+        .read(text)
+        .replace_strict(texts, range(len(texts)), default=None, return_dtype=pl.Int32)
+    )
 
 
 def listed_indices(name: str, dtype: pl.DataType, labels: Sequence[Label]) -> pl.Expr:

@@ -27,6 +27,7 @@ NAMES = {"policy": "the policy", "against": "the baseline"}
 # A standardised difference above a tenth is the usual sign of imbalance. Chance adds up to about
 # three standard errors, each 2 / sqrt(episodes) or more.
 UNBALANCED, CHANCE_IMBALANCE = 0.1, 8
+ROUNDING = 1e-15  # what is left of a figure that is 0, such as the lift of the old rule itself
 
 
 def figure(value: float | None, beside: Estimate | None = None, sign: str = "") -> str:
@@ -37,7 +38,7 @@ def figure(value: float | None, beside: Estimate | None = None, sign: str = "") 
     if beside and beside.low is not None and beside.high is not None:
         unit = max((beside.high - beside.low) / 2, abs(value) / 1e4)
     if unit < 1e-8 or abs(value) >= 1e15:
-        return f"{value:{sign}.3g}" if abs(value) > 1e-8 else "0"
+        return f"{value:{sign}.3g}" if abs(value) > ROUNDING or (beside and beside.sign) else "0"
     return f"{value:{sign}z,.{max(0, 1 - math.floor(math.log10(unit)))}f}"
 
 

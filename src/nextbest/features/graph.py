@@ -1,5 +1,6 @@
 """Building ONNX graphs, and running them."""
 
+import os
 from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-import onnxruntime
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import helper, numpy_helper
+
+# ONNX Runtime reports its use to Microsoft unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
 
 ROWS = "rows"
 OPSETS = {"": 21, "ai.onnx.ml": 4}

@@ -12,6 +12,7 @@ from nextbest.actions.amounts import Amounts
 from nextbest.actions.space import Label
 from nextbest.journal.features import TEXTS
 from nextbest.journal.format import parsed
+from nextbest.tables.labels import KnownLabels
 from nextbest.tables.spellings import label_of
 
 DTYPES = {
@@ -74,7 +75,9 @@ class ChoiceCells:
         if not self._listed:
             return [action]
         every = batch["policy"].replace_strict(self._texts, default=None, return_dtype=TEXTS)
-        return [action, batch["available"].str.json_decode(TEXTS).fill_null(every)]
+        known = KnownLabels(text for texts in self._texts.values() for text in texts)
+        listed = batch["available"].str.json_decode(TEXTS).list.eval(known.read(pl.element()))
+        return [action, listed.fill_null(every)]
 
     def flags(self, names: Mapping[str, str]) -> dict[str, Any]:
         return {"available": names["available"] if self._listed else None}

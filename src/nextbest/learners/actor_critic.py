@@ -176,7 +176,7 @@ class ActorCritic(GroupLasso, Prioritised, GradientLearner):
     def update(
         self, state: ActorState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
     ) -> tuple[ActorState, Stats]:
-        next_draws, draws = jax.random.normal(key, (2, *batch.action.shape))
+        next_draws, draws = jax.random.normal(key, (2, *batch.action.shape), jnp.float32)
         target, (actor, critics) = self.target(state, batch, next_draws), state.networks
         gradients, stats = jax.grad(self.critic_loss, has_aux=True)(
             critics, batch, target, state.updates
@@ -214,7 +214,9 @@ class ActorCritic(GroupLasso, Prioritised, GradientLearner):
     ) -> Rows:
         """Amounts between -1 and 1. At a noise of 1 they are uniform."""
         actor = state.networks.actor
-        draws = jax.random.normal(key, (len(observed), actor.outputs // (1 + self.random)))
+        draws = jax.random.normal(
+            key, (len(observed), actor.outputs // (1 + self.random)), jnp.float32
+        )
         position = self.explore(self.propose(actor, observed, draws), noise, draws)
         return jnp.where(noise >= 1, jax.lax.erf(draws / 2**0.5), position)
 

@@ -60,6 +60,11 @@ class Environment:
         self._labels = [(at, column) for at, column in enumerate(self.columns) if column.label]
         self._limit = max_steps or (env.spec and env.spec.max_episode_steps) or LONGEST
         self._limit_is_news = not max_steps and self._limit == LONGEST
+        if max_steps and env.spec and max_steps > (own := env.spec.max_episode_steps or max_steps):
+            note(
+                f"warning: {name} was made with a limit of {own:,} steps, which comes before "
+                "max_steps. Make it with max_episode_steps, or name it by its id."
+            )
         self.action_count = actions.count
         self.masks = False  # whether it has ever given one
         self._ask_mask = None
@@ -155,7 +160,7 @@ def opened(source: Source, max_steps: int | None = None) -> Iterator[Environment
     if isinstance(source, gymnasium.Env):
         yield Environment(source, _name_of(source), max_steps)
         return
-    env = _make(source)
+    env = _make(source, max_steps)
     try:
         yield Environment(env, source if isinstance(source, str) else _name_of(env), max_steps)
     finally:
@@ -166,10 +171,10 @@ def _name_of(env: Env) -> str:
     return env.spec.id if env.spec else type(env.unwrapped).__name__
 
 
-def _make(source: object) -> Env:
+def _make(source: object, max_steps: int | None) -> Env:
     name = source if isinstance(source, str) else getattr(source, "__name__", "The environment")
     try:
-        env = _by_name(source) if isinstance(source, str) else source
+        env = _by_name(source, max_steps) if isinstance(source, str) else source
         env = env() if callable(env) else env
     except InputError:
         raise
@@ -185,7 +190,7 @@ def _make(source: object) -> Env:
     return env
 
 
-def _by_name(name: str) -> object:
+def _by_name(name: str, max_steps: int | None) -> object:
     """A registered id, or `module:` and then an id that it registers, a class or a function."""
     home, _, label = name.rpartition(":")
     if label.startswith(BUILT_IN):
@@ -196,7 +201,7 @@ def _by_name(name: str) -> object:
             return getattr(module, label)
     try:
         # Environment makes the checks, and they name the step.
-        return gymnasium.make(label, disable_env_checker=True)
+        return gymnasium.make(label, max_episode_steps=max_steps, disable_env_checker=True)
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
         raise InputError(
             f'"{name}" is not an environment. {suggestion(label, gymnasium.registry)} '

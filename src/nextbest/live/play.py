@@ -80,7 +80,7 @@ def _observed(features: list[str], environment: Environment, given: Sequence[str
     """A struct's field may go by its short name. A name that the policy lacks is not used."""
     known = {fold(name.rpartition(".")[2]): name for name in features} if given else {}
     known |= {fold(name): name for name in features}
-    names = [known.get(fold(name), name) for name in given or environment.names]
+    names = [n if n in features else known.get(fold(n), n) for n in given or environment.names]
     if not len(names) == len(set(names)) == len(environment.names):
         raise InputError(
             f"--observation lists {counted(len(set(names)), 'different column')}, but "

@@ -18,6 +18,7 @@ from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Feed
 from nextbest.logs.log import Log
 from nextbest.policies.manifest import Manifest
+from nextbest.tables.labels import KnownLabels
 from nextbest.tables.layout import LOGGED
 from nextbest.tables.limits import MOST_ACTIONS
 from nextbest.tables.spellings import items_of, label_of
@@ -65,10 +66,11 @@ class EncodedCatalogue:
     def label(self) -> Callable[[Any], Any]:
         """Gives a key as `labels` would hold it, whether it came as 7, 7.0 or "7"."""
         numbered = len(self) > 0 and not isinstance(self.labels[0], str)
+        known = KnownLabels(self.frame.to_series())
 
         @lru_cache(maxsize=REMEMBERED, typed=True)
         def label(key: Any) -> Any:
-            text = label_of(key)
+            text = known.spelling(label_of(key))
             with suppress(ValueError):
                 number = int(text) if text.lstrip("-").isdigit() else float(text)
                 if numbered and math.isfinite(number) and label_of(number) == text:

@@ -1,6 +1,7 @@
 """A policy that picks one of a fixed set of labels."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from nextbest.actions.choices import Choices, availability, listed_indices
+from nextbest.actions.choices import Choices, availability, listed_indices, offered_labels
 from nextbest.actions.space import Label
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError, listing
@@ -20,6 +21,7 @@ from nextbest.policies.lists import ScoredTable
 from nextbest.policies.policy import Chooser, Decision, Policy
 from nextbest.policies.prices import USES, Ledger
 from nextbest.policies.samplers import Scores
+from nextbest.progress import note
 from nextbest.reasons.contest import contest
 from nextbest.reasons.explanation import Explanation, as_texts
 from nextbest.tables.layout import AVAILABLE
@@ -68,13 +70,28 @@ class ChoicePolicy(Policy):
     def _indices(self) -> dict[str, int]:
         return {label_of(label): index for index, label in enumerate(self.labels)}
 
+    def _listed(self, available: Any) -> list[str]:
+        if isinstance(available, list | tuple):
+            available = [self.choices.text_of(a) if isinstance(a, dict) else a for a in available]
+        return list(map(self.choices.known.spelling, items_of(available)))
+
+    def unknown_in(self, available: Any) -> list[str]:
+        if available is None:
+            return []
+        with suppress(TypeError):  # at once, where they come as the log had them
+            if isinstance(available, list | tuple) and self._own.issuperset(available):
+                return []
+        return [text for text in self._listed(available) if text not in self._indices]
+
+    @cached_property
+    def _own(self) -> frozenset[Label]:
+        return frozenset(self.labels)
+
     def open_indices(self, available: Any) -> list[int]:
         """The listed actions that this policy knows. It cannot score the others."""
         if available is None:
             return list(range(len(self.labels)))
-        if isinstance(available, list | tuple):
-            available = [self.choices.text_of(a) if isinstance(a, dict) else a for a in available]
-        listed = items_of(available)
+        listed = self._listed(available)
         if indices := sorted({self._indices[text] for text in listed if text in self._indices}):
             return indices
         found = f"lists {listing(listed, 5)}, which this policy never saw" if listed else "is empty"
@@ -134,6 +151,12 @@ class ChoicePolicy(Policy):
         return self.manifest.sampler.probabilities(self.priced(rows), available, self.tie)
 
     def read_available(self, table: Table, column: str) -> pl.Expr:
+        offered = offered_labels(table, column, self.choices.known)
+        if unknown := sorted(text for text in offered if text not in self._indices):
+            note(
+                f'warning: "{column}" lists {listing(unknown, 5)}, which this policy never saw, '
+                "and so cannot choose."
+            )
         return listed_indices(column, table.schema[column], self.labels)
 
     def choose(self, rows: pl.DataFrame, explain: bool = False) -> pl.DataFrame:

@@ -11,14 +11,16 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 import polars as pl
 
-from nextbest.errors import InputError
+from nextbest.errors import InputError, listing
 from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike, write_whole
+from nextbest.forks import Draws
 from nextbest.logs.past import recalled
 from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
+from nextbest.policies.notices import NoticeLog, Notices
 from nextbest.policies.rulebook import write_rules
 from nextbest.reasons.explainer import Explainer
 from nextbest.sources.output import check_output, to_pandas
@@ -42,6 +44,7 @@ class Decision:
     # From c51 and qr-dqn: each available action's "returns", lowest first, and their "chances".
     distributions: dict[Any, dict[str, list[float]]] | None = None
     explanation: dict[str, Any] | None = None  # if it was asked for
+    warnings: tuple[str, ...] = ()  # about the row or its available actions
 
 
 class Policy(ABC):
@@ -55,11 +58,24 @@ class Policy(ABC):
         self.model = model
         self.folder: Path | None = None  # where it was loaded from
         self.random = np.random.default_rng(seed)
+        self._seeded = seed is not None
+        self._notice_log = NoticeLog()
         self.session = Session(model)
         self.cells = CellReader(manifest.features, manifest.spellings)
 
+    @property
+    def random(self) -> np.random.Generator:
+        return self._draws.generator
+
+    @random.setter
+    def random(self, generator: np.random.Generator) -> None:
+        self._draws = Draws(generator)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.manifest, self.model)
+        """A copy of a seeded policy goes on with the same draws. Others draw their own."""
+        state = {"folder": self.folder, "_seeded": self._seeded}
+        state |= {"random": self.random} if self._seeded else {}
+        return type(self), (self.manifest, self.model), (None, state)
 
     def __repr__(self) -> str:
         return f"<Policy {self.id}, learned by {self.manifest.learner}>"
@@ -83,8 +99,33 @@ class Policy(ABC):
 
         `history` has the "action" and "reward" of the episode's earlier decisions, oldest first.
         """
+        if isinstance(available, Iterator):
+            available = list(available)
         cells, offer = self.read(row, history), self.offered(row, available, candidates)
-        return self.decision(cells, *offer, explain)
+        decision, notices = self.decision(cells, *offer, explain), self.notices(row, offer[0])
+        return replace(decision, warnings=tuple(notices.values())) if notices else decision
+
+    def notices(self, row: Row, available: Any) -> Notices:
+        """What was probably not meant in a request. It is also logged."""
+        found: Notices = {}
+        if unknown := self.unknown_in(available):
+            found["unknown_action"] = (
+                f'"available" lists {listing((text[:80] for text in unknown), 5)}, which this '
+                "policy never saw, and so cannot choose."
+            )
+        if self.cells.lacks_all(row):
+            found["no_features"] = (
+                f"The row has none of the policy's features, such as "
+                f"{listing(self.manifest.features, 3)}, so all of them count as missing."
+            )
+        if zones := self.cells.zone_notes(row):
+            found["time_zone"] = zones[0]
+        self._notice_log.add(found)
+        return found
+
+    def unknown_in(self, available: Any) -> list[str]:
+        """The listed actions that a decision passes over."""
+        return []
 
     def read(self, row: Row, history: Iterable[Row] | None = None) -> Cells:
         """What the model sees of one row. With no history, the row is its episode's first."""
@@ -301,7 +342,7 @@ class Policy(ABC):
     def revised(self, **fields: Any) -> Self:
         """The same model, with these fields of its manifest changed."""
         other = type(self)(self.manifest.model_copy(update=fields), self.model)
-        other.folder, other.random = self.folder, self.random
+        other.folder, other.random, other._seeded = self.folder, self.random, self._seeded
         return other
 
     def save(self, folder: PathLike) -> None:

@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,8 +45,11 @@ class Workspace:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     path = folder / METRICS
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):  # a torn or damaged line costs a report only one point
+            records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and "event" in record]
 
 
 def check_free(folder: Path, resume: bool, overwrite: bool) -> None:

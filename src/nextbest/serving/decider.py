@@ -50,6 +50,9 @@ class Decider:
         stored, answer = await self.journal.queued(partial(self._store, entry, choose))
         if stored:
             self.metrics.decided(stored, live)
+        if notices := live.policy.notices(live.row, live.available):
+            self.metrics.noticed(notices)
+            return answer | {"warnings": list(notices.values())}
         return answer
 
     async def _scored(self, policy: Policy, question: Question, alone: bool) -> Scored:

@@ -11,6 +11,8 @@ from prometheus_client import (
     ProcessCollector,
 )
 
+from nextbest.features.labels import Vocabulary
+from nextbest.policies.notices import Notices
 from nextbest.policies.policy import Policy
 from nextbest.serving.decisions import Entry
 from nextbest.serving.scoring import Scored
@@ -41,6 +43,7 @@ class Metrics:
         self._missing = counter("missing_features", "Decisions that lacked a feature.", "feature")
         self._unseen = counter("unseen_labels", "Labels that the policy never saw.", "feature")
         self._decisions = counter("decisions", "Decisions, by the policy's id.", "policy")
+        self._notices = counter("warnings", "Answers that came with a warning.", "kind")
         self._arms = counter("arm_decisions", "Decisions, by an experiment's arm.", "arm")
         self.stale = Gauge(
             "nextbest_run_broken", "1 while an older policy stands in.", registry=registry
@@ -50,6 +53,10 @@ class Metrics:
     def answered(self, route: str, status: int, seconds: float) -> None:
         self._seconds(route).observe(seconds)
         self._requests(route, status).inc()
+
+    def noticed(self, notices: Notices) -> None:
+        for kind in notices:
+            self._notices(kind).inc()
 
     def decided(self, entry: Entry, live: Scored) -> None:
         self._decisions(entry.policy.id).inc()
@@ -65,12 +72,12 @@ class Metrics:
                 self._missing(name).inc()
             elif (labels := known.get(name)) is not None:
                 for label in (cell,) if isinstance(cell, str) else cell:
-                    if label not in labels:
+                    if label not in labels.codes and labels.known.spelling(label) == label:
                         self._unseen(name).inc()
 
 
 @lru_cache(maxsize=1)
-def known_labels(policy: Policy) -> dict[str, dict[str, int]]:
+def known_labels(policy: Policy) -> dict[str, Vocabulary]:
     """For each column of labels, lists or maps, except those whose rare labels are hashed."""
     vocabularies = [
         vocabulary
@@ -78,4 +85,4 @@ def known_labels(policy: Policy) -> dict[str, dict[str, int]]:
         for vocabulary in getattr(block, "vocabularies", [getattr(block, "vocabulary", None)])
     ]
     fullest = {v.column: v for v in sorted(filter(None, vocabularies), key=lambda v: v.size)}
-    return {column: each.codes for column, each in fullest.items() if not each.buckets}
+    return {column: each for column, each in fullest.items() if not each.buckets}

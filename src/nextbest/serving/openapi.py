@@ -81,6 +81,7 @@ def _schemas(policy: Policy) -> Schema:
     decision = _object(
         id=TEXT, action=_ref("Action"), probability=probability, scores=scores, policy=TEXT
     )
+    decision["properties"]["warnings"] = {"type": "array", "items": TEXT}
     decision["properties"]["arm"] = {"enum": [POLICY, CONTROL], "description": "in an experiment"}
     return {
         "Question": question,
@@ -98,7 +99,7 @@ def _features(policy: Policy) -> Schema:
     columns = {name: dict(KINDS[kind]) for name, kind in policy.manifest.features.items()}
     for name, labels in known_labels(policy).items():
         if policy.manifest.features[name] == "label":
-            columns[name]["examples"] = [label for label in labels if label][:MOST_EXAMPLES]
+            columns[name]["examples"] = [label for label in labels.labels if label][:MOST_EXAMPLES]
     return {
         "type": "object",
         "description": "The policy's columns; each may be missing. Others are only journaled. "

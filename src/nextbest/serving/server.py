@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import signal
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +66,16 @@ def serve(options: ServeOptions) -> None:
         shown = f"[{host}]" if ":" in host else host
         note(f"Listening on http://{shown}:{listener.getsockname()[1]}")
         gc.freeze()  # or each full collection would stall requests to walk the libraries
-        uvicorn.Server(config).run([listener])
+        _until_stopped(uvicorn.Server(config), listener)
+
+
+def _until_stopped(server: uvicorn.Server, listener: socket.socket) -> None:
+    """Uvicorn raises a signal again once it has stopped, but SIGTERM is no failure."""
+    before = signal.signal(signal.SIGTERM, server.handle_exit)
+    try:
+        server.run([listener])
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _experiment(options: ServeOptions, live: ServedRun) -> Experiment | None:

@@ -14,7 +14,6 @@ from nextbest.sources.files import DELTA_LOG, paths_of
 from nextbest.sources.opening import is_path, scheme_of
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
-from nextbest.tables.table import Table
 
 APPLICATION_AT = 68  # where SQLite's header holds the id
 
@@ -64,8 +63,8 @@ def _is_journal(path: Path) -> bool:
         return int.from_bytes(file.read(4)) == APPLICATION_ID
 
 
-def open_journal(name: str, paths: Sequence[Path], date_format: str | None) -> Table:
+def open_journal(name: str, paths: Sequence[Path], date_format: str | None) -> JournalOrigin:
     journal = open_journals(name, paths)
     pieces = tuple(replace(piece, settled=True) for piece in journal.table.pieces)
-    journal = replace(journal, table=replace(journal.table, pieces=pieces, date_format=date_format))
-    return replace(journal.table, origin=JournalOrigin(journal))
+    table = replace(journal.table, pieces=pieces, date_format=date_format)
+    return JournalOrigin(replace(journal, table=table))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from nextbest.errors import InputError
+from nextbest.forks import check_polars_runs
 from nextbest.sources.buckets import open_bucket
 from nextbest.sources.databases import is_sql_source, open_database
 from nextbest.sources.delta import open_delta
@@ -33,6 +34,7 @@ def open_table(
 ) -> Table:
     if isinstance(source, Table):
         return source
+    check_polars_runs()
     if date_format:
         date_spelling(date_format)  # a wrong one is refused before a long read
     sources = each_of(source)
@@ -46,15 +48,15 @@ def open_table(
             f"--query selects from a database, but {_name(others)} is not one. Name an SQLite file "
             'or a postgresql:// URL, or pass --query "" to read all the rows.'
         )
-    tables = []
+    opening = Opening(encoding, query, blank_rows)
+    pieces = [piece for each in others for piece in _pieces(each, opening)]
     if others:
-        opening = Opening(encoding, query, blank_rows)
-        pieces = [piece for each in others for piece in _pieces(each, opening)]
-        tables.append(replace(stacked(_name(others), pieces, opening), date_format=date_format))
-    if journals:
-        paths = {path.resolve(): path for each in found for path in each}
-        tables.append(open_journal(_name(journals), list(paths.values()), date_format))
-    return joined(*tables) if len(tables) > 1 else tables[0]
+        table = replace(stacked(_name(others), pieces, opening), date_format=date_format)
+        if not journals:
+            return table
+    paths = {path.resolve(): path for each in found for path in each}
+    origin = open_journal(_name(journals), list(paths.values()), date_format)
+    return joined(table, origin.journal) if others else replace(origin.journal.table, origin=origin)
 
 
 def each_of(source: Any) -> list[Any]:

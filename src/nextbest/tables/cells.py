@@ -246,6 +246,8 @@ def _label(value: Any) -> str:
         raise TypeError(value)
     if isinstance(value, np.timedelta64):
         value = value.astype("m8[us]").item()
+    if isinstance(value, timedelta):
+        return f"PT{value.total_seconds():f}S".replace("PT-", "-PT")
     return spellings.label_of(value) if isinstance(value, str) or not _absent(value) else ""
 
 

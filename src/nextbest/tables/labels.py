@@ -1,17 +1,23 @@
 """Find a label that is spelled another way."""
 
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from datetime import UTC, datetime, time
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
 
 import polars as pl
 
+from nextbest.tables import spellings
+from nextbest.tables.cells import NUMBERS
+from nextbest.tables.table import PREVIEW_ROWS, Table
+
 # No leading zeros: 007 is a code, and not the number 7.
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d*|(?=\.\d))(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d")
+_SPAN = re.compile(r"-?P(T|\d+D)|-?\d+ day")
 
 
 def meaning(label: str) -> Hashable | None:
@@ -20,6 +26,9 @@ def meaning(label: str) -> Hashable | None:
         return Decimal(label)
     if label.lower() in ("true", "false"):
         return label.lower()
+    if _SPAN.match(label):
+        with suppress(ValueError):
+            return timedelta(seconds=NUMBERS["duration"](label))
     if _MOMENT.match(label):
         with suppress(ValueError):
             moment = datetime.fromisoformat(label)
@@ -61,3 +70,25 @@ class KnownLabels:
         if not self._by_meaning:
             return text
         return text.map_batches(self.respelled, pl.String, is_elementwise=True)
+
+
+def labels_in(table: Table, name: str) -> pl.Expr:
+    """A column as labels. What one file spells 2.50 and another 2.5 is one label."""
+    text = spellings.label(pl.col(name))
+    if len(table.pieces) == 1 or table.schema[name] != pl.String:
+        return text
+    preview = table.collect(table.frame.select(text).head(PREVIEW_ROWS)).to_series().drop_nulls()
+    if all(label.isdigit() or meaning(label) is None for label in preview.unique()):
+        return text
+    pairs = table.frame.select(table.piece_number.alias("@key"), text).drop_nulls().unique()
+    found: defaultdict[Hashable, list[tuple[int, str]]] = defaultdict(list)
+    for piece, label in table.collect(pairs).sort(pl.all()).iter_rows():
+        found[meaning(label)].append((piece, label))
+    changes = {
+        label: uses[0][1]
+        for sense, uses in found.items()
+        if sense is not None and len(dict(uses)) == len(uses)  # no file tells them apart
+        for _, label in uses
+        if label != uses[0][1]
+    }
+    return text.replace(changes) if changes else text

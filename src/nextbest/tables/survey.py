@@ -10,6 +10,7 @@ import polars as pl
 from nextbest.errors import InputError
 from nextbest.tables import spellings
 from nextbest.tables.cells import CellReader
+from nextbest.tables.labels import labels_in
 from nextbest.tables.layout import ROW, Kind
 from nextbest.tables.limits import MOST_CELL_BYTES
 from nextbest.tables.spellings import (
@@ -208,8 +209,10 @@ def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> R
         wanted in (None, "list") and inner and not inner.is_nested()
     ):
         return Reading("list", spellings.items(cell, dtype))
+    if dtype == pl.Duration and wanted == "label":
+        return Reading("label", cell.dt.to_string())
     if scalar and (wanted == "label" or (wanted is None and dtype in (pl.Categorical, pl.Enum))):
-        return Reading("label", spellings.label(cell))
+        return Reading("label", labels_in(table, name))
     if dtype in (pl.Date, pl.Datetime) and wanted in (None, "date", "order"):
         return Reading("date", spellings.days(cell))
     if dtype == pl.Boolean and wanted in (None, "number", "boolean"):
@@ -385,7 +388,7 @@ def _from_text(
             f'{table.place(row)}: "{name}" is "{value[:80]}", which is not {needed}, so the whole '
             f'column is read as labels. Correct such cells, or pass --categorical "{name}".'
         )
-    return Reading("label", spellings.label(cell), warning=warning)
+    return Reading("label", labels_in(table, name), warning=warning)
 
 
 def _refuse_ambiguous(table: Table, name: str, spelling: str) -> str:
