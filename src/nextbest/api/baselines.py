@@ -7,7 +7,9 @@ from nextbest.api.read import needs, with_features
 from nextbest.errors import InputError
 from nextbest.evaluation.targets import kinds as targets
 from nextbest.evaluation.targets.target import Target
+from nextbest.logs.history import History
 from nextbest.logs.log import Log
+from nextbest.logs.past import with_history
 from nextbest.policies.policy import Policy
 from nextbest.runs.config import Config
 from nextbest.runs.loading import load
@@ -49,7 +51,7 @@ class Baseline:
         read = with_choices(log, self.runs, hidden)
         features = {name: kind for name, kind in read.features.items() if name in log.features}
         spellings = {name: how for name, how in read.spellings.items() if name not in hidden}
-        return replace(read, features=features, spellings=spellings)
+        return replace(read, features=features, spellings=spellings, history=log.history)
 
     def target(self, log: Log) -> Target | None:
         """The log must come from `with_choices`."""
@@ -64,6 +66,10 @@ def with_choices(log: Log, runs: list[Policy], hidden: list[str]) -> Log:
     """The log with the runs' features, and with columns of choices that are no features."""
     kinds, spellings = needs(runs)
     log = with_features(log, kinds | dict.fromkeys(hidden, log.actions.cell_kind), spellings)
+    recalls = [
+        each for run in runs if run.manifest.history for each in run.manifest.history.recalls
+    ]
+    log = with_history(log, History(recalls=tuple(dict.fromkeys(recalls)))) if recalls else log
     return replace(log, features={n: k for n, k in log.features.items() if n not in hidden})
 
 

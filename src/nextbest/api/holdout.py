@@ -12,6 +12,9 @@ from nextbest.runs.config import Config
 from nextbest.tables.layout import REWARD
 
 HOLDOUT = 0.3  # of a large log, or of one that is split by time
+# A cautious step is proved for the very policy that is served, so it has no stages. Learning it and
+# proving it need episodes alike.
+CAUTIOUS_HOLDOUT = 0.5
 # The shares of a log that the stages learn from. A third stage would cost a fit, and bring the
 # judged policies little nearer to the served one.
 STAGES = (0.25, 0.55)
@@ -38,10 +41,11 @@ def hold_out(log: Log, config: Config, fresh: pl.Expr | None = None) -> Split:
     if config.holdout_by == "time" and not log.columns.time:
         note("With no --time column, the latest episodes are the last in the file.")
     pool = log if fresh is None else log.where(fresh)
-    in_stages = config.holdout is None and config.holdout_by == "random" and not _is_large(pool)
+    holdout = config.holdout or (CAUTIOUS_HOLDOUT if config.cautious else None)
+    in_stages = holdout is None and config.holdout_by == "random" and not _is_large(pool)
     # Episodes that cannot judge come first, so that the stages learn from them.
     spent = 1 - pool.size.episodes / log.size.episodes
-    share = min((1 - STAGES[0]) / (1 - spent or 1), 1) if in_stages else config.holdout or HOLDOUT
+    share = min((1 - STAGES[0]) / (1 - spent or 1), 1) if in_stages else holdout or HOLDOUT
     if not FEWEST_HELD <= round(share * pool.size.episodes) < log.size.episodes:
         return Split(log, log, reason=TOO_SMALL)
     if log.units < 2:

@@ -7,6 +7,7 @@ from nextbest.api.baselines import Baseline
 from nextbest.api.findings import findings, with_warnings
 from nextbest.api.holdout import WAY_OUT, Split
 from nextbest.api.learn import Recipe, Trained
+from nextbest.auto.cautious import cautious_obstacle, pointing_to_caution
 from nextbest.errors import InputError, TrainingError
 from nextbest.evaluation.contrast import Contrast
 from nextbest.evaluation.judge import Judge
@@ -18,6 +19,7 @@ from nextbest.progress import advance, quietly
 from nextbest.report.page import Names, write_report
 from nextbest.runs.folder import EVALUATION, REPORT, read_metrics
 from nextbest.runs.learned import overlap_warning, remember
+from nextbest.training.history import history_hint
 
 HELD_OUT = "episodes that it did not learn from"
 IN_STAGES = "episodes, each judging a policy that was learned in the same way without it"
@@ -32,7 +34,12 @@ def judge_run(
     other = baseline.target(log)
     evaluation, differences = _judged(split, recipe, trained, other, baseline.hidden(log))
     seen = [overlap_warning(split.held, run) for run in baseline.runs if split.held]
-    evaluation = with_warnings(evaluation, log, [warning for warning in seen if warning])
+    if not (
+        recipe.config.cautious or cautious_obstacle(recipe.config, recipe.learner, log.actions)
+    ):
+        evaluation = pointing_to_caution(evaluation)
+    hint = history_hint(log, recipe.config.gamma)
+    evaluation = with_warnings(evaluation, log, [warning for warning in (*seen, hint) if warning])
     write_whole(folder / EVALUATION, strict_json(evaluation.to_dict(), indent=1) + "\n")
     scope, versus = IN_STAGES if split.stages else HELD_OUT, other.description if other else None
     names = Names(describe(policy), scope, str(log.columns.reward), versus)

@@ -4,6 +4,9 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import polars as pl
+
+from nextbest.auto.cautious import cautious
 from nextbest.logs.log import Log
 from nextbest.parallel import INLINE
 from nextbest.policies.policy import Policy
@@ -28,10 +31,15 @@ class Recipe:
     learner: Learner
     executor: Executor = INLINE
     judged: int = 0  # how many episodes will judge the run
+    fresh: pl.Expr | None = None  # the episodes that those are drawn from, if not all
 
     def learn(self, log: Log, workspace: Workspace | None = None) -> Trained:
         """Uses nothing but these episodes, so any others can judge the result."""
         config = self.config
         data = prepare(log, config.gamma, self.executor, config.sampler)
-        fitted = fit(self.learner, Task(data, config.seed, workspace or Workspace()))
+        task = Task(data, config.seed, workspace or Workspace())
+        fitted = fit(self.learner, task)
+        if config.cautious:
+            like = log if self.fresh is None else log.where(self.fresh)
+            fitted = cautious(fitted, task, like, self.judged)
         return Trained(to_policy(fitted, data, config.sampler), fitted)

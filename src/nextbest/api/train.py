@@ -1,22 +1,25 @@
 """`train`: from a log to a run folder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from nextbest.api.baselines import Baseline
-from nextbest.api.holdout import hold_out
+from nextbest.api.holdout import Split, hold_out
 from nextbest.api.judging import judge_run
 from nextbest.api.learn import Recipe
 from nextbest.api.read import noted, read_log, refuse_columns
+from nextbest.auto.cautious import cautious_obstacle
+from nextbest.errors import InputError
 from nextbest.evaluation.result import Evaluation
 from nextbest.files import PathLike, write_whole
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import check_fits, parse_learner
 from nextbest.logs.log import Log
+from nextbest.logs.past import with_history
 from nextbest.parallel import connect
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
@@ -25,6 +28,7 @@ from nextbest.runs.folder import CONFIG, check_free, claim, stored_request
 from nextbest.sources.files import is_path
 from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import check_learnable
+from nextbest.training.history import choose_history
 from nextbest.training.learner import Learner
 
 
@@ -46,6 +50,8 @@ def train(
     gamma: float | None = None,
     holdout: float | None = None,
     holdout_by: str | None = None,
+    history: bool | None = None,
+    cautious: bool | None = None,
     against: Policy | PathLike | None = None,
     against_always: Any = None,
     against_choice: str | None = None,
@@ -71,6 +77,8 @@ def train(
         "holdout": holdout,
         "holdout_by": holdout_by,
         "seed": seed,
+        "history": history,
+        "cautious": cautious,
     }
     given |= {"against_always": against_always, "against_choice": against_choice}
     given |= {"against": against if is_path(against) else None, "hidden_bias": hidden_bias}
@@ -103,6 +111,8 @@ def _train(
     log = baseline.read(log)
     baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
     check_fits(learner.name, log.actions)
+    if config.cautious and (obstacle := cautious_obstacle(config, learner, log.actions)):
+        raise InputError(f"--cautious {obstacle}.")
     settings = config.model_dump(mode="json", exclude={"learner"}) | {
         "columns": log.columns.given(),
         "learner": learner.model_dump(mode="json"),
@@ -110,16 +120,31 @@ def _train(
     request = {"settings": settings, "log": _outline(log)}
     split = hold_out(log, config, fresh)
     check_learnable(split.learned, config.gamma, config.sampler)
+    if config.history:
+        split = _with_history(split, config.gamma)
     with connect(cluster) as executor, claim(folder, request, resume, overwrite) as workspace:
-        recipe = Recipe(config, learner, executor, split.held.size.episodes if split.held else 0)
+        judged = split.held.size.episodes if split.held else 0
+        recipe = Recipe(config, learner, executor, judged, fresh)
         policy, fitted = trained = recipe.learn(split.learned, workspace)
         if fitted.stopped:
             note(fitted.stopped)
         policy.save(folder)
         settings["learner"] = fitted.learner.model_dump(mode="json")
-        settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
+        if not config.cautious:  # which sets its own anew for each log
+            settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
         write_whole(folder / CONFIG, to_toml(settings))
         return Run(folder, policy, judge_run(split, recipe, trained, baseline, folder))
+
+
+def _with_history(split: Split, gamma: float) -> Split:
+    """Chosen once, as the verdict needs the same columns on the episodes that judge."""
+    history = choose_history(split.learned, gamma)
+    recalled = "; ".join(recall.words for recall in history.recalls)
+    note(f"From each episode's past, the policy recalls: {recalled or 'nothing that rows lack'}.")
+    whole = with_history(split.whole, history)
+    learned = whole if split.learned is split.whole else with_history(split.learned, history)
+    held = split.held and with_history(split.held, history)
+    return replace(split, whole=whole, learned=learned, held=held)
 
 
 def _outline(log: Log) -> dict[str, Any]:

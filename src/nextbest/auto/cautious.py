@@ -15,11 +15,13 @@ import polars as pl
 from scipy.optimize import brentq
 
 from nextbest import memory
-from nextbest.actions.choices import availability
+from nextbest.actions.choices import Choices, availability
+from nextbest.actions.kinds import Actions
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
 from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.support import MOST_UNSUPPORTED
 from nextbest.evaluation.targets.target import ChoiceTarget
 from nextbest.features.encoder import Encoder, run_rows
 from nextbest.features.graph import Graph, Outputs, Session
@@ -28,9 +30,10 @@ from nextbest.models.behaviour.choices import fit_choice_behaviour
 from nextbest.models.behaviour.imitation import imitate
 from nextbest.policies.samplers import Sampler
 from nextbest.progress import advance
+from nextbest.runs.config import Config
 from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
 from nextbest.training.behaviour import as_decisions
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
 
 SAMPLE_ROWS = 40_000  # the steps are coarse, so a larger rehearsal would pick the same one
@@ -39,6 +42,8 @@ SAMPLE_ROWS = 40_000  # the steps are coarse, so a larger rehearsal would pick t
 # 1.4 passes four verdicts in five, and the intervals of bolder steps vary more from log to log.
 STEPS = {0.15: -math.inf, 0.3: 1.4, 0.45: 2.0, 0.6: 2.0, 0.75: 2.0, 0.9: 2.0}
 SPARE = 2  # times the effective sample size that a verdict needs
+SELDOM = 0.15  # of the episodes; with a smaller effective size, a smaller step gains much precision
+FEWEST_POINTED = 2 * SPARE * FEWEST_EFFECTIVE  # episodes; half of fewer would prove nothing
 
 OldRule = Callable[[Graph, str], str]  # from the encoded state to log mu, less the likeliest's
 
@@ -93,6 +98,38 @@ class Step(ChoiceTarget):
 
     def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
         return self._chances[self._rows.search_sorted(rows[ROW]).to_numpy()]
+
+
+def cautious_obstacle(config: Config, learner: Learner, actions: Actions) -> str | None:
+    """Why these settings allow no cautious policy, with the way out."""
+    if not isinstance(actions, Choices):
+        return (
+            f"shifts the chances of a few named actions, but this log has {actions.noun}. "
+            "Leave it out"
+        )
+    if config.sampler:
+        return "sets each action's chance itself. Leave out [sampler]; serve --explore still works"
+    if config.all_limits:
+        return (
+            "cannot keep limits, which may demand a larger step than the log can prove. "
+            "Leave out one of the two; --costs alone works"
+        )
+    if learner.name == "rules":
+        return "makes a random policy, which no rules could state. Use another learner"
+    return None
+
+
+def pointing_to_caution(evaluation: Evaluation) -> Evaluation:
+    """Where the verdict is unclear because the log seldom acts as the policy would."""
+    size = evaluation.effective_sample_size
+    lopsided = size is not None and size < SELDOM * evaluation.episodes
+    lacking = lopsided or (evaluation.unsupported or 0) > MOST_UNSUPPORTED
+    if evaluation.verdict != "unclear" or evaluation.episodes < FEWEST_POINTED or not lacking:
+        return evaluation
+    said = "" if "seldom acts" in evaluation.reason else " The log seldom acts as the policy would."
+    reason = f"{evaluation.reason}{said} Train with --cautious for a smaller, provable step."
+    warnings = [reason if each == evaluation.reason else each for each in evaluation.warnings]
+    return replace(evaluation, reason=reason, warnings=warnings)
 
 
 def cautious(fitted: Fitted, task: Task, like: Log, judged: int) -> Fitted:

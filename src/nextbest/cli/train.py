@@ -24,6 +24,12 @@ def train(
     holdout_by: Annotated[
         str | None, Option(metavar="random|time", help="With time, the latest are held out.")
     ] = None,
+    history: Annotated[
+        bool, Option("--history", help="Also go by each episode's earlier actions and rewards.")
+    ] = False,
+    cautious: Annotated[
+        bool, Option("--cautious", help="Leave the old rule only as far as this log can prove.")
+    ] = False,
     against: options.Against = None,
     against_always: options.AgainstAlways = None,
     against_choice: options.AgainstChoice = None,
@@ -51,6 +57,8 @@ def train(
                 gamma=gamma,
                 holdout=holdout,
                 holdout_by=holdout_by,
+                history=history or None,  # a flag that is left out does not overrule the config
+                cautious=cautious or None,
                 against=against,
                 against_always=against_always,
                 against_choice=against_choice,

@@ -15,20 +15,24 @@ from nextbest.logs.roles import EVERY_EPISODE
 from nextbest.logs.rows import CUT, ENDS, KEY, episode_key, time_order
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns, flag
-from nextbest.tables.layout import ACTION, REWARD, ROW, STEP, TIME
+from nextbest.tables.layout import ACTION, REWARD, ROW, STEP, TIME, Kind
 from nextbest.tables.survey import Wanted, survey
 from nextbest.tables.table import Table
 
 ROLES = ("episode", "time", "action", "reward", "terminal")  # those that a journal names itself
 
 
-def with_history(log: Log, history: History | None) -> Log:
+def with_history(log: Log, history: History) -> Log:
     """The same log, with a feature for each summary."""
-    if history is None:
-        return log
-    if history.kinds.keys() - log.features.keys():
+    if history.recalls:
         log = log.with_parts(lambda part: part.with_columns(history.columns(past_of(log, part))))
     return replace(log, features=log.features | history.kinds, history=history)
+
+
+def own_features(log: Log) -> dict[str, Kind]:
+    """Those that are columns of the table."""
+    recalled = log.history.kinds if log.history else {}
+    return {name: kind for name, kind in log.features.items() if name not in recalled}
 
 
 def past_of(log: Log, rows: pl.DataFrame) -> Past:

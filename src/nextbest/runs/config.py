@@ -33,6 +33,8 @@ class Config(Terms):
     against_always: Annotated[str | None, BeforeValidator(_action)] = None
     against_choice: str | None = None
     hidden_bias: float | None = Field(None, ge=1, le=MOST_ODDS)
+    history: bool = False
+    cautious: bool = False
     columns: Columns = Columns()
     learner: dict[str, Any] = Field(default_factory=dict)  # checked by the learner that it names
     sampler: Sampler | None = None

@@ -1,6 +1,7 @@
 """Run any learner on a log, and make its result a policy."""
 
 from nextbest.features.profile import profile_of
+from nextbest.logs.past import own_features
 from nextbest.policies.catalogue import with_catalogue
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
@@ -21,9 +22,7 @@ def fit(learner: Learner, task: Task) -> Fitted:
 
 def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> Policy:
     log, problem = data.log, data.problem
-    recalled = log.history.kinds if log.history else {}
-    features = {name: kind for name, kind in log.features.items() if name not in recalled}
-    read = {"columns": log.columns, "features": features, "spellings": log.spellings}
+    read = {"columns": log.columns, "features": own_features(log), "spellings": log.spellings}
     manifest = fitted.manifest(
         problem, sampler, **read, history=log.history, profile=profile_of(log)
     )

@@ -15,6 +15,7 @@ import polars as pl
 from scipy.special import expit, softmax
 
 from nextbest.arrays import Flags, Floats
+from nextbest.errors import InputError
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.samplers import sample_index
 
@@ -100,6 +101,10 @@ def myopic_rule(rows: pl.DataFrame, available: Flags) -> Floats:
 def rule_of(policy: Any, actions: Sequence[str] = FUNDERS) -> Rule:
     """A policy as it is served. It never picks a funder that its log lacked."""
     assert isinstance(policy, ChoicePolicy)
+    if policy.manifest.history and policy.manifest.history.recalls:
+        raise InputError(
+            "This world keeps no history, as its rows list who refused. Train without --history."
+        )
     places = [actions.index(str(label)) for label in policy.labels]
 
     def rule(rows: pl.DataFrame, available: Flags) -> Floats:
