@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from nextbest.actions.catalogue import PATTERNS
+from nextbest.actions.catalogue import PATTERNS, matches
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.logs.log import Diagnosis, Log
@@ -51,7 +51,8 @@ def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) ->
         stored |= dict.fromkeys(PATTERNS, ())
     # These describe the log that the run learned from, and another log need not have them.
     stored = {k: v for k, v in stored.items() if k not in ("weight", "unit") or table.find(v)}
-    stored["metrics"] = [name for name in stored.get("metrics", ()) if table.find(name)]
+    for role in ("metrics", "protected", "segments"):
+        stored[role] = [name for name in stored.get(role, ()) if matches(table, (name,))]
     if runs and runs[0].manifest.columns.minimize:
         stored["minimize"] = True
     given = Columns.parse({k: v for k, v in (stored | flags).items() if v != ""}, "columns")

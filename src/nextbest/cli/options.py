@@ -49,6 +49,8 @@ COLUMN_FLAGS = {
     "features": ("COLUMNS", "What the policy sees; all other columns by default."),
     "ignore": ("COLUMNS", "Columns that nothing sees. Patterns such as x* work."),
     "confounders": ("COLUMNS", "Seen by the old rule and the verdict, but not by the policy."),
+    "protected": ("COLUMNS", "Never features. Results are shown by their groups."),
+    "segments": ("COLUMNS", "Show the lift by these columns' values, or by quarters of a number."),
     "categorical": ("COLUMNS", "Numbers that are really labels."),
     "lists": ("COLUMNS", "Text that holds lists, such as north|delta."),
     "continuous": ("", "The actions are amounts."),

@@ -21,6 +21,7 @@ from nextbest.tables.table import Table, fold
 # The flags that describe a file's layout. A journal has its own.
 ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
 LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "continuous")
+GROUPS = ("protected", "segments")
 
 
 def read_journal(
@@ -37,6 +38,9 @@ def read_journal(
     elif (own := journal.actions.items()) is not None:
         items = Table.of_frame(f"the items of {journal.table.name}", own)
     settled = settle(journal, given)
+    # What any served policy was kept from stays protected, whether or not callers send it.
+    earlier = (name for each in journal.policies.values() for name in each.columns.protected)
+    given = given.model_copy(update={"protected": tuple(dict.fromkeys([*given.protected, *earlier]))})
     table = _with_maps(_settled_rows(journal, settled), kinds)
     roles, role_warnings = _roles(journal, table, given)
     labels = roles.pop("categorical", ())
@@ -59,6 +63,7 @@ def read_journal(
         )
     return replace(
         log,
+        columns=log.columns.model_copy(update={role: getattr(given, role) for role in GROUPS}),
         counts=log.counts | {name: settled.counts[name] for name in ("rows", "waiting")},
         notes=(*notes, *log.notes),
         warnings=(
@@ -138,6 +143,7 @@ def _without_spare_columns(
     # A policy that learned from a journal has the journal's own names for its roles.
     kept_out += [name for name in table.schema if name in named and name not in journal.names]
     flagged = (*given.confounders, *given.ignore, *given.categorical, *given.lists)
+    flagged += (*given.protected, *given.segments)
     asked = matches(table, (*kinds, *(given.features or ()), *flagged, given.weight or ""))
     blank = [name for name, dtype in table.schema.items() if dtype == pl.Null]
     unseen = [
@@ -166,6 +172,7 @@ def _as_served(
     return {
         "categorical": tuple(dict.fromkeys([*given.categorical, *labels, *of_items])),
         "confounders": given.confounders or tuple(confounders),
+        **{role: tuple(matches(table, getattr(given, role))) for role in GROUPS},
     }
 
 

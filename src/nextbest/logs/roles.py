@@ -24,7 +24,8 @@ class Roles:
     table: Table  # with its structs flattened
     columns: Columns  # spelled as the table spells them, and without the empty ones
     features: list[str]
-    confounders: list[str]
+    confounders: list[str]  # among them the protected columns
+    groups: list[str]  # the columns that results are shown by
     successors: dict[str, str]  # the column that holds each feature's next value
     notes: list[str]
 
@@ -60,16 +61,30 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
             f'{table.name}: no column has a twin that starts with "{prefix}" (--next-prefix). '
             f"Name them as {prefix}x beside x."
         )
-    taken |= {*successors.values(), *table.matching(columns.ignore, "--ignore")}
-    confounders = [
-        n for n in table.matching(columns.confounders, "--confounders") if n not in taken
-    ]
+    protected = _groups(table, columns, "protected")
+    groups = list(dict.fromkeys(_groups(table, columns, "segments") + protected))
+    taken |= {*successors.values(), *set(table.matching(columns.ignore, "--ignore")) - {*protected}}
+    unseen = dict.fromkeys(table.matching(columns.confounders, "--confounders") + protected)
+    confounders = [name for name in unseen if name not in taken]
     chosen = (
         table.schema if columns.features is None else table.matching(columns.features, "--features")
     )
     features = [name for name in chosen if name not in taken and name not in confounders]
     features += [name for name in needed if name not in features and name not in confounders]
-    return Roles(table, columns, features, confounders, successors, notes)
+    if both := [name for name in protected if columns.features and name in chosen]:
+        notes.append(f"--protected keeps {listing(both)} out of the features.")
+    return Roles(table, columns, features, confounders, groups, successors, notes)
+
+
+def _groups(table: Table, columns: Columns, role: str) -> list[str]:
+    names = table.matching(getattr(columns, role), flag(role))
+    outcomes = (*str(columns.action).split(","), columns.reward, columns.clicked, *columns.metrics)
+    for name in (name for name in names if name in outcomes):
+        raise InputError(
+            f'{flag(role)} names "{name}", which is known only after the decision. Its groups '
+            "would show a lift that the policy cannot have. Name a column that came before."
+        )
+    return names
 
 
 def _metrics(table: Table, given: Columns, needed: Mapping[str, Kind]) -> tuple[str, ...]:
@@ -88,6 +103,7 @@ def _untouched(table: Table, given: Columns, needed: Mapping[str, Kind]) -> list
     """Columns not to take apart: labels that look like JSON, and those that nothing is to see."""
     labels = [name for name in matches(table, given.categorical) if table.schema[name] == pl.String]
     named = [*needed, *(given.features or ()), *given.confounders, *given.categorical]
+    named += [*given.protected, *given.segments]
     named += [value for value in given.given().values() if isinstance(value, str)]
     ignored = matches(table, given.ignore)
     return labels + [n for n in ignored if not any(fold(n) + "." in fold(own) for own in named)]

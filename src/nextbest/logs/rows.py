@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from nextbest.actions.catalogue import matches
 from nextbest.actions.kinds import ActionReader
 from nextbest.errors import InputError
 from nextbest.logs.roles import EVERY_EPISODE, Roles
 from nextbest.logs.waiting import WAITING
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, METRIC, PROPENSITY, REWARD, ROW, TIME, UNIT, WEIGHT, Kind
+from nextbest.tables.features import given_cell
+from nextbest.tables.layout import (ACTION, GROUP, METRIC, PROPENSITY, REWARD, ROW, TIME, UNIT, WEIGHT, Kind,)
 from nextbest.tables.limits import MOST_EXACT
 from nextbest.tables.survey import Reading, Wanted, survey
 from nextbest.tables.table import Table
@@ -56,7 +58,7 @@ def type_rows(
     reward = value(columns.reward, None)
     ends, cut = value(columns.terminal, 0), value(truncated, 0)
     cells = {name: readings[name].value for name in seen}
-    cells |= _successors(roles, readings, seen)
+    cells |= _successors(roles, readings, seen) | _groups(roles, {n: readings[n] for n in seen})
     cells |= {
         REWARD: 0 - reward if columns.minimize else reward,
         PROPENSITY: value(columns.propensity, None),
@@ -88,6 +90,19 @@ def type_rows(
         [reading.warning for reading in readings.values() if reading.warning],
         columns.time is not None and readings[columns.time].kind == "date",
     )
+
+
+def _groups(roles: Roles, known: Mapping[str, Reading]) -> dict[str, pl.Expr]:
+    labels = matches(roles.table, roles.columns.categorical)
+    others = [name for name in roles.groups if name not in known]
+    wanted: dict[str, Wanted] = {name: "label" if name in labels else None for name in others}
+    readings = {**known, **(survey(roles.table, wanted) if wanted else {})}
+    for name in (name for name in roles.groups if readings[name].kind in ("list", "map")):
+        raise InputError(
+            f'{roles.table.name}: "{name}" holds lists, but --segments and --protected need one '
+            "value in a row. To keep it from the policy, pass it to --ignore."
+        )
+    return {GROUP + n: given_cell(readings[n].value, readings[n].kind) for n in roles.groups}
 
 
 def _successors(roles: Roles, readings: dict[str, Reading], seen: list[str]) -> dict[str, pl.Expr]:

@@ -75,6 +75,8 @@ class Columns(Settings):
     missing_reward: Literal["skip"] | None = None
     query: str | None = None
     date_format: str | None = None
+    protected: Names = ()
+    segments: Names = ()
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -75,12 +75,11 @@ def typed_features(
 
 def as_given(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> pl.DataFrame:
     """Features in the form of layout.py, with booleans and dates as such again."""
-
-    def given(name: str, kind: Kind) -> pl.Expr:
-        if kind == "date":
-            microseconds = (pl.col(name) * MICROSECONDS_A_DAY).round().cast(pl.Int64)
-            return microseconds.cast(pl.Datetime("us"))
-        return pl.col(name).cast(pl.Boolean) if kind == "boolean" else pl.col(name)
-
     others = [name for name in rows.columns if name not in kinds]
-    return rows.select(*(given(*each) for each in kinds.items()), *others).drop(others)
+    return rows.select(*(given_cell(pl.col(name), kind) for name, kind in kinds.items()), *others).drop(others)
+
+
+def given_cell(cell: pl.Expr, kind: Kind) -> pl.Expr:
+    if kind == "date":
+        return (cell * MICROSECONDS_A_DAY).round().cast(pl.Int64).cast(pl.Datetime("us"))
+    return cell.cast(pl.Boolean) if kind == "boolean" else cell

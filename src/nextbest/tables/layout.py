@@ -20,6 +20,7 @@ ITEM = "@item"  # of Log.items where items have no key: each one's record, as JS
 LOGGED = "@logged"  # of Log.items: how often the whole table took or showed each
 REWARD = "@reward"  # higher is better: with --minimize, it is the column's negative
 METRIC = "@metric "  # and a name from --metrics: a number for each decision, in its own sign
+GROUP = "@group "  # and a name from --segments or --protected: its cells, in their own type
 UNIT = "@unit"  # only with --unit: the lowest ROW of the unit
 PROPENSITY = "@propensity"  # null throughout where the log has none
 WEIGHT = "@weight"
@@ -31,7 +32,7 @@ RESERVED = re.compile(
     r"@(row|episode|step|time|action|available|clicked|reward|propensity|weight|terminal|learned"
     r"|broken|candidates|cut|ended|ends|item|key|logged|named|own|pile|position|record|taken|unit"
     r"|waiting"
-    r"|(journal|keep|metric|next) .*)|\^.*\$|\*"
+    r"|(group|journal|keep|metric|next) .*)|\^.*\$|\*"
 )
 
 # How features are held: number and boolean as Float64, label as String, date as Float64 days

@@ -1,0 +1,118 @@
+"""Features that stand in for a protected column: a policy can use them to the same effect.
+
+A feature's strength is the share of the variance in belonging to a group that it accounts for,
+less what chance would (Kelley's epsilon squared). Trees then look for features that do so together.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from scipy.special import fdtrc
+
+from nextbest import memory
+from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.errors import listing
+from nextbest.logs.groups import OTHERS, groups_of
+from nextbest.logs.log import Log
+from nextbest.models.boosting import BoostedTrees
+from nextbest.models.decisions import Describer
+from nextbest.tables.layout import ACTION, EPISODE, GROUP, ROW
+
+MOST_ROWS = 20_000
+FEWEST_IN_GROUP, FEWEST_FOR_TREES = 20, 500  # episodes
+STRONG = 0.08  # a correlation of nearly 0.3, or a yes/no column that agrees on two rows in three
+FALSE_ALARMS = 0.001  # the chance of naming any feature of a log where all are unrelated
+BINS = 10  # of a number
+MOST_JOINT, MOST_TOGETHER = 3, 0.8  # groups that trees try; the share of gains whose columns are named
+
+
+@dataclass(frozen=True)
+class Proxy:
+    protected: str
+    columns: list[str]  # one feature, or several that tell it together
+    strength: float  # from 0 to 1
+
+    @property
+    def warning(self) -> str:
+        one = len(self.columns) == 1
+        return (
+            f"{listing(self.columns)} {'stands' if one else 'together stand'} in for the protected "
+            f'column "{self.protected}", and account{"s" * one} for {self.strength:.0%} of its '
+            f"variation. A policy that sees {'it' if one else 'them'} can still treat the groups "
+            f"differently. Check the results by group, or add {'it' if one else 'them'} to --ignore."
+        )
+
+
+def proxies(log: Log) -> list[Proxy]:
+    """From one decision of each episode, since an episode's rows are not independent."""
+    names = log.grouped("protected")
+    if not names:
+        return []
+    rows = log.sample(min(5 * MOST_ROWS, memory.SMALL_SAMPLE // (len(log.features) + 10)))
+    rows = rows.drop_nulls(ACTION).sample(fraction=1, shuffle=True, seed=0)
+    rows = rows.unique(EPISODE, keep="first", maintain_order=True).head(MOST_ROWS).sort(ROW)
+    single = {name: kind for name, kind in log.features.items() if kind not in ("list", "map")}
+    codes, found = {name: _codes(rows[name]) for name in single}, []
+    for name in names:
+        if not len(members := _members(rows[GROUP + name])):
+            continue
+        level = FALSE_ALARMS / (len(members) * max(len(codes), 1))
+        strengths = {column: _strength(own, members, level) for column, own in codes.items()}
+        strong = sorted((c for c in codes if strengths[c] >= STRONG), key=lambda c: -strengths[c])
+        found += [Proxy(name, [column], strengths[column]) for column in strong]
+        rest = {column: kind for column, kind in log.features.items() if column not in strong}
+        if rest and len(rows) >= FEWEST_FOR_TREES:
+            found += _together(name, Describer(rows, rest, False), rows, members)
+    return found
+
+
+def _members(cells: pl.Series) -> Floats:
+    """[group, row], the largest first. A column with an order also gives its ranks."""
+    groups = groups_of(cells)
+    groups.pop(OTHERS, None)
+    flags = [cells.to_frame().select(own.fill_null(False)).to_series() for own in groups.values()]
+    sized = [own for own in flags if FEWEST_IN_GROUP <= own.sum() <= len(own) - FEWEST_IN_GROUP]
+    found = sorted((own.to_numpy().astype(float) for own in sized), key=lambda own: -own.sum())
+    if len(found) > 2 and cells.dtype != pl.String:
+        found.insert(0, (cells.rank() / len(cells)).fill_null(0.5).to_numpy())
+    return np.array(found)
+
+
+def _codes(cells: pl.Series) -> Indices:
+    if cells.dtype != pl.String and cells.n_unique() > 2 * BINS:
+        cells = (cells.rank("min") - 1).cast(int) * BINS // len(cells)
+    return np.unique(cells.rank("dense").fill_null(0).to_numpy(), return_inverse=True)[1]
+
+
+def _strength(codes: Indices, members: Floats, level: float) -> float:
+    """For the group that the codes tell best, or 0 if chance could explain that."""
+    sizes, best = np.bincount(codes), 0.0
+    between, within = len(sizes) - 1, len(codes) - len(sizes)
+    for member in members - members.mean(axis=1, keepdims=True) if between and within else ():
+        share = min((np.bincount(codes, member) ** 2 / sizes).sum() / (member @ member), 1 - 1e-12)
+        if fdtrc(between, within, share / (1 - share) * within / between) < level:
+            best = max(best, 1 - (1 - share) * (between + within) / within)
+    return float(best)
+
+
+def _together(name: str, describer: Describer, rows: pl.DataFrame, members: Floats) -> list[Proxy]:
+    nothing: Matrix = np.empty((len(rows), 0), np.float32)
+    seen = describer(rows, nothing, nothing, 0)
+    if not seen.state.shape[1]:
+        return []
+    held, found = np.arange(len(rows)) % 3 == 0, []
+    owners = [slot.column for slot in describer.encoder.slots[: describer.encoder.plain]]
+    for member in members[: 1 if len(members) == 2 else MOST_JOINT]:
+        target = member - member.mean()
+        settings = {"num_leaves": 8, "learning_rate": 0.3, "max_bin": 31}
+        trees = BoostedTrees.fit(seen.state, target, 40, held, seen.categorical, **settings)
+        gained = target[held] ** 2 - (target[held] - trees(seen.state[held])) ** 2
+        strength = gained.mean() / target.var()
+        if strength >= STRONG and gained.sum() > 3 * np.linalg.norm(gained):
+            gains = pl.DataFrame({"column": owners, "gain": trees.gains(len(owners))})
+            gains = gains.group_by("column").sum().sort("gain", "column", descending=True)
+            before = (pl.col("gain").cum_sum() - pl.col("gain")) / pl.sum("gain")
+            named = gains.filter(before < MOST_TOGETHER, pl.col("gain") > pl.max("gain") / 5)
+            found.append(Proxy(name, named["column"].to_list(), min(float(strength), 1.0)))
+    return sorted(found, key=lambda each: -each.strength)[:1]

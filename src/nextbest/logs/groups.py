@@ -1,0 +1,55 @@
+"""A column's values as a few named groups, for --segments and --protected."""
+
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+import polars as pl
+
+MOST_GROUPS = 20  # labels; the rarer ones are taken together
+FEW_NUMBERS = 8  # a column with no more is shown by its values, and any other by quarters
+FEWEST_NAMED = 10  # episodes; of many labels, a rarer one may point to a person
+BLANK, OTHERS = "(blank)", "(the others)"
+
+
+def groups_of(cells: pl.Series) -> dict[str, pl.Expr]:
+    """Conditions on the column of this name. Every value meets exactly one."""
+    cell = pl.col(cells.name)
+    if cells.dtype.is_float():
+        cell = pl.when(cell.is_finite()).then(cell)
+    filled = cells.to_frame().select(cell).to_series().drop_nulls().sort()
+    ordered = cells.dtype != pl.String
+    found = _quarters(cell, filled) if ordered and filled.n_unique() > FEW_NUMBERS else _values(cell, filled)
+    return found | {BLANK: cell.is_null()}
+
+
+def _quarters(cell: pl.Expr, ordered: pl.Series) -> dict[str, pl.Expr]:
+    edges = ordered.gather([(len(ordered) - 1) * n // 4 for n in (1, 2, 3)]).unique().sort()
+    for digits in range(3, 18) if edges.dtype.is_float() else ():
+        short = pl.Series([float(f"{edge:.{digits}g}") for edge in edges])
+        moved = ordered.search_sorted(short, "right") - ordered.search_sorted(edges, "right").cast(int)
+        if short.n_unique() == len(edges) and (moved.abs() <= len(ordered) / 200).all():
+            edges = short  # so that a name says exactly which rows it holds
+            break
+    between = {
+        f"over {_text(low)}, up to {_text(high)}": cell.is_between(low, high, "right")
+        for low, high in pairwise(edges)
+    }
+    first, last = edges[0], edges[-1]
+    return {f"up to {_text(first)}": cell <= first, **between, f"over {_text(last)}": cell > last}
+
+
+def _values(cell: pl.Expr, filled: pl.Series) -> dict[str, pl.Expr]:
+    counts = filled.alias("value").value_counts().sort("count", "value", descending=[True, False])
+    if len(counts) > MOST_GROUPS:
+        counts = counts.filter(pl.col("count") >= FEWEST_NAMED).head(MOST_GROUPS)
+    named = counts["value"].sort()
+    named = named.filter(~named.is_in([BLANK, OTHERS])) if named.dtype == pl.String else named
+    others = cell.is_not_null() & ~cell.is_in(named.implode())
+    return {_text(value): cell == value for value in named} | {OTHERS: others}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, datetime):
+        return value.isoformat(" ", "seconds").removesuffix(" 00:00:00")
+    return value if isinstance(value, str) else repr(value).lower().removesuffix(".0")

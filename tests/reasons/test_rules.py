@@ -1,0 +1,140 @@
+import sqlite3
+
+import numpy as np
+import polars as pl
+import pytest
+
+import nextbest
+from benchmarks.rules import exhaustive, noisy_scores
+from nextbest.models.policy_tree import TreeSearch
+from nextbest.reasons.rules import as_text, rules_of
+from nextbest.reasons.tree import Condition, Tree
+
+SCORE, REGION = 'the "score"', "owner's region"
+REGIONS = ["O'Hare", 'the "east"', "north", "50%; --", "North", None]
+ACTIONS = ["it's a call", "mail", "none"]
+ROLES = {"action": "offer", "reward": "paid", "propensity": "chance", "available": "open"}
+
+
+def customers(count, seed, regions=REGIONS):
+    random = np.random.default_rng(seed)
+    score = np.where(random.random(count) < 0.15, np.nan, random.uniform(400, 900, count))
+    return pl.DataFrame(
+        {
+            SCORE: pl.Series(score, nan_to_null=True),
+            REGION: [regions[n] for n in random.integers(len(regions), size=count)],
+            "member": [[True, False, None][n] for n in random.integers(3, size=count)],
+            "noise": random.normal(size=count),
+            "open": random.choice(["it's a call|mail|none", "mail | none"], count, p=[0.8, 0.2]),
+        }
+    )
+
+
+def values(rows):
+    """A call pays from a score of 700. Below that or with none, mail pays in two regions."""
+    high, near = pl.col(SCORE) >= 700, pl.col(REGION).is_in(REGIONS[:2])
+    high, near = (rows.select(each.fill_null(False)).to_numpy()[:, 0] for each in (high, near))
+    call = np.where(rows["open"].str.contains("call"), np.where(high, 2, -1), -np.inf)
+    return np.column_stack([call, np.where(near & ~high, 1, -1), 0 * high])
+
+
+def logged(count, seed):
+    rows, random = customers(count, seed), np.random.default_rng(seed + 1)
+    worth = values(rows)
+    action = (random.random(worth.shape) * np.isfinite(worth)).argmax(axis=1)
+    paid = worth[np.arange(count), action] + 3 * rows["noise"] + random.normal(size=count)
+    chance = 1 / np.isfinite(worth).sum(axis=1)
+    return rows.with_columns(offer=np.array(ACTIONS)[action], paid=paid, chance=chance)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rules")
+    return nextbest.train(logged(6000, 0), folder, learner="rules", holdout=0.2, **ROLES)
+
+
+@pytest.fixture(scope="module")
+def awkward():
+    rows = customers(400, 5, [*REGIONS, "never seen", "", " north ", "N/A"])
+    edges = pl.Series([700.0, np.nextafter(700, 0), np.nan, np.inf, -np.inf] * 20)
+    listed = pl.Series(["none", "mail", "", "Mail|none", '["mail", "none"]'] * 20).shuffle(0)
+    return pl.concat([rows, rows[:100].with_columns(edges.alias(SCORE), open=listed)])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_two_levels_earn_what_exhaustive_search_does(seed):
+    x, gains = noisy_scores(150, 3, seed)
+    search, single = TreeSearch(pl.DataFrame(x), gains, {}), gains.sum(axis=0).max()
+    share = (search.value(search.tree(2)) - single) / (exhaustive(x, gains) - single)
+    assert 0.99 <= share <= 1 + 1e-9
+
+
+def test_two_columns_that_matter_only_together_are_found():
+    x = np.random.default_rng(0).uniform(0, 100, (2000, 6))
+    gains = np.column_stack([np.zeros(2000), np.where((x[:, 4] < 50) == (x[:, 2] < 50), 1, -1)])
+    tree = TreeSearch(pl.DataFrame(x), gains, {}).tree(3, evidence=2)
+    asked = {(c.column, c.low or c.high) for path, _ in tree.leaves() for c, _ in path}
+    assert asked == {("column_4", 50), ("column_2", 50)}
+
+
+def test_a_true_tree_is_found_with_its_round_threshold(run):
+    rows = customers(5000, 9)
+    worth, chosen = values(rows), run.policy.predict(rows)["action"]
+    earned = worth[np.arange(5000), [ACTIONS.index(action) for action in chosen]]
+    assert earned.mean() > 0.97 * worth.max(axis=1).mean()
+    assert run.evaluation.verdict == "better"
+    text = (run.folder / "rules.txt").read_text()
+    assert f"IF {SCORE} is at least 700\nTHEN it's a call" in text
+    assert (text.count("THEN"), "noise" in text) == (3, False)
+
+
+def test_the_sql_answers_as_predict_does_in_sqlite(run, awkward):
+    sql, names = (run.folder / "rules.sql").read_text(), awkward.columns
+    with sqlite3.connect(":memory:") as database:
+        database.execute(f"CREATE TABLE t ({', '.join(map(quoted, names))})")
+        database.executemany("INSERT INTO t VALUES (?, ?, ?, ?, ?)", awkward.rows())
+        found = [action for (action,) in database.execute(f"SELECT {sql} FROM t ORDER BY rowid")]
+    assert found == run.policy.predict(awkward)["action"].to_list()
+    assert set(found) == {*ACTIONS, None}
+
+
+def quoted(name):
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+def test_another_policy_takes_the_rules_away(run, tmp_path):
+    run.policy.save(tmp_path)
+    assert nextbest.load(tmp_path).manifest.rules == run.policy.manifest.rules
+    run.policy.revised(rules=None).save(tmp_path)
+    assert not list(tmp_path.glob("rules.*"))
+
+
+def test_on_several_steps_it_gives_up_a_reward_for_a_later_one(tmp_path):
+    """Waiting earns nothing but leads to a case worth 10. Selling earns 3 and ends the episode."""
+    random, rows = np.random.default_rng(0), []
+    for case, (patient, waits) in enumerate(random.random((1500, 2)) < 0.5):
+        rows.append((case, patient, 0, "wait" if waits else "sell", 0 if waits else 3))
+        if waits:
+            sells = random.random() < 0.5
+            rows.append((case, patient, 1, "sell" if sells else "wait", 10 * sells * patient))
+    table = pl.DataFrame(rows, ["case", "patient", "month", "act", "paid"], orient="row")
+    roles = {"episode": "case", "action": "act", "reward": "paid", "propensity": 0.5}
+    policy = nextbest.train(table, tmp_path, learner="rules", holdout=0, **roles).policy
+    asked = pl.DataFrame({"patient": [True, True, False], "month": [0, 1, 0]})
+    assert policy.predict(asked)["action"].to_list() == ["wait", "sell", "sell"]
+
+
+def test_each_rule_names_a_column_once_and_says_where_blanks_go():
+    first, second = Tree(scores=[1, 0], share=0.25), Tree(scores=[0, 1], share=0.25)
+    town = Tree(split=(Condition(column="town", labels=["", "Faro"]), first, second))
+    young = Tree(split=(Condition(column="age", high=30.5), second, town))
+    tree = Tree(split=(Condition(column="age", low=1200), first, young))
+    rules = rules_of(tree, {"age": "number", "town": "label"}, ["a", "b"], masked=False)
+    middle = "age is at least 30.5 but below 1,200, or blank"
+    assert [(rule.conditions, rule.actions) for rule in rules] == [
+        (["age is at least 1,200"], ["a"]),
+        (["age is below 30.5"], ["b"]),
+        ([middle, 'town is blank or "Faro"'], ["a"]),
+        ([middle, 'town is anything but blank or "Faro"'], ["b"]),
+    ]
+    assert as_text(rules_of(first, {}, ["a", "b"], False)) == "ALWAYS a    (25% of decisions)\n"
