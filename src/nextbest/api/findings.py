@@ -6,6 +6,7 @@ from dataclasses import replace
 from nextbest.evaluation.hidden_bias import with_hidden_bias
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.segments import segments
 from nextbest.evaluation.single import over_single
 from nextbest.evaluation.targets.target import Target
 from nextbest.logs.log import Log
@@ -18,7 +19,9 @@ def findings(
     comparison = judge.compare(target, against)
     evaluation = with_hidden_bias(comparison, judge.kinds, hidden_bias)
     single = None if target.is_single else over_single(judge, comparison)
-    return replace(evaluation, metrics=comparison.metrics(), single=single)
+    return replace(
+        evaluation, metrics=comparison.metrics(), single=single, segments=segments(comparison)
+    )
 
 
 def with_warnings(evaluation: Evaluation, log: Log, more: Sequence[str] = ()) -> Evaluation:

@@ -124,6 +124,8 @@ def _read(
 
 
 def _diagnosis(log: Log) -> Diagnosis:
-    from nextbest.diagnostics.warnings import diagnosis  # reading alone needs no LightGBM
+    from nextbest.diagnostics.proxies import proxy_warnings  # reading alone needs no LightGBM
+    from nextbest.diagnostics.warnings import diagnosis
 
-    return diagnosis(log)
+    found = diagnosis(log)
+    return replace(found, warnings=(*found.warnings, *proxy_warnings(log)))

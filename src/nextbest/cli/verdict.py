@@ -3,7 +3,8 @@
 from nextbest.cli import terminal
 from nextbest.errors import counted
 from nextbest.evaluation.result import Estimate, Evaluation
-from nextbest.evaluation.wording import OTHER_RUN, TITLES, figure, span
+from nextbest.evaluation.segments import MANY_GROUPS
+from nextbest.evaluation.wording import OTHER_RUN, TITLES, figure, percent, span
 
 MOST_SHOWN = 5  # rows of the balance table; the JSON has more
 
@@ -13,12 +14,13 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
         terminal.print_json(evaluation.to_dict())
         terminal.warn(evaluation.warnings)
         return
-    headline = evaluation.verdict + ", on an assumption" * evaluation.is_provisional
-    terminal.out.print(f"Verdict: {headline}. {evaluation.reason} {evaluation.proviso}".rstrip())
+    said = f"{evaluation.reason} {evaluation.proviso}".rstrip()
+    terminal.out.print(f"Verdict: {evaluation.headline}. {said}")
     if evaluation.single:
         terminal.out.print(evaluation.single.reason)
     if evaluation.estimator:
         _show_figures(evaluation)
+        _show_segments(evaluation)
         _show_balance(evaluation)
     terminal.warn(warning for warning in evaluation.warnings if warning != evaluation.reason)
 
@@ -47,6 +49,22 @@ def _show_figures(evaluation: Evaluation) -> None:
         + " Lower is better."
         * evaluation.minimize
     )
+
+
+def _show_segments(evaluation: Evaluation) -> None:
+    for column, segments in evaluation.segments.items():
+        cells = []
+        for title, each in segments.items():
+            lift = figure(each.lift.value, each.lift, "+") * (each.lift.low is not None)
+            share, action = max((own["policy"], name) for name, own in each.actions.items())
+            main = f"{action} ({percent(share)})"
+            cells.append((title, percent(each.share), lift, span(each.lift, "+"), main))
+        terminal.out.print()
+        terminal.print_table(
+            [column, "share", "lift", "95% interval", "main action"], cells, "lrrrl"
+        )
+    if evaluation.segments:
+        terminal.out.print(f"\n{MANY_GROUPS}")
 
 
 def _show_balance(evaluation: Evaluation) -> None:

@@ -24,7 +24,10 @@ FEWEST_IN_GROUP, FEWEST_FOR_TREES = 20, 500  # episodes
 STRONG = 0.08  # a correlation of nearly 0.3, or a yes/no column that agrees on two rows in three
 FALSE_ALARMS = 0.001  # the chance of naming any feature of a log where all are unrelated
 BINS = 10  # of a number
-MOST_JOINT, MOST_TOGETHER = 3, 0.8  # groups that trees try; the share of gains whose columns are named
+MOST_JOINT, MOST_TOGETHER = (
+    3,
+    0.8,
+)  # groups that trees try; the share of gains whose columns are named
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,12 @@ class Proxy:
             f"{listing(self.columns)} {'stands' if one else 'together stand'} in for the protected "
             f'column "{self.protected}", and account{"s" * one} for {self.strength:.0%} of its '
             f"variation. A policy that sees {'it' if one else 'them'} can still treat the groups "
-            f"differently. Check the results by group, or add {'it' if one else 'them'} to --ignore."
+            f"differently. See the results by group, or add {'it' if one else 'them'} to --ignore."
         )
+
+
+def proxy_warnings(log: Log) -> list[str]:
+    return [each.warning for each in proxies(log)]
 
 
 def proxies(log: Log) -> list[Proxy]:

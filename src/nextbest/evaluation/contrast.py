@@ -1,34 +1,19 @@
-"""Where a policy departs from the old rule, and which columns go with that."""
+"""Where a policy departs from the old rule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
-from nextbest import memory
 from nextbest.arrays import Floats, Indices
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.tables.layout import Kind
 
-MOST_BARS, MOST_SEGMENTS, MOST_DRIVERS, MOST_MOVES = 12, 6, 6, 5
+MOST_BARS, MOST_SEGMENTS, MOST_MOVES = 12, 6, 5
 RATIO_EDGES = (1e-12, 0.5, 2, 5, 10, 20, 50)
 OTHERS = "(the others)"
-
-
-@dataclass(frozen=True)
-class Segment:
-    name: str
-    share: float  # of decisions
-    shifts: list[float]  # each bar's new share less its old one
-
-
-@dataclass(frozen=True)
-class Driver:
-    column: str
-    strength: float  # the share of decisions whose change the column accounts for
-    segments: list[Segment]
 
 
 @dataclass(frozen=True)
@@ -40,18 +25,14 @@ class Contrast:
     new: list[float]
     changed: float
     moves: list[tuple[str, str, float]]  # the commonest changes: from, to, share
-    drivers: list[Driver]
     ratio_rows: list[float]  # the share of decisions between each pair of RATIO_EDGES
     ratio_weight: list[float]  # and their share of the weight
 
 
-def contrast(
-    rows: pl.DataFrame,
-    kinds: Mapping[str, Kind],
-    bars: Sequence[str],
-    policy: TargetActions,
-    other: TargetActions | None = None,
-) -> Contrast:
+def action_shares(
+    bars: Sequence[str], policy: TargetActions, other: TargetActions | None = None
+) -> tuple[list[str], Floats, Floats]:
+    """The commonest bars, and each one's chance in each decision: before, and under the policy."""
     count = len(policy.ratio)
     before = (np.arange(count), policy.taken_bar, np.ones(count))
     sides = (_options(other) if other else before), _options(policy)
@@ -61,7 +42,15 @@ def contrast(
     places = np.full(len(bars), len(names) - 1)
     places[shown] = np.arange(len(shown))
     old, new = (_shares(row, places[bar], p, count, len(names)) for row, bar, p in sides)
+    return names, old, new
 
+
+def contrast(
+    bars: Sequence[str], policy: TargetActions, other: TargetActions | None, sampling: Floats
+) -> Contrast:
+    names, old, new = action_shares(bars, policy, other)
+    count, sampling = len(old), sampling[:, None] / sampling.mean()
+    old, new = old * sampling, new * sampling
     # Two rules that are alike but random have not changed anything, so only the excess moves.
     lost, gained = np.maximum(old - new, 0), np.maximum(new - old, 0)
     flows = lost.T @ (gained / np.maximum(gained.sum(axis=1, keepdims=True), 1e-12)) / count
@@ -75,7 +64,6 @@ def contrast(
         new=new.mean(axis=0).tolist(),
         changed=float(flows.sum()),
         moves=[move for move in moves if move[2] > 0],
-        drivers=_drivers(rows, kinds, new - old),
         ratio_rows=(np.bincount(band, minlength=len(weight)) / count).tolist(),
         ratio_weight=(weight / (weight.sum() or 1)).tolist(),
     )
@@ -88,25 +76,6 @@ def _options(policy: TargetActions) -> tuple[Indices, Indices, Floats]:
 def _shares(row: Indices, place: Indices, probability: Floats, rows: int, bars: int) -> Floats:
     shares = np.bincount(row * bars + place, probability, rows * bars).reshape(rows, bars).clip(0)
     return np.asarray(shares / np.maximum(shares.sum(axis=1, keepdims=True), 1e-12))
-
-
-def _drivers(rows: pl.DataFrame, kinds: Mapping[str, Kind], shifts: Floats) -> list[Driver]:
-    """The columns between whose segments the shift varies by more than chance explains."""
-    stride = 1 + len(rows) * len(kinds) // memory.SMALL_BATCH
-    rows, shifts = rows.gather_every(stride), shifts[::stride]
-    usual, noise, drivers = shifts.mean(axis=0), shifts.var(axis=0).sum(), []
-    for column, kind in kinds.items():
-        names, segment = segments_of(rows[column], kind)
-        sizes = np.bincount(segment, minlength=len(names))
-        sums = np.column_stack([np.bincount(segment, each, len(names)) for each in shifts.T])
-        filled = np.flatnonzero(sizes)
-        means, shares = sums[filled] / sizes[filled, None], sizes[filled] / len(rows)
-        if len(rows) * shares @ ((means - usual) ** 2).sum(axis=1) > 4 * len(filled) * noise > 0:
-            each = zip(filled, shares.tolist(), means.tolist(), strict=True)
-            segments = [Segment(names[index], share, shift) for index, share, shift in each]
-            strength = float(shares @ np.abs(means - usual).sum(axis=1) / 2)
-            drivers.append(Driver(column, strength, segments))
-    return sorted(drivers, key=lambda driver: -driver.strength)[:MOST_DRIVERS]
 
 
 def segments_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:

@@ -94,6 +94,12 @@ class Judge:
     def evaluate(self, target: Target, against: Target | None = None) -> Evaluation:
         return self.compare(target, against).evaluation
 
+    def evaluate_near(self, target: Target, near: Target, against: Target | None) -> Evaluation:
+        """With one step no model depends on the target, so those of one `near` it will do."""
+        if self.log.size.longest == 1:
+            _kept(self._fitted, target, replace(self._fit(near), target=target))
+        return self.evaluate(target, against)
+
     def table(self, target: Target) -> DecisionTable:
         """Of the sample."""
         return self._scored(self._fit(target)).table
@@ -108,7 +114,7 @@ class Judge:
     def contrast(self, target: Target, against: Target | None = None) -> Contrast:
         """Where the target departs from the log or from the other target, in the sample."""
         other = None if against is None else self.actions(against)
-        return contrast(self.sample.rows, self.kinds, self.ratios.bars, self.actions(target), other)
+        return contrast(self.ratios.bars, self.actions(target), other, self.sample.weight)
 
     def actions(self, target: Target) -> TargetActions:
         """What the target would do in the sample. That of the last few targets is kept."""

@@ -4,9 +4,12 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from nextbest.display import Output, as_html, as_tables
 from nextbest.files import strict_json
 
 Verdict = Literal["better", "worse", "unclear"]
+
+SHOWN = ("figures", "metrics", "limits", "segments")  # the tables that a notebook shows
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,15 @@ class Balance:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """The episodes that start with one value of a column, or within one range."""
+
+    share: float  # of the episodes
+    lift: Estimate  # in each of its own
+    actions: dict[str, dict[str, float]]  # each one's share of decisions, "logged" and "policy"
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """Values are mean discounted returns of an episode."""
 
@@ -114,6 +126,7 @@ class Evaluation:
     hidden_bias: float | None = None  # the odds that the intervals allow for
     breaks_at: float | None = None  # the least such odds that make the verdict unclear
     balance: list[Balance] = field(default_factory=list)  # the strongest column first
+    segments: dict[str, dict[str, Segment]] = field(default_factory=dict)  # protected columns too
     limits: list[LimitUse] = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
 
@@ -125,3 +138,51 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it."""
         return dict(json.loads(strict_json(asdict(self))))
+
+    @property
+    def headline(self) -> str:
+        return self.verdict + ", on an assumption" * self.is_provisional
+
+    def tables(self, output: Output = "polars") -> dict[str, Any]:
+        """Frames of the figures, and of any metrics, limits, segments and curve."""
+        own = {name: getattr(self, name) for name in ("logged", "against", "policy", "lift")}
+        groups = [
+            ({"column": column, "group": title}, segment)
+            for column, titles in self.segments.items()
+            for title, segment in titles.items()
+        ]
+        records = {
+            "figures": [{"figure": n, **vars(e)} for n, e in own.items() if e and self.estimator],
+            "metrics": [{"metric": n, **_flat(effect)} for n, effect in self.metrics.items()],
+            "limits": list(map(_flat, self.limits)),
+            "segments": [key | _flat(segment) for key, segment in groups],
+            "segment_actions": [
+                key | {"action": action, **shares}
+                for key, segment in groups
+                for action, shares in segment.actions.items()
+            ],
+            "curve": list(map(_flat, self.curve)),
+            "balance": list(map(_flat, self.balance)),
+            "estimates": [{"estimator": n, **vars(e)} for n, e in self.estimates.items()],
+        }
+        return as_tables(records, output)
+
+    def _repr_html_(self) -> str:
+        """A figure without an interval would be read as a finding, so it is left out."""
+        tables = {
+            n: t for n, t in self.tables().items() if n in SHOWN and self.lift.low is not None
+        }
+        said = [self.reason, self.proviso, self.single.reason if self.single else ""]
+        said += [f"Warning: {each}" for each in self.warnings if each != self.reason]
+        return as_html(f"Verdict: {self.headline}", said, tables)
+
+
+def _flat(record: Any) -> dict[str, Any]:
+    """As a table's row, where an estimate takes three columns."""
+    row: dict[str, Any] = {}
+    for name, cell in vars(record).items():
+        if isinstance(cell, Estimate):
+            row |= {name: cell.value, f"{name}_low": cell.low, f"{name}_high": cell.high}
+        elif not isinstance(cell, dict):
+            row[name] = cell
+    return row

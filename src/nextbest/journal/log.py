@@ -40,7 +40,9 @@ def read_journal(
     settled = settle(journal, given)
     # What any served policy was kept from stays protected, whether or not callers send it.
     earlier = (name for each in journal.policies.values() for name in each.columns.protected)
-    given = given.model_copy(update={"protected": tuple(dict.fromkeys([*given.protected, *earlier]))})
+    given = given.model_copy(
+        update={"protected": tuple(dict.fromkeys([*given.protected, *earlier]))}
+    )
     table = _with_maps(_settled_rows(journal, settled), kinds)
     roles, role_warnings = _roles(journal, table, given)
     labels = roles.pop("categorical", ())

@@ -19,7 +19,11 @@ def groups_of(cells: pl.Series) -> dict[str, pl.Expr]:
         cell = pl.when(cell.is_finite()).then(cell)
     filled = cells.to_frame().select(cell).to_series().drop_nulls().sort()
     ordered = cells.dtype != pl.String
-    found = _quarters(cell, filled) if ordered and filled.n_unique() > FEW_NUMBERS else _values(cell, filled)
+    found = (
+        _quarters(cell, filled)
+        if ordered and filled.n_unique() > FEW_NUMBERS
+        else _values(cell, filled)
+    )
     return found | {BLANK: cell.is_null()}
 
 
@@ -27,7 +31,9 @@ def _quarters(cell: pl.Expr, ordered: pl.Series) -> dict[str, pl.Expr]:
     edges = ordered.gather([(len(ordered) - 1) * n // 4 for n in (1, 2, 3)]).unique().sort()
     for digits in range(3, 18) if edges.dtype.is_float() else ():
         short = pl.Series([float(f"{edge:.{digits}g}") for edge in edges])
-        moved = ordered.search_sorted(short, "right") - ordered.search_sorted(edges, "right").cast(int)
+        moved = ordered.search_sorted(short, "right") - ordered.search_sorted(edges, "right").cast(
+            int
+        )
         if short.n_unique() == len(edges) and (moved.abs() <= len(ordered) / 200).all():
             edges = short  # so that a name says exactly which rows it holds
             break

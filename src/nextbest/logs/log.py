@@ -9,11 +9,28 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from nextbest.actions.catalogue import matches
 from nextbest.actions.kinds import Actions
+from nextbest.display import Output, as_html, as_tables
+from nextbest.errors import counted
 from nextbest.logs.history import History
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, EPISODE, LEARNED, ROW, STEP, TERMINAL, TIME, UNIT, Kind
+from nextbest.tables.layout import (
+    ACTION,
+    EPISODE,
+    GROUP,
+    LEARNED,
+    ROW,
+    STEP,
+    TERMINAL,
+    TIME,
+    UNIT,
+    Kind,
+)
 from nextbest.tables.table import Table
+
+NAMING_ROLES = {"action", "reward", "episode", "time", "propensity", "available", "weight", "unit"}
+NAMING_ROLES |= {"terminal", "truncated", "next_action", "clicked"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +88,7 @@ class Diagnosis:
 
 @dataclass(frozen=True, repr=False)
 class Log:
-    """What `read_log` returns. Only `summary()` is public."""
+    """What `read_log` returns. Only `summary()` and `tables()` are public."""
 
     table: Table
     columns: Columns
@@ -149,6 +166,46 @@ class Log:
             "notes": list(self.notes),
             "warnings": [*self.warnings, *self.suspicions],
         }
+
+    def tables(self, output: Output = "polars") -> dict[str, Any]:
+        """Frames: "columns", with the role that each was given, and "actions"."""
+        kinds, actions = (
+            self.features | self.confounders,
+            self.actions.summary(self.parts.times_taken, self.items),
+        )
+        columns = [{"column": n, "role": r, "kind": kinds.get(n)} for n, r in self.roles().items()]
+        taken = [
+            {"action": name, **(own if isinstance(own, dict) else {"taken": own})}
+            for name, own in actions.items()
+        ]
+        return as_tables({"columns": columns, "actions": taken}, output)
+
+    def _repr_html_(self) -> str:
+        sizes = counted(self.size.decisions, "decision"), counted(self.size.episodes, "episode")
+        said = ["{} in {}.".format(*sizes), *self.notes, *self.warnings, *self.suspicions]
+        return as_html(f"Log of {self.table.name}", said, self.tables())
+
+    def roles(self) -> dict[str, str]:
+        """What each of the source's columns is used as, by its flag. The rest are "left out"."""
+        own = self.columns
+        found = {n: "left out" for n in self.table.schema if not n.startswith("@")}
+        prefix = own.next_prefix
+        twins = (self.table.find(prefix + name) for name in self.features) if prefix else ()
+        found |= {twin: "next state" for twin in twins if twin}
+        for role, given in own.given().items():
+            named = str(given).split(",") if role == "action" else [given]
+            if role in NAMING_ROLES:
+                found |= {name: role for name in (given, *named) if name in found}
+        found |= dict.fromkeys(own.metrics, "metric") | dict.fromkeys(
+            self.confounders, "confounder"
+        )
+        found |= dict.fromkeys(self.grouped("protected"), "protected")
+        return found | dict.fromkeys(self.features, "feature")
+
+    def grouped(self, role: Literal["segments", "protected"]) -> list[str]:
+        """The columns with this role that the log holds."""
+        held = self.parts.queries[0].collect_schema()
+        return [n for n in matches(self.table, getattr(self.columns, role)) if GROUP + n in held]
 
     def sample(self, rows: int, seed: int = 0) -> pl.DataFrame:
         """Whole episodes at random, about this many rows of them, or all there are."""

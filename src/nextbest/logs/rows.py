@@ -13,7 +13,18 @@ from nextbest.logs.waiting import WAITING
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
 from nextbest.tables.features import given_cell
-from nextbest.tables.layout import (ACTION, GROUP, METRIC, PROPENSITY, REWARD, ROW, TIME, UNIT, WEIGHT, Kind,)
+from nextbest.tables.layout import (
+    ACTION,
+    GROUP,
+    METRIC,
+    PROPENSITY,
+    REWARD,
+    ROW,
+    TIME,
+    UNIT,
+    WEIGHT,
+    Kind,
+)
 from nextbest.tables.limits import MOST_EXACT
 from nextbest.tables.survey import Reading, Wanted, survey
 from nextbest.tables.table import Table

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
 
+from nextbest.display import Output, as_output, check_output
 from nextbest.errors import InputError, listing
 from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
@@ -23,7 +24,6 @@ from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
 from nextbest.policies.notices import NoticeLog, Notices
 from nextbest.policies.rulebook import write_rules
 from nextbest.reasons.explainer import Explainer
-from nextbest.sources.output import check_output, to_pandas
 from nextbest.sources.registry import open_table
 from nextbest.tables.cells import CellReader, flattened
 from nextbest.tables.features import typed_features
@@ -241,7 +241,7 @@ class Policy(ABC):
         explain: bool = False,
         scores: bool = False,
         allocate: bool = False,
-        output: Literal["polars", "pandas"] = "polars",
+        output: Output = "polars",
         query: str | None = None,
         date_format: str | None = None,
         **limits: Any,
@@ -257,7 +257,7 @@ class Policy(ABC):
         policy = policy.with_limits(source, **limits)
         asked = {"explain": explain, "scores": scores, "allocate": allocate}
         answers = pl.concat(policy.predictions(source, keep, **asked))
-        return to_pandas(answers, table) if output == "pandas" else answers
+        return as_output(answers, output, table)
 
     def predictions(
         self,

@@ -8,14 +8,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from nextbest.evaluation import wording
-from nextbest.evaluation.contrast import Contrast, Segment
+from nextbest.evaluation.contrast import Contrast
 from nextbest.evaluation.estimators.registry import ESTIMATORS
 from nextbest.evaluation.result import Evaluation
 from nextbest.files import write_whole
 from nextbest.report import charts
 from nextbest.report.training import Record, summarise
-
-LEAST_SHIFT = 0.02  # of a segment's decisions, to be worth a mention
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,6 @@ def write_report(
         colour=charts.VERDICT_COLOURS[evaluation.verdict],
         words=wording,
         methods={each.name: each.method for each in ESTIMATORS},
-        shift=_shift,
         plotly=get_plotlyjs(),
     )
     write_whole(path, page)
@@ -73,14 +70,4 @@ def _charts(
         shares = {old: contrast.old, "the new policy": contrast.new}
         drawn["actions"] = charts.bars(contrast.bars, shares, "share of decisions")
         drawn["overlap"] = charts.overlap(contrast)
-    if contrast and contrast.drivers:
-        strengths = {"": [driver.strength for driver in contrast.drivers]}
-        columns = [driver.column for driver in contrast.drivers]
-        drawn["drivers"] = charts.bars(columns, strengths, "decisions whose change it explains")
     return drawn
-
-
-def _shift(segment: Segment, bars: Sequence[str], sign: int) -> str:
-    """The action that gains most in a segment, or with a sign of -1, that loses most."""
-    size, bar = max((sign * shift, bar) for shift, bar in zip(segment.shifts, bars, strict=True))
-    return f"{bar} ({100 * sign * size:+.0f} points)" if size >= LEAST_SHIFT else ""

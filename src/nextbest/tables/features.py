@@ -76,7 +76,9 @@ def typed_features(
 def as_given(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> pl.DataFrame:
     """Features in the form of layout.py, with booleans and dates as such again."""
     others = [name for name in rows.columns if name not in kinds]
-    return rows.select(*(given_cell(pl.col(name), kind) for name, kind in kinds.items()), *others).drop(others)
+    return rows.select(
+        *(given_cell(pl.col(name), kind) for name, kind in kinds.items()), *others
+    ).drop(others)
 
 
 def given_cell(cell: pl.Expr, kind: Kind) -> pl.Expr:

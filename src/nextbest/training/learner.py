@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from nextbest.features.graph import Graph, Outputs
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.samplers import Sampler
+from nextbest.reasons.tree import Tree
 from nextbest.settings import Settings
 from nextbest.training.problem import Problem
 from nextbest.training.task import Task
@@ -32,6 +33,7 @@ class Fitted:
     # What learns from parts of the log for the verdict, if not the learner that was asked for.
     # It should be cheap, and owe nothing to this log's noise.
     understudy: Learner | None = None
+    rules: Tree | None = None  # where the model is that tree, and nothing more
 
     def manifest(self, problem: Problem, sampler: Sampler | None, **read: Any) -> Manifest:
         """`read` says how rows were read: the manifest's `columns`, `features` and `spellings`."""
@@ -41,5 +43,6 @@ class Fitted:
             actions=problem.actions,
             sampler=sampler or self.sampler,
             encoder=problem.encoder,
+            rules=self.rules,
             **read,
         )

@@ -1,0 +1,40 @@
+"""The lift and the actions in each group of --segments and --protected."""
+
+import numpy as np
+import polars as pl
+
+from nextbest.evaluation.comparison import Comparison
+from nextbest.evaluation.contrast import action_shares
+from nextbest.evaluation.result import Segment
+from nextbest.logs.groups import groups_of
+from nextbest.tables.layout import GROUP
+
+MANY_GROUPS = (
+    "Do not read much into one group of many: by chance alone, about 1 interval in 20 misses its "
+    "true figure. Test a surprise on new data before acting on it."
+)
+
+
+def segments(comparison: Comparison) -> dict[str, dict[str, Segment]]:
+    """An episode belongs to the group of its first row, which no action can have changed."""
+    log, sides = comparison.log, comparison.sample
+    if not (names := dict.fromkeys([*log.grouped("segments"), *log.grouped("protected")])):
+        return {}
+    seen = sides["policy"].table.seen
+    first = seen.rows.select(GROUP + name for name in names).filter(seen.first)
+    groups = {
+        (name, title): member
+        for name in names
+        for title, member in groups_of(first[GROUP + name]).items()
+    }
+    served = sides.get("served", sides["policy"]).actions
+    bars, old, new = action_shares(comparison.keeper.ratios.bars, served)
+    found: dict[str, dict[str, Segment]] = {name: {} for name in names}
+    for (name, title), (share, effect) in comparison.groups(groups).items():
+        member = first.select(groups[name, title].fill_null(pl.lit(False))).to_series()
+        weight = seen.weight * member.to_numpy()[seen.episode]
+        if weight.any():
+            logged, policy = (np.average(each, 0, weight).tolist() for each in (old, new))
+            actions = {b: {"logged": logged[n], "policy": policy[n]} for n, b in enumerate(bars)}
+            found[name][title] = Segment(share, effect.lift, actions)
+    return found
