@@ -149,12 +149,13 @@ class Table:
 
     def cells_a_row(self, query: pl.LazyFrame) -> float:
         """A row's size in numbers, of which a long list or text counts as many."""
-        width = len(query.collect_schema())
-        if self.rows <= PREVIEW_ROWS:
-            return width
-        return max(
-            width, self.collect(query.head(PREVIEW_ROWS)).estimated_size() / 8 / PREVIEW_ROWS
-        )
+        schema = query.collect_schema()
+        sized = [name for name, dtype in schema.items() if not dtype.is_numeric()]
+        if self.rows <= PREVIEW_ROWS or not sized:
+            return len(schema)
+        # Only these columns, since a preview of Parquet decodes a whole row group.
+        preview = self.collect(query.select(pl.selectors.by_name(sized)).head(PREVIEW_ROWS))
+        return len(schema) + max(0, preview.estimated_size() / 8 / PREVIEW_ROWS - len(sized))
 
     def find(self, name: str) -> str | None:
         """A column by its name, forgiving case and spaces, or a struct's field by its own."""
