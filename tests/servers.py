@@ -1,0 +1,141 @@
+"""A real PostgreSQL and a real S3 server, each started on loopback when a test first asks."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+LOOPBACK, USER, PASSWORD = "127.0.0.1", "tester", "opensesame"
+KEYS = {"AWS_ACCESS_KEY_ID": "testkey", "AWS_SECRET_ACCESS_KEY": "testsecret"}
+START_SECONDS = 120
+# Debian keeps PostgreSQL off the path, and .ci/run puts SeaweedFS in .tools.
+PLACES = [
+    *Path("/usr/lib/postgresql").glob("*/bin"),
+    Path(__file__).parents[1] / ".tools/seaweedfs/bin",
+]
+
+
+def program(name):
+    return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, PLACES)]))
+
+
+def free_ports(count):
+    with ExitStack() as held:
+        listeners = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in listeners]
+
+
+@contextmanager
+def running_postgres():
+    """Gives its URL. PostgreSQL refuses to run as root."""
+    (port,), user = free_ports(1), "nobody" if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "password").write_text(PASSWORD)
+        if user:
+            shutil.chown(folder, user)
+
+        def run(name, *arguments):
+            command = [program(name), "-D", "data", *arguments]
+            subprocess.run(command, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
+
+        run("initdb", "-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-N", "-E", "UTF8")
+        run("pg_ctl", "-o", f"-F -h {LOOPBACK} -p {port} -k {folder}", "-l", "log", "start")
+        try:
+            yield f"postgresql://{USER}:{PASSWORD}@{LOOPBACK}:{port}/postgres"
+        finally:
+            run("pg_ctl", "-m", "immediate", "stop")
+
+
+def execute(url, *statements):
+    from adbc_driver_postgresql import dbapi
+
+    with dbapi.connect(url, autocommit=True) as link, link.cursor() as cursor:
+        for statement in statements:
+            cursor.execute(statement)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The URL of an empty database."""
+    if not program("initdb"):
+        pytest.skip("PostgreSQL is not installed; .ci/run installs it")
+    with running_postgres() as url:
+        yield url
+
+
+def s3_environment(endpoint):
+    """With these alone, no client looks for another server or for other credentials."""
+    return KEYS | {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "NO_PROXY": LOOPBACK,
+        "no_proxy": LOOPBACK,
+    }
+
+
+@contextmanager
+def pointed_at(endpoint):
+    import boto3
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in s3_environment(endpoint).items():
+            patch.setenv(name, value)
+        yield boto3.Session().client("s3", endpoint_url=endpoint)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    if not program("weed"):
+        pytest.skip("SeaweedFS is not installed; .ci/run installs it")
+    folder = tmp_path_factory.mktemp("s3")
+    key, secret = KEYS.values()
+    user = {"name": USER, "credentials": [{"accessKey": key, "secretKey": secret}]}
+    (folder / "users.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
+    parts = [
+        f"{part}.port{how}" for part in ("s3", "master", "volume", "filer") for how in ("", ".grpc")
+    ]
+    ports = free_ports(len(parts))
+    command = [program("weed"), "server", "-dir=.", f"-ip={LOOPBACK}", f"-ip.bind={LOOPBACK}"]
+    command += ["-s3", "-s3.config=users.json", "-s3.port.iceberg=0", "-master.telemetry=false"]
+    command += ["-master.peers=none", "-master.volumeSizeLimitMB=16", "-volume.minFreeSpace=0"]
+    command += ["-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"]
+    command += [f"-{part}={port}" for part, port in zip(parts, ports, strict=True)]
+    with (folder / "log").open("w") as log, pointed_at(f"http://{LOOPBACK}:{ports[0]}") as client:
+        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        try:
+            _wait_for(server, ports[0], folder / "log")
+            client.create_bucket(Bucket="logs")
+        except BaseException:
+            server.kill()
+            raise
+    yield client.meta.endpoint_url
+    server.kill()
+    server.wait()
+
+
+def _wait_for(server, port, log):
+    deadline = time.monotonic() + START_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection((LOOPBACK, port)):
+            return
+        time.sleep(0.2)
+    pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    """A client of the server, which has the bucket "logs". nextbest is pointed at it too."""
+    with pointed_at(s3_endpoint) as client:
+        yield client
