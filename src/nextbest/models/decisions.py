@@ -9,6 +9,7 @@ import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.features.encoder import fit_encoder
+from nextbest.logs.history import windows
 from nextbest.logs.log import Log, episode_uniform, unit_uniform
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.crossfit import FOLDS
@@ -142,10 +143,10 @@ def starts(rows: pl.DataFrame) -> Flags:
 
 def history(marks: Floats, first: Flags) -> Floats:
     """For each row: the marks of the row before, of the one before that, and of all so far."""
-    latest = np.where(first[:, None], 0, np.roll(marks, 1, axis=0))
-    earlier = np.where(first[:, None], 0, np.roll(latest, 1, axis=0))
+    place, start = np.arange(len(first)), np.flatnonzero(first)[np.cumsum(first) - 1]
+    latest, earlier = windows(marks, place, place - start, 2).swapaxes(0, 1)
     totals = np.cumsum(latest, axis=0)
-    totals -= totals[first][np.cumsum(first) - 1]
+    totals -= totals[start]
     return np.hstack([latest, earlier, totals.round(6)])
 
 

@@ -211,7 +211,7 @@ class ChoicePolicy(Policy):
         )
         if explain:
             found = self._explained(self.manifest.encoder.pack(rows), outputs, available, chosen)
-            answers = answers.with_columns(as_texts(found, rows, self.manifest.features))
+            answers = answers.with_columns(as_texts(found, rows, self.manifest.inputs))
         if scores:
             shown = np.where(available, outputs["scores"], np.nan).T
             names = (f"score.{label_of(label)}" for label in self.labels)
@@ -226,7 +226,7 @@ class ChoicePolicy(Policy):
         available = np.array([[label in decision.scores for label in self.labels]])
         chosen = np.array(self.open_indices([decision.action]))
         [found] = self._explained(feed, outputs, available, chosen)
-        return found.to_dict(cells, self.manifest.features)
+        return found.to_dict(cells, self.manifest.inputs)
 
     def _explained(
         self, feed: Feed, outputs: Feed, available: Flags, chosen: Indices

@@ -10,6 +10,7 @@ from nextbest.errors import InputError, counted
 from nextbest.evaluation.targets.kinds import MAKERS
 from nextbest.evaluation.targets.target import Naming, Stating, Target
 from nextbest.logs.log import Log
+from nextbest.logs.past import own_features
 from nextbest.sources.frames import from_pandas
 from nextbest.tables.features import as_given
 from nextbest.tables.layout import ACTION, ROW
@@ -32,7 +33,7 @@ def answered(function: Function, log: Log) -> tuple[Target, Log]:
 
     def with_answers(part: pl.DataFrame) -> pl.DataFrame:
         rows = part.drop_nulls(ACTION)
-        features = as_given(rows, log.features)
+        features = as_given(rows, own_features(log))
         answers = _as_frame(function(features), features)
         if len(answers) != len(rows):
             raise InputError(

@@ -13,7 +13,7 @@ from nextbest.models.boosting import BoostedTrees
 
 ROUNDS = 80
 RAREST = 0.02  # a rarer action is weighed as if it had this chance, or a few rows would rule
-CLOSE = 1e-3  # in divergence a decision; nearer than this, no verdict could tell the two apart
+CLOSE = 1e-4  # in divergence a decision; nearer than this, no verdict could tell the two apart
 
 
 @dataclass(frozen=True)
