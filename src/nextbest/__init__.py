@@ -6,9 +6,14 @@ from typing import TYPE_CHECKING, Any
 from nextbest.errors import InputError
 
 if TYPE_CHECKING:
+    from nextbest.api.archive import archive as archive
     from nextbest.api.evaluate import evaluate as evaluate
+    from nextbest.api.monitor import monitor as monitor
     from nextbest.api.online import online as online
+    from nextbest.api.promote import promote as promote
+    from nextbest.api.promote import rollback as rollback
     from nextbest.api.read import read_log as read_log
+    from nextbest.api.retrain import retrain as retrain
     from nextbest.api.rollout import rollout as rollout
     from nextbest.api.train import Run as Run
     from nextbest.api.train import train as train
@@ -29,10 +34,15 @@ _HOMES = {
     "Policy": "policies.policy",
     "Run": "api.train",
     "TrainingData": "learners.own",
+    "archive": "api.archive",
     "evaluate": "api.evaluate",
     "load": "runs.loading",
+    "monitor": "api.monitor",
     "online": "api.online",
+    "promote": "api.promote",
     "read_log": "api.read",
+    "retrain": "api.retrain",
+    "rollback": "api.promote",
     "rollout": "api.rollout",
     "train": "api.train",
 }

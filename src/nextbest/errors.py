@@ -12,6 +12,10 @@ class TrainingError(InputError):
     """Learning could not go on with these settings, as when the loss diverges."""
 
 
+class NotYetError(InputError):
+    """A journal holds nothing to learn from, which time may mend."""
+
+
 def listing(names: Iterable[object], most: int = 12) -> str:
     """Names for a message, cut short where there are many."""
     shown = [f'"{name}"' for name in names]

@@ -48,6 +48,26 @@ def try_lock(folder: Path) -> int | None:
     return handle
 
 
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Hold the folder's lock, which a kill frees. Without `wait`, gives whether it was had."""
+    if sys.platform == "win32":  # folders cannot be locked there
+        yield True
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+    finally:
+        os.close(handle)
+
+
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON in which a number that is not finite is null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False, ensure_ascii=False)

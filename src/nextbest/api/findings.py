@@ -7,6 +7,7 @@ from nextbest.evaluation.hidden_bias import with_hidden_bias
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.segments import segments
+from nextbest.evaluation.sequential import live_episodes
 from nextbest.evaluation.single import over_single
 from nextbest.evaluation.targets.target import Target
 from nextbest.logs.log import Log
@@ -18,6 +19,11 @@ def findings(
     """The verdict, and what stands beside it."""
     comparison = judge.compare(target, against)
     evaluation = with_hidden_bias(comparison, judge.kinds, hidden_bias)
+    evaluation = replace(
+        evaluation,
+        against_policy=against.policies[0][1].id if against and against.policies else None,
+        live_episodes=live_episodes(evaluation.lift, evaluation.logged, evaluation.episodes),
+    )
     single = None if target.is_single else over_single(judge, comparison)
     return replace(
         evaluation, metrics=comparison.metrics(), single=single, segments=segments(comparison)

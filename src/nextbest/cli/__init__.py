@@ -18,6 +18,7 @@ from nextbest.cli import (
     online,
     predict,
     rollout,
+    running,
     serve,
     simulate,
     train,
@@ -39,6 +40,11 @@ app.command()(predict.predict)
 app.command()(catalogue.catalogue)
 app.command()(init.init)
 app.command()(serve.serve)
+app.command()(running.promote)
+app.command()(running.rollback)
+app.command()(running.retrain)
+app.command()(running.monitor)
+app.command()(running.archive)
 app.command()(online.online)
 app.command()(rollout.rollout)
 app.command()(simulate.simulate)

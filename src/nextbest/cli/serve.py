@@ -1,4 +1,3 @@
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -29,13 +28,15 @@ def serve(
     share: Annotated[
         float | None, Option(help="The share of episodes that the control gets. 0.1 by default.")
     ] = None,
+    workers: Annotated[
+        int,
+        Option(min=1, max=64, metavar="N", help="Processes that share the port and the journal."),
+    ] = 1,
 ) -> None:
     """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
-    from prometheus_client import disable_created_metrics
-
     from nextbest.serving import server
 
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("nextbest").setLevel(logging.INFO)
-    server.serve(server.ServeOptions(run, host, port, journal, explore, seed, control, share))
+    server.speak()
+    server.serve(
+        server.ServeOptions(run, host, port, journal, explore, seed, control, share, workers)
+    )

@@ -8,6 +8,7 @@ from nextbest.display import Output, as_html, as_tables
 from nextbest.files import strict_json
 
 Verdict = Literal["better", "worse", "unclear"]
+USUAL_ERRORS = 1.96  # the half-width of a 95% interval, in standard errors
 
 SHOWN = ("figures", "metrics", "limits", "segments")  # the tables that a notebook shows
 
@@ -26,6 +27,13 @@ class Estimate:
         if self.low is None or self.high is None:
             return 0
         return (self.low > 0) - (self.high < 0)
+
+    @property
+    def standard_error(self) -> float | None:
+        """That of a normal estimate with an interval as wide."""
+        if self.low is None or self.high is None:
+            return None
+        return (self.high - self.low) / (2 * USUAL_ERRORS)
 
     def times(self, sign: int) -> "Estimate":
         """As it is, or turned over for a sign of -1."""
@@ -129,6 +137,8 @@ class Evaluation:
     segments: dict[str, dict[str, Segment]] = field(default_factory=dict)  # protected columns too
     limits: list[LimitUse] = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
+    against_policy: str | None = None  # the id of the run that the lift is over, if it is a run
+    live_episodes: int | None = None  # roughly how many a live test with equal arms would need
 
     @property
     def is_provisional(self) -> bool:

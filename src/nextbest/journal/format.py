@@ -117,7 +117,7 @@ def is_database(path: Path) -> bool:
 def open_to_write(path: Path) -> sqlite3.Connection:
     """Start a journal, or go on with one. Any other file is refused and left as it is."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _explained(path):
+    with explained(path):
         journal = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None)
         try:
             with journal:
@@ -141,7 +141,7 @@ def open_to_write(path: Path) -> sqlite3.Connection:
 
 @contextmanager
 def opened_to_read(path: Path) -> Iterator[sqlite3.Connection]:
-    with _explained(path):
+    with explained(path):
         try:
             journal = _checked(path, "mode=rw")
         except sqlite3.OperationalError:
@@ -203,7 +203,7 @@ def is_locked(error: sqlite3.Error) -> bool:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:

@@ -1,7 +1,7 @@
 """A journal's stored rows, from its archives and from SQLite, a batch at a time."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -9,6 +9,7 @@ import polars as pl
 from nextbest.errors import InputError
 
 BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
+NARROW_ROWS = 200_000  # the same, where only a few short columns are read
 # Each column's type and its SQL. An archive holds the same columns.
 COLUMNS = {
     "number": (pl.Int64, "number"),
@@ -20,6 +21,11 @@ COLUMNS = {
     "probability": (pl.Float64, "probability"),
     "available": (pl.String, "available"),
     "reward": (pl.Float64, "reward"),
+    "first": (  # the reward before any revision
+        pl.Float64,
+        "coalesce((SELECT reward FROM revisions WHERE number = decisions.number "
+        "ORDER BY rowid LIMIT 1), reward)",
+    ),
     "delay": (pl.Float64, "rewards.time - decisions.time"),
     "revised": (  # how long after the decision its reward last changed
         pl.Float64,
@@ -66,6 +72,35 @@ def stored_batches(
         batch = batch.with_columns(pl.col("time").cum_max().clip(lower_bound=clock))
         after, clock = batch["number"][-1], batch["time"][-1]
         yield from batch.iter_slices(BATCH_ROWS)
+
+
+def narrow_batches(
+    journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
+) -> Iterator[pl.DataFrame]:
+    """A few columns of very many rows. They come several times faster as JSON arrays."""
+    arrays = ", ".join(f"json_group_array({COLUMNS[name][1]})" for name in names)
+    while after < last:
+        until = min(after + NARROW_ROWS, last)
+        with journal:
+            journal.execute("BEGIN")
+            if (archive := archive_after(journal, path, after)) is None:
+                query = f"SELECT {arrays} FROM {JOINED} WHERE number > ? AND number <= ?"
+                texts = journal.execute(query, (after, until)).fetchone()
+        if archive is None:
+            yield pl.DataFrame(
+                [
+                    pl.Series(name, [text]).str.json_decode(pl.List(STORED[name]))[0].alias(name)
+                    for name, text in zip(names, texts, strict=True)
+                ]
+            )
+        else:
+            until = min(archive.select(pl.max("number")).collect().item(), last)
+            yield (
+                archive.filter(pl.col("number").is_between(after + 1, until))
+                .select(names)
+                .collect()
+            )
+        after = until
 
 
 def unarchived(journal: sqlite3.Connection, after: int, last: int) -> pl.DataFrame:

@@ -11,7 +11,7 @@ import polars as pl
 from nextbest import memory
 from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import Choices
-from nextbest.errors import InputError
+from nextbest.errors import NotYetError
 from nextbest.journal import arms
 from nextbest.journal.actions import ActionCells, AmountCells, ChoiceCells
 from nextbest.journal.features import Census
@@ -43,6 +43,11 @@ class Journal:
     def column(self, own: str) -> pl.Expr:
         return pl.col(self.names[own])
 
+    @property
+    def seconds(self) -> pl.Expr:
+        """Each decision's time, as it is stored."""
+        return self.column("time").dt.epoch("us") / 1e6
+
     def with_action_named(self, name: str) -> "Journal":
         if name in self.table.schema:
             return self
@@ -73,7 +78,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
                 items[policy] = catalogue
         pieces.append(Piece(str(path), pl.LazyFrame(), rows))
     if not copies:
-        raise InputError(f"{name} holds no decisions yet. Send the service some, at /decide.")
+        raise NotYetError(f"{name} holds no decisions yet. Send the service some, at /decide.")
 
     policies = {policy: policies[policy] for policy in sorted(latest, key=latest.__getitem__)}
     census = Census({n: kind for each in policies.values() for n, kind in each.features.items()})

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from nextbest.errors import InputError, counted
+from nextbest.errors import NotYetError, counted
 from nextbest.journal.format import CONTROL
 from nextbest.journal.table import Journal
 from nextbest.tables.columns import Columns
@@ -54,7 +54,7 @@ def settle(journal: Journal, columns: Columns) -> Settlement:
         way_out = "Send rewards to /reward, or pass --default-reward with --reward-wait"
         if columns.default_reward is not None:
             way_out = "None is as old as --reward-wait; wait, or shorten it"
-        raise InputError(
+        raise NotYetError(
             f"{journal.table.name} holds {counted(counts['waiting'], 'decision')}, all still "
             f"waiting for a reward. {way_out}."
         )

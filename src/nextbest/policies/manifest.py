@@ -1,5 +1,6 @@
 """policy.json: everything that serving needs beside the model."""
 
+from hashlib import sha256
 from operator import not_
 
 from pydantic import Field
@@ -18,6 +19,7 @@ from nextbest.tables.layout import Kind
 
 FORMAT_VERSION = 1
 MANIFEST, MODEL = "policy.json", "policy.onnx"
+KEPT = "policies"  # in a live folder: a run folder for each policy that it served, by id
 
 
 class Manifest(Settings):
@@ -41,6 +43,10 @@ class Manifest(Settings):
     rules: Tree | None = Field(None, exclude_if=not_)  # where the model is one small tree
     # What it learned from, for reasons and drift. It changes no decision, and so not the id.
     profile: Profile | None = Field(None, exclude_if=lambda kept: kept is None)
+
+    @property
+    def id(self) -> str:
+        return sha256(self.model_dump_json(exclude={"profile"}).encode()).hexdigest()[:12]
 
     @property
     def inputs(self) -> dict[str, Kind]:

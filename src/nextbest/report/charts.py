@@ -11,6 +11,7 @@ from nextbest.evaluation.result import Estimate
 Figure = dict[str, Any]
 
 OLD, NEW, INK = "#9aa5b1", "#2563eb", "#1f2933"
+PALE = "rgba(37, 99, 235, 0.15)"
 VERDICT_COLOURS = {"better": "#15803d", "worse": "#b91c1c", "unclear": "#b45309"}
 LONGEST_LABEL = 38
 
@@ -104,6 +105,30 @@ def overlap(contrast: Contrast) -> Figure:
     series = {"logged decisions": contrast.ratio_rows, "the evidence": contrast.ratio_weight}
     shown = {name: [shares[index] for index in filled] for name, shares in series.items()}
     return bars([names[index] for index in filled], shown, "share")
+
+
+def band(
+    labels: Sequence[str], estimates: Sequence[Estimate], title: str, line: float | None
+) -> Figure:
+    """Estimates in order, inside their intervals, with a dotted line to compare them with."""
+    places = list(range(len(estimates)))
+    edge = {"x": places, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
+    middle = {"x": places, "y": [each.value for each in estimates], "text": list(labels)}
+    traces = [
+        edge | {"y": [each.low for each in estimates]},
+        edge | {"y": [each.high for each in estimates], "fill": "tonexty", "fillcolor": PALE},
+        middle | {"mode": "lines+markers", "line": {"color": NEW}, "hoverinfo": "text+y"},
+    ]
+    ticks = sorted({0, len(places) // 2, len(places) - 1})
+    mark = {"type": "line", "y0": line, "y1": line, "xref": "paper", "x0": 0, "x1": 1}
+    return _figure(
+        traces,
+        260,
+        xaxis={"tickvals": ticks, "ticktext": [labels[at] for at in ticks], "zeroline": False},
+        yaxis=_title(title) | {"zeroline": False},
+        shapes=[] if line is None else [mark | {"line": {"dash": "dot", "color": INK}}],
+        showlegend=False,
+    )
 
 
 def curves(steps: Sequence[float], series: Mapping[str, Sequence[Any]], along: str) -> Figure:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
@@ -32,15 +33,9 @@ def write_report(
     records: Sequence[Record] = (),
 ) -> None:
     """`records` are those of the run's metrics.jsonl."""
-    pages = Environment(
-        loader=PackageLoader("nextbest.report", ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     old = "the other run" if evaluation.against else "the old rule"
-    page = pages.get_template("report.html.j2").render(
+    page = render(
+        "report.html.j2",
         found=evaluation,
         names=names,
         old=old,
@@ -50,9 +45,19 @@ def write_report(
         colour=charts.VERDICT_COLOURS[evaluation.verdict],
         words=wording,
         methods={each.name: each.method for each in ESTIMATORS},
-        plotly=get_plotlyjs(),
     )
     write_whole(path, page)
+
+
+def render(template: str, **values: Any) -> str:
+    pages = Environment(
+        loader=PackageLoader("nextbest.report", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return pages.get_template(template).render(plotly=get_plotlyjs(), **values)
 
 
 def _charts(

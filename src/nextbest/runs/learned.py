@@ -5,6 +5,7 @@ spelled out here, because a library's own may change between its versions.
 """
 
 import math
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from nextbest.actions.choices import Choices
 from nextbest.files import write_whole
+from nextbest.journal.table import Journal
 from nextbest.logs.log import Log
 from nextbest.policies.policy import Policy
 from nextbest.tables.layout import ACTION, EPISODE, REWARD, STEP
@@ -37,6 +39,9 @@ class Learned(BaseModel):
     # Rows that repeat have no telling prints, so the whole log is also known by one sum.
     rows: int
     digest: str
+    # Absent from a run that is older than they are.
+    source: str | None = None  # the log's path, if it was one file or folder
+    journal_until: float | None = None  # the time of the last decision read from a journal, or 0
 
 
 def remember(whole: Log, learned: Log, policy: Policy, folder: Path) -> None:
@@ -52,20 +57,64 @@ def remember(whole: Log, learned: Log, policy: Policy, folder: Path) -> None:
         prints=[f"{each:016x}" for each in singles],
         rows=rows,
         digest=_digest(whole, policy, rows),
+        source=str(Path(name).resolve()) if os.path.exists(name := whole.table.name) else None,  # noqa: PTH110 (any text)
+        journal_until=_journal_until(whole),
     )
     write_whole(folder / LEARNED_FILE, stored.model_dump_json() + "\n")
 
 
-def overlap_warning(log: Log, policy: Policy) -> str | None:
-    if policy.folder is None:
-        return None
+def journal_of(log: Log) -> Journal | None:
+    journal: Journal | None = getattr(log.table.origin, "journal", None)
+    return journal
+
+
+def _journal_until(log: Log) -> float:
+    if (journal := journal_of(log)) is None:
+        return 0
+    return float(journal.table.collect(journal.table.frame.select(journal.seconds.max())).item())
+
+
+def read_learned(folder: Path) -> Learned | None:
     try:
-        stored = Learned.model_validate_json((policy.folder / LEARNED_FILE).read_bytes())
+        stored = Learned.model_validate_json((folder / LEARNED_FILE).read_bytes())
     except (OSError, ValidationError):  # the file is optional
         return None
-    if stored.format_version != 1 or stored.model_sha256 != policy.manifest.model_sha256:
+    return stored if stored.format_version == 1 else None
+
+
+def learned_by(policy: Policy) -> Learned | None:
+    stored = read_learned(policy.folder) if policy.folder else None
+    return stored if stored and stored.model_sha256 == policy.manifest.model_sha256 else None
+
+
+def is_own_log(log: Log, policy: Policy) -> bool:
+    """Whether the log is the one that it learned from, or that with rows added below."""
+    if (stored := learned_by(policy)) is None or log.table.rows < stored.rows:
+        return False
+    return _digest(log, policy, stored.rows) == stored.digest
+
+
+def unlearned(log: Log, policy: Policy) -> pl.Expr:
+    """Whether an episode is surely none that the policy learned from."""
+    if (stored := learned_by(policy)) is None or not overlap_warning(log, policy):
+        return pl.lit(True)
+    found = pl.col(EPISODE) >= (stored.rows if is_own_log(log, policy) else math.inf)
+    if stored.twins:  # then a learned episode may have no fingerprint
+        return found
+    known = np.array([int(each, 16) for each in stored.prints], np.uint64)
+    others = [
+        at[(each <= stored.share * 2.0**64) & ~np.isin(each, known)]
+        for each, at in _prints(log, policy)
+    ]
+    return found | pl.col(EPISODE).is_in(
+        pl.Series(np.concatenate(others), dtype=pl.Int64).implode()
+    )
+
+
+def overlap_warning(log: Log, policy: Policy) -> str | None:
+    if policy.folder is None or (stored := learned_by(policy)) is None:
         return None
-    if log.table.rows >= stored.rows and _digest(log, policy, stored.rows) == stored.digest:
+    if is_own_log(log, policy):
         shared = float(stored.episodes)
     else:
         own = {f"{each:016x}" for each in np.unique(_lowest(log, policy, stored.share))}

@@ -1,6 +1,7 @@
 """Open a run folder. Nothing in it is run as code."""
 
 import json
+import math
 from hashlib import sha256
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from nextbest.files import PathLike, check_version
 from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.items import ItemPolicy
-from nextbest.policies.manifest import FORMAT_VERSION, MANIFEST, MODEL, Manifest
+from nextbest.policies.manifest import FORMAT_VERSION, KEPT, MANIFEST, MODEL, Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.slates import SlatePolicy
 
@@ -28,7 +29,9 @@ def load(run: PathLike, seed: int | None = None) -> Policy:
     """The policy in a run folder. A seed makes its random choices repeatable."""
     folder = Path(run).expanduser()
     manifest = read_manifest(folder)
-    model = _content(folder / MODEL)
+    # A promotion is the rename of the manifest. The model beside it may still be the one before.
+    kept = folder / KEPT / manifest.id / MODEL
+    model = _content(kept if kept.exists() else folder / MODEL)
     if sha256(model).hexdigest() != manifest.model_sha256:
         raise InputError(f"{folder / MODEL} is damaged, or belongs to another run. {MEND}")
     try:
@@ -41,6 +44,18 @@ def load(run: PathLike, seed: int | None = None) -> Policy:
 
 def assemble(manifest: Manifest, model: bytes, seed: int | None = None) -> Policy:
     return KINDS[manifest.actions.kind](manifest, model, seed)
+
+
+def rehearse(policy: Policy) -> None:
+    """Decide once on a row with every value missing, which also fills the policy's caches."""
+    try:
+        decision = policy.decide({}, candidates=policy.any_candidates())
+        amounts = decision.action.values() if isinstance(decision.action, dict) else []
+        values = [decision.action, *amounts, *decision.scores.values()]
+        if not all(math.isfinite(value) for value in values if isinstance(value, float)):
+            raise ValueError("its model gives numbers that are not finite")
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise InputError(f"{policy.folder} cannot decide: {error}. Train it again.") from None
 
 
 def read_manifest(folder: Path) -> Manifest:

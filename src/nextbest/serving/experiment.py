@@ -27,6 +27,11 @@ class Experiment:
                 "and below 1, such as 0.1."
             )
 
+    @property
+    def description(self) -> str:
+        control = f"policy {self.run.policy.id}" if self.run else 'the request\'s "control"'
+        return f"{100 * self.share:g}% of episodes are held out for {control}."
+
     def check(self, policy: Policy) -> None:
         if self.run and not policy.manifest.actions.is_like(
             own := self.run.policy.manifest.actions

@@ -1,6 +1,8 @@
 """What Prometheus is told."""
 
+import os
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 from prometheus_client import (
@@ -10,21 +12,29 @@ from prometheus_client import (
     Histogram,
     ProcessCollector,
 )
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from nextbest.features.labels import Vocabulary
 from nextbest.policies.notices import Notices
 from nextbest.policies.policy import Policy
 from nextbest.serving.decisions import Entry
+from nextbest.serving.monitored import Monitored
 from nextbest.serving.scoring import Scored
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
+SHARED_COUNTS = "PROMETHEUS_MULTIPROC_DIR"  # names the folder where workers keep their counts
 MOST_ACTIONS = 500  # named one by one; a catalogue would make too many series
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, monitored: Path) -> None:
         self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        if SHARED_COUNTS in os.environ:  # then only the sums over all workers are shown
+            self.registry = CollectorRegistry()
+            MultiProcessCollector(self.registry)  # type: ignore[no-untyped-call]
+        else:
+            ProcessCollector(registry=registry)
+        self.registry.register(Monitored(monitored))
 
         def counter(name: str, meaning: str, *labels: str) -> Any:
             # Looking a series up costs several times what counting does.
@@ -46,7 +56,10 @@ class Metrics:
         self._notices = counter("warnings", "Answers that came with a warning.", "kind")
         self._arms = counter("arm_decisions", "Decisions, by an experiment's arm.", "arm")
         self.stale = Gauge(
-            "nextbest_run_broken", "1 while an older policy stands in.", registry=registry
+            "nextbest_run_broken",
+            "1 while an older policy stands in.",
+            registry=registry,
+            multiprocess_mode="mostrecent",
         )
         self._named: set[str] = set()
 

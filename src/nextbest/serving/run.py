@@ -1,15 +1,13 @@
 """The policy in service, which follows its run folder."""
 
 import asyncio
-import math
 from pathlib import Path
 
-from nextbest.errors import InputError
 from nextbest.journal.format import EXPLORING
 from nextbest.policies.manifest import MANIFEST, MODEL
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.loading import load
+from nextbest.runs.loading import load, rehearse
 
 WATCH_SECONDS = 0.2
 PATIENT_LOOKS = 5  # a folder that is being copied to is broken for a moment
@@ -62,7 +60,7 @@ class ServedRun:
         if self._explore:
             approved, policy = policy.id, policy.exploring(self._explore)
             policy.id = f"{approved}{EXPLORING}{self._explore:g}"  # so it traces to its report
-        _rehearse(policy)
+        rehearse(policy)
         return policy
 
 
@@ -72,15 +70,3 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
-def _rehearse(policy: Policy) -> None:
-    """Decide once on a row with every value missing, which also fills the policy's caches."""
-    try:
-        decision = policy.decide({}, candidates=policy.any_candidates())
-        amounts = decision.action.values() if isinstance(decision.action, dict) else []
-        values = [decision.action, *amounts, *decision.scores.values()]
-        if not all(math.isfinite(value) for value in values if isinstance(value, float)):
-            raise ValueError("its model gives numbers that are not finite")
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise InputError(f"{policy.folder} cannot decide: {error}. Train it again.") from None

@@ -2,23 +2,31 @@
 
 import errno
 import gc
+import logging
 import os
 import signal
 import socket
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import uvicorn
+from prometheus_client import disable_created_metrics
 
 from nextbest.errors import InputError
 from nextbest.journal.format import CALLER, FILE_NAME
 from nextbest.progress import note
+from nextbest.runs.live_folder import MONITOR
+from nextbest.scratch import Scratch
 from nextbest.serving.access import token_for
 from nextbest.serving.app import Service, make_app
 from nextbest.serving.decider import Decider
 from nextbest.serving.experiment import USUAL_SHARE, Experiment
-from nextbest.serving.metrics import Metrics
+from nextbest.serving.metrics import SHARED_COUNTS, Metrics
 from nextbest.serving.run import ServedRun
+from nextbest.serving.workers import supervise
 from nextbest.serving.writer import Writer
 
 GRACE_SECONDS = 5  # for requests in flight, once the service is told to stop
@@ -37,36 +45,84 @@ class ServeOptions:
     seed: int | None
     control: str | None
     share: float | None
+    workers: int
 
 
 def serve(options: ServeOptions) -> None:
-    folder, host, port, journal = options.folder, options.host, options.port, options.journal
-    token = token_for(host)
-    run = ServedRun(folder, options.explore, options.seed)
+    token_for(options.host)
+    run = ServedRun(options.folder, options.explore, options.seed)
     experiment = _experiment(options, run)
-    with _listen(host, port) as listener:
-        writer = Writer(journal.expanduser() if journal else run.folder / FILE_NAME)
-        config = uvicorn.Config(
-            make_app(Service(Decider(run, writer, Metrics(), experiment), token)),
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            ws="none",
-            timeout_keep_alive=IDLE_SECONDS,
-            timeout_graceful_shutdown=GRACE_SECONDS,
-        )
+    with _listen(options.host, options.port) as listener:
+        # Opened here even for workers, so that it is migrated or refused once.
+        writer = Writer(options.journal.expanduser() if options.journal else run.folder / FILE_NAME)
         run.announce()
-        if journal is None and run.folder.is_symlink():
+        if options.journal is None and run.folder.is_symlink():
             note(
-                f"warning: {folder} is a link, so after a restart the journal could be in another "
-                "folder. Name one place for it with --journal."
+                f"warning: {run.folder} is a link, so after a restart the journal could be in "
+                "another folder. Name one place for it with --journal."
             )
+        if experiment:
+            note(experiment.description)
         note(f"The journal is {writer.path}.")
-        shown = f"[{host}]" if ":" in host else host
-        note(f"Listening on http://{shown}:{listener.getsockname()[1]}")
-        gc.freeze()  # or each full collection would stall requests to walk the libraries
-        _until_stopped(uvicorn.Server(config), listener)
+        options = replace(options, port=listener.getsockname()[1], journal=writer.path)
+        shown = f"[{options.host}]" if ":" in options.host else options.host
+        started = partial(note, f"Listening on http://{shown}:{options.port}")
+        if options.workers == 1:
+            _run(options, run, experiment, writer, listener, started)
+        else:
+            writer.close()
+            _share_out(options, listener, started)
+
+
+def _share_out(options: ServeOptions, listener: socket.socket, started: Callable[[], None]) -> None:
+    listeners, scratch = [listener] * options.workers, Scratch()
+    if sys.platform == "linux":  # it spreads connections evenly, but only over separate sockets
+        listener.close()
+        listeners = [_listen(options.host, options.port, shared=True) for _ in listeners]
+    os.environ[SHARED_COUNTS] = str(scratch.folder)
+    works = [partial(_work, options, each) for each in listeners]
+    supervise(works, started, GRACE_SECONDS + 1)
+
+
+def _work(options: ServeOptions, listener: socket.socket, started: Callable[[], None]) -> None:
+    """In a worker's process. Its draws must be no other's, nor those of one that it replaces."""
+    assert options.journal is not None
+    if options.seed is not None:
+        options = replace(options, seed=options.seed + os.getpid())
+    speak()
+    run = ServedRun(options.folder, options.explore, options.seed)
+    _run(options, run, _experiment(options, run), Writer(options.journal), listener, started)
+
+
+def speak() -> None:
+    """Show the library's notes, in a process that only serves."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("nextbest").setLevel(logging.INFO)
+
+
+def _run(
+    options: ServeOptions,
+    run: ServedRun,
+    experiment: Experiment | None,
+    writer: Writer,
+    listener: socket.socket,
+    started: Callable[[], None],
+) -> None:
+    decider = Decider(run, writer, Metrics(run.folder / MONITOR), experiment)
+    config = uvicorn.Config(
+        make_app(Service(decider, token_for(options.host))),
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )
+    started()
+    gc.freeze()  # or each full collection would stall requests to walk the libraries
+    _until_stopped(uvicorn.Server(config), listener)
 
 
 def _until_stopped(server: uvicorn.Server, listener: socket.socket) -> None:
@@ -92,10 +148,10 @@ def _experiment(options: ServeOptions, live: ServedRun) -> Experiment | None:
     return experiment
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, shared: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, reuse_port=shared)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise InputError(

@@ -28,7 +28,7 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float | Path) else value
 
 
-def _seconds(value: Any) -> Any:
+def seconds_in(value: Any) -> Any:
     if not isinstance(value, str):
         return value.total_seconds() if isinstance(value, timedelta) else value
     if not (spelled := re.fullmatch(r"(\d*\.?\d+) ?([smhd]?)", value.strip())):
@@ -66,7 +66,7 @@ class Columns(Settings):
     action_features: Text = None
     clicked: str | None = None
     default_reward: float | None = Field(None, gt=-1e30, lt=1e30)
-    reward_wait: Annotated[float | None, BeforeValidator(_seconds)] = Field(None, ge=0)
+    reward_wait: Annotated[float | None, BeforeValidator(seconds_in)] = Field(None, ge=0)
     encoding: str = "utf-8"
     # Fields from here on are left out of the manifest at their defaults; see `_as_released`.
     unit: str | None = None

@@ -1,0 +1,29 @@
+"""`archive`: keep a journal small."""
+
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from nextbest.errors import InputError
+from nextbest.files import PathLike
+from nextbest.journal.archive import archive_journal
+from nextbest.journal.format import FILE_NAME
+from nextbest.tables.columns import seconds_in
+
+
+def archive(live: PathLike, older_than: str | float | timedelta) -> int:
+    """Move old decisions to Parquet files beside the journal, and give how many.
+
+    `live` is a live folder or a journal, and `older_than` a time such as "90d". The journal still
+    reads as one log, but what is archived takes no more rewards.
+    """
+    path = Path(live).expanduser()
+    if not (path := path / FILE_NAME if path.is_dir() else path).is_file():
+        raise InputError(f"{path} is not there. Name a live folder or its journal.")
+    try:
+        age = float(seconds_in(older_than))
+    except ValueError as error:
+        raise InputError(f"--older-than is {older_than!r:.80}: {error}.") from None
+    if not age >= 0:
+        raise InputError(f"--older-than is {age:g}, but it is an age, such as 90d.")
+    return archive_journal(path, time.time() - age)

@@ -1,0 +1,134 @@
+"""A run that is trained already, set against the policy in service.
+
+Neither may be judged on an episode that it learned from. The evidence is one of three:
+the run's own verdict, if that was against this policy; episodes that neither has seen; and each
+one's lift over the old rule, on the run's own log.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from nextbest.api.evaluate import evaluate
+from nextbest.api.gate import Showing
+from nextbest.api.read import noted, read_for
+from nextbest.api.unseen import begun, journal_start, rows_until, unseen_by
+from nextbest.errors import InputError
+from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.verdict import VERDICTS
+from nextbest.logs.log import Log
+from nextbest.policies.policy import Policy
+from nextbest.runs.learned import is_own_log, learned_by
+from nextbest.runs.live_folder import stored_verdict
+from nextbest.sources.registry import each_of
+from nextbest.tables.layout import EPISODE
+
+FEWEST_UNSEEN = 30  # episodes
+# A paired lift is so much keener that it is worth having on this share of the episodes.
+ENOUGH_UNSEEN = 0.3
+APART = "Each was judged apart. Train with --against LIVE for a keener comparison."
+NO_INTERVAL = "The log cannot say what the live policy is worth."
+
+
+def contest(run: Policy, live: Policy, source: Any, journal: Path, page: Path) -> Showing:
+    """If it is judged on unseen episodes, the report goes to `page`."""
+    own = _verdict(run)
+    if own.get("against_policy") == live.id and source is None:
+        return Showing.of(own)
+    logs, faults = _logs(run, live, source, journal)
+    unseen = [log.where(unseen_by(run, log) & unseen_by(live, log)) for log in logs]
+    most = max(unseen, key=lambda log: log.size.episodes, default=None)
+    count = most.size.episodes if most else 0
+    found = _indirect(run, live, logs) if count < ENOUGH_UNSEEN * own.get("episodes", 0) else None
+    if found and (found.verdict != "unclear" or count < FEWEST_UNSEEN):
+        return found
+    if most and count >= FEWEST_UNSEEN:
+        showing = Showing.of(evaluate(most, run, against=live, report=page).to_dict())
+        return replace(showing, broken=showing.broken or (Showing.of(own).broken if own else []))
+    return _unjudged(
+        " ".join(
+            [
+                f"Only {count} episodes are at hand that neither learned from.",
+                *faults,
+                "Name a newer log after LIVE, train with --against LIVE, or use nextbest retrain.",
+            ]
+        )
+    )
+
+
+def over_old_rule(run: Policy) -> Showing:
+    if not (own := _verdict(run)):
+        return _unjudged("It has no verdict of its own. Train it again, or pass --force.")
+    if own.get("against") is None:
+        return Showing.of(own)
+    return _between(own, Estimate(**own["policy"]), Estimate(**own["logged"]), run)
+
+
+def _logs(run: Policy, live: Policy, source: Any, journal: Path) -> tuple[list[Log], list[str]]:
+    """What was named, the journal, and the run's own log if it is still where it was."""
+    logs = [] if source is None else [noted(read_for([run, live], each_of(source), {}))]
+    learned, faults = learned_by(run), []
+    paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
+    for path in filter(Path.exists, dict.fromkeys(path.resolve() for path in paths)):
+        try:
+            logs.append(read_for([run, live], path, {}))
+        except InputError as error:  # such as a journal whose rewards are still to come
+            faults.append(str(error))
+    return logs, faults
+
+
+def _indirect(run: Policy, live: Policy, logs: list[Log]) -> Showing | None:
+    """If the live policy learned from a part of that log, that only raises the bar."""
+    own, its, learned = _verdict(run), _verdict(live), learned_by(run)
+    if not own or learned is None:
+        return None
+    if not (its and _had_one_log(run, live, logs)):
+        if (log := _own_log(run, logs)) is None:
+            return None
+        its = evaluate(log, live, gamma=run.manifest.gamma).to_dict()
+    figure = "policy" if own.get("against") or its.get("against") else "lift"
+    return _between(own, Estimate(**own[figure]), Estimate(**its[figure]), run)
+
+
+def _had_one_log(run: Policy, live: Policy, logs: list[Log]) -> bool:
+    (a, first), (b, second) = ((each.manifest, learned_by(each)) for each in (run, live))
+    if first is None or second is None or (a.gamma, a.costs) != (b.gamma, b.costs):
+        return False
+    shared = any(is_own_log(log, run) and is_own_log(log, live) for log in logs)
+    return first.rows == second.rows and (first.digest == second.digest or shared)
+
+
+def _own_log(run: Policy, logs: list[Log]) -> Log | None:
+    learned = learned_by(run)
+    assert learned is not None
+    for log in logs:
+        if is_own_log(log, run):
+            return log.where(pl.col(EPISODE) < learned.rows)
+        # Rewards that came since have changed a journal, so it is known by its size back then.
+        until = learned.journal_until
+        if until and not journal_start(log) and rows_until(log, until) == learned.rows:
+            return log.where(begun(log, until=until))
+    return None
+
+
+def _between(own: dict[str, Any], mine: Estimate, other: Estimate, run: Policy) -> Showing:
+    """Two intervals' difference, which holds however their errors are related."""
+    showing = Showing.of(own)
+    ends = mine.value, mine.low, mine.high, other.value, other.high, other.low
+    doubted = showing.verdict == "unclear" and showing.lift.sign  # for more than its width
+    if doubted or any(end is None for end in ends):
+        reason = showing.reason if doubted or mine.low is None else NO_INTERVAL
+        return replace(_unjudged(reason), broken=showing.broken)
+    lift = Estimate(*(a - b for a, b in zip(ends[:3], ends[3:], strict=True)))  # type: ignore[operator]
+    sign = -lift.sign if run.manifest.columns.minimize else lift.sign
+    return replace(showing, verdict=VERDICTS[sign], lift=lift, reason=APART)
+
+
+def _verdict(policy: Policy) -> dict[str, Any]:
+    return stored_verdict(policy.folder) if policy.folder else {}
+
+
+def _unjudged(reason: str) -> Showing:
+    return Showing("unclear", Estimate(), 0, reason, [])

@@ -1,0 +1,127 @@
+"""What a run must show before it takes the place of the policy in service."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from scipy.special import ndtri
+
+from nextbest.actions.choices import Choices
+from nextbest.errors import listing
+from nextbest.evaluation.result import USUAL_ERRORS, Estimate
+from nextbest.evaluation.wording import figure, span
+from nextbest.journal.features import Census
+from nextbest.journal.format import opened_to_read, parsed
+from nextbest.journal.rows import last_number, stored_batches
+from nextbest.policies.policy import Policy
+from nextbest.tables.spellings import label_of
+from nextbest.tables.table import fold
+
+LUCK = 0.025  # the chance that one try passes a policy that is no better: a verdict's own
+REQUESTS_SEEN = 2_000  # the latest, which show what columns callers send
+
+
+@dataclass(frozen=True)
+class Promotion:
+    """What `promote`, `retrain` or `rollback` did."""
+
+    promoted: bool
+    reason: str
+    policy: str | None  # the id of the policy that is in service now
+    candidate: str | None = None
+    verdict: str | None = None
+    lift: Estimate = field(default_factory=Estimate)
+    report: str | None = None  # the path of the page that shows the verdict
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `--json` prints it."""
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Showing:
+    """How a run fared against the policy in service, or against the old rule where none is."""
+
+    verdict: str
+    lift: Estimate
+    episodes: int
+    reason: str
+    broken: list[str]  # limits
+
+    @classmethod
+    def of(cls, evaluation: dict[str, Any]) -> "Showing":
+        """From an evaluation as it is stored."""
+        broken = [each["name"] for each in evaluation.get("limits", []) if each["holds"] is False]
+        figures = Estimate(**evaluation["lift"]), evaluation["episodes"]
+        return cls(evaluation["verdict"], *figures, evaluation["reason"], broken)
+
+
+def errors_needed(tries: int) -> float:
+    """By how many standard errors try number `tries` against one policy must win.
+
+    The first is a plain verdict, and try k has 1 / (k (k - 1)) of its luck. Those add up to 1, so
+    all the tries together pass a policy that is no better at most 5% of the time, for ever.
+    """
+    return float(-ndtri(LUCK / max(tries * (tries - 1), 1)))
+
+
+def decide(showing: Showing, rival: str, tries: int) -> tuple[bool, str]:
+    """Whether it passes, and why."""
+    lift = showing.lift
+    if showing.broken:
+        return False, f"It would break the limit {listing(showing.broken)}."
+    if lift.value is None or lift.low is None or lift.high is None:
+        return False, f"Its verdict against {rival} is unclear. {showing.reason}"
+    found = f"{figure(lift.value, lift, '+')} an episode ({span(lift, '+')})"
+    if showing.verdict == "worse":
+        return False, f"It is worse than {rival}, by {found}."
+    if showing.verdict != "better":
+        why = f" {showing.reason}" if lift.sign else ""
+        return False, f"It is not clearly better than {rival}: the lift is {found}.{why}"
+    error = abs(lift.value - (lift.low if lift.sign > 0 else lift.high)) / USUAL_ERRORS
+    if tries > 1 and abs(lift.value) < errors_needed(tries) * error:
+        needed = math.copysign(errors_needed(tries) * error, lift.value)
+        return False, (
+            f"It leads {rival} by {found}, which could be luck after {tries} tries. It needs "
+            f"{figure(needed, lift, '+')}, or more episodes."
+        )
+    return True, f"It is better than {rival}, by {found}, on {showing.episodes:,} episodes."
+
+
+def differences(run: Policy, live: Policy, journal: Path) -> list[str]:
+    """Sentences on why callers of the one might not be served by the other."""
+    new, old, found = run.manifest, live.manifest, []
+    if not new.actions.is_like(old.actions):
+        nouns = new.actions.noun, old.actions.noun
+        if nouns[0] == nouns[1]:
+            nouns = f"{nouns[0]} ({new.columns.action})", f"others ({old.columns.action})"
+        found.append(f"It chooses {nouns[0]}, but the live policy chooses {nouns[1]}.")
+    elif isinstance(new.actions, Choices) and isinstance(old.actions, Choices):
+        its, known = (set(map(label_of, each.labels)) for each in (new.actions, old.actions))
+        if added := sorted(its - known):
+            found.append(f"It has actions that callers have never been given: {listing(added)}.")
+        if dropped := sorted(known - its):
+            found.append(f"It lacks actions that the live policy has: {listing(dropped)}.")
+    sent = _sent(journal, run) | set(map(fold, old.features))
+    if sent and (unsent := [name for name in new.features if fold(name) not in sent]):
+        found.append(
+            f"It reads columns that the live policy does not, and that no recent request held: "
+            f"{listing(unsent)}."
+        )
+    for name, kind in new.features.items():
+        if (was := old.features.get(name, kind)) != kind and {kind, was} != {"number", "boolean"}:
+            found.append(f'It reads "{name}" as a {kind}, but the live policy as a {was}.')
+    if old.features and new.columns.minimize != old.columns.minimize:
+        found.append("One of the two lowers its reward, with --minimize, and the other raises it.")
+    return found
+
+
+def _sent(journal: Path, run: Policy) -> set[str]:
+    if not journal.exists():
+        return set()
+    census = Census(run.manifest.features)
+    with opened_to_read(journal) as sql:
+        for batch in stored_batches(sql, journal, max(last_number(sql) - REQUESTS_SEEN, 0)):
+            census.count(parsed(batch["features"]))
+    return {fold(each.name) for each in census.features.values() if each.sorts}

@@ -1,0 +1,99 @@
+"""`monitor`: what the journal says of the policy in service."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nextbest.errors import InputError
+from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.wording import figure
+from nextbest.files import PathLike, strict_json, write_whole
+from nextbest.monitoring.arms import compare_arms
+from nextbest.monitoring.drift import drift
+from nextbest.monitoring.payoffs import latest_change
+from nextbest.monitoring.recent import Recent, read_recent, stamp
+from nextbest.monitoring.result import Alert, Monitoring
+from nextbest.monitoring.rewards import against_promise, over_time
+from nextbest.monitoring.use import limits_use
+from nextbest.report.monitor import write_monitor_page
+from nextbest.runs.live_folder import MONITOR, LiveFolder
+from nextbest.runs.loading import load
+from nextbest.tables.columns import Columns
+
+
+def monitor(
+    live: PathLike,
+    *,
+    report: PathLike | None = None,
+    journal: PathLike | None = None,
+    ignore: str | Sequence[str] | None = None,
+    default_reward: float | None = None,
+    reward_wait: Any = None,
+) -> Monitoring:
+    """Check the latest decisions for drift, for a fall in reward and for limits that are not kept.
+
+    `report` names an HTML file to write. Columns in `ignore` are not checked for drift. The result
+    is also left in the folder, where the service finds it for /metrics.
+    """
+    folder = LiveFolder(Path(live).expanduser())
+    policy, path = load(folder.path), folder.journal(journal)
+    page = None if report is None else Path(report).expanduser()
+    if page and (page.is_dir() or page.resolve() == path.resolve()):
+        raise InputError(
+            f"--report {report} cannot be written over. Name a file, such as week.html."
+        )
+    given = {"ignore": ignore or (), "default_reward": default_reward, "reward_wait": reward_wait}
+    given = {name: value for name, value in given.items() if value is not None}
+    columns = Columns.parse(policy.manifest.columns.given() | given, "columns")
+
+    found = Monitoring(policy.id, stamp(time.time()), minimize=columns.minimize)
+    if recent := path.exists() and read_recent(path, policy, columns):
+        found = _checked(found, recent, folder)
+        if compared := compare_arms(path, policy, columns):
+            found = replace(
+                found,
+                experiment=compared.so_far[-1].estimate,
+                control=compared.control,
+                arms=compared.arms,
+                experiment_so_far=compared.so_far,
+                notes=[*found.notes, *compared.notes],
+            )
+    else:
+        found = replace(found, notes=[f"{path} holds no decisions yet, so nothing was checked."])
+    with suppress(PermissionError):  # who may only read the folder still gets the result
+        write_whole(folder.path / MONITOR, strict_json(found.to_dict()) + "\n")
+    if page:
+        write_monitor_page(page, found, folder.events())
+    return found
+
+
+def _checked(found: Monitoring, recent: Recent, folder: LiveFolder) -> Monitoring:
+    alerts, columns, notes = drift(recent, recent.columns.ignore)
+    promised = Estimate(**folder.verdict_of(found.policy).get("policy", {}))
+    reward, short = against_promise(recent, promised)
+    if promised.standard_error is None:
+        notes.append("The policy's verdict promised no reward, so there is none to hold it to.")
+    elif reward is None:
+        notes.append("Too few of the policy's episodes have ended with their rewards to judge it.")
+    if change := latest_change(recent, folder.since(found.policy)):
+        message = (
+            f'Since {stamp(change.time)}, "{change.action[:80]}" has earned {figure(change.after)} '
+            f"a decision, where like cases used to earn {figure(change.before)}."
+        )
+        advice = " A retrain will learn from what came after." if change.alone else ""
+        short.append(Alert("reward", None, message + advice))
+    limits, broken = limits_use(recent)
+    return replace(
+        found,
+        decisions=recent.decisions,
+        alerts=[*alerts, *short, *broken],
+        notes=notes,
+        promised=None if promised.value is None else promised,
+        reward=reward,
+        rewards=over_time(recent),
+        limits=limits,
+        columns=columns,
+    )

@@ -1,0 +1,147 @@
+"""`promote` and `rollback`: changing the policy that a live folder serves."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from nextbest.api.contest import contest, over_old_rule
+from nextbest.api.gate import Promotion, Showing, decide, differences
+from nextbest.errors import InputError
+from nextbest.evaluation.result import Estimate
+from nextbest.files import PathLike
+from nextbest.policies.policy import Policy
+from nextbest.runs.folder import REPORT
+from nextbest.runs.live_folder import Event, LiveFolder
+from nextbest.runs.loading import load, read_manifest, rehearse
+
+
+def promote(
+    run: PathLike,
+    live: PathLike,
+    log: Any = None,
+    *,
+    force: bool = False,
+    journal: PathLike | None = None,
+) -> Promotion:
+    """Make `run` the policy that `live` serves, if it is better and its limits hold.
+
+    It is judged on the journal, and on `log` if one is given. With no policy in `live` yet, it
+    must have beaten the old rule. `force` promotes it whatever the verdict.
+    """
+    folder, candidate = live_folder(live), load(run)
+    path = folder.journal(journal)
+    rival = load(folder.run_of(serving)) if (serving := folder.serving) else None
+    if rival and rival.id == candidate.id:
+        return Promotion(False, "It is in service already.", rival.id, candidate.id)
+    unlike = differences(candidate, rival, path) if rival else []
+    if unlike or force:
+        return settle(folder, candidate, rival, None, unlike, force=force)
+    if rival is None:
+        return settle(folder, candidate, None, over_old_rule(candidate))
+    with TemporaryDirectory() as scratch:
+        page = Path(scratch) / f"against-{rival.id}.html"
+        showing = contest(candidate, rival, log, path, page)
+        return settle(folder, candidate, rival, showing, page=page if page.exists() else None)
+
+
+def rollback(live: PathLike) -> Promotion:
+    """Go back to the policy that `live` served before. Each call goes one further back."""
+    folder = live_folder(live)
+    read_manifest(folder.path)  # what is no live folder is refused, and not made into one
+    with folder.changing():
+        *earlier, serving = folder.lineage()
+        if not earlier:
+            raise InputError(
+                f"{folder.path} has no history before policy {serving}, so there is no earlier "
+                "policy to go back to. Put another in service with nextbest promote."
+            )
+        reason = f"Rolled back from policy {serving} to {earlier[-1]}."
+        report = folder.report_of(earlier[-1])
+        event = Event(
+            event="rolled back", policy=earlier[-1], previous=serving, reason=reason, report=report
+        )
+        folder.switch(event)
+    return Promotion(True, reason, event.policy, report=report and str(folder.path / report))
+
+
+def live_folder(live: PathLike) -> LiveFolder:
+    if (path := Path(live).expanduser()).exists() and not path.is_dir():
+        raise InputError(f"{path} is a file. Name the folder that is served.")
+    return LiveFolder(path)
+
+
+def settle(
+    folder: LiveFolder,
+    candidate: Policy,
+    rival: Policy | None,
+    showing: Showing | None,
+    unlike: list[str] | None = None,
+    *,
+    force: bool = False,
+    page: Path | None = None,
+    since: float | None = None,
+) -> Promotion:
+    """Apply the gate, switch if it opens, and record either in the folder's history."""
+    assert candidate.folder is not None
+    if rival is None and showing and not (first := decide(showing, "the old rule", 1))[0]:
+        return _result(folder, _event(candidate, None, showing, *first))  # and no folder is made
+    rehearse(candidate)
+    with folder.changing():
+        serving = folder.serving
+        if force:
+            passed, reason = True, " ".join(["It was forced, with no verdict.", *(unlike or ())])
+        elif serving != (rival and rival.id):
+            passed, reason = False, f"Policy {serving} went into service meanwhile. Try again."
+        elif showing is None or unlike:
+            way_out = "Update its callers, and then promote it with --force."
+            passed, reason = False, " ".join([*(unlike or ()), way_out])
+        else:
+            name = f"the live policy {serving}" if serving else "the old rule"
+            passed, reason = decide(showing, name, _tries(folder, candidate, showing))
+        event = _event(candidate, serving, showing, passed, reason)
+        if not passed:
+            folder.record(event)
+            return _result(folder, event)
+        folder.keep(candidate.folder, candidate.id)
+        if page:
+            shutil.copy(page, folder.kept(candidate.id))
+        event.report = folder.report_of(candidate.id, page.name if page else REPORT)
+        event.since = since
+        folder.switch(event)
+    return _result(folder, event)
+
+
+def _tries(folder: LiveFolder, candidate: Policy, showing: Showing) -> int:
+    """Against the policy in service, with this one. The same run on the same evidence is one."""
+    serving = folder.serving
+    earlier = {
+        (each.policy, each.episodes)
+        for each in folder.events()
+        if each.previous == serving and each.lift and each.lift.get("low") is not None
+    }
+    return len(earlier | {(candidate.id, showing.episodes)})
+
+
+def _event(
+    candidate: Policy, serving: str | None, showing: Showing | None, passed: bool, reason: str
+) -> Event:
+    event = Event(
+        event="promoted" if passed else "refused",
+        policy=candidate.id,
+        previous=serving,
+        reason=reason,
+    )
+    if showing:
+        event.verdict, event.lift = showing.verdict, asdict(showing.lift)
+        event.episodes = showing.episodes
+    return event
+
+
+def _result(folder: LiveFolder, event: Event) -> Promotion:
+    promoted = event.event == "promoted"
+    serving = event.policy if promoted else event.previous
+    report = event.report and str(folder.path / event.report)
+    lift = Estimate(**event.lift or {})
+    return Promotion(promoted, event.reason, serving, event.policy, event.verdict, lift, report)

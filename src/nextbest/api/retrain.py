@@ -1,0 +1,154 @@
+"""`retrain`: learn again as the live policy did, with its journal, and promote what is better."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from nextbest.api.baselines import Baseline
+from nextbest.api.gate import Promotion, Showing, differences
+from nextbest.api.promote import live_folder, settle
+from nextbest.api.read import noted, read_log
+from nextbest.api.train import _train as train_log
+from nextbest.api.unseen import begun, journal_start, unseen_by
+from nextbest.errors import NotYetError
+from nextbest.files import PathLike, locked
+from nextbest.learners.own import learner_section, own_learner
+from nextbest.learners.registry import parse_learner
+from nextbest.logs.log import Log
+from nextbest.monitoring.payoffs import latest_change
+from nextbest.monitoring.recent import read_recent, stamp
+from nextbest.policies.manifest import KEPT
+from nextbest.policies.policy import Policy
+from nextbest.progress import note
+from nextbest.runs.config import merged, parse_config, read_toml
+from nextbest.runs.folder import CONFIG, REPORT, stored_request
+from nextbest.runs.live_folder import CANDIDATE, LiveFolder
+from nextbest.runs.loading import load
+from nextbest.sources.journals import journal_paths
+from nextbest.sources.registry import each_of
+from nextbest.tables.columns import Columns
+from nextbest.tables.layout import EPISODE
+
+FEWEST_UNSEEN = 30  # episodes that the live policy did not learn from; fewer could prove nothing
+# What an earlier verdict was asked. This one is against the live policy.
+BASELINES = ("against", "against_always", "against_choice")
+
+
+def retrain(
+    live: PathLike,
+    log: Any = None,
+    *,
+    journal: PathLike | None = None,
+    learner: Any = None,
+    config: PathLike | None = None,
+    keep_old: bool = False,
+    **columns: Any,
+) -> Promotion:
+    """Train with the live policy's settings on its journal and any other `log`, and promote the
+    result if it beats the live policy on episodes that the live policy did not learn from.
+
+    After an action's rewards have changed, only later episodes are learned from, unless `keep_old`.
+    `learner`, a `config` file and the column flags override the settings.
+    """
+    folder = live_folder(live)
+    serving = load(folder.path).id
+    out, turn = folder.path / CANDIDATE, folder.path / KEPT  # any folder will do to take turns on
+    turn.mkdir(exist_ok=True)
+    with locked(turn, wait=False) as free:
+        if not free:
+            return Promotion(False, "Another retrain of this folder is running.", serving)
+        with folder.changing():
+            rival = load(folder.kept(str(folder.serving)))
+        asked, own = learner_section(learner)
+        values = _settings(folder, rival, {"learner": asked}, read_toml(config), columns)
+        settings = parse_config(values | {"columns": {}})
+        method = own_learner(own, settings.learner) if own else parse_learner(settings.learner)
+        path, baseline = folder.journal(journal), Baseline(rival)
+        try:
+            whole = baseline.read(noted(_read(log, path, values["columns"])))
+        except NotYetError as error:
+            return Promotion(False, f"There is nothing to learn from yet: {error}", rival.id)
+        since, until = _period(folder, rival, path, whole.columns, keep_old)
+        learned = _within(whole, since, until)
+        unseen = unseen_by(rival, whole)
+        if (count := learned.where(unseen).size.episodes) < FEWEST_UNSEEN:
+            reason = f"Only {count} episodes with rewards are new to the live policy. Try later."
+            return Promotion(False, reason, rival.id)
+        run = train_log(learned, out, settings, method, False, True, None, baseline, unseen)
+        if run.policy.id == rival.id:
+            return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
+        unlike, showing = differences(run.policy, rival, path), run.evaluation.to_dict()
+        result = settle(folder, run.policy, rival, Showing.of(showing), unlike, since=since or None)
+        return result if result.promoted else replace(result, report=str(out / REPORT))
+
+
+def _settings(
+    folder: LiveFolder, live: Policy, given: dict[str, Any], file: Any, flags: dict[str, Any]
+) -> dict[str, Any]:
+    """Those of config.toml, which may be edited. Where it names a race's winner, all race again."""
+    assert live.folder is not None
+    own, kept = live.manifest, live.folder / CONFIG
+    if kept.exists():
+        edited = folder.path / CONFIG
+        stored = read_toml(edited if edited.exists() else kept)
+        if stored.get("learner") == read_toml(kept).get("learner"):
+            asked = stored_request(live.folder).get("settings", {})
+            stored["learner"] = asked.get("learner", stored.get("learner", {}))
+    else:  # it came by `init`, or as its two files alone
+        stored = own.model_dump(mode="json", include={"gamma", "costs", "limits"})
+        stored["columns"] = own.columns.given()
+    overriding = merged(file, given, {"columns": flags})
+    if "name" in overriding.get("learner", {}):  # another learner has other settings
+        stored.pop("learner", None)
+    # A column that callers have begun to send becomes no feature unasked.
+    features = {"columns": {"features": list(own.features) or None}}
+    values = merged({"columns": {}}, stored, features, overriding)
+    return {name: value for name, value in values.items() if name not in BASELINES}
+
+
+def _read(log: Any, journal: Path, columns: dict[str, Any]) -> Log:
+    sources = [] if log is None else each_of(log)
+    named = {path.resolve() for each in sources for path in journal_paths(each)}
+    if journal.exists() and journal.resolve() not in named:
+        try:
+            return read_log([*sources, journal], **columns)
+        except NotYetError as error:
+            if not sources:
+                raise
+            note(f"note: {error}")
+    if not sources:
+        raise NotYetError(f"{journal} is not there. Serve this folder, or name a log.")
+    return read_log(sources, **columns)
+
+
+def _period(
+    folder: LiveFolder, live: Policy, journal: Path, columns: Columns, keep_old: bool
+) -> tuple[float, float]:
+    """From the last change in the world, to where rewards are still coming in or being revised."""
+    since, until = 0 if keep_old else folder.since(live.id), math.inf
+    if not (recent := journal.exists() and read_recent(journal, live, columns)):
+        return since, until
+    if not keep_old and (change := latest_change(recent, since)) and change.alone:
+        since = change.time
+        note(
+            f'What "{change.action[:80]}" earns changed at {stamp(since)}, so only later episodes '
+            "are learned from. Pass --keep-old to learn from all."
+        )
+    young = recent.rows.filter(~recent.ripe("delay", "revised"))
+    if len(young) and columns.reward_wait is None:
+        until = young["time"][0]
+        note(
+            f"The latest {len(young):,} decisions are left for the next retrain, since their "
+            "rewards are still coming in. Set the wait yourself with --reward-wait."
+        )
+    return since, until
+
+
+def _within(log: Log, since: float, until: float) -> Log:
+    if not since and until == math.inf:
+        return log
+    tables = (pl.col(EPISODE) < journal_start(log)) & pl.lit(not since)
+    return log.where(tables | begun(log, since, until))

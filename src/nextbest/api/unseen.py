@@ -1,0 +1,57 @@
+"""Which episodes of a log a run cannot have learned from."""
+
+import math
+
+import polars as pl
+
+from nextbest.journal.format import EXPLORING
+from nextbest.journal.table import Journal
+from nextbest.logs.log import Log
+from nextbest.policies.manifest import MANIFEST
+from nextbest.policies.policy import Policy
+from nextbest.runs.learned import journal_of, learned_by, unlearned
+from nextbest.tables.layout import EPISODE, ROW
+
+
+def journal_start(log: Log) -> int:
+    """The first of the log's rows that came from a journal. They follow those of any tables."""
+    return log.table.rows - (journal.table.rows if (journal := journal_of(log)) else 0)
+
+
+def begun(log: Log, since: float = 0, until: float = math.inf) -> pl.Expr:
+    """Whether an episode is a journal's, and began after `since`, and no later than `until`."""
+    if (journal := journal_of(log)) is None:
+        return pl.lit(False)
+    within = journal.seconds.is_between(since, until, closed="right")
+    rows = journal.table.collect(journal.table.frame.filter(within).select(ROW))[ROW]
+    return pl.col(EPISODE).is_in((rows + journal_start(log)).implode())
+
+
+def rows_until(log: Log, time: float) -> int:
+    """How many decisions its journal held at this time."""
+    if (journal := journal_of(log)) is None:
+        return 0
+    earlier = journal.table.frame.select((journal.seconds <= time).sum())
+    return int(journal.table.collect(earlier).item())
+
+
+def unseen_by(policy: Policy, log: Log) -> pl.Expr:
+    """A journal's episodes are told by their time, since rewards that are revised change them."""
+    if not policy.manifest.features and policy.manifest.learner == "random":
+        return pl.lit(True)
+    tables = pl.col(EPISODE) < journal_start(log)
+    unseen = tables & unlearned(log.where(tables), policy) if journal_start(log) else pl.lit(False)
+    if journal := journal_of(log):
+        unseen |= begun(log, since=read_until(policy, journal))
+    return unseen
+
+
+def read_until(policy: Policy, journal: Journal) -> float:
+    """The time of the last decision in any journal that it may have learned from."""
+    if (learned := learned_by(policy)) and learned.journal_until is not None:
+        return learned.journal_until
+    assert policy.folder is not None
+    its = journal.column("policy").str.split(EXPLORING).list.first() == policy.id
+    first = journal.table.collect(journal.table.frame.select(journal.seconds.filter(its).min()))
+    saved = (policy.folder / MANIFEST).stat().st_mtime  # later than the truth, if it was copied
+    return float(min(saved, (first.item() or math.inf) - 1e-6))

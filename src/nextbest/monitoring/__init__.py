@@ -1,0 +1,1 @@
+"""Watching a served policy through its journal."""

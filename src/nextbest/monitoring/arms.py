@@ -1,0 +1,147 @@
+"""An experiment's arms compared, by the total reward of an episode.
+
+Episodes are compared only with those that had the same --share, so a share that was raised as the
+rewards rose does not pass for an effect.
+"""
+
+import math
+import sqlite3
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.sequential import FEWEST_IN_ARM, anytime_interval
+from nextbest.journal.format import CONTROL, POLICY, opened_to_read
+from nextbest.journal.rows import last_number, narrow_batches
+from nextbest.monitoring.recent import earned, stamp
+from nextbest.monitoring.result import ALARM, ArmTotal, Point
+from nextbest.policies.policy import Policy
+from nextbest.tables.columns import Columns
+
+LOOKS = 26  # in the chart
+PILES = 8  # episodes are totalled a pile at a time, which bounds the memory of grouping
+
+
+@dataclass(frozen=True)
+class ArmComparison:
+    control: str
+    arms: dict[str, ArmTotal]
+    so_far: list[Point]  # the last is the estimate as it stands
+    notes: list[str]
+
+
+def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison | None:
+    """Of the latest experiment, which began when its control did. None if there was none."""
+    with opened_to_read(path) as journal:
+        found = journal.execute("SELECT control FROM arms ORDER BY number DESC LIMIT 1").fetchone()
+        if found is None:
+            return None
+        pieces = _pieces(journal, path, found[0], policy, columns)
+        first, last = pieces[0]["number"].min(), pieces[-1]["number"].max()
+        ends = np.unique(np.linspace(first, last, LOOKS + 1)[1:].round().astype(int))
+        times = [_time_of(journal, path, int(end)) for end in ends]
+    cells = pl.concat(_cells(pieces, pile, ends) for pile in range(PILES))
+    so_far = [
+        Point(stamp(time), _difference(cells.filter(pl.col("look") <= look)))
+        for look, time in enumerate(times)
+    ]
+    arms = {
+        arm: _total(cells.filter(pl.col("held") == (arm == CONTROL))) for arm in (POLICY, CONTROL)
+    }
+    return ArmComparison(found[0], arms, so_far, _notes(arms))
+
+
+def _pieces(
+    journal: sqlite3.Connection, path: Path, control: str, policy: Policy, columns: Columns
+) -> list[pl.DataFrame]:
+    """For each batch of decisions, its episodes' totals. An episode may span several."""
+    names = ["number", "episode", "reward", "arm", "control", "share"]
+    names += ["action"] * bool(policy.manifest.costs) + ["time"] * (columns.reward_wait is not None)
+    archived = journal.execute("SELECT count(*) FROM archives").fetchone()[0]
+    start = 0 if archived else journal.execute("SELECT min(number) - 1 FROM arms").fetchone()[0]
+    pieces: list[pl.DataFrame] = []
+    for batch in narrow_batches(journal, path, names, start, last_number(journal)):
+        if len(other := batch.filter(pl.col("control") != control)):
+            batch, pieces = batch.filter(pl.col("number") > other["number"][-1]), []
+        key = pl.when(pl.col("episode").is_null()).then(pl.col("number").hash())
+        rows = batch.drop_nulls("arm").select(
+            pl.col("number").cast(pl.UInt32),
+            pl.col("share").cast(pl.Float32),
+            key=key.otherwise(pl.col("episode").hash()),
+            held=pl.col("arm") == CONTROL,
+            reward=earned(policy, columns).fill_null(math.nan),
+        )
+        if len(rows):
+            pieces.append(_by_episode(rows))
+    return pieces
+
+
+def _by_episode(rows: pl.DataFrame) -> pl.DataFrame:
+    first = pl.col("number", "share", "held").first()
+    return rows.group_by("key").agg(first, pl.sum("reward"))
+
+
+def _cells(pieces: list[pl.DataFrame], pile: int, ends: np.ndarray) -> pl.DataFrame:
+    """The moments of one pile's episodes, by share, arm and the look at which they had begun."""
+    episodes = _by_episode(pl.concat(p.filter(pl.col("key") % PILES == pile) for p in pieces))
+    look = pl.Series("look", np.searchsorted(ends, episodes["number"].to_numpy()))
+    reward = pl.col("reward").fill_nan(None)
+    return episodes.group_by("share", "held", look).agg(
+        count=reward.count().cast(pl.Int64),
+        waiting=reward.null_count(),
+        mean=reward.mean().fill_null(0),
+        spread=(reward.var(ddof=0) * reward.count()).fill_null(0),
+    )
+
+
+def _moments(cells: pl.DataFrame) -> tuple[int, float, float]:
+    """The count, mean and variance of these cells together."""
+    counts, means, spreads = (cells[name].to_numpy() for name in ("count", "mean", "spread"))
+    count = int(counts.sum())
+    mean = float(counts @ means / max(count, 1))
+    return count, mean, float((spreads.sum() + counts @ (means - mean) ** 2) / max(count - 1, 1))
+
+
+def _difference(cells: pl.DataFrame) -> Estimate:
+    strata = []
+    for alike in cells.partition_by("share"):
+        (n, mean, variance), (m, other, its) = (
+            _moments(alike.filter(pl.col("held") == held)) for held in (False, True)
+        )
+        if n and m:
+            # A small arm may have missed the rare large rewards, so it is not taken to be calmer.
+            pooled = (n * variance + m * its) / (n + m)
+            error = max(variance / n + its / m, pooled * (1 / n + 1 / m))
+            strata.append((n + m, mean - other, error, min(n, m)))
+    if not (sound := [each for each in strata if each[3] >= FEWEST_IN_ARM]) and not strata:
+        return Estimate()
+    sizes, differences, variances, _ = np.array(sound or strata).T
+    shares = sizes / sizes.sum()
+    if not sound:
+        return Estimate(float(shares @ differences))
+    return anytime_interval(float(shares @ differences), shares**2 @ variances, sizes.sum())
+
+
+def _total(cells: pl.DataFrame) -> ArmTotal:
+    count, mean, _ = _moments(cells)
+    return ArmTotal(count, mean if count else None, int(cells["waiting"].sum()))
+
+
+def _notes(arms: dict[str, ArmTotal]) -> list[str]:
+    sizes = np.array([max(arm.episodes + arm.waiting, 1) for arm in arms.values()])
+    waiting = np.array([arm.waiting for arm in arms.values()]) / sizes
+    pooled = waiting @ sizes / sizes.sum()
+    if abs(waiting[0] - waiting[1]) <= ALARM * math.sqrt(pooled * (1 - pooled) * (1 / sizes).sum()):
+        return []
+    return [
+        f"{waiting[0]:.0%} of the policy's episodes wait for a reward, and {waiting[1]:.0%} of the "
+        "control's. They are left out, which may bias the comparison. If silence means failure, "
+        "pass --default-reward 0 with --reward-wait."
+    ]
+
+
+def _time_of(journal: sqlite3.Connection, path: Path, number: int) -> float:
+    return float(next(narrow_batches(journal, path, ["time"], number - 1, number)).item())

@@ -1,0 +1,205 @@
+"""Features in the latest decisions, against the profile of what the policy learned from.
+
+Only the first decisions of episodes are compared, since the policy itself shapes the later rows.
+A gap must be both beyond chance and large enough to matter.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatch
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from nextbest.arrays import Floats
+from nextbest.errors import listing
+from nextbest.evaluation.wording import percent
+from nextbest.features.profile import ColumnProfile, Profile, fit_profile
+from nextbest.monitoring.recent import Recent
+from nextbest.monitoring.result import Alert, ColumnDrift
+from nextbest.tables.layout import EPISODE, Kind
+
+WINDOWS = (1_000, 250, 5_000)  # the latest rows: a short one is quick, and a long one is keen
+FEWEST_ROWS = 30
+FALSE_ALARMS = 0.01  # of runs of `monitor`, over all columns and windows
+LEAST_GAP = 0.1  # in the share of rows under some value, or with some label
+LEAST_MOVE = 0.2  # of a mean, in standard deviations
+LEAST_NEW = 0.05  # the rise in the share of rows that are blank, or have an unseen label
+BINS = 10  # in a chart
+
+
+def drift(
+    recent: Recent, ignore: Sequence[str]
+) -> tuple[list[Alert], dict[str, ColumnDrift], list[str]]:
+    """The alerts, every column's figures, and notes."""
+    own = recent.policy.manifest
+    kinds = {n: k for n, k in own.features.items() if not any(fnmatch(n, p) for p in ignore)}
+    rows = recent.features.filter(recent.rows["step"] == 0)
+    profiles, notes = [own.profile.first or own.profile] if own.profile else [], []
+    if own.profile and own.profile.first and not recent.rows["episode"].count():
+        profiles.append(own.profile)  # the requests do not say which are an episode's first
+    if kinds and not profiles:
+        earliest = rows.head(min(len(rows) // 2, max(WINDOWS)))
+        rows = rows.slice(len(earliest))
+        profiles = [fit_profile(earliest.with_row_index(EPISODE), kinds)]
+        notes.append(
+            "The run keeps no profile of its log, so columns are compared with earlier decisions."
+        )
+    if kinds and len(rows) < FEWEST_ROWS:
+        return [], {}, [f"Columns are checked once {FEWEST_ROWS} episodes have begun."]
+    alerts, columns = [], {}
+    for name, kind in kinds.items():
+        chance = FALSE_ALARMS / (len(kinds) * len(WINDOWS) * 3)  # a column has three tests
+        for size in dict.fromkeys(min(size, len(rows)) for size in WINDOWS):
+            checks = [_Check(rows[name].tail(size), kind, each, chance) for each in profiles]
+            found = [next(check.alerts(recent), None) for check in checks]
+            if name not in columns or all(found):
+                columns[name] = checks[0].figures()
+            if found[0] and all(found):
+                alerts.append(found[0])
+                break
+    return alerts, columns, notes
+
+
+class _Check:
+    """One column in one window."""
+
+    def __init__(self, cells: pl.Series, kind: Kind, profile: Profile, chance: float) -> None:
+        self.name, self.kind, self.size = cells.name, kind, len(cells)
+        self.was: ColumnProfile = profile.columns[cells.name]
+        self.was_size, self.chance = profile.rows, chance
+        if kind in ("number", "boolean", "date"):
+            self.values = np.sort(cells.filter(cells.is_finite()).to_numpy())
+            self.missing = 1 - len(self.values) / len(cells)
+            self.shares: dict[str, float] = {}
+        else:
+            held = cells.alias("label").to_frame().with_row_index()
+            held = held if kind == "label" else held.explode("label")
+            if kind == "map":
+                held = held.with_columns(pl.col("label").struct["key"].alias("label"))
+            held = held.filter(pl.col("label") != "").unique()
+            counts = held["label"].value_counts().sort("count", "label", descending=True)
+            self.values, self.missing = np.empty(0), 1 - held["index"].n_unique() / len(cells)
+            self.shares = {label: count / len(cells) for label, count in counts.iter_rows()}
+
+    def alerts(self, recent: Recent) -> Iterator[Alert]:
+        name, latest = self.name, f"the latest {self.size:,} episodes"
+        if self._moved(self.was.missing, self.missing, LEAST_NEW) > 0:
+            yield Alert(
+                "missing",
+                name,
+                f'"{name}" is missing in {percent(self.missing)} of {latest}, against '
+                f"{percent(self.was.missing)} in training. {_renamed(name, recent)}",
+            )
+        for how in self._numbers() if self.kind in ("number", "boolean") else self._labels():
+            yield Alert("drift", name, f'"{name}" has drifted in {latest}: {how}.')
+
+    def _numbers(self) -> Iterator[str]:
+        was, now = np.array(self.was.quantiles), self.values
+        if not len(was) or len(now) < FEWEST_ROWS:
+            return
+        error = math.sqrt(1 / len(now) + 1 / (self.was_size * (1 - self.was.missing)))
+        bound = error * math.sqrt(2 * math.log(2 / self.chance))  # in deviations
+        # Both are cut at the same points, which tames their tails alike.
+        ends = was[[len(was) // 50, -1 - len(was) // 50]]
+        tamed, tamed_now = np.clip(was, *ends), np.clip(now, *ends)
+        moved = abs(tamed_now.mean() - tamed.mean())
+        if moved > max(
+            bound * max(tamed.std(), tamed_now.std()), LEAST_MOVE * was.std(), _noise(was)
+        ):
+            yield f"its mean is {now.mean():.4g}, against {was.mean():.4g} in training"
+        # Kolmogorov and Smirnov's distance, which the profile knows only to within a slice.
+        gap, at, share, was_share = self._widest_gap()
+        if gap > max(bound / 2 + 1 / len(was), LEAST_GAP):
+            yield f"{share:.0%} are under {at:.4g}, against {was_share:.0%} in training"
+
+    def _widest_gap(self) -> tuple[float, float, float, float]:
+        was = np.array(self.was.quantiles)
+        distinct, reach = np.unique(was), _noise(was)
+        beyond = [was[0] - reach, was[-1] + reach]
+        cuts = np.concatenate([(distinct[1:] + distinct[:-1]) / 2, beyond])
+        now, then = (np.searchsorted(each, cuts) / len(each) for each in (self.values, was))
+        widest = np.abs(now - then).argmax()
+        return abs(now[widest] - then[widest]), cuts[widest], now[widest], then[widest]
+
+    def _labels(self) -> Iterator[str]:
+        known, tests = self.was.shares, len(self.was.shares) + 1
+        new = [label for label in self.shares if label not in known]
+        if self.kind == "label":
+            was_rare = max(1 - self.was.missing - sum(known.values()), 0)
+            rare = sum(self.shares[label] for label in new)
+            if self._moved(was_rare, rare, LEAST_NEW) > 0:
+                yield (
+                    f"{percent(rare)} have labels that were unseen or rare in training, such as "
+                    f"{listing(label[:80] for label in new[:3])}"
+                )
+        rarest = min(known.values(), default=1)  # what the profile leaves out was rarer still
+        for label in sorted([*known, *new[:1]], key=lambda label: -self._gap(label)):
+            was, now = known.get(label, rarest), self.shares.get(label, 0)
+            moved = self._moved(was, now, LEAST_GAP, tests)
+            if moved > 0 or (moved and label in known):
+                before = percent(was) if label in known else "few or none"
+                yield f'{percent(now)} have "{label[:80]}", against {before} in training'
+
+    def _gap(self, label: str) -> float:
+        return abs(self.shares.get(label, 0) - self.was.shares.get(label, 0))
+
+    def _moved(self, was: float, now: float, least: float, tests: int = 1) -> int:
+        """1 if a share rose, -1 if it fell, and 0 if it may be chance: the G-test."""
+        sizes = self.was_size, self.size
+        pooled = (was * sizes[0] + now * sizes[1]) / sum(sizes)
+        evidence = sizes[0] * _divergence(was, pooled) + sizes[1] * _divergence(now, pooled)
+        clear = abs(now - was) >= least and evidence > math.log(2 * tests / self.chance)
+        return int(np.sign(now - was)) * clear
+
+    def figures(self) -> ColumnDrift:
+        was, distance = np.array(self.was.quantiles), 0.0
+        if self.kind == "date" or (len(was) and not len(self.values)):
+            bins, shares, was_shares = [], [], []
+        elif len(was):
+            distance, (bins, edges) = self._widest_gap()[0], _bins(was)
+            shares, was_shares = (
+                (np.histogram(each, edges)[0] / len(each)).tolist() for each in (self.values, was)
+            )
+        else:
+            bins = sorted(self.was.shares | self.shares, key=lambda label: -self._gap(label))[:BINS]
+            shares, was_shares = (
+                [each.get(label, 0.0) for label in bins] for each in (self.shares, self.was.shares)
+            )
+            distance = max(map(self._gap, bins), default=0.0)
+        missing = self.missing, self.was.missing
+        return ColumnDrift(float(distance), *missing, bins, shares, was_shares)
+
+
+def _noise(quantiles: Floats) -> float:
+    """A difference that rounding could make, as between single and double precision."""
+    return 1e-6 * float(np.abs(quantiles).max()) or 1e-12
+
+
+def _divergence(share: float, expected: float) -> float:
+    pairs = (share, expected), (1 - share, 1 - expected)
+    return sum(p * math.log(p / q) for p, q in pairs if p > 0 and q > 0)
+
+
+def _bins(quantiles: Floats) -> tuple[list[str], Floats]:
+    """Names and edges. Each edge lies between two values, so that ties stay together."""
+    values = np.unique(quantiles)
+    wanted = quantiles[len(quantiles) * np.arange(1, BINS) // BINS]
+    places = np.unique(np.clip(np.searchsorted(values, wanted), 1, None))
+    cuts = [(values[at - 1] + values[at]) / 2 for at in places if at < len(values)]
+    if not cuts:
+        return ["any"], np.array([-np.inf, np.inf])
+    between = [f"{low:.4g} to {high:.4g}" for low, high in pairwise(cuts)]
+    names = [f"under {cuts[0]:.4g}", *between, f"{cuts[-1]:.4g} or more"]
+    return names, np.array([-np.inf, *cuts, np.inf])
+
+
+def _renamed(name: str, recent: Recent) -> str:
+    strangers = [key for key in recent.keys if key not in recent.policy.manifest.features]
+    if name in recent.keys or not strangers:
+        return "Check what sends it."
+    near = get_close_matches(name, strangers, n=1, cutoff=0.4) or strangers
+    shown = listing((key[:80] for key in near), 3)
+    return f"Requests hold {shown}, which the policy does not read. Was it renamed?"

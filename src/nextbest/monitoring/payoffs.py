@@ -1,0 +1,113 @@
+"""Whether an action has come to earn more or less than it did, in cases that are alike.
+
+A model of the reward takes out what the features explain, so that a new policy or other customers
+do not look like a change. Each action's cross-fitted residuals are then scanned in order of time.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from pydantic_core import from_json
+from scipy.special import ndtri
+
+from nextbest.actions.choices import Choices
+from nextbest.arrays import Floats
+from nextbest.models.boosting import BoostedTrees
+from nextbest.models.crossfit import FOLDS, cross_fit
+from nextbest.monitoring.change import FEWEST_ON_A_SIDE, largest_shift
+from nextbest.monitoring.recent import Recent
+
+FALSE_ALARMS = 0.005  # of scans, over all actions
+LOOKS = 50  # a scan of every split is worth about this many independent tests
+LEAST_SHIFT = 0.2  # of the action's deviation or mean size; less may be the model's own misfit
+MOST_LABELS = 30  # of a column, for the model; rarer ones share a code
+ROUNDS, SETTINGS = 80, {"objective": "l2", "num_leaves": 15, "min_data_in_leaf": 30}
+
+
+@dataclass(frozen=True)
+class Change:
+    time: float
+    action: str
+    before: float  # the mean reward that the later cases would have had
+    after: float
+    alone: bool  # whether it moved apart from the other actions, so that the best one may change
+
+
+def latest_change(recent: Recent, since: float = 0) -> Change | None:
+    """Of labelled actions. Revisions come late, so rewards are also scanned as they first came."""
+    if not isinstance(recent.policy.manifest.actions, Choices):
+        return None
+    views = [("reward", recent.ripe("delay", "revised"))]
+    if recent.rows["revised"].count():
+        views.append(("first", recent.ripe("delay")))
+    found = []
+    for name, ripe in views:
+        rows = recent.rows.with_row_index().with_columns(y=recent.reward(name), ripe=ripe)
+        rows = rows.filter("ripe", pl.col("y").is_not_null(), pl.col("time") >= since)
+        if not recent.policy.manifest.features:  # then nothing tells other policies' cases apart
+            rows = rows.filter(recent.own)
+        if len(rows) >= 2 * FEWEST_ON_A_SIDE and rows["y"].n_unique() > 1:
+            found += _changes(rows.with_columns(residual=_residuals(recent, rows)), len(views))
+    return max(found, key=lambda change: (change.alone, change.time), default=None)
+
+
+def _changes(rows: pl.DataFrame, scans: int) -> list[Change]:
+    """The clearest, and then the clearest in what follows it, and so on."""
+    groups = rows.partition_by("action")
+    alarm = -ndtri(FALSE_ALARMS / (2 * LOOKS * scans * max(len(groups), 1)))
+    clear = []
+    for own in groups:
+        residuals = own["residual"].to_numpy()
+        if (shift := largest_shift(residuals)) and abs(shift.z) > alarm:
+            scale = min(residuals.std(), np.abs(own["y"].to_numpy()).mean())
+            if abs(shift.size) >= LEAST_SHIFT * scale:
+                clear.append((shift, own))
+    if not clear:
+        return []
+    shift, own = max(clear, key=lambda each: abs(each[0].z))
+    later, action = pl.col("index") >= own["index"][shift.at], own["action"][0]
+    others, error = _difference(rows.filter(pl.col("action") != action), later)
+    alone = abs(shift.size - others) > 2 * math.hypot(shift.size / shift.z, error)
+    after = float(own["y"].to_numpy()[shift.at :].mean())
+    change = Change(own["time"][shift.at], str(from_json(action)), after - shift.size, after, alone)
+    return [change, *_changes(rows.filter(later), scans)]
+
+
+def _difference(rows: pl.DataFrame, later: pl.Expr) -> tuple[float, float]:
+    """The later residuals' mean less the earlier ones', and its standard error."""
+    before, after = (rows.filter(side)["residual"].to_numpy() for side in (~later, later))
+    if min(len(before), len(after)) < 2:
+        return 0.0, 0.0
+    error = math.sqrt(before.var() / len(before) + after.var() / len(after))
+    return float(after.mean() - before.mean()), error
+
+
+def _residuals(recent: Recent, rows: pl.DataFrame) -> Floats:
+    """Dates are left out of the model, which could learn the change from them."""
+    columns = [_codes(rows["action"], len(rows))]
+    for name, kind in recent.policy.manifest.features.items():
+        cells = recent.features[name][rows["index"]]
+        if kind in ("label", "list"):
+            columns.append(_codes(cells.list.join("|") if kind == "list" else cells, MOST_LABELS))
+        elif kind in ("number", "boolean"):
+            columns.append(cells.fill_nan(None).rank("dense").fill_null(0).to_numpy())
+    inputs, target = np.column_stack(columns).astype(np.float32), rows["y"].to_numpy()
+    scaled = (target - target.mean()) / target.std()
+    fold = np.random.default_rng(0).integers(FOLDS, size=len(rows))
+    models = cross_fit(
+        lambda kept: BoostedTrees.fit(inputs[kept], scaled[kept], ROUNDS, **SETTINGS),
+        lambda kept: kept,
+        fold,
+    )
+    residuals = scaled.copy()
+    for model, held in models.out_of_fold(fold):
+        residuals[held] -= model(inputs[held]).ravel()
+    return np.asarray(residuals * target.std())
+
+
+def _codes(labels: pl.Series, most: int) -> Floats:
+    counts = labels.alias("label").value_counts().sort("count", "label", descending=True)
+    common = counts["label"].head(most)
+    return labels.replace_strict(common, range(len(common)), default=most).to_numpy()

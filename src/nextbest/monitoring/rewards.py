@@ -1,0 +1,87 @@
+"""What the policy in service earns, against what its verdict promised."""
+
+import numpy as np
+import polars as pl
+
+from nextbest.arrays import Floats
+from nextbest.evaluation.intervals import plain_interval
+from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.wording import figure
+from nextbest.journal.format import EXPLORING
+from nextbest.monitoring.change import largest_shift
+from nextbest.monitoring.recent import Recent, stamp
+from nextbest.monitoring.result import ALARM, Alert, Point
+
+WINDOWS = (1_000, 250, 4_000, 16_000)  # the latest episodes
+FEWEST_EPISODES = 50
+LEAST_SHORTFALL = 0.03  # of the promise, or of a limit; less is not worth a person's time
+POINTS = 26  # in a chart
+
+
+def against_promise(recent: Recent, promised: Estimate) -> tuple[Estimate | None, list[Alert]]:
+    """The verdict judged the policy without --explore, so episodes are weighted back to that."""
+    episodes = in_episodes(recent, recent.ripe("delay", "revised"), value=_discounted(recent))
+    episodes = episodes.filter("own", pl.col("weight") > 0)
+    if len(episodes) < FEWEST_EPISODES:
+        return None, []
+    estimates = []
+    for size in WINDOWS:
+        values, weights = episodes.tail(size).select("value", "weight").to_numpy().T
+        estimates.append(found := ratio_interval(values * weights, weights))
+        if found.value is None or promised.value is None or promised.standard_error is None:
+            continue
+        error = np.hypot(found.standard_error or 0, promised.standard_error)
+        short = (promised.value - found.value) * (-1 if recent.columns.minimize else 1)
+        if short > max(ALARM * error, LEAST_SHORTFALL * abs(promised.value)):
+            message = (
+                f"The latest {len(values):,} episodes earned {figure(found.value, found)} each, "
+                f"where the verdict promised {figure(promised.value, promised)}. Retrain, or roll "
+                "back if this began with a promotion."
+            )
+            return found, [Alert("reward", None, message)]
+    return estimates[0], []
+
+
+def over_time(recent: Recent) -> list[Point]:
+    """As served, by whichever policy or arm."""
+    episodes = in_episodes(recent, recent.ripe("delay"), value=_discounted(recent))
+    count = min(POINTS, len(episodes) // FEWEST_EPISODES)
+    parts = np.array_split(episodes.select("time", "value").to_numpy(), count) if count else []
+    return [Point(stamp(part[-1, 0]), plain_interval(part[:, 1])) for part in parts]
+
+
+def in_episodes(recent: Recent, ripe: pl.Expr, **each: pl.Expr) -> pl.DataFrame:
+    """Whole episodes in order, with the total of `each`, which is null if any decision's is."""
+    rows = recent.rows.with_columns(own=recent.own, ripe=ripe, ratio=_unexplored(), **each)
+    episodes = rows.group_by("start", maintain_order=True).agg(
+        *(pl.when(pl.col(name).null_count() == 0).then(pl.sum(name)).alias(name) for name in each),
+        pl.col("own", "ripe").all(),
+        pl.col("time", "step").first(),
+        ended=pl.col("terminal").last(),
+        weight=pl.col("ratio").product(),
+    )
+    episodes = episodes.filter("ripe", pl.col("step") == 0)
+    # Among the latest, only the short ones have ended.
+    end, ended = len(episodes), episodes["ended"].to_numpy()
+    while (shift := largest_shift(ended[:end])) and shift.z < -ALARM:
+        end = shift.at
+    return episodes.head(end).filter("ended").drop_nulls(list(each))
+
+
+def ratio_interval(above: Floats, below: Floats) -> Estimate:
+    """Of two totals over episodes, by the delta method."""
+    if not (mean := below.mean()):
+        return Estimate()
+    value = above.mean() / mean
+    return plain_interval(value + (above - value * below) / mean)
+
+
+def _unexplored() -> pl.Expr:
+    """An action's probability without --explore, over the one that it was served with."""
+    share = pl.col("policy").str.split(EXPLORING).list.get(1, null_on_oob=True).cast(pl.Float64)
+    ratio = (1 - share * pl.col("uniform") / pl.col("probability")) / (1 - share)
+    return pl.when(share == 1).then(0).otherwise(ratio.round(9).clip(0)).fill_null(1)
+
+
+def _discounted(recent: Recent) -> pl.Expr:
+    return recent.reward() * recent.policy.manifest.gamma ** pl.col("step")
