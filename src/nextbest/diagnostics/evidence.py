@@ -1,5 +1,6 @@
 """A sample of a log's decisions, with each feature as numbers that can be ranked and grouped."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, REWARD
+from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, REWARD, WEIGHT
 
 FEW_VALUES = 12
 FEWEST_ROWS = 100  # that must agree, before agreement is more than luck
@@ -59,6 +60,10 @@ class Feature:
     def distinct(self) -> int:
         return int(np.count_nonzero(self.counts))
 
+    def is_steady(self, within: Indices) -> bool:
+        """Whether it has one value in each of these groups."""
+        return len(np.unique(within * len(self.counts) + self.codes)) == len(np.unique(within))
+
     def sides(self) -> list[Flags]:
         """Sets of rows that a column of outcomes would single out, such as those that are not 0.
 
@@ -79,6 +84,13 @@ class Evidence:
     features: list[Feature]
     sequential: bool
     labelled: bool  # whether an action is one label or item, rather than amounts or a slate
+    unit: Indices  # the same number for rows that are no separate evidence
+    context: Sequence[Feature] = ()  # what only the verdict's models see: confounders, and time
+    left_out: Sequence[Feature] = ()  # the source's other columns
+
+    @cached_property
+    def weight(self) -> Floats:
+        return self.rows[WEIGHT].to_numpy()
 
     @cached_property
     def reward(self) -> Feature:

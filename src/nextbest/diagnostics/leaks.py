@@ -111,7 +111,7 @@ def follows_action(feature: Feature, evidence: Evidence) -> bool:
 def shows_action(feature: Feature, evidence: Evidence) -> bool:
     """Whether the column tells the action, in rows where nothing says that it was certain."""
     if not evidence.labelled:
-        return _copies_amount(feature, evidence)
+        return copies_amount(feature, evidence)
     propensity = evidence.propensity
     open_rows = evidence.free if propensity is None else propensity < 0.9
     codes, action = feature.codes[open_rows], evidence.action[open_rows]
@@ -138,7 +138,7 @@ def _looks_up(codes: Indices, action: Indices, share: float = NEARLY_ALL) -> boo
     return bool(fellows.mean() > 0.5 and (np.diff(action[order])[fellows] == 0).mean() >= share)
 
 
-def _copies_amount(feature: Feature, evidence: Evidence) -> bool:
+def copies_amount(feature: Feature, evidence: Evidence) -> bool:
     action = evidence.rows[ACTION]
     if not (feature.ordered and isinstance(action.dtype, pl.Array)):
         return False

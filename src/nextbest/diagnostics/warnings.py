@@ -2,45 +2,123 @@
 
 import re
 import shlex
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
 from nextbest import memory
-from nextbest.diagnostics.evidence import Evidence, Feature
+from nextbest.diagnostics.drift import drifts
+from nextbest.diagnostics.evidence import Evidence, Feature, codes_of
 from nextbest.diagnostics.exploration import deciding_columns
 from nextbest.diagnostics.leaks import follows_action, shows_action, shows_reward
+from nextbest.diagnostics.propensities import check_propensities
+from nextbest.diagnostics.units import advice, groupings
 from nextbest.errors import listing
 from nextbest.logs.log import Diagnosis, Log
-from nextbest.tables.layout import ACTION, EPISODE, ROW
+from nextbest.tables.layout import ACTION, EPISODE, ROW, TIME, UNIT
 
 MOST_ROWS = 60_000  # enough to see a leak that touches one row in a hundred
 FEWEST_DECISIONS = 30
+MOST_UNUSED = 60  # columns that are read again, only to be checked
+TEXTS = (pl.String, pl.Categorical, pl.Enum, pl.Boolean)
 ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|guid|key|no|number|index)$|[a-z](Id|ID)$")
 EXPLORE = "Log some decisions made at random: `nextbest serve` does with --explore 0.1."
 
 
 def diagnosis(log: Log) -> Diagnosis:
     """From a sample of bounded size, so this takes about a second on any log."""
-    names = [name for name, kind in log.features.items() if kind not in ("list", "map")]
+    if (evidence := _evidence(log)) is None:
+        return Diagnosis()
+    grouped, design = groupings(evidence), []
+    if grouped:
+        evidence = replace(evidence, unit=grouped[0].codes)
+        design.append(advice(grouped[0]))
+    # What describes a whole unit goes with the action by the design, and not by a leak.
+    clustered = bool(grouped or log.columns.unit)
+    spared = {f.name for f in evidence.features if clustered and f.is_steady(evidence.unit)}
+    spared |= {each.name for each in grouped}
+    misfit = check_propensities(evidence, log)
+    explained = bool(misfit and misfit.explains)
+    accused = {
+        each.name: said
+        for each in evidence.features
+        if each.name not in spared and (said := _accusation(each, evidence, log, explained))
+    }
+    if misfit and misfit.column not in accused:
+        design.append(misfit.said)
+    fixed = _never_varied(evidence, {*accused, *spared}, log)
+    return Diagnosis(
+        warnings=(*design, *accused.values(), *fixed, *drifts(evidence, log)),
+        misfit=misfit.said if misfit and misfit.sure else None,
+        grouping=grouped[0].name if grouped else None,
+    )
+
+
+def _evidence(log: Log) -> Evidence | None:
     rows = log.sample(min(MOST_ROWS, max(300, memory.SMALL_SAMPLE // (len(log.features) + 10))))
     rows = rows.filter(pl.col(ACTION).is_not_null()).head(2 * MOST_ROWS)
     if len(rows) < FEWEST_DECISIONS:
-        return Diagnosis()
-    labelled = rows.schema[ACTION].is_integer()
-    features = [each for name in names if (each := Feature(rows[name])).distinct > 1]
-    evidence = Evidence(rows, features, log.size.longest > 1, labelled)
-    found = {each.name: said for each in features if (said := _accusation(each, evidence, log))}
-    return Diagnosis((*found.values(), *_never_varied(evidence, set(found), log)))
+        return None
+
+    def varied(cells: Iterable[pl.Series]) -> list[Feature]:
+        plain = (Feature(each) for each in cells if not each.dtype.is_nested())
+        return [each for each in plain if each.distinct > 1]
+
+    context = [rows[name] for name in log.confounders if name != log.columns.time]
+    context += [rows[TIME].alias(log.columns.time)] if log.columns.time else []
+    unused = _unused(log)
+    return Evidence(
+        rows=rows,
+        features=varied(rows[name] for name in log.features),
+        sequential=log.size.longest > 1,
+        labelled=rows.schema[ACTION].is_integer(),
+        unit=codes_of(rows[UNIT if log.columns.unit else EPISODE]),
+        context=varied(context),
+        left_out=varied(map(_typed, log.cells(unused, rows))) if unused else (),
+    )
 
 
-def _accusation(feature: Feature, evidence: Evidence, log: Log) -> str:
+def _unused(log: Log) -> list[str]:
+    """The source's columns that have no role, and that no model sees."""
+    columns = log.columns
+    roles = [value for value in vars(columns).values() if isinstance(value, str)]
+    used = {
+        *log.features,
+        *log.confounders,
+        *columns.metrics,
+        *roles,
+        *str(columns.action).split(","),
+    }
+    return [
+        name
+        for name, dtype in log.table.schema.items()
+        if name not in used
+        and (dtype.is_numeric() or dtype.is_temporal() or dtype in TEXTS)
+        and not (columns.next_prefix and name.startswith(columns.next_prefix))
+    ][:MOST_UNUSED]
+
+
+def _typed(cells: pl.Series) -> pl.Series:
+    """Nobody has said what these hold, so they are numbers if all of them read as numbers."""
+    if cells.dtype.is_temporal():
+        return cells.to_physical()
+    texts = cells if cells.dtype.is_numeric() else cells.cast(pl.String).replace("", None)
+    numbers = texts.cast(pl.Float64, strict=False)
+    return numbers.fill_nan(None) if numbers.null_count() == texts.null_count() else texts
+
+
+def _accusation(feature: Feature, evidence: Evidence, log: Log, explained: bool) -> str:
+    """`explained` says that wrong propensities account for what differs by action."""
     name, ignore = f'"{feature.name}"', f"--ignore {shlex.quote(feature.name)}"
     afterwards = f"If it was recorded after the decision, leave it out with {ignore}."
     if log.features[feature.name] != "date" and (unit := _identifies(feature, evidence)):
+        # Ids that count up tell when a row was logged, and the verdict may need that.
+        timing = "" if log.columns.time else "If it counts up with time, name it as --time. "
         return (
             f"{name} looks like an id: each {unit} has a value of its own, which says nothing "
-            f"about new ones. Leave it out with {ignore}."
+            f"about new ones. {timing}{'Otherwise leave' if timing else 'Leave'} it out with {ignore}."
         )
     if shows_action(feature, evidence):
         otherwise = " If the old rule went by it alone, that rule never varied."
@@ -52,10 +130,11 @@ def _accusation(feature: Feature, evidence: Evidence, log: Log) -> str:
         return ""
     if how := shows_reward(feature, evidence):
         return f"{name} gives away the reward: {how}. {afterwards}"
-    if follows_action(feature, evidence):
+    if not explained and follows_action(feature, evidence):
         return (
             f"{name} gives away part of the reward: it differs by action in a way that the "
-            f"propensities cannot explain. {afterwards} Otherwise check --propensity."
+            "propensities cannot explain. If it was known before the decision, they are wrong, and "
+            f"leaving it out would only hide that: correct --propensity. {afterwards}"
         )
     return ""
 

@@ -67,6 +67,8 @@ def single(action: str, verdict: Verdict, lift: Estimate) -> str:
     best = f'the best single action, "{action}"'
     if lift.low is None:
         return f"The log cannot set the policy against {best}."
+    if lift.low == lift.high == 0:
+        return f"The policy always takes {best}, so no model is needed."
     figures = f"lift {figure(lift.value, lift, '+')}, 95% interval {span(lift, '+')}"
     if verdict == "better":
         return f"The policy beats {best} ({figures})."

@@ -13,7 +13,7 @@ from nextbest.logs.history import windows
 from nextbest.logs.log import Log, episode_uniform, unit_uniform
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.crossfit import FOLDS
-from nextbest.tables.layout import EPISODE, REWARD, STEP, TIME, WEIGHT, Kind
+from nextbest.tables.layout import ACTION, EPISODE, REWARD, STEP, TIME, UNIT, WEIGHT, Kind
 
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
 # A date is counted from 1970 in days, or in seconds down to nanoseconds. Its size tells which.
@@ -51,6 +51,15 @@ class Decisions:
     def relative_weight(self) -> Floats:
         """For fits: they add up to Kish's effective size, so noise does not pass for evidence."""
         return np.asarray(self.weight * self.weight.sum() / (self.weight @ self.weight or 1))
+
+    @cached_property
+    def action_weight(self) -> Floats:
+        """The same for a model of the action, where a unit that got only one counts once."""
+        if UNIT not in self.rows.columns:
+            return self.relative_weight
+        tosses = pl.when(pl.col(ACTION).n_unique() == 1).then(1).otherwise(pl.len())
+        units = self.rows.group_by(UNIT).agg(tosses.alias("tosses"))
+        return self.relative_weight * float(units["tosses"].sum()) / len(self)
 
     @cached_property
     def first(self) -> Flags:

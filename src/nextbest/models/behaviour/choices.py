@@ -65,11 +65,11 @@ class ChoiceBehaviour:
     def calibrated(self, seen: Decisions, available: Flags) -> Self:
         """With the sharpness that makes the logged actions likeliest, out of fold."""
         fixed, clear = self._logits(seen, available)
-        taken = np.arange(len(seen)), seen.rows[ACTION].to_numpy()
+        taken, weight = (np.arange(len(seen)), seen.rows[ACTION].to_numpy()), seen.action_weight
 
         def surprise(sharpness: float) -> float:
             probabilities = softmax(fixed + sharpness * clear, axis=1)
-            return float(-np.log(probabilities[taken] + 1e-12).sum())
+            return float(-weight @ np.log(probabilities[taken] + 1e-12))
 
         best = minimize_scalar(surprise, bounds=(0, MOST_SHARPNESS), options={"xatol": 0.03})
         return replace(self, sharpness=float(best.x))
@@ -109,11 +109,12 @@ def fit_choice_behaviour(
 def _fit_logits(seen: Decisions, actions: int, rough: bool) -> ChoiceLogits:
     available = availability(seen.rows[AVAILABLE], actions)
     taken = seen.rows[ACTION].to_numpy()
-    counts = np.bincount(taken, minlength=actions)
+    weight = seen.action_weight[:, None]
+    counts = np.bincount(taken, weight[:, 0], actions)
     overall = np.zeros(actions)
     for _ in range(5):  # iterative scaling, since actions compete only where they are open
         odds = np.where(available, np.exp(overall), 0.0)
-        expected = (odds / odds.sum(axis=1, keepdims=True)).sum(axis=0)
+        expected = (weight * odds / odds.sum(axis=1, keepdims=True)).sum(axis=0)
         overall += np.log((counts + 0.5) / (expected + 0.5))
     modelled = np.argsort(-counts, kind="stable")[:MOST_MODELLED]
     modelled = modelled[: max(1, (counts >= FEWEST_IN_LEAF).sum())]
@@ -129,8 +130,8 @@ def _fit_logits(seen: Decisions, actions: int, rough: bool) -> ChoiceLogits:
             probabilities = own * np.exp(trees.fitted).reshape(own.shape)
             probabilities = probabilities / (probabilities.sum(axis=1, keepdims=True) + rest)
             gradient, curvature = (
-                probabilities - (taken[:, None] == modelled),
-                probabilities * (1 - probabilities),
+                weight * (probabilities - (taken[:, None] == modelled)),
+                weight * probabilities * (1 - probabilities),
             )
             if not trees.grow(
                 *(x.reshape(trees.fitted.shape) for x in (gradient, curvature + 1e-9))
