@@ -183,7 +183,7 @@ def test_a_lower_reward_can_be_the_better_one(tmp_path):
     run = trained(rows, tmp_path, minimize=True)
     assert share_of(run, rows, "B") > 0.95
     assert run.evaluation.verdict == "better"
-    assert holds(run.evaluation.lift, -0.1)
+    assert run.evaluation.lift.value == pytest.approx(-0.1, abs=0.025)
     assert nextbest.evaluate(pl.DataFrame(rows), tmp_path).minimize
 
 

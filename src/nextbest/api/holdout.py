@@ -36,6 +36,7 @@ class Split:
 
 def hold_out(log: Log, config: Config, fresh: pl.Expr | None = None) -> Split:
     """Only `fresh` episodes may judge, if some are marked so."""
+    log = log.diagnosed()
     if config.holdout == 0:
         return Split(log, log, reason=f"No episode was held out, since --holdout is 0. {WAY_OUT}")
     if config.holdout_by == "time" and not log.columns.time:

@@ -41,7 +41,7 @@ class Finding(NamedTuple):
     said: str
     sure: bool = True  # whether the verdict must be withheld
     explains: bool = False  # whether it accounts for every column that differs by action
-    column: str | None = None
+    column: Feature | None = None  # where it shows most
 
 
 def check_propensities(evidence: Evidence, log: Log) -> Finding | None:
@@ -56,7 +56,7 @@ def check_propensities(evidence: Evidence, log: Log) -> Finding | None:
     for reading, said in _mistakes(evidence, propensity, names):
         wrong = worst.errors > LIKELY or _miscalibration(evidence, propensity) > LIKELY
         if wrong and _fits(evidence, reading, [None, worst.column]):
-            return Finding(f"The logged propensities do not fit: {said}", explains=True)
+            return Finding(f"The logged propensities do not fit: {said}", True, True, worst.column)
     if found := next((each for each in own if each.column is None and each.errors > SURE), None):
         return Finding(_overall(found, names), explains=True)
     if (found := max(own, key=_errors, default=Excess(0))).errors > SURE:
@@ -137,16 +137,15 @@ def _mistakes(
 
 def _overall(found: Excess, names: "_Names") -> str:
     return (
-        f"The logged propensities do not fit the logged actions: {names.action(found.action)} was "
-        f"taken {found.times:.2f} times as often as {names.given} allows. The usual causes are a "
-        "share that was planned and not kept, the chance of the likeliest action written in every "
-        f"row, and rows that were dropped without a --weight. {WAY_OUT}"
+        f"The logged propensities do not fit the logged actions: {names.often(found)}. "
+        "The usual causes are a share that was planned and not kept, the chance of the likeliest "
+        f"action written in every row, and rows that were dropped without a --weight. {WAY_OUT}"
     )
 
 
 def _by_column(found: Excess, names: "_Names", log: Log, sure: bool = True) -> Finding:
     assert found.column is not None
-    often = f"{names.action(found.action)} was taken {found.times:.2f} times as often as {names.given} allows"
+    often = names.often(found)
     if (name := found.column.name) == log.columns.time:
         said = f"in a part of the log's period, {often}. The old rule seems to have changed."
         return Finding(f"The logged propensities do not fit: {said} {WAY_OUT}", explains=True)
@@ -162,12 +161,12 @@ def _by_column(found: Excess, names: "_Names", log: Log, sure: bool = True) -> F
         f'The logged propensities do not fit the column "{name}". {said} If it was known before '
         f"the decision, they are wrong, and leaving it out would only hide that. {WAY_OUT} Only "
         f"if it was recorded afterwards, leave it out with --ignore {shlex.quote(name)}.",
-        column=name,
+        column=found.column,
     )
 
 
 def _is_outcome(found: Excess, evidence: Evidence) -> bool:
-    """Whether the column's commonest value and the reward's go together, as with visits and sales."""
+    """Whether its commonest value goes with the reward's, as no visit goes with no sale."""
     assert found.column is not None
     own, other = (each.codes == each.counts.argmax() for each in (found.column, evidence.reward))
     if min(own.mean(), other.mean()) < 0.3 or other.all():
@@ -181,6 +180,10 @@ class _Names:
         self.given = f'"{given}"' if isinstance(given, str) else f"--propensity {given:.3g}"
         self._labels = log.actions.labels if isinstance(log.actions, Choices) else None
         self._keys = pl.Series([]) if log.items is None else log.items.to_series()
+
+    def often(self, found: Excess) -> str:
+        action = self.action(found.action)
+        return f"{action} was taken {found.times:.2f} times as often as {self.given} allows"
 
     def action(self, index: int) -> str:
         return f'"{(self._labels or self._keys)[int(index)]}"'

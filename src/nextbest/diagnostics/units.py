@@ -54,5 +54,5 @@ def advice(column: Feature) -> str:
         f'The action never varies within "{column.name}". If each of its {column.distinct:,} '
         "values was given an action as a whole, its rows are no separate evidence: pass "
         f"--unit {shlex.quote(column.name)}. Leaving the column out does not mend that. Until "
-        "then, the verdict's intervals are widened as if it were a unit."
+        "then, the verdict treats it as a unit all the same."
     )

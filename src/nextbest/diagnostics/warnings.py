@@ -40,13 +40,14 @@ def diagnosis(log: Log) -> Diagnosis:
     spared = {f.name for f in evidence.features if clustered and f.is_steady(evidence.unit)}
     spared |= {each.name for each in grouped}
     misfit = check_propensities(evidence, log)
-    explained = bool(misfit and misfit.explains)
+    explained, column = (misfit.explains, misfit.column) if misfit else (False, None)
+    spared |= {column.name} if column and explained else set()
     accused = {
         each.name: said
         for each in evidence.features
         if each.name not in spared and (said := _accusation(each, evidence, log, explained))
     }
-    if misfit and misfit.column not in accused:
+    if misfit and not (column and column.name in accused):
         design.append(misfit.said)
     fixed = _never_varied(evidence, {*accused, *spared}, log)
     return Diagnosis(
@@ -115,10 +116,11 @@ def _accusation(feature: Feature, evidence: Evidence, log: Log, explained: bool)
     afterwards = f"If it was recorded after the decision, leave it out with {ignore}."
     if log.features[feature.name] != "date" and (unit := _identifies(feature, evidence)):
         # Ids that count up tell when a row was logged, and the verdict may need that.
-        timing = "" if log.columns.time else "If it counts up with time, name it as --time. "
+        counts = feature.ordered and feature.cells.is_sorted() and not log.columns.time
+        timing = "" if not counts else " If it counts up with time, make it --time instead."
         return (
             f"{name} looks like an id: each {unit} has a value of its own, which says nothing "
-            f"about new ones. {timing}{'Otherwise leave' if timing else 'Leave'} it out with {ignore}."
+            f"about new ones. Leave it out with {ignore}.{timing}"
         )
     if shows_action(feature, evidence):
         otherwise = " If the old rule went by it alone, that rule never varied."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ from nextbest.evaluation.estimators.sums import added
 from nextbest.evaluation.facts import Facts
 from nextbest.evaluation.figures import Room, caught_up, widened
 from nextbest.evaluation.nuisances import ValueModel, fit_outcome
-from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes, terms
+from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.evaluation.result import Effect, Estimate, Evaluation
 from nextbest.evaluation.scoring import FittedTarget, Scored, Scorekeeper
@@ -53,9 +53,7 @@ class Comparison:
     def assessment(self) -> Assessment:
         target = self.sides["policy"].target
         carried = target.carried if isinstance(target, Staged) else 0.0
-        found = Assessment(self._summed(partial(add_up, _usual(self.seen))), self.facts, carried)
-        with np.errstate(all="ignore"):
-            return replace(found, rooms=self._for_grouping(found))
+        return Assessment(self._summed(partial(add_up, _usual(self.seen))), self.facts, carried)
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -111,19 +109,6 @@ class Comparison:
         # Nothing tells how far another outcome is flattered, so all of the lead may be real.
         return Effect(logged, *(widened(each, Room.towards(lead)) for each in (policy, lift)))
 
-    def _for_grouping(self, found: Assessment) -> dict[str, Room]:
-        """Where a column seems to be a unit that nobody named, intervals are as wide as with it."""
-        if (column := self.facts.diagnosis.grouping) is None:
-            return {}
-        cells = self.log.cells([column], self.seen.rows.filter(self.seen.first))[column]
-        groups, rooms = cells.rank("dense").fill_null(0).to_numpy().astype(np.intp), {}
-        tables = {name: side.table for name, side in self.sample.items()}
-        for name, term in terms(tables, found.pick.estimator).items():
-            if name in ("lift", *SIDES):
-                wide, own = term.grouped(self.seen, groups).estimate(), found.figure(name)
-                rooms[name] = Room(*np.maximum(np.subtract(_reach(wide), _reach(own)), 0))
-        return rooms
-
     def _summed(self, sums: Callable[[Mapping[str, Scored]], S]) -> S:
         if len(self.seen) == self.log.size.decisions:
             with np.errstate(all="ignore"):
@@ -143,9 +128,3 @@ class Comparison:
 
 def _usual(seen: Decisions) -> float:
     return float(seen.weight @ seen.reward / (seen.weight.sum() or 1))
-
-
-def _reach(found: Estimate) -> Room:
-    if found.value is None or found.low is None or found.high is None:
-        return Room()
-    return Room(found.value - found.low, found.high - found.value)

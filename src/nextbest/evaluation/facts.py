@@ -7,7 +7,7 @@ import polars as pl
 
 from nextbest.evaluation.nuisances import return_bounds
 from nextbest.evaluation.ratios.model import RatioModel
-from nextbest.logs.log import Diagnosis, Log
+from nextbest.logs.log import Log
 from nextbest.models.decisions import Decisions
 from nextbest.tables.layout import ACTION, REWARD
 
@@ -23,7 +23,7 @@ class Facts:
     sign: int  # -1 where the reward was turned over to be maximised
     unit: str | None
     units: int
-    diagnosis: Diagnosis
+    misfit: str | None  # why the logged propensities cannot be right, if they cannot
     other: str = "the old rule"  # what the lift is over
 
     @property
@@ -31,9 +31,7 @@ class Facts:
         return return_bounds(*self.rewards, self.longest, self.gamma)
 
 
-def facts_of(
-    log: Log, ratios: RatioModel[Any], sample: Decisions, gamma: float, diagnosis: Diagnosis
-) -> Facts:
+def facts_of(log: Log, ratios: RatioModel[Any], sample: Decisions, gamma: float) -> Facts:
     returns = sample.per_episode(gamma**sample.step * sample.reward)
     return Facts(
         gamma=gamma,
@@ -45,5 +43,5 @@ def facts_of(
         sign=log.sign,
         unit=log.columns.unit,
         units=log.units,
-        diagnosis=diagnosis,
+        misfit=log.diagnosis.misfit or ratios.misfit,
     )

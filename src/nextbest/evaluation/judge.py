@@ -25,7 +25,7 @@ from nextbest.evaluation.targets.staged import Staged
 from nextbest.evaluation.targets.target import Target
 from nextbest.evaluation.totals import logged_term
 from nextbest.evaluation.wording import OTHER_RUN
-from nextbest.logs.log import Diagnosis, Log
+from nextbest.logs.log import Log
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions, Describer, clock_of
 from nextbest.parallel import INLINE
@@ -42,7 +42,6 @@ class Judge:
     """Holds what does not depend on the target, so that several can be judged at less cost.
 
     The log must have each target's features. The models do not see the `hidden` columns.
-    `diagnosis` is that of the whole log, where this is a part of it.
     """
 
     def __init__(
@@ -53,15 +52,13 @@ class Judge:
         executor: Executor = INLINE,
         hidden: Collection[str] = (),
         rows: int = SAMPLE_ROWS,
-        diagnosis: Diagnosis | None = None,
     ) -> None:
         advance("Modelling the logging rule")
         model = RATIO_MODELS[log.actions.kind]
-        log = model.affordable(log)
+        log = model.affordable(log.diagnosed())
         self.log, self.gamma, self.executor = log, gamma, executor
         kinds = {n: k for n, k in (log.features | log.confounders).items() if n not in hidden}
         self.kinds, sequential = kinds, log.size.longest > 1
-        self._diagnosis = diagnosis
         self._actions: dict[Target, TargetActions] = {}
         self._known: dict[Target, tuple[object, Scored]] = {}  # with the models that gave it
         self._fitted: dict[Target, FittedTarget] = {}
@@ -124,8 +121,7 @@ class Judge:
 
     @cached_property
     def _facts(self) -> Facts:
-        diagnosis = self._diagnosis or self.log.diagnosis
-        return facts_of(self.log, self.ratios, self.sample, self.gamma, diagnosis)
+        return facts_of(self.log, self.ratios, self.sample, self.gamma)
 
     def _scored(self, side: FittedTarget) -> Scored:
         known = self._known.get(side.target)

@@ -43,8 +43,7 @@ def doubts(sums: Totals, facts: Facts, gaps: dict[str, float], size: float) -> l
     """`size` is the effective one."""
     ratios, constant = facts.ratios, np.ptp(facts.returns) == 0 and np.ptp(facts.rewards) == 0
     growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
-    misfit = facts.diagnosis.misfit or (None if facts.diagnosis.grouping else ratios.misfit)
-    found = [Doubt(misfit)] if misfit else []
+    found = [Doubt(facts.misfit)] if facts.misfit else []
     for side, gap in gaps.items():
         if gap > MOST_UNSUPPORTED:
             found.append(Doubt(wording.leaves(side, gap, ratios.estimated)))

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from nextbest.evaluation import support, wording
+from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.facts import Facts
 from nextbest.evaluation.figures import Room, caught_up, widened, within
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, FEWEST_SHOWN, Pick, pick_estimator
@@ -32,10 +33,10 @@ class Assessment:
     sums: Totals
     facts: Facts
     carried: float = 0.0  # as `Staged` has it
-    rooms: Rooms = field(default_factory=dict)  # for what the sums do not show
     refusal: str | None = None  # a reason to give no interval, beside those that the sums show
 
     @cached_property
+    @np.errstate(all="ignore")
     def pick(self) -> Pick:
         return pick_estimator(self.sums, self.facts.longest == 1, self.facts.ratios.estimated)
 
@@ -44,12 +45,14 @@ class Assessment:
         return pick_smoothing(self.sums)
 
     @cached_property
+    @np.errstate(all="ignore")
     def gaps(self) -> dict[str, float]:
         """The share of each side's decisions that leave what the log tried."""
         sums = self.sums
         return {side: support.unsupported(sums, side, self.facts.ratios) for side in sums.sides}
 
     @cached_property
+    @np.errstate(all="ignore")
     def doubts(self) -> list[Doubt]:
         size = self.sums.effective_size(self.pick.estimator)
         found = support.doubts(self.sums, self.facts, self.gaps, size)
@@ -67,7 +70,7 @@ class Assessment:
         sums, pick, usual = self.sums, self.pick, self.sums.logged.value
         found, smoothing = self.smoothing.of(sums, name, pick.estimator)
         untried = self.untried(Room(*np.abs(np.subtract(self.facts.returns, usual))))
-        rooms = [each.get(name, Room()) for each in (untried, self.rooms, hidden or {})]
+        rooms = [each.get(name, Room()) for each in (untried, hidden or {})]
         found = widened(found, smoothing, *rooms)
         if self.doubts:
             found = Estimate(found.value)
@@ -97,7 +100,7 @@ class Assessment:
         reason += wording.settling(more)
         warnings = [reason, *reasons[1:]] if verdict == "unclear" else []
         if not objections:
-            warnings += [wording.overruled(bolder, pick.estimator) for bolder in pick.overruled]
+            warnings += [wording.overruled(bolder, pick.estimator) for bolder in self._overruled]
         assumed = wording.assumptions(ratios.estimated, pick.estimator, facts.gamma, facts.longest)
         return Evaluation(
             verdict=verdict,
@@ -119,6 +122,11 @@ class Assessment:
             minimize=facts.sign < 0,
             over=facts.other,
         )
+
+    @property
+    def _overruled(self) -> Sequence[MeanEstimator]:
+        """Wrong propensities set the estimators apart too, and are then the cause to name."""
+        return () if self.facts.misfit else self.pick.overruled
 
     def _possible(self, found: Estimate, name: str) -> Estimate:
         """A few episodes do not show what the rewards allow, so they rule nothing out."""
@@ -160,7 +168,7 @@ class Assessment:
     def _objections(self, lift: Estimate) -> list[str]:
         """Reasons to withhold the verdict that the interval alone would give."""
         found, sign, safer = [], self.facts.sign, self.pick.estimator
-        for bolder in self.pick.overruled:
+        for bolder in self._overruled:
             other, own = self.sums.lifts[bolder].value, self.sums.lifts[safer].value
             if not lift.sign or np.sign(other) != lift.sign:
                 found.append(wording.disagreement(bolder, sign * other, safer, sign * own))

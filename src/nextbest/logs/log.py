@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -128,9 +128,13 @@ class Log:
         return -1 if self.columns.minimize else 1
 
     @cached_property
+    def has_units(self) -> bool:
+        return UNIT in self.parts.queries[0].collect_schema()
+
+    @cached_property
     def units(self) -> int:
         """How many parts of the log are independent: its units if it has any, or its episodes."""
-        if not self.columns.unit:
+        if not self.has_units:
             return self.size.episodes
         return self.parts.select(pl.col(UNIT).unique()).n_unique()
 
@@ -141,6 +145,20 @@ class Log:
     @property
     def suspicions(self) -> list[str]:
         return list(self.diagnosis.warnings)
+
+    def diagnosed(self) -> "Log":
+        """Its subsets keep its diagnosis, and a column that seems to be a unit counts as one."""
+        log = replace(self, diagnose=partial(_known, self.diagnosis))
+        if self.has_units or (name := self.diagnosis.grouping) is None:
+            return log
+        lowest = pl.when(pl.col(name).is_null()).then(ROW).otherwise(pl.col(ROW).min().over(name))
+        units = self.table.collect(self.table.frame.select(ROW, lowest.alias(UNIT)))
+
+        def with_units(part: pl.DataFrame) -> pl.DataFrame:
+            joined = part.join(units, ROW, "left", maintain_order="left")
+            return joined.with_columns(pl.col(UNIT).first().over(EPISODE))
+
+        return log.with_parts(with_units)
 
     def cells(self, names: Sequence[str], rows: pl.DataFrame) -> pl.DataFrame:
         """The source's own cells in some of the log's rows, also of columns that were left out."""
@@ -243,7 +261,7 @@ class Log:
         rank = unit_uniform(seed, purpose=1)
         if by == "time":
             rank = pl.when(pl.col(STEP) == 0).then(TIME).forward_fill()
-        if self.columns.unit:
+        if self.has_units:
             starts = self.parts.select(pl.col(UNIT), rank.alias("rank"))
             units = starts.group_by(UNIT).min().sort("rank", UNIT)[UNIT]
             held = min(max(round(share * len(units)), 1), len(units) - 1)
@@ -272,6 +290,10 @@ class Log:
 
     def _per_episode(self, value: pl.Expr) -> np.ndarray:
         return self.parts.select(value.filter(pl.col(STEP) == 0)).to_series().to_numpy()
+
+
+def _known(diagnosis: Diagnosis, _: Log) -> Diagnosis:
+    return diagnosis
 
 
 def episode_uniform(seed: int, purpose: int = 0) -> pl.Expr:

@@ -193,8 +193,9 @@ def check_rows(table: Table, columns: Columns, rows: pl.DataFrame) -> None:
     if isinstance(columns.propensity, float) and not 0 < columns.propensity < most:
         raise InputError(f"--propensity is {columns.propensity:g}, but it must be {needed}.")
     rule = (
-        f"a logged action needs {needed}. "
-        "Correct the row, or leave out --propensity to have the probabilities estimated"
+        f"a logged action needs {needed}"
+        + ("" if columns.continuous else ", and not a percentage or a weight such as 1 / p")
+        + ". Correct the row, or leave out --propensity to have the probabilities estimated"
     )
     demand(columns.propensity, PROPENSITY, (propensity > 0) & (propensity < most), rule)
     rule = "a weight must be a finite number, 0 or more. Correct the row"

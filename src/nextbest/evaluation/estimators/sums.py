@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from nextbest.arrays import Flags, Floats, Indices
+from nextbest.arrays import Flags, Floats
 from nextbest.evaluation.estimators.table import DecisionTable
 from nextbest.evaluation.intervals import (
     USUAL,
@@ -98,15 +98,11 @@ class Term:
         self, seen: Decisions, beside: Floats | float = 0.0, among: Flags | None = None
     ) -> Mean:
         """By the episodes' sampling weights. `among` picks some of the episodes."""
-        return replace(self.grouped(seen, seen.groups(GROUPS)[seen.first], among), beside=beside)
-
-    def grouped(self, seen: Decisions, groups: Indices, among: Flags | None = None) -> Mean:
-        """With each episode in the group that is given."""
         weight = seen.weight if among is None else seen.weight * among[seen.episode]
-        each = weight[seen.first]
+        groups, each = seen.groups(GROUPS)[seen.first], weight[seen.first]
         values = np.where(each > 0, each * self.values, 0)
         sums, counts = (np.bincount(groups, x, GROUPS).astype(float) for x in (values, each))
-        return Mean(sums, counts, tails(weight * self.weights), tails(self.surprises))
+        return Mean(sums, counts, tails(weight * self.weights), tails(self.surprises), beside)
 
 
 @dataclass(frozen=True)
