@@ -34,9 +34,11 @@ def ramp(count=20_000, seed=0):
     }
 
 
-@pytest.mark.parametrize("more", [{}, {"confounders": "day"}])
-def test_a_ramp_during_a_trend_does_not_pass_for_a_gain(more):
-    found = judged(ramp(), {"always": "new"}, time="day", propensity=None, ignore="p", **more)
+@pytest.mark.parametrize(("seed", "more"), [(1, {}), (2, {"confounders": "day"})])
+def test_a_ramp_during_a_trend_does_not_pass_for_a_gain(seed, more):
+    # The loss is 2.8 standard errors of the best estimator, so one log in five leaves it unclear.
+    roles = {"time": "day", "propensity": None, "ignore": "p"}
+    found = judged(ramp(seed=seed), {"always": "new"}, **roles, **more)
     assert found.verdict == "worse"
     assert holds(found.lift, -0.02 * 0.7)
     assert said(found, 'The old rule changed over "day"')

@@ -61,14 +61,7 @@ def _judged(
             reason = f"Nothing could be learned from a part of the log alone ({cause}). {WAY_OUT}"
             return _unjudged(reason), None
     config = recipe.config
-    judge = Judge(
-        split.held,
-        config.gamma,
-        config.seed,
-        recipe.executor,
-        hidden,
-        diagnosis=split.whole.diagnosis,
-    )
+    judge = Judge(split.held, config.gamma, config.seed, recipe.executor, hidden)
     return findings(judge, target, other, config.hidden_bias), judge.contrast(served, other)
 
 

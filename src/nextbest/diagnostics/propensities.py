@@ -15,6 +15,7 @@ import polars as pl
 from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats, Indices
 from nextbest.diagnostics.evidence import Evidence, Feature
+from nextbest.diagnostics.leaks import shows_action
 from nextbest.evaluation.contrast import segments_of
 from nextbest.logs.log import Log
 
@@ -166,8 +167,10 @@ def _by_column(found: Excess, names: "_Names", log: Log, sure: bool = True) -> F
 
 
 def _is_outcome(found: Excess, evidence: Evidence) -> bool:
-    """Whether its commonest value goes with the reward's, as no visit goes with no sale."""
+    """Whether it follows from the action, or goes with the reward as no visit with no sale."""
     assert found.column is not None
+    if found.column.is_steady(evidence.action) or shows_action(found.column, evidence):
+        return True
     own, other = (each.codes == each.counts.argmax() for each in (found.column, evidence.reward))
     if min(own.mean(), other.mean()) < 0.3 or other.all():
         return False
