@@ -45,7 +45,7 @@ def keyed_items(table: Table, key: str) -> Table:
 
 def survey_catalogue(table: Table, key: str, columns: Columns) -> Catalogue:
     """Every column beside the key is a feature, unless the flags say otherwise."""
-    table = find_features(table, {}, *columns.lists)
+    table = find_features(table, {}, key, *columns.lists)
     named = {role: matches(table, getattr(columns, role) or ()) for role in PATTERNS}
     chosen = [name for name in named["features"] if name != key] or table.schema
     wanted: dict[str, Wanted] = {n: None for n in chosen if n != key and n not in named["ignore"]}
@@ -58,7 +58,7 @@ def read_catalogue(
     table: Table, key: str, kinds: Mapping[str, Kind], spelled: Mapping[str, str]
 ) -> Catalogue:
     """Items with the features that a policy already has."""
-    return _read(find_features(table, kinds), key, kinds, spelled)
+    return _read(find_features(table, kinds, key), key, kinds, spelled)
 
 
 def _read(

@@ -1,27 +1,41 @@
 """A journal as a log. It knows the roles of its columns, so it needs no flags."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
 
 from nextbest.actions.catalogue import matches
-from nextbest.errors import InputError, counted, listing
+from nextbest.errors import InputError, counted
+from nextbest.journal.roles import LASTING, LAYOUT, NAMING, SINGLE, carried, carried_notes, within
 from nextbest.journal.table import Journal
 from nextbest.journal.waiting import Settlement, settle
 from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
+from nextbest.tables.cells import CellReader
 from nextbest.tables.columns import Columns, flag
+from nextbest.tables.features import as_given
 from nextbest.tables.layout import Kind
-from nextbest.tables.spellings import spelled
+from nextbest.tables.spellings import ZONED
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table, fold
 
-# The flags that describe a file's layout. A journal has its own.
-ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
-LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "continuous")
-GROUPS = ("protected", "segments")
+SCALARS = ("number", "boolean", "date")
+
+
+@dataclass(frozen=True)
+class JournalRows:
+    """The decisions that have their reward, with all that `read_table` takes."""
+
+    table: Table
+    columns: Columns
+    spellings: dict[str, str]
+    items: Table | None
+    counts: dict[str, int]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def read_journal(
@@ -32,32 +46,12 @@ def read_journal(
     items: Table | None,
 ) -> Log:
     """Takes what `read_table` does."""
-    if items is not None:  # the action takes the name of their key
-        key = items.find(given.action or journal.names["action"]) or next(iter(items.schema))
-        journal = journal.with_action_named(key)
-    elif (own := journal.actions.items()) is not None:
-        items = Table.of_frame(f"the items of {journal.table.name}", own)
-    settled = settle(journal, given)
-    # What any served policy was kept from stays protected, whether or not callers send it.
-    earlier = (name for each in journal.policies.values() for name in each.columns.protected)
-    given = given.model_copy(
-        update={"protected": tuple(dict.fromkeys([*given.protected, *earlier]))}
-    )
-    table = _with_maps(_settled_rows(journal, settled), kinds)
-    roles, role_warnings = _roles(journal, table, given)
-    labels = roles.pop("categorical", ())
-    table, unseen = _without_spare_columns(journal, table, given, roles, kinds)
-    columns = given.model_copy(update=roles | _as_served(journal, table, given, labels))
-    known = {n: how for each in journal.policies.values() for n, how in each.spellings.items()}
-    table, columns, odd = _with_sound_text(journal, table, columns, kinds, known | dict(spellings))
-    log = read_table(table, columns, kinds, known | dict(spellings), items)
+    lasting = carried(journal, given)
+    rows = journal_rows(journal, lasting, kinds, spellings, items)
+    columns = within(rows.columns, journal, rows.table, rows.items)
+    log = read_table(rows.table, columns, kinds, rows.spellings, rows.items)
 
-    notes = list(settled.notes)
-    if unseen:
-        notes.append(
-            f"{listing(unseen)} had a role or was ignored in a served policy's log, so it is no "
-            "feature here. Name it in --features to use it."
-        )
+    notes = [*rows.notes, *carried_notes(log, given, lasting)]
     moved = [r for r in LAYOUT if getattr(given, r) and getattr(given, r) != getattr(columns, r)]
     if moved:
         notes.append(
@@ -65,18 +59,42 @@ def read_journal(
         )
     return replace(
         log,
-        columns=log.columns.model_copy(update={role: getattr(given, role) for role in GROUPS}),
-        counts=log.counts | {name: settled.counts[name] for name in ("rows", "waiting")},
+        columns=log.columns.model_copy(update={role: getattr(lasting, role) for role in LASTING}),
+        counts=log.counts | rows.counts,
         notes=(*notes, *log.notes),
-        warnings=(
-            *settled.warnings,
-            *role_warnings,
-            *journal.census.warnings(),
-            *journal.metrics.warnings(),
-            *odd,
-            *log.warnings,
-        ),
+        warnings=(*rows.warnings, *log.warnings),
     )
+
+
+def journal_rows(
+    journal: Journal,
+    given: Columns,
+    kinds: Mapping[str, Kind],
+    spellings: Mapping[str, str],
+    items: Table | None,
+) -> JournalRows:
+    if items is not None:  # the action takes the name of their key
+        key = items.find(given.action or journal.names["action"]) or next(iter(items.schema))
+        journal = journal.with_action_named(key)
+    elif (own := journal.actions.items()) is not None:
+        items = Table.of_frame(f"the items of {journal.table.name}", own)
+    settled = settle(journal, given)
+    table = _with_maps(_settled_rows(journal, settled), kinds)
+    roles, role_warnings = _roles(journal, table, given)
+    labels = (
+        *given.categorical,
+        *_served_labels(journal, table, given),
+        *roles.pop("categorical", ()),
+    )
+    columns = given.model_copy(update=roles | {"categorical": tuple(dict.fromkeys(labels))})
+    table = _without_spare_columns(journal, table, columns, kinds)
+    known = {n: how for each in journal.policies.values() for n, how in each.spellings.items()}
+    known |= spellings
+    table, columns, odd = _with_sound_text(journal, table, columns, kinds, known)
+    warnings = [*settled.warnings, *role_warnings, *journal.census.warnings()]
+    warnings += [*journal.metrics.warnings(), *odd]
+    counts = {name: settled.counts[name] for name in ("rows", "waiting")}
+    return JournalRows(table, columns, known, items, counts, (*settled.notes,), (*warnings,))
 
 
 def _settled_rows(journal: Journal, settled: Settlement) -> Table:
@@ -136,46 +154,26 @@ def _roles(journal: Journal, table: Table, given: Columns) -> tuple[dict[str, An
 
 
 def _without_spare_columns(
-    journal: Journal, table: Table, given: Columns, roles: dict[str, Any], kinds: Mapping[str, Kind]
-) -> tuple[Table, list[str]]:
-    """Drop what is no feature unless it is asked for, and name what the policies kept out."""
-    policies, own = list(journal.policies.values()), set(journal.names.values())
-    kept_out = [pattern for policy in policies for pattern in policy.columns.ignore]
-    named = {getattr(policy.columns, role) for policy in policies for role in ROLES}
-    # A policy that learned from a journal has the journal's own names for its roles.
-    kept_out += [name for name in table.schema if name in named and name not in journal.names]
-    flagged = (*given.confounders, *given.ignore, *given.categorical, *given.lists)
-    flagged += (*given.protected, *given.segments)
-    asked = matches(table, (*kinds, *(given.features or ()), *flagged, given.weight or ""))
-    blank = [name for name, dtype in table.schema.items() if dtype == pl.Null]
-    unseen = [
-        name
-        for name in dict.fromkeys(matches(table, tuple(kept_out)))
-        if name not in (*asked, *own, *blank, *roles["metrics"], *policies[-1].features)
-    ]
-    spare = {*unseen, *blank} - set(asked) | own - set(roles.values())
-    spare = (spare | {*journal.metrics.names.values()}) - set(matches(table, roles["metrics"]))
-    return replace(table, frame=table.frame.drop(spare, strict=False)), unseen
+    journal: Journal, table: Table, columns: Columns, kinds: Mapping[str, Kind]
+) -> Table:
+    """Drop the journal's own columns that have no role, and blank ones that no flag names."""
+    flagged = [name for role in NAMING for name in getattr(columns, role) or ()]
+    asked = matches(table, (*kinds, *flagged, *(getattr(columns, role) or "" for role in SINGLE)))
+    spare = {name for name, dtype in table.schema.items() if dtype == pl.Null} - set(asked)
+    spare |= {*journal.names.values(), *journal.metrics.names.values()}
+    spare -= {*(getattr(columns, role) for role in LAYOUT), *matches(table, columns.metrics)}
+    return replace(table, frame=table.frame.drop(spare, strict=False))
 
 
-def _as_served(
-    journal: Journal, table: Table, given: Columns, of_items: tuple[str, ...]
-) -> dict[str, Any]:
+def _served_labels(journal: Journal, table: Table, given: Columns) -> list[str]:
     """Features are read as the latest policy read them, unless a flag says otherwise."""
     last = list(journal.policies.values())[-1]
     lists = matches(table, given.lists)
-    labels = [
+    return [
         name
         for name, kind in last.features.items()
         if kind == "label" and table.schema.get(name) == pl.String and name not in lists
     ]
-    chosen = matches(table, given.features or ())
-    confounders = [name for name in matches(table, last.columns.confounders) if name not in chosen]
-    return {
-        "categorical": tuple(dict.fromkeys([*given.categorical, *labels, *of_items])),
-        "confounders": given.confounders or tuple(confounders),
-        **{role: tuple(matches(table, getattr(given, role))) for role in GROUPS},
-    }
 
 
 def _with_sound_text(
@@ -188,22 +186,44 @@ def _with_sound_text(
     """Where a file would be refused for a few odd cells, they are missing, or all are labels."""
     settled = matches(table, (*columns.categorical, *columns.lists, *columns.ignore))
     wanted = {table.find(name): kind for name, kind in kinds.items()}
+    if columns.features is not None:
+        seen = matches(table, (*columns.features, *columns.confounders, *columns.protected, *kinds))
+        settled += [name for name in table.schema if name not in seen]
     served = {n: kind for each in journal.policies.values() for n, kind in each.features.items()}
     warnings = []
     for name, dtype in table.schema.items():
         if dtype != pl.String or name in (*settled, *journal.names.values()):
             continue
         try:
-            survey(table, {name: wanted.get(name)}, spellings)
+            reading = survey(table, {name: wanted.get(name)}, spellings)[name]
+            if reading.kind == "label" and served.get(name) in SCALARS:
+                survey(table, {name: served[name]}, spellings)
         except InputError:
             kind = wanted.get(name) or served.get(name)
             if kind or journal.census.features[fold(name)].share("int", "float") >= 0.5:
-                usual = {"date": "%Y-%m-%d", "boolean": "yes/no"}.get(str(kind), "plain")
-                sound = spelled(pl.col(name), spellings.get(name, usual)).is_not_null()
-                table = table.with_columns([pl.when(sound).then(pl.col(name)).alias(name)])
+                table, lost = _read_singly(table, name, kind or "number", spellings)
+                if not lost:
+                    continue
                 outcome = f'so they count as missing. Pass --categorical "{name}" if all are labels'
             else:
                 columns = columns.model_copy(update={"categorical": (*columns.categorical, name)})
                 outcome = "so all are read as labels. Send numbers as JSON numbers"
             warnings.append(f'Some values of "{name}" are unlike the others, {outcome}.')
     return table, columns, warnings
+
+
+def _read_singly(
+    table: Table, name: str, kind: Kind, spellings: Mapping[str, str]
+) -> tuple[Table, bool]:
+    """Each cell as the service read it, and whether there are any that it could not have."""
+    texts = table.collect(table.frame.select(name).drop_nulls().unique()).to_series()
+    reader, read = CellReader({name: kind}, spellings), {}
+    for text in texts:
+        with suppress(InputError):
+            read[text] = reader.read({name: text})[name]
+    values = pl.DataFrame({name: list(read.values())}, {name: pl.Float64}).fill_nan(None)
+    typed = (as_given(values, {name: kind}) if kind == "date" else values).to_series()
+    if spellings.get(name, "").endswith(ZONED):
+        typed = typed.dt.replace_time_zone("UTC")
+    cell = pl.col(name).replace_strict(pl.Series(list(read), dtype=pl.String), typed, default=None)
+    return table.with_columns([cell]), len(read) < len(texts)
