@@ -33,7 +33,9 @@ MOST_RECALLS = 8
 MOST_MARKED = 8  # of the commonest actions, each counted by itself
 MOST_MISSES = 2  # summaries that looked promising and then failed the test
 SURE = 4.0  # standard errors; among some thousand comparisons, chance seldom gets this far
+FAINT = 2.0  # the same; less than this adds nothing to the case for a summary
 ROUNDS = 40  # of boosting, which stops sooner where only noise is left
+RUNS = 30, 400  # the fewest and the most runs of rows that a standard error is taken over
 BINNED_ROWS = 2_000  # finding the bins on more would cost as much as the boosting
 
 Summary = tuple[str, int]
@@ -142,30 +144,38 @@ class Screen:
         counts[[recall.reward for recall in self.recalls], :, 0] = False
         while misses < MOST_MISSES:
             signals = (left[:, :, None] * ways[:, None]).astype(np.float32)
-            flat = signals.reshape(len(seen), -1)
-            rough = (fresh.T @ flat) ** 2 / (np.square(fresh).T @ flat**2 + 1e-3)
-            rough = rough.reshape(-1, *signals.shape[1:]) * counts
-            best = int(np.where(rough > 4, rough, 0).sum(axis=(1, 2)).argmax())
-            if rough[best].max() < SURE**2:
+            rough = self._errors(fresh, signals) * counts
+            evidence = np.where(rough > FAINT, rough**2, 0).sum(axis=(1, 2))
+            if not (evidence := evidence * (rough >= SURE).any(axis=(1, 2))).any():
                 return
-            own = _less_linear(pool[:, [best]], known)[:, 0]
-            own = own - _fit(seen, known, own).fitted
-            products = seen.per_episode(signals * own[:, None, None])
-            errors = abs(products.sum(axis=0)) / np.sqrt((products**2).sum(axis=0) + 1e-12)
-            errors, counts[best] = errors * counts[best], False
+            best = int(evidence.argmax())
+            own = _less_linear(pool[:, [best]], known)
+            own -= _fit(seen, known, own[:, 0]).fitted[:, None]
+            errors, counts[best] = self._errors(own, signals)[0] * counts[best], False
             if errors.max() < SURE:
                 misses += 1
                 continue
-            effects = (
-                abs(products.sum(axis=0)) / len(seen) / ((ways * own[:, None]).std(axis=0) + 1e-9)
-            )
-            effects[1, 0] = 0  # it may foretell the next row and yet change no choice
-            size = np.hypot(*np.where(errors >= SURE, effects, 0).max(axis=1)) / stakes
-            yield Lead(self.recalls[best], float(errors.max()), float(size))
+            spreads = (ways * own).std(axis=0) + 1e-9
+            effects = (errors >= SURE) * abs(np.mean(signals * own[..., None], axis=0)) / spreads
+            effects[1:, 0] = 0  # it may foretell later rows and yet change no choice
+            yield Lead(self.recalls[best], float(errors.max()), float(effects.max() / stakes))
             known = np.hstack([known, pool[:, [best]]])
             left = _less_linear(left, np.hstack([known, ways * pool[:, [best]]]))
             left = np.column_stack([each - _fit(seen, known, each).fitted for each in left.T])
             fresh = _less_linear(fresh, fresh[:, [best]])
+
+    def _errors(self, pool: Matrix, signals: Matrix) -> Floats:
+        """[summary, outcome, way]: by how many standard errors each mean product is off 0.
+
+        Neighbouring rows share their return, so errors are taken over runs of rows. Unlike
+        episodes, there are enough of those in a log of a few long episodes too.
+        """
+        runs = int(np.clip(self.seen.first.sum(), *RUNS))
+        flat = signals.reshape(len(signals), -1)
+        pairs = zip(np.array_split(pool, runs), np.array_split(flat, runs), strict=True)
+        sums = np.array([some.T @ own for some, own in pairs], np.float64)
+        errors = abs(sums.sum(axis=0)) / np.sqrt(runs * sums.var(axis=0) + 1e-3)
+        return np.asarray(errors.reshape(-1, *signals.shape[1:]))
 
 
 def _action_marks(log: Log, past: Past) -> list[Recall]:
@@ -177,13 +187,17 @@ def _action_marks(log: Log, past: Past) -> list[Recall]:
 
 
 def _outcomes(seen: Decisions, gamma: float) -> Floats:
-    """The reward, and the change in the row's value. Apart, neither's noise drowns the other."""
+    """The reward, the change in the row's value, and the return.
+
+    The first two show at once what the noise of the return would drown. Only the return shows
+    what an action does to a state that no later row tells either.
+    """
     discount = np.where(seen.last, 0.0, gamma)
     reward = _standardised(seen.reward, np.float64)
     returns = returns_to_go(reward + seen.reward.mean() / (seen.reward.std() or 1), discount)
     left = _less_linear(returns[:, None], seen.state)[:, 0]
     value = returns - left + _fit(seen, seen.state, left).fitted
-    return np.column_stack([reward, discount * np.roll(value, -1) - value])
+    return np.column_stack([reward, discount * np.roll(value, -1) - value, returns - value])
 
 
 def _unexplained(
@@ -199,7 +213,7 @@ def _unexplained(
         model = _fit(seen, known, left[:, place])
         changes[:, place] += model.scale * model.trees(swapped) - model.fitted
         left[:, place] -= model.fitted
-    return left, float(np.sqrt((changes**2).sum(axis=1).mean() / 2)) or 1e-9
+    return left, float(np.sqrt((changes[:, :2] ** 2).sum(axis=1).mean() / 2)) or 1e-9
 
 
 @dataclass(frozen=True)
