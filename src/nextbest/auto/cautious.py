@@ -97,7 +97,7 @@ class Step(ChoiceTarget):
         self._chances = leanings.probabilities(leanings.temperature(share))
 
     def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
-        return self._chances[self._rows.search_sorted(rows[ROW]).to_numpy()]
+        return self._chances.take(self._rows.search_sorted(rows[ROW]).to_numpy(), axis=0)
 
 
 def cautious_obstacle(config: Config, learner: Learner, actions: Actions) -> str | None:

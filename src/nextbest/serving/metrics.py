@@ -80,7 +80,8 @@ class Metrics:
                 self._named.add(name)
             self._actions(name if name in self._named else "(other)").inc()
         known = known_labels(live.policy)
-        for name, cell in live.cells.items():
+        for name in live.policy.manifest.features:
+            cell = live.cells[name]
             if cell != cell or cell == "" or (not cell and live.row.get(name) is None):
                 self._missing(name).inc()
             elif (labels := known.get(name)) is not None:

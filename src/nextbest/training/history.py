@@ -8,9 +8,11 @@ is the generalised covariance measure (Shah and Peters, 2020): the mean product 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from nextbest import memory
 from nextbest.actions.amounts import Amounts
@@ -39,6 +41,7 @@ RUNS = 30, 400  # the fewest and the most runs of rows that a standard error is 
 BINNED_ROWS = 2_000  # finding the bins on more would cost as much as the boosting
 
 Summary = tuple[str, int]
+Values = NDArray[Any]  # in single precision where they are many
 
 DECISIONS = Recall(summary="sum")
 # Each summary with its window. A window that covers every episode would repeat "so far".
@@ -74,8 +77,8 @@ def history_hint(log: Log, gamma: float) -> str | None:
     if lead is None or lead.errors < CLEAR_ERRORS or lead.size < CLEAR_SIZE:
         return None
     return (
-        f'What a decision earns depends on its episode\'s past, as "{lead.recall.words}" shows, and '
-        "no column tells the policy that. Train with --history, which would clearly help."
+        f"What a decision earns depends on its episode's past ({lead.recall.words}), and no "
+        "column tells the policy that. Train with --history, which would clearly help."
     )
 
 
@@ -196,7 +199,7 @@ def _outcomes(seen: Decisions, gamma: float) -> Floats:
     reward = _standardised(seen.reward, np.float64)
     returns = returns_to_go(reward + seen.reward.mean() / (seen.reward.std() or 1), discount)
     left = _less_linear(returns[:, None], seen.state)[:, 0]
-    value = returns - left + _fit(seen, seen.state, left).fitted
+    value = returns - (left - _fit(seen, seen.state, left).fitted)
     return np.column_stack([reward, discount * np.roll(value, -1) - value, returns - value])
 
 
@@ -226,7 +229,7 @@ class _Regression:
         return self.scale * self.trees.fitted
 
 
-def _fit(seen: Decisions, rows: Matrix, target: Floats) -> _Regression:
+def _fit(seen: Decisions, rows: Matrix, target: Values) -> _Regression:
     """Of a target whose mean is 0. Splits must be significant, so residuals stay nearly whole."""
     scale, outputs = float(target.std()) or 1.0, target.size // len(target)
     trees = BoostedTrees.start(
@@ -241,19 +244,19 @@ def _fit(seen: Decisions, rows: Matrix, target: Floats) -> _Regression:
     return _Regression(trees, scale)
 
 
-def _slopes(inputs: Matrix, targets: Floats | Matrix) -> Floats:
+def _slopes(inputs: Matrix, targets: Values) -> Floats:
     centred = inputs - inputs.mean(axis=0, dtype=np.float64)
     gram = centred.T @ centred
     ridge = np.diag(1e-6 * gram.diagonal() + 1e-9)  # flags that add up to 1 are collinear
     return np.linalg.solve(gram + ridge, centred.T.astype(targets.dtype) @ targets)
 
 
-def _less_linear(targets: Matrix | Floats, inputs: Matrix) -> Matrix:
+def _less_linear(targets: Values, inputs: Matrix) -> Values:
     fitted = (inputs - inputs.mean(axis=0)) @ _slopes(inputs, targets).astype(targets.dtype)
     return np.asarray(targets - targets.mean(axis=0) - fitted, targets.dtype)
 
 
-def _standardised(values: Floats | Matrix, dtype: type = np.float32) -> Matrix:
+def _standardised(values: Values, dtype: type = np.float32) -> Values:
     spread = values.std(axis=0, dtype=np.float64)
     centred = values - values.mean(axis=0, dtype=np.float64)
     return np.asarray(centred / np.where(spread > 0, spread, np.inf), dtype)
