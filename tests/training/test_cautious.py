@@ -6,7 +6,7 @@ import pytest
 
 import nextbest
 from nextbest import InputError
-from nextbest.auto.cautious import Leanings, margin, pointing_to_caution
+from nextbest.auto.cautious import Leanings, pointing_to_caution, promising
 from nextbest.evaluation.result import Estimate, Evaluation
 from nextbest.features.graph import PACKED, ROWS, Graph, Session
 from nextbest.models.behaviour.imitation import imitate
@@ -75,10 +75,14 @@ def test_the_old_rule_is_imitated_among_the_open_actions():
     np.testing.assert_allclose(found, [[0.8, 0.1, 0.1], [0.1, 0.3, 0.6]], atol=0.02)
 
 
-def test_a_margin_grows_with_the_episodes_that_will_judge():
-    rehearsal = Evaluation(lift=Estimate(-3, -9, -1), effective_sample_size=20)
-    assert margin(rehearsal, sign=-1, growth=4) == 3
-    assert margin(rehearsal, sign=-1, growth=2) == 0  # too few would carry the weight
+@pytest.mark.parametrize(
+    ("size", "growth", "wanted"),
+    [(1000, 1, True), (1000, 0.5, False), (368, 1, False), (368, 4, True), (10, 5, False)],
+)
+def test_a_rehearsal_promises_more_of_a_larger_and_evener_log(size, growth, wanted):
+    """A cost falls by 1.5 half-widths. Even weights need 1.4, and a size of 1 / e needs 2.1."""
+    rehearsal = Evaluation(lift=Estimate(-3, -9, -1), episodes=1000, effective_sample_size=size)
+    assert promising(rehearsal, -1, growth) == wanted
 
 
 @pytest.mark.parametrize(

@@ -37,10 +37,12 @@ from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
 
 SAMPLE_ROWS = 40_000  # the steps are coarse, so a larger rehearsal would pick the same one
-# A step is a share of the gain that the scores expect. The boldest still explores, so that its
-# journal can prove the next. Each has the half-widths by which its lift must clear 0 in rehearsal:
-# 1.4 passes four verdicts in five, and the intervals of bolder steps vary more from log to log.
-STEPS = {0.15: -math.inf, 0.3: 1.4, 0.45: 2.0, 0.6: 2.0, 0.75: 2.0, 0.9: 2.0}
+# Shares of the gain that the scores expect. The boldest still explores, so its journal can teach.
+STEPS = 0.15, 0.3, 0.45, 0.6, 0.75, 0.9
+# Half-widths by which a rehearsed lift must clear 0. The first passes four verdicts in five. The
+# second is added for each factor of e that weights take off the effective sample size, since a
+# rehearsal that rests on few episodes says less about the verdict.
+MARGIN, LOPSIDED_MARGIN = 1.4, 0.7
 SPARE = 2  # times the effective sample size that a verdict needs
 SELDOM = 0.15  # of the episodes; with a smaller effective size, a smaller step gains much precision
 FEWEST_POINTED = 2 * SPARE * FEWEST_EFFECTIVE  # episodes; half of fewer would prove nothing
@@ -144,10 +146,9 @@ def cautious(fitted: Fitted, task: Task, like: Log, judged: int) -> Fitted:
 
     def too_bold(share: float) -> bool:
         advance("Rehearsing the verdict")
-        return margin(judge.evaluate(Step(leanings, share)), like.sign, growth) < STEPS[share]
+        return not promising(judge.evaluate(Step(leanings, share)), like.sign, growth)
 
-    shares = list(STEPS)
-    share = shares[bisect_left(shares, True, 1, key=too_bold) - 1]
+    share = STEPS[bisect_left(STEPS, True, 1, key=too_bold) - 1]
     temperature = leanings.temperature(share)
 
     def to_onnx(graph: Graph, state: str) -> Outputs:
@@ -157,7 +158,7 @@ def cautious(fitted: Fitted, task: Task, like: Log, judged: int) -> Fitted:
         return {**outputs, "scores": (graph.op("Add", scores, pull), shape)}
 
     said = f"The cautious policy goes {share:.0%} of the way from the old rule to the learned one"
-    if share == shares[0]:
+    if share == STEPS[0]:
         said += ". That is the smallest step: this log is unlikely to prove a larger one."
     else:
         said += ", which is as far as this log is likely to prove."
@@ -169,13 +170,13 @@ def cautious(fitted: Fitted, task: Task, like: Log, judged: int) -> Fitted:
     )
 
 
-def margin(rehearsal: Evaluation, sign: int, growth: float) -> float:
-    """By how many half-widths the lift would clear 0, on `growth` times as many such episodes."""
-    lift = rehearsal.lift.times(sign)
-    enough = growth * (rehearsal.effective_sample_size or 0) >= SPARE * FEWEST_EFFECTIVE
-    if lift.value is None or lift.low is None or not enough or lift.low >= lift.value:
-        return 0.0
-    return math.sqrt(growth) * lift.value / (lift.value - lift.low)
+def promising(rehearsal: Evaluation, sign: int, growth: float) -> bool:
+    """Whether `growth` times as many such episodes would very likely prove the lift."""
+    lift, size = rehearsal.lift.times(sign), rehearsal.effective_sample_size or 0
+    if lift.value is None or lift.low is None or growth * size < SPARE * FEWEST_EFFECTIVE:
+        return False
+    margin = MARGIN + LOPSIDED_MARGIN * math.log(rehearsal.episodes / size)
+    return math.sqrt(growth) * lift.value > margin * (lift.value - lift.low)
 
 
 def _old_rule(log: Log, encoder: Encoder, seed: int) -> OldRule:
