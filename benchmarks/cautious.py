@@ -7,6 +7,7 @@ python -m benchmarks.cautious --seeds 100 --rounds 5
 import argparse
 import json
 import tempfile
+from pathlib import Path
 
 import polars as pl
 
@@ -15,25 +16,33 @@ from benchmarks.generated import World
 
 
 def rounds(seed, count, episodes, learner):
-    """Each round learns from every log so far, and its policy makes the next log."""
+    """The first round is a plain `train`. Later ones retrain on all that was logged since."""
     fixed = {"rule": "script", "straying": 0.25, "propensities": True, "useless": 4}
-    world, policy, logs = World.draw(seed, horizon=12, **fixed), None, []
-    for done in range(count):
-        logs.append(
-            world.simulate(episodes, done, policy).with_columns(pl.col("id") + done * episodes)
+    world = World.draw(seed, horizon=12, **fixed)
+    with tempfile.TemporaryDirectory() as folder:
+        logs, live = [world.simulate(episodes)], Path(folder, "live")
+        run = nextbest.train(
+            logs[0], Path(folder, "run"), learner=learner, cautious=True, **world.columns
         )
-        with tempfile.TemporaryDirectory() as folder:
-            asked = {"learner": learner, "cautious": True, "overwrite": True}
-            run = nextbest.train(pl.concat(logs), folder, **asked, **world.columns)
-        policy, lift = run.policy, run.evaluation.lift
-        found = {"seed": seed, "round": done + 1, "verdict": run.evaluation.verdict}
-        found["gain"] = world.gain(policy)
-        if not done:
-            found |= {
-                "true lift": found["gain"] * world.usual_regret,
-                "interval": [lift.low, lift.high],
+        gain, lift = world.gain(run.policy), run.evaluation.lift
+        found = {
+            "verdict": run.evaluation.verdict,
+            "gain": gain,
+            "true lift": gain * world.usual_regret,
+        }
+        print(json.dumps({"seed": seed, **found, "interval": [lift.low, lift.high]}), flush=True)
+        for done in range(1, count):
+            if done == 1:
+                nextbest.promote(run.folder, live, force=True)
+            more = world.simulate(episodes, done, nextbest.load(live, done))
+            logs.append(more.with_columns(pl.col("id") + done * episodes))
+            promoted = nextbest.retrain(live, pl.concat(logs)).promoted
+            found = {
+                "round": done + 1,
+                "promoted": promoted,
+                "gain": world.gain(nextbest.load(live, 0)),
             }
-        print(json.dumps(found), flush=True)
+            print(json.dumps({"seed": seed, **found}), flush=True)
 
 
 def main():

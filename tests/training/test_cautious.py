@@ -67,7 +67,8 @@ def test_the_old_rule_is_imitated_among_the_open_actions():
     chances = np.where(state > 0, [8, 1, 1], [1, 3, 6]) * available
     chances = chances / chances.sum(axis=1, keepdims=True)
     taken = (chances.cumsum(axis=1) > random.random((4000, 1))).argmax(axis=1)
-    model, graph = imitate(state, (), available, taken, chances[range(4000), taken]), Graph()
+    chance = chances[range(4000), taken]
+    model, graph = imitate(state, (), available, taken, chance, chance), Graph()
     given = graph.pack(graph.input("x", np.float32, (ROWS, 1)), "x", np.float32, (ROWS, 1))
     session = Session(graph.model({"logits": (model.to_onnx(graph, given), (ROWS, 3))}))
     odds = np.exp(session.run({PACKED + "x": np.float32([[1], [-1]])})["logits"])

@@ -22,12 +22,14 @@ from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.support import MOST_UNSUPPORTED
-from nextbest.evaluation.targets.target import ChoiceTarget
+from nextbest.evaluation.targets.kinds import served
+from nextbest.evaluation.targets.target import ChoiceTarget, Target
 from nextbest.features.encoder import Encoder, run_rows
 from nextbest.features.graph import Graph, Outputs, Session
 from nextbest.logs.log import Log, Parts
 from nextbest.models.behaviour.choices import fit_choice_behaviour
 from nextbest.models.behaviour.imitation import imitate
+from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.progress import advance
 from nextbest.runs.config import Config
@@ -134,19 +136,26 @@ def pointing_to_caution(evaluation: Evaluation) -> Evaluation:
     return replace(evaluation, reason=reason, warnings=warnings)
 
 
-def cautious(fitted: Fitted, task: Task, like: Log, judged: int) -> Fitted:
-    """The verdict will rest on `judged` other episodes, of the rule that made those of `like`."""
+def cautious(
+    fitted: Fitted, task: Task, like: Log, judged: int, rival: Policy | None = None
+) -> Fitted:
+    """The verdict will rest on `judged` other episodes, of the rule that made those of `like`.
+
+    The step starts from a `rival` that is to be beaten, unless that has no chances to shift.
+    """
     encoder, gamma = task.data.problem.encoder, task.data.problem.gamma
     rows = min(SAMPLE_ROWS, memory.SMALL_SAMPLE // like.actions.count)
     like = replace(like, parts=Parts((like.sample(rows, task.seed).lazy(),)))
-    old_rule = _old_rule(like, encoder, task.seed)
+    against = rival and served(rival, like)
+    start = against if rival and rival.manifest.sampler.explores else None
+    old_rule = _old_rule(like, encoder, task.seed, start)
     judge = Judge(like, gamma, task.seed, task.data.executor)
     leanings = _leanings(like, encoder, fitted, old_rule)
     growth = (judged or like.size.episodes) / like.size.episodes
 
     def too_bold(share: float) -> bool:
         advance("Rehearsing the verdict")
-        return not promising(judge.evaluate(Step(leanings, share)), like.sign, growth)
+        return not promising(judge.evaluate(Step(leanings, share), against), like.sign, growth)
 
     share = STEPS[bisect_left(STEPS, True, 1, key=too_bold) - 1]
     temperature = leanings.temperature(share)
@@ -165,6 +174,7 @@ def cautious(fitted: Fitted, task: Task, like: Log, judged: int) -> Fitted:
     return replace(
         fitted,
         to_onnx=to_onnx,
+        rules=None,
         sampler=Sampler(name="softmax", temperature=temperature),
         stopped=f"{fitted.stopped} {said}".lstrip(),
     )
@@ -179,14 +189,17 @@ def promising(rehearsal: Evaluation, sign: int, growth: float) -> bool:
     return math.sqrt(growth) * lift.value > margin * (lift.value - lift.low)
 
 
-def _old_rule(log: Log, encoder: Encoder, seed: int) -> OldRule:
-    """As far as the policy's own columns tell it, since the run must serve without the log."""
+def _old_rule(log: Log, encoder: Encoder, seed: int, known: Target | None) -> OldRule:
+    """As far as the policy's own columns tell it, since the run must serve by itself."""
     seen = as_decisions(log.sample(memory.BLOCK // encoder.width, seed).drop_nulls(ACTION), encoder)
-    if log.columns.propensity is None:
+    if log.columns.propensity is None and known is None:
         return fit_choice_behaviour(seen, log.actions.count).to_onnx
     available = availability(seen.rows[AVAILABLE], log.actions.count)
-    taken, chance = (seen.rows[name].to_numpy() for name in (ACTION, PROPENSITY))
-    return imitate(seen.state, seen.categorical, available, taken, chance).to_onnx
+    taken, propensity = seen.rows[ACTION].to_numpy(), seen.rows[PROPENSITY].fill_null(1).to_numpy()
+    chance = propensity
+    if isinstance(known, ChoiceTarget):
+        chance = known.probabilities(seen.rows, available)[np.arange(len(seen)), taken]
+    return imitate(seen.state, seen.categorical, available, taken, chance, propensity).to_onnx
 
 
 def _leanings(log: Log, encoder: Encoder, fitted: Fitted, old_rule: OldRule) -> Leanings:

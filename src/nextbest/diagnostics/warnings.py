@@ -17,6 +17,7 @@ from nextbest.diagnostics.propensities import check_propensities
 from nextbest.diagnostics.units import advice, groupings
 from nextbest.errors import listing
 from nextbest.logs.log import Diagnosis, Log
+from nextbest.logs.past import own_features
 from nextbest.tables.layout import ACTION, EPISODE, ROW, TIME, UNIT
 
 MOST_ROWS = 60_000  # enough to see a leak that touches one row in a hundred
@@ -29,6 +30,7 @@ EXPLORE = "Log some decisions made at random: `nextbest serve` does with --explo
 
 def diagnosis(log: Log) -> Diagnosis:
     """From a sample of bounded size, so this takes about a second on any log."""
+    log = replace(log, features=own_features(log))
     if (evidence := _evidence(log)) is None:
         return Diagnosis()
     grouped, design = groupings(evidence), []

@@ -32,15 +32,20 @@ class Imitation:
 
 
 def imitate(
-    state: Matrix, categorical: Sequence[int], available: Flags, taken: Indices, chance: Floats
+    state: Matrix,
+    categorical: Sequence[int],
+    available: Flags,
+    taken: Indices,
+    chance: Floats,
+    propensity: Floats,
 ) -> Imitation:
-    """Softmax boosting on the cross-entropy between the taken action's two chances.
+    """Softmax boosting on the cross-entropy between the taken action's `chance` and the model's.
 
     Rows are weighed by 1 / propensity, so each action of each state counts alike. Where one state
-    had several propensities, as in the journal of several policies, that gives their mean.
+    had several chances, as in the journal of several policies, that gives their mean.
     """
     rows, count = np.arange(len(taken)), available.shape[1]
-    weight, times = 1 / np.maximum(chance, RAREST), np.bincount(taken, minlength=count)
+    weight, times = 1 / np.maximum(propensity, RAREST), np.bincount(taken, minlength=count)
     overall = np.where(times > 0, 0.0, -np.log(len(taken)))
 
     def chances(logits: Floats) -> Floats:
@@ -66,7 +71,7 @@ def imitate(
         logits[:, modelled] = overall[modelled] + trees.fitted.reshape(len(taken), -1)
         fitted = chances(logits)
         own = fitted[rows, taken]
-        if np.mean((own / chance - 1) ** 2) < CLOSE:
+        if np.mean(weight * (own - chance) ** 2 / (own + chance)) < CLOSE / 2:
             break
         # What the taken action has too much of, the others lack in proportion.
         shares = fitted / np.maximum(1 - own, 1e-9)[:, None]
