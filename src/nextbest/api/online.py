@@ -22,12 +22,11 @@ from nextbest.progress import note
 from nextbest.runs.config import merged, read_toml, section, to_toml
 from nextbest.runs.folder import (
     CONFIG,
-    EVALUATION,
     FORMAT_VERSION,
-    REPORT,
     REQUEST,
     check_free,
     claim,
+    publish,
     stored_request,
 )
 from nextbest.training.agent import Agent, LiveLearner
@@ -132,7 +131,5 @@ def _agent(learner: Learner, chosen: LiveConfig, problem: Problem) -> Agent:
 
 
 def _publish(folder: Path, settings: Mapping[str, Any], policy: Policy) -> None:
-    for verdict in (EVALUATION, REPORT):  # on a policy that --overwrite replaces
-        (folder / verdict).unlink(missing_ok=True)
-    policy.save(folder)
+    publish(policy, folder)
     write_whole(folder / CONFIG, to_toml(settings))

@@ -16,7 +16,7 @@ from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.export import export
-from nextbest.runs.folder import CHECKPOINTS, RUN_FILES
+from nextbest.runs.folder import CHECKPOINTS, RUN_FILES, publish
 from nextbest.tables.columns import Columns
 from nextbest.tables.limits import MOST_ACTIONS
 from nextbest.tables.spellings import label_of
@@ -78,7 +78,7 @@ def start_run(policy: Policy, folder: Path, overwrite: bool) -> None:
             f"{folder} already holds a run ({held[0]}). Pass --overwrite to replace it, or name "
             "another folder."
         )
-    policy.save(folder)
+    publish(policy, folder)
     shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
     for name in set(held) - {MANIFEST, MODEL, CHECKPOINTS}:
-        (folder / name).unlink()
+        (folder / name).unlink(missing_ok=True)

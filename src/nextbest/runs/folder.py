@@ -14,6 +14,7 @@ from typing import Any
 from nextbest.errors import InputError
 from nextbest.files import check_version, strict_json, write_whole
 from nextbest.policies.manifest import MANIFEST, MODEL
+from nextbest.policies.policy import Policy
 
 FORMAT_VERSION = 1
 CONFIG, EVALUATION, REPORT = "config.toml", "evaluation.json", "report.html"
@@ -102,6 +103,13 @@ def claim(
             if list((folder / CHECKPOINTS).iterdir()) == [folder / REQUEST]:
                 _forget(folder)  # nothing was learned, so a corrected command may use the folder
             raise
+
+
+def publish(policy: Policy, folder: Path) -> None:
+    """What described the policy before goes first, so that no kill leaves it beside this one."""
+    for name in (EVALUATION, REPORT, CONFIG):
+        (folder / name).unlink(missing_ok=True)
+    policy.save(folder)
 
 
 def _forget(folder: Path) -> None:

@@ -11,7 +11,7 @@ from nextbest.tables.limits import MOST_COLUMNS
 from nextbest.tables.printed import decoded, places, printed_columns
 from nextbest.tables.spellings import MICROSECONDS_A_DAY
 from nextbest.tables.survey import survey
-from nextbest.tables.table import Table
+from nextbest.tables.table import Table, fold
 
 
 def find_features(table: Table, kinds: Mapping[str, Kind], *whole: str | None) -> Table:
@@ -64,7 +64,13 @@ def typed_features(
     table: Table, kinds: Mapping[str, Kind], spellings: Mapping[str, str], *whole: str | None
 ) -> tuple[Table, list[pl.Expr]]:
     """`find_features`, and an expression for each feature in the form of layout.py."""
-    kept = [name for name in table.schema if name.startswith("@keep ")]
+    wholes = {fold(name).partition(".")[0] for name in kinds}
+    kept = [
+        name
+        for name, dtype in table.schema.items()
+        if name.startswith("@keep ")
+        or (dtype != pl.Struct and fold(name).partition(".")[0] not in wholes)
+    ]
     table = find_features(table, kinds, *kept, *whole)
     readings = survey(table, kinds, spellings)
     for reading in readings.values():

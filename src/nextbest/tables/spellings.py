@@ -95,12 +95,10 @@ def items(cell: pl.Expr, dtype: pl.DataType) -> pl.Expr:
 
 
 def _split(texts: pl.Series) -> pl.Series:
-    barred = texts.str.split("|")
-    printed = texts.filter(texts.str.starts_with("[")).unique()
-    if printed.is_empty():
-        return barred
-    lists = pl.Series([items_of(text) for text in printed], dtype=barred.dtype)
-    return texts.replace_strict(printed, lists, default=barred)
+    mark, printed = "\0", texts.filter(texts.str.starts_with("[")).unique()  # no label holds it
+    marked = texts.str.replace_all("|", mark, literal=True)
+    lists = {text.replace("|", mark): mark.join(items_of(text)) for text in printed}
+    return (marked.replace(lists) if lists else marked).str.split(mark)
 
 
 def items_of(value: Any) -> list[str]:

@@ -19,6 +19,7 @@ from nextbest.evaluation.targets.target import (
 from nextbest.logs.log import Log
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.tables import spellings
+from nextbest.tables.labels import KnownLabels
 from nextbest.tables.layout import ACTION, AVAILABLE, ROW
 from nextbest.tables.spellings import label_of
 
@@ -32,6 +33,7 @@ class ServedChoices(ChoiceTarget):
     def __init__(self, policy: ChoicePolicy, log: Log) -> None:
         self.policy, self.description = policy, describe(policy)
         labels, known = _labels(log), [label_of(label) for label in policy.labels]
+        known = list(map(KnownLabels(labels).spelling, known))
         if not set(known) & set(labels):
             raise InputError(
                 f'{log.table.name}: "{log.columns.action}" holds {listing(labels, 5)}, '
@@ -99,7 +101,8 @@ class NamedChoices(ChoiceTarget):
 
     def _check(self, rule: Naming, log: Log) -> None:
         taken = log.parts.select(pl.col(ACTION).drop_nulls().unique()).to_series().unique().sort()
-        labels, text = _labels(log), spellings.label(rule.cell)
+        labels = _labels(log)
+        text = KnownLabels(labels).read(spellings.label(rule.cell))
         logged = [labels[index] for index in taken]
         closed = ~pl.col(AVAILABLE).list.contains(self._index).fill_null(True)
         wrong = pl.col(ACTION).is_not_null() & (~text.is_in(logged).fill_null(False) | closed)
