@@ -24,7 +24,8 @@ from nextbest.parallel import connect
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
 from nextbest.runs.config import Config, merged, parse_config, read_toml, section, to_toml
-from nextbest.runs.folder import CONFIG, check_free, claim, stored_request
+from nextbest.runs.fingerprints import content_digest
+from nextbest.runs.folder import CONFIG, check_free, claim, publish, stored_request
 from nextbest.sources.files import is_path
 from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import check_learnable
@@ -128,7 +129,7 @@ def _train(
         policy, fitted = trained = recipe.learn(split.learned, workspace)
         if fitted.stopped:
             note(fitted.stopped)
-        policy.save(folder)
+        publish(policy, folder)
         settings["learner"] = fitted.learner.model_dump(mode="json")
         if not config.cautious:  # which sets its own anew for each log
             settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
@@ -150,4 +151,5 @@ def _with_history(split: Split, gamma: float) -> Split:
 def _outline(log: Log) -> dict[str, Any]:
     """Enough to notice that a resumed run was given another log."""
     reward = log.parts.select(pl.col(REWARD).sum()).sum().item()
-    return {"rows": log.size.rows, "features": list(log.features), "total reward": f"{reward:.9g}"}
+    found = {"rows": log.size.rows, "features": list(log.features), "total reward": f"{reward:.9g}"}
+    return found | {"contents": content_digest(log)}
