@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from nextbest.api.read import read_log as read_log
     from nextbest.api.retrain import retrain as retrain
     from nextbest.api.rollout import rollout as rollout
-    from nextbest.api.train import Run as Run
+    from nextbest.api.run import Run as Run
+    from nextbest.api.run import open_run as open_run
     from nextbest.api.train import train as train
     from nextbest.evaluation.result import Evaluation as Evaluation
     from nextbest.learners.own import TrainingData as TrainingData
@@ -32,13 +33,14 @@ _HOMES = {
     "Evaluation": "evaluation.result",
     "Log": "logs.log",
     "Policy": "policies.policy",
-    "Run": "api.train",
+    "Run": "api.run",
     "TrainingData": "learners.own",
     "archive": "api.archive",
     "evaluate": "api.evaluate",
     "load": "runs.loading",
     "monitor": "api.monitor",
     "online": "api.online",
+    "open_run": "api.run",
     "promote": "api.promote",
     "read_log": "api.read",
     "retrain": "api.retrain",

@@ -15,7 +15,8 @@ from nextbest.files import PathLike
 from nextbest.logs.log import Log
 from nextbest.parallel import connect
 from nextbest.policies.policy import Policy
-from nextbest.report.page import Names, write_report
+from nextbest.report.page import write_report
+from nextbest.report.portrait import Portrait
 from nextbest.runs.config import merged, parse_config, read_toml
 from nextbest.runs.folder import read_metrics
 from nextbest.runs.learned import overlap_warning
@@ -86,16 +87,12 @@ def evaluate(
     with connect(cluster) as executor:
         judge = Judge(log, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
         evaluation = findings(judge, target, other, settings.hidden_bias)
+        portrait = path and Portrait.of(log, "episodes", target, other, (judge, evaluation))
     seen = [warning for each in runs if (warning := overlap_warning(log, each))]
     evaluation = with_warnings(evaluation, log, seen)
-    if path:
-        scope, versus = (
-            f"episodes of {Path(log.table.name).name}",
-            other.description if other else None,
-        )
-        names = Names(target.description, scope, str(log.columns.reward), versus)
+    if path and portrait:
         records = read_metrics(run.folder) if run and run.folder else []
-        write_report(path, evaluation, names, judge.contrast(target, other), records)
+        write_report(path, evaluation, portrait, records)
     return evaluation
 
 

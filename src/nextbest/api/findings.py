@@ -6,7 +6,7 @@ from dataclasses import replace
 from nextbest.evaluation.hidden_bias import with_hidden_bias
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.segments import segments
+from nextbest.evaluation.segments import seen_protected, segments
 from nextbest.evaluation.sequential import live_episodes
 from nextbest.evaluation.single import over_single
 from nextbest.evaluation.targets.target import Target
@@ -21,6 +21,7 @@ def findings(
     evaluation = with_hidden_bias(comparison, judge.kinds, hidden_bias)
     evaluation = replace(
         evaluation,
+        warnings=[*evaluation.warnings, *seen_protected(judge.log, target)],
         against_policy=against.policies[0][1].id if against and against.policies else None,
         live_episodes=live_episodes(evaluation.lift, evaluation.logged, evaluation.episodes),
     )
@@ -33,4 +34,5 @@ def findings(
 def with_warnings(evaluation: Evaluation, log: Log, more: Sequence[str] = ()) -> Evaluation:
     """With what is wrong with the log itself."""
     warnings = [*evaluation.warnings, *more, *log.warnings, *log.suspicions]
-    return replace(evaluation, warnings=list(dict.fromkeys(warnings)))
+    proxies = list(log.diagnosis.proxies)
+    return replace(evaluation, warnings=list(dict.fromkeys(warnings)), proxies=proxies)

@@ -9,14 +9,14 @@ from nextbest.api.holdout import WAY_OUT, Split
 from nextbest.api.learn import Recipe, Trained
 from nextbest.auto.cautious import cautious_obstacle, pointing_to_caution
 from nextbest.errors import InputError, TrainingError
-from nextbest.evaluation.contrast import Contrast
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets import kinds as targets
-from nextbest.evaluation.targets.target import Target, describe
+from nextbest.evaluation.targets.target import Target
 from nextbest.files import strict_json, write_whole
 from nextbest.progress import advance, quietly
-from nextbest.report.page import Names, write_report
+from nextbest.report.page import write_report
+from nextbest.report.portrait import Portrait
 from nextbest.runs.folder import EVALUATION, REPORT, read_metrics
 from nextbest.runs.learned import overlap_warning, remember
 from nextbest.training.history import history_hint
@@ -32,7 +32,7 @@ def judge_run(
     log, policy = split.whole, trained.policy
     remember(log, split.learned, policy, folder)
     other = baseline.target(log)
-    evaluation, differences = _judged(split, recipe, trained, other, baseline.hidden(log))
+    evaluation, portrait = _judged(split, recipe, trained, other, baseline.hidden(log))
     seen = [overlap_warning(split.held, run) for run in baseline.runs if split.held]
     if not (
         recipe.config.cautious or cautious_obstacle(recipe.config, recipe.learner, log.actions)
@@ -41,15 +41,14 @@ def judge_run(
     hint = history_hint(log, recipe.config.gamma)
     evaluation = with_warnings(evaluation, log, [warning for warning in (*seen, hint) if warning])
     write_whole(folder / EVALUATION, strict_json(evaluation.to_dict(), indent=1) + "\n")
-    scope, versus = IN_STAGES if split.stages else HELD_OUT, other.description if other else None
-    names = Names(describe(policy), scope, str(log.columns.reward), versus)
-    write_report(folder / REPORT, evaluation, names, differences, read_metrics(folder))
+    portrait = portrait or Portrait.of(log, "", targets.served(policy, log), other)
+    write_report(folder / REPORT, evaluation, portrait, read_metrics(folder))
     return evaluation
 
 
 def _judged(
     split: Split, recipe: Recipe, trained: Trained, other: Target | None, hidden: list[str]
-) -> tuple[Evaluation, Contrast | None]:
+) -> tuple[Evaluation, Portrait | None]:
     if split.held is None:
         return _unjudged(split.reason), None
     served = target = targets.served(trained.policy, split.held)
@@ -62,7 +61,9 @@ def _judged(
             return _unjudged(reason), None
     config = recipe.config
     judge = Judge(split.held, config.gamma, config.seed, recipe.executor, hidden)
-    return findings(judge, target, other, config.hidden_bias), judge.contrast(served, other)
+    found = findings(judge, target, other, config.hidden_bias)
+    scope = IN_STAGES if split.stages else HELD_OUT
+    return found, Portrait.of(split.whole, scope, target, other, (judge, found))
 
 
 def _staged(split: Split, recipe: Recipe, trained: Trained, served: Target) -> Target:

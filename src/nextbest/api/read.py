@@ -124,8 +124,7 @@ def _read(
 
 
 def _diagnosis(log: Log) -> Diagnosis:
-    from nextbest.diagnostics.proxies import proxy_warnings  # reading alone needs no LightGBM
+    from nextbest.diagnostics.proxies import proxies  # reading alone needs no LightGBM
     from nextbest.diagnostics.warnings import diagnosis
 
-    found = diagnosis(log)
-    return replace(found, warnings=(*found.warnings, *proxy_warnings(log)))
+    return replace(diagnosis(log), proxies=tuple(proxies(log)))

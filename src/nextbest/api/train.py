@@ -1,7 +1,7 @@
 """`train`: from a log to a run folder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ from nextbest.api.holdout import Split, hold_out
 from nextbest.api.judging import judge_run
 from nextbest.api.learn import Recipe
 from nextbest.api.read import noted, read_log, refuse_columns
+from nextbest.api.run import Run
 from nextbest.auto.cautious import cautious_obstacle
 from nextbest.errors import InputError
-from nextbest.evaluation.result import Evaluation
 from nextbest.files import PathLike, write_whole
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import check_fits, parse_learner
@@ -31,15 +31,6 @@ from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import check_learnable
 from nextbest.training.history import choose_history
 from nextbest.training.learner import Learner
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run: its folder, its policy, and the verdict on it."""
-
-    folder: Path
-    policy: Policy
-    evaluation: Evaluation
 
 
 def train(

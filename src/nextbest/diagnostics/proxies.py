@@ -4,16 +4,13 @@ A feature's strength is the share of the variance in belonging to a group that i
 less what chance would (Kelley's epsilon squared). Trees then look for features that do so together.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import polars as pl
 from scipy.special import fdtrc
 
 from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.errors import listing
-from nextbest.logs.groups import OTHERS, groups_of
+from nextbest.logs.groups import OTHERS, Proxy, groups_of
 from nextbest.logs.log import Log
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.decisions import Describer
@@ -28,27 +25,6 @@ MOST_JOINT, MOST_TOGETHER = (
     3,
     0.8,
 )  # groups that trees try; the share of gains whose columns are named
-
-
-@dataclass(frozen=True)
-class Proxy:
-    protected: str
-    columns: list[str]  # one feature, or several that tell it together
-    strength: float  # from 0 to 1
-
-    @property
-    def warning(self) -> str:
-        one = len(self.columns) == 1
-        return (
-            f"{listing(self.columns)} {'stands' if one else 'together stand'} in for the protected "
-            f'column "{self.protected}", and account{"s" * one} for {self.strength:.0%} of its '
-            f"variation. A policy that sees {'it' if one else 'them'} can still treat the groups "
-            f"differently. See the results by group, or add {'it' if one else 'them'} to --ignore."
-        )
-
-
-def proxy_warnings(log: Log) -> list[str]:
-    return [each.warning for each in proxies(log)]
 
 
 def proxies(log: Log) -> list[Proxy]:

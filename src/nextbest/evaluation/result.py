@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from nextbest.display import Output, as_html, as_tables
 from nextbest.files import strict_json
+from nextbest.logs.groups import Proxy
 
 Verdict = Literal["better", "worse", "unclear"]
 USUAL_ERRORS = 1.96  # the half-width of a 95% interval, in standard errors
@@ -135,6 +136,7 @@ class Evaluation:
     breaks_at: float | None = None  # the least such odds that make the verdict unclear
     balance: list[Balance] = field(default_factory=list)  # the strongest column first
     segments: dict[str, dict[str, Segment]] = field(default_factory=dict)  # protected columns too
+    proxies: list[Proxy] = field(default_factory=list)
     limits: list[LimitUse] = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
     against_policy: str | None = None  # the id of the run that the lift is over, if it is a run
@@ -171,6 +173,7 @@ class Evaluation:
                 for key, segment in groups
                 for action, shares in segment.actions.items()
             ],
+            "proxies": list(map(_flat, self.proxies)),
             "curve": list(map(_flat, self.curve)),
             "balance": list(map(_flat, self.balance)),
             "estimates": [{"estimator": n, **vars(e)} for n, e in self.estimates.items()],

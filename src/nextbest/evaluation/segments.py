@@ -6,13 +6,25 @@ import polars as pl
 from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.contrast import action_shares
 from nextbest.evaluation.result import Segment
+from nextbest.evaluation.targets.target import Target
 from nextbest.logs.groups import groups_of
+from nextbest.logs.log import Log
 from nextbest.tables.layout import GROUP
 
 MANY_GROUPS = (
     "Do not read much into one group of many: by chance alone, about 1 interval in 20 misses its "
     "true figure. Test a surprise on new data before acting on it."
 )
+
+
+def seen_protected(log: Log, target: Target) -> list[str]:
+    """Warnings, for a run that was trained before these columns were named as protected."""
+    used = {name for _, policy in target.policies for name in policy.manifest.features}
+    return [
+        f'The policy uses the protected column "{name}". Train it again with --protected.'
+        for name in log.grouped("protected")
+        if name in used
+    ]
 
 
 def segments(comparison: Comparison) -> dict[str, dict[str, Segment]]:

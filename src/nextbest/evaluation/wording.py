@@ -244,8 +244,9 @@ def assumptions(estimated: bool, estimator: Estimator, gamma: float, longest: in
         "Every column was known before the decision in its row was made.",
     ]
     if longest > 1:
+        less = f"{100 * (1 - gamma):.3g}% less for each decision that comes before it"
         found.append(
-            f"A reward one step later counts {gamma:g} times as much, and nothing counts after "
+            f"A later reward counts {'in full' if gamma == 1 else less}, and nothing counts after "
             "an episode's last logged row."
         )
     if estimator == MarginalDR():

@@ -35,6 +35,7 @@ LEARNERS = {
     "sac": Registered("learners.actor_critic:SAC", ("amounts",), _ACTORS),
     "slate-q": Registered("learners.slate_q:SlateQ", ("slates",)),
     "single": Registered("learners.baselines:Single"),
+    "rules": Registered("learners.rules:Rules"),
     "clone": Registered("learners.baselines:Clone"),
 }
 OWN = Registered("learners.own:OwnLearner", ("choices", "amounts"))

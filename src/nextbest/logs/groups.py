@@ -1,15 +1,37 @@
 """A column's values as a few named groups, for --segments and --protected."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
 import polars as pl
 
+from nextbest.errors import listing
+
 MOST_GROUPS = 20  # labels; the rarer ones are taken together
 FEW_NUMBERS = 8  # a column with no more is shown by its values, and any other by quarters
 FEWEST_NAMED = 10  # episodes; of many labels, a rarer one may point to a person
 BLANK, OTHERS = "(blank)", "(the others)"
+
+
+@dataclass(frozen=True)
+class Proxy:
+    """What stands in for a protected column."""
+
+    protected: str
+    columns: list[str]  # one feature, or several that tell it together
+    strength: float  # from 0 to 1
+
+    @property
+    def warning(self) -> str:
+        one = len(self.columns) == 1
+        return (
+            f"{listing(self.columns)} {'stands' if one else 'together stand'} in for the protected "
+            f'column "{self.protected}", and account{"s" * one} for {self.strength:.0%} of its '
+            f"variation. A policy that sees {'it' if one else 'them'} can still treat the groups "
+            f"differently. See the results by group, or add {'it' if one else 'them'} to --ignore."
+        )
 
 
 def groups_of(cells: pl.Series) -> dict[str, pl.Expr]:

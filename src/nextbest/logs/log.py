@@ -13,6 +13,7 @@ from nextbest.actions.catalogue import matches
 from nextbest.actions.kinds import Actions
 from nextbest.display import Output, as_html, as_tables
 from nextbest.errors import counted
+from nextbest.logs.groups import Proxy
 from nextbest.logs.history import History
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import (
@@ -84,6 +85,7 @@ class Diagnosis:
     warnings: tuple[str, ...] = ()
     misfit: str | None = None  # why the logged propensities cannot be right, if they cannot
     grouping: str | None = None  # a column that seems to be a unit, though nobody named it
+    proxies: tuple[Proxy, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -144,7 +146,7 @@ class Log:
 
     @property
     def suspicions(self) -> list[str]:
-        return list(self.diagnosis.warnings)
+        return [*self.diagnosis.warnings, *(each.warning for each in self.diagnosis.proxies)]
 
     def diagnosed(self) -> "Log":
         """Its subsets keep its diagnosis, and a column that seems to be a unit counts as one."""

@@ -36,16 +36,17 @@ class ScoredRows:
     weight: Floats
 
     def search(
-        self, kinds: Mapping[str, Kind], encoder: Encoder, paired: int = MOST_PAIRED
+        self, kinds: Mapping[str, Kind], encoder: Encoder | None = None, paired: int = MOST_PAIRED
     ) -> TreeSearch:
-        """Over numbers, booleans and the labels that the encoder knows."""
+        """Over numbers, booleans and labels, but only labels that any `encoder` knows."""
         fewest = max(FEWEST_ROWS, round(LEAST_SHARE * len(self.rows)))
-        known = [v for b in encoder.blocks if isinstance(b, Labels) for v in b.vocabularies]
         names = {}
-        for each in known:
-            counts = self.rows[each.column].fill_null("").alias("label").value_counts()
-            common = counts.filter(pl.col("count") >= FEWEST_ROWS)["label"]
-            names[each.column] = [label for label in common if label in each.codes]
+        for column in (name for name, kind in kinds.items() if kind == "label"):
+            counts = self.rows[column].fill_null("").alias("label").value_counts()
+            names[column] = counts.filter(pl.col("count") >= FEWEST_ROWS)["label"].to_list()
+        for block in encoder.blocks if encoder else ():
+            for known in block.vocabularies if isinstance(block, Labels) else ():
+                names[known.column] = [each for each in names[known.column] if each in known.codes]
         columns = [n for n, kind in kinds.items() if kind in ("number", "boolean") or n in names]
         rows = (
             self.rows.select(columns) if columns else pl.DataFrame({"": np.zeros(len(self.rows))})

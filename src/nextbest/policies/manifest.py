@@ -19,6 +19,7 @@ from nextbest.tables.layout import Kind
 
 FORMAT_VERSION = 1
 MANIFEST, MODEL = "policy.json", "policy.onnx"
+RULE_FILES = RULES_TEXT, RULES_SQL = "rules.txt", "rules.sql"
 KEPT = "policies"  # in a live folder: a run folder for each policy that it served, by id
 
 

@@ -20,17 +20,17 @@ class Rule:
 
 
 def rules_of(
-    tree: Tree, kinds: Mapping[str, Kind], actions: Sequence[str], masked: bool
+    tree: Tree, kinds: Mapping[str, Kind], actions: Sequence[str], masked: bool, shown: int = 1
 ) -> list[Rule]:
     """Every row meets exactly one of them, so their order does not matter."""
-    return [
-        Rule(
-            _conditions(path, kinds),
-            [actions[index] for index in leaf.ranking[: 1 + MOST_FALLBACKS * masked]],
-            leaf.share,
+    rules = []
+    for path, leaf in tree.leaves():
+        ranked = [actions[index] for index in leaf.ranking]
+        fallbacks = ranked[shown : shown + MOST_FALLBACKS * masked]
+        rules.append(
+            Rule(_conditions(path, kinds), [", ".join(ranked[:shown]), *fallbacks], leaf.share)
         )
-        for path, leaf in tree.leaves()
-    ]
+    return rules
 
 
 def as_text(rules: Sequence[Rule]) -> str:

@@ -6,14 +6,15 @@ from itertools import pairwise
 from typing import Any
 
 from nextbest.evaluation.contrast import RATIO_EDGES, Contrast
-from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.response import DoseResponse
+from nextbest.evaluation.result import Estimate, Evaluation
 
-Figure = dict[str, Any]
+Figure = Trace = dict[str, Any]
 
 OLD, NEW, INK = "#9aa5b1", "#2563eb", "#1f2933"
 PALE = "rgba(37, 99, 235, 0.15)"
 VERDICT_COLOURS = {"better": "#15803d", "worse": "#b91c1c", "unclear": "#b45309"}
-LONGEST_LABEL = 38
+LONGEST_LABEL, LONGEST_TITLE = 38, 50
 
 
 def label(text: str) -> str:
@@ -27,7 +28,7 @@ def _figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
         layout[axis] = {"automargin": True, "fixedrange": True, **layout.get(axis, {})}
     plain = {
         "height": height,
-        "margin": {"l": 10, "r": 20, "t": 10, "b": 30},
+        "margin": {"l": 10, "r": 40, "t": 10, "b": 30},
         "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
         "showlegend": len(traces) > 1,
@@ -42,7 +43,13 @@ def _rows(names: Sequence[str]) -> dict[str, Any]:
 
 
 def _title(text: str) -> dict[str, Any]:
-    return {"title": {"text": escape(text, quote=False), "standoff": 8, "font": {"size": 13}}}
+    return {
+        "title": {
+            "text": escape(text[:LONGEST_TITLE], quote=False),
+            "standoff": 8,
+            "font": {"size": 13},
+        }
+    }
 
 
 def intervals(
@@ -112,13 +119,8 @@ def band(
 ) -> Figure:
     """Estimates in order, inside their intervals, with a dotted line to compare them with."""
     places = list(range(len(estimates)))
-    edge = {"x": places, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
-    middle = {"x": places, "y": [each.value for each in estimates], "text": list(labels)}
-    traces = [
-        edge | {"y": [each.low for each in estimates]},
-        edge | {"y": [each.high for each in estimates], "fill": "tonexty", "fillcolor": PALE},
-        middle | {"mode": "lines+markers", "line": {"color": NEW}, "hoverinfo": "text+y"},
-    ]
+    traces = _within(places, estimates)
+    traces[-1] |= {"text": list(labels), "hoverinfo": "text+y"}
     ticks = sorted({0, len(places) // 2, len(places) - 1})
     mark = {"type": "line", "y0": line, "y1": line, "xref": "paper", "x0": 0, "x1": 1}
     return _figure(
@@ -138,3 +140,52 @@ def curves(steps: Sequence[float], series: Mapping[str, Sequence[Any]], along: s
         for (name, values), colour in zip(series.items(), (NEW, OLD), strict=False)
     ]
     return _figure(traces, 240, xaxis=_title(along), showlegend=True)
+
+
+def budget_curve(found: Evaluation, title: str) -> Figure | None:
+    points = [point for point in found.curve if point.lift.low is not None]
+    if len(points) < 2:
+        return None
+    spends = [point.spend for point in points]
+    traces = _within(spends, [point.lift for point in points], "the policy")
+    random = {"x": spends, "y": [point.random.value for point in points], "name": "at random"}
+    traces.append(random | {"mode": "lines", "line": {"color": OLD}, "connectgaps": True})
+    name, bound = (
+        (found.limits[0].name, found.limits[0].at_most) if found.limits else ("spend", None)
+    )
+    mark = {"type": "line", "x0": bound, "x1": bound, "yref": "paper", "y0": 0, "y1": 1}
+    return _figure(
+        traces,
+        320,
+        xaxis=_title(f"{name} per case"),
+        yaxis=_title(title),
+        shapes=[] if bound is None else [mark | {"line": {"dash": "dot", "color": INK}}],
+    )
+
+
+def dose_response(found: DoseResponse, reward: str) -> tuple[Figure | None, Figure]:
+    """The reward at each amount, and how often the old rule and the policy go there."""
+    known = [at for at, each in enumerate(found.rewards) if each.low is not None]
+    rewards = _within([found.amounts[at] for at in known], [found.rewards[at] for at in known])
+    shares = [
+        {"type": "bar", "x": found.amounts, "y": own, "name": name, "marker": {"color": colour}}
+        for name, own, colour in (
+            ("the old rule", found.old, OLD),
+            ("the new policy", found.new, NEW),
+        )
+    ]
+    along, share = _title(found.name), _title("share of decisions") | {"tickformat": ".0%"}
+    drawn = _figure(rewards, 280, xaxis=along, yaxis=_title(reward), showlegend=False)
+    return drawn if known else None, _figure(shares, 280, xaxis=along, yaxis=share)
+
+
+def _within(along: Sequence[float], estimates: Sequence[Estimate], name: str = "") -> list[Trace]:
+    """A line inside the band of its intervals."""
+    edge = {"x": list(along), "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
+    edge["showlegend"] = False
+    middle = {"x": list(along), "y": [each.value for each in estimates], "name": name}
+    return [
+        edge | {"y": [each.low for each in estimates]},
+        edge | {"y": [each.high for each in estimates], "fill": "tonexty", "fillcolor": PALE},
+        middle | {"mode": "lines+markers", "line": {"color": NEW}},
+    ]

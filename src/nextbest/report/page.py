@@ -1,7 +1,7 @@
 """One HTML file that works offline."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,42 +9,38 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from nextbest.evaluation import wording
-from nextbest.evaluation.contrast import Contrast
 from nextbest.evaluation.estimators.registry import ESTIMATORS
-from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.result import Estimate, Evaluation, Segment
+from nextbest.evaluation.segments import MANY_GROUPS
 from nextbest.files import write_whole
 from nextbest.report import charts
+from nextbest.report.plain import concerns, plain
+from nextbest.report.portrait import Portrait
 from nextbest.report.training import Record, summarise
+from nextbest.tables.columns import flag
 
-
-@dataclass(frozen=True)
-class Names:
-    policy: str
-    scope: str  # which episodes were judged
-    reward: str
-    against: str | None = None
+MOST_ACTIONS, LEAST_SHARE = 5, 0.005  # in a group's row
 
 
 def write_report(
-    path: Path,
-    evaluation: Evaluation,
-    names: Names,
-    contrast: Contrast | None = None,
-    records: Sequence[Record] = (),
+    path: Path, found: Evaluation, about: Portrait, records: Sequence[Record] = ()
 ) -> None:
     """`records` are those of the run's metrics.jsonl."""
-    old = "the other run" if evaluation.against else "the old rule"
+    colour = charts.VERDICT_COLOURS["unclear" if found.is_provisional else found.verdict]
+    total = (None if x is None else x * about.data.represented for x in vars(found.lift).values())
     page = render(
         "report.html.j2",
-        found=evaluation,
-        names=names,
-        old=old,
-        contrast=contrast,
+        found=found,
+        about=about,
+        worth=Estimate(*total),
+        concerns=concerns(each for each in found.warnings if each != found.reason),
+        flags=_flags(about.data.flags),
         training=summarise(records),
-        charts=_charts(evaluation, names, contrast, old),
-        colour=charts.VERDICT_COLOURS[evaluation.verdict],
-        words=wording,
+        charts=_charts(found, about, colour),
+        colour=colour,
         methods={each.name: each.method for each in ESTIMATORS},
+        main_actions=_main_actions,
+        many_groups=MANY_GROUPS,
     )
     write_whole(path, page)
 
@@ -57,22 +53,36 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    pages.filters["plain"], pages.globals["words"] = plain, wording
     return pages.get_template(template).render(plotly=get_plotlyjs(), **values)
 
 
-def _charts(
-    found: Evaluation, names: Names, contrast: Contrast | None, old: str
-) -> dict[str, charts.Figure | None]:
-    unit, colour = f"{names.reward} per episode", charts.VERDICT_COLOURS[found.verdict]
+def _charts(found: Evaluation, about: Portrait, colour: str) -> dict[str, Any]:
+    reward, contrast, drivers = about.data.flags["reward"], about.contrast, about.sketch.drivers
     estimates = {wording.TITLES[name]: each for name, each in found.estimates.items()}
     colours = [charts.NEW if name == found.estimator else charts.OLD for name in found.estimates]
-    baseline = (found.against or found.logged).value
-    drawn = {
-        "lift": charts.intervals({"lift": found.lift}, [colour], f"gain in {unit}", 0),
-        "estimators": charts.intervals(estimates, colours, unit, baseline),
+    baseline, change = (found.against or found.logged).value, f"change in {reward} per case"
+    moved = "of the range, on average" if about.kind == "amounts" else "of decisions change"
+    shares = {found.over: contrast.old, "the new policy": contrast.new} if contrast else {}
+    return {
+        "lift": charts.intervals({"lift": found.lift}, [colour], change, 0),
+        "drivers": drivers and charts.bars(list(drivers), {"": list(drivers.values())}, moved),
+        "actions": contrast and charts.bars(contrast.bars, shares, "share of decisions"),
+        "curve": charts.budget_curve(found, change),
+        "responses": [charts.dose_response(each, reward) for each in about.responses],
+        "estimators": charts.intervals(estimates, colours, f"{reward} per episode", baseline),
+        "overlap": contrast and charts.overlap(contrast),
     }
-    if contrast:
-        shares = {old: contrast.old, "the new policy": contrast.new}
-        drawn["actions"] = charts.bars(contrast.bars, shares, "share of decisions")
-        drawn["overlap"] = charts.overlap(contrast)
-    return drawn
+
+
+def _main_actions(segment: Segment) -> list[tuple[str, dict[str, float]]]:
+    ranked = sorted(segment.actions.items(), key=lambda each: -each[1]["policy"])
+    return [each for each in ranked[:MOST_ACTIONS] if max(each[1].values()) >= LEAST_SHARE]
+
+
+def _flags(given: Mapping[str, Any]) -> str:
+    words = []
+    for role, value in given.items():
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        words += [flag(role)] if value is True else [flag(role), text]
+    return shlex.join(words)

@@ -13,13 +13,13 @@ from typing import Any
 
 from nextbest.errors import InputError
 from nextbest.files import check_version, strict_json, write_whole
-from nextbest.policies.manifest import MANIFEST, MODEL
+from nextbest.policies.manifest import MANIFEST, MODEL, RULE_FILES
 from nextbest.policies.policy import Policy
 
 FORMAT_VERSION = 1
 CONFIG, EVALUATION, REPORT = "config.toml", "evaluation.json", "report.html"
 METRICS, CHECKPOINTS, REQUEST = "metrics.jsonl", "checkpoints", "checkpoints/request.json"
-RUN_FILES = (MANIFEST, MODEL, CONFIG, EVALUATION, REPORT, METRICS, CHECKPOINTS)
+RUN_FILES = (MANIFEST, MODEL, CONFIG, EVALUATION, REPORT, METRICS, CHECKPOINTS, *RULE_FILES)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Staged(Target, Generic[T]):
     def __init__(self, served: T, stages: Sequence[tuple[Stage, T]]) -> None:
         self.served, self.stages = served, stages
         self.description = f"the earlier stages of {served.description}"
-        self.policies = [(stage.judged, own.policies[0][1]) for stage, own in stages]
+        self.policies = [(stage.judged, run) for stage, own in stages for _, run in own.policies]
 
     @property
     def carried(self) -> float:
