@@ -1,0 +1,30 @@
+import shutil
+
+import pytest
+
+import nextbest
+from benchmarks.shop import COLUMNS, simulate
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory):
+    """From one log: `good` earns 2 an episode, and `flat` gives everyone one offer, which earns 1."""
+    home = tmp_path_factory.mktemp("runs")
+    simulate(1500).write_parquet(log := home / "log.parquet")
+    settings = {"holdout": 0.4, **COLUMNS}
+    nextbest.train(log, home / "good", learner="trees", **settings)
+    nextbest.train(log, home / "flat", learner="single", **settings)
+    return home
+
+
+@pytest.fixture
+def good(runs, tmp_path):
+    """A live folder that serves the good policy."""
+    assert nextbest.promote(runs / "good", tmp_path / "live").promoted
+    return tmp_path / "live"
+
+
+@pytest.fixture
+def flat(runs, tmp_path):
+    """One that was made by `train`, and has no history."""
+    return shutil.copytree(runs / "flat", tmp_path / "live")

@@ -1,0 +1,194 @@
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+import nextbest
+from benchmarks.shop import COLUMNS, Shop, simulate
+from nextbest import InputError, load, promote, rollback
+from nextbest.api.gate import Showing, decide, errors_needed
+from nextbest.evaluation.result import Estimate
+from nextbest.runs.live_folder import LiveFolder
+
+
+def history(live):
+    return json.loads((live / "history.json").read_text())["events"]
+
+
+def train(log, out, **settings):
+    return nextbest.train(log, out, **{"learner": "trees", "holdout": 0.4} | settings)
+
+
+def test_a_missing_folder_is_made_only_for_a_run_that_beats_the_old_rule(runs, command, tmp_path):
+    refused = json.loads(command("promote", runs / "flat", "live", "--json").stdout)
+    assert (refused["promoted"], "the old rule" in refused["reason"]) == (False, True)
+    assert not (tmp_path / "live").exists()
+    printed = command("promote", runs / "good", "live").stdout
+    assert printed.startswith(f"Promoted policy {load(runs / 'good').id}.")
+    assert printed.count("\n") == 1
+    assert load(tmp_path / "live").id == load(runs / "good").id
+    assert "already" in promote(runs / "good", tmp_path / "live").reason
+
+
+def test_runs_from_one_log_are_judged_on_what_both_held_out(runs, flat):
+    result = promote(runs / "good", flat)
+    assert result.promoted
+    assert result.lift.low < 1 < result.lift.high
+    assert history(flat)[-1]["episodes"] == 600
+    back = promote(runs / "flat", flat)
+    assert (back.promoted, back.verdict, back.policy) == (False, "worse", result.policy)
+    assert [each["event"] for each in history(flat)] == ["found", "promoted", "refused"]
+
+
+def test_a_run_is_judged_on_the_journal_where_its_log_is_gone(flat, tmp_path):
+    train(simulate(600, seed=1), tmp_path / "next", **COLUMNS)
+    assert "Only 0 episodes" in promote(tmp_path / "next", flat).reason
+    Shop(flat, explore=0.5).week(500)
+    assert promote(tmp_path / "next", flat).promoted
+    assert history(flat)[-1]["episodes"] == 500
+
+
+def test_a_run_that_fits_the_journals_noise_is_not_judged_on_it(flat, tmp_path):
+    """Nothing matters here, but a table with a cell for each age looks good on what it learned."""
+    Shop(flat, explore=1).week(1500, worth=lambda *_: 0.0)
+    run = train(flat, tmp_path / "next", learner="table", holdout=0.1, ignore="spend")
+    assert nextbest.evaluate(flat, run.policy, against=flat).verdict == "better"
+    assert not promote(run.folder, flat).promoted
+
+
+def test_a_run_from_the_journal_is_promoted_on_its_own_verdict(flat, tmp_path):
+    shop = Shop(flat, explore=0.6)
+    shop.week(1200)
+    train(flat, tmp_path / "next", holdout=None)
+    shop.week(5)
+    assert promote(tmp_path / "next", flat).promoted
+
+
+def test_other_actions_and_columns_are_explained(good, tmp_path):
+    rows = simulate(300).rename({"age": "years"})
+    rows = rows.with_columns(rows["offer"].replace("none", "visit"))
+    run = train(rows, tmp_path / "other", holdout=0, **COLUMNS)
+    result = promote(run.folder, good)
+    assert not result.promoted
+    assert all(words in result.reason for words in ('"visit"', '"none"', '"years"', "--force"))
+    assert promote(run.folder, good, force=True).policy == load(good).id == run.policy.id
+
+
+def test_a_broken_limit_refuses_a_better_run(runs, tmp_path):
+    run = shutil.copytree(runs / "good", tmp_path / "run")
+    stored = json.loads((run / "evaluation.json").read_text())
+    for holds in (False, None):
+        stored["limits"] = [{"name": "calls", "holds": holds}]
+        (run / "evaluation.json").write_text(json.dumps(stored))
+        result = promote(run, tmp_path / "live")
+        assert (result.promoted, '"calls"' in result.reason) == (holds is None, holds is False)
+
+
+def test_the_verdict_of_another_policy_approves_nothing(runs, tmp_path):
+    run = shutil.copytree(runs / "good", tmp_path / "run")
+    load(runs / "flat").save(run)
+    assert "no verdict" in promote(run, tmp_path / "live").reason
+
+
+def test_all_tries_together_pass_an_equal_policy_one_time_in_twenty():
+    assert errors_needed(1) == pytest.approx(1.96, abs=0.001)
+    assert sum(norm.sf(errors_needed(k)) for k in range(1, 2000)) == pytest.approx(0.05, abs=1e-4)
+    lead = Showing("better", Estimate(2.5, 0.54, 4.46), 100, "", [])  # 2.5 standard errors
+    assert [decide(lead, "it", tries)[0] for tries in (1, 2, 3)] == [True, True, False]
+
+    def passes_in_a_year(lifts):
+        showings = (
+            Showing("better" if z > 1.96 else "unclear", Estimate(z, z - 1.96, z + 1.96), 9, "", [])
+            for z in lifts
+        )
+        return any(decide(each, "it", tries)[0] for tries, each in enumerate(showings, 1))
+
+    years = np.random.default_rng(0).normal(size=(400, 52))
+    assert (
+        np.mean(list(map(passes_in_a_year, years.tolist())))
+        < 0.075
+        < 0.7
+        < (years > 1.96).any(1).mean()
+    )
+
+
+def test_rollback_goes_back_one_at_a_time(runs, flat, command):
+    assert "no earlier" in command("rollback", flat, status=2).stderr
+    command("init", "--actions", "call,email,none", "--out", "third")
+    ids = [load(flat).id]
+    for run in (runs / "good", flat.with_name("third")):
+        ids.append(promote(run, flat, force=True).policy)
+    assert not (flat / "report.html").exists()  # it was about another policy
+    assert ids[1] in command("rollback", flat).stdout
+    assert (flat / "report.html").read_bytes() == (runs / "good/report.html").read_bytes()
+    assert rollback(flat).policy == load(flat).id == ids[0]
+    with pytest.raises(InputError, match="no earlier"):
+        rollback(flat)
+    assert {each.name for each in (flat / "policies").iterdir()} == set(ids)
+    assert "is not a folder" in command("rollback", "nowhere", status=2).stderr
+
+
+def test_a_decision_made_while_exploring_traces_to_the_report_that_approved_it(good):
+    served = Shop(good, explore=0.2).week(1)[0]["policy"]
+    (event,) = (each for each in history(good) if served.startswith(each["policy"]))
+    assert served == event["policy"] + "-explore-0.2"
+    assert event["policy"] in (good / event["report"]).read_text()
+    assert event["verdict"] == "better"
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_at_any_step_leaves_the_old_policy_or_the_new(runs, tmp_path, monkeypatch):
+    reports = {load(runs / n).id: (runs / n / "report.html").read_bytes() for n in ("flat", "good")}
+    (old, new), left = reports, set()
+    for last in count():
+        live, steps = shutil.copytree(runs / "flat", tmp_path / str(last)), count()
+
+        def dying(act, last=last, steps=steps):
+            def step(*arguments, **options):
+                if next(steps) >= last:
+                    raise Killed
+                return act(*arguments, **options)
+
+            return step
+
+        with monkeypatch.context() as patch:
+            for name in ("replace", "rename"):
+                patch.setattr(os, name, dying(getattr(os, name)))
+            try:
+                promote(runs / "good", live, force=True)
+                break
+            except Killed:
+                pass
+        left.add(serving := load(live).id)
+        if (report := live / "report.html").exists():
+            assert report.read_bytes() == reports[serving]
+        with (folder := LiveFolder(live)).changing():
+            assert folder.lineage() == ([old, new] if serving == new else [old])
+        assert report.read_bytes() == reports[serving]
+        shutil.rmtree(live)
+    assert left == {old, new}
+
+
+def test_a_reader_never_meets_half_a_switch(runs, flat):
+    def switch():
+        for _ in range(5):
+            promote(runs / "good", flat, force=True)
+            rollback(flat)
+
+    seen = set()
+    with ThreadPoolExecutor() as pool:
+        switching = pool.submit(switch)
+        while not switching.done():
+            seen.add(load(flat).id)
+    switching.result()
+    assert seen <= {load(runs / name).id for name in ("flat", "good")}
+    assert not list(Path(flat).glob("**/.*"))

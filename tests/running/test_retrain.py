@@ -1,0 +1,64 @@
+import json
+import tomllib
+
+import polars as pl
+
+from benchmarks.shop import Shop, simulate, worth
+from nextbest import load, retrain
+from nextbest.files import locked
+
+
+def offers(live):
+    return [load(live).decide({"member": member}).action for member in (False, True)]
+
+
+def last_event(live):
+    return json.loads((live / "history.json").read_text())["events"][-1]
+
+
+def test_from_a_random_start_to_the_best_policy_and_no_further(command, tmp_path):
+    command("init", "--actions", "call,email,none", "--out", live := tmp_path / "live")
+    assert "nothing to learn from yet" in command("retrain", live).stdout
+    shop = Shop(live)
+    shop.week(600)
+    result = json.loads(command("retrain", live, "--learner", "trees", "--json").stdout)
+    assert (result["promoted"], offers(live)) == (True, ["call", "email"])
+    assert "Only 0 episodes" in retrain(live).reason
+
+    shop.week(400, change=lambda rows: rows.with_columns(gender=pl.lit("f"), luck=pl.col("age")))
+    printed = command("retrain", live).stdout
+    assert (printed.startswith("Not promoted."), printed.count("\n")) == (True, 1)
+    assert last_event(live)["episodes"] == 400  # those that the live policy did not learn from
+    candidate = load(live / "candidate").manifest
+    assert (candidate.learner, candidate.features) == ("trees", load(live).manifest.features)
+
+
+def test_an_older_log_and_the_settings_carry_on(runs, flat):
+    Shop(flat, explore=0.5).week(500)
+    settings = (flat / "config.toml").read_text().replace("gamma = 0.99", "gamma = 0.5")
+    (flat / "config.toml").write_text(settings)
+    assert retrain(flat, runs / "log.parquet", learner="trees").promoted
+    kept = tomllib.loads((flat / "config.toml").read_text())
+    assert (kept["gamma"], kept["holdout"], kept["columns"]["action"]) == (0.5, 0.4, "offer")
+    assert last_event(flat)["episodes"] <= 0.4 * (500 + 600) + 1  # the rest, it had learned from
+
+
+def test_a_table_that_grew_judges_by_its_new_rows(runs, flat):
+    grown = pl.concat([pl.read_parquet(runs / "log.parquet"), simulate(500, seed=5)])
+    assert retrain(flat, grown, learner="trees").promoted
+    assert last_event(flat)["episodes"] == 0.4 * (500 + 600)
+
+
+def test_after_a_change_only_what_followed_is_learned_from(good):
+    shop = Shop(good, explore=0.3)
+    shop.week(2500)
+    shop.week(900, worth=lambda row, offer: -0.5 if offer == "email" else worth(row, offer))
+    assert not retrain(good, keep_old=True).promoted
+    assert retrain(good).promoted
+    assert offers(good) == ["call", "none"]
+
+
+def test_a_second_retrain_at_once_steps_aside(good):
+    with locked(good / "policies"):
+        result = retrain(good)
+    assert (result.promoted, "Another retrain" in result.reason) == (False, True)
