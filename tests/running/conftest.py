@@ -8,7 +8,7 @@ from benchmarks.shop import COLUMNS, simulate
 
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
-    """From one log: `good` earns 2 an episode, and `flat` gives everyone one offer, which earns 1."""
+    """From one log: `good` earns 2 an episode, and `flat`, one offer for all, earns 1."""
     home = tmp_path_factory.mktemp("runs")
     simulate(1500).write_parquet(log := home / "log.parquet")
     settings = {"holdout": 0.4, **COLUMNS}

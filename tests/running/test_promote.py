@@ -57,9 +57,10 @@ def test_a_run_is_judged_on_the_journal_where_its_log_is_gone(flat, tmp_path):
 def test_a_run_that_fits_the_journals_noise_is_not_judged_on_it(flat, tmp_path):
     """Nothing matters here, but a table with a cell for each age looks good on what it learned."""
     Shop(flat, explore=1).week(1500, worth=lambda *_: 0.0)
-    run = train(flat, tmp_path / "next", learner="table", holdout=0.1, ignore="spend")
-    assert nextbest.evaluate(flat, run.policy, against=flat).verdict == "better"
-    assert not promote(run.folder, flat).promoted
+    run = train(flat, tmp_path / "next", learner="table", holdout=0.3, features="age,member")
+    assert nextbest.evaluate(flat, run.policy, against=flat).lift.value > 0.3
+    result = promote(run.folder, flat)
+    assert (result.promoted, abs(result.lift.value) < 0.3) == (False, True)
 
 
 def test_a_run_from_the_journal_is_promoted_on_its_own_verdict(flat, tmp_path):

@@ -45,7 +45,7 @@ def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison 
         times = [_time_of(journal, path, int(end)) for end in ends]
     cells = pl.concat(_cells(pieces, pile, ends) for pile in range(PILES))
     so_far = [
-        Point(stamp(time), _difference(cells.filter(pl.col("look") <= look)))
+        Point(stamp(time), difference(cells.filter(pl.col("look") <= look)))
         for look, time in enumerate(times)
     ]
     arms = {
@@ -88,8 +88,12 @@ def _cells(pieces: list[pl.DataFrame], pile: int, ends: np.ndarray) -> pl.DataFr
     """The moments of one pile's episodes, by share, arm and the look at which they had begun."""
     episodes = _by_episode(pl.concat(p.filter(pl.col("key") % PILES == pile) for p in pieces))
     look = pl.Series("look", np.searchsorted(ends, episodes["number"].to_numpy()))
+    return moments_of(episodes.with_columns(look))
+
+
+def moments_of(episodes: pl.DataFrame) -> pl.DataFrame:
     reward = pl.col("reward").fill_nan(None)
-    return episodes.group_by("share", "held", look).agg(
+    return episodes.group_by("share", "held", "look").agg(
         count=reward.count().cast(pl.Int64),
         waiting=reward.null_count(),
         mean=reward.mean().fill_null(0),
@@ -105,7 +109,7 @@ def _moments(cells: pl.DataFrame) -> tuple[int, float, float]:
     return count, mean, float((spreads.sum() + counts @ (means - mean) ** 2) / max(count - 1, 1))
 
 
-def _difference(cells: pl.DataFrame) -> Estimate:
+def difference(cells: pl.DataFrame) -> Estimate:
     strata = []
     for alike in cells.partition_by("share"):
         (n, mean, variance), (m, other, its) = (
@@ -116,8 +120,9 @@ def _difference(cells: pl.DataFrame) -> Estimate:
             pooled = (n * variance + m * its) / (n + m)
             error = max(variance / n + its / m, pooled * (1 / n + 1 / m))
             strata.append((n + m, mean - other, error, min(n, m)))
-    if not (sound := [each for each in strata if each[3] >= FEWEST_IN_ARM]) and not strata:
+    if not strata:
         return Estimate()
+    sound = [each for each in strata if each[3] >= FEWEST_IN_ARM]
     sizes, differences, variances, _ = np.array(sound or strata).T
     shares = sizes / sizes.sum()
     if not sound:

@@ -49,7 +49,7 @@ def assemble(manifest: Manifest, model: bytes, seed: int | None = None) -> Polic
 def rehearse(policy: Policy) -> None:
     """Decide once on a row with every value missing, which also fills the policy's caches."""
     try:
-        decision = policy.decide({}, candidates=policy.any_candidates())
+        decision = policy.decision(policy.read({}), None, policy.any_candidates(), explain=False)
         amounts = decision.action.values() if isinstance(decision.action, dict) else []
         values = [decision.action, *amounts, *decision.scores.values()]
         if not all(math.isfinite(value) for value in values if isinstance(value, float)):

@@ -144,7 +144,7 @@ class Writer:
                 if number := number_of(earlier, name):
                     return store_reward(earlier, number, outcome)
         unknown = f'"id" is {outcome.id!r:.80}, which names no decision in this journal.'
-        if isinstance(outcome.id, int):
+        if isinstance(outcome.id, int) and not sql.execute("SELECT 1 FROM own_ids").fetchone():
             raise RefusalError(422, f"{unknown} The ids that /decide makes are text.")
         if sql.execute("SELECT 1 FROM archives").fetchone():
             unknown += " Archived decisions take no more rewards."
