@@ -21,9 +21,11 @@ def examples(page):
     return [(language, "\n".join(code for _, code in run)) for language, run in runs]
 
 
-# The serving guide needs a free port, so it has a test of its own.
+# The guides that serve need a free port, so they have tests of their own.
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p.stem != "serving"], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if examples(p) and p.stem not in ("serving", "running")],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -11,7 +11,7 @@ from nextbest.api.baselines import Baseline
 from nextbest.api.gate import Promotion, Showing, differences
 from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log
-from nextbest.api.train import _train as train_log
+from nextbest.api.train import train_log
 from nextbest.api.unseen import begun, journal_start, unseen_by
 from nextbest.errors import NotYetError
 from nextbest.files import PathLike, locked

@@ -85,10 +85,10 @@ def train(
         refuse_columns("train", columns)
     else:
         log = noted(read_log(log, **merged(values, {"columns": columns})["columns"]))
-    return _train(log, folder, settings, method, resume, overwrite, cluster, baseline)
+    return train_log(log, folder, settings, method, resume, overwrite, cluster, baseline)
 
 
-def _train(
+def train_log(
     log: Log,
     folder: Path,
     config: Config,

@@ -21,6 +21,8 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
     if evaluation.estimator:
         _show_figures(evaluation)
         _show_segments(evaluation)
+        if needed := evaluation.live_episodes:
+            terminal.out.print(f"A live test with equal arms would need about {needed:,} episodes.")
         _show_balance(evaluation)
     terminal.warn(warning for warning in evaluation.warnings if warning != evaluation.reason)
 
