@@ -112,7 +112,7 @@ class World:
         return np.pad(mixed + levels, ((0, 0), (1, 0)))
 
     def dynamics(self, people):
-        """The mean reward at the middle level, and the chance to rise: [customer, memory, action]."""
+        """The mean reward at the middle level, and the chance to rise: [who, memory, action]."""
         contact = np.arange(self.actions) > 0
         tired = self.tiring * (CONTACTS[:, None] - 1) * contact * (self.horizon > 1)
         base = sum(self.curve(people, (1, at), shape) for at, shape in enumerate(SHAPES)) / 2

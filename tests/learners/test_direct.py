@@ -86,9 +86,9 @@ def test_weights_count(name):
 
 
 @BOTH
-def test_one_lucky_try_does_not_beat_a_well_known_action(name):
-    reward = [*np.tile([-2.0, 4.0], 200), 1.5]
-    columns = {"action": ["known"] * 400 + ["lucky"], "reward": reward}
+def test_a_few_lucky_tries_do_not_beat_a_well_known_action(name):
+    reward = [*np.tile([-2.0, 4.0], 200), *[1.25] * 4]
+    columns = {"action": ["known"] * 400 + ["lucky"] * 4, "reward": reward}
     assert learned(name, columns).decide({}).action == "known"
     bold = learned(name, columns, settings={"pessimism": 0})
     assert bold.decide({}).action == "lucky"

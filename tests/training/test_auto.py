@@ -15,6 +15,7 @@ from nextbest.auto.field import for_choices
 from nextbest.auto.results import Result, grouped
 from nextbest.errors import TrainingError
 from nextbest.learners.baselines import Clone, Single
+from nextbest.learners.blend.learner import Blend
 from nextbest.learners.trees import Trees
 from nextbest.parallel import INLINE
 from nextbest.runs.folder import Workspace
@@ -36,13 +37,16 @@ def log():
     return read({"x": x, "action": action, "reward": reward}, propensity=0.5)
 
 
+FIELD = ("trees", "single", "clone")
+
+
 def outcomes(fitted):
     return {entry["name"]: entry["outcome"] for entry in fitted.details["race"]}
 
 
 def test_the_race_is_shown_and_the_config_reruns_the_winner(log, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "nextbest"):
-        run = nextbest.train(log, tmp_path / "first")
+        run = nextbest.train(log, tmp_path / "first", learner={"candidates": FIELD})
     assert run.evaluation.verdict == "better"
     assert all(word in caplog.text for word in ("single", "clone", "behind", "chosen"))
     config = run.folder / "config.toml"
@@ -56,6 +60,7 @@ def test_a_challenger_that_is_clearly_ahead_wins_and_gets_more_rows(log, monkeyp
     assert outcomes(fitted) == {"single": "behind", "trees": "chosen"}
     assert [entry["rows"] for entry in fitted.details["race"]] == [900, 900]
     assert "1,200 rows" in fitted.stopped
+    assert fitted.understudy == Trees()
     trees = fitted.details["race"][1]
     assert trees["low"] < 0.5 < trees["high"]
 
@@ -66,7 +71,8 @@ def test_an_offer_whose_cost_no_column_records_is_not_made():
     reward = offer - 2.0 * np.pad(offer, ((0, 0), (1, 0)))[:, :-1]
     columns = {"id": np.arange(9000) // 6, "action": offer.ravel(), "reward": reward.ravel()}
     data = prepare(read(columns, episode="id", propensity=0.5), 1)
-    assert to_policy(Auto().fit(Task(data)), data).decide({}).action == 0
+    for learner in (Auto(), Blend()):
+        assert to_policy(learner.fit(Task(data)), data).decide({}).action == 0
 
 
 def test_a_failure_is_reported_and_the_race_goes_on(log, monkeypatch):
@@ -75,13 +81,13 @@ def test_a_failure_is_reported_and_the_race_goes_on(log, monkeypatch):
 
     monkeypatch.setattr(Trees, "fit", diverge)
     monkeypatch.setattr(Clone, "fit", lambda *_: 1 / 0)
-    fitted = Auto().fit(Task(prepare(log, 0.99)))
+    fitted = Auto(candidates=FIELD).fit(Task(prepare(log, 0.99)))
     assert outcomes(fitted) == {
         "trees": "failed: Training diverged",
         "single": "chosen",
         "clone": "failed: ZeroDivisionError: division by zero",
     }
-    alone = Auto(time_budget=0).fit(Task(prepare(log, 0.99)))
+    alone = Auto(time_budget=0, candidates=FIELD).fit(Task(prepare(log, 0.99)))
     assert alone.learner.name == "single"
     assert "trees failed" in alone.details["rule"]
 
@@ -89,10 +95,11 @@ def test_a_failure_is_reported_and_the_race_goes_on(log, monkeypatch):
 def test_without_time_the_favourite_is_taken(log):
     fitted = Auto(time_budget=0, candidates=("clone", "trees")).fit(Task(prepare(log, 0.99)))
     assert outcomes(fitted) == {"clone": "chosen", "trees": "the time budget ran out"}
+    assert "cut the race short" in fitted.details["rule"]
 
 
 def test_a_resumed_race_runs_only_what_is_left(log, tmp_path, monkeypatch):
-    task, auto = Task(prepare(log, 0.99), 0, Workspace(tmp_path)), Auto()
+    task, auto = Task(prepare(log, 0.99), 0, Workspace(tmp_path)), Auto(candidates=FIELD)
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -129,7 +136,7 @@ def test_candidates_can_be_sent_to_other_processes(log):
         ({"x": range(10), "action": list("ab") * 5, "reward": [0, 1] * 5}, "too few episodes"),
         ({"x": np.sin(range(300)), "action": "b", "reward": range(300)}, "only one action"),
         ({"action": list("bba") * 99, "reward": 2}, "reward is always 2"),
-        ({"action": list("ab") * 99, "reward": [0, 1] * 99}, "No candidate clearly beat"),
+        ({"action": list("ab") * 99, "reward": [0, 1] * 99}, "The learner is blend"),
         ({"action": ["b"], "reward": [1]}, "reward is always 1"),
     ],
 )
@@ -150,9 +157,8 @@ def test_the_favourite_goes_by_whether_states_repeat():
             for_choices(prepare(read(pl.DataFrame(states).with_columns(**taken)), 1)).entries
         )
 
-    assert entries(10)[:2] == ["table", "trees"]
-    assert entries(200)[:2] == ["trees", "table"]
-    assert "table" not in entries(50_000)
+    assert entries(2)[:2] == ["table", "trees"]
+    assert entries(200) == entries(50_000) == ["blend"]
 
 
 @pytest.mark.parametrize(

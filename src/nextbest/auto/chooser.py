@@ -30,6 +30,7 @@ FEWEST_JUDGED = 10  # episodes
 class Auto(Learner):
     name: str = "auto"
     records_start = True  # as the winner's
+    allows_for_confounding = True  # as each candidate does
     time_budget: float = Field(300, ge=0)  # seconds for the race; the refit comes after
     candidates: tuple[str | dict[str, Any], ...] = ()  # in place of the usual; the favourite first
 
@@ -38,16 +39,22 @@ class Auto(Learner):
         favourite = next(iter(field.entries))
         results: list[Result] = []
         if (reward := _only_reward(task.data)) is not None:
-            won = "clone" if "clone" in field.entries else favourite
+            if isinstance(task.data.log.actions, Choices) and not self.candidates:
+                field = Entrants({"clone": {"name": "clone"}}, "nothing could do better")
+            won = favourite = "clone" if "clone" in field.entries else favourite
             said = f"There was no race, since the reward is always {reward:g}."
+        elif len(field.entries) == 1 and not self.candidates:
+            won, said = favourite, ""
         elif obstacle := _obstacle(task.data, field):
             won, said = favourite, f"There was no race, since {obstacle}."
         else:
-            race = Race(task, field.entries, self.time_budget)
+            race = Race(task, field.for_heats, self.time_budget)
             won, said = _run(race, task.data)
             results = race.results
         if won == favourite:
-            said += f" The cautious choice is {won}, because {field.reason}."
+            said = f"{said} The learner is {won}, because {field.reason}.".lstrip()
+        if any(result.fault == OUT_OF_TIME for result in results):
+            said += " The time budget cut the race short, so another run may choose otherwise."
 
         taken, fitted, faults = _refit(field, won, task)
         if faults:
@@ -57,7 +64,10 @@ class Auto(Learner):
         if standings := rule.standings(results, taken):
             note(rule.as_text(standings))
         note(said)
-        return replace(fitted, details=fitted.details | {"race": standings, "rule": said})
+        details = fitted.details | {"race": standings, "rule": said}
+        clear = taken == favourite or faults or rule.won_outright(results, taken)
+        understudy = parse_learner(field.entries[taken if clear else favourite])
+        return replace(fitted, details=details, understudy=understudy)
 
     def _field(self, data: Dataset) -> Entrants:
         if not self.candidates:
@@ -107,8 +117,6 @@ def _run(race: Race, data: Dataset) -> tuple[str, str]:
         beaten = "had no result" if race.results[0].fault else "was clearly behind"
         return won, f"The race went to {won}: the favourite, {favourite}, {beaten}."
     said = f"No candidate clearly beat {won}"
-    if any(result.fault == OUT_OF_TIME for result in race.results):
-        return won, f"{said} before {OUT_OF_TIME}."
     return won, said + ("; on long episodes, estimates seldom can." if long else ".")
 
 

@@ -52,6 +52,8 @@ def attempt(job: tuple[Entry, float], data: Dataset, seed: int) -> tuple[Policy 
     try:
         with listening(lambda *_: None):
             fitted = fit(parse_learner(entry), Task(data, seed, deadline=started + allowed))
+        if time.monotonic() > started + allowed:  # it wound down early, at no repeatable point
+            return OUT_OF_TIME, time.monotonic() - started
         return to_policy(fitted, data), time.monotonic() - started
     except Exception as error:  # whatever one candidate does, the race goes on
         return failure(error), time.monotonic() - started

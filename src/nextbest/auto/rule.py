@@ -39,6 +39,13 @@ def winner(heat: Sequence[Result], margin: float) -> str | None:
     return next((each for each in others if beats(each, first, margin)), first).name
 
 
+def won_outright(results: Sequence[Result], won: str) -> bool:
+    """Whether it beat the favourite by more than this log's noise could explain."""
+    last = {each.name: each for each in results if each.lifts}
+    favourite = last.get(results[0].name) if results else None
+    return favourite is None or (won in last and beats(last[won], favourite, LONG_MARGIN))
+
+
 def standings(results: Sequence[Result], won: str) -> list[dict[str, Any]]:
     """Each candidate's last result, as the report shows it."""
     last = {each.name: each for each in results}

@@ -6,13 +6,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.learners.states import distinct
 from nextbest.maths.returns import returns_to_go
-from nextbest.training.dataset import Dataset
+from nextbest.tables.layout import EPISODE, UNIT
+from nextbest.training.dataset import Dataset, to_block
 from nextbest.training.problem import Problem
 from nextbest.training.transitions import Block
 
@@ -20,6 +22,7 @@ ToOnnx = Callable[[Graph, str], str]  # from the encoded state to a column for e
 
 MOST_GROUPS = 64  # trees tell this many actions apart, and take the rarest together
 FEWEST_TO_HOLD = 150  # with fewer rows, none can be spared to say when to stop growing
+FEWEST_UNITS = 25  # or episodes; folds of fewer would say too little about new ones
 LONG = 12  # decisions between endings, from which errors in values compound
 
 
@@ -45,11 +48,12 @@ class Examples:
     block: Block
     problem: Problem
     seed: int
+    rows: pl.DataFrame  # of the log, one for each of the block's states
 
     @classmethod
     def of(cls, data: Dataset, rows: int, seed: int) -> "Examples":
-        block = data.sample(min(rows, data.block_rows), seed=seed)
-        return cls(data.problem.scaled(block), data.problem, seed)
+        frame, problem = data.log.sample(min(rows, data.block_rows), seed), data.problem
+        return cls(problem.scaled(to_block(frame, problem)), problem, seed, frame)
 
     @property
     def size(self) -> int:
@@ -89,15 +93,18 @@ class Examples:
 
     @cached_property
     def held(self) -> NDArray[np.bool_] | None:
-        """A fifth of the rows: whole episodes, unless there are few of those."""
+        """A fifth of the rows."""
         if self.size < FEWEST_TO_HOLD:
             return None
-        episodes, unit = np.unique(self.block.done["episode"], return_inverse=True)
-        if len(episodes) < 25:
+        return np.asarray(self.folds(5) == 0)
+
+    def folds(self, count: int) -> Indices:
+        """Each holds whole units or episodes, unless there are too few of those."""
+        whole = self.rows[UNIT if UNIT in self.rows.columns else EPISODE].fill_null(-1).to_numpy()
+        units, unit = np.unique(whole[self.block.here], return_inverse=True)
+        if len(units) < FEWEST_UNITS:
             unit = np.arange(self.size)
-        return np.asarray(
-            np.random.default_rng(self.seed).permutation(unit.max() + 1)[unit] % 5 == 0
-        )
+        return np.random.default_rng(self.seed).permutation(unit.max() + 1)[unit] % count
 
     @cached_property
     def onward(self) -> Floats:

@@ -55,6 +55,7 @@ class OwnLearner(Learner):
     """Any further setting is a keyword of the user's class."""
 
     model_config = ConfigDict(extra="allow")
+    allows_for_confounding = True  # it is given the log's own weights and propensities
     _own: Any = PrivateAttr()
 
     def fit(self, task: Task) -> Fitted:

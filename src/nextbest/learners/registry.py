@@ -26,6 +26,7 @@ LEARNERS = {
     "dqn": Registered("learners.dqn:DQN", ("choices", "items"), _VALUES),
     "c51": Registered("learners.distributional:C51", ("choices", "items"), _VALUES),
     "qr-dqn": Registered("learners.distributional:QRDQN", ("choices", "items"), _VALUES),
+    "blend": Registered("learners.blend.learner:Blend", ("choices", "amounts")),
     "trees": Registered("learners.trees:Trees"),
     "table": Registered("learners.table:Tabular"),
     "reinforce": Registered("learners.reinforce:Reinforce", live=_EPISODES),

@@ -150,7 +150,8 @@ class Tabular(Learner):
         states = data.sample(seed=seed).seen["state"]
         landmarks = find_landmarks(problem.encoder, states, 30 * problem.action_count, seed)
         del states
-        scores = problem.offset + problem.scale * self.solve(count(data, landmarks), problem)
+        values = self.solve(count(data, landmarks), problem)
+        scores = problem.offset - problem.base + problem.scale * values
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
             found = problem.untried_last_to_onnx(graph, landmarks.to_onnx(graph, state, scores))

@@ -13,12 +13,11 @@ from nextbest.arrays import Floats
 from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.examples import Examples, ToOnnx, has_long_episodes
+from nextbest.learners.pessimism import Pessimism
 from nextbest.learners.regression import Growth, QRegression, first_share, regress
 from nextbest.learners.states import FEW_STATES
 from nextbest.maths.returns import returns_to_go
-from nextbest.models.behaviour.choices import ChoiceBehaviour
 from nextbest.progress import advance
-from nextbest.training.behaviour import fit_behaviour
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
@@ -29,18 +28,10 @@ TRACE = 0.9  # how far a target follows the log for as long as the log did as th
 # Pessimism and trace. Errors compound along long episodes, so targets lean on what was earned.
 SHORT, LONG = (0.5, 0.0), (1.0, 0.8)
 SETTLED = 0.003  # of the spread of returns
-UNKNOWN = 5  # spreads of returns, taken off an action that such states never saw
-NEVER = 0.1  # with fewer visits than this nearby, an action counts as never tried there
-
-# A larger log is cut into more neighbourhoods, which also hold more rows each. Regression in a few
-# dimensions is at its best when a neighbourhood holds about this power of the rows.
-NEARBY_POWER = 0.6
 NOISIER = 3  # times the variance of the reward, from which the future is fitted apart
 # Rows that all rounds together may fit, and the fewest and the most rounds. A small log can afford
 # to look further ahead in the same few seconds.
 ROUND_ROWS, ROUNDS = 60_000, (6, 40)
-CHECKED_ROWS = 10_000  # are enough to find where the log's actions stop
-MOST_NEVER = 0.1  # no action that is likelier than this counts as never tried
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,47 +39,13 @@ class PessimisticQ:
     """A sum of regressions, less a penalty for each action that is rarer than the usual."""
 
     terms: list[tuple[QRegression, float]]  # each with its share
-    behaviour: ChoiceBehaviour
-    nearby: float  # rows that a state's value is in effect learned from
-    never: float  # an action that is less likely than this counts as never tried
-    pessimism: float  # taken off an action that was tried once nearby
+    pessimism: Pessimism
+    size: float  # of the penalty
 
     def to_onnx(self, graph: Graph, state: str) -> str:
         shares = (graph.op("Mul", each.to_onnx(graph, state), share) for each, share in self.terms)
-        mean = graph.op("Sum", *shares)
-        if not self.pessimism:
-            return mean
-        probability = self.behaviour.probabilities_to_onnx(graph, state)
-        error = graph.op(
-            "Pow", graph.op("Add", graph.op("Mul", probability, self.nearby), 0.25), -0.5
-        )
-        unknown = graph.cast(graph.op("Less", probability, self.never), np.float32)
-        penalty = graph.op(
-            "Add", graph.op("Mul", error, self.pessimism), graph.op("Mul", unknown, UNKNOWN)
-        )
-        least = graph.op("ReduceMin", penalty, graph.integers([1]))
-        return graph.op("Sub", mean, graph.op("Sub", penalty, least))
-
-
-def never_taken(examples: Examples, behaviour: ChoiceBehaviour, nearby: float) -> float:
-    """The probability below which the log all but never took an open action, or else 0.
-
-    Boosting only approaches 0, and stops short of it where the behaviour policy was certain.
-    """
-    edges = np.append(0, np.geomspace(1e-6, MOST_NEVER, 50))
-    rows = np.random.default_rng(0).permutation(examples.size)[:CHECKED_ROWS]
-    expected, seen = np.zeros((2, len(edges) - 1))
-    for places, found in examples.outputs(
-        behaviour.probabilities_to_onnx, examples.block.here[rows]
-    ):
-        offered = found[examples.available[rows[places]]]
-        expected += np.histogram(offered, edges, weights=offered)[0]
-        seen += np.histogram(found[np.arange(len(places)), examples.action[rows[places]]], edges)[0]
-    # Far fewer were taken than the model expects, both up to a band and within it.
-    absent = (seen.cumsum() + 0.5 <= 0.15 * expected.cumsum()) & (seen <= 0.3 * expected + 1)
-    # Or none was taken, and not one would be expected among a state's neighbours.
-    absent |= (seen.cumsum() == 0) & (edges[1:] < 1 / nearby)
-    return float(edges[1:][absent].max(initial=0))
+        usual = self.pessimism.behaviour.probabilities_to_onnx(graph, state)
+        return self.pessimism.lowered(graph, usual, graph.op("Sum", *shares), self.size)
 
 
 def common_level(td_errors: Floats, gamma: float) -> float:
@@ -146,12 +103,7 @@ class Trees(Learner):
         problem = data.problem
         most = MOST_ROWS if problem.one_step else max(50_000, MOST_PAIRS // problem.action_count)
         examples = Examples.of(data, min(most, MOST_ROWS), seed)
-        rounds, nearby = (
-            self.rounds or _rounds_for(data, examples.size),
-            examples.size**NEARBY_POWER,
-        )
-        behaviour = fit_behaviour(data.log, problem.encoder, seed, masked=False)
-        never = max(never_taken(examples, behaviour, nearby), NEVER / nearby)
+        rounds, wary = self.rounds or _rounds_for(data, examples.size), Pessimism.of(data, examples)
         # Errors compound along long episodes, unless states are so few that trees fit them all.
         few = len(examples.sorts[0]) <= FEW_STATES
         pessimism, stray = LONG if has_long_episodes(data) and not few else SHORT
@@ -166,7 +118,7 @@ class Trees(Learner):
                 share = first_share(smooth.misses, sharp.misses)
                 terms += [term for term in ((smooth, share), (sharp, 1 - share)) if term[1]]
                 noise = max(noise, float(smooth.linear.left.std()))
-            return PessimisticQ(terms, behaviour, nearby, never, pessimism * noise)
+            return PessimisticQ(terms, wary, pessimism * noise)
 
         target, before, done = examples.returns, np.array(np.inf), 1
         curve = [problem.offset + problem.scale * float(target.mean())]

@@ -1,7 +1,7 @@
 """The one wrapper of LightGBM: small, repeatable models that can be served."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import lightgbm
@@ -91,6 +91,13 @@ class BoostedTrees:
             trees.booster = lightgbm.Booster(settings, data)
         return trees
 
+    def twin(self, seed: int) -> Self:
+        """Before any round: another on the same binned rows, with random draws of its own."""
+        if self.booster is None:
+            return self
+        settings = self.booster.params | dict.fromkeys(("extra_seed", "bagging_seed"), seed % 2**31)
+        return replace(self, booster=lightgbm.Booster(settings, self.booster.train_set))
+
     @property
     def rounds(self) -> int:
         return self.booster.current_iteration() if self.booster else 0
@@ -106,6 +113,12 @@ class BoostedTrees:
         """A metric is the one public way to read the scores that LightGBM holds for its rows."""
         self.fitted = fitted
         return "", 0.0, False
+
+    def cut(self, rounds: int) -> Self:
+        """Take back the rounds after these."""
+        while self.booster and self.rounds > rounds:
+            self.booster.rollback_one_iter()
+        return self
 
     def finish(self) -> Self:
         """Let go of the training rows."""

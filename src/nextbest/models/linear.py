@@ -44,7 +44,7 @@ class NormalEquations(NamedTuple):
         inverse = np.linalg.inv(grams + np.eye(grams.shape[1]) * penalty[..., None, :])
         weights = np.einsum("gij,gj->gi", inverse, moments)
         settled = np.maximum(np.einsum("gij,gji->gi", inverse, grams), 1e-12)
-        fitted = np.einsum("gi,gij,gj", weights, grams, weights)
+        fitted = (weights[:, None] @ grams @ weights[..., None]).sum()
         left = total - 2 * (weights * moments).sum() + fitted
         return weights, settled, max(left, 0) / max(rows - settled.sum(), 1)
 
@@ -68,15 +68,21 @@ def sparse_ridge(
     Each weight has a prior variance of its own, found by MacKay's updates. The groups lend each
     other evidence, so that a column which matters to none drops out of all.
     """
-    equations, width = NormalEquations.of(inputs, target, weight, group, count), inputs.shape[1]
+    equations = NormalEquations.of(inputs, target, weight, group, count)
+    return sparse_weights(equations, len(target), sceptical)
+
+
+def sparse_weights(equations: NormalEquations, rows: int, sceptical: bool = False) -> Floats:
+    """`sparse_ridge`, from the sums over this many rows."""
+    count, width = equations.moments.shape
     if (total := equations.total) < 1e-18:
         return np.zeros((count, width))
-    noise = total / len(target)
+    noise = total / rows
     prior, floor = np.full((count, width), noise), np.full(width, 1e-9)
     strictness, floor[0] = (SCEPTICISM, 1e-9) if sceptical else (STRICTNESS, 1 / LEVEL_PRIOR)
     for _ in range(10):
-        weights, settled, noise = equations.solve(noise / prior, len(target))
-        noise = max(noise, 1e-6 * total / len(target))
+        weights, settled, noise = equations.solve(noise / prior, rows)
+        noise = max(noise, 1e-6 * total / rows)
         prior = (weights**2 + (weights**2).mean(0)) / (settled + settled.mean(0)) / strictness
         prior = np.maximum(prior, noise * floor)
     return np.asarray(weights)

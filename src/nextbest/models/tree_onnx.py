@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 from nextbest.features.graph import Graph
 
 NODE_FIELDS = "treeids", "nodeids", "modes", "featureids", "values", "truenodeids", "falsenodeids"
-
-
 LEAF_FIELDS = "treeids", "nodeids", "ids", "weights"
+FIELD_KINDS = {"nodes_modes": "strings", "nodes_values": "floats", "target_weights": "floats"}
 
-
-Node = tuple[str, int, float, int, int]
+Node = tuple[bytes, int, float, int, int]
 
 
 def trees_to_onnx(
@@ -29,16 +27,20 @@ def trees_to_onnx(
     width = dump["num_tree_per_iteration"]
     for index, tree in enumerate(dump["tree_info"]):
         nodes, leaves = _flattened(tree["tree_structure"])
-        for place, node in enumerate(nodes):
-            for name, value in zip(NODE_FIELDS, (index, place, *node), strict=True):
-                fields[f"nodes_{name}"].append(value)
-        for place, weight in leaves.items():
-            for name, value in zip(LEAF_FIELDS, (index, place, index % width, weight), strict=True):
-                fields[f"target_{name}"].append(value)
+        of_nodes = [index] * len(nodes), range(len(nodes)), *zip(*nodes, strict=True)
+        of_leaves = [index] * len(leaves), leaves, [index % width] * len(leaves), leaves.values()
+        for name, values in zip(NODE_FIELDS, of_nodes, strict=True):
+            fields[f"nodes_{name}"] += values
+        for name, values in zip(LEAF_FIELDS, of_leaves, strict=True):
+            fields[f"target_{name}"] += values
     if places is not None:
         fields["nodes_featureids"] = places[fields["nodes_featureids"]].clip(0).tolist()
-    kept: dict[str, Any] = fields
-    return graph.op("TreeEnsembleRegressor", inputs, domain="ai.onnx.ml", n_targets=width, **kept)
+    found = graph.op("TreeEnsembleRegressor", inputs, domain="ai.onnx.ml", n_targets=width)
+    # onnx.helper would work out the type of every value, which takes longer than growing the trees.
+    for name, values in sorted(fields.items()):
+        kind = FIELD_KINDS.get(name, "ints")
+        graph.nodes[-1].attribute.add(name=name, type=kind.upper(), **{kind: values})
+    return found
 
 
 def _flattened(root: Mapping[str, Any]) -> tuple[list[Node], dict[int, float]]:
@@ -49,14 +51,14 @@ def _flattened(root: Mapping[str, Any]) -> tuple[list[Node], dict[int, float]]:
     def add(node: Mapping[str, Any]) -> int:
         first = len(nodes)
         if "leaf_value" in node:
-            nodes.append(("LEAF", 0, 0.0, 0, 0))
+            nodes.append((b"LEAF", 0, 0.0, 0, 0))
             leaves[first] = float(node["leaf_value"])
             return first
         if node["decision_type"] == "==":  # a set of labels becomes a chain of tests
-            mode, marks = "BRANCH_EQ", [float(code) for code in str(node["threshold"]).split("||")]
+            mode, marks = b"BRANCH_EQ", [float(code) for code in str(node["threshold"]).split("||")]
         else:
-            mode, marks = "BRANCH_LEQ", [_rounded_down(node["threshold"])]
-        nodes.extend([("LEAF", 0, 0.0, 0, 0)] * len(marks))
+            mode, marks = b"BRANCH_LEQ", [_rounded_down(node["threshold"])]
+        nodes.extend([(b"LEAF", 0, 0.0, 0, 0)] * len(marks))
         yes, no = add(node["left_child"]), add(node["right_child"])
         for place, mark in enumerate(marks, start=first):
             otherwise = place + 1 if place + 1 < first + len(marks) else no

@@ -5,7 +5,7 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.actions.choices import availability
-from nextbest.arrays import Floats
+from nextbest.arrays import Floats, Matrix
 from nextbest.features.encoder import Encoder
 from nextbest.logs.log import Log
 from nextbest.models.behaviour.choices import ChoiceBehaviour, fit_choice_behaviour
@@ -18,8 +18,12 @@ FEWEST_TO_SPLIT = 200  # half of fewer rows would leave the trees hardly a split
 
 
 def as_decisions(rows: pl.DataFrame, encoder: Encoder) -> Decisions:
-    """Folds go by row. Given its state, one row's action says nothing of another's."""
-    state, codes = encoder.encode(rows)[:, : encoder.plain], range(encoder.dense, encoder.plain)
+    return encoded_decisions(rows, encoder.encode(rows)[:, : encoder.plain], encoder.dense)
+
+
+def encoded_decisions(rows: pl.DataFrame, state: Matrix, dense: int) -> Decisions:
+    """Folds go by row, or by unit. Given its state, one row's action says nothing of another's."""
+    codes = range(dense, state.shape[1])
     return Decisions(rows.with_columns(pl.col(ROW).alias(EPISODE)), state, tuple(codes))
 
 

@@ -24,6 +24,7 @@ from nextbest.training.transitions import Block, Transitions
 
 # Unfinished runs fit their encoder again on this sample, so its size is part of their format.
 ENCODER_CELLS = 5_000_000
+ROUNDING = 1e-12  # of the returns' level; a smaller spread is only that of double precision
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def _reward_scale(rows: pl.DataFrame, gamma: float) -> dict[str, Any]:
     spread = centred.std()
     return {
         "offset": float(offset),
-        "scale": float(spread if spread > 1e-6 * abs(offset) else abs(offset) / 10 or 1),
+        "scale": float(spread if spread > ROUNDING * abs(offset) else abs(offset) / 10 or 1),
         "lowest": float(offset + centred.min()),
         "highest": float(offset + centred.max()),
     }

@@ -1,11 +1,14 @@
 """Run any learner on a log, and make its result a policy."""
 
+from dataclasses import replace
+
 from nextbest.features.profile import profile_of
 from nextbest.logs.past import own_features
 from nextbest.policies.catalogue import with_catalogue
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.export import export
+from nextbest.training.balance import balanced
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
@@ -15,7 +18,12 @@ def fit(learner: Learner, task: Task) -> Fitted:
     """With a record of it in the run's metrics."""
     if not learner.records_start:
         task.workspace.record("start", device="cpu", settings=learner.model_dump(mode="json"))
+    if not learner.allows_for_confounding:
+        task = replace(task, data=balanced(task.data, task.seed))
     fitted = learner.fit(task)
+    if (base := task.data.problem.base) and fitted.learner == learner:
+        said = f"Rewards differ very little for their size, so scores leave out {base:.9g}."
+        fitted = replace(fitted, stopped=f"{fitted.stopped} {said}".lstrip())
     task.workspace.record("stop", reason=fitted.stopped, details=fitted.details)
     return fitted
 

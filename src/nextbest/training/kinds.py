@@ -17,6 +17,10 @@ from nextbest.training.candidates import encode_items, with_candidates
 from nextbest.training.problem import Problem
 from nextbest.training.transitions import Block
 
+# An action counts as untried if it was taken fewer times than the first, and the commonest was
+# taken more than the second times as often. Its rewards are then an anecdote, however large.
+FEWEST_TRIES, RARER = 4, 20
+
 
 class ActionArrays(Protocol):
     def support(
@@ -33,8 +37,8 @@ class ActionArrays(Protocol):
 
 class ChoiceArrays:
     def support(self, log: Log, *_: Any) -> dict[str, Any]:
-        taken = log.parts.select(pl.col(ACTION).filter(LEARNED).unique()).to_series()
-        tried = np.isin(np.arange(log.actions.count), taken.to_numpy())
+        times = log.parts.where(pl.col(LEARNED)).times_taken(log.actions.count)
+        tried = times >= min(FEWEST_TRIES, times.max() / RARER)
         return {} if tried.all() else {"tried": tried}
 
     def cells(self, problem: Problem) -> int:

@@ -18,6 +18,9 @@ class Learner(Settings, ABC):
     name: str
 
     records_start: ClassVar[bool] = False  # whether `fit` does, with more to say than its settings
+    # Whether `fit` takes the log as it is. Otherwise its weights first allow for what else the old
+    # rule went by.
+    allows_for_confounding: ClassVar[bool] = False
 
     @abstractmethod
     def fit(self, task: Task) -> "Fitted": ...

@@ -14,6 +14,7 @@ from nextbest.models.support import AmountSupport
 from nextbest.training.candidates import EncodedItems
 from nextbest.training.transitions import Block
 
+BLURRING = 1e5  # scales from 0, at which single precision has steps of a hundredth of one
 UNTRIED = 1e3  # an action that was never taken scores this many scales below the rest
 
 
@@ -25,7 +26,7 @@ class Problem:
     actions: Actions
     gamma: float
     one_step: bool = False  # every transition ends its episode
-    tried: NDArray[np.bool_] | None = None  # which choices the log took; None if all
+    tried: NDArray[np.bool_] | None = None  # which choices the log took often enough; None if all
     ranges: AmountSupport | None = None  # the amounts that a log tried in each state
     items: EncodedItems | None = None  # where actions come from a catalogue
     behaviour: ChoiceBehaviour | None = None  # stands in for propensities that a log lacks
@@ -39,6 +40,11 @@ class Problem:
         """How many choices, or how many amounts."""
         return self.actions.count
 
+    @property
+    def base(self) -> float:
+        """What scores leave out, where single precision would otherwise blur their differences."""
+        return self.offset if abs(self.offset) > BLURRING * self.scale else 0.0
+
     def scaled(self, block: Block) -> Block:
         """A block as networks take it: rewards scaled, and amounts between -1 and 1."""
         done = dict(block.done)
@@ -49,11 +55,11 @@ class Problem:
 
     def unscaled_to_onnx(self, graph: Graph, values: str) -> str:
         """Scaled values, back in the reward's units."""
-        return graph.op("Add", graph.op("Mul", values, self.scale), self.offset)
+        return graph.op("Add", graph.op("Mul", values, self.scale), self.offset - self.base)
 
     def untried_last_to_onnx(self, graph: Graph, scores: str) -> str:
         """Nothing is known of an action that was never taken, so it is a last resort."""
         if self.tried is None:
             return scores
-        floor = self.lowest - UNTRIED * self.scale
+        floor = self.lowest - self.base - UNTRIED * self.scale
         return graph.op("Where", graph.constant(self.tried, np.bool_), scores, floor)

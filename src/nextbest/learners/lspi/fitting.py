@@ -134,7 +134,7 @@ def _iterated(
 def _exported(
     settings: LSPISettings, problem: Problem, plan: BasisPlan, model: Model, visits: Indices | None
 ) -> Fitted:
-    served = model.weights + problem.offset * plan.basis.one()
+    served = model.weights + (problem.offset - problem.base) * plan.basis.one()
     shown = served.copy()
     if visits is not None:
         # An unknown state gets each action's mean value, and an untried action is a last resort.

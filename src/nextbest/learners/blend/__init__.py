@@ -1,0 +1,1 @@
+"""`blend`: take the baseline off, and mix several models of what actions change."""

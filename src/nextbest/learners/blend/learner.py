@@ -1,0 +1,110 @@
+"""The learner `blend`, an R-learner (Nie and Wager, 2021) on the targets of fitted Q iteration.
+
+With y = r + gamma max Q(s', a'), and m and e the means of y and of the action under the old rule,
+what actions change is the f in y - m = (a - e) . f(s) + noise. So no model of f has to explain the
+baseline, and m and e may use the time and the confounders, which f and the policy do not see.
+"""
+
+import numpy as np
+from pydantic import Field
+
+from nextbest.actions.amounts import Amounts
+from nextbest.arrays import Floats
+from nextbest.errors import InputError, counted
+from nextbest.features.graph import Graph, Outputs
+from nextbest.learners.blend.options import OPTIONS, Options
+from nextbest.learners.blend.values import BlindValues, fit_values
+from nextbest.learners.examples import FEWEST_TO_HOLD, Examples
+from nextbest.learners.trees import Trees
+from nextbest.maths.returns import returns_to_go
+from nextbest.models.members import FOLDS, Member, Sample, lines
+from nextbest.models.stack import by_noise, fit_baseline, fit_effects
+from nextbest.progress import advance
+from nextbest.training.balance import bounded, changes_effects
+from nextbest.training.context import Context
+from nextbest.training.fit import fit
+from nextbest.training.learner import Fitted, Learner
+from nextbest.training.task import Task
+
+MOST_ROWS = 200_000
+MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most
+LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
+CLEAR = 3  # standard errors by which such a trace must show, out of fold
+
+
+class Blend(Learner):
+    name: str = "blend"
+    allows_for_confounding = True
+    pessimism: float = Field(0.15, ge=0)  # standard errors off a rarely tried action
+
+    def fit(self, task: Task) -> Fitted:
+        data, problem = task.data, task.data.problem
+        if isinstance(problem.actions, Amounts) and problem.action_count > 1:
+            raise InputError("The learner blend sets one amount, and not several. Use auto or td3.")
+        if problem.actions.kind == "choices" and data.log.size.transitions < FEWEST_TO_HOLD:
+            return fit(Trees(), task)  # which needs no folds
+        examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), task.seed)
+        context = Context.fit(data.log, examples.rows, problem.encoder)
+        states = context(examples.rows, examples.block.seen["state"])
+        ones, folds = np.ones((examples.size, 1)), examples.folds(FOLDS)
+        seen = Sample(
+            states[examples.block.here], context.dense, ones, examples.weight, folds, task.seed
+        )
+        options = OPTIONS[problem.actions.kind](data, examples, seen)
+
+        values = fit_values(options, states)
+        advance("Taking the baseline off")
+        baseline = fit_baseline(seen, values.target - values.own, values.relevant)
+        missed = values.target - values.own - baseline.unseen[:, 0]
+
+        advance("Learning what actions change")
+        blind = BlindValues(values, context, seen)
+        relevant = np.append(True, values.relevant[: problem.encoder.dense])
+        sample = by_noise(_for_effects(options, blind, missed), missed, relevant)
+        advantage = missed + values.own - values.usual
+        effects = fit_effects(sample, advantage, relevant, blind.slopes)
+        later = _later_effects(sample, advantage - sample.predicted(effects.unseen), examples)
+        caution = self.pessimism * float(np.sqrt(np.average(missed**2, weights=seen.weight)))
+        tail = options.tail(caution)
+
+        def to_onnx(graph: Graph, state: str) -> Outputs:
+            padded, level, slopes, inputs = blind.to_onnx(graph, state)
+            level = graph.op("Add", level, baseline.to_onnx(graph, padded))
+            found = effects.to_onnx(graph, inputs, slopes)
+            found = graph.op("Add", found, later.to_onnx(graph, inputs)) if later else found
+            return tail(graph, state, level, slopes, found)
+
+        curve = [problem.offset + problem.scale * each for each in values.curve]
+        curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
+        details = {"shares": effects.shares, "curves": curves}
+        return Fitted(self, to_onnx, _told(effects.shares, examples.size, later), details=details)
+
+
+def _for_effects(options: Options, blind: BlindValues, missed: Floats) -> Sample:
+    """What the policy sees, with z = a - e. Logged propensities correct an estimated e."""
+    seen, design = options.seen, options.taken - options.expected
+    weight, logged = seen.weight, options.examples.block.done["propensity"]
+    if not np.isnan(logged).any() and (estimated := options.estimated()) is not None:
+        ratio = bounded(estimated / logged)
+        weight = weight * ratio if changes_effects(ratio, design, missed, weight) else weight
+    dense = options.examples.problem.encoder.dense + 1
+    return Sample(blind.inputs, dense, design, weight, seen.fold, seen.seed)
+
+
+def _later_effects(sample: Sample, missed: Floats, examples: Examples) -> Member | None:
+    """Where a row omits something that an action changes, the later TD errors show it."""
+    if not examples.onward.any():
+        return None
+    later = returns_to_go(missed, LATER_TRACE * examples.onward) - missed
+    found, _ = lines(sample, later)
+    agreement = sample.weight * later * sample.predicted(sample.out_of_fold(found.values))
+    return found if agreement.sum() > CLEAR * np.linalg.norm(agreement) else None
+
+
+def _told(shares: dict[str, float], rows: int, later: Member | None) -> str:
+    names = sorted(shares, key=lambda name: -shares[name])
+    mixed = ", ".join(f"{name} {shares[name] / sum(shares.values()):.0%}" for name in names)
+    said = f"Mixed these models of what actions change: {mixed}."
+    said = said if shares else "No model found that the best action depends on the row."
+    said += " Actions also have later effects that no column records." * bool(later)
+    return f"Learned from {counted(rows, 'row')}. {said}"

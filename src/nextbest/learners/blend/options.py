@@ -1,0 +1,233 @@
+"""Each kind of action as a few numbers, in which its effect is linear."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.polynomial.legendre import legvander
+
+from nextbest.actions.amounts import Amounts
+from nextbest.actions.levers import Levers
+from nextbest.arrays import Flags, Floats
+from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.examples import Examples
+from nextbest.learners.pessimism import Pessimism
+from nextbest.models.behaviour.amounts import fit_amount_behaviour
+from nextbest.models.behaviour.choices import fit_choice_behaviour
+from nextbest.models.members import Sample, boosted
+from nextbest.policies.amounts import STEADY_DEVIATION, amounts_to_onnx
+from nextbest.training.behaviour import MOST_ROWS, encoded_decisions
+from nextbest.training.dataset import Dataset
+
+COMBINATION = 0.5  # what is expected of a combination of levers, beside what each lever does
+# An amount's effect is a sum of Legendre polynomials, of which the wavier are expected to be small.
+WAVES = (1.0, 1.0, 0.7, 0.5, 0.35)
+POSITIONS = np.linspace(-0.995, 0.995, 81)  # that a policy picks from; -1 and 1 end a row's range
+FARTHEST = 1.15  # a logged position beyond this would outweigh the rest in the polynomials
+
+
+# From the state, a level, the networks' slopes and the effects, to the policy's outputs. The old
+# rule earns level + expected . slopes, and an option (option - expected) . effects more.
+Tail = Callable[[Graph, str, str, str, str], Outputs]
+
+
+@dataclass(frozen=True, eq=False)
+class Options(ABC):
+    """`seen` holds what the old rule may have gone by: the state, the confounders and the time."""
+
+    data: Dataset
+    examples: Examples
+    seen: Sample
+
+    @property
+    @abstractmethod
+    def table(self) -> Floats:
+        """[option, number]: what a policy picks from."""
+
+    @property
+    @abstractmethod
+    def taken(self) -> Floats:
+        """[row, number]."""
+
+    @property
+    @abstractmethod
+    def expected(self) -> Floats:
+        """[row, number]: the mean of `taken` under the old rule."""
+
+    @property
+    @abstractmethod
+    def allowed(self) -> Flags:
+        """[state, option]: those that a target may count on."""
+
+    @abstractmethod
+    def estimated(self) -> Floats | None:
+        """The logged action's propensity as `expected` has it, unless that is the logged one."""
+
+    @abstractmethod
+    def tail(self, caution: float) -> Tail:
+        """The end of the graph. `caution` is taken off an action that was tried once nearby."""
+
+    @property
+    def sees_more(self) -> bool:
+        return self.seen.state.shape[1] > self.examples.state.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class ChoiceOptions(Options):
+    @cached_property
+    def table(self) -> Floats:
+        actions = self.data.problem.actions
+        if isinstance(actions, Levers):
+            return np.hstack([actions.design(), COMBINATION * np.eye(actions.count)])
+        return np.eye(2)[:, 1:] if actions.count == 2 else np.eye(actions.count)
+
+    @cached_property
+    def taken(self) -> Floats:
+        return self.table[self.examples.action]
+
+    @cached_property
+    def expected(self) -> Floats:
+        return self._probabilities @ self.table
+
+    @cached_property
+    def allowed(self) -> Flags:
+        available = np.asarray(self.examples.block.seen["available"])
+        if self.pessimism is None:
+            return available
+        tried = available & (self._by_state >= self.pessimism.never)
+        return np.where(tried.any(axis=1, keepdims=True), tried, available)
+
+    def estimated(self) -> Floats | None:
+        if self._exact is not None:
+            return None
+        return self._probabilities[np.arange(self.examples.size), self.examples.action]
+
+    @cached_property
+    def pessimism(self) -> Pessimism | None:
+        """None where every state gave each action the same chance."""
+        exact = self._exact
+        if exact is not None and np.ptp(exact, axis=0).max() < 1e-6:
+            return None
+        return Pessimism.of(self.data, self.examples)
+
+    def tail(self, caution: float) -> Tail:
+        problem, table, pessimism = self.data.problem, self.table.T, self.pessimism
+        everywhere = self._probabilities[:1].copy()
+
+        def to_onnx(graph: Graph, state: str, level: str, slopes: str, effects: str) -> Outputs:
+            slopes, effects = (graph.op("MatMul", each, table) for each in (slopes, effects))
+            usual = (
+                pessimism.behaviour.probabilities_to_onnx(graph, state)
+                if pessimism
+                else graph.constant(everywhere)
+            )
+            gaps = graph.op("Mul", graph.op("Sub", slopes, effects), usual)
+            gap = graph.op("ReduceSum", gaps, graph.integers([1]))
+            values = graph.op("Add", graph.op("Add", level, gap), effects)
+            values = pessimism.lowered(graph, usual, values, caution) if pessimism else values
+            scores = problem.untried_last_to_onnx(graph, problem.unscaled_to_onnx(graph, values))
+            return {"scores": (scores, (ROWS, "actions"))}
+
+        return to_onnx
+
+    @cached_property
+    def _exact(self) -> Floats | None:
+        """Every action's probability, where that follows from the logged action's."""
+        examples, available = self.examples, self.examples.available
+        logged, others = examples.block.done["propensity"], available.sum(axis=1) - 1
+        if not ((others <= 1) | np.isclose(logged * (others + 1), 1, atol=0.02)).all():
+            return None
+        found = available * ((1 - logged) / np.maximum(others, 1))[:, None]
+        found[np.arange(examples.size), examples.action] = np.where(others, logged, 1)
+        found = np.where(others[:, None] > 1, available / (others[:, None] + 1), found)
+        return None if np.isnan(logged).any() else found
+
+    @cached_property
+    def _by_state(self) -> Floats:
+        assert self.pessimism is not None
+        states, encoder = self.examples.block.seen, self.data.problem.encoder
+        seen = encoded_decisions(
+            self.examples.rows, states["state"][:, : encoder.plain], encoder.dense
+        )
+        everything = np.ones_like(states["available"])
+        return self.pessimism.behaviour.probabilities(seen, everything)
+
+    @cached_property
+    def _probabilities(self) -> Floats:
+        examples, seen = self.examples, self.seen
+        if self._exact is not None:
+            return self._exact
+        if not self.sees_more and examples.available.all():
+            return self._by_state[examples.block.here]
+        decisions = encoded_decisions(examples.rows[examples.block.here], seen.state, seen.dense)
+        some = decisions.where(decisions.dice < MOST_ROWS / examples.size)
+        behaviour = fit_choice_behaviour(some, len(self.table), rough=True)
+        return behaviour.probabilities(decisions, examples.available)
+
+
+@dataclass(frozen=True, eq=False)
+class AmountOptions(Options):
+    """One amount, as its position within the range that like states were given."""
+
+    @cached_property
+    def table(self) -> Floats:
+        return _polynomials(POSITIONS)
+
+    @cached_property
+    def taken(self) -> Floats:
+        block = self.examples.block
+        low, high = block.seen["ranges"][block.here, :, 0].T
+        position = (2 * self._amount - low - high) / np.where(high > low, high - low, np.inf)
+        return _polynomials(position.clip(-FARTHEST, FARTHEST))
+
+    @cached_property
+    def expected(self) -> Floats:
+        """A position is about alike in all states, but may move with what else the rule saw."""
+        seen = self.seen
+        found = np.tile(np.average(self.taken, axis=0, weights=seen.weight), (len(seen.fold), 1))
+        for column, each in enumerate((self.taken - found).T if self.sees_more else ()):
+            trees = boosted(seen, each, 20, num_leaves=4, learning_rate=0.4)
+            found[:, column] += seen.out_of_fold(trees.values)[:, 0]
+        return found
+
+    @cached_property
+    def allowed(self) -> Flags:
+        return np.ones((1, len(POSITIONS)), bool)
+
+    def estimated(self) -> Floats | None:
+        """Up to a constant factor."""
+        seen, codes = self.seen, range(self.seen.dense, self.seen.state.shape[1])
+        some = np.random.default_rng(seen.seed).permutation(len(seen.fold))[:MOST_ROWS]
+        behaviour = fit_amount_behaviour(seen.state[some], self._amount[some], codes)
+        return behaviour.density(seen.state, self._amount)
+
+    def tail(self, caution: float) -> Tail:
+        actions, ranges = self.data.problem.actions, self.data.problem.ranges
+        assert isinstance(actions, Amounts)
+        assert ranges is not None
+
+        def to_onnx(graph: Graph, state: str, level: str, slopes: str, effects: str) -> Outputs:
+            gains = graph.op("MatMul", effects, _polynomials(POSITIONS).T)
+            # Where no amount is better than another, the middle one is taken.
+            gains = graph.op("Sub", gains, 1e-6 * np.abs(POSITIONS))
+            mean = graph.op("Gather", np.arctanh(POSITIONS), graph.op("ArgMax", gains, axis=1))
+            ends, deviation = ranges.to_onnx(graph, state), graph.constant(STEADY_DEVIATION)
+            return amounts_to_onnx(graph, actions, mean, deviation, ends, ranges.gaps)
+
+        return to_onnx
+
+    @property
+    def _amount(self) -> Floats:
+        return np.asarray(self.examples.block.done["action"][:, 0])
+
+
+def _polynomials(position: Floats) -> Floats:
+    return np.asarray(legvander(position, len(WAVES))[:, 1:] * WAVES)
+
+
+OPTIONS: dict[str, Callable[[Dataset, Examples, Sample], Options]] = {
+    "choices": ChoiceOptions,
+    "amounts": AmountOptions,
+}

@@ -1,0 +1,109 @@
+"""A first, smooth Q: small networks, trained by fitted Q iteration.
+
+Q(s, a) = f_0(s) + a . f(s), with the action as `Options` describes it. Targets are Q(lambda)'s
+(Harutyunyan and others, 2016), which carry a late reward to an episode's start in a few rounds.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.features.graph import Graph
+from nextbest.learners.blend.options import Options
+from nextbest.learners.trees import common_level
+from nextbest.maths.returns import returns_to_go
+from nextbest.models.members import CLIP, FOLDS, Sample, clearness, picked
+from nextbest.models.perceptrons import Perceptrons
+from nextbest.progress import advance
+from nextbest.training.context import Context
+
+MOST_INPUTS = 100  # of a wider table, the networks see the columns that go most with the return
+# Updates grow with the root of the rows, from this many at 5,000 rows, between these bounds.
+UPDATES, UPDATE_BOUNDS = 320, (150, 2_000)
+ROUNDS = 6  # of targets, where there are several steps
+TRACE = 0.5  # lambda. More would bring in the noise of later rewards.
+FLATTEST = 0.05  # of the spread of returns; a level that varies less is not stretched to look large
+RELEVANT = (
+    0.15,
+    0.02,
+)  # the least norm of a column's weights: beside the largest, and alone
+
+
+class Values(NamedTuple):
+    """Arrays are out of fold, with a row for each transition."""
+
+    networks: Perceptrons
+    columns: Indices  # that the networks take
+    relevant: Flags  # of all the numbers
+    target: Floats  # r + gamma max Q(s', a')
+    own: Floats  # Q of the logged action
+    usual: Floats  # the mean of Q under the old rule
+    centre: Floats  # of actions, from which f_0 is measured
+    curve: list[float]  # the mean value after each round
+
+
+class BlindValues:
+    """The networks as a policy can run them: with the time and the confounders at usual values.
+
+    Their level joins the state as an input, since an effect is often a share of the baseline.
+    """
+
+    def __init__(self, values: Values, context: Context, seen: Sample) -> None:
+        self.networks, self.columns, self.centre = values.networks, values.columns, values.centre
+        self.usual = np.append(seen.numbers.mean(axis=0), seen.state[0, seen.dense :])
+        self.own = np.isin(np.arange(len(self.usual)), context.own)
+        numbers = np.where(self.own[: seen.dense], seen.numbers, self.usual[: seen.dense])
+        outputs = self.networks(numbers[:, self.columns])
+        level = seen.out_of_fold(outputs[..., 0])
+        self.mean, self.factor = level.mean(), 1 / max(float(level.std()), FLATTEST)
+        self.inputs = np.column_stack([(level - self.mean) * self.factor, seen.state[:, self.own]])
+        self.slopes = outputs[..., 1:]
+
+    def to_onnx(self, graph: Graph, state: str) -> tuple[str, str, str, str]:
+        """The state with its context; Q where the action's numbers are 0; f; and `inputs`."""
+        places = np.maximum(self.own.cumsum() - 1, 0)
+        padded = picked(graph, state, places)
+        padded = graph.op("Where", graph.constant(self.own, bool), padded, self.usual)
+        numbers = graph.op("Clip", picked(graph, padded, self.columns), -CLIP, CLIP)
+        outputs = self.networks.to_onnx(graph, numbers)
+        extra = graph.op("Sub", graph.columns(outputs, 0, 1), self.mean)
+        inputs = graph.join([graph.op("Mul", extra, self.factor), state])
+        level = graph.op("MatMul", outputs, np.append(1, -self.centre)[:, None])
+        return padded, level, graph.columns(outputs, 1, 1 + len(self.centre)), inputs
+
+
+def fit_values(options: Options, states: Matrix) -> Values:
+    """`states` are all of the block's, as `options.seen` holds those of its transitions."""
+    examples, seen = options.examples, options.seen
+    block, target = examples.block, np.tile(examples.returns, (FOLDS, 1))
+    order = np.argsort(-clearness(seen, examples.returns, seen.numbers), kind="stable")
+    columns, centre = np.sort(order[:MOST_INPUTS]), options.taken.mean(axis=0)
+    inputs = states[:, columns].clip(-CLIP, CLIP)
+    design = np.column_stack([np.ones(examples.size), options.taken - centre])
+    rows = [np.flatnonzero((seen.fold != fold) | (examples.size == 1)) for fold in range(FOLDS)]
+    networks = Perceptrons(inputs[block.here], design, seen.weight, rows, seen.seed)
+    rounds = 1 if examples.problem.one_step else ROUNDS
+    updates = int(np.clip(UPDATES * (examples.size / 5_000) ** 0.5, *UPDATE_BOUNDS)) // rounds
+    reward, discount, curve = block.done["reward"], block.done["discount"], []
+    table = (options.table - centre).T.astype(np.float32)
+    for done in range(rounds):
+        advance("Learning values", done, rounds)
+        networks.train(target, updates, rounds * updates)
+        outputs = networks(inputs)
+        own, backup = (outputs[:, block.here] * design).sum(axis=2), np.tile(reward, (FOLDS, 1))
+        for fold in range(FOLDS if rounds > 1 else 0):
+            gains = np.where(options.allowed, outputs[fold, :, 1:] @ table, -np.inf)
+            best = outputs[fold, :, 0] + gains.max(axis=1)
+            errors = reward + discount * best[block.there] - own[fold]
+            if discount.all():
+                own[fold] += common_level(errors, examples.problem.gamma)
+                errors -= errors.mean()
+            backup[fold] = own[fold] + errors
+            target[fold] = own[fold] + returns_to_go(errors, TRACE * examples.onward)
+        curve.append(float(backup.mean()))
+    own, slopes = seen.out_of_fold(own), seen.out_of_fold(outputs[:, block.here, 1:])
+    usual = own + ((options.expected - options.taken) * slopes).sum(axis=1)
+    norms, relevant = networks.norms(), np.zeros(seen.dense, bool)
+    relevant[columns] = norms > max(RELEVANT[0] * norms.max(), RELEVANT[1])
+    return Values(networks, columns, relevant, seen.out_of_fold(backup), own, usual, centre, curve)

@@ -1,0 +1,123 @@
+import numpy as np
+import polars as pl
+import pytest
+
+import nextbest
+from nextbest.features.graph import ROWS, Graph, Session
+from nextbest.learners.blend.learner import Blend
+from nextbest.models.members import Sample, boosted, forest, lines
+from nextbest.models.perceptrons import Perceptrons
+from nextbest.training.dataset import prepare
+from nextbest.training.fit import fit
+from nextbest.training.task import Task
+from tests.learners.test_direct import learned
+
+
+def served(to_onnx, state):
+    graph = Graph()
+    given = graph.input("state", np.float32, (ROWS, state.shape[1]))
+    model = graph.model({"found": (to_onnx(graph, given), (ROWS, "outputs"))})
+    return Session(model).run({"state": state})["found"]
+
+
+@pytest.fixture(scope="module")
+def sample():
+    random = np.random.default_rng(0)
+    state, design = random.normal(size=(1500, 5)).astype(np.float32), random.normal(size=(1500, 2))
+    return Sample(state, 5, design, np.ones(1500), np.arange(1500) % 3, 0)
+
+
+def effects_of(state):
+    return np.column_stack([state[:, 0], state[:, 1] * state[:, 2]])
+
+
+def test_lines_recover_a_slope_and_a_product_from_their_sum(sample):
+    member, shares = lines(sample, sample.predicted(truth := effects_of(sample.state)))
+    assert np.quantile(abs(served(member.to_onnx, sample.state) - truth), 0.99) < 0.05
+    assert shares[3:].sum() < 0.01
+
+
+@pytest.mark.parametrize("grow", [forest, lambda *given: boosted(*given, 10)])
+def test_trees_serve_the_mean_of_folds_that_are_each_blind_to_their_own_rows(sample, grow):
+    target = sample.predicted(effects_of(sample.state))
+    member = grow(sample, target)
+    assert served(member.to_onnx, sample.state) == pytest.approx(member.values.mean(0), abs=1e-4)
+    if grow is forest:  # boosting asks the folds' own rows when to stop
+        other = grow(sample, np.where(sample.fold == 0, 100, target))
+        assert other.values[0] == pytest.approx(member.values[0])
+
+
+def test_networks_learn_a_product_drop_useless_columns_and_export_what_they_compute(sample):
+    rows = [np.flatnonzero(sample.fold != fold) for fold in range(3)]
+    networks = Perceptrons(sample.state, sample.design, sample.weight, rows, 0)
+    truth = effects_of(sample.state)
+    networks.train(np.tile(sample.predicted(truth), (3, 1)), 300, 300)
+    found = networks(sample.state)
+    assert ((sample.out_of_fold(found) - truth) ** 2).mean() < 0.1
+    assert networks.norms()[3:].max() < 0.1 * networks.norms()[:3].min()
+    assert served(networks.to_onnx, sample.state) == pytest.approx(found.mean(axis=0), abs=1e-4)
+
+
+def test_a_small_joint_effect_is_found_under_a_large_baseline_and_a_leaning_rule():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(4000, 12))
+    effect = 0.5 * np.sign(x[:, 0] * x[:, 1])
+    action = random.random(4000) < np.where(x[:, 2] > 0, 0.75, 0.25)
+    reward = 4 * np.sin(x[:, 2]) + x[:, 3] ** 2 + effect * action + 0.5 * random.normal(size=4000)
+    rows = pl.DataFrame(x)
+    policy = learned("blend", rows.with_columns(action=1 * action, reward=reward))
+    assert effect @ policy.predict(rows)["action"].to_numpy() > 0.75 * effect.clip(0).sum()
+
+
+def test_an_action_is_not_taken_where_the_rule_never_tried_it():
+    x = np.random.default_rng(0).uniform(-1, 1, 600)
+    columns = {"x": x, "action": np.where(x > 0, "up", "down"), "reward": np.where(x > 0, 5 - x, x)}
+    policy = learned("blend", columns)
+    assert policy.decide({"x": -0.8}).action == "down"
+    assert policy.decide({"x": 0.8}).scores["up"] == pytest.approx(4.2, abs=0.2)
+
+
+def test_an_effect_is_found_for_each_of_many_labels():
+    random = np.random.default_rng(0)
+    shop, action = random.integers(80, size=4000), random.integers(2, size=4000)
+    reward = (shop % 2 == action) + 0.5 * random.normal(size=4000)
+    policy = learned(
+        "blend", {"shop": shop, "action": action, "reward": reward}, categorical="shop"
+    )
+    assert (
+        policy.predict(pl.DataFrame({"shop": range(80)}))["action"] == np.arange(80) % 2
+    ).mean() > 0.95
+
+
+def test_the_best_dose_is_found_near_an_end_of_its_range():
+    random = np.random.default_rng(0)
+    dose = random.uniform(0, 2, 3000)
+    reward = -((dose - 0.15) ** 2) + 0.01 * random.normal(size=3000)
+    policy = learned("auto", {"action": dose, "reward": reward}, continuous=True)
+    assert policy.decide({}).action == pytest.approx(0.15, abs=0.05)
+
+
+def test_stores_that_were_assigned_whole_are_not_mistaken_for_effects():
+    """Rows of one store share its luck, which folds of single rows would take for a pattern."""
+    random = np.random.default_rng(0)
+    store = np.arange(4000) // 100
+    size, luck = random.normal(size=(2, 40))[:, store]
+    columns = {"store": store, "size": size, "action": store % 2}
+    columns["reward"] = luck + 0.5 * random.normal(size=4000)
+    policy = learned("blend", columns, unit="store", propensity=0.5)
+    gaps = np.diff(policy.scores(policy.typed(pl.DataFrame({"size": size}))))
+    assert gaps.std() < 0.6  # each store's luck, learned by heart, would give 2
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 60])
+def test_a_handful_of_amounts_gives_one_that_was_tried(rows):
+    amounts = np.linspace(1, 2, rows)
+    columns = {"x": np.arange(rows), "action": amounts, "reward": amounts}
+    assert 1 <= learned("blend", columns, continuous=True).decide({"x": 0}).action <= 2
+
+
+def test_several_amounts_are_refused():
+    table = pl.DataFrame({"a": [1.0, 2], "b": [2.0, 1], "r": [0, 1]})
+    log = nextbest.read_log(table, action="a,b", reward="r", continuous=True)
+    with pytest.raises(nextbest.InputError, match="one amount"):
+        fit(Blend(), Task(prepare(log, 0.9)))
