@@ -116,7 +116,10 @@ class BoostedTrees:
 
     def cut(self, rounds: int) -> Self:
         """Take back the rounds after these."""
-        while self.booster and self.rounds > rounds:
+        if not rounds:
+            self.booster = None
+        for _ in range(self.rounds - rounds):
+            assert self.booster is not None
             self.booster.rollback_one_iter()
         return self
 
