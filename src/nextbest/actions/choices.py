@@ -60,6 +60,14 @@ class Choices(ActionSpace):
     def served_series(self) -> pl.Series:
         return pl.Series(self.labels)
 
+    def including(self, other: "Choices") -> "Choices":
+        """These actions, and after them those that only the other has."""
+        return Choices(labels=(*self.labels, *(other.labels[n] for n in self._only_in(other))))
+
+    def _only_in(self, other: "Choices") -> list[int]:
+        texts = set(map(spellings.label_of, self.labels))
+        return [n for n, label in enumerate(other.labels) if self.text_of(label) not in texts]
+
     def named(self, name: str, subject: str) -> NDArray[np.bool_]:
         """The actions that a name in a cost, a limit or a cap stands for."""
         texts = [spellings.label_of(label) for label in self.labels]

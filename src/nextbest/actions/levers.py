@@ -74,6 +74,12 @@ class Levers(Choices):
         joined = answers.join(texts, self.levers, "left", nulls_equal=True, maintain_order="left")
         return joined["@text"]
 
+    def including(self, other: Choices) -> Choices:
+        if not (isinstance(other, Levers) and self.is_like(other)):
+            return self
+        levels = (*self.levels, *(other.levels[index] for index in self._only_in(other)))
+        return Levers(labels=super().including(other).labels, levers=self.levers, levels=levels)
+
     def named(self, name: str, subject: str) -> Flags:
         """A lever's name stands for its being pulled, and lever:level for one of its levels."""
         with suppress(InputError):

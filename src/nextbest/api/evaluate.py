@@ -12,6 +12,10 @@ from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets import kinds as targets
 from nextbest.evaluation.targets.function import Function, answered
 from nextbest.files import PathLike
+from collections.abc import Mapping, Sequence
+from nextbest.api.read import with_outcomes
+from nextbest.limited.accounts import Accounts
+from nextbest.policies.limits import Limit, Terms
 from nextbest.logs.log import Log
 from nextbest.parallel import connect
 from nextbest.policies.policy import Policy
@@ -34,6 +38,10 @@ def evaluate(
     against_always: Any = None,
     against_choice: str | None = None,
     hidden_bias: float | None = None,
+    costs: Mapping[str, float] | str | None = None,
+    budget: float | str | None = None,
+    limit: str | Sequence[str] | None = None,
+    limits: Sequence[Mapping[str, Any]] | None = None,
     gamma: float | None = None,
     report: PathLike | None = None,
     config: PathLike | None = None,
@@ -45,7 +53,8 @@ def evaluate(
     `log` is a Log, or a source to read with the run's columns and any column flags. Give one of: a
     policy, its run folder or a function; a `choice` column that holds an action for each row; one
     action to take `always`; or `uniform`. The baseline may be a run, one action or a column of
-    choices. `report` names an HTML file to write.
+    choices. Costs and limits are the run's, unless others are given. `report` names an HTML file
+    to write.
     """
     if sum(each is not None for each in (policy, choice, always)) + uniform != 1:
         raise InputError(
@@ -60,6 +69,8 @@ def evaluate(
         given = {key: file.get(key) for key in ("against", *given)}
     stated = {"gamma": file.get("gamma"), "hidden_bias": file.get("hidden_bias")}
     settings = parse_config(merged(stated, given, {"gamma": gamma, "hidden_bias": hidden_bias}))
+    asked = {"costs": costs, "budget": budget, "limit": limit, "limits": limits}
+    terms = Terms.parse(merged({key: file.get(key) for key in asked}, asked))
     baseline = Baseline.asked(settings, against)
     runs = [*([run] if run else []), *baseline.runs]
     gamma = (
@@ -72,6 +83,8 @@ def evaluate(
     else:
         log = noted(read_for(runs, log, merged(file.get("columns", {}), columns)))
 
+    own = run.manifest.limits if run else ()
+    log = with_outcomes(log, terms.all_limits, own)
     hidden = [] if choice is None else [log.table.need(choice, "--choice")]
     log = with_choices(log, runs, [*hidden, *baseline.hidden(log)])
     if run:
@@ -84,16 +97,24 @@ def evaluate(
         target = targets.uniform(log) if uniform else targets.always(always, log)
     other = baseline.target(log)
 
+    accounts = _accounts(log, terms, runs, own)
     with connect(cluster) as executor:
-        judge = Judge(log, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
-        evaluation = findings(judge, target, other, settings.hidden_bias)
-        portrait = path and Portrait.of(log, "episodes", target, other, (judge, evaluation))
+        judge = Judge(net := accounts.net(log), gamma, 0, executor, [*hidden, *baseline.hidden(log)])
+        evaluation = findings(judge, accounts, target, other, settings.hidden_bias)
+        portrait = path and Portrait.of(net, "episodes", target, other, (judge, evaluation))
     seen = [warning for each in runs if (warning := overlap_warning(log, each))]
     evaluation = with_warnings(evaluation, log, seen)
     if path and portrait:
         records = read_metrics(run.folder) if run and run.folder else []
         write_report(path, evaluation, portrait, records)
     return evaluation
+
+
+def _accounts(log: Log, terms: Terms, runs: list[Policy], own: Sequence[Limit]) -> Accounts:
+    """Costs and limits that are given replace the run's."""
+    first = runs[0].manifest if runs else None
+    costs = first.costs if first and terms.costs is None else terms.costs
+    return Accounts.of(log, costs or {}, terms.all_limits or own, first.actions if first else None)
 
 
 def _report_path(report: PathLike, log: Any) -> Path:

@@ -10,11 +10,17 @@ from nextbest.evaluation.segments import seen_protected, segments
 from nextbest.evaluation.sequential import live_episodes
 from nextbest.evaluation.single import over_single
 from nextbest.evaluation.targets.target import Target
+from nextbest.limited.accounts import Accounts
+from nextbest.limited.findings import over_random, with_limits
 from nextbest.logs.log import Log
 
 
 def findings(
-    judge: Judge, target: Target, against: Target | None = None, hidden_bias: float | None = None
+    judge: Judge,
+    accounts: Accounts,
+    target: Target,
+    against: Target | None = None,
+    hidden_bias: float | None = None,
 ) -> Evaluation:
     """The verdict, and what stands beside it."""
     comparison = judge.compare(target, against)
@@ -25,7 +31,9 @@ def findings(
         against_policy=against.policies[0][1].id if against and against.policies else None,
         live_episodes=live_episodes(evaluation.lift, evaluation.logged, evaluation.episodes),
     )
-    single = None if target.is_single else over_single(judge, comparison)
+    evaluation = with_limits(evaluation, judge, comparison, accounts)
+    simplest = over_random if any(use.price for use in evaluation.limits) else over_single
+    single = None if target.is_single else simplest(judge, comparison)
     return replace(
         evaluation, metrics=comparison.metrics(), single=single, segments=segments(comparison)
     )

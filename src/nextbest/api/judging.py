@@ -59,11 +59,11 @@ def _judged(
             cause = str(error).split(". ")[0].rstrip(".")
             reason = f"Nothing could be learned from a part of the log alone ({cause}). {WAY_OUT}"
             return _unjudged(reason), None
-    config = recipe.config
-    judge = Judge(split.held, config.gamma, config.seed, recipe.executor, hidden)
-    found = findings(judge, target, other, config.hidden_bias)
+    config, accounts = recipe.config, recipe.accounts
+    judge = Judge(accounts.net(split.held), config.gamma, config.seed, recipe.executor, hidden)
+    found = findings(judge, accounts, target, other, config.hidden_bias)
     scope = IN_STAGES if split.stages else HELD_OUT
-    return found, Portrait.of(split.whole, scope, target, other, (judge, found))
+    return found, Portrait.of(accounts.net(split.whole), scope, target, other, (judge, found))
 
 
 def _staged(split: Split, recipe: Recipe, trained: Trained, served: Target) -> Target:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import polars as pl
 
 from nextbest.auto.cautious import cautious
+from nextbest.limited.accounts import Accounts
+from nextbest.limited.learn import learn_within
 from nextbest.logs.log import Log
 from nextbest.parallel import INLINE
 from nextbest.policies.policy import Policy
@@ -29,17 +31,21 @@ class Recipe:
 
     config: Config
     learner: Learner
+    accounts: Accounts  # of the whole log
     executor: Executor = INLINE
     judged: int = 0  # how many episodes will judge the run
     fresh: pl.Expr | None = None  # the episodes that those are drawn from, if not all
 
     def learn(self, log: Log, workspace: Workspace | None = None) -> Trained:
         """Uses nothing but these episodes, so any others can judge the result."""
-        config = self.config
+        config, log = self.config, self.accounts.net(log)
         data = prepare(log, config.gamma, self.executor, config.sampler)
         task = Task(data, config.seed, workspace or Workspace())
+        if self.accounts.limits:
+            return Trained(*learn_within(self.accounts, self.learner, task, config.sampler))
         fitted = fit(self.learner, task)
         if config.cautious:
             like = log if self.fresh is None else log.where(self.fresh)
             fitted = cautious(fitted, task, like, self.judged)
-        return Trained(to_policy(fitted, data, config.sampler), fitted)
+        policy = to_policy(fitted, data, config.sampler)
+        return Trained(policy.revised(costs=config.costs) if config.costs else policy, fitted)

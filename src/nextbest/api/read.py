@@ -10,6 +10,7 @@ from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.logs.log import Diagnosis, Log
 from nextbest.logs.read import read_table
+from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note
 from nextbest.runs.config import merged, parse_config, read_toml
@@ -70,6 +71,19 @@ def with_features(log: Log, kinds: Mapping[str, Kind], spellings: Mapping[str, s
     if kinds.items() <= (log.features | log.confounders).items():
         return log
     return _read(log.table, log.columns, kinds, spellings, log.item_table)
+
+
+def with_outcomes(log: Log, limits: Sequence[Limit], own: Sequence[Limit] = ()) -> Log:
+    """The columns that limits name are metrics. A log need not have those of a run's `own`."""
+    table = log.table
+    named = [table.need(n, f'The limit "{each.title}"') for each in limits for n in each.columns]
+    if not limits:
+        named = [found for each in own for name in each.columns if (found := table.find(name))]
+    if set(named) <= set(log.columns.metrics):
+        return log
+    columns = log.columns.model_copy(update={"metrics": (*log.columns.metrics, *named)})
+    kinds = {name: kind for name, kind in log.features.items() if name not in named}
+    return _read(table, columns, kinds, log.spellings, log.item_table)
 
 
 def needs(runs: Sequence[Policy]) -> tuple[dict[str, Kind], dict[str, str]]:

@@ -1,6 +1,6 @@
 """`train`: from a log to a run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ from nextbest.errors import InputError
 from nextbest.files import PathLike, write_whole
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import check_fits, parse_learner
+from nextbest.api.read import with_outcomes
+from nextbest.limited.accounts import Accounts
+from nextbest.limited.learn import check_limits
 from nextbest.logs.log import Log
 from nextbest.logs.past import with_history
 from nextbest.parallel import connect
@@ -44,6 +47,10 @@ def train(
     holdout_by: str | None = None,
     history: bool | None = None,
     cautious: bool | None = None,
+    costs: Mapping[str, float] | str | None = None,
+    budget: float | str | None = None,
+    limit: str | Sequence[str] | None = None,
+    limits: Sequence[Mapping[str, Any]] | None = None,
     against: Policy | PathLike | None = None,
     against_always: Any = None,
     against_choice: str | None = None,
@@ -74,6 +81,7 @@ def train(
     }
     given |= {"against_always": against_always, "against_choice": against_choice}
     given |= {"against": against if is_path(against) else None, "hidden_bias": hidden_bias}
+    given |= {"costs": costs, "budget": budget, "limit": limit, "limits": limits}
     given_sections = {"learner": asked, "sampler": section(sampler)}
     # What is given overrides the file, which overrides the run that is resumed.
     stored = stored_request(folder).get("settings", {}) if resume else {}
@@ -100,7 +108,7 @@ def train_log(
     fresh: pl.Expr | None = None,
 ) -> Run:
     """Only `fresh` episodes may judge, if some are marked so."""
-    log = baseline.read(log)
+    log = baseline.read(with_outcomes(log, config.all_limits))
     baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
     check_fits(learner.name, log.actions)
     if config.cautious and (obstacle := cautious_obstacle(config, learner, log.actions)):
@@ -114,9 +122,12 @@ def train_log(
     check_learnable(split.learned, config.gamma, config.sampler)
     if config.history:
         split = _with_history(split, config.gamma)
+    accounts = Accounts.of(split.whole, config.costs or {}, config.all_limits)
+    if accounts.limits:
+        check_limits(accounts, learner, config.gamma, config.sampler)
     with connect(cluster) as executor, claim(folder, request, resume, overwrite) as workspace:
         judged = split.held.size.episodes if split.held else 0
-        recipe = Recipe(config, learner, executor, judged, fresh)
+        recipe = Recipe(config, learner, accounts, executor, judged, fresh)
         policy, fitted = trained = recipe.learn(split.learned, workspace)
         if fitted.stopped:
             note(fitted.stopped)

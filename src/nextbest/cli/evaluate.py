@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from nextbest.cli import options
+from nextbest.cli import options, terms
 
 
 @options.with_columns
@@ -29,6 +29,9 @@ def evaluate(
         float | None, Option(help="What a reward one step later is worth; the run's, or 0.99.")
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE", help="An HTML report to write.")] = None,
+    costs: terms.Costs = None,
+    budget: terms.Budget = None,
+    limit: terms.Limits = None,
     config: options.ConfigFile = None,
     cluster: options.Cluster = None,
     json: options.Json = False,
@@ -53,6 +56,9 @@ def evaluate(
             hidden_bias=hidden_bias,
             gamma=gamma,
             report=report,
+            costs=costs,
+            budget=budget,
+            limit=limit or None,
             config=config,
             cluster=cluster,
             **columns,

@@ -32,11 +32,19 @@ def serve(
         int,
         Option(min=1, max=64, metavar="N", help="Processes that share the port and the journal."),
     ] = 1,
+    cap: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ACTIONS=N/PERIOD",
+            help="call=500/1d closes an action once it is full for the period. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
     from nextbest.serving import server
 
     server.speak()
+    caps = tuple(cap or ())
     server.serve(
-        server.ServeOptions(run, host, port, journal, explore, seed, control, share, workers)
+        server.ServeOptions(run, host, port, journal, explore, seed, control, share, workers, caps)
     )

@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from nextbest.cli import options
+from nextbest.cli import options, terms
 from nextbest.learners.registry import learner_names
 
 
@@ -35,6 +35,9 @@ def train(
     against_choice: options.AgainstChoice = None,
     hidden_bias: options.HiddenBias = None,
     seed: options.Seed = None,
+    costs: terms.Costs = None,
+    budget: terms.Budget = None,
+    limit: terms.Limits = None,
     config: options.ConfigFile = None,
     resume: options.Resume = False,
     overwrite: options.Overwrite = False,
@@ -64,6 +67,9 @@ def train(
                 against_choice=against_choice,
                 hidden_bias=hidden_bias,
                 seed=seed,
+                costs=costs,
+                budget=budget,
+                limit=limit or None,
                 config=config,
                 resume=resume,
                 overwrite=overwrite,

@@ -2,11 +2,12 @@
 
 from nextbest.cli import terminal
 from nextbest.errors import counted
-from nextbest.evaluation.result import Estimate, Evaluation
+from nextbest.evaluation.result import CurvePoint, Estimate, Evaluation
 from nextbest.evaluation.segments import MANY_GROUPS
 from nextbest.evaluation.wording import OTHER_RUN, TITLES, figure, percent, span
 
 MOST_SHOWN = 5  # rows of the balance table; the JSON has more
+HOLDS = {True: "yes", False: "no", None: "too close to tell"}
 
 
 def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
@@ -20,6 +21,7 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
         terminal.out.print(evaluation.single.reason)
     if evaluation.estimator:
         _show_figures(evaluation)
+        _show_limits(evaluation)
         _show_segments(evaluation)
         if needed := evaluation.live_episodes:
             terminal.out.print(f"A live test with equal arms would need about {needed:,} episodes.")
@@ -51,6 +53,32 @@ def _show_figures(evaluation: Evaluation) -> None:
         + " Lower is better."
         * evaluation.minimize
     )
+
+
+def _show_limits(evaluation: Evaluation) -> None:
+    if not evaluation.limits:
+        return
+    cells = []
+    for use in evaluation.limits:
+        side, bound = ("most", use.at_most) if use.at_least is None else ("least", use.at_least)
+        allowed = "" if bound is None else f"at {side} {bound:.4g}"
+        policy = figure(use.policy.value, use.policy) * (use.policy.low is not None)
+        logged = figure(use.logged.value, use.logged)
+        cells.append((use.name, allowed, logged, policy, span(use.policy), HOLDS[use.holds]))
+    terminal.out.print()
+    header = ["limit", "allowed", "logged", "policy", "95% interval", "holds"]
+    terminal.print_table(header, cells, "llrrrl")
+    if notes := [use.note for use in evaluation.limits if use.note]:
+        terminal.out.print("\n" + "\n".join(notes))
+    if points := [point for point in evaluation.curve if point.lift.low is not None]:
+        terminal.out.print()
+        header = [evaluation.limits[0].name, "lift", "95% interval", "at random"]
+        terminal.print_table(header, list(map(_point, points)), "rrrr")
+
+
+def _point(point: CurvePoint) -> tuple[str, ...]:
+    random = figure(point.random.value, point.random, "+") * (point.random.low is not None)
+    return (f"{point.spend:.3g}", *_row("lift", point.lift)[1:], random)
 
 
 def _show_segments(evaluation: Evaluation) -> None:

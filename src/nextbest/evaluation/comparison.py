@@ -53,7 +53,7 @@ class Comparison:
     def assessment(self) -> Assessment:
         target = self.sides["policy"].target
         carried = target.carried if isinstance(target, Staged) else 0.0
-        return Assessment(self._summed(partial(add_up, _usual(self.seen))), self.facts, carried)
+        return Assessment(self.summed(partial(add_up, _usual(self.seen))), self.facts, carried)
 
     @cached_property
     def evaluation(self) -> Evaluation:
@@ -77,7 +77,7 @@ class Comparison:
             values |= {"served": values["policy"]} if "served" in self.sides else {}
             models[name] = OutcomeModel(outcome, gamma, _usual(seen), values)
         sums = partial(of_outcomes, models, self.assessment.pick.estimator)
-        return self._summed(sums) if models else {}
+        return self.summed(sums) if models else {}
 
     def groups(self, groups: Mapping[K, pl.Expr]) -> dict[K, tuple[float, Effect]]:
         """The share and the reward of the episodes whose first row meets each condition."""
@@ -85,7 +85,7 @@ class Comparison:
             self.assessment.pick.estimator,
             self.assessment.sums.logged.episodes.sum(),
         )
-        found = self._summed(partial(of_groups, groups, estimator, _usual(self.seen)))
+        found = self.summed(partial(of_groups, groups, estimator, _usual(self.seen)))
         shares = {key: float(found[key].logged.episodes.sum() / whole) for key in groups}
         return {
             key: (share, self.effect(found[key], reward=True).times(self.log.sign))
@@ -109,7 +109,8 @@ class Comparison:
         # Nothing tells how far another outcome is flattered, so all of the lead may be real.
         return Effect(logged, *(widened(each, Room.towards(lead)) for each in (policy, lift)))
 
-    def _summed(self, sums: Callable[[Mapping[str, Scored]], S]) -> S:
+    def summed(self, sums: Callable[[Mapping[str, Scored]], S]) -> S:
+        """Over every episode of the log."""
         if len(self.seen) == self.log.size.decisions:
             with np.errstate(all="ignore"):
                 return sums(self.sample)

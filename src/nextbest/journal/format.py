@@ -81,6 +81,12 @@ SIDE_TABLES = {
     metrics TEXT,
     UNIQUE (number, event)
 )""",
+    "caps": """(                   -- how much of each --cap is used, counted from the decisions
+    cap TEXT PRIMARY KEY,       -- its actions, and its period in seconds
+    start REAL NOT NULL,        -- of the period
+    number INTEGER NOT NULL,    -- of the last decision that was counted
+    used INTEGER NOT NULL
+) WITHOUT ROWID""",
     "archives": """(               -- the oldest decisions, moved out to Parquet
     last INTEGER PRIMARY KEY,   -- the number of the last that the file holds
     file TEXT NOT NULL          -- from the journal's folder

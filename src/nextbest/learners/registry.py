@@ -15,6 +15,7 @@ class Registered(NamedTuple):
     home: str
     takes: tuple[str, ...] = ("choices",)  # the kinds of action
     live: Mapping[str, Any] | None = None  # if it learns live: a config that the user's overrides
+    priced: bool = False  # whether it can keep limits: its scores are mean totals of the reward
 
 
 _VALUES = {"learner": {"batch_size": 64, "n_step": 3}}
@@ -22,18 +23,18 @@ _EPISODES = {"learner": {"learning_rate": 0.005}, "live": {"train_every": 128}}
 _ACTORS = {"exploration": {"start": 0.3, "end": 0.1}}
 
 LEARNERS = {
-    "auto": Registered("auto.chooser:Auto", ("choices", "amounts", "items", "slates")),
-    "dqn": Registered("learners.dqn:DQN", ("choices", "items"), _VALUES),
+    "auto": Registered("auto.chooser:Auto", ("choices", "amounts", "items", "slates"), priced=True),
+    "dqn": Registered("learners.dqn:DQN", ("choices", "items"), _VALUES, priced=True),
     "c51": Registered("learners.distributional:C51", ("choices", "items"), _VALUES),
     "qr-dqn": Registered("learners.distributional:QRDQN", ("choices", "items"), _VALUES),
-    "blend": Registered("learners.blend.learner:Blend", ("choices", "amounts")),
-    "trees": Registered("learners.trees:Trees"),
-    "table": Registered("learners.table:Tabular"),
+    "blend": Registered("learners.blend.learner:Blend", ("choices", "amounts"), priced=True),
+    "trees": Registered("learners.trees:Trees", priced=True),
+    "table": Registered("learners.table:Tabular", priced=True),
     "reinforce": Registered("learners.reinforce:Reinforce", live=_EPISODES),
     "lspi": Registered("learners.lspi.learner:LSPI", live={}),
-    "ddpg": Registered("learners.actor_critic:DDPG", ("amounts",), _ACTORS),
-    "td3": Registered("learners.actor_critic:TD3", ("amounts",), _ACTORS),
-    "sac": Registered("learners.actor_critic:SAC", ("amounts",), _ACTORS),
+    "ddpg": Registered("learners.actor_critic:DDPG", ("amounts",), _ACTORS, priced=True),
+    "td3": Registered("learners.actor_critic:TD3", ("amounts",), _ACTORS, priced=True),
+    "sac": Registered("learners.actor_critic:SAC", ("amounts",), _ACTORS, priced=True),
     "slate-q": Registered("learners.slate_q:SlateQ", ("slates",)),
     "single": Registered("learners.baselines:Single"),
     "rules": Registered("learners.rules:Rules"),
@@ -55,12 +56,12 @@ def parse_learner(settings: Mapping[str, Any]) -> "Learner":
     return kind.parse({**settings, "name": name}, "learner")
 
 
-def learner_names(kind: str | None = None, live: bool = False) -> str:
+def learner_names(kind: str | None = None, live: bool = False, priced: bool = False) -> str:
     """Of the learners for this kind of action, as a phrase."""
     *most, last = (
         name
         for name, each in LEARNERS.items()
-        if kind in (None, *each.takes) and not (live and each.live is None)
+        if kind in (None, *each.takes) and not (live and each.live is None) and each.priced >= priced
     )
     return f"{', '.join(most)} or {last}"
 

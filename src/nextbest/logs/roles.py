@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from nextbest.actions.catalogue import matches
+from nextbest.actions.levers import lever_columns
 from nextbest.errors import InputError, listing
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns, flag
@@ -41,8 +42,11 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
     whole += [None if given.continuous else given.action]
     whole += _untouched(table, given, needed)
     table = find_features(table, needed, *whole, *_maps(table))
-    found = _find_columns(table, given)
-    taken = {name for name in found.values() if isinstance(name, str)}
+    levers = [] if given.continuous else lever_columns(table, str(given.action))
+    found = _find_columns(table, given, several=bool(given.continuous or levers))
+    taken = {name for name in found.values() if isinstance(name, str)} | set(levers)
+    if found["reward"] in levers:
+        raise InputError(f'"{found["reward"]}" cannot be both --action and --reward.')
     if given.continuous:
         taken |= set(table.matching(str(given.action).split(","), "--action"))
     notes = []
@@ -119,11 +123,12 @@ def _maps(table: Table) -> list[str]:
     ]
 
 
-def _find_columns(table: Table, given: Columns) -> dict[str, Any]:
+def _find_columns(table: Table, given: Columns, several: bool) -> dict[str, Any]:
+    """Where --action names `several` columns, it stays as it was given."""
     found: dict[str, Any] = {}
     for role in ("action", "reward", *OPTIONAL, "next_action", "clicked"):
         name = getattr(given, role)
-        if not isinstance(name, str) or (role == "action" and given.continuous):
+        if not isinstance(name, str) or (role == "action" and several):
             continue
         if role == "truncated" and name == EVERY_EPISODE:
             continue

@@ -1,6 +1,6 @@
 """Costs and limits, as users state them and as a run keeps them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -190,9 +190,7 @@ class Terms(Settings):
         return (*found, *(self.limits or ()))
 
 
-def check_terms(
-    actions: ActionSpace, costs: Mapping[str, float], limits: tuple[Limit, ...]
-) -> None:
+def check_terms(actions: ActionSpace, costs: Mapping[str, float], limits: Sequence[Limit]) -> None:
     """Refuse what names no action, and a limit on a cost that nobody gave."""
     if costs:
         cost_of(actions, costs)
@@ -200,7 +198,8 @@ def check_terms(
         if COST in (limit.of, limit.per) and not costs:
             raise InputError(
                 f'The limit "{limit.title}" is on the cost, but no action has one. '
-                "Train with --costs, as in --costs email=0.25,call=4."
+                "Train with --costs, as in --costs email=0.25,call=4. If a column holds the costs, "
+                'give it another name than "cost", and name that in the limit.'
             )
-        if limit.actions:
+        if limit.actions or not limit.columns or limit.of is None:
             limit.counted(actions)

@@ -19,17 +19,26 @@ from nextbest.policies.samplers import Sampler
 class ScoredTable:
     outputs: Feed
     available: Flags
+    weights: Floats | None = None
+
+    @property
+    def weight(self) -> Floats:
+        return np.ones(len(self.available)) if self.weights is None else self.weights
 
     def market(self, ledger: Ledger, missed: Sequence[float] = ()) -> Market:
         """Of the rows that have a choice. The others still count as episodes."""
         rooms = ledger.rooms - np.pad(missed, (0, len(ledger.limits) - len(missed)))
-        rows, uses = len(self.available), ledger.uses(self.outputs)
-        market = Market(self.outputs["scores"], self.available, uses, rows * rooms, np.ones(rows))
+        rooms, uses = self.weight.sum() * rooms, ledger.uses(self.outputs)
+        market = Market(self.outputs["scores"], self.available, uses, rooms, self.weight)
         return market if self.choosing.all() else market.where(self.choosing)
 
     @property
     def choosing(self) -> Flags:
         return np.asarray(self.available.any(axis=1))
+
+    def check(self, ledger: Ledger, sampler: Sampler) -> None:
+        if not (market := self.market(ledger).sample()).holds(sampler):
+            raise InputError(self._refusal(market, ledger, sampler))
 
     def prices(self, ledger: Ledger, missed: Sequence[float], sampler: Sampler) -> Prices:
         """At which the limits hold on average over rows like these."""
@@ -54,12 +63,11 @@ class ScoredTable:
             scores = scores - np.array(prices[: modelled.shape[1]]) @ modelled
         if not self.choosing.any():
             return chosen
-        market = replace(self, outputs={"scores": scores}).market(exact)
-        if (found := allocate(market)) is not None:
+        counted_only = replace(self, outputs={"scores": scores})
+        if (found := allocate(counted_only.market(exact))) is not None:
             chosen[self.choosing] = found
             return chosen
-        if not market.sample().holds(Sampler()):
-            raise InputError(self._refusal(market.sample(), exact, Sampler()))
+        counted_only.check(exact, Sampler())
         raise InputError(
             f"No way was found to keep {' and '.join(exact.worded)} exactly over "
             f"{counted(len(chosen), 'row')}. Loosen a limit, or leave out --allocate."
@@ -72,7 +80,7 @@ class ScoredTable:
             if limit.per and limit.columns:
                 return f'a looser "{limit.title}"'
             below = _cost(limit, ledger) @ (market.weight @ probabilities) if limit.per else None
-            return limit.worded(bound + excess / (below or len(self.available)))
+            return limit.worded(bound + excess / (below or self.weight.sum()))
 
         return refusal(market, ledger.worded, nearest, sampler)
 

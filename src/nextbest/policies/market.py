@@ -83,7 +83,9 @@ class Market:
     def tie(self) -> float:
         return max(TIE * self.gap, ROUNDING * float(np.median(np.abs(self.priced().max(axis=1)))))
 
-    def solve(self, sampler: Sampler | None = None, tie: float | None = None) -> Floats:
+    def solve(
+        self, sampler: Sampler | None = None, tie: float | None = None, near: Floats | None = None
+    ) -> Floats:
         """The prices under this sampler. Those of limits that cannot hold come out very high."""
         sampler, prices = sampler or Sampler(), np.zeros(len(self.rooms))
         if (share := sampler.random_share) == 1 or not len(prices):
@@ -98,6 +100,8 @@ class Market:
         dearest = DEAREST * max(-scores[np.isfinite(scores)].min(), self.gap)
         last = sampler.temperature if sampler.name == "softmax" else tie or self.tie
         first = max(self.gap, last)
+        if near is not None:
+            first, prices = min(first, COOLING * last), near * self.units
         for smooth in np.geomspace(first, last, 1 + round(np.log(first / last) / np.log(COOLING))):
             # Only the last of them needs to be exact.
             enough = SETTLED if smooth < 2 * last else SLACK

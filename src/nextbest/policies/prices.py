@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from nextbest.actions.space import ActionSpace
-from nextbest.arrays import Floats
+from nextbest.arrays import Flags, Floats
 from nextbest.errors import InputError
 from nextbest.features.graph import Feed
 from nextbest.policies.limits import LOGGED, Limit, check_terms
@@ -47,6 +47,12 @@ class Ledger:
     @property
     def rooms(self) -> Floats:
         return np.array(list(map(Limit.room, self.limits, self.bounds)))
+
+    @property
+    def ruled_out(self) -> Flags:
+        """Whether a limit allows none of some actions."""
+        known = self.known[0]
+        return np.asarray((self.rooms == 0) & (known.min(axis=1) == 0) & known.any(axis=1))
 
     @property
     def worded(self) -> list[str]:

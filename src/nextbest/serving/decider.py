@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from nextbest.policies.policy import Policy
+from nextbest.serving.caps import Caps
 from nextbest.serving.decisions import Entry
 from nextbest.serving.experiment import Experiment
 from nextbest.serving.history import history_of
@@ -25,6 +26,7 @@ class Decider:
     journal: Writer
     metrics: Metrics
     experiment: Experiment | None = None
+    caps: Caps = field(default_factory=Caps)
     scorer: Scorer = field(default_factory=Scorer)
 
     @property
@@ -38,16 +40,18 @@ class Decider:
             return repeat
         live = await self._scored(self.run.policy, question, alone)
         choose: Choose = live.entry
+        policies: tuple[Policy, ...] = (live.policy,)
         if experiment := self.experiment:
             control, action = None, None
             if experiment.run:
                 control = await self._scored(experiment.run.policy, question, alone)
+                policies += (control.policy,)
             else:
                 action = experiment.callers_action(question, live)
             held = experiment.holds_out(question, live.policy)
             choose = partial(experiment.entry, held, live, control, action)
         entry = choose(live.available)  # before the journal is locked, as workers take turns there
-        stored, answer = await self.journal.queued(partial(self._store, entry, choose))
+        stored, answer = await self.journal.queued(partial(self._store, entry, choose, policies))
         if stored:
             self.metrics.decided(stored, live)
         if notices := live.policy.notices(live.row, live.available):
@@ -66,9 +70,15 @@ class Decider:
         return Scored(policy, question, row, cells, available, candidates, outputs)
 
     def _store(
-        self, entry: Entry, choose: Choose, sql: sqlite3.Connection
+        self, entry: Entry, choose: Choose, policies: tuple[Policy, ...], sql: sqlite3.Connection
     ) -> tuple[Entry | None, dict[str, Any]]:
         """Inside the transaction: no other request, in any worker, comes between these steps."""
         if repeat := self.journal.answered(entry.question):
             return None, repeat
-        return entry, self.journal.store(entry)
+        if not self.caps.each:
+            return entry, self.journal.store(entry)
+        if left := self.caps.narrowed(sql, policies, entry.available):
+            entry = choose(left)  # even if its action is open, since its probability has changed
+        answer = self.journal.store(entry)
+        self.caps.count(sql, policies)
+        return entry, answer

@@ -27,6 +27,7 @@ REFUSALS = {
     "409": "The id is stored with other features, or its decision with another reward.",
     "413": f"The body is larger than {MOST_BODY_BYTES:,} bytes.",
     "422": f"A field is wrong, or nested deeper than {MOST_NESTING} levels.",
+    "429": "Every available action has reached its --cap. Nothing was stored.",
     "503": "The journal cannot be written. Nothing was stored.",
 }
 MOST_EXAMPLES = 20
@@ -49,7 +50,7 @@ def openapi_document(policy: Policy, guarded: bool) -> Schema:
         "openapi": "3.1.0",
         "info": {"title": f"nextbest policy {policy.id}", "version": version("nextbest")},
         "paths": {
-            "/decide": post("decide", "Choose an action", "Question", "Decision", "409"),
+            "/decide": post("decide", "Choose an action", "Question", "Decision", "409", "429"),
             "/reward": post("reward", "Say what it earned", "Outcome", "Receipt", "404", "409"),
             "/health": {"get": health | {"security": []}},
             "/metrics": {"get": operation("metrics", "Counts and latency", text, refused)},

@@ -22,6 +22,7 @@ from nextbest.runs.live_folder import MONITOR
 from nextbest.scratch import Scratch
 from nextbest.serving.access import token_for
 from nextbest.serving.app import Service, make_app
+from nextbest.serving.caps import Caps
 from nextbest.serving.decider import Decider
 from nextbest.serving.experiment import USUAL_SHARE, Experiment
 from nextbest.serving.metrics import SHARED_COUNTS, Metrics
@@ -46,12 +47,15 @@ class ServeOptions:
     control: str | None
     share: float | None
     workers: int
+    caps: tuple[str, ...] = ()
 
 
 def serve(options: ServeOptions) -> None:
     token_for(options.host)
     run = ServedRun(options.folder, options.explore, options.seed)
     experiment = _experiment(options, run)
+    control = experiment and experiment.run
+    Caps(options.caps).check((run.policy, control.policy) if control else (run.policy,))
     with _listen(options.host, options.port) as listener:
         # Opened here even for workers, so that it is migrated or refused once.
         writer = Writer(options.journal.expanduser() if options.journal else run.folder / FILE_NAME)
@@ -109,7 +113,7 @@ def _run(
     listener: socket.socket,
     started: Callable[[], None],
 ) -> None:
-    decider = Decider(run, writer, Metrics(run.folder / MONITOR), experiment)
+    decider = Decider(run, writer, Metrics(run.folder / MONITOR), experiment, Caps(options.caps))
     config = uvicorn.Config(
         make_app(Service(decider, token_for(options.host))),
         log_level="warning",

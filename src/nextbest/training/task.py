@@ -13,3 +13,4 @@ class Task:
     seed: int = 0
     workspace: Workspace = field(default_factory=Workspace)
     deadline: float = math.inf  # by time.monotonic; a fit that can will wind down from then on
+    ranks_rows: bool = False  # limits need scores that say where an action gains most

@@ -112,10 +112,9 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
         return TargetActions(
             row=row,
             probability=probabilities[row, action],
-            # With the policy's own chance, one split tells its actions from the others.
-            options=np.column_stack([action, probabilities[row, action]]).astype(np.float32),
+            options=as_options(action, probabilities[row, action]),
             bar=action,
-            taken=np.column_stack([taken, own]).astype(np.float32),
+            taken=as_options(taken, own),
             taken_bar=taken,
             ratio=ratio,
             unsupported=unknown + (known * rare).sum(axis=1) - ratio * self._taken(seen, rare),
@@ -153,6 +152,11 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
     @staticmethod
     def _taken(seen: Decisions, values: Floats | Flags) -> Floats:
         return np.asarray(values[np.arange(len(seen)), seen.rows[ACTION].to_numpy()], np.float64)
+
+
+def as_options(action: Indices, probability: Floats) -> Matrix:
+    """With the policy's own chance, one split tells its actions from the others."""
+    return np.column_stack([action, probability]).astype(np.float32)
 
 
 def repeats(seen: Decisions, row: Indices, action: Indices) -> Matrix:

@@ -1,0 +1,232 @@
+"""What each level of the first limit would gain, beside the same actions given out at random.
+
+With one step this is the multi-armed Qini curve (Sverdrup and others, 2025). The scores stay as
+they are and only the prices move, so nothing is learned again.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from nextbest.actions.choices import availability
+from nextbest.arrays import Flags, Floats
+from nextbest.evaluation.comparison import Comparison
+from nextbest.evaluation.estimators.doubly_robust import DR
+from nextbest.evaluation.estimators.sums import Term
+from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
+from nextbest.evaluation.ratios.choices import as_options
+from nextbest.evaluation.result import CurvePoint, Estimate, LimitUse
+from nextbest.evaluation.support import MOST_EXCESS
+from nextbest.evaluation.targets.choices import ServedChoices
+from nextbest.evaluation.targets.target import ChoiceTarget
+from nextbest.evaluation.totals import logged_term
+from nextbest.limited.accounts import Accounts
+from nextbest.limited.uses import limit_use
+from nextbest.models.decisions import Decisions
+from nextbest.policies.choices import ChoicePolicy
+from nextbest.policies.market import Market
+from nextbest.progress import tracked
+from nextbest.tables.layout import ACTION, AVAILABLE
+
+LEVELS = 11  # where a level costs only a sum
+JUDGED_LEVELS = 4  # beside the run's own, where each needs the verdict's models fitted again
+
+
+@dataclass(frozen=True)
+class Family:
+    """One policy at every level of its first limit, priced on the rows that it answers."""
+
+    policy: ChoicePolicy
+    rows: pl.Expr
+    own: Flags  # those rows, among the sample's
+    market: Market  # whose rooms are what the run's own level allows
+
+    @classmethod
+    def of(
+        cls, policy: ChoicePolicy, rows: pl.Expr, seen: Decisions, visits: Floats, slack: Floats
+    ) -> "Family":
+        prices = policy.manifest.prices
+        assert prices is not None
+        own = seen.rows.with_columns(rows.alias("@own"))["@own"].to_numpy()
+        part, each = seen.rows.filter(own), np.array(prices.each)
+        outputs, available = policy.scored(part), availability(part[AVAILABLE], len(policy.labels))
+        uses, rooms = policy.ledger.uses(outputs), policy.ledger.rooms - prices.missed
+        market = Market(outputs["scores"], available, uses, rooms, visits[own])
+        rooms = rooms * visits[own & seen.first].sum()
+        if not seen.first.all():  # then uses are totals to come, and only their changes add up
+            used = market.used(market.probabilities(each, policy.manifest.sampler, prices.tie))
+            rooms = used + slack * visits[own & seen.first].sum()
+        return cls(policy, rows, own, replace(market, rooms=rooms))
+
+    def ends(self) -> tuple[float, float]:
+        """The least that the first limit's room can be, and the most that would be used."""
+        market, sampler = self.market.sample(), self.policy.manifest.sampler
+        others = market.only(rest := range(1, len(market.rooms)))
+        free = others.probabilities(others.solve(sampler), sampler)
+        return market.used(market.sparing(0, rest, sampler))[0], market.used(free)[0]
+
+    def prices(self, room: float) -> Floats:
+        market = replace(self.market, rooms=np.append(room, self.market.rooms[1:]))
+        return market.sample().solve(self.policy.manifest.sampler, self.market.tie)
+
+    def probabilities(self, room: float) -> Floats:
+        return self.market.probabilities(self.prices(room), self.policy.manifest.sampler)
+
+    def repriced(self, room: float) -> ChoicePolicy:
+        prices = self.policy.manifest.prices
+        assert prices is not None
+        moved = {"each": tuple(self.prices(room).tolist()), "tie": self.market.tie}
+        return self.policy.revised(prices=prices.model_copy(update=moved))
+
+
+class Repriced(ChoiceTarget):
+    description = "the policy at another level of its first limit"
+
+    def __init__(self, targets: Sequence[tuple[pl.Expr, ChoiceTarget]]) -> None:
+        self._targets = targets
+
+    def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
+        found = np.zeros(available.shape)
+        for answered, target in self._targets:
+            own = rows.with_columns(answered.alias("@own"))["@own"].to_numpy()
+            found[own] = target.probabilities(rows.filter(own), available[own])
+        return found
+
+
+class Untargeted(ChoiceTarget):
+    description = "the same actions, given out at random"
+
+    def __init__(self, shares: Floats) -> None:
+        self._shares = shares
+
+    def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
+        odds = available * self._shares
+        odds = np.where(odds.any(axis=1, keepdims=True), odds, available)
+        return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+
+
+def volumes(comparison: Comparison, judge: Judge, side: str = "policy") -> Floats:
+    """How often the policy would take each of the log's actions, in the sample's episodes."""
+    (table, actions), count = comparison.sample[side], judge.log.actions.count
+    visits = (table.seen.weight * table.nuisances.state_ratio.clip(0))[actions.row]
+    return np.bincount(actions.bar, visits * actions.probability, count + 1)[:count].astype(float)
+
+
+def curve(
+    judge: Judge, comparison: Comparison, accounts: Accounts, uses: Sequence[LimitUse]
+) -> list[CurvePoint]:
+    """In order of spend. `uses` are those at the run's own level."""
+    table = comparison.sample["policy"].table
+    seen, visits = table.seen, table.seen.weight * table.nuisances.state_ratio.clip(0)
+    stages = comparison.sides["policy"].target.policies
+    if any(policy.manifest.actions != judge.log.actions for _, policy in stages):
+        return []  # another log's actions are numbered otherwise
+    slack = accounts.sizes * list(map(_unused, uses))
+    families = [
+        Family.of(policy, rows, seen, visits, slack)
+        for rows, policy in stages
+        if isinstance(policy, ChoicePolicy) and len(seen.rows.filter(rows))
+    ]
+    limit = accounts.limits[0]
+    swept = accounts.is_certain(limit) and not limit.per
+    points = (
+        _swept(judge, comparison, limit.sign, families)
+        if swept
+        else _judged(judge, comparison, accounts, families, uses[0])
+    )
+    return sorted({point.spend: point for point in points}.values(), key=lambda each: each.spend)
+
+
+def _unused(use: LimitUse) -> float:
+    """The share of a limit that is left, where it does not bind."""
+    bound = use.at_most or use.at_least
+    if use.price or not bound or use.policy.value is None:
+        return 0.0
+    return abs(use.policy.value / bound - 1)
+
+
+def _swept(
+    judge: Judge, comparison: Comparison, sign: int, families: Sequence[Family]
+) -> Iterator[CurvePoint]:
+    seen = comparison.sample["policy"].table.seen
+    episodes = [family.market.weight.sum() for family in families]
+    least, most = np.transpose([family.ends() for family in families]) / episodes
+    levels = [float(f"{level:.3g}") for level in np.linspace(least.max(), most[-1], LEVELS)]
+    own = float(f"{families[-1].market.rooms[0] / episodes[-1]:.12g}")
+    available = availability(seen.rows[AVAILABLE], judge.log.actions.count)
+    lift = OneStepLifts.of(judge, comparison, available)
+    for level in tracked("Drawing the curve", [*levels, own]):
+        chances = np.zeros(available.shape)
+        for family, count in zip(families, episodes, strict=True):
+            chances[family.own] = family.probabilities(level * count)
+        random = Untargeted(seen.weight @ chances).probabilities(seen.rows, available)
+        found = comparison.evaluation.lift if level == own else lift(chances)
+        yield CurvePoint(sign * level + 0, found, lift(random))
+
+
+def _judged(
+    judge: Judge,
+    comparison: Comparison,
+    accounts: Accounts,
+    families: Sequence[Family],
+    used: LimitUse,
+) -> Iterator[CurvePoint]:
+    """The prices come from a model, so each point's spend is estimated, as its lift is."""
+    rival = comparison.sides.get("against")
+    against, ends = rival.target if rival else None, [family.ends() for family in families]
+
+    def point(judged: Comparison, spend: float | None) -> Iterator[CurvePoint]:
+        if spend is not None:
+            random = judge.compare(Untargeted(volumes(judged, judge)), against)
+            yield CurvePoint(spend, judged.evaluation.lift, random.evaluation.lift)
+
+    yield from point(comparison, used.policy.value)
+    for share in tracked("Drawing the curve", np.linspace(0, 1, JUDGED_LEVELS).tolist()):
+        targets = [
+            (family.rows, ServedChoices(family.repriced(low + share * (high - low)), judge.log))
+            for family, (low, high) in zip(families, ends, strict=True)
+        ]
+        judged = judge.compare(Repriced(targets), against)
+        yield from point(judged, limit_use(judged, accounts, accounts.limits[0]).policy.value)
+
+
+@dataclass(frozen=True)
+class OneStepLifts:
+    """The doubly robust lift of any policy, from the verdict's own models."""
+
+    comparison: Comparison
+    values: Floats  # [row, action]
+    inverse: Floats  # 1 / the propensity
+
+    @classmethod
+    def of(cls, judge: Judge, comparison: Comparison, available: Flags) -> "OneStepLifts":
+        side, seen = comparison.sides["policy"], comparison.sample["policy"].table.seen
+        assert isinstance(side.target, ChoiceTarget)
+        chances, values = side.target.probabilities(seen.rows, available), np.zeros(available.shape)
+        for model, own in side.values.out_of_fold(seen.fold):
+            row, action = np.nonzero(available[own])
+            place = np.flatnonzero(own)[row], action
+            values[place] = model(seen.where(own), row, as_options(action, chances[place]))
+        return cls(comparison, values, 1 / judge.ratios.propensities(seen))
+
+    def __call__(self, chances: Floats) -> Estimate:
+        sides = self.comparison.sample
+        seen = sides["policy"].table.seen
+        taken = np.arange(len(seen)), seen.rows[ACTION].to_numpy()
+        ratio, surprise = chances[taken] * self.inverse, seen.reward - self.values[taken]
+        own = Term((chances * self.values).sum(axis=1) + ratio * surprise, ratio, surprise)
+        other = (
+            DR().term(sides["against"].table)
+            if "against" in sides
+            else logged_term(sides["policy"].table)
+        )
+        found, weight = (own - other).summed(seen).estimate(), seen.weight * ratio
+        # As for the verdict: the log must hold enough of what this policy would do.
+        size, covered = weight.sum() ** 2 / (weight @ weight or 1), weight.sum() / seen.weight.sum()
+        thin = size < FEWEST_EFFECTIVE or covered < 1 - MOST_EXCESS - 3 / np.sqrt(size)
+        if thin or self.comparison.evaluation.lift.low is None:
+            found = Estimate(found.value)
+        return found.times(self.comparison.log.sign)

@@ -1,0 +1,129 @@
+"""How much of each limit a policy uses, and whether the limit holds."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from nextbest.arrays import Floats
+from nextbest.evaluation.comparison import Comparison
+from nextbest.evaluation.estimators.sums import Mean, Term
+from nextbest.evaluation.outcomes import Extremes, OutcomeSums
+from nextbest.evaluation.result import Effect, Estimate, LimitUse
+from nextbest.evaluation.scoring import Scored
+from nextbest.limited.accounts import Accounts
+from nextbest.policies.limits import COST, Limit
+from nextbest.policies.manifest import Manifest
+
+# A price puts a policy right on its limit, so chance alone would often put it past. For such a
+# policy, a limit holds if the use is within this share of it.
+TOLERANCE = 0.05
+ROUNDING = 1e-9  # the same, for any other policy
+UNKNOWN = Effect(Estimate(), Estimate(), Estimate())
+
+
+def limit_use(
+    comparison: Comparison, accounts: Accounts, limit: Limit, run: Manifest | None = None
+) -> LimitUse:
+    price, bound = _price(limit, run), limit.bound
+    if absent := accounts.lacks(limit):
+        effect, note = UNKNOWN, f'The log has no "{absent}", so this limit was not checked.'
+    else:
+        effect, note = _effect(comparison, accounts, limit), _note(limit, price)
+    if bound is None:  # then the two are paired, since both come from the same episodes
+        excess, bound = effect.lift, effect.logged.value
+    else:
+        ends = vars(effect.policy).values()
+        excess = Estimate(*(None if end is None else end - bound for end in ends))
+    holds = _holds(excess.times(limit.sign), abs(bound or 0) * (TOLERANCE if price else ROUNDING))
+    at_most, at_least = (bound, None) if limit.sign > 0 else (None, bound)
+    return LimitUse(
+        limit.title, effect.logged, effect.policy, holds, at_most, at_least, price, note
+    )
+
+
+def _effect(comparison: Comparison, accounts: Accounts, limit: Limit) -> Effect:
+    """Of the policy that is served, since each stage has prices of its own. The interval reaches
+    as far as the stages' use, which no lucky fit to the judged episodes has flattered.
+    """
+    above = _sums(comparison, accounts, limit, limit.of)
+    means = _sides(above)
+    if limit.per:
+        below = _sides(_sums(comparison, accounts, limit, limit.per))
+        if min(each.value for each in below) <= 0:
+            logged = _ratio(means[0], below[0]).estimate() if below[0].value > 0 else Estimate()
+            return replace(UNKNOWN, logged=logged)
+        means = list(map(_ratio, means, below))
+    logged, served, staged = means
+    lift = replace(served - logged, weights=above.lift.weights, beside=logged.by_group)
+    if accounts.is_certain(limit):
+        return Effect(logged.estimate(), served.estimate(), lift.estimate())
+    return comparison.effect(OutcomeSums(logged, served, lift, above.extremes, staged - served))
+
+
+def _sides(sums: OutcomeSums) -> list[Mean]:
+    """Of the log, of the served policy, and of its stages."""
+    lead = sums.lead.by_group if sums.lead else 0
+    return [sums.logged, replace(sums.policy, by_group=sums.policy.by_group + lead), sums.policy]
+
+
+def _sums(
+    comparison: Comparison, accounts: Accounts, limit: Limit, name: str | None
+) -> OutcomeSums:
+    if accounts.log.size.longest > 1 or name not in (None, COST):
+        return comparison.outcomes({"": accounts.amount(limit, name)}, gamma=1)[""]
+    own, lacking = np.split(accounts.per_action(limit, name), [accounts.log.actions.count])
+    # The verdict knows all the actions that the log lacks as one, so take the worst of them.
+    worst = limit.sign * max(limit.sign * lacking, default=0)
+    return counted(comparison, np.append(own, worst))
+
+
+def counted(comparison: Comparison, amounts: Floats) -> OutcomeSums:
+    """With one step, what actions use needs no estimate. The last amount is for unknown ones."""
+    return comparison.summed(partial(_counted, amounts))
+
+
+def _counted(amounts: Floats, sides: Mapping[str, Scored]) -> OutcomeSums:
+    table, actions = sides.get("served", sides["policy"])
+    old, new = amounts[actions.taken_bar], actions.expected(amounts[actions.bar])
+    logged, policy, lift = (Term(x, 0 * x, 0 * x).summed(table.seen) for x in (old, new, new - old))
+    return OutcomeSums(logged, policy, lift, Extremes(old.min(), old.max()))
+
+
+def _ratio(above: Mean, below: Mean) -> Mean:
+    """By the delta method: a mean whose value is the ratio, and whose noise is the ratio's."""
+    size = below.value
+    ratio = above.value / size
+    linear = (above.by_group - ratio * below.by_group) / size + ratio * above.episodes
+    # These are the sums of the first four powers of sizes, on either side.
+    surprises = above.surprises / size ** np.tile(np.arange(1, 5), 2)
+    return replace(above, by_group=linear, surprises=surprises)
+
+
+def _holds(excess: Estimate, tolerance: float) -> bool | None:
+    if excess.low is None or excess.high is None:
+        return None
+    return True if excess.high <= tolerance else False if excess.low > tolerance else None
+
+
+def _price(limit: Limit, run: Manifest | None) -> float | None:
+    if run is None or run.prices is None or limit not in run.limits:
+        return None
+    return run.prices.each[run.limits.index(limit)]
+
+
+def _note(limit: Limit, price: float | None) -> str:
+    if price is None:
+        return ""
+    if not price:
+        return f'The limit "{limit.title}" does not bind: the policy keeps it without a price.'
+    if limit.bound == 0 and limit.sign > 0:
+        return f'"{limit.title}" is ruled out.'
+    among = " or ".join(f'"{name}"' for name in limit.actions or ())
+    units = {None: among or "decision", COST: "unit of cost"}
+    unit = units.get(limit.of, f'unit of "{limit.of}"')
+    way = "Allowing one more" if limit.sign > 0 else "Asking for one less"
+    return (
+        f'The limit "{limit.title}" binds. {way} {unit} would gain about {price:.3g}, by the model.'
+    )
