@@ -1,0 +1,60 @@
+"""Hard caps. With x = 130 the policy prefers a call, then nothing, then an email."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from benchmarks.caps import capped_under_load
+from benchmarks.service import Server
+from nextbest import InputError
+from nextbest.serving import caps
+from tests.serving.runs import Step, at_random, journal, offers, shop
+
+
+def test_a_full_action_is_closed_and_the_journal_says_so(tmp_path):
+    offers().save(tmp_path)
+    journal(tmp_path / "journal.sqlite", [Step({"x": 130})], offers())  # before there was a cap
+    flags = "--cap", "call=2/1w", "--cap", "call|none=3/1w", "--explore", 1e-9
+    with Server(tmp_path, *flags) as server:
+        assert server.decide({"x": 130}, id="first")["action"] == "call"
+        assert server.decide({"x": 130}, id="first")["action"] == "call"  # a repeat uses nothing
+        assert server.decide({"x": 130})["action"] == "none"
+        last = server.decide({"x": 130})
+        assert (last["action"], last["probability"], list(last["scores"])) == ("email", 1, ["email"])
+        status, body = server.send("/decide", {"features": {}, "available": ["call", "none"]})
+        assert (status, "Every available action has reached its cap" in body["detail"]) == (429, True)
+    with closing(sqlite3.connect(tmp_path / "journal.sqlite")) as sql:
+        stored = sql.execute("SELECT available FROM decisions").fetchall()
+    assert stored == [(None,), (None,), ('["email","none"]',), ('["email"]',)]
+
+
+def test_a_cap_opens_again_in_the_next_period(tmp_path, monkeypatch):
+    policy, monday = at_random("a,b"), 1_735_516_800  # 2024-12-30, at midnight UTC
+    monkeypatch.setattr(caps.time, "time", lambda: now)
+    for now in (monday - 1, monday, monday + 6 * 86_400):  # noqa: B007
+        journal(tmp_path / "journal", [Step(available=["a"])], policy)
+    with closing(sqlite3.connect(tmp_path / "journal")) as sql:
+        assert caps.Caps(["a=2/1w"]).narrowed(sql, (policy,), None) == ["b"]
+        assert caps.Caps(["a=3/1w", "a=2/1d"]).narrowed(sql, (policy,), None) is None
+        now += 86_400
+        assert caps.Caps(["a=2/1w"]).narrowed(sql, (policy,), None) is None
+
+
+def test_a_cap_holds_across_workers_and_kills(tmp_path):
+    offers().save(tmp_path)
+    found = capped_under_load(tmp_path, {"x": 130}, "call", cap=150, kills=1)
+    assert found.acknowledged <= found.journalled == 150
+
+
+@pytest.mark.parametrize("text", ["call", "call=5", "call=-1/1d", "call=1.5/1d", "=5/1d", "call=5/0d"])
+def test_a_cap_that_cannot_be_read(text):
+    with pytest.raises(InputError, match="as in --cap call=500/1d"):
+        caps.Caps([text])
+
+
+def test_a_cap_must_name_an_action():
+    with pytest.raises(InputError, match='Did you mean "call"'):
+        caps.Caps(["cal=5/1d"]).check((offers(),))
+    with pytest.raises(InputError, match="--cap is for a few named actions"):
+        caps.Caps(["1=5/1d"]).check((shop(),))
