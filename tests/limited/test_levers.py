@@ -32,7 +32,10 @@ def test_each_lever_has_its_own_cost_limit_and_cap(tmp_path):
     terms = {"costs": "sms=0.25,coupon:10=0.5", "limit": "coupon=0.3", "holdout": 0}
     run = nextbest.train(either_helps(), tmp_path, learner="trees", **terms, **ROLES)
     listed = run.policy.predict(either_helps(100), allocate=True, scores=True).unnest("action")
-    assert listed.group_by("sms", "coupon").len().sort("sms").rows() == [("no", 10, 30), ("yes", 0, 70)]
+    assert listed.group_by("sms", "coupon").len().sort("sms").rows() == [
+        ("no", 10, 30),
+        ("yes", 0, 70),
+    ]
     assert listed["score.sms:yes+coupon:10"].mean() == pytest.approx(-1.75, abs=0.1)
     with Server(tmp_path, "--cap", "sms=2/1w", "--cap", "coupon=1/1w") as server:
         answers = [server.decide({"x": 0.5}) for _ in range(5)]
@@ -41,7 +44,11 @@ def test_each_lever_has_its_own_cost_limit_and_cap(tmp_path):
     served = sorted(tuple(answer["action"].values()) for answer in answers)
     assert served == [("no", 0), ("no", 0), ("no", 10), ("yes", 0), ("yes", 0)]
     summary = nextbest.read_log(tmp_path / "journal.sqlite").summary()
-    assert summary["actions"] == {"sms:no+coupon:0": 2, "sms:no+coupon:10": 1, "sms:yes+coupon:0": 2}
+    assert summary["actions"] == {
+        "sms:no+coupon:0": 2,
+        "sms:no+coupon:10": 1,
+        "sms:yes+coupon:0": 2,
+    }
     assert nextbest.evaluate(tmp_path / "journal.sqlite", tmp_path).episodes == 5
 
 

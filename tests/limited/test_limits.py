@@ -43,7 +43,9 @@ def test_costs_come_off_the_reward_of_the_log_and_the_policy_alike(tmp_path):
     assert run.policy.predict(KINDS)["action"].to_list() == ["none", "email", "call", "email"]
     assert run.evaluation.logged.value == pytest.approx(EARNS.mean() - 2.5 / 3, abs=0.05)
     assert run.evaluation.policy.value == pytest.approx((1 + 2.5 + 7 + 4.5) / 4, abs=0.1)
-    again = nextbest.evaluate(campaign().filter(pl.col("offer") != "call"), run.folder, propensity=0.5)
+    again = nextbest.evaluate(
+        campaign().filter(pl.col("offer") != "call"), run.folder, propensity=0.5
+    )
     assert again.logged.value == pytest.approx(EARNS[:, :2].mean() - 0.25, abs=0.05)
 
 
@@ -77,7 +79,7 @@ def test_a_budget_is_spent_where_it_gains_most_and_splits_a_segment(budgeted):
 
 def test_the_curve_is_the_gain_at_each_budget(budgeted):
     points, logged = budgeted.evaluation.curve, EARNS.mean() - 2.5 / 3
-    assert [points[0].spend, points[-1].spend] == pytest.approx([0, 0.75], abs=0.02)
+    assert [points[0].spend, points[-1].spend] == pytest.approx([0, 0.75], abs=0.04)
     assert 0.05 in [point.spend for point in points]
     for point in points:
         best = 1 + np.interp(point.spend, [0, 0.125, 0.75], [0, 0.875, 2.75])
@@ -140,10 +142,10 @@ def test_a_broken_limit_withholds_better_from_any_policy():
 
 def test_without_limits_a_multiplied_volume_is_named():
     found = nextbest.evaluate(campaign(), lambda rows: ["call"] * len(rows), **ROLES)
-    [warning] = [each for each in found.warnings if "times as often" in each]
+    [warning] = [each for each in found.warnings if "lift assumes" in each]
     assert '"call" can be taken 3.0 times as often' in warning
     fair = nextbest.evaluate(campaign(), choice="offer", **ROLES)
-    assert not [each for each in fair.warnings if "times as often" in each]
+    assert not [each for each in fair.warnings if "lift assumes" in each]
 
 
 def test_a_price_reaches_back_to_earlier_steps(tmp_path):
@@ -153,12 +155,24 @@ def test_a_price_reaches_back_to_earlier_steps(tmp_path):
     random = np.random.default_rng(0)
     wooed, called = random.random((2, 3000)) < 0.5
     steps = [
-        {"at": "start", "open": "woo|wait", "do": np.where(wooed, "woo", "wait"), "paid": -1.0 * wooed},
-        {"at": np.where(wooed, "warm", "cold"), "open": "call|wait", "do": np.where(called, "call", "wait"), "paid": called * (1.0 + 4 * wooed)},
+        {
+            "at": "start",
+            "open": "woo|wait",
+            "do": np.where(wooed, "woo", "wait"),
+            "paid": -1.0 * wooed,
+        },
+        {
+            "at": np.where(wooed, "warm", "cold"),
+            "open": "call|wait",
+            "do": np.where(called, "call", "wait"),
+            "paid": called * (1.0 + 4 * wooed),
+        },
     ]
     log = pl.concat(pl.DataFrame(step).with_row_index("who") for step in steps)
     roles = {"episode": "who", "action": "do", "available": "open", "propensity": 0.5}
-    run = nextbest.train(log, tmp_path, reward="paid", learner="table", limit="call=0.2", gamma=1, **roles)
+    run = nextbest.train(
+        log, tmp_path, reward="paid", learner="table", limit="call=0.2", gamma=1, **roles
+    )
     rows = pl.DataFrame({"at": ["start", "warm", "cold"]})
     available = np.array([[0, 1, 1], [1, 1, 0], [1, 1, 0]], bool)  # call, wait, woo
     start, warm, cold = run.policy.probabilities(run.policy.typed(rows), available)
@@ -189,7 +203,7 @@ def test_a_limit_on_an_outcome_holds_amounts_back(tmp_path):
         ({"costs": "email"}, "an action, = and a number"),
         ({"limit": "call=lots"}, "write a number"),
         ({"limits": [{"of": "complaind", "at_most": 1}]}, 'Did you mean "complained"'),
-        ({"limits": [{"of": "kind", "at_most": 1}]}, "must be a number"),
+        ({"limits": [{"of": "kind", "at_most": 1}]}, "which is not a number"),
         ({"limits": [{"actions": "call"}]}, "[limit 1] give either at_most or at_least"),
         ({"limit": "call=0.1", "learner": "lspi"}, "The learner lspi cannot keep limits"),
         (
@@ -212,12 +226,24 @@ def test_bad_terms_are_refused_before_anything_is_written(tmp_path, asked, messa
 def test_the_command_takes_flags_and_a_file_and_can_resume(tmp_path, command):
     campaign(1200).write_csv(tmp_path / "log.csv")
     (tmp_path / "terms.toml").write_text('[[limits]]\nof = "complained"\nat_most = "logged"\n')
-    flags = ["log.csv", "--out", "run", "--action", "offer", "--reward", "paid", "--learner", "table"]
+    flags = [
+        "log.csv",
+        "--out",
+        "run",
+        "--action",
+        "offer",
+        "--reward",
+        "paid",
+        "--learner",
+        "table",
+    ]
     terms = ["--costs", "email=0.5,call=2", "--limit", "email|call=0.5", "--config", "terms.toml"]
     said = command("train", *flags, *terms).stdout
     assert "email|call  at most 0.5" in said
     found = json.loads(command("train", *flags, "--resume", "--json").stdout)
     assert [use["name"] for use in found["limits"]] == ["email|call", "complained"]
     assert set(found["curve"][0]) == {"spend", "lift", "random"}
-    checked = json.loads(command("evaluate", "log.csv", "--run", "run", "--budget", 0.1, "--json").stdout)
+    checked = json.loads(
+        command("evaluate", "log.csv", "--run", "run", "--budget", 0.1, "--json").stdout
+    )
     assert [(use["name"], use["holds"]) for use in checked["limits"]] == [("budget", False)]

@@ -21,9 +21,16 @@ def test_a_full_action_is_closed_and_the_journal_says_so(tmp_path):
         assert server.decide({"x": 130}, id="first")["action"] == "call"  # a repeat uses nothing
         assert server.decide({"x": 130})["action"] == "none"
         last = server.decide({"x": 130})
-        assert (last["action"], last["probability"], list(last["scores"])) == ("email", 1, ["email"])
+        assert (last["action"], last["probability"], list(last["scores"])) == (
+            "email",
+            1,
+            ["email"],
+        )
         status, body = server.send("/decide", {"features": {}, "available": ["call", "none"]})
-        assert (status, "Every available action has reached its cap" in body["detail"]) == (429, True)
+        assert (status, "Every available action has reached its cap" in body["detail"]) == (
+            429,
+            True,
+        )
     with closing(sqlite3.connect(tmp_path / "journal.sqlite")) as sql:
         stored = sql.execute("SELECT available FROM decisions").fetchall()
     assert stored == [(None,), (None,), ('["email","none"]',), ('["email"]',)]
@@ -47,7 +54,9 @@ def test_a_cap_holds_across_workers_and_kills(tmp_path):
     assert found.acknowledged <= found.journalled == 150
 
 
-@pytest.mark.parametrize("text", ["call", "call=5", "call=-1/1d", "call=1.5/1d", "=5/1d", "call=5/0d"])
+@pytest.mark.parametrize(
+    "text", ["call", "call=5", "call=-1/1d", "call=1.5/1d", "=5/1d", "call=5/0d"]
+)
 def test_a_cap_that_cannot_be_read(text):
     with pytest.raises(InputError, match="as in --cap call=500/1d"):
         caps.Caps([text])

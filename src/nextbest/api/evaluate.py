@@ -1,23 +1,22 @@
 """`evaluate`: judge a run, a function or a simple rule on a log."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nextbest.api.baselines import Baseline, loaded, with_choices
 from nextbest.api.findings import findings, with_warnings
-from nextbest.api.read import noted, read_for, refuse_columns
+from nextbest.api.read import noted, read_for, refuse_columns, with_outcomes
 from nextbest.errors import InputError
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets import kinds as targets
 from nextbest.evaluation.targets.function import Function, answered
 from nextbest.files import PathLike
-from collections.abc import Mapping, Sequence
-from nextbest.api.read import with_outcomes
 from nextbest.limited.accounts import Accounts
-from nextbest.policies.limits import Limit, Terms
 from nextbest.logs.log import Log
 from nextbest.parallel import connect
+from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.policy import Policy
 from nextbest.report.page import write_report
 from nextbest.report.portrait import Portrait
@@ -99,7 +98,9 @@ def evaluate(
 
     accounts = _accounts(log, terms, runs, own)
     with connect(cluster) as executor:
-        judge = Judge(net := accounts.net(log), gamma, 0, executor, [*hidden, *baseline.hidden(log)])
+        judge = Judge(
+            net := accounts.net(log), gamma, 0, executor, [*hidden, *baseline.hidden(log)]
+        )
         evaluation = findings(judge, accounts, target, other, settings.hidden_bias)
         portrait = path and Portrait.of(net, "episodes", target, other, (judge, evaluation))
     seen = [warning for each in runs if (warning := overlap_warning(log, each))]

@@ -11,14 +11,13 @@ from nextbest.api.baselines import Baseline
 from nextbest.api.holdout import Split, hold_out
 from nextbest.api.judging import judge_run
 from nextbest.api.learn import Recipe
-from nextbest.api.read import noted, read_log, refuse_columns
+from nextbest.api.read import noted, read_log, refuse_columns, with_outcomes
 from nextbest.api.run import Run
 from nextbest.auto.cautious import cautious_obstacle
 from nextbest.errors import InputError
 from nextbest.files import PathLike, write_whole
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import check_fits, parse_learner
-from nextbest.api.read import with_outcomes
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.learn import check_limits
 from nextbest.logs.log import Log

@@ -61,7 +61,9 @@ def learner_names(kind: str | None = None, live: bool = False, priced: bool = Fa
     *most, last = (
         name
         for name, each in LEARNERS.items()
-        if kind in (None, *each.takes) and not (live and each.live is None) and each.priced >= priced
+        if kind in (None, *each.takes)
+        and not (live and each.live is None)
+        and each.priced >= priced
     )
     return f"{', '.join(most)} or {last}"
 

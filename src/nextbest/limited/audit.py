@@ -8,9 +8,9 @@ import numpy as np
 
 from nextbest.arrays import Floats
 from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.ladder import ONE_ERROR
 from nextbest.evaluation.targets.kinds import served
 from nextbest.limited.accounts import Accounts
-from nextbest.evaluation.ladder import ONE_ERROR
 from nextbest.limited.uses import counted
 from nextbest.policies.policy import Policy
 from nextbest.training.task import Task
@@ -64,7 +64,9 @@ class Auditor:
     @cached_property
     def judge(self) -> Judge:
         data = self.task.data
-        return Judge(data.log, data.problem.gamma, self.task.seed, data.executor, rows=MODELLED_ROWS)
+        return Judge(
+            data.log, data.problem.gamma, self.task.seed, data.executor, rows=MODELLED_ROWS
+        )
 
     def converge(self, policy: Policy, step: Step) -> Policy:
         sizes, rooms = self.accounts.sizes, self.accounts.ledger.rooms

@@ -1,7 +1,6 @@
 """Prices for a policy that picks labels: its scores stay, and the prices make its limits hold."""
 
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -12,7 +11,7 @@ from nextbest.arrays import Flags, Floats
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.audit import Audit, Auditor, Strides
-from nextbest.limited.plan import Plan
+from nextbest.limited.plan import SAMPLE_CELLS, Plan
 from nextbest.logs.log import Log
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.lists import ScoredTable
@@ -69,9 +68,9 @@ def settle(policy: Policy, plan: Plan, auditor: Auditor) -> Policy:
     whole = Market(outputs["scores"], available, ledger.uses(outputs), ledger.rooms, seen.weight)
     prices, strides = plan.prices, Strides(plan.accounts.sizes)
 
-    def priced(missed: Floats) -> Policy:
+    def priced(missed: Floats, lottery: tuple[float, ...] = ()) -> Policy:
         found = {"each": prices.tolist(), "bounds": ledger.bounds, "missed": missed.tolist()}
-        return policy.revised(prices=Prices(**found, tie=whole.tie))
+        return policy.revised(prices=Prices(**found, tie=whole.tie, lottery=lottery))
 
     def step(audit: Audit) -> tuple[Policy, Floats]:
         nonlocal prices
@@ -83,6 +82,8 @@ def settle(policy: Policy, plan: Plan, auditor: Auditor) -> Policy:
         prices = np.minimum(market.solve(sampler, whole.tie, prices), DEARER * plan.dearest)
         prices = np.where(ledger.ruled_out, DEARER * plan.dearest, prices)
         after = market.used(market.probabilities(prices, sampler, whole.tie))
-        return priced(missed), strides.taken((after - before) / episodes)
+        return priced(missed, market.sample(SAMPLE_CELLS).lottery(sampler)), strides.taken(
+            (after - before) / episodes
+        )
 
     return auditor.converge(priced(0 * prices), step)

@@ -20,7 +20,7 @@ from nextbest.policies.limits import Limit
 from nextbest.policies.lists import ScoredTable
 from nextbest.policies.policy import Chooser, Decision, Policy
 from nextbest.policies.prices import USES, Ledger
-from nextbest.policies.samplers import Scores
+from nextbest.policies.samplers import Lottery, Sampler, Scores
 from nextbest.progress import note
 from nextbest.reasons.contest import contest
 from nextbest.reasons.explanation import Explanation, as_texts
@@ -54,6 +54,13 @@ class ChoicePolicy(Policy):
     @cached_property
     def tie(self) -> float:
         return self.manifest.prices.tie if self.manifest.prices else 0.0
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        own, prices = self.manifest.sampler, self.manifest.prices
+        if prices and prices.lottery and own.random_share:
+            return Lottery(**dict(own), log_odds=prices.lottery)
+        return own
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -105,7 +112,7 @@ class ChoicePolicy(Policy):
             priced = [charged[index] for index in indices]
         else:
             priced = list(scored.values())
-        place, probability = self.manifest.sampler.select_one(priced, self.random, self.tie)
+        place, probability = self._among(indices).select_one(priced, self.random, self.tie)
         spreads = distributions(outputs, scored, indices)
         return Decision(self.choices.served(indices[place]), probability, scored, spreads)
 
@@ -117,11 +124,17 @@ class ChoicePolicy(Policy):
         if index not in indices:
             return 0.0
         scores = self._less_charges(outputs)[:, indices]
-        found = self.manifest.sampler.probabilities(scores, np.ones(scores.shape, bool), self.tie)
+        found = self._among(indices).probabilities(scores, np.ones(scores.shape, bool), self.tie)
         return float(found[0, indices.index(index)])
 
     def offers(self, action: Any, available: Any) -> bool:
         return self._indices.get(self.choices.text_of(action)) in self.open_indices(available)
+
+    def _among(self, indices: list[int]) -> Sampler:
+        """The sampler, for the scores of these actions alone."""
+        if not isinstance(sampler := self.sampler, Lottery) or len(indices) == len(self.labels):
+            return sampler
+        return sampler.model_copy(update={"log_odds": [sampler.log_odds[n] for n in indices]})
 
     def scores(self, rows: pl.DataFrame) -> NDArray[np.float32]:
         """Without the distributions, which would be many times larger."""
@@ -148,7 +161,7 @@ class ChoicePolicy(Policy):
         self, rows: pl.DataFrame, available: NDArray[np.bool_]
     ) -> NDArray[np.float64]:
         """The chance of each action in each row, exactly as served."""
-        return self.manifest.sampler.probabilities(self.priced(rows), available, self.tie)
+        return self.sampler.probabilities(self.priced(rows), available, self.tie)
 
     def read_available(self, table: Table, column: str) -> pl.Expr:
         offered = offered_labels(table, column, self.choices.known)
@@ -201,7 +214,7 @@ class ChoicePolicy(Policy):
     ) -> pl.DataFrame:
         available = availability(rows[AVAILABLE], len(self.labels))
         if chosen is None:
-            chosen, probability = self.manifest.sampler.select(
+            chosen, probability = self.sampler.select(
                 self._less_charges(outputs), available, self.random, self.tie
             )
         else:

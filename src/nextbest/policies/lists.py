@@ -48,7 +48,8 @@ class ScoredTable:
         if market.broken(each := market.solve(sampler), sampler).any():
             raise InputError(self._refusal(market, ledger, sampler))
         missed = np.pad(missed, (0, len(each) - len(missed))).tolist()
-        return Prices(each=each.tolist(), bounds=ledger.bounds, missed=missed, tie=market.tie)
+        found = {"each": each.tolist(), "tie": market.tie, "lottery": market.lottery(sampler)}
+        return Prices(**found, bounds=ledger.bounds, missed=missed)
 
     def allocated(self, ledger: Ledger, prices: Sequence[float]) -> Indices:
         """An action for each row. What cannot be counted, as outcomes, is charged its price."""

@@ -113,6 +113,20 @@ class Market:
         shut = (self.rooms == 0) & (self.uses.min(axis=(0, 2)) == 0)
         return np.asarray(np.where(shut, dearest, prices) / self.units)
 
+    def lottery(self, sampler: Sampler) -> tuple[float, ...]:
+        """The log odds of the evenest rule that ignores the rows and keeps the limits, if any.
+
+        A sampler that already explores gets none, since the prices allow for its even draws.
+        """
+        uses = self.uses if len(self.uses) == 1 else np.average(self.uses, 0, self.weight)[None]
+        blind, soft = (
+            replace(self, scores=np.zeros(self.scores.shape), uses=uses),
+            Sampler(name="softmax"),
+        )
+        if sampler.random_share or blind.broken(prices := blind.solve(soft), soft).any():
+            return ()
+        return tuple((-prices @ uses[0]).tolist())
+
     def broken(self, prices: Floats, sampler: Sampler) -> Flags:
         excess = self.used(self.probabilities(prices, sampler)) - self.rooms
         return np.asarray(excess > SLACK * self.units * self.weight.sum())

@@ -24,6 +24,7 @@ class Prices(Settings):
     bounds: tuple[float, ...]  # each limit as a number, with "logged" worked out
     missed: tuple[float, ...]  # what the log shows an episode to use, beyond the model's word
     tie: float = Field(0, ge=0)  # priced scores within a few of this are tied, and split at random
+    lottery: tuple[float, ...] = ()  # log odds for exploring that the prices did not allow for
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Samplers select actions from a model's scores, and know the probability of each."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ class Sampler(Settings):
     epsilon: float | None = Field(None, ge=0, le=1)  # the share of decisions made at random
     temperature: float = Field(1.0, gt=0)  # of softmax, in the units of the scores
     k: int | None = Field(None, ge=1, le=MOST_SHOWN)  # items in a slate; the log's by default
+
+    draws_evenly: ClassVar[bool] = True  # when it explores
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -65,9 +67,11 @@ class Sampler(Settings):
             found = np.zeros(scores.shape)
             found[np.arange(len(scores)), masked.argmax(axis=1)] = available.any(axis=1)
         if share := self.random_share:
-            uniform = available / np.maximum(available.sum(axis=1, keepdims=True), 1)
-            found = (1 - share) * found + share * uniform
+            found = (1 - share) * found + share * self.at_random(available)
         return np.asarray(found)
+
+    def at_random(self, available: Flags) -> Floats:
+        return np.asarray(available / np.maximum(available.sum(axis=1, keepdims=True), 1))
 
     def select(
         self, scores: Scores, available: Flags, random: np.random.Generator, tie: float = 0.0
@@ -86,7 +90,7 @@ class Sampler(Settings):
     ) -> tuple[int, float]:
         """`select` among one row's open actions. Arrays would cost more than the model does."""
         tied = tie and len(scores) > 1 and (ranked := sorted(scores))[-1] - ranked[-2] < TIED * tie
-        if self.name == "softmax" or tied:
+        if self.name == "softmax" or tied or not self.draws_evenly:
             every = np.ones((1, len(scores)), bool)
             chosen, found = self.select(np.array([scores]), every, random, tie)
             return int(chosen[0]), float(found[0])
@@ -127,6 +131,17 @@ class Sampler(Settings):
         found = (1 - self.random_share) * by_score + self.random_share * at_random
         # A long slate from a large catalogue is rarer than a float can say.
         return np.maximum(found, np.finfo(float).tiny * self.explores)
+
+
+class Lottery(Sampler):
+    """Explores by odds that keep a policy's limits, where an even draw would break them."""
+
+    log_odds: tuple[float, ...]  # of each action
+
+    draws_evenly = False
+
+    def at_random(self, available: Flags) -> Floats:
+        return Sampler(name="softmax").probabilities(np.array([self.log_odds]), available)
 
 
 def top(scores: Scores, available: Flags, size: int) -> SlatePlaces:

@@ -88,10 +88,11 @@ class Caps:
         if offered - closed:
             return sorted(offered - closed) if offered & closed else None
         ends = (self._known[cap.key].start + cap.seconds for cap in full)
+        opens = datetime.fromtimestamp(min(ends), UTC)
         raise RefusalError(
             FULL,
             "Every available action has reached its cap, so nothing was decided or stored. "
-            f"The next period starts at {datetime.fromtimestamp(min(ends), UTC):%Y-%m-%d %H:%M:%S} UTC.",
+            f"The next period starts at {opens:%Y-%m-%d %H:%M:%S} UTC.",
         )
 
     def count(self, sql: sqlite3.Connection, policies: tuple[Policy, ...]) -> list[Cap]:

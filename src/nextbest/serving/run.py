@@ -28,6 +28,12 @@ class ServedRun:
                 "warning: This policy never explores, so its journal cannot judge another one. "
                 "Pass --explore 0.1 to make one decision in ten at random."
             )
+        prices = manifest.prices
+        if self._explore and prices and any(prices.each) and not prices.lottery:
+            note(
+                "warning: The prices of this run's limits do not allow for --explore, which may "
+                "break them. Set the share in [sampler] when training, or add --cap."
+            )
 
     async def watch(self) -> None:
         """Requests in flight keep the policy that they started with."""
