@@ -9,6 +9,8 @@ from benchmarks.rules import exhaustive, noisy_scores
 from nextbest.models.policy_tree import TreeSearch
 from nextbest.reasons.rules import as_text, rules_of
 from nextbest.reasons.tree import Condition, Tree
+from nextbest.sources.registry import open_table
+from tests.servers import execute
 
 SCORE, REGION = 'the "score"', "owner's region"
 REGIONS = ["O'Hare", 'the "east"', "north", "50%; --", "North", None]
@@ -96,6 +98,33 @@ def test_the_sql_answers_as_predict_does_in_sqlite(run, awkward):
         found = [action for (action,) in database.execute(f"SELECT {sql} FROM t ORDER BY rowid")]
     assert found == run.policy.predict(awkward)["action"].to_list()
     assert set(found) == {*ACTIONS, None}
+
+
+def test_the_sql_answers_as_predict_does_in_postgresql(run, awkward, postgres):
+    def literal(value):
+        return "NULL" if value is None else "'{}'".format(str(value).replace("'", "''"))
+
+    types = ["int", "float8", "text", "boolean", "float8", "text"]
+    rows = awkward.with_row_index("place")
+    columns = ", ".join(f"{quoted(n)} {t}" for n, t in zip(rows.columns, types, strict=True))
+    values = ", ".join(f"({', '.join(map(literal, row))})" for row in rows.rows())
+    sql = (run.folder / "rules.sql").read_text()
+    execute(
+        postgres,
+        f"CREATE TABLE applicants ({columns})",
+        f"INSERT INTO applicants VALUES {values}",
+    )
+    asked = f"SELECT {sql} AS action FROM applicants ORDER BY place"
+    found = open_table(postgres, query=asked).frame.collect()["action"]
+    assert found.to_list() == run.policy.predict(awkward)["action"].to_list()
+
+
+def test_only_the_trees_columns_give_reasons(run):
+    """A score of 800 alone makes the call, which a usual customer would not get."""
+    row = {SCORE: 800, REGION: "north", "member": True, "noise": 2.0}
+    first, _, *others = run.policy.decide(row, explain=True).explanation["reasons"]
+    assert (first["feature"], first["effect"] > 1) == (SCORE, True)
+    assert [reason["effect"] for reason in others] == [0, 0]
 
 
 def quoted(name):

@@ -1,6 +1,5 @@
 """A sketch of any policy for a reader: its nearest small tree, and the columns that drive it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,8 +15,7 @@ from nextbest.evaluation.targets.trees import IMITATORS, Imitator
 from nextbest.logs.log import Log
 from nextbest.policies.rulebook import rules_of_run
 from nextbest.reasons.rules import Rule
-from nextbest.reasons.tree import Tree
-from nextbest.tables.layout import ACTION, Kind
+from nextbest.tables.layout import ACTION
 
 IMITATED_ROWS = 4_000  # place a threshold to within about a hundredth of the rows
 PAIRED = 8  # columns in the search; the report is made on every run, so this must be quick
@@ -52,13 +50,13 @@ def sketch(
     imitator = IMITATORS[log.actions.kind](log, rows.drop_nulls(ACTION), kinds)
     choices = imitator.choices(served, imitator.rows)
     if policy and policy.manifest.rules:
-        drivers = _drivers(imitator, served, _columns(policy.manifest.rules, kinds))
+        drivers = _drivers(imitator, served, policy.manifest.rules.columns)
         return Sketch(rules_of_run(policy.manifest), True, 1.0, drivers)
     tree = imitator.tree(choices, depth := 2, PAIRED)
     if (agreement := imitator.agreement(tree, choices)) < FAITHFUL:
         tree = imitator.tree(choices, depth := 3, PAIRED)
         agreement = imitator.agreement(tree, choices)
-    shuffled = list(kinds) if len(kinds) <= MOST_SHUFFLED else _columns(tree, kinds)
+    shuffled = list(kinds) if len(kinds) <= MOST_SHUFFLED else tree.columns
     drivers = _drivers(imitator, served, shuffled) if policy else {}
     found = Sketch(imitator.rules(tree), False, agreement, drivers)
     if judged is None or judged[1].verdict != "better":
@@ -77,11 +75,6 @@ def sketch(
     if lift.low is None or lift.value is None or not evaluation.lift.value:
         return found
     return replace(found, lift=lift, kept=lift.value / evaluation.lift.value)
-
-
-def _columns(tree: Tree, kinds: Mapping[str, Kind]) -> list[str]:
-    used = {condition.column for path, _ in tree.leaves() for condition, _ in path}
-    return [name for name in kinds if name in used]
 
 
 def _drivers(imitator: Imitator, target: Target, columns: list[str]) -> dict[str, float]:

@@ -157,7 +157,7 @@ class LimitedSearch:
 
     def _rounded(self, tree: Tree) -> Tree:
         enough = self._worth(self.totals(tree)) - LEAST_ADDED * self._gain(tree)
-        for condition in dict.fromkeys(c for path, _ in tree.leaves() for c, _ in path):
+        for condition in tree.conditions:
             shorter = (_with(tree, condition, short) for short in _shortened(condition))
             tree = next((t for t in shorter if self._worth(self.totals(t)) >= enough), tree)
         return tree

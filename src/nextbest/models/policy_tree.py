@@ -49,10 +49,9 @@ class TreeSearch:
         if depth == 2:
             return max(map(self.settled, [self._stumps[0], *self._pairs()]), key=self.value)
         shallow = self.best(2)
-        tops = dict.fromkeys(c for path, _ in shallow.leaves() for c, _ in path)
         deeper = (
             Tree(split=(top, *(side.best(depth - 1) for side in self._sides(top))))  # type: ignore[arg-type]
-            for top in tops
+            for top in shallow.conditions
         )
         return max([shallow, *map(self.settled, deeper)], key=self.value)
 
@@ -116,8 +115,7 @@ class TreeSearch:
         return self.pruned(max(rivals, key=self.value), evidence, least) if rivals else tree
 
     def _for(self, tree: Tree) -> "TreeSearch":
-        used = {condition.column for path, _ in tree.leaves() for condition, _ in path}
-        return replace(self, rows=self.rows.select(used)) if used else self
+        return replace(self, rows=self.rows.select(tree.columns)) if tree.split else self
 
     def _sides(self, condition: Condition) -> tuple["TreeSearch", "TreeSearch"]:
         def where(own: Flags) -> TreeSearch:

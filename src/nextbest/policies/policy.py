@@ -152,7 +152,7 @@ class Policy(ABC):
     @cached_property
     def explainer(self) -> Explainer:
         own, session = self.manifest, self.session.only(self.explained_output)
-        return Explainer(session, own.encoder, own.inputs, own.profile)
+        return Explainer(session, own.encoder, own.inputs, own.profile, own.rules)
 
     @abstractmethod
     def select(self, outputs: Feed, available: Any) -> Decision:

@@ -16,21 +16,28 @@ from nextbest.features.profile import Profile
 from nextbest.reasons.contest import MOVED, Contest
 from nextbest.reasons.explanation import Explanation, Kinds
 from nextbest.reasons.shapley import Figures, Walks
+from nextbest.reasons.tree import Tree
 
 
 class Explainer:
     """`session` fetches the one output to explain. A `feed` holds rows as the encoder packs."""
 
     def __init__(
-        self, session: Session, encoder: Encoder, kinds: Kinds, profile: Profile | None
+        self,
+        session: Session,
+        encoder: Encoder,
+        kinds: Kinds,
+        profile: Profile | None,
+        rules: Tree | None,
     ) -> None:
         if profile is None and kinds:
             raise InputError(
                 "This run keeps no profile of the rows that it learned from, which reasons are "
-                "measured against. Train it again with nextbest train to get reasons."
+                "measured against. Train it again, on a log, with nextbest train."
             )
         self._session, self._width = session, len(kinds)
-        self._walks = Walks(encoder, kinds, profile) if profile and kinds else None
+        used = rules.columns if rules else list(kinds)
+        self._walks = Walks(encoder, kinds, profile, used) if profile and used else None
 
     def of_labels(self, feed: Feed, found: Contest, labels: Sequence[Any]) -> list[Explanation]:
         def gaps(steps: Feed, rows: Indices) -> Floats:

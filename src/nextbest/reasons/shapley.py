@@ -5,7 +5,7 @@ column's effect is the mean change at its step. So effects add up, and an unused
 Every walk is also made in the opposite order, and all rows take the same walks.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,7 +29,11 @@ Figures = Callable[[Feed, Indices], Floats]
 
 
 class Walks:
-    def __init__(self, encoder: Encoder, kinds: Mapping[str, Kind], profile: Profile) -> None:
+    """They take steps only in the `used` columns, so that those get more walks."""
+
+    def __init__(
+        self, encoder: Encoder, kinds: Mapping[str, Kind], profile: Profile, used: Sequence[str]
+    ) -> None:
         if (width := len(kinds)) > MOST_EXPLAINED:
             raise InputError(
                 f"This policy reads {width:,} columns, past the limit of {MOST_EXPLAINED:,} for "
@@ -41,11 +45,15 @@ class Walks:
             tensor: np.array([places[name] for name in columns], np.intp)
             for tensor, columns in encoder.packed_columns().items()
         }
+        self._used, width = [places[name] for name in used], len(used)
         pairs = max(1, STEPS // (2 * width + 2))
         random = np.random.RandomState(1)
         ranks = np.array([random.permutation(width) for _ in range(pairs)], np.intp)
         self._ranks = np.vstack([ranks, width - 1 - ranks])  # [walk, column]: the column's step
-        taken = np.vstack([rank < np.arange(width + 1)[:, None] for rank in self._ranks])
+        taken = np.ones((2 * pairs * (width + 1), len(kinds)), bool)
+        taken[:, self._used] = np.vstack(
+            [rank < np.arange(width + 1)[:, None] for rank in self._ranks]
+        )
         self._masks = {name: taken[:, owners] for name, owners in self._owners.items()}
         self._starts = background(profile, kinds, pairs)
         at = np.tile(np.arange(pairs), 2).repeat(width + 1)
@@ -59,7 +67,9 @@ class Walks:
             own = {name: feed[name][rows] for name in self._owners}
             found = figures(self._mixed(own), rows)
             changes = np.diff(found.reshape(len(rows), walks, width + 1, -1), axis=2)
-            return np.asarray(changes[:, np.arange(walks)[:, None], self._ranks].mean(axis=1))
+            effects = np.zeros((len(rows), len(self.kinds), changes.shape[-1]))
+            effects[:, self._used] = changes[:, np.arange(walks)[:, None], self._ranks].mean(axis=1)
+            return effects
 
         count, size = len(next(iter(feed.values()))), max(1, 2 * CHUNK_ROWS // walks // width)
         chunks = np.split(np.arange(count), range(size, count, size))
@@ -74,18 +84,19 @@ class Walks:
         Added to the effects, it makes them as exact for an additive model as a wide background
         would, at no cost for each row.
         """
-        width, starts = len(self.kinds), len(self._starts)
+        width, starts = len(self._used), len(self._starts)
         rows = max(1, min(WIDE_ROWS, WIDE_STEPS // width) // starts) * starts
         wide = self._encoder.pack(background(self._profile, self.kinds, rows))
         few = self._encoder.pack(self._starts[np.arange(rows) % starts])
-        usual, moved = outputs(wide), []
-        for column in range(width):
+        usual = outputs(wide)
+        moved = np.zeros((len(self.kinds), usual.shape[1]))
+        for column in self._used:
             feed = {
                 name: np.where(owners == column, *_padded(few[name], wide[name]))
                 for name, owners in self._owners.items()
             }
-            moved.append((outputs(feed) - usual).mean(axis=0))
-        return np.array(moved)
+            moved[column] = (outputs(feed) - usual).mean(axis=0)
+        return moved
 
     def _mixed(self, own: Feed) -> Feed:
         """Every step of every walk, for each of these rows."""

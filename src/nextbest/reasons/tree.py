@@ -66,6 +66,14 @@ class Tree(Settings):
         """A leaf's actions, best first."""
         return sorted(range(len(self.scores)), key=lambda action: -self.scores[action])
 
+    @property
+    def conditions(self) -> list[Condition]:
+        return list(dict.fromkeys(condition for path, _ in self.leaves() for condition, _ in path))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(condition.column for condition in self.conditions))
+
     def leaves(self, path: Path = ()) -> Iterator[tuple[Path, "Tree"]]:
         if self.split is None:
             yield path, self

@@ -82,6 +82,7 @@ def _schemas(policy: Policy) -> Schema:
     decision = _object(
         id=TEXT, action=_ref("Action"), probability=probability, scores=scores, policy=TEXT
     )
+    decision["properties"]["explanation"] = {"type": "object"}
     decision["properties"]["warnings"] = {"type": "array", "items": TEXT}
     decision["properties"]["arm"] = {"enum": [POLICY, CONTROL], "description": "in an experiment"}
     return {
