@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 import nextbest
-from benchmarks.generated import World
+from benchmarks.generated import GAMMA, World
+from nextbest.training.history import choose_history
 
 
 def gain(world, episodes, **settings):
@@ -28,7 +29,9 @@ def measure(seed, episodes, learner):
     found["hidden"], plain = gain(hidden, episodes, learner=learner)
     found["history"], run = gain(hidden, episodes, learner=learner, history=True)
     found["idle"], quiet = gain(idle, episodes, learner=learner)
-    found["idle, history"] = gain(idle, episodes, learner=learner, history=True)[0]
+    found["idle, history"] = found["idle"]  # a policy that recalls nothing is the same policy
+    if choose_history(nextbest.read_log(idle.simulate(episodes), **idle.columns), GAMMA).recalls:
+        found["idle, history"] = gain(idle, episodes, learner=learner, history=True)[0]
     for name, each in (("hinted", plain), ("hinted, idle", quiet)):
         found[name] = any("--history" in warning for warning in each.evaluation.warnings)
     print(seed, json.dumps(found), *run.policy.manifest.history.kinds, sep="; ", flush=True)

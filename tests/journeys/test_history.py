@@ -8,6 +8,7 @@ import nextbest
 from benchmarks.service import Server
 from nextbest import InputError
 from nextbest.training.history import choose_history, history_hint
+from nextbest.worlds import lending
 
 ROLES = {"action": "offer", "reward": "paid", "episode": "who", "time": "day", "propensity": 0.5}
 STEPS = 4
@@ -105,6 +106,13 @@ def test_an_idle_past_is_neither_recalled_nor_advised(seed):
     log = nextbest.read_log(mailings(1000, seed, tiring=0), **ROLES)
     assert history_hint(log, 1) is None
     assert [each.words for each in choose_history(log, 1).recalls] == ["count of decisions so far"]
+
+
+def test_a_past_that_a_column_tells_is_not_advised():
+    """A funder who was asked before has refused, and the rows list those."""
+    assert (
+        history_hint(nextbest.read_log(lending.simulate(20_000), **lending.COLUMNS), 0.99) is None
+    )
 
 
 def test_it_recalls_rewards_that_tell_which_action_works():

@@ -36,6 +36,7 @@ MOST_MARKED = 8  # of the commonest actions, each counted by itself
 MOST_MISSES = 2  # summaries that looked promising and then failed the test
 SURE = 4.0  # standard errors; among some thousand comparisons, chance seldom gets this far
 FAINT = 2.0  # the same; less than this adds nothing to the case for a summary
+UNTOLD = 0.05  # of a summary's variance; if the row tells all but this, the rest is a model's error
 ROUNDS = 40  # of boosting, which stops sooner where only noise is left
 RUNS = 30, 400  # the fewest and the most runs of rows that a standard error is taken over
 BINNED_ROWS = 2_000  # finding the bins on more would cost as much as the boosting
@@ -147,6 +148,7 @@ class Screen:
         counts[[recall.reward for recall in self.recalls], :, 0] = False
         while misses < MOST_MISSES:
             signals = (left[:, :, None] * ways[:, None]).astype(np.float32)
+            counts[fresh.var(axis=0) < UNTOLD] = False
             rough = self._errors(fresh, signals) * counts
             evidence = np.where(rough > FAINT, rough**2, 0).sum(axis=(1, 2))
             if not (evidence := evidence * (rough >= SURE).any(axis=(1, 2))).any():
@@ -155,7 +157,7 @@ class Screen:
             own = _less_linear(pool[:, [best]], known)
             own -= _fit(seen, known, own[:, 0]).fitted[:, None]
             errors, counts[best] = self._errors(own, signals)[0] * counts[best], False
-            if errors.max() < SURE:
+            if errors.max() < SURE or own.var() < UNTOLD:
                 misses += 1
                 continue
             spreads = (ways * own).std(axis=0) + 1e-9
