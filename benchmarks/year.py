@@ -3,7 +3,7 @@
 A funder is capped, a tenth of the applicants go to the lender's own rule, some rewards come a week
 late, some loans are clawed back a week later still, and in week 13 a funder cuts what it pays.
 
-python -m benchmarks.year [--seeds 10] [--applicants 1000] [--learner auto]
+python -m benchmarks.year [--seeds 10] [--applicants 1000] [--learner auto] [--every 1]
 """
 
 import argparse
@@ -23,7 +23,7 @@ from nextbest.worlds import lending
 
 WEEKS, CHANGE_WEEK, OLD_LOG = 26, 13, 3000
 CUTS = {"atlas": 0.4, "birch": 0.4, "cedar": 0.4, "delta": 0.3}  # one for each seed, in turn
-CAPPED, CAP = "delta", 0.6  # applications a week, as a share of the applicants
+CAPPED, CAP = "delta", 0.3  # applications a week, as a share of the applicants
 LATE, CLAWED_BACK = 0.2, 0.05  # shares of rewards; neither changes which policy is best
 CONNECTIONS = 4
 
@@ -78,7 +78,7 @@ def gain(live):
     return lending.gain(lending.rule_of(nextbest.load(live)))
 
 
-def half_year(home, seed, applicants, learner):
+def half_year(home, seed, applicants, learner, every):
     random, live, old = np.random.default_rng([seed, 1]), home / "live", home / "old.parquet"
     lending.simulate(OLD_LOG, seed).write_parquet(old)
     nextbest.train(old, home / "first", learner=learner, seed=seed, **lending.COLUMNS)
@@ -97,12 +97,21 @@ def half_year(home, seed, applicants, learner):
                 in_parallel(server, lambda client, body: [client.ok("/reward", body)], due)
                 served = f'nextbest_actions_total{{action="{CAPPED}"}} '
                 sent[CAPPED] += int(float(server.ok("/metrics").split(served)[1].split()[0]))
-            before, alerts[number] = gain(live), nextbest.monitor(live).alerts
-            result = nextbest.retrain(live, old)
-            gains[number] = gain(live)
-        steps += [gains[number] - before] * result.promoted
+            before = gain(live) if number in (1, CHANGE_WEEK) else gains[number - 1]
+            alerts[number] = nextbest.monitor(live).alerts
+            result = nextbest.retrain(live, old) if (WEEKS - number) % every == 0 else None
+            promoted = bool(result and result.promoted)
+            gains[number] = gain(live) if promoted else before
+        steps += [gains[number] - before] * promoted
         said = " ".join(f"[{each.message}]" for each in alerts[number])
-        print(seed, number, f"{gains[number]:.3f}", result.reason, said, file=sys.stderr)
+        print(
+            seed,
+            number,
+            f"{gains[number]:.3f}",
+            result.reason if result else "",
+            said,
+            file=sys.stderr,
+        )
     noticed = [n - CHANGE_WEEK + 1 for n in alerts if n >= CHANGE_WEEK and alerts[n]]
     return [
         seed,
@@ -123,11 +132,12 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--applicants", type=int, default=1000, help="a week")
     parser.add_argument("--learner", default="auto")
+    parser.add_argument("--every", type=int, default=1, help="weeks between retrains")
     options = parser.parse_args()
 
     def row(seed):
         with tempfile.TemporaryDirectory() as home:
-            return half_year(Path(home), seed, options.applicants, options.learner)
+            return half_year(Path(home), seed, options.applicants, options.learner, options.every)
 
     header = ["seed", "funder that changed", "gain in week 12", "weeks with a false alert"]
     header += ["weeks to the alert", "gain in week 13", "gain in week 26", "promotions", "worse"]

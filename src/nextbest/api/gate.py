@@ -48,13 +48,20 @@ class Showing:
     episodes: int
     reason: str
     broken: list[str]  # limits
+    proviso: str = ""  # what the verdict takes on trust
 
     @classmethod
     def of(cls, evaluation: dict[str, Any]) -> "Showing":
         """From an evaluation as it is stored."""
         broken = [each["name"] for each in evaluation.get("limits", []) if each["holds"] is False]
         figures = Estimate(**evaluation["lift"]), evaluation["episodes"]
-        return cls(evaluation["verdict"], *figures, evaluation["reason"], broken)
+        return cls(
+            evaluation["verdict"],
+            *figures,
+            evaluation["reason"],
+            broken,
+            evaluation.get("proviso", ""),
+        )
 
 
 def errors_needed(tries: int) -> float:
@@ -86,7 +93,8 @@ def decide(showing: Showing, rival: str, tries: int) -> tuple[bool, str]:
             f"It leads {rival} by {found}, which could be luck after {tries} tries. It needs "
             f"{figure(needed, lift, '+')}, or more episodes."
         )
-    return True, f"It is better than {rival}, by {found}, on {showing.episodes:,} episodes."
+    won = f"It is better than {rival}, by {found}, on {showing.episodes:,} episodes."
+    return True, f"{won} {showing.proviso}".rstrip()
 
 
 def differences(run: Policy, live: Policy, journal: Path) -> list[str]:

@@ -20,10 +20,11 @@ from nextbest.learners.registry import parse_learner
 from nextbest.logs.log import Log
 from nextbest.monitoring.payoffs import latest_change
 from nextbest.monitoring.recent import read_recent, stamp
+from nextbest.policies.limits import Limit
 from nextbest.policies.manifest import KEPT
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.config import merged, parse_config, read_toml
+from nextbest.runs.config import Config, merged, parse_config, read_toml
 from nextbest.runs.folder import CONFIG, REPORT, stored_request
 from nextbest.runs.live_folder import CANDIDATE, LiveFolder
 from nextbest.runs.loading import load
@@ -71,6 +72,7 @@ def retrain(
             whole = baseline.read(noted(_read(log, path, values["columns"])))
         except NotYetError as error:
             return Promotion(False, f"There is nothing to learn from yet: {error}", rival.id)
+        settings = _with_reward_renamed(settings, rival.manifest.columns.reward, whole)
         since, until = _period(folder, rival, path, whole.columns, keep_old)
         learned = _within(whole, since, until)
         unseen = unseen_by(rival, whole)
@@ -100,6 +102,8 @@ def _settings(
     else:  # it came by `init`, or as its two files alone
         stored = own.model_dump(mode="json", include={"gamma", "costs", "limits"})
         stored["columns"] = own.columns.given()
+    if stored.get("holdout") == 0:  # the gate needs a verdict
+        del stored["holdout"]
     overriding = merged(file, given, {"columns": flags})
     if "name" in overriding.get("learner", {}):  # another learner has other settings
         stored.pop("learner", None)
@@ -122,6 +126,18 @@ def _read(log: Any, journal: Path, columns: dict[str, Any]) -> Log:
     if not sources:
         raise NotYetError(f"{journal} is not there. Serve this folder, or name a log.")
     return read_log(sources, **columns)
+
+
+def _with_reward_renamed(settings: Config, name: str | None, log: Log) -> Config:
+    """A limit may be on the reward, which a journal and a table call by different names."""
+
+    def renamed(limit: Limit) -> Limit:
+        sides = {side: log.columns.reward for side in ("of", "per") if getattr(limit, side) == name}
+        return limit.model_copy(update=sides | {"name": limit.title}) if sides else limit
+
+    if not (settings.limits and name) or name == log.columns.reward:
+        return settings
+    return settings.model_copy(update={"limits": tuple(map(renamed, settings.limits))})
 
 
 def _period(

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats
@@ -36,7 +36,7 @@ KEYS_FROM = 200  # the latest requests, whose keys tell what a column was rename
 
 @dataclass(frozen=True)
 class Recent:
-    """`rows` are as stored, plus `start`, `uniform` and `step` (null if the episode is older)."""
+    """`rows` are as stored, plus `start`, `at_random` and `step` (null in an older episode)."""
 
     policy: Policy
     columns: Columns  # the policy's, with what the caller says of late rewards
@@ -103,8 +103,10 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
             requests = parsed(batch["features"])
             typed.append(_as_read(policy, requests))
             keys = Counter(key for request in requests[-KEYS_FROM:] for key in request)
-            uniform = pl.Series("uniform", _uniform(policy, batch), pl.Float64)
-            stored.append(batch.drop("features", "candidates", "id", "available").hstack([uniform]))
+            at_random = pl.Series("at_random", _random_probabilities(policy, batch), pl.Float64)
+            stored.append(
+                batch.drop("features", "candidates", "id", "available").hstack([at_random])
+            )
         if not stored:
             return None
         rows = pl.concat(stored)
@@ -121,22 +123,31 @@ def _takes_one_step(policy: Policy) -> bool:
     )
 
 
-def _uniform(policy: Policy, batch: pl.DataFrame) -> list[float]:
+def _random_probabilities(policy: Policy, batch: pl.DataFrame) -> list[float]:
     """The probability, or density, that a decision at random would have given each action."""
     actions = policy.manifest.actions
     if isinstance(actions, Amounts):
         return [1 / math.prod(high - low or 1 for _, low, high in actions.bounds)] * len(batch)
-    every = len(policy.catalogue) if isinstance(policy, ItemPolicy) else actions.count
+    if isinstance(policy, ChoicePolicy):
+        offers = batch.select("available", "action")
+        known = {offer: _at_random(policy, *offer) for offer in offers.unique().iter_rows()}
+        return [known[offer] for offer in offers.iter_rows()]
+    assert isinstance(policy, ItemPolicy)
     stored = zip(
         *(parsed(batch[name]) for name in ("available", "candidates", "action")), strict=True
     )
     found = []
     for available, candidates, action in stored:
-        if available and isinstance(policy, ChoicePolicy):
-            available = [each for each in set(available) if policy.offers(each, None)]
-        options = len(available or candidates or ()) or every
+        options = len(available or candidates or ()) or len(policy.catalogue)
         found.append(1 / max(math.perm(options, len(action) if isinstance(action, list) else 1), 1))
     return found
+
+
+def _at_random(policy: ChoicePolicy, available: str | None, action: str) -> float:
+    """Under limits, it draws by odds that keep them."""
+    with suppress(InputError):  # another policy's decision, among actions that this one lacks
+        return policy.random_probability(from_json(available or "null"), from_json(action))
+    return 0.0
 
 
 def _as_read(policy: Policy, requests: list[dict[str, Any]]) -> pl.DataFrame:

@@ -79,7 +79,7 @@ def ratio_interval(above: Floats, below: Floats) -> Estimate:
 def _unexplored() -> pl.Expr:
     """An action's probability without --explore, over the one that it was served with."""
     share = pl.col("policy").str.split(EXPLORING).list.get(1, null_on_oob=True).cast(pl.Float64)
-    ratio = (1 - share * pl.col("uniform") / pl.col("probability")) / (1 - share)
+    ratio = (1 - share * pl.col("at_random") / pl.col("probability")) / (1 - share)
     return pl.when(share == 1).then(0).otherwise(ratio.round(9).clip(0)).fill_null(1)
 
 

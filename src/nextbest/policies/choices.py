@@ -127,6 +127,14 @@ class ChoicePolicy(Policy):
         found = self._among(indices).probabilities(scores, np.ones(scores.shape, bool), self.tie)
         return float(found[0, indices.index(index)])
 
+    def random_probability(self, available: Any, action: Any) -> float:
+        """That a decision at random, as --explore makes them, is this action."""
+        indices, prices = self.open_indices(available), self.manifest.prices
+        if (index := self._indices.get(self.choices.text_of(action))) not in indices:
+            return 0.0
+        logs = np.array(prices.lottery if prices and prices.lottery else [0] * len(self.labels))
+        return float(np.exp(logs[index] - np.logaddexp.reduce(logs[indices])))
+
     def offers(self, action: Any, available: Any) -> bool:
         return self._indices.get(self.choices.text_of(action)) in self.open_indices(available)
 
