@@ -136,7 +136,7 @@ class Census:
 
     def _apart(self, key: str, cells: Cells) -> Cells:
         """With each vector as a struct, and with JSON text read where a policy would read it."""
-        if key in self._wholes:
+        if key in self._wholes or self._known.get(key) == "map":
             cells = {at: unprinted(c) if type(c) is str else c for at, c in cells.items()}
         return {at: _places(c) for at, c in cells.items()} if key in self._vectors else cells
 

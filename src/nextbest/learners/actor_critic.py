@@ -320,4 +320,9 @@ class SAC(ActorCritic):
     ) -> tuple[Scalar, Any]:
         surplus = -proposal.log_density.mean() - self.entropy * proposal.mean.shape[1]
         rate_factor = rate_factor * TEMPERATURE_RATE * self.tune_temperature
-        return self.descend(state.log_temperature, surplus, state.temperature_moments, rate_factor)
+        return self.descend(
+            state.log_temperature,
+            surplus.astype(jnp.float32),
+            state.temperature_moments,
+            rate_factor,
+        )

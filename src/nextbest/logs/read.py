@@ -7,7 +7,7 @@ import polars as pl
 from nextbest.actions.catalogue import PATTERNS
 from nextbest.actions.items import for_the_log
 from nextbest.actions.kinds import action_reader
-from nextbest.errors import counted
+from nextbest.errors import InputError, counted
 from nextbest.logs.episodes import RowCounts, arrange, has_endings, keyed
 from nextbest.logs.log import Log
 from nextbest.logs.partition import in_parts
@@ -15,7 +15,7 @@ from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
 from nextbest.logs.waiting import mark_waiting
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import LOGGED, METRIC, Kind
+from nextbest.tables.layout import ACTION, LOGGED, METRIC, WEIGHT, Kind
 from nextbest.tables.table import Table
 
 FINDINGS = {
@@ -57,6 +57,14 @@ def read_table(
         return arrange(table, columns, part, counts)
 
     parts = in_parts(table, keyed(waiting.rows, columns), checked_and_arranged)
+    if (
+        columns.weight
+        and not parts.extremes(pl.col(WEIGHT).filter(pl.col(ACTION).is_not_null()))[1]
+    ):
+        raise InputError(
+            f'{table.name}: "{columns.weight}" is 0 for every decision, so none would count. '
+            "Correct the column, or leave out --weight."
+        )
     if (described := reader.items) is not None:
         described = described.with_columns(pl.Series(LOGGED, parts.times_taken(len(described))))
     return Log(

@@ -60,7 +60,11 @@ def _write_delimited(batches: Iterable[pl.DataFrame], file: IO[bytes], separator
 def _as_cell(name: str, kind: pl.DataType) -> pl.Expr:
     cell = pl.col(name)
     if kind in (pl.List, pl.Array) and not kind.inner.is_nested():  # type: ignore[attr-defined]
-        return _defused(cell.cast(pl.List(pl.String)).list.join("|"))
+        items = cell.cast(pl.List(pl.String))
+        plain = (
+            items.list.eval(pl.element().str.contains(r"[|\[]").fill_null(True)).list.any().not_()
+        )
+        return pl.when(plain).then(_defused(items.list.join("|"))).otherwise(text_of(name, kind))
     if kind.is_nested() or kind == pl.Duration:
         return text_of(name, kind)
     if kind in (pl.String, pl.Categorical, pl.Enum):

@@ -128,7 +128,7 @@ def unprinted(text: str) -> Any:
             return json.loads(text)
         if text[0] == "[":
             return re.split(r"[\s,]+", text.strip("[] \n"))
-    return text.split("|") if "|" in text else text
+    return text.removeprefix("'").split("|") if "|" in text else text
 
 
 def _absent(value: Any) -> bool:

@@ -40,7 +40,7 @@ def printed_columns(
 
 def places(name: str) -> pl.Expr:
     """A vector's places as text, from JSON, from NumPy's print, or from 0.5|1.5."""
-    inner = tidy(pl.col(name), NO_VALUE).str.strip_chars("[] \n")
+    inner = tidy(pl.col(name), NO_VALUE).str.strip_chars("'[] \n")
     return inner.str.replace_all(r"\s*[,|]\s*|\s+", "|").str.split("|")
 
 
