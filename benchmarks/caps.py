@@ -24,7 +24,7 @@ class Served(NamedTuple):
 
 
 def capped_under_load(run, features, action, cap, kills):
-    """The policy must take the action at least half of the time. The kills come while the cap is filling."""
+    """The policy must take the action half of the time or more. Kills come as the cap fills."""
     answers = []
 
     def keep_asking(port):

@@ -9,7 +9,7 @@ import polars as pl
 
 from nextbest.actions.choices import ChoiceReader, Choices, index_of, listed_indices, typed_labels
 from nextbest.actions.space import Label, Schema
-from nextbest.arrays import Flags
+from nextbest.arrays import Flags, Indices
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
@@ -92,6 +92,10 @@ class Levers(Choices):
 
     def levels_of(self, lever: int) -> list[Label]:
         return sorted({levels[lever] for levels in self.levels})
+
+    def groupings(self) -> list[Indices]:
+        levels = (np.unique(texts, return_inverse=True)[1] for texts in self._texts.T)
+        return [*levels, *super().groupings()]
 
     def design(self) -> Flags:
         """[action, level of a lever]: which levels each action sets."""

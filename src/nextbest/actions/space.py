@@ -39,6 +39,10 @@ class ActionSpace(Settings, ABC):
         """As networks take them."""
         return actions
 
+    def groupings(self) -> list[NDArray[np.intp]]:
+        """Each action's group, in each way that actions are alike. In the last, none are."""
+        return [np.arange(self.count)]
+
     def column_in(self, action: str | None) -> str | None:
         """The one column that held the actions, given --action. None if there were several."""
         return action

@@ -14,7 +14,7 @@ from nextbest.auto.race import JUDGED, OUT_OF_TIME, Race, failure, rows_for
 from nextbest.auto.results import Result
 from nextbest.errors import InputError, TrainingError
 from nextbest.learners.examples import has_long_episodes
-from nextbest.learners.registry import check_fits, parse_learner
+from nextbest.learners.registry import LEARNERS, check_fits, parse_learner
 from nextbest.progress import note
 from nextbest.runs.config import section
 from nextbest.tables.layout import LEARNED, REWARD
@@ -36,6 +36,8 @@ class Auto(Learner):
 
     def fit(self, task: Task) -> Fitted:
         field = self._field(task.data)
+        if task.ranks_rows:
+            field = _priced(field, bool(self.candidates))
         favourite = next(iter(field.entries))
         results: list[Result] = []
         if (reward := _only_reward(task.data)) is not None:
@@ -82,6 +84,14 @@ class Auto(Learner):
             name = f"{learner.name} ({number})" if learner.name in entries else learner.name
             entries[name] = entry
         return Entrants(entries, "it is the first of the candidates")
+
+
+def _priced(field: Entrants, asked: bool) -> Entrants:
+    """Without those whose scores cannot say where a limit is best spent."""
+    kept = {name: e for name, e in field.entries.items() if LEARNERS[e["name"]].priced}
+    for name in (name for name in field.entries if asked and name not in kept):
+        raise InputError(f"[learner] The candidate {name} cannot keep limits. Leave it out.")
+    return replace(field, entries=kept)
 
 
 def _only_reward(data: Dataset) -> float | None:

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from nextbest.actions.amounts import Amounts
+from nextbest.actions.levers import Levers
 from nextbest.actions.space import Label
 from nextbest.journal.features import TEXTS
 from nextbest.journal.format import parsed
@@ -67,11 +68,10 @@ class ChoiceCells:
 
     def count(self, batch: pl.DataFrame) -> None:
         self.narrowed |= batch["available"].count() > 0
-        self.seen.update(map(label_of, parsed(batch["action"].unique())))
+        self.seen.update(map(self._text, parsed(batch["action"].unique())))
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
-        types = {type(label) for labels in self.labels.values() for label in labels}
-        action = label_series(taken(batch, self.labels), types).alias("action")
+        action = self._series(taken(batch, self.labels)).alias("action")
         if not self._listed:
             return [action]
         every = batch["policy"].replace_strict(self._texts, default=None, return_dtype=TEXTS)
@@ -85,6 +85,12 @@ class ChoiceCells:
     def items(self) -> None:
         return None
 
+    def _series(self, actions: list[Any]) -> pl.Series:
+        return label_series(actions, {type(one) for each in self.labels.values() for one in each})
+
+    def _text(self, action: Any) -> str:
+        return label_of(action)
+
     @cached_property
     def _texts(self) -> dict[str, list[str]]:
         return {policy: list(map(label_of, labels)) for policy, labels in self.labels.items()}
@@ -93,6 +99,24 @@ class ChoiceCells:
     def _listed(self) -> bool:
         """Rows need lists, unless every action was open to every decision and was taken."""
         return self.narrowed or any(set(texts) != self.seen for texts in self._texts.values())
+
+
+@dataclass
+class LeverCells(ChoiceCells):
+    """An action is a struct, with a field for each lever."""
+
+    levers: list[Levers] = field(default_factory=list)  # of each policy
+
+    def _series(self, actions: list[Any]) -> pl.Series:
+        levels = zip(*(each for own in self.levers for each in own.levels), strict=True)
+        fields = {
+            name: label_series([action and action[name] for action in actions], map(type, known))
+            for name, known in zip(self.levers[-1].levers, levels, strict=True)
+        }
+        return pl.DataFrame(fields).to_struct()
+
+    def _text(self, action: Any) -> str:
+        return self.levers[-1].text_of(action)
 
 
 @dataclass

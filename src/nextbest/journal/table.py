@@ -11,9 +11,10 @@ import polars as pl
 from nextbest import memory
 from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import Choices
+from nextbest.actions.levers import Levers
 from nextbest.errors import NotYetError
 from nextbest.journal import arms
-from nextbest.journal.actions import ActionCells, AmountCells, ChoiceCells
+from nextbest.journal.actions import ActionCells, AmountCells, ChoiceCells, LeverCells
 from nextbest.journal.features import Census
 from nextbest.journal.format import CONTROL, Description, opened_to_read, parsed
 from nextbest.journal.items import ItemCells
@@ -131,7 +132,10 @@ def _action_cells(policies: Mapping[str, Description], items: Mapping[str, str])
     if isinstance(last, Amounts):
         return AmountCells(alike)
     if isinstance(last, Choices):
-        return ChoiceCells({policy: actions.labels for policy, actions in alike.items()})
+        labels = {policy: actions.labels for policy, actions in alike.items()}
+        if isinstance(last, Levers):
+            return LeverCells(labels, levers=list(alike.values()))
+        return ChoiceCells(labels)
     return ItemCells(alike, items)
 
 

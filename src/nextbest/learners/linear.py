@@ -72,14 +72,15 @@ def _clearness(column: NDArray[np.float32], left: Floats, group: Indices) -> flo
 def _solved(
     examples: Examples, inputs: NDArray[np.float32], target: Floats, sceptical: bool
 ) -> tuple[Floats, Floats, Floats]:
-    """First what all actions share, and then how each differs."""
+    """First what all actions share, then what each lever's levels do, and then what is left."""
     action, count, weight = examples.action, examples.problem.action_count, examples.weight
     centre, mean = inputs.mean(axis=0), weight @ target / examples.size
     inputs = np.column_stack([np.ones(examples.size, np.float32), inputs - centre])
     weights, left = np.zeros((count, inputs.shape[1])), target - mean
-    for group, groups in ((0 * action, 1), (action, count)):
+    for grouping in (np.zeros(count, np.intp), *examples.problem.actions.groupings()):
+        group, groups = grouping[action], grouping.max() + 1
         found = sparse_ridge(inputs, left, weight, group, groups, sceptical and groups > 1)
-        weights = weights + found
+        weights = weights + found[grouping]
         left = left - np.einsum("ri,ri->r", inputs, found.astype(np.float32)[group])
     means = weights[:, 0] + mean
     weights[:, 0] = means - weights[:, 1:] @ centre

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from nextbest.actions.levers import Levers
 from nextbest.errors import InputError
 from nextbest.evaluation.targets.amounts import NamedAmounts, ServedAmounts, UniformAmounts
 from nextbest.evaluation.targets.choices import (
@@ -56,6 +57,7 @@ def staged(run: Target, stages: Sequence[tuple[Stage, Target]], log: Log) -> Tar
 
 def always(action: Any, log: Log, flag: str = "--always") -> Target:
     text = str(action).lower() if isinstance(action, bool) else str(action)
+    text = log.actions.text_of(action) if isinstance(log.actions, Levers) else text
     way_out = f"Use {flag.replace('always', 'choice')}, with a column that says what to do there."
     rule = Naming(f'always "{text}"', flag, way_out, text=text)
     target = MAKERS[log.actions.kind].named(rule, log)
