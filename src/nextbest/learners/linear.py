@@ -77,9 +77,12 @@ def _solved(
     centre, mean = inputs.mean(axis=0), weight @ target / examples.size
     inputs = np.column_stack([np.ones(examples.size, np.float32), inputs - centre])
     weights, left = np.zeros((count, inputs.shape[1])), target - mean
-    for grouping in (np.zeros(count, np.intp), *examples.problem.actions.groupings()):
+    *levers, each = examples.problem.actions.groupings()
+    for grouping in (0 * each, *levers, each):
         group, groups = grouping[action], grouping.max() + 1
-        found = sparse_ridge(inputs, left, weight, group, groups, sceptical and groups > 1)
+        # A combination is taken to be the sum of its levers, until it clearly is not.
+        doubted = groups > 1 and (sceptical or (grouping is each and len(levers) > 1))
+        found = sparse_ridge(inputs, left, weight, group, groups, doubted)
         weights = weights + found[grouping]
         left = left - np.einsum("ri,ri->r", inputs, found.astype(np.float32)[group])
     means = weights[:, 0] + mean

@@ -35,6 +35,7 @@ class Sample:
     weight: Floats
     fold: Indices
     seed: int
+    pooled: int = 0  # the last so many outputs' levels are taken to be small, until shown otherwise
 
     @cached_property
     def numbers(self) -> Matrix:

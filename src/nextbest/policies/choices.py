@@ -18,7 +18,7 @@ from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
 from nextbest.policies.limits import Limit
 from nextbest.policies.lists import ScoredTable
-from nextbest.policies.policy import Chooser, Decision, Policy
+from nextbest.policies.policy import Chooser, Decision, Policy, Row
 from nextbest.policies.prices import USES, Ledger
 from nextbest.policies.samplers import Lottery, Sampler, Scores
 from nextbest.progress import note
@@ -81,6 +81,13 @@ class ChoicePolicy(Policy):
         if isinstance(available, list | tuple):
             available = [self.choices.text_of(a) if isinstance(a, dict) else a for a in available]
         return list(map(self.choices.known.spelling, items_of(available)))
+
+    def offered(self, row: Row, available: Any, candidates: Any) -> tuple[Any, Any]:
+        """Combinations of levers come as mappings, and go on as labels."""
+        available, candidates = super().offered(row, available, candidates)
+        if isinstance(available, list | tuple) and any(isinstance(a, dict) for a in available):
+            available = list(map(self.choices.text_of, available))
+        return available, candidates
 
     def unknown_in(self, available: Any) -> list[str]:
         if available is None:

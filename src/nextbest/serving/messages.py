@@ -35,7 +35,7 @@ class Message(BaseModel):
 
 class Question(Message):
     features: dict[str, Any] = Field(description="an object that maps each column to its value")
-    available: list[Label] | str | None = Field(
+    available: list[Label | dict[str, Label]] | str | None = Field(
         None, description="a list of the actions that are allowed, or text such as a|b"
     )
     episode: Id | int | None = Field(

@@ -88,7 +88,7 @@ def _for_effects(options: Options, blind: BlindValues, missed: Floats) -> Sample
         ratio = bounded(estimated / logged)
         weight = weight * ratio if changes_effects(ratio, design, missed, weight) else weight
     dense = options.examples.problem.encoder.dense + 1
-    return Sample(blind.inputs, dense, design, weight, seen.fold, seen.seed)
+    return Sample(blind.inputs, dense, design, weight, seen.fold, seen.seed, options.combinations)
 
 
 def _later_effects(sample: Sample, missed: Floats, examples: Examples) -> Member | None:

@@ -70,6 +70,12 @@ class Options(ABC):
         """The end of the graph. `caution` is taken off an action that was tried once nearby."""
 
     @property
+    def combinations(self) -> int:
+        """How many of the last numbers each stand for one combination of levers."""
+        actions = self.data.problem.actions
+        return actions.count if isinstance(actions, Levers) else 0
+
+    @property
     def sees_more(self) -> bool:
         return self.seen.state.shape[1] > self.examples.state.shape[1]
 
