@@ -103,6 +103,13 @@ class LimitedWorld:
         return found.fun * scale, found.x * scale
 
     def blind(self, limited):
+        return self._blind[limited]
+
+    @cached_property
+    def _blind(self):
+        return [self._best_odds(limited) for limited in (False, True)]
+
+    def _best_odds(self, limited):
         """The reward of the best rule that gives each available action fixed odds."""
         charges, rooms = self._charges()
         seen = {}

@@ -38,7 +38,8 @@ def test_each_lever_has_its_own_cost_limit_and_cap(tmp_path):
     ]
     assert listed["score.sms:yes+coupon:10"].mean() == pytest.approx(-1.75, abs=0.1)
     with Server(tmp_path, "--cap", "sms=2/1w", "--cap", "coupon=1/1w") as server:
-        answers = [server.decide({"x": 0.5}) for _ in range(5)]
+        answers = [server.decide({"x": 0.5}) for _ in range(4)]
+        answers.append(server.decide({"x": 0.5}, available=[{"sms": False, "coupon": 0}]))
         for answer in answers:
             server.reward(answer, 1.0)
     served = sorted(tuple(answer["action"].values()) for answer in answers)
@@ -50,16 +51,21 @@ def test_each_lever_has_its_own_cost_limit_and_cap(tmp_path):
         "sms:yes+coupon:0": 2,
     }
     assert nextbest.evaluate(tmp_path / "journal.sqlite", tmp_path).episodes == 5
+    both = nextbest.read_log([either_helps(95), tmp_path / "journal.sqlite"], **ROLES).summary()
+    assert (both["rows"], len(both["actions"]), both["features"]) == (100, 4, {"x": "number"})
 
 
-def test_levers_share_what_each_teaches(tmp_path):
+@pytest.mark.parametrize("learner", ["trees", "blend"])
+def test_levers_share_what_each_teaches(tmp_path, learner):
     """Six levers make 64 actions with 25 rows each, too few to tell any apart from the rest."""
     random = np.random.default_rng(0)
     pulled, effects = random.integers(2, size=(1600, 6)), np.array([1, -1, 1, 1, -1, 1]) * 0.25
     log = pl.DataFrame(pulled, list("abcdef")).with_columns(
         x=random.random(1600), paid=pulled @ effects + random.normal(size=1600)
     )
-    run = nextbest.train(log, tmp_path, action="a,b,c,d,e,f", reward="paid", holdout=0)
+    run = nextbest.train(
+        log, tmp_path, action="a,b,c,d,e,f", reward="paid", learner=learner, holdout=0
+    )
     chosen = run.policy.predict(log)["action"].struct.unnest().to_numpy()
     assert (chosen @ effects).mean() > 0.95
 

@@ -107,7 +107,8 @@ def within(columns: Columns, journal: Journal, table: Table, items: Table | None
     known |= set(journal.table.schema)
     known |= {name for own in served for role in NAMING for name in getattr(own, role) or ()}
     known |= {name for policy in journal.policies.values() for name in policy.features}
-    tables = [table.flattened(), *([items.flattened()] if items else [])]
+    whole = [] if columns.continuous else [columns.action]  # levers are no columns of their own
+    tables = [table.flattened(whole), *([items.flattened()] if items else [])]
 
     def stays(name: str) -> bool:
         return name not in known or any(matches(each, (name,)) for each in tables)

@@ -86,7 +86,7 @@ class ChoicePolicy(Policy):
         """Combinations of levers come as mappings, and go on as labels."""
         available, candidates = super().offered(row, available, candidates)
         if isinstance(available, list | tuple) and any(isinstance(a, dict) for a in available):
-            available = list(map(self.choices.text_of, available))
+            available = self._listed(available)
         return available, candidates
 
     def unknown_in(self, available: Any) -> list[str]:

@@ -11,6 +11,7 @@ import polars as pl
 
 from nextbest.actions.candidates import holds_records
 from nextbest.actions.catalogue import matches
+from nextbest.actions.levers import survey_levers
 from nextbest.errors import InputError, listing
 from nextbest.journal.log import JournalRows, journal_rows
 from nextbest.journal.roles import LASTING, LAYOUT, carried, carried_notes, within
@@ -262,6 +263,9 @@ def _offers(table: Table, layout: Columns, later: JournalRows) -> Cells:
         return {}
 
     def taken(side: Table, columns: Columns) -> list[str]:
+        plain = columns.model_copy(update={"available": None})
+        if later.items is None and (levers := survey_levers(side, plain)):
+            return list(map(str, levers.actions.labels))
         source, name = (
             (side, str(columns.action))
             if later.items is None
