@@ -12,8 +12,8 @@ from nextbest.evaluation.result import Estimate
 USUAL = 0.95
 SURE = 0.999  # for checks, which must seldom raise a false alarm
 RESAMPLES = 400  # puts ten beyond each end of a 95% interval
-# With the heaviest tails, the next large episode is taken to be 1.5 times the largest so far.
-HEAVY_TAIL = 3.0
+# With the heaviest tails, the next large episode is taken to be at least half the largest so far.
+HEAVY_TAIL = 1.0
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ def interval(
     Two things set this apart from mean +- 1.96 errors, which fails on rare and heavy-tailed
     rewards. The degrees of freedom fall when a few groups make up the variance. And, as in
     Wilson's interval, each end uses the variance that would hold if the mean were there, having
-    got there by `jumps`.
+    got there by `jumps`. Where the groups themselves lean one way, the other end draws in by
+    Johnson's (1978) term.
     """
-    total, jumps = counts.sum(), jumps or Jumps()
+    total, leaning, jumps = counts.sum(), jumps is not None, jumps or Jumps()
     mean = float(sums.sum() / total)
     if not math.isfinite(mean):
         return Estimate()
@@ -47,9 +48,13 @@ def interval(
     freedom = min(groups - 1, 2 / max(((shares - 1 / groups) ** 2).sum(), 1e-12))
     half_width = stdtrit(freedom, (1 + level) / 2) * math.sqrt(variance * groups / (groups - 1))
     largest = jumps.tail * (errors @ shares**2) / (shares @ shares or 1)  # with its sign
-    sizes = max(jumps.down / total, -largest), max(jumps.up / total, largest)
-    down, up = (stdtrit(groups - 1, (1 + level) / 2) ** 2 * size / 2 for size in sizes)
-    low, high = mean - down - math.hypot(half_width, down), mean + up + math.hypot(half_width, up)
+    skew = leaning * (errors @ shares)
+    squared = stdtrit(groups - 1, (1 + level) / 2) ** 2
+    down = squared / 2 * max(jumps.down / total, -largest, -skew)
+    up = squared / 2 * max(jumps.up / total, largest, skew)
+    drawn = np.clip((2 * squared + 1) / 6 * skew, -half_width / 2, half_width / 2)
+    low = mean - down - math.hypot(half_width, down) + max(drawn, 0)
+    high = mean + up + math.hypot(half_width, up) + min(drawn, 0)
     return Estimate(mean, float(low), float(high))
 
 
