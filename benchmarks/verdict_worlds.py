@@ -15,7 +15,7 @@ from benchmarks.generated import World, chooser
 from nextbest.policies.samplers import sample_index
 from nextbest.worlds import slates as slate_world
 
-PANEL = 20_000
+PANEL = 8_000
 ROLES = {"action": "action", "reward": "reward"}
 
 
