@@ -3,6 +3,7 @@
 import argparse
 
 import numpy as np
+import pandas as pd
 import polars as pl
 from scipy.special import ndtri, softmax
 from scipy.stats import norm
@@ -118,7 +119,8 @@ def hidden_bias(seeds, count=20_000):
 
 def trials():
     for name, (path, action, reward, always) in TRIALS.items():
-        log = nextbest.read_log(DATA / path, action=action, reward=reward, ignore=AFTERWARDS[name])
+        source = pd.read_stata(DATA / path) if path.endswith(".dta") else DATA / path
+        log = nextbest.read_log(source, action=action, reward=reward, ignore=AFTERWARDS[name])
         rows = log.sample(log.size.rows)
         took = (rows["@action"] == log.actions.labels.index(always)).to_numpy()
         earned = rows["@reward"].to_numpy()

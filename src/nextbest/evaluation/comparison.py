@@ -13,7 +13,7 @@ from nextbest import memory
 from nextbest.arrays import Flags
 from nextbest.evaluation.estimators.sums import added
 from nextbest.evaluation.facts import Facts
-from nextbest.evaluation.figures import Room, caught_up, widened
+from nextbest.evaluation.figures import Room, caught_up, real_lead, widened
 from nextbest.evaluation.nuisances import ValueModel, fit_outcome
 from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes
 from nextbest.evaluation.ratios.model import TargetActions
@@ -104,8 +104,9 @@ class Comparison:
             return Effect(logged, policy, lift)
         lead, carried = sums.lead.value, self.assessment.carried
         if reward:
-            policy = caught_up(policy, lead, carried, sums.logged.value)
-            return Effect(logged, policy, caught_up(lift, lead, carried))
+            usual = sums.logged.value
+            lead = real_lead(lead, carried, sums.policy.value - usual)
+            return Effect(logged, caught_up(policy, lead, usual), caught_up(lift, lead))
         # Nothing tells how far another outcome is flattered, so all of the lead may be real.
         return Effect(logged, *(widened(each, Room.towards(lead)) for each in (policy, lift)))
 

@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 from nextbest.evaluation.result import Estimate
 
+# Of the stages' gain. A learner that finds nothing on new episodes leads only by fitting noise.
+MOST_LEAD = 0.2
+SURE_LEAD = 0.7  # the share of a real lead that moves the whole interval; the rest only widens it
+
 
 class Room(NamedTuple):
     """How much further down and up the truth may lie."""
@@ -26,20 +30,26 @@ def widened(found: Estimate, *rooms: Room) -> Estimate:
     return Estimate(found.value, float(found.low - down), float(found.high + up))
 
 
-def caught_up(found: Estimate, lead: float, carried: float, baseline: float = 0.0) -> Estimate:
-    """From the estimate of the stages to that of the served policy, which learned from more.
+def real_lead(lead: float, carried: float, gained: float) -> float:
+    """How far the served policy may truly be ahead of its stages, which `gained` over the old rule.
 
-    `lead` is how far the served policy is ahead on episodes that it learned from. That flatters
-    it, so only the `carried` share may be real, while falling behind there counts in full.
-    Flattery never lifts the lower end past the `baseline`, so it cannot make a verdict `better`.
+    `lead` is how far it is ahead on episodes that it learned from. That flatters it, so only the
+    `carried` share may be real, while falling behind there counts in full.
+    """
+    return lead if lead < 0 else min(carried * lead, MOST_LEAD * abs(gained))
+
+
+def caught_up(found: Estimate, lead: float, baseline: float = 0.0) -> Estimate:
+    """From the estimate of the stages to that of the served policy, by its `real_lead`.
+
+    The lower end is never lifted past the `baseline`, so a lead cannot make a verdict `better`.
     """
     if found.value is None or found.low is None or found.high is None:
         return found
     if lead < 0:
-        return Estimate(found.value + lead / 2, found.low + lead, found.high)
-    gain = carried * lead
-    shift = min(gain / 2, max(found.low - baseline, 0))
-    return Estimate(found.value + shift, found.low + shift, found.high + gain)
+        return Estimate(found.value + SURE_LEAD * lead, found.low + lead, found.high)
+    shift = min(SURE_LEAD * lead, max(found.low - baseline, 0))
+    return Estimate(found.value + shift, found.low + shift, found.high + lead)
 
 
 def within(found: Estimate, low: float, high: float) -> Estimate:

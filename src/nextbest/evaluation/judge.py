@@ -16,6 +16,7 @@ from nextbest.evaluation.contrast import Contrast, contrast
 from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.estimators.table import DecisionTable
 from nextbest.evaluation.facts import Facts, facts_of
+from nextbest.evaluation.markov import is_markov
 from nextbest.evaluation.nuisances import fit_nuisances, ratio_memory
 from nextbest.evaluation.ratios.kinds import RATIO_MODELS
 from nextbest.evaluation.ratios.model import TargetActions
@@ -71,11 +72,15 @@ class Judge:
         clock = clock_of(log)
         self._keeper = Scorekeeper(self.ratios, describer, seed, gamma, log.size.longest, clock)
         self.sample = self._keeper.decisions(sample)
-        self.ratios.fit(self.sample, executor)
         self._memory = 1.0
         if sequential:
             columns = describer.encoder.plain + self.ratios.context(sample[:1]).shape[1]
-            self._memory = ratio_memory(self.sample, self.ratios.marks(sample), columns)
+            if is_markov(self.sample, columns, gamma):
+                self._keeper, self._memory = replace(self._keeper, markov=columns), 0.0
+                self.sample = self.sample.forgetting(columns)
+            else:
+                self._memory = ratio_memory(self.sample, self.ratios.marks(sample), columns)
+        self.ratios.fit(self.sample, executor)
 
     def compare(self, target: Target, against: Target | None = None) -> Comparison:
         sides = {"policy": self._fit(target)} | ({"against": self._fit(against)} if against else {})

@@ -8,12 +8,13 @@ from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.maths.returns import returns_to_go
-from nextbest.models.boosting import BoostedTrees
+from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
 from nextbest.models.decisions import Decisions, carried
 
 FITTED_OPTIONS = 2  # the same, for targets
 ROUNDS_A_SWEEP = 4  # between updates of the targets
 MOST_OUTLOOK = 8  # columns; the first describe an action best
+MARKOV_GAIN = 0.5  # of a split, as a chi-squared statistic
 
 LEVEL_PRIOR = 10  # episodes; a step with fewer takes its rate of endings from the log
 MEMORY_ROWS, MEMORY_MARKS = 3000, 4  # a rough figure is enough
@@ -86,7 +87,11 @@ def fit_values(
     episodes in a few sweeps.
     """
     codes = [*categorical, *(policy.taken.shape[1] + column for column in seen.categorical)]
-    trees = BoostedTrees.start(np.hstack([policy.taken, seen.state]), codes)
+    trees = BoostedTrees.start(
+        np.hstack([policy.taken, seen.state]),
+        codes,
+        min_gain_to_split=_least_gain(seen, LEAST_GAIN),
+    )
     bounds = return_bounds(seen.reward.min(), seen.reward.max(), seen.step.max() + 1, gamma)
     discount, weight = np.where(seen.last, 0.0, gamma), seen.relative_weight + 1e-12
 
@@ -102,11 +107,15 @@ def fit_values(
     later = ~seen.first[policy.row]
     options = np.hstack([policy.options[later], seen.state[policy.row[later]]])
     lifts, value = np.zeros(len(policy.row)), np.zeros(len(seen))
+    # No first split shows an effect that hangs on both state and action. Only the policy's own
+    # actions count, and among those the state alone shows it, so they go on when the rest stall.
+    focuses = np.ones(len(seen)), 1.0 * (policy.ratio > 0)
     for sweep in range(_sweeps(seen, gamma)):
         since, wanted = trees.rounds, trees.fitted + missed / scale
         noise = (np.average((missed / scale) ** 2, weights=weight) + 1e-4) / weight
         for _ in range(ROUNDS_A_SWEEP):
-            if not trees.grow((trees.fitted - wanted) / noise, 1 / noise):
+            missing = trees.fitted - wanted
+            if not any(trees.grow(own * missing / noise, own / noise) for own in focuses):
                 break
         if sweep and trees.rounds == since:
             break
@@ -128,7 +137,11 @@ def fit_state_ratios(
     later = ~seen.first
     rows = _with_outlook(seen, outlook)
     trees = BoostedTrees.start(
-        rows, seen.categorical, max_delta_step=1.5, lambda_l2=5, min_gain_to_split=15
+        rows,
+        seen.categorical,
+        max_delta_step=1.5,
+        lambda_l2=5,
+        min_gain_to_split=_least_gain(seen, 15),
     )
     if not later.any() or (noise := float(np.mean((np.roll(ratio, 1)[later] - 1) ** 2))) < 1e-9:
         return StateRatioModel(np.zeros(1), trees.finish())
@@ -197,6 +210,11 @@ def outlook(policy: TargetActions, value: Floats) -> Matrix:
 
 def _with_outlook(seen: Decisions, outlook: Matrix) -> Matrix:
     return np.hstack([seen.state[~seen.first], outlook[~seen.first]])
+
+
+def _least_gain(seen: Decisions, usual: float) -> float:
+    """A few states leave little noise to fit, and a model that is cautious there stays biased."""
+    return MARKOV_GAIN if seen.markov else usual
 
 
 def _sweeps(seen: Decisions, gamma: float) -> int:

@@ -87,6 +87,7 @@ class Scorekeeper:
     gamma: float
     longest: int
     clock: tuple[pl.Expr, ...] = ()  # when a row was logged, which the models see
+    markov: int | None = None  # how many columns of the state they see, if the rest are idle
 
     def decisions(self, rows: pl.DataFrame) -> Decisions:
         rows = rows.drop_nulls(ACTION)
@@ -94,7 +95,8 @@ class Scorekeeper:
         context = self.ratios.context(rows)
         if self.clock:
             context = np.hstack([context, rows.select(self.clock).to_numpy()], dtype=np.float32)
-        return self.describer(rows, context, marks, self.seed)
+        seen = self.describer(rows, context, marks, self.seed)
+        return seen if self.markov is None else seen.forgetting(self.markov)
 
     def actions(self, seen: Decisions, target: Target) -> TargetActions:
         return self.ratios.target_actions(seen, target).thinned(MOST_OPTIONS, seen.dice)

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from nextbest.arrays import Floats
-from nextbest.evaluation.estimators.doubly_robust import DR, FQE, MarginalDR, TwoStepDR
+from nextbest.evaluation.estimators.doubly_robust import DR, MarginalDR, TwoStepDR
 from nextbest.evaluation.estimators.estimator import Estimator, MeanEstimator, Sums
 from nextbest.evaluation.estimators.registry import ESTIMATORS, LADDER
 from nextbest.evaluation.estimators.sums import Mean, Term
@@ -119,7 +119,7 @@ def add_up(usual_reward: float, scored: Mapping[str, Scored]) -> Totals:
         },
         leads={
             each: (each.term(scored["served"].table) - each.term(own)).summed(seen, logged.by_group)
-            for each in (*LADDER, FQE())
+            for each in LADDER
             if "served" in scored
         },
         squares=float((seen.weight[seen.first] ** 2).sum()),

@@ -10,7 +10,7 @@ import numpy as np
 from nextbest.evaluation import support, wording
 from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.facts import Facts
-from nextbest.evaluation.figures import Room, caught_up, widened, within
+from nextbest.evaluation.figures import Room, caught_up, real_lead, widened, within
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, FEWEST_SHOWN, Pick, pick_estimator
 from nextbest.evaluation.result import Estimate, Evaluation, Verdict
 from nextbest.evaluation.smoothing import Smoothing, pick_smoothing
@@ -77,8 +77,9 @@ class Assessment:
         if name != "against":
             found = widened(found, Room.towards(pick.bias))
         if name != "against" and sums.leads:
-            lead = sums.leads[pick.estimator].value
-            found = caught_up(found, lead, self.carried, 0 if name == "lift" else usual)
+            gained = (sums.sides["policy"].estimates[pick.estimator].estimate().value or 0) - usual
+            lead = real_lead(sums.leads[pick.estimator].value, self.carried, gained)
+            found = caught_up(found, lead, 0 if name == "lift" else usual)
         return self._possible(found, name)
 
     def conclude(self, hidden: Rooms | None = None) -> Evaluation:

@@ -29,6 +29,7 @@ class Decisions:
     state: Matrix
     categorical: tuple[int, ...] = ()  # the columns of `state` that hold codes
     seed: int = 0
+    markov: bool = False  # whether the state needs no history, and so holds none
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -100,9 +101,12 @@ class Decisions:
         return np.add.reduceat(values, np.flatnonzero(self.first))
 
     def where(self, episodes: Flags) -> "Decisions":
-        return Decisions(
-            self.rows.filter(episodes), self.state[episodes], self.categorical, self.seed
-        )
+        return replace(self, rows=self.rows.filter(episodes), state=self.state[episodes])
+
+    def forgetting(self, columns: int) -> "Decisions":
+        """With only the state's first columns, and the step."""
+        state = np.column_stack([self.state[:, :columns], self.step]).astype(np.float32)
+        return replace(self, state=state, markov=True)
 
     def earning(self, outcome: pl.Expr) -> "Decisions":
         """With another outcome in the reward's place. Histories still hold the reward."""

@@ -89,7 +89,7 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
         if (self.estimated or target.is_logged) and (policy.taken[:, 1] == 1).all():
             # This is the log's own rule, and no model's error may pass for a difference.
             policy = replace(policy, ratio=np.ones(len(seen)), unsupported=np.zeros(len(seen)))
-        if not self.sequential:
+        if not self.sequential or seen.markov:
             return policy
         each = np.arange(len(seen))
         options = np.hstack([policy.options, repeats(seen, policy.row, policy.bar)])

@@ -1,0 +1,221 @@
+"""The default verdict of `train`, its baselines, and the figures that it shows."""
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy.optimize import linprog
+
+import nextbest
+from benchmarks.verdict_widths import FewStates, confounded, half_width
+from nextbest.api import holdout
+from nextbest.api.holdout import hold_out
+from nextbest.evaluation.figures import caught_up, real_lead, within
+from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.sensitivity import breaking_point, pinball
+from nextbest.runs.config import Config
+from tests.evaluation.test_traps import share_of, stores, trained
+from tests.evaluation.test_verdict import ROLES, holds, judged, said, shop, steps
+
+
+def read(rows, **columns):
+    return nextbest.read_log(pl.DataFrame(rows), **ROLES | columns)
+
+
+def members(log, condition, column="@episode"):
+    return set(log.where(condition).parts.select(column)[column])
+
+
+@pytest.mark.parametrize(
+    ("rows", "unit", "sizes"), [(shop(400), None, [100, 220]), (stores(), "store", [10, 22])]
+)
+def test_each_stage_is_judged_once_by_what_it_did_not_learn_from(rows, unit, sizes):
+    log, column = read(rows, unit=unit), "@unit" if unit else "@episode"
+    split = hold_out(log, Config())
+    learned, judged = (
+        [members(log, getattr(stage, side), column) for stage in split.stages]
+        for side in ("learned", "judged")
+    )
+    assert split.learned.size == log.size
+    assert list(map(len, learned)) == sizes
+    assert learned[1] == learned[0] | judged[0]
+    assert len(judged[0]) + len(judged[1]) + sizes[0] == log.units
+    assert not any(own & other for own, other in zip(learned, judged, strict=True))
+    assert members(split.held, pl.lit(True), column) == judged[0] | judged[1]
+
+
+def test_only_fresh_episodes_judge():
+    log, fresh = read(shop(400)), pl.col("@episode") >= 300
+    split = hold_out(log, Config(), fresh)
+    assert members(split.held, pl.lit(True)) == set(range(300, 400))
+    assert members(log, split.stages[0].learned) == set(range(300))
+
+
+def test_a_large_log_and_a_given_share_are_held_out_plainly(monkeypatch):
+    log = read(shop(400))
+    assert hold_out(log, Config(holdout=0.5)).learned.size.episodes == 200
+    assert hold_out(log, Config(holdout_by="time")).held.size.episodes == 120
+    for name in ("LARGE_ROWS", "LARGE_UNITS", "LARGE_EARNING"):
+        assert hold_out(log, Config()).stages
+        monkeypatch.setattr(holdout, name, 100)
+    assert hold_out(log, Config()).learned.size.episodes == 280
+
+
+def halves(count, seed=0):
+    """B earns 1 more where x is above 0, and 1 less below. The best lift is 0.5."""
+    rows = shop(count, seed, effect=0)
+    rows["r"] += (rows["a"] == "B") * np.sign(rows["x"])
+    return rows | {"pick": np.where(rows["x"] > 1, "B", "A")}
+
+
+def test_the_whole_log_gives_a_shorter_interval_that_holds_for_the_saved_policy(tmp_path):
+    rows, fresh = halves(2000), np.random.default_rng(9).normal(size=5000)
+    run = trained(rows, tmp_path / "all", ignore="pick")
+    held = trained(rows, tmp_path / "held", ignore="pick", holdout=0.3).evaluation
+    chosen = (run.policy.predict(pl.DataFrame({"x": fresh}))["action"] == "B").to_numpy()
+    found = run.evaluation
+    assert (found.verdict, found.episodes, held.episodes) == ("better", 1500, 600)
+    assert holds(found.lift, np.mean((chosen - 0.5) * np.sign(fresh)))
+    assert half_width(found.lift) < 0.7 * half_width(held.lift)
+    assert found.single.verdict == "better"
+    assert holds(found.single.lift, 0.5)
+
+
+def test_a_policy_that_is_one_action_needs_no_model_and_train_takes_a_baseline(tmp_path):
+    rows = shop(1500) | {"pick": "A"}
+    run = trained(rows, tmp_path, against_choice="pick")
+    assert share_of(run, rows, "B") > 0.9
+    assert list(run.policy.manifest.features) == ["x"]
+    assert holds(run.evaluation.lift, 1)
+    assert (run.evaluation.single.action, run.evaluation.single.verdict) == ("B", "unclear")
+    assert "model" in run.evaluation.single.reason
+    assert 'against_choice = "pick"' in (tmp_path / "config.toml").read_text()
+
+
+def test_baselines_are_paired():
+    rows = halves(3000)
+    assert judged(rows, {"always": "B", "against_always": "B"}).lift == Estimate(0, 0, 0)
+    found = judged(rows, {"always": "A", "against_choice": "pick"})
+    assert holds(found.lift, -0.1587)  # the share of a normal above 1
+    assert half_width(found.lift) < 0.05
+    assert 'than the choices in the column "pick"' in found.reason
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"against_always": "C"}, '--against-always is "C"'),
+        ({"against_choice": "nowhere"}, "--against-choice"),
+        ({"against_always": "A", "against_choice": "pick"}, "one baseline"),
+        ({"hidden_bias": 0.5}, "hidden_bias"),
+    ],
+)
+def test_a_baseline_that_cannot_be_judged_is_refused_before_learning(given, words, tmp_path):
+    with pytest.raises(nextbest.InputError, match=words):
+        trained(halves(100), tmp_path / "run", **given)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_lead_on_learned_episodes_counts_in_part_and_never_makes_a_verdict():
+    assert real_lead(1, 0.4, gained=10) == 0.4
+    assert real_lead(1, 0.4, gained=0) == 0
+    assert real_lead(-1, 0.4, gained=0) == -1
+    assert caught_up(Estimate(1, -0.1, 2), 5) == Estimate(1, -0.1, 7)
+    assert vars(caught_up(Estimate(5, 4, 6), 1)) == pytest.approx(
+        {"value": 5.7, "low": 4.7, "high": 7}
+    )
+
+
+def test_what_the_rewards_rule_out_is_not_shown():
+    assert within(Estimate(0.01, -0.04, 0.08), 0, 1) == Estimate(0.01, 0, 0.08)
+    assert within(Estimate(1.5), 0, 1) == within(Estimate(2, 1.5, 2.5), 0, 1) == Estimate()
+    rows = {"a": ["A", "B"] * 50, "r": [1, 1, 1, 0] * 25, "p": 0.1}
+    found = judged(rows, {"always": "A"})
+    assert found.estimates["ips"] == Estimate()
+    assert said(found, "not to be trusted: ips")
+    assert said(found, "weights of the policy average 5.00")
+
+
+def test_without_an_interval_the_terminal_shows_no_lift(command, tmp_path):
+    pl.DataFrame(shop(20)).write_csv(tmp_path / "log.csv")
+    shown = command("evaluate", "log.csv", "--action", "a", "--reward", "r", "--always", "B").stdout
+    assert "logged" in shown
+    assert "lift" not in shown
+
+
+def test_no_number_of_episodes_is_promised_where_the_lift_may_well_be_0():
+    found = [judged(shop(300, seed, effect=0), {"always": "B"}) for seed in range(6)]
+    near = [each for each in found if abs(each.lift.value) < half_width(each.lift) / 2]
+    assert near
+    assert all(each.more_episodes is None for each in near)
+
+
+@pytest.mark.parametrize("odds", [1.3, 4])
+def test_the_pinball_loss_is_the_optimum_of_the_linear_programme(odds):
+    outcomes = np.random.default_rng(0).exponential(size=200)
+    most = linprog(-outcomes, A_eq=np.ones((1, 200)), b_eq=[200], bounds=(1 / odds, odds))
+    centre = np.quantile(outcomes, odds / (1 + odds), method="inverted_cdf")
+    assert pinball(outcomes - centre, odds).sum() == pytest.approx(-most.fun - outcomes.sum())
+
+
+def test_the_breaking_point_is_the_least_odds_that_undo_a_verdict():
+    assert 37 <= breaking_point(lambda odds: odds < 37) < 37.2
+    assert breaking_point(lambda odds: True) is None
+
+
+def test_hidden_bias_at_the_true_odds_reaches_the_truth_and_little_further():
+    rows, sharp = confounded(2, 0, 8000)
+    roles = {"action": "action", "reward": "reward", "always": True}
+    assert nextbest.evaluate(rows, **roles).verdict == "better"
+    found = nextbest.evaluate(rows, **roles, hidden_bias=2)
+    assert holds(found.lift, 0)
+    assert sharp < half_width(found.lift) < 1.3 * sharp
+
+
+@pytest.mark.parametrize("length", [3, 10])
+def test_hidden_bias_covers_short_episodes_and_says_where_it_cannot(length):
+    """The keen earn 1 more at every step, and get offers at 2 to 1 odds. Offers do nothing."""
+    random, rows = np.random.default_rng(0), steps(2000, length)[1]
+    keen = np.repeat(random.random(2000) < 0.5, length)
+    rows["a"] = np.where(random.random(len(keen)) < np.where(keen, 2 / 3, 1 / 3), "offer", "none")
+    rows["r"] = keen + random.normal(0, 1, len(keen))
+    roles = {"episode": "id", "propensity": None, "ignore": "p"}
+    plain, found = (
+        judged(rows, {"always": "offer", "hidden_bias": odds}, **roles) for odds in (None, 2)
+    )
+    assert (plain.verdict, found.verdict) == ("better", "unclear")
+    if length == 3:
+        assert holds(found.lift, 0)
+        assert 1 < plain.breaks_at < 2
+    else:
+        assert (found.lift.low, plain.breaks_at) == (None, None)
+        assert "No bound" in found.reason
+        assert "No bound" in plain.proviso
+
+
+def test_the_balance_table_finds_the_column_that_moved_the_odds():
+    rows = shop(4000, chance=lambda x: np.where(x > 0, 0.75, 0.25))
+    rows["z"] = np.random.default_rng(1).normal(size=4000)
+    strong, idle = judged(rows, {"always": "B"}, propensity=None, ignore="p").balance
+    assert (strong.column, strong.odds) == ("x", pytest.approx(3, rel=0.15))
+    assert strong.before == pytest.approx(0.8, abs=0.08)  # twice half the mean of |x|
+    assert strong.after < 0.15
+    assert idle.odds < 1.2
+    assert judged(rows, {"always": "B"}).breaks_at is None
+
+
+def test_few_states_that_hold_the_past_give_an_interval_near_the_efficiency_bound():
+    world = FewStates(0, 6)
+    truth, variance = world.exact()
+    roles = {"action": "action", "reward": "reward", "episode": "id", "propensity": "chance"}
+    found = nextbest.evaluate(world.log(1500, 0), choice="pick", **roles)
+    assert holds(found.lift, truth)
+    assert 0.8 < half_width(found.lift) / (1.96 * (variance / 1500) ** 0.5) < 1.3
+
+
+@pytest.mark.parametrize("cost", [0, 0.2])
+def test_history_is_dropped_only_where_it_tells_nothing(cost):
+    offer, rows = steps(1500, 4)
+    reward = offer - cost * np.pad(offer[:, :-1], ((0, 0), (1, 0)))
+    reward += np.random.default_rng(1).normal(size=reward.shape)
+    assert Judge(read(rows | {"r": reward.ravel()}, episode="id"), 1).sample.markov == (cost == 0)
