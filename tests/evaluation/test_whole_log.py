@@ -213,7 +213,7 @@ def test_few_states_that_hold_the_past_give_an_interval_near_the_efficiency_boun
     assert 0.8 < half_width(found.lift) / (1.96 * (variance / 1500) ** 0.5) < 1.3
 
 
-@pytest.mark.parametrize("cost", [0, 0.2])
+@pytest.mark.parametrize("cost", [0.0, 0.2])
 def test_history_is_dropped_only_where_it_tells_nothing(cost):
     offer, rows = steps(1500, 4)
     reward = offer - cost * np.pad(offer[:, :-1], ((0, 0), (1, 0)))
