@@ -4,12 +4,16 @@ python -m benchmarks.rules search | truth | speed
 """
 
 import sys
+import tempfile
 import time
+from itertools import product
 
 import numpy as np
 import polars as pl
 
+import nextbest
 from nextbest.models.policy_tree import TreeSearch
+from nextbest.models.splits import RawColumn
 
 
 def exhaustive(x, gains):
@@ -28,6 +32,10 @@ def exhaustive(x, gains):
     return max(stump(c < t) + stump(c >= t) for c in x.T for t in np.unique(c)[1:])
 
 
+def searching(x, gains, fewest=1):
+    return TreeSearch({cells.name: RawColumn.of(cells) for cells in pl.DataFrame(x)}, gains, fewest)
+
+
 def noisy_scores(rows, columns, seed, noise=1.0):
     """Three actions, whose gains are steps, slopes and products of the first columns."""
     random = np.random.default_rng(seed)
@@ -37,22 +45,56 @@ def noisy_scores(rows, columns, seed, noise=1.0):
 
 
 def search(first=100):
-    print("rows noise: share of the exhaustive gain over the best single action, mean and least")
-    for rows, noise in ((500, 1), (500, 3), (2000, 1), (2000, 3)):
+    print("rows, noise: share of the exhaustive gain over the best single action, mean and least")
+    for rows, noise in product((300, 1000), (1, 3)):
         shares = []
         for seed in range(first, first + 5):
-            x, gains = noisy_scores(rows, 4, seed, noise)
-            found, single = TreeSearch(pl.DataFrame(x), gains, {}), gains.sum(axis=0).max()
+            x, gains = noisy_scores(rows, 3, seed, noise)
+            found, single = searching(x, gains), gains.sum(axis=0).max()
             shares.append((found.value(found.tree(2)) - single) / (exhaustive(x, gains) - single))
-        print(f"{rows} {noise}: {np.mean(shares):.4f} {min(shares):.4f}", flush=True)
+        print(f"{rows}, {noise}: {np.mean(shares):.4f} {min(shares):.4f}", flush=True)
+
+
+def world(seed, depth, rows, columns=10):
+    """The best of three actions follows a random tree. It gains 1, beside noise of 2."""
+    random = np.random.default_rng(seed)
+    asked, cuts = random.choice(columns, 2**depth, replace=False), random.normal(0, 0.4, 2**depth)
+    best = np.concatenate([random.permutation(3)[:2] for _ in range(2 ** (depth - 1))])
+    x, node = random.normal(size=(rows, columns)), np.ones(rows, int)
+    for _ in range(depth):
+        node = 2 * node + (x[np.arange(rows), asked[node]] > cuts[node])
+    best, action = best[node - 2**depth], random.integers(3, size=rows)
+    reward = (action == best) + 2 * np.sin(x[:, 0]) + x[:, 1] + random.normal(0, 2, rows)
+    return pl.DataFrame(x).with_columns(a=action, r=reward), best
+
+
+def trained(table, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        roles = {"action": "a", "reward": "r", "propensity": 1 / 3, "holdout": 0}
+        return nextbest.train(table, folder, learner={"name": "rules", **settings}, **roles).policy
+
+
+def truth(first=100):
+    print("true depth, rows: share of the gain over the best single action in each world; leaves")
+    for depth, rows in ((1, 5000), (2, 5000), (2, 20_000), (3, 20_000)):
+        shares, leaves = [], []
+        for seed in range(first, first + 4):
+            table, best = world(seed, depth, rows + 20_000)
+            policy, best = trained(table[:rows]), best[rows:]
+            right = (policy.predict(table[rows:])["action"].to_numpy() == best).mean()
+            single = np.bincount(best).max() / len(best)
+            shares.append(round(float((right - single) / (1 - single)), 2))
+            leaves.append(len(list(policy.manifest.rules.leaves())))
+        print(f"{depth}, {rows}: {shares}; {leaves}", flush=True)
 
 
 def speed():
-    x, gains = noisy_scores(100_000, 30, 0)
+    table, _ = world(0, 2, 100_000, 30)
     for depth in (2, 3):
-        start = time.process_time()
-        TreeSearch(pl.DataFrame(x), gains, {}, 500).tree(depth, 2)
-        print(f"depth {depth}: {time.process_time() - start:.1f} s of CPU")
+        start, clock = time.process_time(), time.time()
+        trained(table, depth=depth)
+        took = f"{time.time() - clock:.1f} s, {time.process_time() - start:.1f} s of CPU"
+        print(f"train --holdout 0 at depth {depth}: {took}", flush=True)
 
 
 if __name__ == "__main__":

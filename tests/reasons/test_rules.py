@@ -1,12 +1,12 @@
 import sqlite3
+from contextlib import closing
 
 import numpy as np
 import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.rules import exhaustive, noisy_scores
-from nextbest.models.policy_tree import TreeSearch
+from benchmarks.rules import exhaustive, noisy_scores, searching
 from nextbest.reasons.rules import as_text, rules_of
 from nextbest.reasons.tree import Condition, Tree
 from nextbest.sources.registry import open_table
@@ -66,7 +66,7 @@ def awkward():
 @pytest.mark.parametrize("seed", range(3))
 def test_two_levels_earn_what_exhaustive_search_does(seed):
     x, gains = noisy_scores(150, 3, seed)
-    search, single = TreeSearch(pl.DataFrame(x), gains, {}), gains.sum(axis=0).max()
+    search, single = searching(x, gains), gains.sum(axis=0).max()
     share = (search.value(search.tree(2)) - single) / (exhaustive(x, gains) - single)
     assert 0.99 <= share <= 1 + 1e-9
 
@@ -74,7 +74,7 @@ def test_two_levels_earn_what_exhaustive_search_does(seed):
 def test_two_columns_that_matter_only_together_are_found():
     x = np.random.default_rng(0).uniform(0, 100, (2000, 6))
     gains = np.column_stack([np.zeros(2000), np.where((x[:, 4] < 50) == (x[:, 2] < 50), 1, -1)])
-    tree = TreeSearch(pl.DataFrame(x), gains, {}).tree(3, evidence=2)
+    tree = searching(x, gains).tree(3, evidence=2)
     asked = {(c.column, c.low or c.high) for path, _ in tree.leaves() for c, _ in path}
     assert asked == {("column_4", 50), ("column_2", 50)}
 
@@ -90,12 +90,16 @@ def test_a_true_tree_is_found_with_its_round_threshold(run):
     assert (text.count("THEN"), "noise" in text) == (3, False)
 
 
+def in_sqlite(run, rows):
+    sql = (run.folder / "rules.sql").read_text()
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute(f"CREATE TABLE t ({', '.join(map(quoted, rows.columns))})")
+        database.executemany(f"INSERT INTO t VALUES ({', '.join('?' * rows.width)})", rows.rows())
+        return [action for (action,) in database.execute(f"SELECT {sql} FROM t ORDER BY rowid")]
+
+
 def test_the_sql_answers_as_predict_does_in_sqlite(run, awkward):
-    sql, names = (run.folder / "rules.sql").read_text(), awkward.columns
-    with sqlite3.connect(":memory:") as database:
-        database.execute(f"CREATE TABLE t ({', '.join(map(quoted, names))})")
-        database.executemany("INSERT INTO t VALUES (?, ?, ?, ?, ?)", awkward.rows())
-        found = [action for (action,) in database.execute(f"SELECT {sql} FROM t ORDER BY rowid")]
+    found = in_sqlite(run, awkward)
     assert found == run.policy.predict(awkward)["action"].to_list()
     assert set(found) == {*ACTIONS, None}
 
@@ -115,7 +119,8 @@ def test_the_sql_answers_as_predict_does_in_postgresql(run, awkward, postgres):
         f"INSERT INTO applicants VALUES {values}",
     )
     asked = f"SELECT {sql} AS action FROM applicants ORDER BY place"
-    found = open_table(postgres, query=asked).frame.collect()["action"]
+    answers = open_table(postgres, query=asked)
+    found = answers.frame.collect()["action"]
     assert found.to_list() == run.policy.predict(awkward)["action"].to_list()
 
 
@@ -151,6 +156,32 @@ def test_on_several_steps_it_gives_up_a_reward_for_a_later_one(tmp_path):
     policy = nextbest.train(table, tmp_path, learner="rules", holdout=0, **roles).policy
     asked = pl.DataFrame({"patient": [True, True, False], "month": [0, 1, 0]})
     assert policy.predict(asked)["action"].to_list() == ["wait", "sell", "sell"]
+
+
+def mailing(count=6000):
+    """Mail gains x, for x uniform on [0, 1], and nothing else matters."""
+    random = np.random.default_rng(0)
+    (x, noise), mail = random.random((2, count)), random.random(count) < 0.5
+    paid, act = mail * x + random.normal(0, 0.2, count), np.where(mail, "mail", "none")
+    return pl.DataFrame({"x": x, "noise": noise, "act": act, "paid": paid, "sent": 2 * mail})
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [{"limit": "mail=0.3"}, {"limits": [{"of": "sent", "at_most": 0.6}]}],
+    ids=["on a count", "on an outcome"],
+)
+def test_under_a_limit_the_rules_alone_give_it_to_those_who_gain_most(terms, tmp_path):
+    roles = {"action": "act", "reward": "paid", "propensity": 0.5, "features": "x,noise"}
+    run = nextbest.train(mailing(), tmp_path, learner="rules", holdout=0.2, **roles, **terms)
+    rows = mailing(4000).select(x=pl.int_range(4000) / 4000, noise="noise")
+    answers = run.policy.predict(rows)
+    mailed = rows.filter(answers["action"] == "mail")["x"]
+    assert 0.27 <= len(mailed) / 4000 <= 0.315
+    assert mailed.mean() > 0.83  # the top 30% have a mean of 0.85
+    assert (answers["probability"] == 1).all()
+    assert in_sqlite(run, rows) == answers["action"].to_list()
+    assert run.evaluation.limits[0].holds is not False
 
 
 def test_each_rule_names_a_column_once_and_says_where_blanks_go():

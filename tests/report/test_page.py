@@ -180,7 +180,7 @@ def test_the_approver_reads_no_flag_and_users_text_stays_text(browser, portrayed
     ]
     assert not any(word in text for word in ("--", "episode", "propensit", "stimator"))
     assert all(words in text for words in (TAG, SCRIPT, COLUMN, "2025-03-01 to 2025-03-28"))
-    assert f"Over the log's 28 days\n{2000 * found.lift.value:+,.0f}" in text
+    assert f"Over the log's 28 days\n{round(2000 * found.lift.value):+}" in text
     assert "Protected\nsex\nColumns left out\nnote" in text
     assert all(words in folded for words in ("--confounders", "1.25", "It settled.", "1.70"))
 

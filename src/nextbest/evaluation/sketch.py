@@ -17,10 +17,9 @@ from nextbest.policies.rulebook import rules_of_run
 from nextbest.reasons.rules import Rule
 from nextbest.tables.layout import ACTION
 
-IMITATED_ROWS = 4_000  # place a threshold to within about a hundredth of the rows
-PAIRED = 8  # columns in the search; the report is made on every run, so this must be quick
+IMITATED_ROWS = 3_000  # place a threshold to within about a hundredth of the rows
 FAITHFUL = 0.85  # a tree of two levels that agrees less often gets a third
-SHUFFLED_ROWS, SHUFFLED_CELLS = 500, 20_000  # for each column at most, and for all together
+SHUFFLED_ROWS, SHUFFLED_CELLS = 400, 6_000  # for each column at most, and for all together
 MOST_SHUFFLED = 400  # columns; of a wider table, only those in the tree are tried
 MOST_DRIVERS, LEAST_DRIVE = 8, 0.005
 
@@ -42,7 +41,7 @@ def sketch(
     judged: tuple[Judge, Evaluation] | None = None,
     against: Target | None = None,
 ) -> Sketch:
-    """Where stages stand for the policy in its verdict, their own trees stand for its tree."""
+    """Where stages stand for the policy in its verdict, the tree is fitted again to each."""
     served = target.served if isinstance(target, Staged) else target
     policy = served.policies[0][1] if served.policies else None
     kinds = policy.manifest.inputs if policy else log.features
@@ -52,9 +51,9 @@ def sketch(
     if policy and policy.manifest.rules:
         drivers = _drivers(imitator, served, policy.manifest.rules.columns)
         return Sketch(rules_of_run(policy.manifest), True, 1.0, drivers)
-    tree = imitator.tree(choices, depth := 2, PAIRED)
+    tree = imitator.tree(choices, 2)
     if (agreement := imitator.agreement(tree, choices)) < FAITHFUL:
-        tree = imitator.tree(choices, depth := 3, PAIRED)
+        tree = imitator.tree(choices, 3)
         agreement = imitator.agreement(tree, choices)
     shuffled = list(kinds) if len(kinds) <= MOST_SHUFFLED else tree.columns
     drivers = _drivers(imitator, served, shuffled) if policy else {}
@@ -64,8 +63,7 @@ def sketch(
     (judge, evaluation), small = judged, imitator.target(tree)
     if isinstance(target, Staged):
         trees = (
-            imitator.tree(imitator.choices(own, imitator.rows), depth, PAIRED)
-            for _, own in target.stages
+            imitator.tree(imitator.choices(own, imitator.rows), tree) for _, own in target.stages
         )
         stages = [
             (stage, imitator.target(t)) for (stage, _), t in zip(target.stages, trees, strict=True)

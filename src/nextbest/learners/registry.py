@@ -37,7 +37,7 @@ LEARNERS = {
     "sac": Registered("learners.actor_critic:SAC", ("amounts",), _ACTORS, priced=True),
     "slate-q": Registered("learners.slate_q:SlateQ", ("slates",)),
     "single": Registered("learners.baselines:Single"),
-    "rules": Registered("learners.rules:Rules"),
+    "rules": Registered("learners.rules:Rules", priced=True),
     "clone": Registered("learners.baselines:Clone"),
 }
 OWN = Registered("learners.own:OwnLearner", ("choices", "amounts"))

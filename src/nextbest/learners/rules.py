@@ -1,6 +1,7 @@
 """`rules`: one small decision tree, which a person can read and a database can run."""
 
 import numpy as np
+import polars as pl
 from pydantic import Field
 
 from nextbest import memory
@@ -32,11 +33,12 @@ class Rules(Learner):
         search = scored.search(task.data.log.features, task.data.problem.encoder)
         return self.fitted(scored.ranked(search.tree(self.depth, self.evidence)), task)
 
-    def scored(self, task: Task) -> ScoredRows:
+    def scored(self, task: Task, rows: pl.DataFrame | None = None) -> ScoredRows:
         """Doubly robust scores for one step, and for several the values that `trees` learns."""
         data, log = task.data, task.data.log
-        cells = max(data.problem.encoder.width, log.actions.count) + 10
-        rows = log.sample(min(MOST_ROWS, memory.SAMPLE // cells), task.seed).drop_nulls(ACTION)
+        if rows is None:
+            cells = max(data.problem.encoder.width, log.actions.count) + 10
+            rows = log.sample(min(MOST_ROWS, memory.SAMPLE // cells), task.seed).drop_nulls(ACTION)
         if data.problem.one_step:
             advance("Scoring each action")
             scores = doubly_robust_scores(log, rows, task.seed)

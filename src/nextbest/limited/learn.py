@@ -9,11 +9,13 @@ from nextbest.actions.choices import Choices
 from nextbest.errors import InputError
 from nextbest.features.encoder import Encoder, fit_encoder
 from nextbest.learners.registry import LEARNERS, OWN, learner_names
+from nextbest.learners.rules import Rules
 from nextbest.limited import amounts, choices
 from nextbest.limited.accounts import Accounts, charged
 from nextbest.limited.audit import Auditor
 from nextbest.limited.flow import Flow
 from nextbest.limited.plan import Plan
+from nextbest.limited.rules import LimitedRules
 from nextbest.logs.log import Log
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.policy import Policy
@@ -43,6 +45,8 @@ def check_limits(
             f"The learner {learner.name} cannot keep limits, which need scores that can be set "
             f"against a price. Use {learner_names(log.actions.kind, priced=True)}."
         )
+    if isinstance(learner, Rules) and sampler and sampler.name == "softmax":
+        raise InputError('Rules cannot keep limits under a softmax. Use the sampler "epsilon".')
     advance("Checking the limits")
     if all(map(accounts.is_certain, accounts.limits)):
         choices.population(accounts).check(accounts.ledger, sampler or Sampler())
@@ -61,7 +65,11 @@ def learn_within(
         terms = {"costs": dict(accounts.costs), "limits": tuple(accounts.limits)}
         return to_policy(fitted, data, sampler).revised(**terms)
 
+    share = sampler.random_share if sampler else 0.0
+    rules = isinstance(learner, Rules) and LimitedRules(learner, task, accounts, exported, share)
     if all(map(accounts.is_certain, accounts.limits)):
+        if rules:
+            return rules.counted()
         policy = exported(fitted := fit(learner, task))
         assert isinstance(policy, ChoicePolicy)
         table = choices.population(accounts, policy)
@@ -72,6 +80,8 @@ def learn_within(
     plan = _plan(accounts, data.log, data.problem.encoder, data.problem.gamma, sampler)
     paid = sum(price * use for price, use in zip(plan.prices.tolist(), accounts.uses, strict=True))
     priced = prepare(charged(data.log, paid), data.problem.gamma, data.executor, sampler)
+    if rules:
+        return rules.modelled(plan, replace(task, data=priced))
     fitted, auditor = fit(learner, replace(task, data=priced)), Auditor(accounts, task)
     advance("Pricing the limits")
     if isinstance(data.log.actions, Amounts):

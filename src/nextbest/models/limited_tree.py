@@ -49,6 +49,10 @@ class LimitedSearch:
         near = (tree for tree, worth in zip(fitted, worths, strict=True) if worth >= enough)
         return self._rounded(min(near, key=lambda tree: len(list(tree.leaves())))), prices
 
+    def adjusted(self, tree: Tree, depth: int, evidence: float, prices: Floats) -> Tree:
+        """A tree that was found for other rooms, made to fit these."""
+        return self._rounded(self._fitted(tree, depth, evidence, prices))
+
     def totals(self, tree: Tree) -> Floats:
         """The gain, and then each use."""
         return np.asarray(self._each(tree).sum(axis=1))
@@ -68,8 +72,10 @@ class LimitedSearch:
 
     def _each(self, tree: Tree) -> Floats:
         """[channel, row]."""
-        option = tree.scored(self.search.rows).argmax(axis=1)
-        return self._channels[:, np.arange(len(option)), option]
+        if tree.split is None:
+            return self._channels[:, :, np.argmax(tree.scores)]
+        condition, yes, no = tree.split
+        return np.where(self.search.meets(condition), self._each(yes), self._each(no))
 
     def _worth(self, totals: Floats) -> Floats:
         """Channels are the last axis."""
@@ -109,19 +115,18 @@ class LimitedSearch:
             if not (mends or (added > LEAST_ADDED * self._gain(tree) and (clear or fills.any()))):
                 break
             tree = moved
-        return self._tidied(tree, np.ones(len(self.search.rows), bool))
+        return self._tidied(tree, np.ones(len(self.search.gains), bool))
 
     def _moves(
         self, tree: Tree, among: Flags, depth: int, own: Floats
     ) -> Iterator[tuple[float, Tree]]:
         """What this node could become, with the worth of the whole tree, whose rows earn `own`."""
-        rows, rest = self.search.rows, own[:, ~among].sum(axis=1)
-        channels = self._channels[:, among]
+        rest, channels = own[:, ~among].sum(axis=1), self._channels[:, among]
         for leaf, totals in zip(self._leaves, channels.sum(axis=1).T, strict=True):
             yield float(self._worth(rest + totals)), leaf
         if tree.split is not None:
             condition, yes, no = tree.split
-            pairs, holds = [(yes, no), (no, yes)], condition.holds(rows)
+            pairs, holds = [(yes, no), (no, yes)], self.search.meets(condition)
             for worth, other in self._moves(yes, among & holds, depth - 1, own):
                 yield worth, Tree(split=(condition, other, no))
             for worth, other in self._moves(no, among & ~holds, depth - 1, own):
@@ -131,8 +136,8 @@ class LimitedSearch:
         if not depth or among.sum() < 2 * self.search.fewest:
             return
         earned = [[self._each(branch)[:, among] for branch in pair] for pair in pairs]
-        for cells in rows.filter(among):
-            if (column := binned(cells, channels[0], self.search.names)) is None:
+        for cells in self.search.columns.values():
+            if (column := binned(cells.where(among), channels[0])) is None:
                 continue
             sizes = column.sides @ np.bincount(column.codes, minlength=column.sides.shape[1])
             large = np.minimum(sizes, among.sum() - sizes) >= self.search.fewest
@@ -149,7 +154,7 @@ class LimitedSearch:
         if tree.split is None:
             return self._leaves[np.argmax(tree.scores)]
         condition, yes, no = tree.split
-        holds = condition.holds(self.search.rows)
+        holds = self.search.meets(condition)
         if not (among & holds).any() or not (among & ~holds).any():
             return self._tidied(yes if (among & holds).any() else no, among)
         yes, no = self._tidied(yes, among & holds), self._tidied(no, among & ~holds)

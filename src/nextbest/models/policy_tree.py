@@ -5,15 +5,15 @@ searched in full, on bins, and each split is then moved to its exact best place.
 its top split from the search of two levels, and searches again on either side.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations_with_replacement
 
 import numpy as np
-import polars as pl
 
 from nextbest.arrays import Flags, Floats
-from nextbest.models.splits import BINS, Binned, Names, best_condition, binned
+from nextbest.models.splits import BINS, Binned, RawColumn, best_condition, binned
 from nextbest.reasons.tree import Condition, Tree
 
 MOST_PAIRED = 40  # columns in the search over pairs, whose time grows with their square
@@ -26,23 +26,24 @@ LEAST_ADDED, ROUNDING = 0.01, 0.002
 
 @dataclass(frozen=True)
 class TreeSearch:
-    """`rows` hold only the columns to split on. Each leaf keeps `fewest` of them."""
-
-    rows: pl.DataFrame
+    columns: Mapping[str, RawColumn]
     gains: Floats  # [row, option]
-    names: Names
-    fewest: int = 1
+    fewest: int = 1  # rows in a leaf
     paired: int = MOST_PAIRED
+    finalists: int = FINALISTS
 
     def tree(self, depth: int, evidence: float = 0.0) -> Tree:
         """With round thresholds, and only splits that add this many standard errors."""
-        tree = self.best(depth)
+        return self.simplified(self.best(depth), evidence)
+
+    def simplified(self, tree: Tree, evidence: float) -> Tree:
+        tree = self.settled(tree)
         gain = self.value(tree) - self.value(self.leaf)
         tree = self.pruned(tree, evidence, (LEAST_ADDED if evidence else 0) * gain)
-        return self.pruned(self.polished(self.settled(tree), ROUNDING * gain), 0, 0)
+        return self.pruned(self._for(tree).polished(self.settled(tree), ROUNDING * gain), 0, 0)
 
     def best(self, depth: int) -> Tree:
-        if not depth or not self._columns:
+        if not depth or not self._binned:
             return self.leaf
         if depth == 1:
             return max(map(self.settled, self._stumps), key=self.value)
@@ -51,7 +52,7 @@ class TreeSearch:
         shallow = self.best(2)
         deeper = (
             Tree(split=(top, *(side.best(depth - 1) for side in self._sides(top))))  # type: ignore[arg-type]
-            for top in shallow.conditions
+            for top in shallow.conditions[: self.finalists]
         )
         return max([shallow, *map(self.settled, deeper)], key=self.value)
 
@@ -60,7 +61,10 @@ class TreeSearch:
         if tree.split is None:
             return self.gains[:, np.argmax(tree.scores)]
         condition, yes, no = tree.split
-        return np.where(condition.holds(self.rows), self.earned(yes), self.earned(no))
+        return np.where(self.meets(condition), self.earned(yes), self.earned(no))
+
+    def meets(self, condition: Condition) -> Flags:
+        return self.columns[condition.column].meets(condition)
 
     def value(self, tree: Tree) -> float:
         return float(self.earned(tree).sum())
@@ -71,7 +75,11 @@ class TreeSearch:
 
     def refitted(self, tree: Tree) -> Tree:
         """The same splits, with each leaf's best option."""
-        return tree.with_leaves(self.rows, lambda _, own: Tree(scores=(own @ self.gains).tolist()))
+        if tree.split is None:
+            return self.leaf
+        condition, yes, no = tree.split
+        met, unmet = self._sides(condition)
+        return Tree(split=(condition, met.refitted(yes), unmet.refitted(no)))
 
     def settled(self, tree: Tree) -> Tree:
         """Polished for as long as that helps."""
@@ -85,15 +93,15 @@ class TreeSearch:
 
     def polished(self, tree: Tree, slack: float = 0.0) -> Tree:
         """From the top down, each split moves within its column to suit the branches below it."""
-        if tree.split is None or len(self.rows) < 2 * self.fewest:
+        if tree.split is None or len(self.gains) < 2 * self.fewest:
             return self.leaf
         condition, yes, no = tree.split
-        gain, cells = self.earned(yes) - self.earned(no), self.rows[condition.column]
-        if found := best_condition(cells, gain, self.names, self.fewest, slack):
+        gain, cells = self.earned(yes) - self.earned(no), self.columns[condition.column]
+        if found := best_condition(cells, gain, self.fewest, slack):
             condition, (yes, no) = found[0], (yes, no) if found[1] else (no, yes)
         met, unmet = self._sides(condition)
-        if min(len(met.rows), len(unmet.rows)) < self.fewest:
-            return self.polished(yes if len(met.rows) > len(unmet.rows) else no, slack)
+        if min(len(met.gains), len(unmet.gains)) < self.fewest:
+            return self.polished(yes if len(met.gains) > len(unmet.gains) else no, slack)
         return Tree(split=(condition, met.polished(yes, slack), unmet.polished(no, slack)))
 
     def pruned(self, tree: Tree, evidence: float, least: float) -> Tree:
@@ -101,7 +109,7 @@ class TreeSearch:
         if tree.split is None:
             return self.leaf
         condition, *branches = tree.split
-        sides = zip(self._sides(condition), branches, strict=True)
+        sides = zip(self._for(tree)._sides(condition), branches, strict=True)
         yes, no = (side.pruned(branch, evidence, least) for side, branch in sides)
         tree = Tree(split=(condition, yes, no))
         own = self.earned(tree)
@@ -115,13 +123,14 @@ class TreeSearch:
         return self.pruned(max(rivals, key=self.value), evidence, least) if rivals else tree
 
     def _for(self, tree: Tree) -> "TreeSearch":
-        return replace(self, rows=self.rows.select(tree.columns)) if tree.split else self
+        return replace(self, columns={name: self.columns[name] for name in tree.columns})
 
     def _sides(self, condition: Condition) -> tuple["TreeSearch", "TreeSearch"]:
         def where(own: Flags) -> TreeSearch:
-            return replace(self, rows=self.rows.filter(own), gains=self.gains[own])
+            columns = {name: cells.where(own) for name, cells in self.columns.items()}
+            return replace(self, columns=columns, gains=self.gains[own])
 
-        return where(holds := condition.holds(self.rows)), where(~holds)
+        return where(holds := self.meets(condition)), where(~holds)
 
     @cached_property
     def _channels(self) -> Floats:
@@ -129,9 +138,9 @@ class TreeSearch:
         return np.vstack([np.ones(len(self.gains)), (self.gains[:, 1:] - self.gains[:, :1]).T])
 
     @cached_property
-    def _columns(self) -> list[Binned]:
+    def _binned(self) -> list[Binned]:
         """Of a wide table, those along which the options' gains vary most."""
-        if len(self.rows) < 2 * self.fewest or self.gains.shape[1] < 2:
+        if len(self.gains) < 2 * self.fewest or self.gains.shape[1] < 2:
             return []
 
         def variation(column: Binned) -> float:
@@ -139,7 +148,7 @@ class TreeSearch:
             centred = sums - np.outer(np.sum(sums, axis=1), counts / counts.sum())
             return float(np.abs(centred @ column.sides.T).max())
 
-        columns = [found for cells in self.rows if (found := binned(cells, self.gains, self.names))]
+        columns = [found for cells in self.columns.values() if (found := binned(cells, self.gains))]
         return sorted(columns, key=variation, reverse=True)[: self.paired]
 
     def _sums(self, codes: np.ndarray, bins: int) -> Floats:
@@ -153,16 +162,16 @@ class TreeSearch:
     def _stumps(self) -> list[Tree]:
         """The best trees of one split, best first."""
         found = []
-        for column in self._columns:
+        for column in self._binned:
             sums = self._sums(column.codes, column.sides.shape[1])
             worth = self._worth(sums @ column.sides.T) + self._worth(sums @ ~column.sides.T)
             found.append((worth.max(), column.condition(int(worth.argmax()))))
         found.sort(key=lambda each: -each[0])
-        return [Tree(split=(top, self.leaf, self.leaf)) for _, top in found[:FINALISTS]]
+        return [Tree(split=(top, self.leaf, self.leaf)) for _, top in found[: self.finalists]]
 
     def _pairs(self) -> list[Tree]:
         """The best trees of two levels. Every pair of columns has a table of sums by their bins."""
-        columns, count = self._columns, len(self._columns)
+        columns, count = self._binned, len(self._binned)
         sides = np.zeros((count, max(len(each.sides) for each in columns), BINS), np.float32)
         for own, column in zip(sides, columns, strict=True):
             own[: len(column.sides), : column.sides.shape[1]] = column.sides
@@ -192,4 +201,4 @@ class TreeSearch:
             top = int((met + unmet).argmax())
             tree = Tree(split=(column.condition(top), stump(yes[top]), stump(no[top])))
             found.append((met[top] + unmet[top], tree))
-        return [tree for _, tree in sorted(found, key=lambda each: -each[0])[:FINALISTS]]
+        return [tree for _, tree in sorted(found, key=lambda each: -each[0])[: self.finalists]]

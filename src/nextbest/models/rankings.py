@@ -5,7 +5,7 @@ closed, the options of the search are rankings, and its gains are what each rank
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, permutations
 
@@ -15,12 +15,15 @@ import polars as pl
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.features.encoder import Encoder
 from nextbest.features.labels import Labels
-from nextbest.models.policy_tree import MOST_PAIRED, TreeSearch
+from nextbest.models.policy_tree import TreeSearch
+from nextbest.models.splits import RawColumn
 from nextbest.reasons.tree import Tree
 from nextbest.tables.layout import Kind
 
 MOST_OPTIONS = 16  # the search's time grows with them
 MOST_RIVALS = 4  # actions that are also tried in each order of two, where some can be closed
+MOST_NAMED = 60  # labels of a column; a longer list is no rule that a person can read
+APART = 1e-5  # of the scores' size: the least gap that single precision is sure to keep
 FITS = 10  # rounds of fitting a level for each row and a value for each action, in turn
 # No leaf, and no label that a rule names, stands for fewer rows: that would be a list of people.
 FEWEST_ROWS, LEAST_SHARE = 10, 0.005
@@ -35,39 +38,42 @@ class ScoredRows:
     available: Flags
     weight: Floats
 
-    def search(
-        self, kinds: Mapping[str, Kind], encoder: Encoder | None = None, paired: int = MOST_PAIRED
-    ) -> TreeSearch:
+    def search(self, kinds: Mapping[str, Kind], encoder: Encoder | None = None) -> TreeSearch:
         """Over numbers, booleans and labels, but only labels that any `encoder` knows."""
+        blocks = [b for b in encoder.blocks if isinstance(b, Labels)] if encoder else []
+        known = {each.column: each.codes for block in blocks for each in block.vocabularies}
+        columns = {}
+        for name, kind in kinds.items():
+            if kind in ("number", "boolean"):
+                columns[name] = RawColumn.of(self.rows[name])
+            elif kind == "label":
+                counts = self.rows[name].fill_null("").alias("label").value_counts()
+                counts = counts.filter(pl.col("count") >= FEWEST_ROWS).sort("count", "label")
+                common = counts["label"].tail(MOST_NAMED).to_list()
+                named = [label for label in common if label in known.get(name, common)]
+                columns[name] = RawColumn.of(self.rows[name], named)
         fewest = max(FEWEST_ROWS, round(LEAST_SHARE * len(self.rows)))
-        names = {}
-        for column in (name for name, kind in kinds.items() if kind == "label"):
-            counts = self.rows[column].fill_null("").alias("label").value_counts()
-            names[column] = counts.filter(pl.col("count") >= FEWEST_ROWS)["label"].to_list()
-        for block in encoder.blocks if encoder else ():
-            for known in block.vocabularies if isinstance(block, Labels) else ():
-                names[known.column] = [each for each in names[known.column] if each in known.codes]
-        columns = [n for n, kind in kinds.items() if kind in ("number", "boolean") or n in names]
-        rows = (
-            self.rows.select(columns) if columns else pl.DataFrame({"": np.zeros(len(self.rows))})
-        )
-        return TreeSearch(rows, self.gains(self.scores), names, fewest, paired)
+        return TreeSearch(columns, self.gains(self.scores), fewest)
 
     def gains(self, scores: Floats) -> Floats:
         """[row, option], for these [row, action] figures."""
         return self.weight[:, None] * np.take_along_axis(scores, self._taken, axis=1)
 
-    def ranked(self, tree: Tree) -> Tree:
-        """From leaves that pick an option to leaves that score each action."""
+    def ranked(self, tree: Tree, charges: Floats | float = 0.0, size: float = 0.0) -> Tree:
+        """From leaves that pick an option to leaves that score each action, less any `charges`.
+
+        Scores fall along a leaf's ranking, even if numbers of this `size` come and go.
+        """
+
+        net = replace(self, scores=self.scores - charges)
 
         def leaf(old: Tree, own: Flags) -> Tree:
-            values, ranking = self._values(own), self.options[np.argmax(old.scores)]
+            values, ranking = net._values(own), self.options[np.argmax(old.scores)]
             lead = ranking[: 1 if self.available[own].all() else None]
             ranking = np.append(lead, [a for a in np.argsort(-values) if a not in lead]).astype(int)
-            # Scores fall along the ranking, even in the single precision of a graph.
-            scores = values.astype(np.float32)
+            scores, gap = values.copy(), APART * (np.abs(values).max() + size or 1)
             for higher, lower in pairwise(ranking):
-                scores[lower] = min(scores[lower], np.nextafter(scores[higher], -np.inf))
+                scores[lower] = min(scores[lower], scores[higher] - gap)
             share = self.weight[own].sum() / self.weight.sum()
             return Tree(scores=scores.tolist(), share=round(share, 6))
 

@@ -1,11 +1,13 @@
 """The conditions that a small tree may split on, and the best one of a single column."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.reasons.tree import Condition
@@ -13,7 +15,30 @@ from nextbest.reasons.tree import Condition
 BINS = 32  # of a column, in the search over pairs. `best_condition` then tries every value.
 EVERY_SUBSET = 6  # up to this many labels, every way to part them is tried
 
-Names = Mapping[str, Sequence[str]]  # the labels that a condition may name, for each such column
+
+@dataclass(frozen=True)
+class RawColumn:
+    """Plain arrays, since a search makes thousands of small selections."""
+
+    name: str
+    values: NDArray[Any]  # numbers; or places among `labels`, and just past them for any other
+    labels: Sequence[str] | None = None  # those that a condition may name
+
+    @classmethod
+    def of(cls, cells: pl.Series, labels: Sequence[str] | None = None) -> "RawColumn":
+        if labels is None:
+            return cls(cells.name, cells.to_numpy())
+        places = cells.fill_null("").cast(pl.Enum(labels), strict=False).to_physical()
+        return cls(cells.name, places.cast(pl.Int64).fill_null(len(labels)).to_numpy(), labels)
+
+    def where(self, rows: Flags) -> "RawColumn":
+        return RawColumn(self.name, self.values[rows], self.labels)
+
+    def meets(self, condition: Condition) -> Flags:
+        if self.labels is None:
+            return condition.holds_for(self.values)
+        named = set(condition.labels)
+        return np.asarray(np.array([*(each in named for each in self.labels), False])[self.values])
 
 
 @dataclass(frozen=True)
@@ -37,16 +62,22 @@ class Binned:
         )
 
 
-def binned(cells: pl.Series, gains: Floats, names: Names) -> Binned | None:
+def binned(cells: RawColumn, gains: Floats) -> Binned | None:
     """None if nothing parts the rows. `gains` is [row, option]."""
-    if cells.name in names:
-        labels, codes = _coded(cells, names[cells.name])
+    values = cells.values
+    if cells.labels is not None:
+        counts = np.bincount(values, minlength=len(cells.labels) + 1)
+        common = np.argsort(-counts[:-1], kind="stable")[
+            : min(BINS - 1, np.count_nonzero(counts[:-1]))
+        ]
+        places = np.full(len(counts), len(common))
+        places[common] = np.arange(len(common))
+        labels, codes = [cells.labels[each] for each in common], places[values]
         return (
             Binned(cells.name, codes, _subsets(codes, len(labels), gains), labels)
             if labels
             else None
         )
-    values = cells.to_numpy()
     known = np.sort(values[filled := np.isfinite(values)])
     lowest = np.unique(known)
     if len(lowest) >= BINS:
@@ -58,15 +89,6 @@ def binned(cells: pl.Series, gains: Floats, names: Names) -> Binned | None:
     sides = below[:-1] if filled.all() else np.vstack([below, above])
     codes = np.where(filled, np.searchsorted(lowest, values, "right") - 1, len(lowest))
     return Binned(cells.name, codes, sides, lowest.tolist())
-
-
-def _coded(cells: pl.Series, names: Sequence[str]) -> tuple[list[str], Indices]:
-    """The commonest labels that may be named, and each row's place among them or just after."""
-    cells = cells.fill_null("").alias("label")
-    counts = cells.filter(cells.is_in(names)).value_counts()
-    labels = counts.sort("count", "label", descending=[True, False])["label"].head(BINS - 1)
-    places = cells.cast(pl.Enum(labels), strict=False).to_physical().cast(pl.Int64)
-    return labels.to_list(), places.fill_null(len(labels)).to_numpy()
 
 
 def _subsets(codes: Indices, count: int, gains: Floats) -> Flags:
@@ -82,16 +104,16 @@ def _subsets(codes: Indices, count: int, gains: Floats) -> Flags:
 
 
 def best_condition(
-    cells: pl.Series, gain: Floats, names: Names, fewest: int, slack: float = 0.0
+    cells: RawColumn, gain: Floats, fewest: int, slack: float = 0.0
 ) -> tuple[Condition, bool] | None:
     """The one that best picks out the rows with a `gain`, and whether they are those that meet it.
 
-    Each side keeps `fewest` rows. A threshold is the roundest that loses no more than `slack`.
+    Each side keeps `fewest` rows. With `slack`, a threshold is the roundest that loses no more.
     What the rows never held, be it a blank or a label, goes with the larger side.
     """
-    if cells.name in names:
-        return _best_labels(cells, gain, names[cells.name], fewest, slack)
-    values = cells.to_numpy()
+    if cells.labels is not None:
+        return _best_labels(cells, cells.labels, gain, fewest, slack)
+    values = cells.values
     filled = np.isfinite(values)
     distinct, place = np.unique(values[filled], return_inverse=True)
     below, rows_below = np.bincount(place, gain[filled]).cumsum(), np.bincount(place).cumsum()
@@ -108,17 +130,18 @@ def best_condition(
     if last == len(distinct) - 1:
         return Condition(column=cells.name), not up
     curve = earned[up, blanks_down]
-    threshold = _roundest(distinct, curve >= curve[last] - slack, int(last))
+    threshold = distinct[last + 1]
+    if slack:
+        threshold = _roundest(distinct, curve >= curve[last] - slack, int(last))
     if blanks_down if not filled.all() else 2 * rows_below[last] > len(gain):
         return Condition(column=cells.name, low=threshold), bool(up)
     return Condition(column=cells.name, high=threshold), not up
 
 
 def _best_labels(
-    cells: pl.Series, gain: Floats, names: Sequence[str], fewest: int, slack: float
+    cells: RawColumn, labels: Sequence[str], gain: Floats, fewest: int, slack: float
 ) -> tuple[Condition, bool] | None:
-    labels, codes = _coded(cells, names)
-    sums, counts = (np.bincount(codes, each, len(labels) + 1) for each in (gain, None))
+    sums, counts = (np.bincount(cells.values, each, len(labels) + 1) for each in (gain, None))
     rest_gains = sums[-1] > 0 if counts[-1] else 2 * counts[sums > 0].sum() > len(gain)
     named = (-sums if rest_gains else sums)[:-1] > slack / len(sums)
     if not fewest <= counts[:-1][named].sum() <= len(gain) - fewest:

@@ -1,6 +1,6 @@
 """A tree in words: a rule for each leaf."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -20,7 +20,12 @@ class Rule:
 
 
 def rules_of(
-    tree: Tree, kinds: Mapping[str, Kind], actions: Sequence[str], masked: bool, shown: int = 1
+    tree: Tree,
+    kinds: Mapping[str, Kind],
+    actions: Sequence[str],
+    masked: bool,
+    shown: int = 1,
+    filled: Collection[str] = (),
 ) -> list[Rule]:
     """Every row meets exactly one of them, so their order does not matter."""
     rules = []
@@ -28,7 +33,11 @@ def rules_of(
         ranked = [actions[index] for index in leaf.ranking]
         fallbacks = ranked[shown : shown + MOST_FALLBACKS * masked]
         rules.append(
-            Rule(_conditions(path, kinds), [", ".join(ranked[:shown]), *fallbacks], leaf.share)
+            Rule(
+                _conditions(path, kinds, filled),
+                [", ".join(ranked[:shown]), *fallbacks],
+                leaf.share,
+            )
         )
     return rules
 
@@ -49,13 +58,14 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e15 else repr(value)
 
 
-def _conditions(path: Path, kinds: Mapping[str, Kind]) -> list[str]:
+def _conditions(path: Path, kinds: Mapping[str, Kind], filled: Collection[str]) -> list[str]:
     """One for each column, in the order that the tree first asks about them."""
     order = [condition.column for condition, _ in path]
     found = []
     for column, steps in groupby(sorted(path, key=lambda s: order.index(s[0].column)), _column):
-        words = _of_labels if kinds[column] == "label" else _of_numbers
-        found.append(f"{column} {words(tuple(steps), kinds[column])}")
+        own, kind = tuple(steps), kinds[column]
+        words = _of_labels(own) if kind == "label" else _of_numbers(own, kind, column in filled)
+        found.append(f"{column} {words}")
     return found
 
 
@@ -63,7 +73,7 @@ def _column(step: tuple[Condition, bool]) -> str:
     return step[0].column
 
 
-def _of_labels(steps: Path, _: Kind) -> str:
+def _of_labels(steps: Path) -> str:
     named = [set(condition.labels) for condition, met in steps if met]
     barred = {label for condition, met in steps if not met for label in condition.labels}
     labels = sorted(set.intersection(*named) - barred if named else barred)
@@ -72,8 +82,8 @@ def _of_labels(steps: Path, _: Kind) -> str:
     return f"is {listed}" if named else f"is anything but {listed}"
 
 
-def _of_numbers(steps: Path, kind: Kind) -> str:
-    low, high, blank = -np.inf, np.inf, not any(met for _, met in steps)
+def _of_numbers(steps: Path, kind: Kind, filled: bool) -> str:
+    low, high, blank = -np.inf, np.inf, not (filled or any(met for _, met in steps))
     for condition, met in steps:
         if condition.low is None and condition.high is None and not met:
             return "is blank"

@@ -34,8 +34,11 @@ class Condition(Settings):
     def holds(self, rows: pl.DataFrame) -> Flags:
         if self.labels:
             return rows[self.column].fill_null("").is_in(self.labels).to_numpy()
-        values, (low, high) = rows[self.column].to_numpy(), self.ends
-        return np.asarray((low <= values) & (values < high))
+        return self.holds_for(rows[self.column].to_numpy())
+
+    def holds_for(self, numbers: Floats) -> Flags:
+        low, high = self.ends
+        return np.asarray((low <= numbers) & (numbers < high))
 
     def to_onnx(self, graph: Graph, encoder: Encoder) -> str:
         """It reads the cells before they are scaled, so a threshold is exact."""

@@ -27,7 +27,7 @@ def write_report(
 ) -> None:
     """`records` are those of the run's metrics.jsonl."""
     colour = charts.VERDICT_COLOURS["unclear" if found.is_provisional else found.verdict]
-    total = (None if x is None else x * about.data.represented for x in vars(found.lift).values())
+    total = (x and float(f"{x * about.data.represented:.3g}") for x in vars(found.lift).values())
     page = render(
         "report.html.j2",
         found=found,

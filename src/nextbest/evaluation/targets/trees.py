@@ -1,7 +1,7 @@
 """Small trees that imitate a target policy, and are targets themselves, for each kind of action."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -25,8 +25,11 @@ from nextbest.tables.spellings import label_of
 
 DESCRIPTION = "the nearest small tree"
 EVIDENCE = 3.0  # standard errors; a sketch is better short
+PAIRED = 8  # columns in the search; every run makes a report, so this must be quick
 LEVELS = 8  # amounts that the search picks among, before each leaf gets its own mean
 MOST_PAIRS = 200_000  # of a row and an item, to be scored
+
+Shape = int | Tree  # a depth to search to, or a tree whose splits are only to be moved
 
 
 class TreeChoices(ChoiceTarget):
@@ -84,7 +87,7 @@ class Imitator(ABC):
         """How far two sets of choices differ: 0 if they are the same."""
 
     @abstractmethod
-    def tree(self, choices: Any, depth: int, paired: int) -> Tree: ...
+    def tree(self, choices: Any, shape: Shape) -> Tree: ...
 
     @abstractmethod
     def target(self, tree: Tree) -> Target: ...
@@ -95,9 +98,16 @@ class Imitator(ABC):
     def agreement(self, tree: Tree, choices: Any) -> float:
         return 1 - self.moved(choices, self.choices(self.target(tree), self.rows))
 
-    def _ranked(self, scores: Floats, available: Flags, depth: int, paired: int) -> Tree:
+    def _worded(self, tree: Tree, names: Sequence[str], masked: bool, shown: int = 1) -> list[Rule]:
+        """A summary need not say where blanks would go, in a column that has none."""
+        filled = [name for name in tree.columns if not self.rows[name].has_nulls()]
+        return rules_of(tree, self.kinds, names, masked, shown, filled)
+
+    def _ranked(self, scores: Floats, available: Flags, shape: Shape) -> Tree:
         scored = ScoredRows(self.rows, scores, available, self.rows[WEIGHT].to_numpy())
-        return scored.ranked(scored.search(self.kinds, paired=paired).tree(depth, EVIDENCE))
+        search = replace(scored.search(self.kinds), paired=PAIRED, finalists=1)
+        start = search.best(shape) if isinstance(shape, int) else shape
+        return scored.ranked(search.simplified(start, EVIDENCE))
 
 
 class ChoiceImitator(Imitator):
@@ -107,8 +117,8 @@ class ChoiceImitator(Imitator):
     def moved(self, before: Floats, after: Floats) -> float:
         return float(np.abs(before - after).sum(axis=1).mean() / 2)
 
-    def tree(self, choices: Floats, depth: int, paired: int) -> Tree:
-        return self._ranked(choices, self._available(self.rows), depth, paired)
+    def tree(self, choices: Floats, shape: Shape) -> Tree:
+        return self._ranked(choices, self._available(self.rows), shape)
 
     def target(self, tree: Tree) -> Target:
         return TreeChoices(tree)
@@ -116,7 +126,7 @@ class ChoiceImitator(Imitator):
     def rules(self, tree: Tree) -> list[Rule]:
         assert isinstance(self.log.actions, Choices)
         names = [label_of(label) for label in self.log.actions.labels]
-        return rules_of(tree, self.kinds, names, not self._available(self.rows).all())
+        return self._worded(tree, names, not self._available(self.rows).all())
 
     def _available(self, rows: pl.DataFrame) -> Flags:
         return availability(rows[AVAILABLE], self.log.actions.count)
@@ -152,13 +162,13 @@ class AmountImitator(Imitator):
         spread = np.var(choices / self._ranges, axis=0).mean()
         return 1.0 if spread < 1e-6 else max(0.0, float(1 - missed / spread))
 
-    def tree(self, choices: Floats, depth: int, paired: int) -> Tree:
+    def tree(self, choices: Floats, shape: Shape) -> Tree:
         scaled = choices / self._ranges
         along = np.linalg.svd(scaled - scaled.mean(axis=0), full_matrices=False)[0][:, 0]
         slices = np.array_split(np.argsort(along), min(LEVELS, len(along)))
         levels = np.array([scaled[own].mean(axis=0) for own in slices])
         scores = -((scaled[:, None] - levels) ** 2).sum(axis=2).round(6)
-        tree = self._ranked(scores, np.ones(scores.shape, bool), depth, paired)
+        tree = self._ranked(scores, np.ones(scores.shape, bool), shape)
         step = 10 ** np.floor(np.log10(self._ranges) - 2)
 
         def leaf(old: Tree, own: Flags) -> Tree:
@@ -175,9 +185,7 @@ class AmountImitator(Imitator):
         names = self._amounts.names
         return [
             replace(rule, actions=[", ".join(map("{} {}".format, names, map(number, leaf.scores)))])
-            for rule, (_, leaf) in zip(
-                rules_of(tree, self.kinds, names, False), tree.leaves(), strict=True
-            )
+            for rule, (_, leaf) in zip(self._worded(tree, names, False), tree.leaves(), strict=True)
         ]
 
 
@@ -201,7 +209,7 @@ class ItemImitator(Imitator):
     def moved(self, before: Indices, after: Indices) -> float:
         return float(1 - (before[:, :, None] == after[:, None]).any(axis=2).mean())
 
-    def tree(self, choices: Indices, depth: int, paired: int) -> Tree:
+    def tree(self, choices: Indices, shape: Shape) -> Tree:
         if not len(self._named):
             items, counts = np.unique(choices[choices >= 0], return_counts=True)
             most = max(MOST_OPTIONS, 4 * choices.shape[1])
@@ -211,14 +219,14 @@ class ItemImitator(Imitator):
         scores = (choices[:, None] == self._named[:, None]) @ worth
         listed = self.rows[AVAILABLE].list
         open_ = [listed.contains(int(item)).fill_null(True).to_numpy() for item in self._named]
-        return self._ranked(scores, np.column_stack(open_), depth, paired)
+        return self._ranked(scores, np.column_stack(open_), shape)
 
     def target(self, tree: Tree) -> Target:
         return TreeItems(tree, self._named, self.log)
 
     def rules(self, tree: Tree) -> list[Rule]:
         masked, shown = self.rows[AVAILABLE].null_count() < len(self.rows), self.log.actions.shown
-        return rules_of(tree, self.kinds, self._keys[self._named].to_list(), masked, shown)
+        return self._worded(tree, self._keys[self._named].to_list(), masked, shown)
 
 
 IMITATORS: dict[str, type[Imitator]] = {
