@@ -6,7 +6,7 @@ import pytest
 
 import nextbest
 from nextbest import InputError
-from nextbest.auto.cautious import Leanings, pointing_to_caution, promising
+from nextbest.auto.cautious import Leanings, boldest, pointing_to_caution, promising
 from nextbest.evaluation.result import Estimate, Evaluation
 from nextbest.features.graph import PACKED, ROWS, Graph, Session
 from nextbest.models.behaviour.imitation import imitate
@@ -87,6 +87,17 @@ def test_a_rehearsal_promises_more_of_a_larger_and_evener_log(size, growth, want
 
 
 @pytest.mark.parametrize(
+    ("provable", "size", "wanted"), [(1, 900, 0.9), (0.5, 900, 0.45), (0, 900, 0.3), (0, 200, 0.15)]
+)
+def test_the_boldest_promising_step_is_taken(provable, size, wanted):
+    def rehearsed(share):
+        lift = Estimate(5, 4, 6) if share < provable else Estimate(5, -1, 11)
+        return Evaluation(lift=lift, episodes=1000, effective_sample_size=size)
+
+    assert boldest(rehearsed, 1, 1)[0] == wanted
+
+
+@pytest.mark.parametrize(
     ("verdict", "size", "pointed"), [("unclear", 25, 1), ("unclear", 600, 0), ("better", 50, 0)]
 )
 def test_only_a_lack_of_overlap_points_to_it(verdict, size, pointed):
@@ -104,6 +115,8 @@ def test_a_log_that_seldom_acts_as_the_policy_points_to_it(tmp_path):
     ("settings", "cause"),
     [
         ({"sampler": "epsilon"}, "sets each action's chance itself"),
+        ({"limit": "call=1"}, "cannot keep limits"),
+        ({"learner": "rules"}, "no rules could state"),
         ({"action": "x", "continuous": True}, "this log has amounts"),
     ],
 )

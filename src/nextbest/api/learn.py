@@ -35,6 +35,7 @@ class Recipe:
     executor: Executor = INLINE
     judged: int = 0  # how many episodes will judge the run
     fresh: pl.Expr | None = None  # the episodes that those are drawn from, if not all
+    rival: Policy | None = None  # the run to beat, if it is not the old rule
 
     def learn(self, log: Log, workspace: Workspace | None = None) -> Trained:
         """Uses nothing but these episodes, so any others can judge the result."""
@@ -46,6 +47,6 @@ class Recipe:
         fitted = fit(self.learner, task)
         if config.cautious:
             like = log if self.fresh is None else log.where(self.fresh)
-            fitted = cautious(fitted, task, like, self.judged)
+            fitted = cautious(fitted, task, like, self.judged, self.rival)
         policy = to_policy(fitted, data, config.sampler)
         return Trained(policy.revised(costs=config.costs) if config.costs else policy, fitted)

@@ -126,7 +126,7 @@ def train_log(
         check_limits(accounts, learner, config.gamma, config.sampler)
     with connect(cluster) as executor, claim(folder, request, resume, overwrite) as workspace:
         judged = split.held.size.episodes if split.held else 0
-        recipe = Recipe(config, learner, accounts, executor, judged, fresh)
+        recipe = Recipe(config, learner, accounts, executor, judged, fresh, baseline.run)
         policy, fitted = trained = recipe.learn(split.learned, workspace)
         if fitted.stopped:
             note(fitted.stopped)

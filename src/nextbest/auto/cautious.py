@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import polars as pl
@@ -45,6 +45,7 @@ STEPS = 0.15, 0.3, 0.45, 0.6, 0.75, 0.9
 # second is added for each factor of e that weights take off the effective sample size, since a
 # rehearsal that rests on few episodes says less about the verdict.
 MARGIN, LOPSIDED_MARGIN = 1.4, 0.7
+EVEN = 0.5  # of the episodes, as an effective sample size
 SPARE = 2  # times the effective sample size that a verdict needs
 SELDOM = 0.15  # of the episodes; with a smaller effective size, a smaller step gains much precision
 FEWEST_POINTED = 2 * SPARE * FEWEST_EFFECTIVE  # episodes; half of fewer would prove nothing
@@ -153,11 +154,12 @@ def cautious(
     leanings = _leanings(like, encoder, fitted, old_rule)
     growth = (judged or like.size.episodes) / like.size.episodes
 
-    def too_bold(share: float) -> bool:
+    @cache
+    def rehearsed(share: float) -> Evaluation:
         advance("Rehearsing the verdict")
-        return not promising(judge.evaluate(Step(leanings, share), against), like.sign, growth)
+        return judge.evaluate(Step(leanings, share), against)
 
-    share = STEPS[bisect_left(STEPS, True, 1, key=too_bold) - 1]
+    share, why = boldest(rehearsed, like.sign, growth)
     temperature = leanings.temperature(share)
 
     def to_onnx(graph: Graph, state: str) -> Outputs:
@@ -167,17 +169,28 @@ def cautious(
         return {**outputs, "scores": (graph.op("Add", scores, pull), shape)}
 
     said = f"The cautious policy goes {share:.0%} of the way from the old rule to the learned one"
-    if share == STEPS[0]:
-        said += ". That is the smallest step: this log is unlikely to prove a larger one."
-    else:
-        said += ", which is as far as this log is likely to prove."
     return replace(
         fitted,
         to_onnx=to_onnx,
         rules=None,
         sampler=Sampler(name="softmax", temperature=temperature),
-        stopped=f"{fitted.stopped} {said}".lstrip(),
+        stopped=f"{fitted.stopped} {said}, {why}.".lstrip(),
     )
+
+
+def boldest(
+    rehearsed: Callable[[float], Evaluation], sign: int, growth: float
+) -> tuple[float, str]:
+    """The step to take, and why. Bisection rehearses no more than three."""
+    failed = bisect_left(STEPS, True, 1, key=lambda s: not promising(rehearsed(s), sign, growth))
+    if failed > 1:
+        return STEPS[failed - 1], "which is as far as this log is likely to prove"
+    # While weights are even, lift and noise shrink together, and a smaller step proves no better.
+    second = rehearsed(STEPS[1])
+    even = (
+        second.lift.low is not None and (second.effective_sample_size or 0) > EVEN * second.episodes
+    )
+    return STEPS[even], "though this log may be too small to prove even that"
 
 
 def promising(rehearsal: Evaluation, sign: int, growth: float) -> bool:
