@@ -15,16 +15,16 @@ ROLES = {"action": "offer", "reward": "paid", "episode": "who", "propensity": "c
 STEPS, STRAYING = 8, 0.125
 
 
-def scripted(episodes, seed=0):
+def scripted(episodes, seed=0, straying=STRAYING):
     """The script waits. A call pays 1 where x is above 0, and costs 1 elsewhere."""
     random, count = np.random.default_rng(seed), episodes * STEPS
-    x, called = random.choice([-1, 1], count), random.random(count) < STRAYING
+    x, called = random.choice([-1, 1], count), random.random(count) < straying
     return pl.DataFrame(
         {
             "who": np.arange(episodes).repeat(STEPS),
             "x": x,
             "offer": np.where(called, "call", "wait"),
-            "chance": np.where(called, STRAYING, 1 - STRAYING),
+            "chance": np.where(called, straying, 1 - straying),
             "paid": called * x + random.normal(size=count),
         }
     )
@@ -106,7 +106,10 @@ def test_only_a_lack_of_overlap_points_to_it(verdict, size, pointed):
 
 
 def test_a_log_that_seldom_acts_as_the_policy_points_to_it(tmp_path):
-    run = nextbest.train(scripted(300), tmp_path / "run", learner="table", **ROLES)
+    rows = scripted(300, straying=0.01).with_columns(
+        pl.col("paid") + 3 * (pl.col("offer") == "call")
+    )
+    run = nextbest.train(rows, tmp_path / "run", learner="table", **ROLES)
     assert run.evaluation.verdict == "unclear"
     assert "--cautious" in run.evaluation.reason
 
