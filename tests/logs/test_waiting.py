@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from nextbest import InputError, memory, read_log
+from tests.serving.runs import Step, journal
 
 FLAGS = {"action": "a", "reward": "r"}
 
@@ -92,3 +93,11 @@ def test_blanks_that_differ_by_action_get_a_warning(continuous, share, warned):
     name = "a above 0.5" if continuous else "1"
     assert warns(log, f'30% of the decisions for "{name}", but for 10%') == warned
     assert len(log.warnings) == 1 + warned + continuous
+
+
+def test_a_journal_waits_alike(tmp_path):
+    steps = [Step(reward=None, available=["a"]), Step(available=["b"])] * 20
+    journal(tmp_path / "j", steps)
+    assert warns(read_log(tmp_path / "j"), '100% of the decisions for "a", but for 0%')
+    with pytest.raises(InputError, match="None is as old"):
+        read_log(tmp_path / "j", reward_wait="1h")

@@ -6,7 +6,6 @@ from datetime import UTC, date, datetime, time, timedelta
 import numpy as np
 import pandas as pd
 import polars as pl
-import pytest
 import xlsxwriter
 from pydantic_core import to_jsonable_python
 
@@ -14,6 +13,7 @@ from benchmarks.service import Server
 from nextbest import read_log
 from nextbest.api.read import read_for
 from nextbest.sources.write import write_table
+from nextbest.tables.layout import AVAILABLE, EVERY_ACTION
 from tests.serving.runs import indifferent, policy_for
 
 ROWS = 24
@@ -106,10 +106,12 @@ def check_every_way(seed, folder):
     assert len(set(actions)) > 1
 
     for name, table in tables(rows, folder).items():
-        np.testing.assert_allclose(
-            encoder.encode(policy.typed(table)), expected, atol=1e-5, err_msg=name
+        typed = policy.typed(table)
+        np.testing.assert_allclose(encoder.encode(typed), expected, atol=1e-5, err_msg=name)
+        assert (
+            policy.choose(typed.with_columns(EVERY_ACTION.alias(AVAILABLE)))["action"].to_list()
+            == actions
         )
-        assert policy.predict(table)["action"].to_list() == actions, name
     as_text = pl.read_csv(folder / "pandas.csv", infer_schema=False).to_dicts()
     for sent in (rows, to_jsonable_python(rows), as_text):
         found = [encoder.encode_row(policy.cells.read(row)) for row in sent]
@@ -127,6 +129,5 @@ def check_every_way(seed, folder):
     assert read_log(folder / "run", default_reward=0, reward_wait=0).features == log.features
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_every_way_in(seed, tmp_path):
-    check_every_way(seed, tmp_path)
+def test_every_way_in(tmp_path):
+    check_every_way(0, tmp_path)

@@ -194,12 +194,8 @@ def _with_sound_text(
     for name, dtype in table.schema.items():
         if dtype != pl.String or name in (*settled, *journal.names.values()):
             continue
-        try:
-            reading = survey(table, {name: wanted.get(name)}, spellings)[name]
-            if reading.kind == "label" and served.get(name) in SCALARS:
-                survey(table, {name: served[name]}, spellings)
-        except InputError:
-            kind = wanted.get(name) or served.get(name)
+        kind = wanted.get(name) or served.get(name)
+        if not _reads_as(table, name, wanted.get(name), kind, spellings):
             if kind or journal.census.features[fold(name)].share("int", "float") >= 0.5:
                 table, lost = _read_singly(table, name, kind or "number", spellings)
                 if not lost:
@@ -210,6 +206,22 @@ def _with_sound_text(
                 outcome = "so all are read as labels. Send numbers as JSON numbers"
             warnings.append(f'Some values of "{name}" are unlike the others, {outcome}.')
     return table, columns, warnings
+
+
+def _reads_as(
+    table: Table, name: str, wanted: Kind | None, kind: Kind | None, spellings: Mapping[str, str]
+) -> bool:
+    """Whether a column can be read whole, and then is what the served policy took it for."""
+    try:
+        found = survey(table, {name: wanted}, spellings)[name]
+    except InputError:
+        return False
+    return (
+        found.blank
+        or kind not in SCALARS
+        or found.kind == kind
+        or {found.kind, kind} == {"number", "boolean"}
+    )
 
 
 def _read_singly(

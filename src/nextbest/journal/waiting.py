@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import polars as pl
 
 from nextbest.errors import NotYetError, counted
+from nextbest.journal.actions import ChoiceCells
 from nextbest.journal.format import CONTROL
 from nextbest.journal.table import Journal
+from nextbest.logs.waiting import uneven_warning
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ROW
 
@@ -37,9 +39,10 @@ def settle(journal: Journal, columns: Columns) -> Settlement:
     )
     reward = pl.col("reward")
     if columns.default_reward is not None:
+        reward = reward.fill_null(columns.default_reward)
+    if columns.reward_wait is not None:
         # Young successes wait too, or the newest decisions would all look like successes.
-        old = pl.col("age") >= (columns.reward_wait or 0)
-        reward = pl.when(old).then(reward.fill_null(columns.default_reward))
+        reward = pl.when(pl.col("age") >= columns.reward_wait).then(reward)
     rows = _in_stretches(rows.with_columns(reward=pl.when("readable").then(reward)))
     counts = rows.select(
         rows=pl.col("settled").sum(),
@@ -52,7 +55,7 @@ def settle(journal: Journal, columns: Columns) -> Settlement:
     ).row(0, named=True)
     if not counts["rows"]:
         way_out = "Send rewards to /reward, or pass --default-reward with --reward-wait"
-        if columns.default_reward is not None:
+        if rows["age"].lt(columns.reward_wait or 0).all():
             way_out = "None is as old as --reward-wait; wait, or shorten it"
         raise NotYetError(
             f"{journal.table.name} holds {counted(counts['waiting'], 'decision')}, all still "
@@ -69,6 +72,8 @@ def settle(journal: Journal, columns: Columns) -> Settlement:
             f"Left out: {counted(counts['certain'], 'decision')} of a control that never explored."
         )
     warnings = _warnings(rows, counts, columns)
+    if counts["waiting"] and isinstance(journal.actions, ChoiceCells):
+        warnings += _uneven(journal, rows)
     return Settlement(rows.select("reward", "kept", "stretch"), counts, notes, warnings)
 
 
@@ -91,6 +96,8 @@ def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> l
         cause = "with no reward yet"
         if columns.default_reward is not None:
             cause = "younger than --reward-wait"
+        elif columns.reward_wait:
+            cause += ", or younger than --reward-wait"
         found.append(f"Left out as still waiting: {counted(waiting, 'decision')} {cause}.")
     if counts["resumed"]:
         found.append(
@@ -114,6 +121,16 @@ def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> l
             "of action than the latest one's."
         )
     return found
+
+
+def _uneven(journal: Journal, rows: pl.DataFrame) -> list[str]:
+    """Of the decisions up to the last that has its reward: a new policy's latest ones all wait."""
+    actions = journal.table.collect(journal.table.frame.select(action=journal.column("action")))
+    due = pl.col("time") <= pl.col("time").filter("settled").max()
+    each = rows.hstack(actions).filter("readable", due).group_by("action")
+    return uneven_warning(
+        each.agg(waiting=(~pl.col("settled")).sum(), rows=pl.len()).sort("action")
+    )
 
 
 def _only_successes(rows: pl.DataFrame) -> bool:

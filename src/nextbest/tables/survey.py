@@ -325,6 +325,8 @@ def _count_slowly(
         allowed.discard("date")  # there are many ways to write dates, and trying them is slow
     tried = [s for s, (kind, _) in SPELLINGS.items() if kind in allowed and s not in BARE_DAYS]
     tried = list(dict.fromkeys(formats + tried + BARE_DAYS * (wanted == "date")))
+    if ISO in tried and preview[name].str.contains(r"^\d{4}-\d\d-\d\d").all():
+        tried = list(dict.fromkeys([*formats, ISO]))  # nothing else could read these
     if wanted != "number" and "duration" in tried:
         tried.remove("duration")  # P1M is more often the name of a plan
     hits = preview.select(pl.len(), *(spelled(cell, s).count().alias(s) for s in tried)).row(0)
