@@ -245,6 +245,7 @@ class World:
 def chooser(policy):
     def choose(past, rows):
         remembered = past if getattr(policy.manifest, "history", None) else []
+        rows = rows.with_columns(action=pl.lit(None, pl.Int64), reward=pl.lit(None, pl.Float64))
         answers = policy.predict(pl.concat([*remembered, rows], how="diagonal")).tail(len(rows))
         return answers["action"].to_numpy(), answers["probability"].to_numpy()
 

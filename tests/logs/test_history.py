@@ -144,5 +144,5 @@ def test_a_faulty_history_is_refused(past, message):
 def test_a_table_without_a_role_is_refused_by_name(role):
     rows = random_rows(1, 20, 3)
     log = read_log(rows, **ROLES)
-    with pytest.raises(InputError, match=f'no column "{ROLES[role]}" .--{role}, from which'):
+    with pytest.raises(InputError, match=f'no column "{ROLES[role]}" .--{role}., from which'):
         recalled(EVERY, open_table(rows.drop(ROLES[role])), log.columns, log.actions)

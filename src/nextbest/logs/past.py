@@ -110,7 +110,15 @@ def _needed(table: Table, columns: Columns, role: str) -> str | None:
 
 
 def _column(table: Table, name: str, role: str) -> str:
-    return table.need(name, f"{flag(role)}, from which a run with history reads each row's past")
+    if found := table.find(name):
+        return found
+    blanks = "; a row that is still to be decided may leave it blank" * (
+        role in ("action", "reward")
+    )
+    raise InputError(
+        f'{table.name} has no column "{name}" ({flag(role)}), from which a run with history reads '
+        f"each row's past. Add it{blanks}."
+    )
 
 
 def _action_columns(table: Table, columns: Columns, actions: Actions) -> list[str]:
