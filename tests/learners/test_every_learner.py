@@ -139,8 +139,8 @@ def test_it_exports_what_it_computes(trained):
     observed, served = problem.encoder.encode(rows), policy.outputs(rows)
     act = jit(learner.act)
     if trained.kind == "amounts":
-        ends = (np.stack([served["low"], served["high"]], axis=1) - 20) / 10
-        amounts = 20 + 10 * np.asarray(act(state, observed, ends, 0.0, key))
+        share = (1 + np.asarray(act(state, observed, None, 0.0, key))) / 2
+        amounts = served["low"] + share * (served["high"] - served["low"])
         assert served["action"] == pytest.approx(amounts, abs=1e-3)
         return
     acted = act(state, observed, np.ones((3, 3), bool), 0.0, key)
