@@ -75,7 +75,7 @@ class Member(NamedTuple):
         )
 
 
-def lines(sample: Sample, target: Floats) -> tuple[Member, Floats]:
+def lines(sample: Sample, target: Floats, sceptical: bool = False) -> tuple[Member, Floats]:
     """Slopes on the columns, and on the products of two that stand clear of chance.
 
     Beside them comes each column's share of what they explain.
@@ -86,7 +86,7 @@ def lines(sample: Sample, target: Floats) -> tuple[Member, Floats]:
     inputs = np.column_stack([np.ones(len(numbers), np.float32), numbers])
 
     def solved(equations: tuple[NormalEquations, int]) -> Matrix:
-        return sparse_weights(*equations).reshape(-1, sample.outputs).astype(np.float32)
+        return sparse_weights(*equations, sceptical).reshape(-1, sample.outputs).astype(np.float32)
 
     *by_fold, whole = _equations(sample, inputs, target)
     left = target - sample.predicted(inputs @ (weights := solved(whole)))

@@ -11,9 +11,7 @@ import numpy as np
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.graph import Graph
 
-WIDTH = 32
-BATCH = 256
-RATE = 0.03
+WIDTH, BATCH, RATE = 32, 256, 0.03  # so that a few hundred updates, of under a millisecond, suffice
 LASSO = 1.15  # over the root of the rows, as the noise in a useless column's gradient is
 EASING = 3.0  # the norm of a column's weights at which the lasso presses half as hard
 DECAY = 0.1  # of the later layers, which could otherwise grow to make up for the lasso

@@ -63,7 +63,7 @@ class Blend(Learner):
         sample = by_noise(_for_effects(options, blind, missed), missed, relevant)
         advantage = missed + values.own - values.usual
         effects = fit_effects(sample, advantage, relevant, blind.slopes)
-        later = _later_effects(sample, advantage - sample.predicted(effects.unseen), examples)
+        later = _later_effects(sample, advantage, effects.unseen, examples.onward)
         caution = self.pessimism * float(np.sqrt(np.average(missed**2, weights=seen.weight)))
         tail = options.tail(caution)
 
@@ -91,14 +91,22 @@ def _for_effects(options: Options, blind: BlindValues, missed: Floats) -> Sample
     return Sample(blind.inputs, dense, design, weight, seen.fold, seen.seed, options.combinations)
 
 
-def _later_effects(sample: Sample, missed: Floats, examples: Examples) -> Member | None:
-    """Where a row omits something that an action changes, the later TD errors show it."""
-    if not examples.onward.any():
+def _later_effects(
+    sample: Sample, advantage: Floats, known: Floats, onward: Floats
+) -> Member | None:
+    """Where a row omits something that an action changes, the later TD errors show it.
+
+    Their sum is far noisier than one target, so it counts only if it outweighs the `known` effects.
+    """
+    if not onward.any():
         return None
-    later = returns_to_go(missed, LATER_TRACE * examples.onward) - missed
-    found, _ = lines(sample, later)
-    agreement = sample.weight * later * sample.predicted(sample.out_of_fold(found.values))
-    return found if agreement.sum() > CLEAR * np.linalg.norm(agreement) else None
+    missed = advantage - (known := sample.predicted(known))
+    later = returns_to_go(missed, LATER_TRACE * onward) - missed
+    found, _ = lines(sample, later, sceptical=True)
+    guess = sample.predicted(sample.out_of_fold(found.values))
+    agreement = sample.weight * later * guess
+    clear = agreement.sum() > CLEAR * np.linalg.norm(agreement)
+    return found if clear and guess.std() > known.std() else None
 
 
 def _told(shares: dict[str, float], rows: int, later: Member | None) -> str:

@@ -55,7 +55,7 @@ class BlindValues:
         self.own = np.isin(np.arange(len(self.usual)), context.own)
         numbers = np.where(self.own[: seen.dense], seen.numbers, self.usual[: seen.dense])
         outputs = self.networks(numbers[:, self.columns])
-        level = seen.out_of_fold(outputs[..., 0])
+        level = outputs[..., 0].mean(axis=0)  # as served; trees would learn one net's quirks
         self.mean, self.factor = level.mean(), 1 / max(float(level.std()), FLATTEST)
         self.inputs = np.column_stack([(level - self.mean) * self.factor, seen.state[:, self.own]])
         self.slopes = outputs[..., 1:]
