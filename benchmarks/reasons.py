@@ -39,7 +39,7 @@ def exact(policy, row, behind, sides):
 
 def accuracy(seed=100):
     print("learner, columns: rows with the same leading reason, of 60")
-    for learner, columns in product(("rules", "trees", "dqn"), (3, 5)):
+    for learner, columns in product(("rules", "trees", "auto"), (3, 5)):
         (policy, x), same = trained(learner, 3000, columns, seed + columns), 0
         for row in x[:60]:
             decision = policy.decide(pl.DataFrame(row[None]).row(0, named=True), explain=True)
@@ -51,7 +51,7 @@ def accuracy(seed=100):
 
 
 def speed(rows=100_000):
-    for learner in ("auto", "dqn", "rules"):
+    for learner in ("auto", "rules"):
         policy, x = trained(learner, 5000, 30, 0)
         table = pl.DataFrame(np.random.default_rng(1).normal(size=(rows, x.shape[1])))
         some = table.head(100).to_dicts()

@@ -1,5 +1,7 @@
 """`rules`: one small decision tree, which a person can read and a database can run."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 from pydantic import Field
@@ -8,12 +10,16 @@ from nextbest import memory
 from nextbest.actions.choices import availability
 from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.blend.learner import Blend
+from nextbest.learners.examples import has_long_episodes
 from nextbest.learners.trees import Trees
 from nextbest.models.rankings import ScoredRows
+from nextbest.models.stack import MOST_TREE_OUTPUTS
 from nextbest.progress import advance
 from nextbest.reasons.tree import Tree
+from nextbest.runs.folder import Workspace
 from nextbest.tables.layout import ACTION, AVAILABLE, WEIGHT
-from nextbest.training.fit import to_policy
+from nextbest.training.fit import fit, to_policy
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.scores import doubly_robust_scores
 from nextbest.training.task import Task
@@ -24,6 +30,7 @@ MOST_DEPTH = 4  # each level takes about four times as long, and 16 leaves are e
 
 class Rules(Learner):
     name: str = "rules"
+    allows_for_confounding = True
     depth: int = Field(3, ge=1, le=MOST_DEPTH)  # conditions on the way to an action, at most
     evidence: float = Field(2.5, ge=0)  # standard errors of gain that a split must add to be kept
 
@@ -34,7 +41,7 @@ class Rules(Learner):
         return self.fitted(scored.ranked(search.tree(self.depth, self.evidence)), task)
 
     def scored(self, task: Task, rows: pl.DataFrame | None = None) -> ScoredRows:
-        """Doubly robust scores for one step, and for several the values that `trees` learns."""
+        """Doubly robust scores for one step, and for several the values that a model learns."""
         data, log = task.data, task.data.log
         if rows is None:
             cells = max(data.problem.encoder.width, log.actions.count) + 10
@@ -43,7 +50,9 @@ class Rules(Learner):
             advance("Scoring each action")
             scores = doubly_robust_scores(log, rows, task.seed)
         else:
-            scores = to_policy(Trees().fit(task), data).outputs(rows)["scores"].astype(np.float64)
+            large = has_long_episodes(data) or log.actions.count > MOST_TREE_OUTPUTS
+            model = fit(Trees() if large else Blend(), replace(task, workspace=Workspace()))
+            scores = to_policy(model, data).outputs(rows)["scores"].astype(np.float64)
         available = availability(rows[AVAILABLE], log.actions.count)
         return ScoredRows(rows, scores, available, rows[WEIGHT].to_numpy())
 

@@ -1,8 +1,8 @@
 """Search for the small tree that earns most, as policytree does (Zhou, Athey and Wager, 2023).
 
 `gains` say what each row would earn under each option, and a leaf takes one option. Two levels are
-searched in full, on bins, and each split is then moved to its exact best place. A deeper tree takes
-its top split from the search of two levels, and searches again on either side.
+searched in full, on bins, and each split is then moved to its exact best place. For a deeper tree,
+each column of the best tree so far is tried on top, with a new search on either side.
 """
 
 from collections.abc import Mapping
@@ -49,12 +49,14 @@ class TreeSearch:
             return max(map(self.settled, self._stumps), key=self.value)
         if depth == 2:
             return max(map(self.settled, [self._stumps[0], *self._pairs()]), key=self.value)
-        shallow = self.best(2)
-        deeper = (
-            Tree(split=(top, *(side.best(depth - 1) for side in self._sides(top))))  # type: ignore[arg-type]
-            for top in shallow.conditions[: self.finalists]
-        )
-        return max([shallow, *map(self.settled, deeper)], key=self.value)
+        best, tried = self.best(2), set[str]()
+        for _ in range(2 * self.finalists - 1):
+            if (top := next((c for c in best.conditions if c.column not in tried), None)) is None:
+                break
+            tried.add(top.column)
+            yes, no = (side.best(depth - 1) for side in self._sides(top))
+            best = max(best, self.settled(Tree(split=(top, yes, no))), key=self.value)
+        return best
 
     def earned(self, tree: Tree) -> Floats:
         """By each row."""
