@@ -43,6 +43,15 @@ def with_hidden_bias(
     return replace(found, proviso=wording.proviso(found, bias.obstacle))
 
 
+@np.errstate(all="ignore")
+def allowing_for(comparison: Comparison, odds: float | None) -> Evaluation:
+    """Only the verdict."""
+    if odds is None or odds == 1:
+        return comparison.evaluation
+    propensity = comparison.facts.ratios.propensities(comparison.seen)
+    return HiddenBias(comparison, propensity).allowing(odds)
+
+
 class HiddenBias:
     """Bounds are worked out on the sample, and their room is added to the whole log's figures."""
 

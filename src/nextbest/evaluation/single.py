@@ -4,11 +4,14 @@ import numpy as np
 
 from nextbest.evaluation import wording
 from nextbest.evaluation.comparison import Comparison
+from nextbest.evaluation.hidden_bias import allowing_for
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import OverSingle
 
 
-def over_single(judge: Judge, comparison: Comparison) -> OverSingle | None:
+def over_single(
+    judge: Judge, comparison: Comparison, hidden_bias: float | None
+) -> OverSingle | None:
     """The action is picked on the episodes that judge it, which errs on its side."""
     table = comparison.sample["policy"].table
     advantage = table.td_error + table.nuisances.taken - table.nuisances.value
@@ -17,7 +20,7 @@ def over_single(judge: Judge, comparison: Comparison) -> OverSingle | None:
     if (best := judge.ratios.best_single(judge.log, table.seen, advantage)) is None:
         return None
     action, target = best
-    found = judge.compare(comparison.sides["policy"].target, target).evaluation
+    found = allowing_for(judge.compare(comparison.sides["policy"].target, target), hidden_bias)
     return OverSingle(
         action, found.lift, found.verdict, wording.single(action, found.verdict, found.lift)
     )

@@ -72,8 +72,12 @@ def single(action: str, verdict: Verdict, lift: Estimate) -> str:
     figures = f"lift {figure(lift.value, lift, '+')}, 95% interval {span(lift, '+')}"
     if verdict == "better":
         return f"The policy beats {best} ({figures})."
-    said = "is not shown to beat" if verdict == "unclear" else "does worse than"
-    return f"The policy {said} {best} ({figures}), so that action may do without a model."
+    if verdict == "worse":
+        return f"The policy does worse than {best} ({figures}). Take that action, with no model."
+    return (
+        f"The log cannot tell whether the policy beats {best} ({figures}). If that gain is too "
+        "small to matter, no model is needed."
+    )
 
 
 def proviso(found: Evaluation, obstacle: str | None) -> str:
