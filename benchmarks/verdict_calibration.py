@@ -5,8 +5,10 @@ Seeds below 1,000 guided the design. The default run takes several hours on two 
 
 import argparse
 import tempfile
+from functools import partial
 
 import numpy as np
+import polars as pl
 
 import nextbest
 from benchmarks.common import print_table
@@ -20,6 +22,21 @@ def outcome(case, **settings):
     with tempfile.TemporaryDirectory() as folder:
         run = nextbest.train(case.rows, folder, **case.columns, **settings)
     return run.evaluation, case.lift(run.policy)
+
+
+class Always:
+    """Stands for a policy, where a case works out the truth."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def predict(self, rows):
+        return pl.DataFrame({"action": np.full(len(rows), self.action)})
+
+
+def fixed_outcome(case):
+    action = 0.4 if case.columns.get("continuous") else 1
+    return nextbest.evaluate(case.rows, always=action, **case.columns), case.lift(Always(action))
 
 
 def summary(outcomes):
@@ -43,13 +60,15 @@ def main():
     parser.add_argument("--rows", type=int, default=3000, help="roughly, in a log")
     parser.add_argument("--learner")
     parser.add_argument("--widths", action="store_true", help="also train with --holdout 0.3")
+    parser.add_argument("--always", action="store_true", help="judge one action, in one step")
     options = parser.parse_args()
 
     def rows():
         for name in options.families:
             seeds = range(options.first, options.first + options.logs)
             cases = [FAMILIES[name](seed, options.rows) for seed in seeds]
-            found = [outcome(case, learner=options.learner) for case in cases]
+            judged = fixed_outcome if options.always else partial(outcome, learner=options.learner)
+            found = [judged(case) for case in cases]
             held_out = (outcome(case, learner=options.learner, holdout=0.3) for case in cases)
             yield [name, *summary(found), *([narrowing(found, held_out)] if options.widths else [])]
 

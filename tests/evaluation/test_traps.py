@@ -199,3 +199,12 @@ def test_intervals_allow_for_smoothing_over_a_dip_or_a_peak(depth):
     assert holds(found.lift, 1 / 3 - depth * (1 - 0.025 * (2 * np.pi) ** 0.5))
     assert found.lift.high - found.lift.low < (0.2 if depth else 0.08)
     assert said(found, "changes sharply") == bool(depth)
+
+
+def test_weights_that_average_far_from_one_are_remarked_on(public_data):
+    path = public_data / "karlan_zinman/offers.csv.gz"
+    rows = pl.read_csv(path, columns=["offer4", "grossinterest", "risk", "wave"])
+    roles = {"action": "offer4", "reward": "grossinterest", "continuous": True}
+    found = nextbest.evaluate(rows.gather_every(5), always=11.5, **roles)
+    assert found.estimates["ips"].value < 0.85 * found.estimates["snips"].value
+    assert said(found, "where 1 is expected")

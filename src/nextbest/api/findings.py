@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from nextbest.evaluation.hidden_bias import with_hidden_bias
 from nextbest.evaluation.judge import Judge
@@ -32,7 +33,8 @@ def findings(
         live_episodes=live_episodes(evaluation.lift, evaluation.logged, evaluation.episodes),
     )
     evaluation = with_limits(evaluation, judge, comparison, accounts)
-    simplest = over_random if any(use.price for use in evaluation.limits) else over_single
+    priced = any(use.price for use in evaluation.limits)
+    simplest = over_random if priced else partial(over_single, hidden_bias=hidden_bias)
     single = None if target.is_single else simplest(judge, comparison)
     return replace(
         evaluation, metrics=comparison.metrics(), single=single, segments=segments(comparison)

@@ -36,9 +36,11 @@ def with_hidden_bias(
         found = replace(bias.allowing(odds), hidden_bias=odds)
     if ratios.estimated:
         table = [] if propensity is None else balance(comparison.seen, kinds, propensity)
+        # Where ranges of amounts differ by row, no weights balance them, and windows need none.
+        weighed = table if ratios.discrete else []
         found = replace(found, breaks_at=bias.breaks_at(), balance=table)
         found = replace(
-            found, warnings=[*found.warnings, *wording.unbalanced(table, found.episodes)]
+            found, warnings=[*found.warnings, *wording.unbalanced(weighed, found.episodes)]
         )
     return replace(found, proviso=wording.proviso(found, bias.obstacle))
 

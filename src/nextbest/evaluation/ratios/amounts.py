@@ -62,7 +62,7 @@ class Tried(NamedTuple):
 class AmountRatios(RatioModel[AmountTarget]):
     assumptions = (
         "Rewards change smoothly with the amount, so decisions that were logged near the policy's "
-        "amount show what it would earn. A sharp step right beside it would be blurred.",
+        "amount show what it would earn. The interval allows for the bends that the log can show.",
     )
     discrete = False
 

@@ -31,6 +31,7 @@ MOST_MASKED = 32  # actions whose availability the models see
 # Below FLOOR, an estimated propensity is too rough to divide by.
 RARE, FLOOR = 0.2, 0.05
 
+MOST_INFLATION = 1.1  # weights that average more are a fault, and must show
 MISFIT = 1.02  # ratios may average this much, since logged propensities are often rounded
 UNKNOWN = "(not in the log)"
 
@@ -46,6 +47,7 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
         self.masked, self.sequential = log.columns.available is not None, log.size.longest > 1
         counts = np.bincount(sample[ACTION].to_numpy(), minlength=len(self.labels))
         self.common = np.argsort(-counts, kind="stable")
+        self.inflation = np.ones(len(self.labels))
 
     def context(self, rows: pl.DataFrame) -> Matrix:
         if not self.masked:
@@ -66,6 +68,14 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
         )
         if not self.estimated:
             self.misfit = self._misfit(sample)
+            return
+        # Noise in an estimated propensity inflates its inverse, on average. That is taken back.
+        count, weight = len(self.labels), sample.weight
+        weighed = np.bincount(
+            sample.rows[ACTION].to_numpy(), weight / self.propensities(sample), count
+        )
+        offered = sum(part.weight @ self._available(part) for part in self._cut(sample))
+        self.inflation = np.clip(weighed / np.maximum(offered, 1e-9), 1, MOST_INFLATION)
 
     def _misfit(self, sample: Decisions) -> str | None:
         """Under true propensities, no rule's ratios average above 1, its own model's included."""
@@ -132,7 +142,8 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
         return self.labels[scores.argmax()], RankedChoices(scores)
 
     def _floored(self, seen: Decisions, usual: Floats) -> Floats:
-        return self._taken(seen, usual).clip(FLOOR / self._available(seen).sum(axis=1))
+        own = self._taken(seen, usual).clip(FLOOR / self._available(seen).sum(axis=1))
+        return np.minimum(own * self.inflation[seen.rows[ACTION].to_numpy()], 1)
 
     def _cut(self, seen: Decisions) -> list[Decisions]:
         size = max(1, memory.SMALL_BATCH // len(self.labels))
