@@ -76,6 +76,11 @@ def cpu(work):
     return work(), time.process_time() - started
 
 
+def deciding(policy, rows):
+    """Microseconds for each."""
+    return cpu(lambda: list(map(policy.decide, rows)))[1] / len(rows) * 1e6
+
+
 def times():
     """CPU time with limits, over that without."""
     trained(offers(1, True).simulate(500, 0), **offers(1, True).flags)  # imports
@@ -86,10 +91,7 @@ def times():
             seconds.append(taken)
             policies.append(run.policy)
         rows = log.head(500).to_dicts()
-        rounds = [
-            [cpu(lambda p=p: list(map(p.decide, rows)))[1] for p in policies] for _ in range(7)
-        ]
-        free, limited = np.min(rounds, axis=0) / len(rows) * 1e6
+        free, limited = np.min([[deciding(each, rows) for each in policies] for _ in range(9)], 0)
         print(f"{name}: train {seconds[0]:.1f} s, then {seconds[1]:.1f} s", end="; ")
         print(f"decide {free:.0f} us, then {limited:.0f} us", flush=True)
 

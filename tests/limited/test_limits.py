@@ -1,6 +1,7 @@
 """Training and judging under costs and limits, in worlds that can be solved by hand."""
 
 import json
+import re
 
 import numpy as np
 import polars as pl
@@ -8,6 +9,7 @@ import pytest
 
 import nextbest
 from nextbest import InputError
+from nextbest.worlds import capped_lending, lending
 
 ROLES = {"action": "offer", "reward": "paid", "propensity": 1 / 3}
 KINDS = pl.DataFrame({"kind": ["cold", "warm", "keen", "cross"]})
@@ -58,8 +60,8 @@ def test_costs_add_to_a_reward_that_is_minimised(tmp_path):
 
 @pytest.fixture(scope="module")
 def budgeted(tmp_path_factory):
-    """For each unit of cost, an email to the cross gains 7, and to the warm 3. One to the keen
-    gains 1, but a call to them gains 6 / 2 = 3 too. So a budget of 0.125 + 0.625 buys all three.
+    """For each unit of cost, an email to the cross gains 7, and 0.125 buys them all. An email to
+    the warm and a call to the keen each gain 3, and another 0.625 buys those.
     """
     return trained(tmp_path_factory.mktemp("budget"), costs=COSTS, budget=0.05, limit="call=0.9")
 
@@ -247,3 +249,17 @@ def test_the_command_takes_flags_and_a_file_and_can_resume(tmp_path, command):
         command("evaluate", "log.csv", "--run", "run", "--budget", 0.1, "--json").stdout
     )
     assert [(use["name"], use["holds"]) for use in checked["limits"]] == [("budget", False)]
+
+
+def test_a_funder_that_a_cap_held_back_is_named():
+
+    def atlas_first(rows):
+        odds = {"atlas": 1.0} | dict.fromkeys(capped_lending.ACTIONS[1:], 1e-3)
+        return rows.select(**{n: pl.repeat(p / 1.005, pl.len()) for n, p in odds.items()})
+
+    log = capped_lending.simulate(1000).drop("accepted", "defaulted")
+    sendable = log.filter(pl.col("open_funders").str.contains("atlas"), round=1)
+    found = nextbest.evaluate(log, atlas_first, **lending.COLUMNS)
+    [warning] = [each for each in found.warnings if "lift assumes" in each]
+    times = float(re.search(r'"atlas" can be taken ([\d.]+) times', warning)[1])
+    assert times == pytest.approx(len(sendable) / len(log.filter(funder="atlas")), rel=0.05)

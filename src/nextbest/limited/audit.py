@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from nextbest import memory
 from nextbest.arrays import Floats
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.ladder import ONE_ERROR
@@ -64,9 +65,9 @@ class Auditor:
     @cached_property
     def judge(self) -> Judge:
         data = self.task.data
-        return Judge(
-            data.log, data.problem.gamma, self.task.seed, data.executor, rows=MODELLED_ROWS
-        )
+        cells = data.log.actions.count * len(self.accounts.limits)
+        rows = min(MODELLED_ROWS, memory.SAMPLE // cells)
+        return Judge(data.log, data.problem.gamma, self.task.seed, data.executor, rows=rows)
 
     def converge(self, policy: Policy, step: Step) -> Policy:
         sizes, rooms = self.accounts.sizes, self.accounts.ledger.rooms

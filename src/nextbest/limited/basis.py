@@ -25,7 +25,7 @@ class Hinges:
 
     def __call__(self, state: Matrix) -> Matrix:
         clipped = state[:, : len(self.slopes)].clip(-CLIP, CLIP)
-        return np.maximum(clipped @ self.slopes + self.offsets, 0)
+        return np.asarray(np.maximum(clipped @ self.slopes + self.offsets, 0))
 
     def to_onnx(self, graph: Graph, state: str) -> str:
         if not len(self.slopes):
@@ -34,11 +34,11 @@ class Hinges:
         return graph.op("Relu", graph.op("Gemm", clipped, self.slopes, self.offsets))
 
 
-def fit_hinges(state: Matrix, targets: Floats, taken: Floats) -> Hinges:
-    """Those that tell of any target, and then those that tell how actions differ in one."""
+def fit_hinges(state: Matrix, outcomes: Floats, taken: Floats) -> Hinges:
+    """Those that tell of any outcome, and then those that tell how actions differ in one."""
     rows = np.random.default_rng(0).permutation(len(state))[:SELECTING_ROWS]
-    state, targets, taken = state[rows].clip(-CLIP, CLIP), targets[rows], taken[rows]
-    targets = _standard(targets - taken @ np.linalg.lstsq(taken, targets)[0])
+    state, outcomes, taken = state[rows].clip(-CLIP, CLIP), outcomes[rows], taken[rows]
+    targets = _standard(outcomes - taken @ np.linalg.lstsq(taken, outcomes)[0])
     pool = _candidates(state, targets)
     inputs = _standard(pool(state))
     gram = (inputs.T @ inputs).astype(float)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from nextbest import memory
 from nextbest.actions.choices import availability
 from nextbest.arrays import Flags, Floats
 from nextbest.evaluation.comparison import Comparison
@@ -124,6 +125,8 @@ def curve(
     stages = comparison.sides["policy"].target.policies
     if any(policy.manifest.actions != judge.log.actions for _, policy in stages):
         return []  # another log's actions are numbered otherwise
+    if len(seen) * judge.log.actions.count * len(accounts.limits) > memory.BLOCK:
+        return []
     slack = accounts.sizes * list(map(_unused, uses))
     families = [
         Family.of(policy, rows, seen, visits, slack)
@@ -210,7 +213,9 @@ class OneStepLifts:
             row, action = np.nonzero(available[own])
             place = np.flatnonzero(own)[row], action
             values[place] = model(seen.where(own), row, as_options(action, chances[place]))
-        return cls(comparison, values, 1 / judge.ratios.propensities(seen))
+        propensities = judge.ratios.propensities(seen)
+        assert propensities is not None
+        return cls(comparison, values, 1 / propensities)
 
     def __call__(self, chances: Floats) -> Estimate:
         sides = self.comparison.sample

@@ -53,7 +53,9 @@ class Flow:
         named = [pl.col(REWARD), *accounts.uses, *map(accounts.below, accounts.limits)]
         outcomes = rows.select(each.alias(str(n)) for n, each in enumerate(named)).to_numpy()
         now = outcomes[:, : self.uses.stop]
-        whole = np.column_stack([returns_to_go(each, 1.0 * ~seen.last) for each in now.T])
+        whole = np.column_stack(
+            [returns_to_go(each, np.where(seen.last, 0.0, 1.0)) for each in now.T]
+        )
         # The standard error of each use, had the policy been the old rule.
         self.noise = whole[self.first, 1:].std(axis=0) / np.sqrt(self.first.sum())
         self.basis = fit_hinges(seen.state, np.column_stack([now, whole, seen.last]), taken)

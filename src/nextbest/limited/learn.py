@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import polars as pl
+
 from nextbest import memory
 from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import Choices
@@ -78,7 +80,8 @@ def learn_within(
 
     advance("Pricing the limits")
     plan = _plan(accounts, data.log, data.problem.encoder, data.problem.gamma, sampler)
-    paid = sum(price * use for price, use in zip(plan.prices.tolist(), accounts.uses, strict=True))
+    pairs = zip(plan.prices.tolist(), accounts.uses, strict=True)
+    paid = pl.sum_horizontal(price * use for price, use in pairs)
     priced = prepare(charged(data.log, paid), data.problem.gamma, data.executor, sampler)
     if rules:
         return rules.modelled(plan, replace(task, data=priced))

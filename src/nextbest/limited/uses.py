@@ -52,8 +52,8 @@ def _effect(comparison: Comparison, accounts: Accounts, limit: Limit) -> Effect:
     if limit.per:
         below = _sides(_sums(comparison, accounts, limit, limit.per))
         if min(each.value for each in below) <= 0:
-            logged = _ratio(means[0], below[0]).estimate() if below[0].value > 0 else Estimate()
-            return replace(UNKNOWN, logged=logged)
+            old = _ratio(means[0], below[0]).estimate() if below[0].value > 0 else Estimate()
+            return replace(UNKNOWN, logged=old)
         means = list(map(_ratio, means, below))
     logged, served, staged = means
     lift = replace(served - logged, weights=above.lift.weights, beside=logged.by_group)

@@ -13,7 +13,7 @@ from nextbest.models.members import Member, Sample, boosted, clearness, forest, 
 
 NETWORK = "network"
 LEVEL_PRIOR = 1 / 30  # rows; only so that an action that no row took has a level
-POOLED_PRIORS = np.geomspace(0.1, 1e4, 11)  # rows; the evidence picks one
+POOLED_PRIORS = tuple(10 ** (power / 2) for power in range(-2, 9))  # rows; the evidence picks one
 SHARE_PRIOR = 0.25  # how far a member's share is expected to lie from an equal one
 LEAST_SHARE = 0.02  # a member with less is not worth serving
 NOISE_FLOOR = 0.3  # of the mean variance, so that no row's weight rests on a lucky estimate
@@ -124,7 +124,7 @@ def _levels(sample: Sample, target: Floats) -> tuple[Floats, Floats]:
         size = np.linalg.slogdet(penalised)[1] - sample.pooled * np.log(prior)
         return float(len(target) * np.log(max(left, 1e-12)) + size)
 
-    prior = min(POOLED_PRIORS, key=surprise) if sample.pooled else 0
+    prior: float = min(POOLED_PRIORS, key=surprise) if sample.pooled else 0
     levels = np.linalg.solve(gram + np.diag(prior * pooled), moments)
     return levels, target - sample.design @ levels
 

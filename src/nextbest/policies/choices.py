@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from operator import add
 from typing import Any, Self
 
 import numpy as np
@@ -115,8 +116,8 @@ class ChoicePolicy(Policy):
         scores, indices = outputs["scores"][0].tolist(), self.open_indices(available)
         scored = {self.labels[index]: scores[index] for index in indices}
         if self.manifest.prices:
-            charged = self._less_charges(outputs)[0].tolist()
-            priced = [charged[index] for index in indices]
+            charges = self._row_charges(outputs)
+            priced = [scores[index] - charges[index] for index in indices]
         else:
             priced = list(scored.values())
         place, probability = self._among(indices).select_one(priced, self.random, self.tie)
@@ -162,6 +163,17 @@ class ChoicePolicy(Policy):
     def priced(self, rows: pl.DataFrame) -> Scores:
         """What the policy maximises: the scores, less the price of what each action would use."""
         return self._less_charges(self.scored(rows))
+
+    def _row_charges(self, outputs: Feed) -> list[float]:
+        """For one row, with as few array operations as can be, since each costs microseconds."""
+        if (modelled := outputs.get(USES)) is None:
+            return self._sure_charges
+        later = self._charges[1][: modelled.shape[1]].dot(modelled[0]).tolist()
+        return list(map(add, self._sure_charges, later))
+
+    @cached_property
+    def _sure_charges(self) -> list[float]:
+        return list(self._charges[0][0].tolist())
 
     def _less_charges(self, outputs: Feed) -> Scores:
         if not self.manifest.prices:

@@ -93,7 +93,7 @@ class Limit(Settings):
         if self.actions is None:
             return np.ones(choices.count)
         named = [choices.named(name, f'The limit "{self.title}"') for name in self.actions]
-        return np.any(named, axis=0).astype(float)
+        return np.asarray(np.any(named, axis=0), float)
 
     def per_action(self, actions: ActionSpace, costs: Mapping[str, float]) -> Floats:
         """What each action uses of a limit on a count or on the cost."""
@@ -121,8 +121,8 @@ def labelled(actions: ActionSpace, need: str) -> Choices:
 def cost_of(actions: ActionSpace, costs: Mapping[str, float]) -> Floats:
     """Of each action. With several levers, it is the sum of what each costs."""
     choices = labelled(actions, "--costs is for actions that have names")
-    each = (cost * choices.named(name, "--costs") for name, cost in costs.items())
-    return sum(each, np.zeros(choices.count))
+    named = np.reshape([choices.named(name, "--costs") for name in costs], (-1, choices.count))
+    return np.asarray(np.fromiter(costs.values(), float) @ named)
 
 
 def _pair(text: Any, example: str) -> tuple[str, str]:
