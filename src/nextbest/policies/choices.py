@@ -221,6 +221,10 @@ class ChoicePolicy(Policy):
 
     def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
         own, ledger = self.manifest, self.ledger.revised(limits)
+        if own.rules:
+            raise InputError(
+                "This policy is a set of rules, which no price can move. Give the limit to train."
+            )
         missed = own.prices.missed if own.prices else ()
         prices = self._scored_table(batches).prices(ledger, missed, own.sampler)
         return self.revised(limits=tuple(ledger.limits), prices=prices)
