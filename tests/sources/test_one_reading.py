@@ -281,3 +281,9 @@ def test_a_date_format_settles_it_for_the_log_and_for_requests(text, told, day):
     assert policy.typed(rows)["d"].item() == day
     with pytest.raises(InputError, match="not the format of a date"):
         read_log(rows, **FLAGS, date_format="dayfirst")
+
+
+def test_an_accent_is_one_however_it_is_stored_and_near_twins_are_named():
+    log = read_log(pl.DataFrame({"a": ["caf\u00e9", "cafe\u0301", "tea", "Tea."], "r": 0}), **FLAGS)
+    assert log.summary()["actions"] == {"Tea.": 1, "caf\u00e9": 2, "tea": 1}
+    assert '"Tea.", "tea"' in log.warnings[0]

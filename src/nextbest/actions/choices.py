@@ -106,6 +106,7 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
             f'{table.name}: "{name}" has more than {MOST_ACTIONS:,} different actions, the limit. '
             "Pass --continuous for amounts, or describe a catalogue with --action-features."
         )
+    texts = texts.sort().filter(texts.sort().str.normalize("NFC").is_last_distinct())
     if columns.available:
         # An action that was open but never taken still matters to a verdict.
         offered_texts = offered_labels(table, columns.available, KnownLabels(texts))
@@ -136,11 +137,10 @@ def offered_labels(table: Table, column: str, known: KnownLabels) -> pl.Series:
 
 
 def _case_twins(name: str, texts: pl.Series) -> tuple[str, ...]:
-    twins = texts.filter(texts.str.to_lowercase().is_duplicated()).sort()
+    plain = texts.str.normalize("NFKC").str.to_lowercase().str.strip_suffix(".")
+    twins = texts.filter(plain.is_duplicated()).sort()
     advice = "They count as different actions; spell them alike if they are one."
-    return (f'"{name}" has {listing(twins)}, which differ only in case. {advice}',) * bool(
-        len(twins)
-    )
+    return (f'"{name}" has {listing(twins)}, which are nearly alike. {advice}',) * bool(len(twins))
 
 
 def typed_labels(texts: pl.Series, dtype: pl.DataType, typed: bool) -> list[Label]:

@@ -1,6 +1,7 @@
 """Find a label that is spelled another way."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
@@ -21,9 +22,11 @@ _SPAN = re.compile(r"-?P(T|\d+D)|-?\d+ day")
 
 
 def meaning(label: str) -> Hashable | None:
-    """The number, truth or time that a label spells, if it spells one."""
+    """The number, truth, time or word that a label spells, if it has other spellings."""
     if _NUMBER.fullmatch(label):
         return Decimal(label)
+    if not label.isascii():  # macOS writes an accent apart from its letter
+        return unicodedata.normalize("NFC", label)
     if label.lower() in ("true", "false"):
         return label.lower()
     if _SPAN.match(label):
