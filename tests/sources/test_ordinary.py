@@ -149,9 +149,12 @@ def policy():
     return indifferent(read_log(pl.DataFrame({"x": [1], "y": [1], "a": "p", "r": 1}), **FLAGS))
 
 
-def test_predict_answers_a_row_of_blanks_but_not_an_empty_line(policy, tmp_path):
+def test_predict_answers_a_row_of_blanks_but_not_an_empty_line(policy, tmp_path, caplog):
+    caplog.set_level("INFO", "nextbest")
     (tmp_path / "t.csv").write_text('x,y,note\n1,1,"a\n\nb"\n,,\n\n-1,1,\n\n')
     assert policy.predict(tmp_path / "t.csv", keep="x")["x"].to_list() == ["1", None, "-1"]
+    assert "blank in 1 row, first at" in caplog.text
+    assert "t.csv, row 3" in caplog.text
 
 
 def test_any_column_can_be_kept(policy, tmp_path):

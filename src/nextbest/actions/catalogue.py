@@ -12,9 +12,10 @@ import polars as pl
 from nextbest.errors import InputError
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
+from nextbest.tables.counting import Wanted
 from nextbest.tables.features import find_features
 from nextbest.tables.layout import ROW, Kind
-from nextbest.tables.survey import Wanted, survey
+from nextbest.tables.survey import survey
 from nextbest.tables.table import Table
 
 PATTERNS = ("features", "ignore", "categorical", "lists")  # the flags that reach item tables

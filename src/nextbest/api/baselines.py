@@ -13,7 +13,7 @@ from nextbest.logs.past import with_history
 from nextbest.policies.policy import Policy
 from nextbest.runs.config import Config
 from nextbest.runs.loading import load
-from nextbest.sources.files import is_path
+from nextbest.sources.opening import is_path
 
 
 @dataclass(frozen=True)

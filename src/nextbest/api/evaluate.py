@@ -23,7 +23,7 @@ from nextbest.report.portrait import Portrait
 from nextbest.runs.config import merged, parse_config, read_toml
 from nextbest.runs.folder import read_metrics
 from nextbest.runs.learned import overlap_warning
-from nextbest.sources.files import is_path
+from nextbest.sources.opening import is_path
 
 
 def evaluate(

@@ -28,7 +28,7 @@ from nextbest.progress import note
 from nextbest.runs.config import Config, merged, parse_config, read_toml, section, to_toml
 from nextbest.runs.fingerprints import content_digest
 from nextbest.runs.folder import CONFIG, check_free, claim, publish, stored_request
-from nextbest.sources.files import is_path
+from nextbest.sources.opening import is_path
 from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import check_learnable
 from nextbest.training.history import choose_history

@@ -15,8 +15,9 @@ from nextbest.logs.roles import EVERY_EPISODE
 from nextbest.logs.rows import CUT, ENDS, KEY, episode_key, time_order
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns, flag
+from nextbest.tables.counting import Wanted
 from nextbest.tables.layout import ACTION, REWARD, ROW, STEP, TIME, Kind
-from nextbest.tables.survey import Wanted, survey
+from nextbest.tables.survey import survey
 from nextbest.tables.table import Table
 
 ROLES = ("episode", "time", "action", "reward", "terminal")  # those that a journal names itself

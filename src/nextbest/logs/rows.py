@@ -12,6 +12,7 @@ from nextbest.logs.roles import EVERY_EPISODE, Roles
 from nextbest.logs.waiting import WAITING
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
+from nextbest.tables.counting import Wanted
 from nextbest.tables.features import given_cell
 from nextbest.tables.layout import (
     ACTION,
@@ -26,7 +27,7 @@ from nextbest.tables.layout import (
     Kind,
 )
 from nextbest.tables.limits import MOST_EXACT
-from nextbest.tables.survey import Reading, Wanted, survey
+from nextbest.tables.survey import Reading, survey
 from nextbest.tables.table import Table
 
 # Columns that exist only until the rows are arranged into episodes.

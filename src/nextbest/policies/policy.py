@@ -26,7 +26,7 @@ from nextbest.policies.rulebook import write_rules
 from nextbest.reasons.explainer import Explainer
 from nextbest.sources.registry import open_table
 from nextbest.tables.cells import CellReader, flattened
-from nextbest.tables.features import typed_features
+from nextbest.tables.features import noting_blanks, typed_features
 from nextbest.tables.layout import AVAILABLE, EVERY_ACTION, ROW
 from nextbest.tables.table import Table, fold
 
@@ -73,7 +73,7 @@ class Policy(ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a seeded policy goes on with the same draws. Others draw their own."""
-        state = {"folder": self.folder, "_seeded": self._seeded}
+        state: dict[str, Any] = {"folder": self.folder, "_seeded": self._seeded}
         state |= {"random": self.random} if self._seeded else {}
         return type(self), (self.manifest, self.model), (None, state)
 
@@ -280,7 +280,9 @@ class Policy(ABC):
         table, query, choose = self._query(source)
         if scores or allocate:
             choose = self.list_chooser(table.batches(query, "Scoring"), scores, allocate)
-        for batch in table.batches(query, "Predicting"):
+        for batch in noting_blanks(
+            table.batches(query, "Predicting"), table, self.manifest.features
+        ):
             beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
             yield pl.DataFrame([*beside, *choose(batch, explain)])
 

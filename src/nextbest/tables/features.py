@@ -1,12 +1,12 @@
 """Read a table's columns as the features that a policy already has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import polars as pl
 
-from nextbest.errors import InputError, listing, suggestion
+from nextbest.errors import InputError, counted, listing, suggestion
 from nextbest.progress import note
-from nextbest.tables.layout import Kind
+from nextbest.tables.layout import ROW, Kind
 from nextbest.tables.limits import MOST_COLUMNS
 from nextbest.tables.printed import decoded, places, printed_columns
 from nextbest.tables.spellings import MICROSECONDS_A_DAY
@@ -77,6 +77,24 @@ def typed_features(
         if reading.warning:
             note(f"warning: {reading.warning}")
     return table, [reading.value.alias(name) for name, reading in readings.items()]
+
+
+def noting_blanks(
+    batches: Iterable[pl.DataFrame], table: Table, names: Collection[str]
+) -> Iterator[pl.DataFrame]:
+    """Rows without any feature are answered, but they may be a spreadsheet's leftovers."""
+    count, first = 0, 0
+    for batch in batches:
+        if names and all(batch[name].has_nulls() for name in names):
+            rows = batch.filter(pl.all_horizontal(pl.col(names).is_null()))[ROW]
+            first = rows[0] if len(rows) and not count else first
+            count += len(rows)
+        yield batch
+    if count:
+        note(
+            f"warning: every feature is blank in {counted(count, 'row')}, first at "
+            f"{table.place(first)}. Such rows get an answer too."
+        )
 
 
 def as_given(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> pl.DataFrame:
