@@ -26,7 +26,8 @@ def test_a_price_is_learned_judged_and_served(command, tmp_path):
 def test_offered_rates_stay_within_each_risk_groups_range(public_data, tmp_path):
     path = public_data / "karlan_zinman/offers.csv.gz"
     log = nextbest.read_log(path, continuous=True, **LOAN_COLUMNS | {"features": "risk,wave,age"})
-    run = nextbest.train(log, tmp_path, learner=BRIEF)  # a linear critic drives rates to an end
+    # A linear critic drives rates to an end.
+    run = nextbest.train(log, tmp_path, learner=BRIEF, holdout=0.3)
     assert strays(run.policy, path) == 0
     assert run.evaluation.lift.low is not None
 

@@ -13,7 +13,8 @@ def test_from_a_csv_to_predictions(command, installed, tmp_path):
     summary = json.loads(command("inspect", "loans.csv", *FLAGS, "--json").stdout)
     assert summary["episodes"] == summary["terminal"] == 1500
 
-    trained = command("train", "loans.csv", *FLAGS, "--learner", "dqn", "--out", "run", "--json")
+    settings = "--learner", "dqn", "--holdout", 0.3
+    trained = command("train", "loans.csv", *FLAGS, *settings, "--out", "run", "--json")
     assert json.loads(trained.stdout) == json.loads((tmp_path / "run/evaluation.json").read_text())
     assert json.loads(trained.stdout)["episodes"] == 450
 

@@ -28,5 +28,5 @@ def test_a_two_stage_trial(command, public_data, tmp_path):
         "outcome",
     ]
     found = json.loads(command("train", "stages.csv", *flags, "--out", "run", "--json").stdout)
-    assert (found["episodes"], found["propensities"]) == (32, "estimated")
-    assert found["verdict"] == "unclear"  # 32 patients cannot tell
+    assert (found["episodes"], found["propensities"]) == (81, "estimated")
+    assert found["verdict"] == "unclear"  # 81 patients cannot tell

@@ -46,7 +46,7 @@ def outcomes(fitted):
 
 def test_the_race_is_shown_and_the_config_reruns_the_winner(log, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "nextbest"):
-        run = nextbest.train(log, tmp_path / "first", learner={"candidates": FIELD})
+        run = nextbest.train(log, tmp_path / "first", learner={"candidates": FIELD}, holdout=0.3)
     assert run.evaluation.verdict == "better"
     assert all(word in caplog.text for word in ("single", "clone", "behind", "chosen"))
     config = run.folder / "config.toml"
