@@ -147,7 +147,7 @@ def cautious(
     encoder, gamma = task.data.problem.encoder, task.data.problem.gamma
     rows = min(SAMPLE_ROWS, memory.SMALL_SAMPLE // like.actions.count)
     like = replace(like, parts=Parts((like.sample(rows, task.seed).lazy(),)))
-    against = rival and served(rival, like)
+    against = served(rival, like) if rival else None
     start = against if rival and rival.manifest.sampler.explores else None
     old_rule = _old_rule(like, encoder, task.seed, start)
     judge = Judge(like, gamma, task.seed, task.data.executor)
