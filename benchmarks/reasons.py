@@ -37,15 +37,15 @@ def exact(policy, row, behind, sides):
     return [weights[sets[~own].sum(axis=1)] @ (worth[own] - worth[~own]) for own in sets.T]
 
 
-def accuracy(seed=100):
+def accuracy(seed=200):
     print("learner, columns: rows with the same leading reason, of 60")
-    for learner, columns in product(("rules", "trees", "auto"), (3, 5)):
+    for learner, columns in product(("auto", "trees", "rules"), (5, 3)):
         (policy, x), same = trained(learner, 3000, columns, seed + columns), 0
         for row in x[:60]:
             decision = policy.decide(pl.DataFrame(row[None]).row(0, named=True), explain=True)
             found = decision.explanation
             sides = np.array([(a == decision.action) - (a == found["over"]) for a in range(3)])
-            leading = np.abs(exact(policy, row, x[-500:], sides)).argmax()
+            leading = np.abs(exact(policy, row, x[-1500:], sides)).argmax()
             same += found["reasons"][0]["feature"] == f"column_{leading}"
         print(f"{learner}, {columns}: {same}", flush=True)
 

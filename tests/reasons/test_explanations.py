@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 import nextbest
+from benchmarks.service import Server
 from nextbest.learners.baselines import Single
 from nextbest.policies.amounts import plain_amounts_to_onnx
 from nextbest.policies.limits import Limit
@@ -95,6 +96,21 @@ def test_a_row_has_the_same_reasons_alone_in_a_table_and_after_loading(network, 
     assert not any(repr(value) in kept for value in people(2000, 0)["a"])
 
 
+def test_minor_columns_of_a_wide_table_get_their_effects_too():
+    """In a linear model, an effect is the slope times the distance from the mean."""
+    slopes, x = np.array([3, -2, *[0.1] * 7, 0]), np.random.default_rng(0).normal(size=(3000, 10))
+    rows = pl.DataFrame(x).with_columns(offer=pl.int_range(3000) % 2, paid=0)
+    log = nextbest.read_log(rows, action="offer", reward="paid")
+    policy = policy_for(
+        log, lambda graph, state: graph.op("MatMul", state, np.outer(slopes, [1, 0]))
+    )
+    row = dict.fromkeys(log.features, 1.0)
+    found = effects(policy.decide(row, explain=True).explanation)
+    expected = slopes * (1 - x.mean(axis=0)) / x.std(axis=0)
+    assert [found[name] for name in row] == pytest.approx(expected, rel=0.02)
+    assert [len(walks.columns) for walks in policy.explainer._walks] == [2, 8]
+
+
 def test_reasons_name_raw_columns_of_every_kind():
     """call scores (x - 100) / 10 and none 0.25. x is 100 on average."""
     row = {"x": 120, "city": "Faro", "member": "yes", "joined": "2025-02-01", "tags": ["new"]}
@@ -116,7 +132,7 @@ def test_a_mask_a_limit_and_exploration_are_named():
 
     terms = {
         "limits": (Limit(actions="call", at_most=0.1),),
-        "prices": Prices(each=[3], bounds=[0.1]),
+        "prices": Prices(each=[3], bounds=[0.1], missed=[0]),
     }
     limited = assemble(policy.manifest.model_copy(update=terms), policy.model)
     decision = limited.decide(row, explain=True)
@@ -169,6 +185,15 @@ def test_the_command_adds_a_column_even_to_an_empty_table(network, command, tmp_
         people(rows, 3).write_csv(tmp_path / "new.csv")
         lines = command("predict", "run", "new.csv", "--explain").stdout.splitlines()
         assert (lines[0], len(lines)) == ("action,probability,explanation", 1 + rows)
+
+
+def test_the_service_gives_the_same_reasons_on_request(network, tmp_path):
+    network.save(tmp_path)
+    row = people(1, 5).select(NAMES).row(0, named=True)
+    with Server(tmp_path) as server:
+        plain, explained = server.decide(row), server.decide(row, explain=True)
+    assert "explanation" not in plain
+    assert explained["explanation"] == network.decide(row, explain=True).explanation
 
 
 def test_pandas_output_keeps_the_index(network):

@@ -15,7 +15,7 @@ from nextbest.features.items import CANDIDATES
 from nextbest.features.profile import Profile
 from nextbest.reasons.contest import MOVED, Contest
 from nextbest.reasons.explanation import Explanation, Kinds
-from nextbest.reasons.shapley import Figures, Walks
+from nextbest.reasons.shapley import Baselines, Figures, Walks, planned
 from nextbest.reasons.tree import Tree
 
 
@@ -36,8 +36,9 @@ class Explainer:
                 "measured against. Train it again, on a log, with nextbest train."
             )
         self._session, self._width = session, len(kinds)
-        used = rules.columns if rules else list(kinds)
-        self._walks = Walks(encoder, kinds, profile, used) if profile and used else None
+        used = rules.columns if rules else kinds
+        self._columns = [place for place, name in enumerate(kinds) if name in used]
+        self._baselines = Baselines(encoder, kinds, profile) if profile and used else None
 
     def of_labels(self, feed: Feed, found: Contest, labels: Sequence[Any]) -> list[Explanation]:
         def gaps(steps: Feed, rows: Indices) -> Floats:
@@ -46,7 +47,7 @@ class Explainer:
             first, second = (scores[each, :, side[rows]] for side in (found.chosen, found.over))
             return np.asarray(first.astype(np.float64) - second)
 
-        effects = self._effects(feed, gaps, 1)[:, :, 0]
+        effects = self._effects(self._walks, feed, gaps, 1)[:, :, 0]
         if self._walks:
             effects += (self._bias[:, found.chosen] - self._bias[:, found.over]).T
         return _of_contest(found, effects, lambda _, place: labels[place])
@@ -71,14 +72,17 @@ class Explainer:
 
         return _of_contest(
             found,
-            self._effects(feed, gaps, 1)[:, :, 0],
+            self._effects(self._even_walks, feed, gaps, 1)[:, :, 0],
             lambda row, place: labels[places[row, place]],
         )
 
     def of_amounts(self, feed: Feed, own: Floats, explores: bool) -> list[list[Explanation]]:
         """For each row, one for each of its `own` amounts."""
         effects = self._effects(
-            feed, lambda steps, _: self._outputs(steps).astype(np.float64), own.shape[1]
+            self._walks,
+            feed,
+            lambda steps, _: self._outputs(steps).astype(np.float64),
+            own.shape[1],
         )
         if self._walks:
             effects += self._bias
@@ -92,16 +96,32 @@ class Explainer:
         [outputs] = self._session.run(feed).values()
         return outputs
 
-    def _effects(self, feed: Feed, figures: Figures, count: int) -> Floats:
-        rows = len(next(iter(feed.values())))
-        if self._walks is None or not rows:
-            return np.zeros((rows, self._width, count))
-        return self._walks.effects(feed, figures)
+    @cached_property
+    def _walks(self) -> list[Walks]:
+        return planned(self._baselines, self._columns, self._swayed) if self._baselines else []
+
+    @cached_property
+    def _even_walks(self) -> list[Walks]:
+        """How far a column sways the scores of items depends on which they are."""
+        return planned(self._baselines, self._columns, None) if self._baselines else []
+
+    def _swayed(self, feed: Feed) -> Floats:
+        """What moves every action's score alike changes no choice."""
+        outputs = self._outputs(feed).astype(np.float64)
+        return outputs - outputs.mean(axis=1, keepdims=True) * ("scores" in self._session.outputs)
+
+    def _effects(self, plan: list[Walks], feed: Feed, figures: Figures, count: int) -> Floats:
+        effects = np.zeros((len(next(iter(feed.values()))), self._width, count))
+        for walks in plan if len(effects) else ():
+            effects[:, walks.columns] = walks.effects(feed, figures)
+        return effects
 
     @cached_property
     def _bias(self) -> Floats:
-        assert self._walks is not None
-        return self._walks.bias(lambda feed: self._outputs(feed).astype(np.float64))
+        found = [each.bias(lambda f: self._outputs(f).astype(np.float64)) for each in self._walks]
+        bias = np.zeros((self._width, found[0].shape[1]))
+        bias[[column for each in self._walks for column in each.columns]] = np.vstack(found)
+        return bias
 
 
 def _of_contest(

@@ -19,84 +19,98 @@ from nextbest.features.profile import Profile
 from nextbest.reasons.background import background
 from nextbest.tables.layout import Kind
 
-STEPS = 256  # runs of the model for one row, whatever its width: a few milliseconds
+# Runs of the model for one row, which take a few milliseconds. Each further column that matters
+# gets some more, up to the most.
+STEPS, STEPS_A_COLUMN, MOST_STEPS = 160, 16, 256
 MOST_EXPLAINED = 2_000  # columns; a walk's cells grow with their square
-# Rows of the wide background that `bias` is measured on, at most, and its runs of the model.
+# Rows of the wide background that columns are tried on, at most, and its runs of the model.
 WIDE_ROWS, WIDE_STEPS = 1_000, 15_000
+MINOR = 0.1  # of the largest sway; a column with less is hardly ever a leading reason
+FEWEST_MINOR = 4  # fewer save too few steps to be walked apart
 
 # From the packed steps of some rows, and those rows' places, to [row, step, figure].
 Figures = Callable[[Feed, Indices], Floats]
+Model = Callable[[Feed], Floats]  # to [row, output]
 
 
-class Walks:
-    """They take steps only in the `used` columns, so that those get more walks."""
+class Baselines:
+    """The rows that walks start from, and how one column's cells are swapped for others."""
 
-    def __init__(
-        self, encoder: Encoder, kinds: Mapping[str, Kind], profile: Profile, used: Sequence[str]
-    ) -> None:
+    def __init__(self, encoder: Encoder, kinds: Mapping[str, Kind], profile: Profile) -> None:
         if (width := len(kinds)) > MOST_EXPLAINED:
             raise InputError(
                 f"This policy reads {width:,} columns, past the limit of {MOST_EXPLAINED:,} for "
                 "reasons. Train it on fewer, with --features."
             )
-        self._encoder, self.kinds, self._profile = encoder, kinds, profile
+        self._encoder, self._kinds, self._profile, self.width = encoder, kinds, profile, width
         places = {name: place for place, name in enumerate(kinds)}
-        self._owners = {
+        self.owners = {
             tensor: np.array([places[name] for name in columns], np.intp)
             for tensor, columns in encoder.packed_columns().items()
         }
-        self._used, width = [places[name] for name in used], len(used)
-        pairs = max(1, STEPS // (2 * width + 2))
+
+    def rows(self, count: int, columns: Sequence[int]) -> Feed:
+        return self._encoder.pack(background(self._profile, self._kinds, count, columns))
+
+    def changes(self, model: Model, starts: int, columns: Sequence[int]) -> Floats:
+        """[column, row, output]: in a wide background, when one takes the cells of a few rows."""
+        count = max(1, min(WIDE_ROWS, WIDE_STEPS // len(columns)) // starts) * starts
+        wide, again = self.rows(count, columns), np.arange(count) % starts
+        few = {name: cells[again] for name, cells in self.rows(starts, columns).items()}
+
+        def swapped(column: int) -> Feed:
+            return {
+                name: np.where(owners == column, *_padded(few[name], wide[name]))
+                for name, owners in self.owners.items()
+            }
+
+        return np.array([model(swapped(column)) for column in columns]) - model(wide)
+
+
+class Walks:
+    """Through some columns, while the others keep the real row's cells."""
+
+    def __init__(self, baselines: Baselines, columns: Sequence[int], steps: int) -> None:
+        self._baselines, self.columns, width = baselines, list(columns), len(columns)
+        self._pairs = pairs = max(1, steps // (2 * width - 1))
         random = np.random.RandomState(1)
         ranks = np.array([random.permutation(width) for _ in range(pairs)], np.intp)
         self._ranks = np.vstack([ranks, width - 1 - ranks])  # [walk, column]: the column's step
-        taken = np.ones((2 * pairs * (width + 1), len(kinds)), bool)
-        taken[:, self._used] = np.vstack(
-            [rank < np.arange(width + 1)[:, None] for rank in self._ranks]
-        )
-        self._masks = {name: taken[:, owners] for name, owners in self._owners.items()}
-        self._starts = background(profile, kinds, pairs)
-        at = np.tile(np.arange(pairs), 2).repeat(width + 1)
-        self._behind = {name: cells[at] for name, cells in self._encoder.pack(self._starts).items()}
+        # A pair of walks shares its first step, and all share their last, so each is run once.
+        self._steps = np.arange(2 * pairs * (width + 1)).reshape(2 * pairs, width + 1)
+        self._steps[pairs:, 0], self._steps[:, -1] = self._steps[:pairs, 0], self._steps[0, -1]
+        run, self._steps = np.unique(self._steps, return_inverse=True)
+        walk, step = np.divmod(run, width + 1)
+        taken = np.ones((len(run), baselines.width), bool)
+        taken[:, self.columns] = self._ranks[walk] < step[:, None]
+        self._masks = {name: taken[:, owners] for name, owners in baselines.owners.items()}
+        starts = baselines.rows(pairs, columns)
+        self._behind = {name: cells[walk % pairs] for name, cells in starts.items()}
 
     def effects(self, feed: Feed, figures: Figures) -> Floats:
-        """[row, column, figure], for rows as the encoder packs them."""
-        walks, width = self._ranks.shape
+        """[row, own column, figure], for rows as the encoder packs them."""
+        runs, walks = self._steps.max() + 1, np.arange(len(self._ranks))[:, None]
 
         def of(rows: Indices) -> Floats:
-            own = {name: feed[name][rows] for name in self._owners}
-            found = figures(self._mixed(own), rows)
-            changes = np.diff(found.reshape(len(rows), walks, width + 1, -1), axis=2)
-            effects = np.zeros((len(rows), len(self.kinds), changes.shape[-1]))
-            effects[:, self._used] = changes[:, np.arange(walks)[:, None], self._ranks].mean(axis=1)
-            return effects
+            own = {name: feed[name][rows] for name in self._masks}
+            found = figures(self._mixed(own), rows).reshape(len(rows), runs, -1)
+            changes = np.diff(found[:, self._steps], axis=2)
+            return np.asarray(changes[:, walks, self._ranks].mean(axis=1))
 
-        count, size = len(next(iter(feed.values()))), max(1, 2 * CHUNK_ROWS // walks // width)
+        count, size = len(next(iter(feed.values()))), max(1, 2 * CHUNK_ROWS // runs)
         chunks = np.split(np.arange(count), range(size, count, size))
         if len(chunks) == 1:
             return of(chunks[0])
         with ThreadPoolExecutor(pl.thread_pool_size()) as pool:
             return np.concatenate(list(pool.map(of, chunks)))
 
-    def bias(self, outputs: Callable[[Feed], Floats]) -> Floats:
-        """[column, output]: how far a column's few starting cells move the mean output.
+    def bias(self, model: Model) -> Floats:
+        """[own column, output]: how far a column's few starting cells move the mean output.
 
         Added to the effects, it makes them as exact for an additive model as a wide background
         would, at no cost for each row.
         """
-        width, starts = len(self._used), len(self._starts)
-        rows = max(1, min(WIDE_ROWS, WIDE_STEPS // width) // starts) * starts
-        wide = self._encoder.pack(background(self._profile, self.kinds, rows))
-        few = self._encoder.pack(self._starts[np.arange(rows) % starts])
-        usual = outputs(wide)
-        moved = np.zeros((len(self.kinds), usual.shape[1]))
-        for column in self._used:
-            feed = {
-                name: np.where(owners == column, *_padded(few[name], wide[name]))
-                for name, owners in self._owners.items()
-            }
-            moved[column] = (outputs(feed) - usual).mean(axis=0)
-        return moved
+        return np.asarray(self._baselines.changes(model, self._pairs, self.columns).mean(axis=1))
 
     def _mixed(self, own: Feed) -> Feed:
         """Every step of every walk, for each of these rows."""
@@ -106,6 +120,19 @@ class Walks:
             steps = np.where(mask if made.ndim > 1 else mask[:, 0], real[:, None], made)
             mixed[name] = steps.reshape(-1, *made.shape[1:])
         return mixed
+
+
+def planned(baselines: Baselines, columns: Sequence[int], model: Model | None) -> list[Walks]:
+    """Many walks through the columns that sway the model, and one pair through the rest."""
+    minor: list[int] = []
+    if model and len(columns) > FEWEST_MINOR:
+        starts = min(WIDE_STEPS // len(columns), WIDE_ROWS) // 2
+        sway = np.sqrt((baselines.changes(model, starts, columns) ** 2).mean(axis=(1, 2)))
+        minor = [c for c, own in zip(columns, sway, strict=True) if own < MINOR * sway.max()]
+    minor = minor if len(minor) >= FEWEST_MINOR else []
+    major = sorted(set(columns) - set(minor))
+    steps = int(np.clip(STEPS_A_COLUMN * len(major), STEPS if minor else MOST_STEPS, MOST_STEPS))
+    return [Walks(baselines, own, n) for own, n in ((major, steps), (minor, 0)) if own]
 
 
 def _padded(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
