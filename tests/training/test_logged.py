@@ -89,7 +89,7 @@ def test_a_tiny_exact_log_is_fitted_exactly_despite_the_lasso():
     assert scores(data, 0, lasso=None) == approx({0: 1, 1: 0}, abs=0.05)
 
 
-def test_on_a_noisy_log_a_column_of_many_labels_is_found_among_useless_ones():
+def test_on_a_noisy_log_useless_columns_drop_out_and_one_of_many_labels_stays():
     random = np.random.default_rng(0)
     noise = {f"noise {number}": random.normal(size=8000) for number in range(10)}
     state, action = random.integers(100, size=(2, 8000)) % [[100], [2]]
@@ -99,6 +99,13 @@ def test_on_a_noisy_log_a_column_of_many_labels_is_found_among_useless_ones():
     policy = to_policy(logged.fit_on_log(DQN(), Task(data)), data)
     values = policy.scores(policy.typed(table))
     assert np.abs(values - np.eye(2)[state % 2]).mean() < 0.2
+    assert values[state == 0].std(axis=0).max() < 0.02
+
+
+def test_c51_stops_once_its_values_have_settled():
+    result = fitted(data := switch(), name="c51")
+    assert result.details["updates"] <= 3000
+    assert to_policy(result, data).decide({"state": 0}).action == 1
 
 
 def test_columns_that_change_nothing_drop_out():

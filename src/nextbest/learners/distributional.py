@@ -61,6 +61,7 @@ class C51(Distributional):
     atoms: int = Field(51, ge=2, le=1024)
     support: tuple[float, float] | None = None  # the lowest and highest, in the reward's units
     loss: Literal["cross-entropy", "kl"] | Code = "cross-entropy"  # or (logits, target chances)
+    loss_slack = 0.015  # nats; distributions go on sharpening long after their means have settled
     _ends: tuple[float, float] = PrivateAttr((-1.0, 1.0))  # the support, scaled
 
     @field_validator("support")

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from nextbest.networks.own import OwnModule
 from nextbest.settings import Settings
 
-USUAL = 3.0  # over the root of a log's size, as the noise in a useless column's gradient is
+USUAL = 4.0  # over the root of a log's size, as the noise in a useless column's gradient is
 STRONGEST = 0.06  # on a tiny log, more would silence every column
 ONSET = 500  # updates; at full strength from the start, a weak column would never get going
 

@@ -106,7 +106,8 @@ def _rounds(learner: GradientLearner, task: Task, feed: BlockFeed, point: Point)
                 "train with --overwrite."
             )
         progress = progress.after(len(updates), value, probe_loss)
-        progress = reviewed(progress, fewest, learner.decay, time.monotonic() > task.deadline)
+        late = time.monotonic() > task.deadline
+        progress = reviewed(progress, fewest, learner.decay, late, learner.loss_slack)
         value = problem.offset + problem.scale * value
         task.workspace.record(
             "update", updates=progress.done, loss=float(loss), probe_loss=probe_loss, value=value

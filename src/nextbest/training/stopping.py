@@ -41,7 +41,7 @@ def fewest_updates(learner: GradientLearner, probe: Transitions, gamma: float, r
     return round(max(FEWEST_UPDATES, horizon * learner.lag, one_pass, min(3 * one_pass, 20_000)))
 
 
-def converged(values: Sequence[float], losses: Sequence[float]) -> bool:
+def converged(values: Sequence[float], losses: Sequence[float], slack: float = 0.0) -> bool:
     """Whether the mean value has settled and the loss has stopped falling, on rows held back.
 
     The last two stretches of the run are compared. They grow with it, so a slow drift counts.
@@ -53,15 +53,17 @@ def converged(values: Sequence[float], losses: Sequence[float]) -> bool:
 
     (value_before, value), (loss_before, loss) = stretches(values), stretches(losses)
     settled = abs(value - value_before) < DRIFT * max(1, abs(value))
-    return settled and loss_before - loss < GAIN * abs(loss) + 1e-5
+    return settled and loss_before - loss < GAIN * abs(loss) + 1e-5 + slack
 
 
-def reviewed(progress: Progress, fewest: int, decay: float, late: bool) -> Progress:
+def reviewed(
+    progress: Progress, fewest: int, decay: float, late: bool, slack: float = 0.0
+) -> Progress:
     """Once there is a reason to stop, a run has only the decay of its learning rate left."""
     done = progress.done
     if progress.total is not None:
         return progress
-    if done >= fewest and converged(progress.values, progress.losses):
+    if done >= fewest and converged(progress.values, progress.losses, slack):
         reason = f"Converged after {done:,} updates: values settled and the loss stopped falling."
     elif done >= max(MOST_UPDATES, 2 * fewest):
         reason = f"Stopped at the limit of {done:,} updates, before values had settled."
