@@ -15,7 +15,7 @@ from nextbest.tables.spellings import MICROSECONDS_A_DAY
 from nextbest.tables.table import Table
 
 WAITING = "@waiting"  # exists only until the rows are arranged into episodes
-FALSE_ALARMS = 0.01  # the share of logs that get a warning, where rewards go missing at random
+FALSE_ALARMS = 0.05  # the share of logs that get a warning, where rewards go missing at random
 TICKS_A_SECOND = {"ms": 1e3, "us": 1e6, "ns": 1e9}
 
 _acted, _reward = pl.col(ACTION).is_not_null(), pl.col(REWARD)
@@ -142,7 +142,8 @@ def uneven_warning(counts: pl.DataFrame) -> list[str]:
         pl.nth(0), share=waiting / rows, others=(waiting.sum() - waiting) / rest, score=score
     ).sort(pl.col("score").round(6), "share", descending=True)
     name, share, others, highest = found.row(0)
-    if highest < NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * len(counts))):
+    tests = len(counts) if len(counts) > 2 else 1  # of two actions, each is the other's test
+    if highest < NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * tests)):
         return []
     return [
         f'The reward is unknown for {share:.0%} of the decisions for "{str(name)[:80]}", but for '

@@ -104,7 +104,9 @@ def _number(texts: pl.Series) -> pl.Series:
 
 
 def _explained(url: str, error: str, connected: bool) -> str:
-    cause = re.sub(r"^.*\[libpq\] (Failed to connect: )?", "", error.strip().splitlines()[0])
+    cause = re.sub(
+        r"^.*(\[libpq\] (Failed to connect: )?|ERROR: +)", "", error.strip().splitlines()[0]
+    )
     for password in passwords_in(url):
         cause = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", cause)
     way_out = "Check that the server is running, and its host and port"
