@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -50,9 +51,12 @@ def monitor(
     columns = Columns.parse(policy.manifest.columns.given() | given, "columns")
 
     found = Monitoring(policy.id, stamp(time.time()), minimize=columns.minimize)
-    if recent := path.exists() and read_recent(path, policy, columns):
-        found = _checked(found, recent, folder)
-        if compared := compare_arms(path, policy, columns):
+    with ThreadPoolExecutor(1) as beside:  # SQLite reads a long experiment on another core
+        comparing = beside.submit(lambda: path.exists() and compare_arms(path, policy, columns))
+        if recent := path.exists() and read_recent(path, policy, columns):
+            found = _checked(found, recent, folder)
+    if recent:
+        if compared := comparing.result():
             found = replace(
                 found,
                 experiment=compared.so_far[-1].estimate,

@@ -99,7 +99,7 @@ def settle(
             passed, reason = False, " ".join([*(unlike or ()), way_out])
         else:
             name = f"the live policy {serving}" if serving else "the old rule"
-            passed, reason = decide(showing, name, _tries(folder, candidate, showing))
+            passed, reason = decide(showing, name, _tries(folder, candidate, showing, since or 0))
         event = _event(candidate, serving, showing, passed, reason)
         if not passed:
             folder.record(event)
@@ -113,12 +113,16 @@ def settle(
     return _result(folder, event)
 
 
-def _tries(folder: LiveFolder, candidate: Policy, showing: Showing) -> int:
-    """Against the policy in service, with this one. The same run on the same evidence is one."""
+def _tries(folder: LiveFolder, candidate: Policy, showing: Showing, since: float) -> int:
+    """Against the policy in service, with this one. The same run on the same evidence is one.
+
+    Those before a change in the world asked another question, on other episodes.
+    """
     serving = folder.serving
+    events = (each for each in folder.events() if each.time.timestamp() > since)
     earlier = {
         (each.policy, each.episodes)
-        for each in folder.events()
+        for each in events
         if each.previous == serving and each.lift and each.lift.get("low") is not None
     }
     return len(earlier | {(candidate.id, showing.episodes)})

@@ -13,7 +13,9 @@ from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log
 from nextbest.api.train import train_log
 from nextbest.api.unseen import begun, journal_start, unseen_by
+from nextbest.auto.cautious import SELDOM
 from nextbest.errors import NotYetError
+from nextbest.evaluation.result import Evaluation
 from nextbest.files import PathLike, locked
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import parse_learner
@@ -84,7 +86,20 @@ def retrain(
             return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
         unlike, showing = differences(run.policy, rival, path), run.evaluation.to_dict()
         result = settle(folder, run.policy, rival, Showing.of(showing), unlike, since=since or None)
-        return result if result.promoted else replace(result, report=str(out / REPORT))
+        if result.promoted:
+            return result
+        if _is_out_of_reach(run.evaluation):
+            note(
+                "The new policy looks better, but the journal seldom acts as it would. To gather "
+                f"that evidence, serve with --control {out} --share 0.3, or a higher --explore."
+            )
+        return replace(result, report=str(out / REPORT))
+
+
+def _is_out_of_reach(found: Evaluation) -> bool:
+    gain = (found.lift.value or 0) * (-1 if found.minimize else 1)
+    seldom = (found.effective_sample_size or 0) < SELDOM * found.episodes
+    return found.verdict == "unclear" and gain > 0 and seldom
 
 
 def _settings(
