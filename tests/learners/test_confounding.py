@@ -4,6 +4,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+import nextbest
+from nextbest.training.balance import balanced
+from nextbest.training.dataset import prepare
 from tests.learners.test_direct import learned
 
 DIRECT = pytest.mark.parametrize("name", ["blend", "trees", "table"])
@@ -100,3 +103,18 @@ def test_a_huge_constant_in_every_reward_changes_no_decision(name):
     ]
     scores = policy.decide({"x": 2}).scores
     assert scores[1] - scores[0] == pytest.approx(2.5, abs=0.2)
+
+
+def test_weights_free_an_amount_of_a_trend_for_learners_that_see_only_the_state():
+    random = np.random.default_rng(0)
+    day = random.uniform(size=3000)
+    price = 1.5 * day + random.normal(size=3000)
+    table = pl.DataFrame({"day": day, "price": price, "reward": 10 * day - price})
+    log = nextbest.read_log(table, action="price", reward="reward", time="day", continuous=True)
+    batch = balanced(prepare(log, 0.9), 0).transitions()
+    plain, weighed = (
+        np.polyfit(batch.action[:, 0], batch.reward, 1, w=root)[0]
+        for root in (None, batch.weight**0.5)
+    )
+    assert plain > -0.2
+    assert weighed == pytest.approx(-1, abs=0.4)

@@ -104,7 +104,9 @@ class Examples:
         units, unit = np.unique(whole[self.block.here], return_inverse=True)
         if len(units) < FEWEST_UNITS:
             unit = np.arange(self.size)
-        return np.random.default_rng(self.seed).permutation(unit.max() + 1)[unit] % count
+        return np.asarray(
+            np.random.default_rng(self.seed).permutation(unit.max() + 1)[unit] % count
+        )
 
     @cached_property
     def onward(self) -> Floats:

@@ -5,8 +5,10 @@ They take a fraction of a second, which is less than JAX needs to compile one. A
 """
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.graph import Graph
@@ -54,7 +56,7 @@ class Perceptrons:
                 np.maximum(found[-1], _ZEROS[: inputs.shape[-2]], out=found[-1])
         return found
 
-    def __call__(self, inputs: Matrix) -> Matrix:
+    def __call__(self, inputs: Matrix) -> NDArray[Any]:
         """[net, row, output]."""
         parts = np.array_split(inputs, len(inputs) // RUN_ROWS + 1)
         return np.concatenate([self._forward(part)[-1] for part in parts], axis=1)
@@ -110,7 +112,7 @@ class Perceptrons:
 
     def norms(self) -> Floats:
         """Of each input's weights."""
-        return np.sqrt((self.layers[0][:, :-1] ** 2).sum(axis=2).mean(axis=0), dtype=float)
+        return np.asarray((self.layers[0][:, :-1] ** 2).sum(axis=2).mean(axis=0) ** 0.5, float)
 
     def to_onnx(self, graph: Graph, inputs: str) -> str:
         """The mean of the nets."""

@@ -134,12 +134,12 @@ def _stacked(sample: Sample, levels: Floats, target: Floats, members: dict[str, 
     unseen = np.array([sample.out_of_fold(each.values) for each in members.values()])
     root, count = np.sqrt(sample.weight), len(members)
     guesses, target = (sample.predicted(unseen) * root).T, target * root
-    noise = np.std(target - guesses @ nnls(guesses, target)[0]) + 1e-9
+    noise = float(np.std(target - guesses @ nnls(guesses, target)[0])) + 1e-9
     shares, _ = nnls(
         np.vstack([guesses, np.eye(count) * noise / SHARE_PRIOR]),
         np.append(target, np.full(count, noise / SHARE_PRIOR / count)),
     )
-    shares[shares < LEAST_SHARE] = 0
+    shares = np.where(shares < LEAST_SHARE, 0, shares)
     kept = {name: float(share) for name, share in zip(members, shares, strict=True) if share}
     exports = {name: members[name].to_onnx for name in kept}
     return Stack(levels, exports, kept, levels + np.tensordot(shares, unseen, 1))

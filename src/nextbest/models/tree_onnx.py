@@ -31,8 +31,8 @@ def trees_to_onnx(
         of_leaves = [index] * len(leaves), leaves, [index % width] * len(leaves), leaves.values()
         for name, values in zip(NODE_FIELDS, of_nodes, strict=True):
             fields[f"nodes_{name}"] += values
-        for name, values in zip(LEAF_FIELDS, of_leaves, strict=True):
-            fields[f"target_{name}"] += values
+        for name, each in zip(LEAF_FIELDS, of_leaves, strict=True):
+            fields[f"target_{name}"] += each
     if places is not None:
         fields["nodes_featureids"] = places[fields["nodes_featureids"]].clip(0).tolist()
     found = graph.op("TreeEnsembleRegressor", inputs, domain="ai.onnx.ml", n_targets=width)

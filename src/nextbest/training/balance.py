@@ -61,6 +61,9 @@ def balanced(data: Dataset, seed: int) -> Dataset:
         return blind(rows, state[:, : encoder.plain]), known
 
     ratio = np.divide(*chances(rows, state))
+    gains = -np.log(ratio if log.actions.kind == "choices" else ratio / ratio.mean())
+    if gains.sum() <= CLEAR * np.linalg.norm(gains):  # the state alone tells the action as well
+        return data
     usual, action = float(np.median(ratio)), block.done["action"].reshape(block.size, -1)
     design = action if log.actions.kind == "amounts" else action == np.unique(action)[:MOST_CHECKED]
     inputs = np.hstack([state[:, : encoder.plain], design], dtype=np.float32)
@@ -105,7 +108,7 @@ def _amount_model(data: Dataset, rows: pl.DataFrame, inputs: Matrix, dense: int)
 
     def propensity(rows: pl.DataFrame, inputs: Matrix) -> Floats:
         pairs = zip(models, rows[ACTION].to_numpy().T, strict=True)
-        return np.prod([model.density(inputs, each) for model, each in pairs], axis=0)
+        return np.asarray(np.prod([model.density(inputs, each) for model, each in pairs], axis=0))
 
     return propensity
 

@@ -31,7 +31,7 @@ class Context:
         parts = [(state, self.encoder)]
         if self.confounders:
             parts.append((self.confounders.encode(rows), self.confounders))
-        numbers = [encoded[:, : each.dense] for encoded, each in parts]
+        numbers: list[Floats | Matrix] = [encoded[:, : each.dense] for encoded, each in parts]
         if self.times is not None:
             earlier = np.searchsorted(self.times, _times(rows)) / len(self.times)
             numbers.append((earlier[:, None] - 0.5) * 12**0.5)

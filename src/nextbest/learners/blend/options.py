@@ -77,7 +77,7 @@ class Options(ABC):
 
     @property
     def sees_more(self) -> bool:
-        return self.seen.state.shape[1] > self.examples.state.shape[1]
+        return bool(self.seen.state.shape[1] > self.examples.state.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
