@@ -105,8 +105,8 @@ class Comparison:
         lead, carried = sums.lead.value, self.assessment.carried
         if reward:
             usual = sums.logged.value
-            lead = real_lead(lead, carried, sums.policy.value - usual)
-            return Effect(logged, caught_up(policy, lead, usual), caught_up(lift, lead))
+            real = real_lead(lead, carried, sums.policy.value - usual)
+            return Effect(logged, caught_up(policy, real, usual), caught_up(lift, real))
         # Nothing tells how far another outcome is flattered, so all of the lead may be real.
         return Effect(logged, *(widened(each, Room.towards(lead)) for each in (policy, lift)))
 

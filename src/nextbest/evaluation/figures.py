@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from nextbest.evaluation.result import Estimate
 
-# Of the stages' gain. A learner that finds nothing on new episodes leads only by fitting noise.
-MOST_LEAD = 0.2
-SURE_LEAD = 0.7  # the share of a real lead that moves the whole interval; the rest only widens it
+# How far the served policy is likely to lead its stages, and may do, as shares of their gain. A
+# learner that finds nothing on new episodes leads only by fitting noise.
+LIKELY_LEAD, MOST_LEAD = 0.2, 0.6
+SURE_LEAD = 0.7  # the share of a likely lead that moves the whole interval
 
 
 class Room(NamedTuple):
@@ -30,26 +31,36 @@ def widened(found: Estimate, *rooms: Room) -> Estimate:
     return Estimate(found.value, float(found.low - down), float(found.high + up))
 
 
-def real_lead(lead: float, carried: float, gained: float) -> float:
-    """How far the served policy may truly be ahead of its stages, which `gained` over the old rule.
+class Lead(NamedTuple):
+    """How far the served policy is truly ahead of its stages."""
 
-    `lead` is how far it is ahead on episodes that it learned from. That flatters it, so only the
-    `carried` share may be real, while falling behind there counts in full.
+    likely: float
+    most: float
+
+
+def real_lead(lead: float, carried: float, gained: float) -> Lead:
+    """`lead` is that on its own episodes, and `gained` the stages' lift over the old rule.
+
+    Those episodes flatter it, so only the `carried` share may be real, while falling behind there
+    counts in full.
     """
-    return lead if lead < 0 else min(carried * lead, MOST_LEAD * abs(gained))
+    if lead < 0:
+        return Lead(lead, 0)
+    likely = min(carried * lead, LIKELY_LEAD * abs(gained))
+    return Lead(likely, max(likely, min(carried * lead, MOST_LEAD * gained)))
 
 
-def caught_up(found: Estimate, lead: float, baseline: float = 0.0) -> Estimate:
-    """From the estimate of the stages to that of the served policy, by its `real_lead`.
+def caught_up(found: Estimate, lead: Lead, baseline: float = 0.0) -> Estimate:
+    """From the estimate of the stages to that of the served policy.
 
     The lower end is never lifted past the `baseline`, so a lead cannot make a verdict `better`.
     """
     if found.value is None or found.low is None or found.high is None:
         return found
-    if lead < 0:
-        return Estimate(found.value + SURE_LEAD * lead, found.low + lead, found.high)
-    shift = min(SURE_LEAD * lead, max(found.low - baseline, 0))
-    return Estimate(found.value + shift, found.low + shift, found.high + lead)
+    shift = min(SURE_LEAD * lead.likely, max(found.low - baseline, 0))
+    return Estimate(
+        found.value + shift, found.low + min(shift, lead.likely), found.high + lead.most
+    )
 
 
 def within(found: Estimate, low: float, high: float) -> Estimate:
