@@ -4,6 +4,8 @@ A feature's strength is the share of the variance in belonging to a group that i
 less what chance would (Kelley's epsilon squared). Trees then look for features that do so together.
 """
 
+from typing import Any
+
 import numpy as np
 import polars as pl
 from scipy.special import fdtrc
@@ -88,7 +90,7 @@ def _together(name: str, describer: Describer, rows: pl.DataFrame, members: Floa
     owners = [slot.column for slot in describer.encoder.slots[: describer.encoder.plain]]
     for member in members[: 1 if len(members) == 2 else MOST_JOINT]:
         target = member - member.mean()
-        settings = {"num_leaves": 8, "learning_rate": 0.3, "max_bin": 31}
+        settings: dict[str, Any] = {"num_leaves": 8, "learning_rate": 0.3, "max_bin": 31}
         trees = BoostedTrees.fit(seen.state, target, 40, held, seen.categorical, **settings)
         gained = target[held] ** 2 - (target[held] - trees(seen.state[held])) ** 2
         strength = gained.mean() / target.var()

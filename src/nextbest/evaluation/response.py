@@ -41,7 +41,7 @@ def responses(judge: Judge, target: Target) -> list[DoseResponse]:
             _mean(reward, weight * (stretch == each), seen.episode) for each in range(STRETCHES)
         ]
         old = np.bincount(stretch, seen.weight, STRETCHES)
-        new = np.ones(STRETCHES)
+        new: np.ndarray = np.ones(STRETCHES)
         if own is not None:
             new = np.bincount(np.searchsorted(edges[1:-1], own[:, at]), seen.weight, STRETCHES)
         middles, shares = (edges[:-1] + edges[1:]) / 2, (each / each.sum() for each in (old, new))

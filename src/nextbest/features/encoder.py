@@ -84,7 +84,7 @@ class Encoder(Settings):
 
     def packed_columns(self) -> dict[str, list[str]]:
         """The column in each place of each packed tensor, or the one column that fills it."""
-        found = {}
+        found: dict[str, list[str]] = {}
         for number, block in enumerate(self.blocks):
             columns = list(dict.fromkeys(slot.column for slot in block.slots()))
             scored = isinstance(block, Bag | Pool) and block.factor is not None

@@ -183,7 +183,7 @@ class TreeSearch:
             tables[one, :, other] = sums = sums.reshape(-1, BINS, BINS)
             tables[other, :, one] = sums.swapaxes(1, 2)
 
-        def branch(sums: Floats) -> tuple[Floats, np.ndarray]:
+        def branch(sums: np.ndarray) -> tuple[Floats, np.ndarray]:
             """From [channel, column, top, bin]: for each top, its worth and its split, or -1."""
             whole, met = sums[:, :1].sum(axis=3, keepdims=True), sums @ sides.swapaxes(1, 2)
             worth = (self._worth(met) + self._worth(whole - met)).swapaxes(0, 1)

@@ -83,7 +83,7 @@ class ScoredRows:
     def options(self) -> Indices:
         """[option, place]: rankings that differ in their first action, or their first two."""
         order = np.argsort(-self._values(np.ones(len(self.rows), bool)), kind="stable").tolist()
-        leads = [(action,) for action in order[:MOST_OPTIONS]]
+        leads: list[tuple[int, ...]] = [(action,) for action in order[:MOST_OPTIONS]]
         if not self.available.all():
             leads += permutations(order[:MOST_RIVALS], 2)
         rankings = (tuple(dict.fromkeys([*lead, *order])) for lead in leads)

@@ -225,9 +225,14 @@ class ItemPolicy(Policy):
             )
             chosen[some] = np.where(slates < 0, -1, np.take_along_axis(places, slates, axis=1))
             if explain:
-                states, items = self.manifest.encoder.pack(rows[some]), catalogue.feed
+                states = self.manifest.encoder.pack(rows[some])
                 found = self._explained(
-                    states, items, catalogue.labels, places, outputs["scores"], slates[:, 0]
+                    states,
+                    catalogue.feed,
+                    catalogue.labels,
+                    places,
+                    outputs["scores"],
+                    slates[:, 0],
                 )
                 order = np.argsort(some)
                 texts.scatter(some[order], as_texts(found, rows[some], self.manifest.inputs)[order])

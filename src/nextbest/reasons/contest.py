@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats, Indices
 
@@ -33,7 +34,11 @@ class Contest:
 
 
 def contest(
-    scores: Floats, available: Flags, chosen: Indices, explores: bool, priced: Floats | None = None
+    scores: NDArray[np.floating],
+    available: Flags,
+    chosen: Indices,
+    explores: bool,
+    priced: NDArray[np.floating] | None = None,
 ) -> Contest:
     """`priced` are the scores less the prices of any limits, which is what a policy maximises."""
     rows, scores = np.arange(len(scores)), scores.astype(np.float64)

@@ -108,7 +108,8 @@ class Explainer:
     def _swayed(self, feed: Feed) -> Floats:
         """What moves every action's score alike changes no choice."""
         outputs = self._outputs(feed).astype(np.float64)
-        return outputs - outputs.mean(axis=1, keepdims=True) * ("scores" in self._session.outputs)
+        level = outputs.mean(axis=1, keepdims=True) if "scores" in self._session.outputs else 0
+        return np.asarray(outputs - level)
 
     def _effects(self, plan: list[Walks], feed: Feed, figures: Figures, count: int) -> Floats:
         effects = np.zeros((len(next(iter(feed.values()))), self._width, count))

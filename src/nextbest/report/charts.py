@@ -9,7 +9,8 @@ from nextbest.evaluation.contrast import RATIO_EDGES, Contrast
 from nextbest.evaluation.response import DoseResponse
 from nextbest.evaluation.result import Estimate, Evaluation
 
-Figure = Trace = dict[str, Any]
+Figure = dict[str, Any]
+Trace = dict[str, Any]
 
 OLD, NEW, INK = "#9aa5b1", "#2563eb", "#1f2933"
 PALE = "rgba(37, 99, 235, 0.15)"
@@ -181,7 +182,7 @@ def dose_response(found: DoseResponse, reward: str) -> tuple[Figure | None, Figu
 
 def _within(along: Sequence[float], estimates: Sequence[Estimate], name: str = "") -> list[Trace]:
     """A line inside the band of its intervals."""
-    edge = {"x": list(along), "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
+    edge: Trace = {"x": list(along), "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
     edge["showlegend"] = False
     middle = {"x": list(along), "y": [each.value for each in estimates], "name": name}
     return [

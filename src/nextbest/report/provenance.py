@@ -34,7 +34,7 @@ class Provenance:
             log.table.name,
             log.size.decisions,
             log.size.episodes,
-            weights.to_series().sum(),
+            float(weights.to_series().sum()),
             log.counts.get("waiting", 0),
             _period(log),
             roles,

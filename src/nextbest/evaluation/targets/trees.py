@@ -11,6 +11,7 @@ import polars as pl
 
 from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import Choices, availability
+from nextbest.actions.items import Described
 from nextbest.actions.places import Listed
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.targets.items import ItemRule, Scored
@@ -40,7 +41,7 @@ class TreeChoices(ChoiceTarget):
 
     def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
         best = np.where(available, self._tree.scored(rows), -np.inf).argmax(axis=1)
-        return 1.0 * (best[:, None] == np.arange(available.shape[1]))
+        return np.asarray(best[:, None] == np.arange(available.shape[1]), float)
 
 
 class TreeAmounts(AmountTarget):
@@ -225,6 +226,7 @@ class ItemImitator(Imitator):
         return TreeItems(tree, self._named, self.log)
 
     def rules(self, tree: Tree) -> list[Rule]:
+        assert isinstance(self.log.actions, Described)
         masked, shown = self.rows[AVAILABLE].null_count() < len(self.rows), self.log.actions.shown
         return self._worded(tree, self._keys[self._named].to_list(), masked, shown)
 
