@@ -40,7 +40,7 @@ def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison 
         if found is None:
             return None
         pieces = _pieces(journal, path, found[0], policy, columns)
-        first, last = pieces[0]["number"].min(), pieces[-1]["number"].max()
+        first, last = pieces[0]["number"].to_numpy().min(), pieces[-1]["number"].to_numpy().max()
         ends = np.unique(np.linspace(first, last, LOOKS + 1)[1:].round().astype(int))
         times = [_time_of(journal, path, int(end)) for end in ends]
     cells = pl.concat(_cells(pieces, pile, ends) for pile in range(PILES))

@@ -156,6 +156,7 @@ class _Check:
 
     def figures(self) -> ColumnDrift:
         was, distance = np.array(self.was.quantiles), 0.0
+        bins: list[str]
         if self.kind == "date" or (len(was) and not len(self.values)):
             bins, shares, was_shares = [], [], []
         elif len(was):

@@ -6,6 +6,7 @@ do not look like a change. Each action's cross-fitted residuals are then scanned
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -23,7 +24,8 @@ FALSE_ALARMS = 0.005  # of scans, over all actions
 LOOKS = 50  # a scan of every split is worth about this many independent tests
 LEAST_SHIFT = 0.2  # of the action's deviation or mean size; less may be the model's own misfit
 MOST_LABELS = 30  # of a column, for the model; rarer ones share a code
-ROUNDS, SETTINGS = 80, {"objective": "l2", "num_leaves": 15, "min_data_in_leaf": 30}
+ROUNDS = 80  # a rough model will do: what it misses only adds noise
+SETTINGS: dict[str, Any] = {"objective": "l2", "num_leaves": 15, "min_data_in_leaf": 30}
 
 
 @dataclass(frozen=True)

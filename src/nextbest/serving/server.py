@@ -90,12 +90,13 @@ def _share_out(options: ServeOptions, listener: socket.socket, started: Callable
 
 def _work(options: ServeOptions, listener: socket.socket, started: Callable[[], None]) -> None:
     """In a worker's process. Its draws must be no other's, nor those of one that it replaces."""
-    assert options.journal is not None
+    journal = options.journal
+    assert journal is not None
     if options.seed is not None:
         options = replace(options, seed=options.seed + os.getpid())
     speak()
     run = ServedRun(options.folder, options.explore, options.seed)
-    _run(options, run, _experiment(options, run), Writer(options.journal), listener, started)
+    _run(options, run, _experiment(options, run), Writer(journal), listener, started)
 
 
 def speak() -> None:
