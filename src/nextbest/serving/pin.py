@@ -14,6 +14,7 @@ from glob import escape
 from pathlib import Path
 from secrets import token_hex
 
+from nextbest.files import locked
 from nextbest.progress import note
 
 CHECKPOINT_SECONDS = 30  # a service changes the journal no later than this after its side file
@@ -78,13 +79,22 @@ class Pin:
 def recover(path: Path) -> None:
     """Give a journal that left `path` the commits that a killed service left behind."""
     for link in path.parent.glob(f".{escape(path.name)}-pin-*"):
-        if not link.name.endswith(f"-{link.stat().st_ino}"):
-            link.unlink()  # the folder is a copy, and the side file belongs to the copied journal
-        elif not (path.exists() and path.samefile(link)):
-            note(f"warning: {path} {_settle(link, path)}.")
+        with suppress(FileNotFoundError):  # another worker has seen to it
+            if not link.name.endswith(f"-{link.stat().st_ino}"):
+                link.unlink()  # the folder is a copy, and the side file is the copied journal's
+            elif not (path.exists() and path.samefile(link)):
+                note(f"warning: {path} {_settle(link, path)}.")
 
 
 def _settle(link: Path, path: Path) -> str:
+    """One worker at a time: a late one would take the side file of the journal that came next."""
+    with suppress(FileNotFoundError), locked(link):
+        if link.exists():
+            return _fold(link, path)
+    return "was moved"
+
+
+def _fold(link: Path, path: Path) -> str:
     """Fold the side file into the linked journal, and keep that if it has no other name."""
     wal, own_wal = Path(f"{path}-wal"), Path(f"{link}-wal")
     if wal.exists() and not own_wal.exists():
