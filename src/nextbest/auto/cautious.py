@@ -94,7 +94,7 @@ class Leanings:
         return float(self._regret[np.arange(len(self.rows)), self.taken].max())
 
 
-class Step(ChoiceTarget):
+class CautiousStep(ChoiceTarget):
     description = "a cautious step"
 
     def __init__(self, leanings: Leanings, share: float) -> None:
@@ -157,7 +157,7 @@ def cautious(
     @cache
     def rehearsed(share: float) -> Evaluation:
         advance("Rehearsing the verdict")
-        return judge.evaluate(Step(leanings, share), against)
+        return judge.evaluate(CautiousStep(leanings, share), against)
 
     share, why = boldest(rehearsed, like.sign, growth)
     temperature = leanings.temperature(share)

@@ -16,7 +16,7 @@ from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats, Indices
 from nextbest.diagnostics.evidence import Evidence, Feature
 from nextbest.diagnostics.leaks import shows_action
-from nextbest.evaluation.contrast import segments_of
+from nextbest.logs.groups import strata_of
 from nextbest.logs.log import Log
 
 # Standard errors. Some hundreds of groups are tried. A named mistake needs less, as a second
@@ -80,7 +80,7 @@ def _excesses(
     for column in columns:
         groups, group = [""], np.zeros(len(propensity), np.intp)
         if column is not None:
-            groups, group = segments_of(column.cells, "number" if column.ordered else "label")
+            groups, group = strata_of(column.cells, "number" if column.ordered else "label")
         for action, weight in offered.items():
             over = weight * ((evidence.action == action) / propensity - 1 - ROUNDING)
             errors = _standard_errors(over, group, evidence)

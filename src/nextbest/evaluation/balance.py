@@ -7,8 +7,8 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.evaluation.contrast import segments_of
 from nextbest.evaluation.result import Balance
+from nextbest.logs.groups import strata_of
 from nextbest.models.decisions import Decisions
 from nextbest.tables.layout import ACTION, AVAILABLE, Kind
 
@@ -24,7 +24,7 @@ def balance(seen: Decisions, kinds: Mapping[str, Kind], propensity: Floats) -> l
     arms, inverse = list(_arms(rows)), weight / propensity[::stride]
     found = []
     for name, kind in kinds.items() if arms else ():
-        segment = segments_of(rows[name], kind)[1]
+        segment = strata_of(rows[name], kind)[1]
         values = (segment[:, None] == np.unique(segment)).astype(float)
         if kind in ("number", "date") and rows[name].count():
             values = rows[name].fill_null(strategy="mean").clip(-1e100, 1e100).to_numpy()[:, None]

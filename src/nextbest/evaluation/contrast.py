@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
-import polars as pl
 
 from nextbest.arrays import Floats, Indices
 from nextbest.evaluation.ratios.model import TargetActions
-from nextbest.tables.layout import Kind
+from nextbest.logs.groups import OTHERS
 
-MOST_BARS, MOST_SEGMENTS, MOST_MOVES = 12, 6, 5
+MOST_BARS, MOST_MOVES = 12, 5  # that a reader can take in
 RATIO_EDGES = (1e-12, 0.5, 2, 5, 10, 20, 50)
-OTHERS = "(the others)"
 
 
 @dataclass(frozen=True)
@@ -76,34 +73,3 @@ def _options(policy: TargetActions) -> tuple[Indices, Indices, Floats]:
 def _shares(row: Indices, place: Indices, probability: Floats, rows: int, bars: int) -> Floats:
     shares = np.bincount(row * bars + place, probability, rows * bars).reshape(rows, bars).clip(0)
     return np.asarray(shares / np.maximum(shares.sum(axis=1, keepdims=True), 1e-12))
-
-
-def segments_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
-    """Quarters of a column of numbers, or the commonest values of any other."""
-    if kind == "number" and cells.n_unique() > MOST_SEGMENTS:
-        values = cells.to_numpy()
-        known = np.isfinite(values)
-        edges = np.unique(np.quantile(values[known], [0.25, 0.5, 0.75], method="lower"))
-        marks = [_number(edge) for edge in edges]
-        spans = [f"{low} to {high}" for low, high in pairwise(marks)]
-        names = [f"up to {marks[0]}", *spans, f"above {marks[-1]}", "(blank)"]
-        return names, np.where(known, np.searchsorted(edges, values), len(names) - 1)
-    texts = pl.select(_as_text(pl.lit(cells), kind).fill_null("(blank)").alias("text"))["text"]
-    counts = texts.value_counts().sort("count", "text", descending=[True, False])
-    names = sorted(counts["text"].head(MOST_SEGMENTS))
-    codes = texts.replace_strict(names, range(len(names)), default=len(names))
-    return [*names, OTHERS], codes.to_numpy().astype(np.intp)
-
-
-def _as_text(cell: pl.Expr, kind: Kind) -> pl.Expr:
-    if kind == "date":
-        return cell.floor().cast(pl.Int32, strict=False).cast(pl.Date).dt.strftime("%A")
-    if kind in ("list", "map"):
-        ids = cell.list.eval(pl.element().struct["key"]) if kind == "map" else cell
-        return ids.list.sort().list.head(3).list.join(", ").replace("", "(none)")
-    text = cell.cast(pl.String).str.strip_suffix(".0")
-    return text.replace({"0": "no", "1": "yes"}) if kind == "boolean" else text
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"

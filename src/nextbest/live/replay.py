@@ -87,7 +87,7 @@ def follow(
     return reward, discount, (picks + last) % size
 
 
-class Recipe(NamedTuple):
+class BurstPlan(NamedTuple):
     """All that a compiled burst depends on."""
 
     learner: GradientLearner
@@ -106,10 +106,10 @@ class Moment(NamedTuple):
 
 
 def burst(
-    recipe: Recipe, state: State, replay: Replay, moment: Moment, key: PRNGKeyArray
+    plan: BurstPlan, state: State, replay: Replay, moment: Moment, key: PRNGKeyArray
 ) -> tuple[State, Replay, Float[Array, "2"]]:
     """Several updates, and their mean loss and value."""
-    learner, layout, gamma, updates = recipe
+    learner, layout, gamma, updates = plan
     draws, noise = jax.random.split(key)
     filled = jnp.minimum(replay.stored, len(replay.rows))
     shares = jax.random.uniform(draws, (updates, learner.batch_size))

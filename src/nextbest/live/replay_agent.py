@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nextbest.errors import InputError
 from nextbest.live.config import LiveConfig
 from nextbest.live.gradient_agent import GradientAgent, key_of
-from nextbest.live.replay import Moment, Recipe, Replay, burst, store
+from nextbest.live.replay import BurstPlan, Moment, Replay, burst, store
 from nextbest.maths import sum_tree
 from nextbest.runs.checkpoints import Arrays
 from nextbest.training.agent import Step
@@ -29,12 +29,12 @@ _build = jax.jit(sum_tree.build)
 
 
 @lru_cache(maxsize=16)
-def _compiled_burst(recipe: Recipe, structure: Any) -> Any:
+def _compiled_burst(plan: BurstPlan, structure: Any) -> Any:
     def learn(
         leaves: list[Array], replay: Replay, fresh: Array, moment: Array, words: Array
     ) -> Any:
         state, replay = jax.tree.unflatten(structure, leaves), store(replay, fresh)
-        state, replay, latest = burst(recipe, state, replay, Moment(*moment), key_of(words))
+        state, replay, latest = burst(plan, state, replay, Moment(*moment), key_of(words))
         return jax.tree.leaves(state), replay, latest
 
     return jax.jit(learn, donate_argnums=(0, 1))
@@ -62,8 +62,8 @@ class ReplayAgent(GradientAgent):
 
     def _begin(self, problem: Problem) -> None:
         super()._begin(problem)
-        recipe = Recipe(self.learner, self.layout, problem.gamma, self._updates)
-        self._learn = _compiled_burst(recipe, self.structure)
+        plan = BurstPlan(self.learner, self.layout, problem.gamma, self._updates)
+        self._learn = _compiled_burst(plan, self.structure)
 
     def remember(self, step: Step) -> None:
         self.layout.write(self._fresh[self._waiting], step)

@@ -1,15 +1,19 @@
-"""A column's values as a few named groups, for --segments and --protected."""
+"""A column's values as a few named groups: for segments, and for checks within groups."""
 
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import polars as pl
 
+from nextbest.arrays import Indices
 from nextbest.errors import listing
+from nextbest.tables.layout import Kind
 
 MOST_GROUPS = 20  # labels; the rarer ones are taken together
+MOST_STRATA = 6  # likewise, where each group must be large enough for a check of its own
 FEW_NUMBERS = 8  # a column with no more is shown by its values, and any other by quarters
 FEWEST_NAMED = 10  # episodes; of many labels, a rarer one may point to a person
 BLANK, OTHERS = "(blank)", "(the others)"
@@ -34,7 +38,7 @@ class Proxy:
         )
 
 
-def groups_of(cells: pl.Series) -> dict[str, pl.Expr]:
+def groups_of(cells: pl.Series, most: int = MOST_GROUPS) -> dict[str, pl.Expr]:
     """Conditions on the column of this name. Every value meets exactly one."""
     cell = pl.col(cells.name)
     if cells.dtype.is_float():
@@ -44,9 +48,25 @@ def groups_of(cells: pl.Series) -> dict[str, pl.Expr]:
     found = (
         _quarters(cell, filled)
         if ordered and filled.n_unique() > FEW_NUMBERS
-        else _values(cell, filled)
+        else _values(cell, filled, most)
     )
     return found | {BLANK: cell.is_null()}
+
+
+def strata_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
+    """The names of a few groups, and each row's group. Dates go by their weekday."""
+    cell = pl.lit(cells)
+    if kind == "date":
+        cell = cell.floor().cast(pl.Int32, strict=False).cast(pl.Date).dt.strftime("%A")
+    elif kind in ("list", "map"):
+        ids = cell.list.eval(pl.element().struct["key"]) if kind == "map" else cell
+        cell = ids.list.sort().list.head(3).list.join(", ")
+    elif kind == "label":
+        cell = cell.cast(pl.String)
+    column = pl.select(value=cell)
+    groups = groups_of(column["value"], MOST_STRATA)
+    codes = pl.coalesce(pl.when(held).then(code) for code, held in enumerate(groups.values()))
+    return list(groups), column.select(codes).to_series().to_numpy().astype(np.intp)
 
 
 def _quarters(cell: pl.Expr, ordered: pl.Series) -> dict[str, pl.Expr]:
@@ -67,10 +87,10 @@ def _quarters(cell: pl.Expr, ordered: pl.Series) -> dict[str, pl.Expr]:
     return {f"up to {_text(first)}": cell <= first, **between, f"over {_text(last)}": cell > last}
 
 
-def _values(cell: pl.Expr, filled: pl.Series) -> dict[str, pl.Expr]:
+def _values(cell: pl.Expr, filled: pl.Series, most: int) -> dict[str, pl.Expr]:
     counts = filled.alias("value").value_counts().sort("count", "value", descending=[True, False])
-    if len(counts) > MOST_GROUPS:
-        counts = counts.filter(pl.col("count") >= FEWEST_NAMED).head(MOST_GROUPS)
+    if len(counts) > most:
+        counts = counts.filter(pl.col("count") >= FEWEST_NAMED).head(most)
     named = counts["value"].sort()
     named = named.filter(~named.is_in([BLANK, OTHERS])) if named.dtype == pl.String else named
     others = cell.is_not_null() & ~cell.is_in(named.implode())

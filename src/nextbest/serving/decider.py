@@ -14,7 +14,7 @@ from nextbest.serving.history import history_of
 from nextbest.serving.messages import Question
 from nextbest.serving.metrics import Metrics
 from nextbest.serving.run import ServedRun
-from nextbest.serving.scoring import Scored, Scorer
+from nextbest.serving.scoring import ScoredRow, Scorer
 from nextbest.serving.writer import Writer
 
 Choose = Callable[[Any], Entry]  # from the available actions
@@ -59,7 +59,7 @@ class Decider:
             return answer | {"warnings": list(notices.values())}
         return answer
 
-    async def _scored(self, policy: Policy, question: Question, alone: bool) -> Scored:
+    async def _scored(self, policy: Policy, question: Question, alone: bool) -> ScoredRow:
         row = question.features
         cells = policy.read(row, await history_of(question, policy, self.journal))
         available, candidates = policy.offered(row, question.available, question.candidates)
@@ -67,7 +67,7 @@ class Decider:
         if policy.scores_rows_alone:
             policy.refuse_candidates(candidates)
             outputs = await self.scorer.outputs(policy, cells, alone)
-        return Scored(policy, question, row, cells, available, candidates, outputs)
+        return ScoredRow(policy, question, row, cells, available, candidates, outputs)
 
     def _store(
         self, entry: Entry, choose: Choose, policies: tuple[Policy, ...], sql: sqlite3.Connection

@@ -10,7 +10,7 @@ from nextbest.policies.policy import Decision, Policy
 from nextbest.serving.decisions import Arm, Entry
 from nextbest.serving.messages import Question, RefusalError
 from nextbest.serving.run import ServedRun
-from nextbest.serving.scoring import Scored
+from nextbest.serving.scoring import ScoredRow
 
 USUAL_SHARE = 0.1
 
@@ -49,7 +49,7 @@ class Experiment:
         digest = blake2b(str(key).encode(), digest_size=8, person=b"nextbest arm").digest()
         return int.from_bytes(digest) < self.share * 2**64
 
-    def callers_action(self, question: Question, live: Scored) -> Any:
+    def callers_action(self, question: Question, live: ScoredRow) -> Any:
         """Checked in both arms, or refusals would thin one of them out."""
         if question.control is None:
             raise RefusalError(
@@ -63,7 +63,7 @@ class Experiment:
         return action
 
     def entry(
-        self, held: bool, live: Scored, control: Scored | None, action: Any, available: Any
+        self, held: bool, live: ScoredRow, control: ScoredRow | None, action: Any, available: Any
     ) -> Entry:
         """The arm's decision, with the chance that the other arm would have taken that action."""
         if control is None and live.offers(action, available):

@@ -19,7 +19,7 @@ from nextbest.policies.notices import Notices
 from nextbest.policies.policy import Policy
 from nextbest.serving.decisions import Entry
 from nextbest.serving.monitored import Monitored
-from nextbest.serving.scoring import Scored
+from nextbest.serving.scoring import ScoredRow
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
 SHARED_COUNTS = "PROMETHEUS_MULTIPROC_DIR"  # names the folder where workers keep their counts
@@ -71,7 +71,7 @@ class Metrics:
         for kind in notices:
             self._notices(kind).inc()
 
-    def decided(self, entry: Entry, live: Scored) -> None:
+    def decided(self, entry: Entry, live: ScoredRow) -> None:
         self._decisions(entry.policy.id).inc()
         if entry.arm:
             self._arms(entry.arm.name).inc()

@@ -19,7 +19,7 @@ Waiting = list[tuple[Feed, asyncio.Future[Feed]]]
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredRow:
     """A request as one policy has read it. It can be decided again, among fewer actions."""
 
     policy: Policy

@@ -27,7 +27,7 @@ PROBE_ROWS = 4096
 CHECKPOINT_SECONDS = 5.0
 
 
-class Point(NamedTuple):
+class Checkpoint(NamedTuple):
     """A run between two rounds."""
 
     state: State
@@ -62,21 +62,23 @@ def fit_on_log(asked: GradientLearner, task: Task) -> Fitted:
     return replace(fitted, learner=asked, stopped=progress.stopped, details=details)
 
 
-def _start(learner: GradientLearner, task: Task, feed: BlockFeed) -> Point:
+def _start(learner: GradientLearner, task: Task, feed: BlockFeed) -> Checkpoint:
     state, tree = first_state(learner, task.data.problem, task.seed), None
     if isinstance(learner, Prioritised) and learner.priorities:
         tree = priority_tree(learner, state, feed.at(0).block, 0, 0)  # the first round fills it
     if (path := task.workspace.checkpoint()) and path.exists():
         with opened_checkpoint(path) as (arrays, note):
             state, tree = restored(arrays, (state, tree))
-            return Point(state, tree, Progress(**note))
+            return Checkpoint(state, tree, Progress(**note))
     if not learner.updates:
-        return Point(state, tree, Progress())
+        return Checkpoint(state, tree, Progress())
     reason = f"Made the {learner.updates:,} updates that the settings ask for."
-    return Point(state, tree, Progress(total=learner.updates, stopped=reason))
+    return Checkpoint(state, tree, Progress(total=learner.updates, stopped=reason))
 
 
-def _rounds(learner: GradientLearner, task: Task, feed: BlockFeed, point: Point) -> Iterator[Point]:
+def _rounds(
+    learner: GradientLearner, task: Task, feed: BlockFeed, point: Checkpoint
+) -> Iterator[Checkpoint]:
     """The point after each round that did not diverge."""
     problem, (state, tree, progress) = task.data.problem, point
     first, size = jax.device_get(feed.load(0))
@@ -112,7 +114,7 @@ def _rounds(learner: GradientLearner, task: Task, feed: BlockFeed, point: Point)
         task.workspace.record(
             "update", updates=progress.done, loss=float(loss), probe_loss=probe_loss, value=value
         )
-        yield Point(state, tree, progress)
+        yield Checkpoint(state, tree, progress)
 
 
 def _finite(arrays: object) -> bool:
