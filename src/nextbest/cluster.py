@@ -89,7 +89,7 @@ def _watched(client: Any) -> Iterator[threading.Event]:
     def watch() -> None:
         last_seen = time.monotonic()
         with suppress(OSError, RuntimeError):  # the scheduler is gone, which the tasks will report
-            while not done.wait(WORKERLESS_SECONDS / 10):
+            while not done.wait(WORKERLESS_SECONDS / 10) and client.scheduler is not None:
                 if client.nthreads():
                     last_seen = time.monotonic()
                 elif time.monotonic() - last_seen > WORKERLESS_SECONDS:

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -93,3 +94,20 @@ def test_a_scheduler_that_does_not_answer_is_named(monkeypatch):
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(InputError, match="no Dask scheduler answered"), connect(address):
             pass
+
+
+def test_a_client_that_its_scheduler_closed_is_watched_no_more(monkeypatch):
+    """Dask closes a client, and drops its scheduler, when that shuts down."""
+    monkeypatch.setattr("nextbest.cluster.WORKERLESS_SECONDS", 0.1)
+    monkeypatch.setattr("threading.excepthook", (raised := []).append)
+    local = {"processes": False, "n_workers": 0, "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(host="127.0.0.1", protocol="tcp", **local) as cluster:
+        client = distributed.Client(cluster, set_as_default=False)
+        client.close()
+    from nextbest.cluster import _watched  # only where Dask is installed
+
+    before = set(threading.enumerate())
+    with _watched(client):
+        for watcher in set(threading.enumerate()) - before:
+            watcher.join(10)
+    assert not raised
