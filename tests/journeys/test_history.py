@@ -47,6 +47,12 @@ def test_it_mails_every_other_time(run):
     assert list(policy.manifest.features) == ["age"]
 
 
+def test_a_misspelled_action_in_a_history_is_named(run):
+    [warning] = run.policy.decide({"age": 0}, history=iter(did("none", "Mail"))).warnings
+    assert warning.startswith('"history" has "Mail", which this policy never saw')
+    assert not run.policy.decide({"age": 0}, history=did("mail", None, "")).warnings
+
+
 def test_the_verdict_holds_the_true_lift(run):
     """The best is two mails. At random there are two as well, and 3/4 of a repeat at 3 each."""
     fresh = nextbest.evaluate(mailings(600, seed=1), run.folder)

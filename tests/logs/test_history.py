@@ -146,3 +146,24 @@ def test_a_table_without_a_role_is_refused_by_name(role):
     log = read_log(rows, **ROLES)
     with pytest.raises(InputError, match=f'no column "{ROLES[role]}" .--{role}., from which'):
         recalled(EVERY, open_table(rows.drop(ROLES[role])), log.columns, log.actions)
+
+
+def test_a_row_without_an_episode_is_a_first_one():
+    """Such as the line of bare commas that a spreadsheet leaves."""
+    columns = read_log(random_rows(1, 20, 3), **ROLES).columns
+    rows = pl.DataFrame({"who": [1, None, None, 1], "day": [1, 2, None, 3], "offer": "call"})
+    table, count = open_table(rows.with_columns(paid=0)), History(recalls=[Recall(summary="sum")])
+    assert recalled(count, table, columns, OFFERS)[0].to_list() == [0, 0, 0, 1]
+    untimed = open_table(rows.with_columns(paid=0, who=1))
+    with pytest.raises(InputError, match='"day" is blank'):
+        recalled(count, untimed, columns, OFFERS)
+
+
+@pytest.mark.parametrize(("spelled", "before"), [("DD/MM/YYYY", [1, 0]), ("MM/DD/YYYY", [0, 1])])
+def test_times_are_read_as_the_log_spelled_them(spelled, before):
+    rows = pl.DataFrame(
+        {"who": 1, "day": ["01/02/2024", "02/01/2024"], "offer": ["call", "mail"], "paid": 0}
+    )
+    columns = read_log(rows, date_format=spelled, **ROLES).columns
+    count = History(recalls=[Recall(summary="sum")])
+    assert recalled(count, open_table(rows), columns, OFFERS)[0].to_list() == before

@@ -141,6 +141,11 @@ class History(Settings):
         past = _listed(_latest(earlier, self.steps), actions)
         return {recall.name: float(recall.values(past)[0]) for recall in self.recalls}
 
+    def actions_in(self, earlier: Any) -> list[Any]:
+        """Those of the steps that `cells` has read, unless they are blank."""
+        taken = (step["action"] for step in _latest(earlier, self.steps).values())
+        return [action for action in taken if action is not None]
+
 
 def _latest(earlier: Any, steps: int) -> dict[int, Any]:
     """The last few by their places, counting from 1. The rest are not even looked at."""

@@ -69,7 +69,7 @@ def recalled(history: History, table: Table, columns: Columns, actions: Actions)
 
 def _in_episodes(table: Table, columns: Columns, actions: Actions) -> pl.DataFrame:
     """Sorted as a log is, but a blank action is a step of which nothing is known."""
-    table = table.flattened()
+    table = replace(table, date_format=table.date_format or columns.date_format).flattened()
     sources = _action_columns(table, columns, actions)
     names = {role: _needed(table, columns, role) for role in ("episode", "time", "reward")}
     marks = {ENDS: "terminal", CUT: "truncated"}
@@ -96,12 +96,13 @@ def _in_episodes(table: Table, columns: Columns, actions: Actions) -> pl.DataFra
     cells |= {ACTION: action, REWARD: readings[str(names["reward"])].value}
     cells |= {TIME: time_order(table, names["time"], readings)}
     rows = table.collect(table.frame.select(ROW, **cells))
-    for role, cell in (("episode", KEY), ("time", TIME)):
-        message = f'"{names[role]}" is blank, but a run with history needs it. Correct the row.'
-        table.forbid(rows, pl.col(cell).is_null(), message)
+    alone = pl.col(KEY).is_null()  # as a request without an episode is
+    message = f'"{names["time"]}" is blank, but a run with history needs it. Correct the row.'
+    table.forbid(rows, pl.col(TIME).is_null() & ~alone, message)
     rows = rows.sort(KEY, TIME, ROW)
     ended = (pl.col(ENDS) | pl.col(CUT)).shift(1, fill_value=False)
-    first, place = pl.col(KEY).ne_missing(pl.col(KEY).shift(1)) | ended, pl.int_range(pl.len())
+    first = pl.col(KEY).ne_missing(pl.col(KEY).shift(1)) | ended | alone
+    place = pl.int_range(pl.len())
     return rows.with_columns((place - pl.when(first).then(place).forward_fill()).alias(STEP))
 
 

@@ -5,7 +5,7 @@ import math
 import time
 from typing import Literal
 
-Notices = dict[Literal["unknown_action", "no_features", "time_zone"], str]
+Notices = dict[Literal["unknown_action", "unknown_history", "no_features", "time_zone"], str]
 QUIET_SECONDS = 60  # between two lines of the log about one kind of notice
 
 

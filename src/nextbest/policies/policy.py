@@ -101,11 +101,14 @@ class Policy(ABC):
         """
         if isinstance(available, Iterator):
             available = list(available)
+        if isinstance(history, Iterator):
+            history = list(history)
         cells, offer = self.read(row, history), self.offered(row, available, candidates)
-        decision, notices = self.decision(cells, *offer, explain), self.notices(row, offer[0])
+        decision = self.decision(cells, *offer, explain)
+        notices = self.notices(row, offer[0], history)
         return replace(decision, warnings=tuple(notices.values())) if notices else decision
 
-    def notices(self, row: Row, available: Any) -> Notices:
+    def notices(self, row: Row, available: Any, history: Any = None) -> Notices:
         """What was probably not meant in a request. It is also logged."""
         found: Notices = {}
         if unknown := self.unknown_in(available):
@@ -113,6 +116,13 @@ class Policy(ABC):
                 f'"available" lists {listing((text[:80] for text in unknown), 5)}, which this '
                 "policy never saw, and so cannot choose."
             )
+        if history is not None and (own := self.manifest).history:
+            taken = [own.actions.text_of(each) for each in own.history.actions_in(history)]
+            if unknown := self.unknown_in(list(dict.fromkeys(filter(None, taken)))):
+                found["unknown_history"] = (
+                    f'"history" has {listing((text[:80] for text in unknown), 5)}, which this '
+                    "policy never saw, and so counts as none of its actions."
+                )
         if self.cells.lacks_all(row):
             found["no_features"] = (
                 f"The row has none of the policy's features, such as "
