@@ -53,7 +53,7 @@ OF_FLAGS, OF_NUMBERS = [("recency", MOST_STEPS), ("streak", MOST_STEPS)], [("mea
 
 
 @dataclass(frozen=True)
-class Lead:
+class Clue:
     """A summary that tells what the rows do not."""
 
     recall: Recall
@@ -66,7 +66,7 @@ def choose_history(log: Log, gamma: float) -> History:
     if obstacle := _obstacle(log):
         raise InputError(f"--history counts an episode's earlier actions, but {obstacle}.")
     screen = Screen(log, gamma, SAMPLE_ROWS, LINEAR)
-    found = [lead.recall for lead in islice(screen.leads(), MOST_RECALLS)]
+    found = [clue.recall for clue in islice(screen.clues(), MOST_RECALLS)]
     return History(recalls=(*found, *[DECISIONS] * (not screen.tells_the_step)))
 
 
@@ -74,11 +74,11 @@ def history_hint(log: Log, gamma: float) -> str | None:
     """For a run without history, where it would clearly help."""
     if log.history or _obstacle(log):
         return None
-    lead = next(Screen(log, gamma, GLANCE_ROWS, GLANCED).leads(), None)
-    if lead is None or lead.errors < CLEAR_ERRORS or lead.size < CLEAR_SIZE:
+    clue = next(Screen(log, gamma, GLANCE_ROWS, GLANCED).clues(), None)
+    if clue is None or clue.errors < CLEAR_ERRORS or clue.size < CLEAR_SIZE:
         return None
     return (
-        f"What a decision earns depends on its episode's past ({lead.recall.words}), and no "
+        f"What a decision earns depends on its episode's past ({clue.recall.words}), and no "
         "column tells the policy that. Train with --history, which would clearly help."
     )
 
@@ -129,7 +129,7 @@ class Screen:
         *columns, step = _standardised(self.seen.state).T
         return not step.any() or any(abs(np.mean(step * each)) > 0.999 for each in columns)
 
-    def leads(self) -> Iterator[Lead]:
+    def clues(self) -> Iterator[Clue]:
         """The strongest first, each tested beside those before it."""
         seen, past, state = self.seen, self.past, self.seen.state
         done = _standardised(np.column_stack([mark.marks(past) for mark in self.done]))
@@ -163,7 +163,7 @@ class Screen:
             spreads = (ways * own).std(axis=0) + 1e-9
             effects = (errors >= SURE) * abs(np.mean(signals * own[..., None], axis=0)) / spreads
             effects[1:, 0] = 0  # it may foretell later rows and yet change no choice
-            yield Lead(self.recalls[best], float(errors.max()), float(effects.max() / stakes))
+            yield Clue(self.recalls[best], float(errors.max()), float(effects.max() / stakes))
             known = np.hstack([known, pool[:, [best]]])
             left = _less_linear(left, np.hstack([known, ways * pool[:, [best]]]))
             left = np.column_stack([each - _fit(seen, known, each).fitted for each in left.T])
