@@ -1,6 +1,6 @@
 """Does the interval of `train` hold the true lift of the policy that it saves?
 
-Seeds below 1,000 guided the design. The default run takes several hours on two cores.
+Seeds below 3,000 guided the design. The default run takes several hours on two cores.
 """
 
 import argparse
@@ -56,7 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--logs", type=int, default=200)
-    parser.add_argument("--first", type=int, default=1000, help="seed")
+    parser.add_argument("--first", type=int, default=3000, help="seed")
     parser.add_argument("--rows", type=int, default=3000, help="roughly, in a log")
     parser.add_argument("--learner")
     parser.add_argument("--widths", action="store_true", help="also train with --holdout 0.3")

@@ -4,6 +4,7 @@ A family gives a `Case`. Its truth is exact on a panel of fresh customers, which
 leave an error far below any interval.
 """
 
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def customers(world, count, effect, random):
 
 def one_step(seed, size, design, **fixed):
     """`design` turns customers into a log. In a third of the worlds, no action does anything."""
-    random = np.random.default_rng([seed, 1])
+    random = np.random.default_rng([seed, zlib.crc32(f"{design.__name__}{fixed}".encode())])
     world = World.draw(seed, one_step=True, **{"tails": "normal", "useless": seed % 5} | fixed)
     effect = random.choice([0, 0.4, 1.0])
     rows, columns, usual = design(world, customers(world, size, effect, random), random)

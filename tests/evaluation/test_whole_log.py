@@ -118,8 +118,8 @@ def test_a_baseline_that_cannot_be_judged_is_refused_before_learning(given, word
 
 def test_a_lead_on_learned_episodes_counts_in_part_and_never_makes_a_verdict():
     assert real_lead(1, 0.4, gained=10) == (0.4, 0.4)
-    assert real_lead(1, 0.4, gained=0.5) == (0.1, 0.3)
-    assert real_lead(1, 0.4, gained=0) == (0, 0)
+    assert real_lead(1, 0.4, gained=0.5) == (0.1, 0.4)
+    assert real_lead(1, 0.4, gained=0) == (0, 0.4)
     assert caught_up(Estimate(1, -0.1, 2), Lead(5, 6)) == Estimate(1, -0.1, 8)
     assert caught_up(Estimate(5, 4, 6), Lead(10, 12)) == Estimate(9, 8, 18)
     assert caught_up(Estimate(5, 4, 6), real_lead(-10, 0.4, gained=0)) == Estimate(-2, -6, 6)

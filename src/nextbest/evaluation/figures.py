@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from nextbest.evaluation.result import Estimate
 
-# How far the served policy is likely to lead its stages, and may do, as shares of their gain. A
-# learner that finds nothing on new episodes leads only by fitting noise.
-LIKELY_LEAD, MOST_LEAD = 0.2, 0.6
+# The most that the served policy is likely to lead its stages, as a share of their gain. A learner
+# that finds nothing on new episodes may lead only by fitting noise.
+LIKELY_LEAD = 0.2
 SURE_LEAD = 0.7  # the share of a likely lead that moves the whole interval
 
 
@@ -46,8 +46,7 @@ def real_lead(lead: float, carried: float, gained: float) -> Lead:
     """
     if lead < 0:
         return Lead(lead, 0)
-    likely = min(carried * lead, LIKELY_LEAD * abs(gained))
-    return Lead(likely, max(likely, min(carried * lead, MOST_LEAD * gained)))
+    return Lead(min(carried * lead, LIKELY_LEAD * abs(gained)), carried * lead)
 
 
 def caught_up(found: Estimate, lead: Lead, baseline: float = 0.0) -> Estimate:
