@@ -4,6 +4,7 @@ A funder is capped, a tenth of the applicants go to the lender's own rule, some 
 late, some loans are clawed back a week later still, and in week 13 a funder cuts what it pays.
 
 python -m benchmarks.year [--seeds 10] [--applicants 1000] [--learner auto] [--every 1]
+                          [--weeks 26]
 """
 
 import argparse
@@ -21,7 +22,7 @@ from benchmarks.common import print_table
 from benchmarks.service import Client, Server
 from nextbest.worlds import lending
 
-WEEKS, CHANGE_WEEK, OLD_LOG = 26, 13, 3000
+WEEKS, OLD_LOG = 26, 3000
 CUTS = {"atlas": 0.4, "birch": 0.4, "cedar": 0.4, "delta": 0.3}  # one for each seed, in turn
 CAPPED, CAP = "delta", 0.3  # applications a week, as a share of the applicants
 LATE, CLAWED_BACK = 0.2, 0.05  # shares of rewards; neither changes which policy is best
@@ -78,7 +79,8 @@ def gain(live):
     return lending.gain(lending.rule_of(nextbest.load(live)))
 
 
-def half_year(home, seed, applicants, learner, every):
+def half_year(home, seed, applicants, learner, every, weeks):
+    change = weeks // 2
     random, live, old = np.random.default_rng([seed, 1]), home / "live", home / "old.parquet"
     lending.simulate(OLD_LOG, seed).write_parquet(old)
     nextbest.train(old, home / "first", learner=learner, seed=seed, **lending.COLUMNS)
@@ -86,20 +88,20 @@ def half_year(home, seed, applicants, learner, every):
     funder = list(CUTS)[seed % len(CUTS)]
     cut = lending.MARGINS * [CUTS[funder] if each == funder else 1 for each in lending.FUNDERS]
     coming, alerts, gains, steps, sent = [], {}, {}, [], Counter()
-    for number in range(1, WEEKS + 1):
+    for number in range(1, weeks + 1):
         # The weeks pass in one real day, so each week's room is added to that day's cap.
         cap = f"{CAPPED}={sent[CAPPED] + round(CAP * applicants)}/1d"
-        flags = "--explore", 0.15, "--control", "caller", "--seed", seed * WEEKS + number
-        with patch.object(lending, "MARGINS", cut if number >= CHANGE_WEEK else lending.MARGINS):
+        flags = "--explore", 0.15, "--control", "caller", "--seed", seed * weeks + number
+        with patch.object(lending, "MARGINS", cut if number >= change else lending.MARGINS):
             with Server(live, *flags, "--cap", cap) as server:
                 coming += week(server, number, applicants, random)
                 due = [body for when, body in coming if when == number]
                 in_parallel(server, lambda client, body: [client.ok("/reward", body)], due)
                 served = f'nextbest_actions_total{{action="{CAPPED}"}} '
                 sent[CAPPED] += int(float(server.ok("/metrics").split(served)[1].split()[0]))
-            before = gain(live) if number in (1, CHANGE_WEEK) else gains[number - 1]
+            before = gain(live) if number in (1, change) else gains[number - 1]
             alerts[number] = nextbest.monitor(live).alerts
-            result = nextbest.retrain(live, old) if (WEEKS - number) % every == 0 else None
+            result = nextbest.retrain(live, old) if (weeks - number) % every == 0 else None
             promoted = bool(result and result.promoted)
             gains[number] = gain(live) if promoted else before
         steps += [gains[number] - before] * promoted
@@ -112,15 +114,15 @@ def half_year(home, seed, applicants, learner, every):
             said,
             file=sys.stderr,
         )
-    noticed = [n - CHANGE_WEEK + 1 for n in alerts if n >= CHANGE_WEEK and alerts[n]]
+    noticed = [n - change + 1 for n in alerts if n >= change and alerts[n]]
     return [
         seed,
         funder,
-        f"{gains[CHANGE_WEEK - 1]:.2f}",
-        sum(bool(alerts[n]) for n in range(1, CHANGE_WEEK)),
+        f"{gains[change - 1]:.2f}",
+        sum(bool(alerts[n]) for n in range(1, change)),
         noticed[0] if noticed else "never",
-        f"{gains[CHANGE_WEEK]:.2f}",
-        f"{gains[WEEKS]:.2f}",
+        f"{gains[change]:.2f}",
+        f"{gains[weeks]:.2f}",
         len(steps),
         sum(step < 0 for step in steps),
     ]
@@ -133,14 +135,16 @@ def main():
     parser.add_argument("--applicants", type=int, default=1000, help="a week")
     parser.add_argument("--learner", default="auto")
     parser.add_argument("--every", type=int, default=1, help="weeks between retrains")
+    parser.add_argument("--weeks", type=int, default=WEEKS, help="the change comes half way")
     options = parser.parse_args()
 
     def row(seed):
         with tempfile.TemporaryDirectory() as home:
-            return half_year(Path(home), seed, options.applicants, options.learner, options.every)
+            sizes = options.applicants, options.learner, options.every, options.weeks
+            return half_year(Path(home), seed, *sizes)
 
-    header = ["seed", "funder that changed", "gain in week 12", "weeks with a false alert"]
-    header += ["weeks to the alert", "gain in week 13", "gain in week 26", "promotions", "worse"]
+    header = ["seed", "funder that changed", "gain before", "weeks with a false alert"]
+    header += ["weeks to the alert", "gain just after", "gain at the end", "promotions", "worse"]
     print_table(header, map(row, range(options.first_seed, options.first_seed + options.seeds)))
 
 
