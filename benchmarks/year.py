@@ -2,6 +2,7 @@
 
 A funder is capped, a tenth of the applicants go to the lender's own rule, some rewards come a week
 late, some loans are clawed back a week later still, and in week 13 a funder cuts what it pays.
+When `retrain` advises it, its candidate is served as the control until one is promoted.
 
 python -m benchmarks.year [--seeds 10] [--applicants 1000] [--learner auto] [--every 1]
                           [--weeks 26]
@@ -88,10 +89,12 @@ def half_year(home, seed, applicants, learner, every, weeks):
     funder = list(CUTS)[seed % len(CUTS)]
     cut = lending.MARGINS * [CUTS[funder] if each == funder else 1 for each in lending.FUNDERS]
     coming, alerts, gains, steps, sent = [], {}, {}, [], Counter()
+    on_trial = False
     for number in range(1, weeks + 1):
         # The weeks pass in one real day, so each week's room is added to that day's cap.
         cap = f"{CAPPED}={sent[CAPPED] + round(CAP * applicants)}/1d"
-        flags = "--explore", 0.15, "--control", "caller", "--seed", seed * weeks + number
+        control = (live / "candidate", "--share", 0.3) if on_trial else ("caller",)
+        flags = "--explore", 0.15, "--control", *control, "--seed", seed * weeks + number
         with patch.object(lending, "MARGINS", cut if number >= change else lending.MARGINS):
             with Server(live, *flags, "--cap", cap) as server:
                 coming += week(server, number, applicants, random)
@@ -103,6 +106,7 @@ def half_year(home, seed, applicants, learner, every, weeks):
             alerts[number] = nextbest.monitor(live).alerts
             result = nextbest.retrain(live, old) if (weeks - number) % every == 0 else None
             promoted = bool(result and result.promoted)
+            on_trial = not promoted and (on_trial or bool(result and "--control" in result.reason))
             gains[number] = gain(live) if promoted else before
         steps += [gains[number] - before] * promoted
         said = " ".join(f"[{each.message}]" for each in alerts[number])

@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import norm
 
 import nextbest
-from benchmarks.shop import COLUMNS, Shop, simulate
+from benchmarks.shop import COLUMNS, Shop, simulate, worth
 from nextbest import InputError, load, promote, rollback
 from nextbest.api.gate import Showing, decide, errors_needed
 from nextbest.evaluation.result import Estimate
@@ -69,6 +69,22 @@ def test_a_run_from_the_journal_is_promoted_on_its_own_verdict(flat, tmp_path):
     train(flat, tmp_path / "next", holdout=None)
     shop.week(5)
     assert promote(tmp_path / "next", flat).promoted
+
+
+def test_a_live_test_settles_what_a_runs_own_verdict_could_not(flat, tmp_path):
+    run = train(simulate(600, seed=1), tmp_path / "next", **COLUMNS, holdout=0.02, against=flat)
+    assert not promote(run.folder, flat).promoted  # 12 episodes judged it
+    Shop(flat, explore=0.1, control=run.folder, share=0.5).week(400)
+    result = promote(run.folder, flat)
+    assert (result.promoted, result.lift.low < 1 < result.lift.high) == (True, True)
+
+
+def test_a_live_test_that_was_lost_overrules_an_older_verdict(flat, tmp_path):
+    run = train(simulate(600, seed=1), tmp_path / "next", **COLUMNS, against=flat)
+    assert run.evaluation.verdict == "better"
+    shop = Shop(flat, explore=0.1, control=run.folder, share=0.5)
+    shop.week(400, worth=lambda row, offer: -worth(row, offer))
+    assert promote(run.folder, flat).verdict == "worse"
 
 
 def test_other_actions_and_columns_are_explained(good, tmp_path):

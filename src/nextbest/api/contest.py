@@ -1,8 +1,8 @@
 """A run that is trained already, set against the policy in service.
 
 Neither may be judged on an episode that it learned from. The evidence is one of three:
-the run's own verdict, if that was against this policy; episodes that neither has seen; and each
-one's lift over the old rule, on the run's own log.
+the run's own verdict, if that was against this policy and the journal has not since overruled it;
+episodes that neither has seen; and each one's lift over the old rule, on the run's own log.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ import polars as pl
 from nextbest.api.evaluate import evaluate
 from nextbest.api.gate import Showing
 from nextbest.api.read import noted, read_for
-from nextbest.api.unseen import begun, journal_start, rows_until, unseen_by
+from nextbest.api.unseen import FEWEST_UNSEEN, begun, journal_start, rows_until, unseen_by
 from nextbest.errors import InputError
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.verdict import VERDICTS
@@ -25,7 +25,6 @@ from nextbest.runs.live_folder import stored_verdict
 from nextbest.sources.registry import each_of
 from nextbest.tables.layout import EPISODE
 
-FEWEST_UNSEEN = 30  # episodes
 # A paired lift is so much keener that it is worth having on this share of the episodes.
 ENOUGH_UNSEEN = 0.3
 APART = "Each was judged apart. Train with --against LIVE for a keener comparison."
@@ -35,18 +34,26 @@ NO_INTERVAL = "The log cannot say what the live policy is worth."
 def contest(run: Policy, live: Policy, source: Any, journal: Path, page: Path) -> Showing:
     """If it is judged on unseen episodes, the report goes to `page`."""
     own = _verdict(run)
-    if own.get("against_policy") == live.id and source is None:
-        return Showing.of(own)
-    logs, faults = _logs(run, live, source, journal)
+    paired = Showing.of(own) if own.get("against_policy") == live.id and source is None else None
+    learned = None if paired else learned_by(run)  # then its own log has had its say
+    paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
+    logs, faults = _logs(run, live, source, paths)
     unseen = [log.where(unseen_by(run, log) & unseen_by(live, log)) for log in logs]
     most = max(unseen, key=lambda log: log.size.episodes, default=None)
     count = most.size.episodes if most else 0
-    found = _indirect(run, live, logs) if count < ENOUGH_UNSEEN * own.get("episodes", 0) else None
-    if found and (found.verdict != "unclear" or count < FEWEST_UNSEEN):
+    few = count < ENOUGH_UNSEEN * own.get("episodes", 0)
+    found = paired or (_indirect(run, live, logs) if few else None)
+    if found and (count < FEWEST_UNSEEN or (found.verdict != "unclear" and not paired)):
         return found
     if most and count >= FEWEST_UNSEEN:
-        showing = Showing.of(evaluate(most, run, against=live, report=page).to_dict())
-        return replace(showing, broken=showing.broken or (Showing.of(own).broken if own else []))
+        later = Showing.of(evaluate(most, run, against=live, report=page).to_dict())
+        later = replace(later, broken=later.broken or (Showing.of(own).broken if own else []))
+        if paired is None:
+            return later
+        if paired.verdict == "better" and later.verdict != "worse" and not later.broken:
+            page.unlink()  # the run's own report is the one that approves it
+            return paired
+        return replace(later, earlier=paired.episodes)
     return _unjudged(
         " ".join(
             [
@@ -66,11 +73,10 @@ def over_old_rule(run: Policy) -> Showing:
     return _between(own, Estimate(**own["policy"]), Estimate(**own["logged"]), run)
 
 
-def _logs(run: Policy, live: Policy, source: Any, journal: Path) -> tuple[list[Log], list[str]]:
-    """What was named, the journal, and the run's own log if it is still where it was."""
+def _logs(run: Policy, live: Policy, source: Any, paths: list[Path]) -> tuple[list[Log], list[str]]:
+    """What was named, and those of `paths` that are still there and can be read."""
     logs = [] if source is None else [noted(read_for([run, live], each_of(source), {}))]
-    learned, faults = learned_by(run), []
-    paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
+    faults = []
     for path in filter(Path.exists, dict.fromkeys(path.resolve() for path in paths)):
         try:
             logs.append(read_for([run, live], path, {}))

@@ -49,6 +49,7 @@ class Showing:
     reason: str
     broken: list[str]  # limits
     proviso: str = ""  # what the verdict takes on trust
+    earlier: int | None = None  # the episodes of a verdict that was tried first, and is a try too
 
     @classmethod
     def of(cls, evaluation: dict[str, Any]) -> "Showing":

@@ -125,7 +125,8 @@ def _tries(folder: LiveFolder, candidate: Policy, showing: Showing, since: float
         for each in events
         if each.previous == serving and each.lift and each.lift.get("low") is not None
     }
-    return len(earlier | {(candidate.id, showing.episodes)})
+    looks = {showing.episodes, showing.earlier or showing.episodes}
+    return len(earlier | {(candidate.id, episodes) for episodes in looks})
 
 
 def _event(

@@ -12,7 +12,7 @@ from nextbest.api.gate import Promotion, Showing, differences
 from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log
 from nextbest.api.train import train_log
-from nextbest.api.unseen import begun, journal_start, unseen_by
+from nextbest.api.unseen import FEWEST_UNSEEN, begun, journal_start, unseen_by
 from nextbest.auto.cautious import SELDOM
 from nextbest.errors import NotYetError
 from nextbest.evaluation.result import Evaluation
@@ -35,9 +35,12 @@ from nextbest.sources.registry import each_of
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import EPISODE
 
-FEWEST_UNSEEN = 30  # episodes that the live policy did not learn from; fewer could prove nothing
 # What an earlier verdict was asked. This one is against the live policy.
 BASELINES = ("against", "against_always", "against_choice")
+TRY_IT = (
+    " It looks better, but the journal seldom acts as it would. To gather that evidence, serve "
+    "with --control {} --share 0.3, or a higher --explore."
+)
 
 
 def retrain(
@@ -88,12 +91,8 @@ def retrain(
         result = settle(folder, run.policy, rival, Showing.of(showing), unlike, since=since or None)
         if result.promoted:
             return result
-        if _is_out_of_reach(run.evaluation):
-            note(
-                "The new policy looks better, but the journal seldom acts as it would. To gather "
-                f"that evidence, serve with --control {out} --share 0.3, or a higher --explore."
-            )
-        return replace(result, report=str(out / REPORT))
+        advice = TRY_IT.format(out) if _is_out_of_reach(run.evaluation) else ""
+        return replace(result, reason=result.reason + advice, report=str(out / REPORT))
 
 
 def _is_out_of_reach(found: Evaluation) -> bool:

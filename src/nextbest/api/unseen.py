@@ -12,6 +12,8 @@ from nextbest.policies.policy import Policy
 from nextbest.runs.learned import journal_of, learned_by, unlearned
 from nextbest.tables.layout import EPISODE, ROW
 
+FEWEST_UNSEEN = 30  # episodes; fewer could prove nothing
+
 
 def journal_start(log: Log) -> int:
     """The first of the log's rows that came from a journal. They follow those of any tables."""
