@@ -7,7 +7,7 @@ from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.learners.blend.learner import Blend
 from nextbest.models.members import Sample, boosted, forest, lines
 from nextbest.models.perceptrons import Perceptrons
-from nextbest.training.dataset import prepare
+from nextbest.training.dataset import prepare, winsorised
 from nextbest.training.fit import fit
 from nextbest.training.task import Task
 from tests.learners.test_direct import learned
@@ -121,3 +121,23 @@ def test_several_amounts_are_refused():
     log = nextbest.read_log(table, action="a,b", reward="r", continuous=True)
     with pytest.raises(nextbest.InputError, match="one amount"):
         fit(Blend(), Task(prepare(log, 0.9)))
+
+
+def test_a_few_freak_rewards_do_not_drown_an_effect():
+    random = np.random.default_rng(0)
+    x, action = random.normal(size=1500), random.integers(2, size=1500)
+    reward = action * x + random.normal(size=1500)
+    reward[:3] = 1e4, -1e4, 3e3
+    policy = learned("blend", {"x": x, "action": action, "reward": reward})
+    assert x @ policy.predict(pl.DataFrame({"x": x}))["action"].to_numpy() > 0.9 * x.clip(0).sum()
+
+
+@pytest.mark.parametrize(
+    ("usual", "large", "highest"),
+    [([0, 1], 4, 2), ([0, 1], 5, 50), ([0, 0], 4, 50)],  # the last are all that was ever earned
+)
+def test_only_a_few_rewards_beyond_the_range_of_the_rest_are_drawn_in(usual, large, highest):
+    rows = pl.DataFrame({"action": "a", "reward": usual * 50 + [50] * large})
+    data, freaks = winsorised(prepare(nextbest.read_log(rows, action="action", reward="reward"), 1))
+    assert data.sample().done["reward"].max() == highest
+    assert freaks == large * (highest < 50)

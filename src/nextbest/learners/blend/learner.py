@@ -22,6 +22,7 @@ from nextbest.models.stack import by_noise, fit_baseline, fit_effects
 from nextbest.progress import advance
 from nextbest.training.balance import bounded, changes_effects
 from nextbest.training.context import Context
+from nextbest.training.dataset import winsorised
 from nextbest.training.fit import fit
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
@@ -43,6 +44,8 @@ class Blend(Learner):
             raise InputError("The learner blend sets one amount, and not several. Use auto or td3.")
         if problem.actions.kind == "choices" and data.log.size.transitions < FEWEST_TO_HOLD:
             return fit(Trees(), task)  # which needs no folds
+        data, freaks = winsorised(data)
+        problem = data.problem
         examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), task.seed)
         context = Context.fit(data.log, examples.rows, problem.encoder)
         states = context(examples.rows, examples.block.seen["state"])
@@ -77,7 +80,8 @@ class Blend(Learner):
         curve = [problem.offset + problem.scale * each for each in values.curve]
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
         details = {"shares": effects.shares, "curves": curves}
-        return Fitted(self, to_onnx, _told(effects.shares, examples.size, later), details=details)
+        said = _told(effects.shares, examples.size, later, freaks)
+        return Fitted(self, to_onnx, said, details=details)
 
 
 def _for_effects(options: Options, blind: BlindValues, missed: Floats) -> Sample:
@@ -109,10 +113,12 @@ def _later_effects(
     return found if clear and guess.std() > known.std() else None
 
 
-def _told(shares: dict[str, float], rows: int, later: Member | None) -> str:
+def _told(shares: dict[str, float], rows: int, later: Member | None, freaks: int) -> str:
     names = sorted(shares, key=lambda name: -shares[name])
     mixed = ", ".join(f"{name} {shares[name] / sum(shares.values()):.0%}" for name in names)
     said = f"Mixed these models of what actions change: {mixed}."
     said = said if shares else "No model found that the best action depends on the row."
     said += " Actions also have later effects that no column records." * bool(later)
+    if freaks:
+        said += f" Drew in {counted(freaks, 'reward')} far beyond all others, for learning only."
     return f"Learned from {counted(rows, 'row')}. {said}"
