@@ -10,7 +10,7 @@ import pytest
 from nextbest import InputError, read_log
 from nextbest.actions.choices import Choices
 from nextbest.logs.history import MOST_STEPS, WINDOW_ROWS, History, Recall
-from nextbest.logs.past import recalled, with_history
+from nextbest.logs.past import recalled, succeeding, with_history
 from nextbest.sources.registry import open_table
 
 OFFERS = Choices(labels=("call", "mail", "none"))
@@ -167,3 +167,16 @@ def test_times_are_read_as_the_log_spelled_them(spelled, before):
     columns = read_log(rows, date_format=spelled, **ROLES).columns
     count = History(recalls=[Recall(summary="sum")])
     assert recalled(count, open_table(rows), columns, OFFERS)[0].to_list() == before
+
+
+def test_a_run_from_a_journal_still_reads_the_first_table():
+    rows = pl.DataFrame({"who": 1, "day": [2, 1], "offer": "call", "paid": 0})
+    renamed = rows.rename({name: role for role, name in ROLES.items()})
+    first = read_log(rows, **ROLES).columns
+    journals = read_log(renamed, **{role: role for role in ROLES}).columns
+    count = History(recalls=[Recall(summary="sum")])
+    second = succeeding(count, count, first, journals)
+    third = succeeding(count, second, journals, journals)
+    for table in (rows, renamed):
+        assert recalled(third, open_table(table), journals, OFFERS)[0].to_list() == [1, 0]
+    assert "former" not in succeeding(count, count, first, first).model_dump()

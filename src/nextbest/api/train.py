@@ -21,7 +21,7 @@ from nextbest.learners.registry import check_fits, parse_learner
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.learn import check_limits
 from nextbest.logs.log import Log
-from nextbest.logs.past import with_history
+from nextbest.logs.past import succeeding, with_history
 from nextbest.parallel import connect
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
@@ -120,7 +120,7 @@ def train_log(
     split = hold_out(log, config, fresh)
     check_learnable(split.learned, config.gamma, config.sampler)
     if config.history:
-        split = _with_history(split, config.gamma)
+        split = _with_history(split, config.gamma, baseline.run)
     accounts = Accounts.of(split.whole, config.costs or {}, config.all_limits)
     if accounts.limits:
         check_limits(accounts, learner, config.gamma, config.sampler)
@@ -138,9 +138,11 @@ def train_log(
         return Run(folder, policy, judge_run(split, recipe, trained, baseline, folder))
 
 
-def _with_history(split: Split, gamma: float) -> Split:
+def _with_history(split: Split, gamma: float, rival: Policy | None) -> Split:
     """Chosen once, as the verdict needs the same columns on the episodes that judge."""
     history = choose_history(split.learned, gamma)
+    if rival and (its := rival.manifest).history and split.whole.table.origin:
+        history = succeeding(history, its.history, its.columns, split.whole.columns)
     recalled = "; ".join(recall.words for recall in history.recalls)
     note(f"From each episode's past, the policy recalls: {recalled or 'nothing that rows lack'}.")
     whole = with_history(split.whole, history)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import not_
 from typing import Any, Literal
 
 import numpy as np
@@ -123,6 +124,9 @@ class History(Settings):
     """What a policy recalls. Every run with --history has one, if only an empty one."""
 
     recalls: tuple[Recall, ...] = ()
+    # A run that is retrained on its journal takes the journal's names for its columns. These are
+    # the names that the tables given to `predict` had until then, by role.
+    former: dict[str, str] = Field(default_factory=dict, exclude_if=not_)
 
     @property
     def steps(self) -> int:

@@ -30,6 +30,14 @@ def with_history(log: Log, history: History) -> Log:
     return replace(log, features=log.features | history.kinds, history=history)
 
 
+def succeeding(history: History, earlier: History, its: Columns, own: Columns) -> History:
+    """So that the tables that an earlier run could decide on serve its successor too."""
+    flags = {*ROLES, "truncated", "date_format"}
+    named, names = (each.model_dump(include=flags, exclude_none=True) for each in (its, own))
+    former = earlier.former or named
+    return history if former == names else history.model_copy(update={"former": former})
+
+
 def own_features(log: Log) -> dict[str, Kind]:
     """Those that are columns of the table."""
     recalled = log.history.kinds if log.history else {}
@@ -54,6 +62,9 @@ def recalled(history: History, table: Table, columns: Columns, actions: Actions)
     if table.origin:
         own = {role: table.origin.roles[role] for role in ROLES}
         columns = Columns.model_validate(own)
+    elif history.former and not _has_roles(table, columns):
+        former = Columns.model_validate(history.former)
+        columns = former if _has_roles(table, former) else columns
     rows = _in_episodes(table, columns, actions)
     labels, amounts = np.empty(0, object), {}
     if isinstance(actions, Amounts):
@@ -65,6 +76,12 @@ def recalled(history: History, table: Table, columns: Columns, actions: Actions)
     )
     order = rows[ROW].arg_sort()
     return [column[order] for column in history.columns(past)]
+
+
+def _has_roles(table: Table, columns: Columns) -> bool:
+    """The action is left out, as it may be spread over several columns."""
+    names = columns.episode, columns.time, columns.reward
+    return all(table.flattened().find(name) for name in names if name)
 
 
 def _in_episodes(table: Table, columns: Columns, actions: Actions) -> pl.DataFrame:
