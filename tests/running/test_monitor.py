@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 from prometheus_client import generate_latest
 
-from benchmarks.shop import Shop, customers, worth
-from nextbest import load, monitor
+from benchmarks.shop import COLUMNS, Shop, customers, simulate, worth
+from nextbest import load, monitor, train
 from nextbest.monitoring.change import largest_shift
 from nextbest.policies.limits import Limit
 from nextbest.serving.metrics import Metrics
@@ -72,6 +72,24 @@ def test_an_action_that_earns_less_is_named(good):
     promise, change = monitor(good).alerts
     assert (promise.kind, "promised" in promise.message) == ("reward", True)
     assert (change.kind, '"call"' in change.message) == ("reward", True)
+
+
+def test_what_an_episodes_past_explains_is_no_change(tmp_path):
+    """A repeated offer earns nothing. All the first steps come before all the second."""
+    random = np.random.default_rng(0)
+    rows = simulate(200).with_columns(customer=np.arange(200) // 2)
+    train(rows, tmp_path, episode="customer", history=1, learner="table", holdout=0, **COLUMNS)
+    shop, last = Shop(tmp_path, explore=1), [None] * 400
+    for ending in (False, True):
+        answers = shop.decide({"features": {}, "episode": n} for n in range(400))
+        now = [each["action"] for each in answers]
+        paid = 5.0 * (np.array(now) != np.array(last)) + random.normal(size=400)
+        shop.reward(
+            {"id": each["id"], "reward": reward, "terminal": ending}
+            for each, reward in zip(answers, paid.tolist(), strict=True)
+        )
+        last = now
+    assert ("reward", None) not in alerts(tmp_path)
 
 
 def test_rewards_that_are_still_coming_in_raise_no_alert(good):

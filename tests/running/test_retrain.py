@@ -18,7 +18,7 @@ def last_event(live):
 
 def test_from_a_random_start_to_the_best_policy_and_no_further(command, tmp_path):
     command("init", "--actions", "call,email,none", "--out", live := tmp_path / "live")
-    assert "nothing to learn from yet" in command("retrain", live).stdout
+    assert "nothing to learn from yet" in retrain(live).reason
     shop = Shop(live)
     shop.week(600)
     result = json.loads(command("retrain", live, "--learner", "trees", "--json").stdout)
@@ -41,6 +41,7 @@ def test_an_older_log_and_the_settings_carry_on(runs, flat):
     kept = tomllib.loads((flat / "config.toml").read_text())
     assert (kept["gamma"], kept["holdout"], kept["columns"]["action"]) == (0.5, 0.4, "offer")
     assert last_event(flat)["episodes"] <= 0.4 * (500 + 600) + 1  # the rest, it had learned from
+    assert "@journal" not in (flat / "evaluation.json").read_text()  # it is no column of the user's
 
 
 def test_a_table_that_grew_judges_by_its_new_rows(runs, flat):

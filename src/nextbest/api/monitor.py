@@ -95,7 +95,7 @@ def _checked(found: Monitoring, recent: Recent, folder: LiveFolder) -> Monitorin
         decisions=recent.decisions,
         alerts=[*alerts, *short, *broken],
         notes=notes,
-        promised=None if promised.value is None else promised,
+        promised=None if promised.low is None else promised,
         reward=reward,
         rewards=over_time(recent),
         limits=limits,

@@ -98,6 +98,7 @@ def _unused(log: Log) -> list[str]:
         name
         for name, dtype in log.table.schema.items()
         if name not in used
+        and not name.startswith("@journal ")  # a role of a table and a journal together
         and (dtype.is_numeric() or dtype.is_temporal() or dtype in TEXTS)
         and not (columns.next_prefix and name.startswith(columns.next_prefix))
     ][:MOST_UNUSED]

@@ -24,6 +24,7 @@ FALSE_ALARMS = 0.005  # of scans, over all actions
 LOOKS = 50  # a scan of every split is worth about this many independent tests
 LEAST_SHIFT = 0.2  # of the action's deviation or mean size; less may be the model's own misfit
 MOST_LABELS = 30  # of a column, for the model; rarer ones share a code
+MOST_STEPS_BACK = 5  # of an episode, for the model; it is rough, and could not use more
 ROUNDS = 80  # a rough model will do: what it misses only adds noise
 SETTINGS: dict[str, Any] = {"objective": "l2", "num_leaves": 15, "min_data_in_leaf": 30}
 
@@ -89,6 +90,13 @@ def _difference(rows: pl.DataFrame, later: pl.Expr) -> tuple[float, float]:
 def _residuals(recent: Recent, rows: pl.DataFrame) -> Floats:
     """Dates are left out of the model, which could learn the change from them."""
     columns = [_codes(rows["action"], len(rows))]
+    history = recent.policy.manifest.history
+    if history and history.steps:  # then cases are alike only if their pasts are
+        past = recent.rows.select(
+            pl.col("action", "reward").shift(back).over("start").name.suffix(str(back))
+            for back in range(1, min(history.steps, MOST_STEPS_BACK) + 1)
+        )[rows["index"]]
+        columns += [cells.rank("dense").fill_null(0).to_numpy() for cells in past]
     for name, kind in recent.policy.manifest.features.items():
         cells = recent.features[name][rows["index"]]
         if kind in ("label", "list"):
