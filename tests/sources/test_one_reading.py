@@ -287,3 +287,22 @@ def test_an_accent_is_one_however_it_is_stored_and_near_twins_are_named():
     log = read_log(pl.DataFrame({"a": ["caf\u00e9", "cafe\u0301", "tea", "Tea."], "r": 0}), **FLAGS)
     assert log.summary()["actions"] == {"Tea.": 1, "caf\u00e9": 2, "tea": 1}
     assert '"Tea.", "tea"' in log.warnings[0]
+
+
+def test_a_time_of_day_is_taken_as_it_stands():
+    log = read_log(pl.DataFrame({"t": ["14:00:00+02:00"], "a": "p", "r": 1}), **FLAGS)
+    sent = CellReader(log.features, log.spellings).read({"t": "14:00:00+02:00"})
+    assert column(log, "t") == [sent["t"]] == [14 * 3600]
+
+
+def test_a_run_that_recorded_no_zones_warns_of_none():
+    log = read_log(pl.DataFrame({"t": [datetime(2025, 1, 1)], "a": "p", "r": 1}), **FLAGS)
+    policy, row = indifferent(log), {"t": "2025-01-01T09:00Z"}
+    assert policy.decide(row).warnings
+    assert not policy.revised(profile=None).decide(row).warnings
+
+
+def test_categories_that_polars_cannot_print():
+    odd = {"gap": pd.to_timedelta([1, 2], "s"), "id": [b"\xff", b"a"]}
+    rows = pd.DataFrame(odd).astype("category").assign(a="p", r=1)
+    assert column(read_log(rows, **FLAGS, ignore="id"), "gap") == [1, 2]

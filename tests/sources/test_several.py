@@ -5,6 +5,7 @@ import pytest
 
 from nextbest import InputError, evaluate, read_log, train
 from nextbest.api.read import with_features
+from nextbest.sources.opening import shown
 from tests.serving.runs import Step, at_random, indifferent, journal, shop
 from tests.sources.same import ROLES, assert_same_log
 
@@ -127,3 +128,43 @@ def test_a_run_is_trained_and_judged_on_both(tmp_path, mailing):
     written = tomllib.loads((second.folder / "config.toml").read_text())["columns"]
     assert ROLES.items() - {("ignore", "n")} <= written.items()
     assert evaluate(both, run.policy).episodes == len(second.policy.predict(both)) == 450
+
+
+@pytest.fixture
+def shops(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("g/shop=north", "g/shop=south", "other"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "1.csv").write_text("a,r\np,1\n")
+        (tmp_path / folder / "_SUCCESS").touch()
+    return ["g/shop=north/1.csv", "g/shop=south/1.csv"]
+
+
+def test_a_glob_that_the_shell_expanded_keeps_its_folders_column(shops):
+    for source in (shops, ["g/shop=north", "g/shop=south/*.csv"], "g/*/*"):
+        assert rows_of(read_log(source, **FLAGS), "shop") == [("north",), ("south",)]
+    assert not read_log([shops[0], "other/1.csv"], **FLAGS).features
+
+
+def test_a_delta_tables_files_are_refused_however_they_are_named(shops, tmp_path):
+    (tmp_path / "g/_delta_log").mkdir()
+    for source in (shops, "g/shop=north", "g/shop=north/*.csv"):
+        with pytest.raises(InputError, match="Delta table"):
+            read_log(source, **FLAGS)
+
+
+def test_a_file_that_two_sources_cover_is_refused(shops):
+    for source in (["other", "other/1.csv"], [shops[0], f"other/../{shops[0]}"]):
+        with pytest.raises(InputError, match="named twice"):
+            read_log(source, **FLAGS)
+
+
+def test_an_action_is_one_in_floats_of_either_width():
+    rows = pl.DataFrame({"a": [9.9, 14.95], "r": 1})
+    log = read_log([rows.cast({"a": pl.Float32}), rows], **FLAGS)
+    assert log.summary()["actions"] == {"9.9": 2, "14.95": 2}
+
+
+def test_a_folder_named_for_a_key_is_no_secret():
+    assert shown("s3://logs/date_key=5/a.csv") == "s3://logs/date_key=5/a.csv"
+    assert shown("s3://logs/a.csv?api_key=abc&x=1") == "s3://logs/a.csv?api_key=***&x=1"

@@ -128,7 +128,8 @@ class Policy(ABC):
                 f"The row has none of the policy's features, such as "
                 f"{listing(self.manifest.features, 3)}, so all of them count as missing."
             )
-        if zones := self.cells.zone_notes(row):
+        # Runs from before profiles did not record whether their times had a zone.
+        if self.manifest.profile and (zones := self.cells.zone_notes(row)):
             found["time_zone"] = zones[0]
         self._notice_log.add(found)
         return found

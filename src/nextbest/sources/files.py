@@ -2,6 +2,7 @@
 
 import glob
 import gzip
+import os
 import re
 import shutil
 import zlib
@@ -42,6 +43,7 @@ FOREIGN = {
     **dict.fromkeys([".zip", ".tar", ".bz2", ".xz", ".zst", ".7z"], "an archive"),
 }
 DELTA_LOG = "_delta_log"
+SPARK_MARKER = "_SUCCESS"  # an empty file beside those that Spark wrote
 NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 WILDCARD = re.compile(r"[*?[]")
 
@@ -55,24 +57,39 @@ def open_files(source: Any, opening: Opening) -> list[Piece] | None:
             "postgresql:// URL; or export the rows as Parquet, or pass them as a frame."
         )
     whole, paths = Path(source).expanduser(), paths_of(source)
-    if whole.is_file():
-        return [open_file(whole, str(whole), opening)]
-    root = whole if whole.is_dir() else Path(*fixed_start(whole))
-    for folder in {parent for path in paths for parent in path.parents}:
-        if folder.is_relative_to(root) and (folder / DELTA_LOG).is_dir():
-            raise InputError(
-                f"{folder} is a Delta table, whose files also hold the rows that were removed. "
-                "Name that folder itself."
-            )
+    if not whole.is_file() or opening.several:
+        _check_outside_delta(paths)
+    root = opening.root or _root(whole)
     return [
-        with_folder_columns(open_file(path, str(path), opening), path.relative_to(root))
+        with_folder_columns(open_file(path, str(path), opening), path.absolute().relative_to(root))
         for path in paths
     ]
 
 
-def fixed_start(pattern: PurePath) -> list[str]:
-    """The parts of a glob before its first wildcard."""
-    return list(takewhile(lambda part: not WILDCARD.search(part), pattern.parts))
+def _check_outside_delta(paths: list[Path]) -> None:
+    for folder in {parent for path in paths for parent in path.absolute().parents}:
+        if (folder / DELTA_LOG).is_dir():
+            raise InputError(
+                f"{folder} is a Delta table, whose files also hold the rows that were removed. "
+                "Name that folder itself."
+            )
+
+
+def _root(source: Path) -> Path:
+    """The folder below which a source's own folders give columns."""
+    if source.exists():
+        return (source if source.is_dir() else source.parent).absolute()
+    return Path(*takewhile(lambda part: not WILDCARD.search(part), source.parts)).absolute()
+
+
+def shared_root(sources: list[Path]) -> Path | None:
+    """The root of sources that are partitions of one table, as day=1/a.csv and day=2/a.csv are."""
+    if len(sources) < 2:
+        return None
+    roots = list(map(_root, sources))
+    shared = Path(os.path.commonpath(roots))
+    columns = {tuple(_folder_cells(root.relative_to(shared))) for root in roots}
+    return shared if len(columns) == 1 else None
 
 
 def paths_of(source: PathLike) -> list[Path]:
@@ -83,6 +100,7 @@ def paths_of(source: PathLike) -> list[Path]:
         found = [file for file in path.rglob("*") if is_data(file.relative_to(path))]
     else:
         found = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        found = [file for file in found if file.name != SPARK_MARKER]
     if found := sorted(file for file in found if file.is_file()):
         return found
     if path.is_dir():
@@ -159,11 +177,15 @@ def with_folder_columns(piece: Piece, path: PurePath) -> Piece:
 
     Polars' hive_partitioning reads only Parquet and IPC, and would type the names by its own rules.
     """
-    pairs = (map(unquote, folder.split("=", 1)) for folder in path.parent.parts if "=" in folder)
     own = piece.frame.collect_schema()
     added = {
         name: pl.lit(None if value == NO_PARTITION else value, pl.String)
-        for name, value in pairs
+        for name, value in _folder_cells(path.parent).items()
         if name not in own
     }
     return replace(piece, frame=piece.frame.with_columns(**added))
+
+
+def _folder_cells(folder: PurePath) -> dict[str, str]:
+    pairs = (part.split("=", 1) for part in folder.parts if "=" in part)
+    return {unquote(name): unquote(value) for name, value in pairs}

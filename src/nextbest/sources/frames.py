@@ -43,5 +43,6 @@ def _column(name: str, cells: Any) -> pl.Series:
         return pl.Series(name, values, nan_to_null=True)
     # Through Python's integers: with one NA, NumPy would make floats of a whole column.
     series = column_of(name, cells.astype(object).where(cells.notna(), None).tolist())
-    labels = cells.dtype == "category" and not series.dtype.is_nested()
+    printable = not series.dtype.is_nested() and series.dtype not in (pl.Duration, pl.Binary)
+    labels = cells.dtype == "category" and printable
     return series.cast(pl.String).cast(pl.Categorical) if labels else series

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
@@ -12,8 +13,10 @@ from nextbest.scratch import Scratch
 _SCHEME = re.compile(r"(?:jdbc:)?([a-z][a-z0-9]+)(?:\+\w+)?://", re.IGNORECASE)
 # Up to the last @, since people leave marks such as / and @ in a password unescaped.
 _IN_ADDRESS = re.compile(r"(?<=:/)(?P<before>/?[^:/]*:)(?P<secret>.*)(?=@)", re.DOTALL)
+# A key is a secret only among a URL's settings: store_key=5/ is an ordinary folder.
 _IN_SETTING = re.compile(
-    r"(?P<before>(password|pwd|secret|token|signature|sig|key)\s*=\s*)(?P<secret>'[^']*'|[^&\s]*)",
+    r"(?P<before>(password|pwd|secret|[?&;][\w-]*(token|signature|sig|key))\s*=\s*)"
+    r"(?P<secret>'[^']*'|[^&\s]*)",
     re.IGNORECASE,
 )
 
@@ -23,6 +26,8 @@ class Opening:
     encoding: str = "utf-8"
     query: str | None = None
     blank_rows: bool = False  # whether a row of blank cells counts, as it must for `predict`
+    several: bool = False  # whether there are other sources; a shell makes many of one glob
+    root: Path | None = None  # the folder that they all are partitions of
     scratch: Scratch = field(default_factory=Scratch)
 
 

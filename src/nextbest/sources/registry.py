@@ -1,7 +1,9 @@
 """Open any source, or several as one, as a Table."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
@@ -9,11 +11,11 @@ from nextbest.forks import check_polars_runs
 from nextbest.sources.buckets import open_bucket
 from nextbest.sources.databases import is_sql_source, open_database
 from nextbest.sources.delta import open_delta
-from nextbest.sources.files import open_files
+from nextbest.sources.files import open_files, shared_root
 from nextbest.sources.frames import NAME, open_frame
 from nextbest.sources.joined import joined
 from nextbest.sources.journals import journal_paths, open_journal
-from nextbest.sources.opening import Opening, is_path, shown
+from nextbest.sources.opening import Opening, is_path, scheme_of, shown
 from nextbest.sources.pieces import stacked
 from nextbest.tables.spellings import date_spelling
 from nextbest.tables.table import Piece, Table
@@ -48,8 +50,11 @@ def open_table(
             f"--query selects from a database, but {_name(others)} is not one. Name an SQLite file "
             'or a postgresql:// URL, or pass --query "" to read all the rows.'
         )
-    opening = Opening(encoding, query, blank_rows)
+    local = [Path(each).expanduser() for each in others if is_path(each) and not scheme_of(each)]
+    opening = Opening(encoding, query, blank_rows, len(others) > 1, shared_root(local))
     pieces = [piece for each in others for piece in _pieces(each, opening)]
+    if opening.several:
+        _check_each_once([piece.name for piece in pieces if piece.name != NAME])
     if others:
         table = replace(stacked(_name(others), pieces, opening), date_format=date_format)
         if not journals:
@@ -64,10 +69,16 @@ def each_of(source: Any) -> list[Any]:
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise InputError("The list of sources is empty. Name at least one table.")
-    names = [str(each) for each in sources if is_path(each)]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"{shown(twice[0])} is named twice, which would double its rows.")
+    _check_each_once([str(each) for each in sources if is_path(each)])
     return sources
+
+
+def _check_each_once(names: list[str]) -> None:
+    seen = set()
+    for name in names:
+        if (place := name if scheme_of(name) else os.path.realpath(name)) in seen:
+            raise InputError(f"{shown(name)} is named twice, which would double its rows.")
+        seen.add(place)
 
 
 def _pieces(source: Any, opening: Opening) -> list[Piece]:

@@ -70,6 +70,8 @@ def alike(frames: Sequence[pl.LazyFrame]) -> list[pl.LazyFrame]:
         for change, dtype in zip(changes, dtypes, strict=True):
             if as_text:
                 change.append(text_of(name, dtype))
+            elif dtype == pl.Float32:  # widened as it prints, or its 9.9 would not be the others'
+                change.append(pl.col(name).cast(pl.String).cast(pl.Float64))
             elif families == {"zoned"} and dtype != pl.Null:
                 change.append(pl.col(name).dt.convert_time_zone("UTC"))
     return [frame.with_columns(change) for frame, change in zip(frames, changes, strict=True)]

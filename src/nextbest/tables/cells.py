@@ -23,6 +23,7 @@ from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
 from nextbest.tables.table import fold
 
 PLAIN = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+ZONE = re.compile(spellings.ZONE)
 CLOCK = re.compile(
     r"(?:^| )(\d\d?):([0-5]?\d)(?::([0-5]\d(?:\.\d+)?))? ?([AP]M)? ?(?:([+-])(\d\d):?(\d\d)?)?$",
     re.ASCII | re.IGNORECASE,
@@ -85,7 +86,7 @@ class CellReader:
 
     def lacks_all(self, row: Mapping[str, Any]) -> bool:
         """Whether a row names none of the features, not even as blank."""
-        if not self._kinds or any(name in row for name in self._kinds):
+        if not self._kinds or not self._kinds.keys().isdisjoint(row.keys()):
             return False
         flat = self._flat(row)
         return not any(key in flat or key.partition(".")[0] in flat for key in self._keys.values())
@@ -94,7 +95,7 @@ class CellReader:
         notes = []
         for name, expected in self._zoned.items():
             value = row[name] if name in row else self._flat(row).get(self._keys[name])
-            if not _absent(value) and bool(re.search(spellings.ZONE, str(value))) != expected:
+            if not _absent(value) and bool(ZONE.search(str(value))) != expected:
                 notes.append(spellings.zone_note(name, not expected))
         return notes
 
@@ -180,13 +181,18 @@ def _dressed(spelling: str, text: str) -> float:
 
 
 def _clock(text: str) -> float:
-    """Seconds since midnight, in UTC if there is an offset."""
+    """Seconds since midnight, as the clock stands."""
     if not (found := CLOCK.fullmatch(text)) or int(found[1]) > (12 if found[4] else 23):
         raise ValueError(text)
-    hour, minute, second, half, sign, hours, minutes = found.groups("0")
+    hour, minute, second, half = found.groups("0")[:4]
     hours_in = int(hour) % 12 + 12 * (half.upper() == "PM") if found[4] else int(hour)
+    return 3600 * hours_in + 60 * int(minute) + float(second)
+
+
+def _in_utc(clock: re.Match[str]) -> float:
+    sign, hours, minutes = clock.groups("0")[4:]
     offset = (3600 * int(hours) + 60 * int(minutes)) * (-1 if sign == "-" else 1)
-    return 3600 * hours_in + 60 * int(minute) + float(second) - offset
+    return _clock(clock[0].strip()) - offset
 
 
 def _duration(text: str) -> float:
@@ -233,7 +239,7 @@ def _day(text: str, spelling: str) -> float | None:
         clock = CLOCK.search(text)
         day = datetime.strptime(text[: clock.start()] if clock else text, spelling)
         if spelling != "%Y%m%d" or len(text.split()[0]) == 8:
-            return _days(day + timedelta(seconds=_clock(clock[0].strip()) if clock else 0))
+            return _days(day + timedelta(seconds=_in_utc(clock) if clock else 0))
     return None
 
 
@@ -242,13 +248,15 @@ def _days(moment: datetime) -> float:
 
 
 def _label(value: Any) -> str:
+    if isinstance(value, str):
+        return spellings.label_of(value)
     if isinstance(value, list | dict | tuple | set):
         raise TypeError(value)
     if isinstance(value, np.timedelta64):
         value = value.astype("m8[us]").item()
     if isinstance(value, timedelta):
         return f"PT{value.total_seconds():f}S".replace("PT-", "-PT")
-    return spellings.label_of(value) if isinstance(value, str) or not _absent(value) else ""
+    return "" if _absent(value) else spellings.label_of(value)
 
 
 def _list(value: Any) -> list[str]:

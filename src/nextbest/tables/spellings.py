@@ -162,16 +162,25 @@ def _truth(text: pl.Expr) -> pl.Expr:
 
 
 def _date(text: pl.Expr, day: str) -> pl.Expr:
+    return text.map_batches(partial(_dates, day=day), pl.Float64, is_elementwise=True)
+
+
+def _dates(texts: pl.Series, day: str) -> pl.Series:
+    """Not one expression, since Polars would tidy every cell anew for every clock, and try all."""
     clocks = CLOCKS if day in SPELLINGS or not re.search("%[HIT]", day) else [""]
-    for pattern, tidied in DATE_TIDYING if len(clocks) > 1 else ():
-        text = text.str.replace(pattern, tidied)
+    text, moment = pl.col("text"), pl.col("moment")
+    tidied = text
+    for pattern, better in DATE_TIDYING if len(clocks) > 1 else ():
+        tidied = tidied.str.replace(pattern, better)
+    cells = texts.to_frame("text").with_columns(tidied, moment=pl.lit(None, pl.Float64))
     day = day.replace(".%f", "%.f")  # Python's name for fractions of a second
-    moment = pl.coalesce(
-        days(text.str.to_datetime(day + clock, time_unit="us", strict=False, cache=False))
-        for clock in clocks
-    )
+    for clock in clocks:
+        if cells["moment"].null_count() > texts.null_count():
+            unread = pl.when(moment.is_null()).then(text)
+            read = unread.str.to_datetime(day + clock, time_unit="us", strict=False, cache=False)
+            cells = cells.with_columns(moment.fill_null(days(read)))
     # %Y also takes a two-digit year, and puts it in the first century.
-    return pl.when(moment > -300_000).then(moment)
+    return cells.select(pl.when(moment > -300_000).then(moment)).to_series().alias(texts.name)
 
 
 def _clock(text: pl.Expr) -> pl.Expr:
