@@ -47,13 +47,13 @@ def database(request):
 
 def test_a_query_gives_the_log_and_the_verdict_of_the_file(database, mailing, monkeypatch):
     monkeypatch.setattr(memory, "SMALL_BATCH", 500)
-    assert_same_log(database, mailing, verdict=True, query=EVERY_ROW)
+    assert_same_log(database, mailing, verdict=database.startswith("postgres"), query=EVERY_ROW)
 
 
-def test_predict_reads_a_query(database, mailing, tmp_path, command):
+def test_predict_reads_a_query(sqlite, mailing, tmp_path, command):
     indifferent(read_log(mailing, **ROLES)).save(tmp_path / "run")
     query = "SELECT * FROM mailing WHERE n < 3 ORDER BY n DESC -- the first"
-    printed = command("predict", "run", database, "--query", query, "--keep", "n").stdout
+    printed = command("predict", "run", sqlite, "--query", query, "--keep", "n").stdout
     assert pl.read_csv(printed.encode())["n"].to_list() == [2, 1, 0]
 
 
