@@ -120,7 +120,7 @@ def _model_to_onnx(model: Any, graph: Graph, state: str) -> str:
 
 def _lightgbm_to_onnx(booster: Any, graph: Graph, state: str) -> str:
     """What `predict` gives: the sum of the trees, through the objective's link."""
-    sums = trees_to_onnx(graph, booster, state)
+    sums = trees_to_onnx(graph, [booster], state)
     link = LINKS.get(booster.dump_model(1).get("objective", "").partition(" ")[0])
     return graph.op(link, sums) if link else sums
 

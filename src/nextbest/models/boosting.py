@@ -145,9 +145,15 @@ class BoostedTrees:
 
     def to_onnx(self, graph: Graph, inputs: str, places: Indices | None = None) -> str:
         """A column for each output. `places` says where each input is, if they have moved."""
-        if self.booster is None or not self.rounds:
-            return graph.zeros(inputs, self.outputs)
-        return trees_to_onnx(graph, self.booster, inputs, places)
+        return sum_to_onnx(graph, [self], inputs, places)
+
+
+def sum_to_onnx(
+    graph: Graph, models: Sequence[BoostedTrees], inputs: str, places: Indices | None = None
+) -> str:
+    if grown := [each.booster for each in models if each.booster is not None and each.rounds]:
+        return trees_to_onnx(graph, grown, inputs, places)
+    return graph.zeros(inputs, models[0].outputs)
 
 
 def _threads(rows: Matrix) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.graph import Graph
-from nextbest.models.boosting import BoostedTrees
+from nextbest.models.boosting import BoostedTrees, sum_to_onnx
 from nextbest.models.linear import NormalEquations, sparse_weights
 
 FOLDS = 3
@@ -96,11 +96,13 @@ def lines(sample: Sample, target: Floats, sceptical: bool = False) -> tuple[Memb
         weights = solved(whole)
 
     def to_onnx(graph: Graph, state: str) -> str:
-        inputs = graph.op("Clip", picked(graph, state, columns), -CLIP, CLIP)
+        order = np.argsort(columns)  # the state's own, in which they are quickest to pick
+        inputs = graph.op("Clip", picked(graph, state, columns[order]), -CLIP, CLIP)
         if pairs.size:
-            products = graph.op("Mul", *(picked(graph, inputs, places) for places in pairs))
-            inputs = graph.join([inputs, graph.op("Clip", products, -CLIP, CLIP)])
-        return graph.op("Gemm", inputs, weights[1:], weights[0])
+            factors = (picked(graph, inputs, places) for places in order.argsort()[pairs])
+            inputs = graph.join([inputs, graph.op("Clip", graph.op("Mul", *factors), -CLIP, CLIP)])
+        slopes = np.vstack([weights[1:][order], weights[1 + len(order) :]])
+        return graph.op("Gemm", inputs, slopes, weights[0])
 
     sizes = weights[1:] ** 2 @ (sample.design**2).mean(axis=0) * inputs[:, 1:].var(axis=0)
     owners = np.concatenate([columns, *columns[pairs]])
@@ -150,6 +152,9 @@ def clearness(sample: Sample, target: Floats, inputs: Matrix) -> Floats:
 
 
 def picked(graph: Graph, tensor: str, places: Indices) -> str:
+    """Gather copies one cell at a time, so a run of columns is sliced out."""
+    if len(places) and (np.diff(places) == 1).all():
+        return graph.columns(tensor, places[0], places[-1] + 1)
     return graph.op("Gather", tensor, graph.integers(places), axis=1)
 
 
@@ -175,7 +180,7 @@ def _grown(sample: Sample, folds: Sequence[BoostedTrees], missed: Floats) -> Flo
 def _of_trees(folds: Sequence[BoostedTrees], values: Floats) -> Member:
     done = [trees.finish() for trees in folds]
     return Member(
-        values, lambda graph, at: graph.op("Mean", *(trees.to_onnx(graph, at) for trees in done))
+        values, lambda graph, at: graph.op("Div", sum_to_onnx(graph, done, at), len(done))
     )
 
 

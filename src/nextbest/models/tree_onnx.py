@@ -1,7 +1,7 @@
 """LightGBM's trees as an ONNX operator. onnxmltools would bring in a second graph to splice."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,25 +17,34 @@ Node = tuple[bytes, int, float, int, int]
 
 
 def trees_to_onnx(
-    graph: Graph, booster: Any, inputs: str, places: NDArray[np.intp] | None = None
+    graph: Graph, boosters: Sequence[Any], inputs: str, places: NDArray[np.intp] | None = None
 ) -> str:
-    """The raw scores of inputs that hold no NaN: one column, or one for each class.
+    """The boosters' summed raw scores, of inputs that hold no NaN: a column for each class.
 
-    `places` says where each of the booster's inputs is, if they have been moved.
+    `places` says where each of their inputs is, if they have been moved.
     """
-    dump, fields = booster.dump_model(), defaultdict[str, list[Any]](list)
-    width = dump["num_tree_per_iteration"]
-    for index, tree in enumerate(dump["tree_info"]):
-        nodes, leaves = _flattened(tree["tree_structure"])
+    dumps = [booster.dump_model() for booster in boosters]
+    width = dumps[0]["num_tree_per_iteration"]
+    trees = [tree["tree_structure"] for dump in dumps for tree in dump["tree_info"]]
+    # ONNX Runtime walks trees much faster in an operator that has only one output.
+    return graph.join([_summed(graph, trees[n::width], inputs, places) for n in range(width)])
+
+
+def _summed(
+    graph: Graph, trees: Sequence[Mapping[str, Any]], inputs: str, places: NDArray[np.intp] | None
+) -> str:
+    fields = defaultdict[str, list[Any]](list)
+    for index, tree in enumerate(trees):
+        nodes, leaves = _flattened(tree)
         of_nodes = [index] * len(nodes), range(len(nodes)), *zip(*nodes, strict=True)
-        of_leaves = [index] * len(leaves), leaves, [index % width] * len(leaves), leaves.values()
+        of_leaves = [index] * len(leaves), leaves, [0] * len(leaves), leaves.values()
         for name, values in zip(NODE_FIELDS, of_nodes, strict=True):
             fields[f"nodes_{name}"] += values
         for name, each in zip(LEAF_FIELDS, of_leaves, strict=True):
             fields[f"target_{name}"] += each
     if places is not None:
         fields["nodes_featureids"] = places[fields["nodes_featureids"]].clip(0).tolist()
-    found = graph.op("TreeEnsembleRegressor", inputs, domain="ai.onnx.ml", n_targets=width)
+    found = graph.op("TreeEnsembleRegressor", inputs, domain="ai.onnx.ml", n_targets=1)
     # onnx.helper would work out the type of every value, which takes longer than growing the trees.
     for name, values in sorted(fields.items()):
         kind = FIELD_KINDS.get(name, "ints")
