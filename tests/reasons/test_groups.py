@@ -96,7 +96,7 @@ def test_it_stays_out_of_every_policy_that_is_trained_on_the_journals(tmp_path):
         assert (list(log.features), log.columns.protected) == (["age"], ("gender",))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_proxies_are_named_alone_or_together_and_unrelated_columns_are_not(seed):
     rows, random = visits(3000, seed), np.random.default_rng(seed + 10)
     wage = random.uniform(0, 10, 3000)

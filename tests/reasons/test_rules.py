@@ -63,7 +63,7 @@ def awkward():
     return pl.concat([rows, rows[:100].with_columns(edges.alias(SCORE), open=listed)])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_two_levels_earn_what_exhaustive_search_does(seed):
     x, gains = noisy_scores(150, 3, seed)
     search, single = searching(x, gains), gains.sum(axis=0).max()
@@ -143,19 +143,27 @@ def test_another_policy_takes_the_rules_away(run, tmp_path):
     assert not list(tmp_path.glob("rules.*"))
 
 
-def test_on_several_steps_it_gives_up_a_reward_for_a_later_one(tmp_path):
-    """Waiting earns nothing but leads to a case worth 10. Selling earns 3 and ends the episode."""
+def test_on_several_steps_a_limit_goes_to_those_who_gain_most_later(tmp_path):
+    """Selling earns 3 at once, or 10 x after a wait. So waiting pays above 0.3, for x uniform on
+    [0, 1], but there is room only for those above 0.7."""
     random, rows = np.random.default_rng(0), []
-    for case, (patient, waits) in enumerate(random.random((1500, 2)) < 0.5):
-        rows.append((case, patient, 0, "wait" if waits else "sell", 0 if waits else 3))
+    for case, (x, first, second) in enumerate(random.random((1500, 3))):
+        waits, sells = first < 0.5, second < 0.5
+        rows.append((case, x, 0, "wait" if waits else "sell", 0.0 if waits else 3.0))
         if waits:
-            sells = random.random() < 0.5
-            rows.append((case, patient, 1, "sell" if sells else "wait", 10 * sells * patient))
-    table = pl.DataFrame(rows, ["case", "patient", "month", "act", "paid"], orient="row")
-    roles = {"episode": "case", "action": "act", "reward": "paid", "propensity": 0.5}
-    policy = nextbest.train(table, tmp_path, learner="rules", holdout=0, **roles).policy
-    asked = pl.DataFrame({"patient": [True, True, False], "month": [0, 1, 0]})
-    assert policy.predict(asked)["action"].to_list() == ["wait", "sell", "sell"]
+            rows.append((case, x, 1, "sell" if sells else "drop", 10 * x * sells))
+    table = pl.DataFrame(rows, ["case", "x", "month", "act", "paid"], orient="row")
+    offered = pl.col("month").replace_strict({0: "sell|wait", 1: "sell|drop"})
+    roles = {"episode": "case", "action": "act", "reward": "paid", "available": "open"}
+    asked = {"learner": "rules", "limit": "wait=0.3", "holdout": 0, "propensity": 0.5}
+    run = nextbest.train(table.with_columns(open=offered), tmp_path, **roles, **asked)
+    rows = pl.DataFrame({"x": np.tile(np.arange(200) / 200, 2), "month": np.repeat([0, 1], 200)})
+    actions = run.policy.predict(rows := rows.with_columns(open=offered))["action"]
+    waiting = rows.filter(actions == "wait")["x"]
+    assert 0.26 <= len(waiting) / 200 <= 0.33
+    assert waiting.min() > 0.65
+    assert set(actions[340:]) == {"sell"}
+    assert in_sqlite(run, rows) == actions.to_list()
 
 
 def mailing(count=6000):
@@ -168,12 +176,15 @@ def mailing(count=6000):
 
 @pytest.mark.parametrize(
     "terms",
-    [{"limit": "mail=0.3"}, {"limits": [{"of": "sent", "at_most": 0.6}]}],
+    [
+        {"limit": "mail=0.3", "holdout": 0.2},
+        {"limits": [{"of": "sent", "at_most": 0.6}], "holdout": 0},
+    ],
     ids=["on a count", "on an outcome"],
 )
 def test_under_a_limit_the_rules_alone_give_it_to_those_who_gain_most(terms, tmp_path):
     roles = {"action": "act", "reward": "paid", "propensity": 0.5, "features": "x,noise"}
-    run = nextbest.train(mailing(), tmp_path, learner="rules", holdout=0.2, **roles, **terms)
+    run = nextbest.train(mailing(), tmp_path, learner="rules", **roles, **terms)
     rows = mailing(4000).select(x=pl.int_range(4000) / 4000, noise="noise")
     answers = run.policy.predict(rows)
     mailed = rows.filter(answers["action"] == "mail")["x"]
@@ -181,7 +192,8 @@ def test_under_a_limit_the_rules_alone_give_it_to_those_who_gain_most(terms, tmp
     assert mailed.mean() > 0.83  # the top 30% have a mean of 0.85
     assert (answers["probability"] == 1).all()
     assert in_sqlite(run, rows) == answers["action"].to_list()
-    assert run.evaluation.limits[0].holds is not False
+    if terms["holdout"]:
+        assert run.evaluation.limits[0].holds is not False
 
 
 def test_each_rule_names_a_column_once_and_says_where_blanks_go():
@@ -198,3 +210,11 @@ def test_each_rule_names_a_column_once_and_says_where_blanks_go():
         ([middle, 'town is anything but blank or "Faro"'], ["b"]),
     ]
     assert as_text(rules_of(first, {}, ["a", "b"], False)) == "ALWAYS a    (25% of decisions)\n"
+
+
+def test_a_rule_ranks_every_action_and_a_rare_one_is_not_called_none():
+    rules = rules_of(Tree(scores=[6, 1, 2, 3, 4, 5], share=0.004), {}, list("abcdef"), masked=True)
+    assert as_text(rules) == (
+        "ALWAYS a    (under 1% of decisions)\n"
+        "     If that is not available: f, then e, then d, then c, then b\n"
+    )

@@ -9,8 +9,6 @@ import numpy as np
 from nextbest.reasons.tree import Condition, Path, Tree
 from nextbest.tables.layout import Kind
 
-MOST_FALLBACKS = 3  # named after a leaf's first choice
-
 
 @dataclass(frozen=True)
 class Rule:
@@ -31,7 +29,7 @@ def rules_of(
     rules = []
     for path, leaf in tree.leaves():
         ranked = [actions[index] for index in leaf.ranking]
-        fallbacks = ranked[shown : shown + MOST_FALLBACKS * masked]
+        fallbacks = ranked[shown:] if masked else []
         rules.append(
             Rule(
                 _conditions(path, kinds, filled),
@@ -47,7 +45,8 @@ def as_text(rules: Sequence[Rule]) -> str:
     for rule in rules:
         first, *others = rule.actions
         lines = [f"{' AND' if n else '  IF'} {each}" for n, each in enumerate(rule.conditions)]
-        lines.append(f"{'THEN' if lines else 'ALWAYS'} {first}    ({rule.share:.0%} of decisions)")
+        share = "under 1%" if rule.share < 0.01 else f"{rule.share:.0%}"
+        lines.append(f"{'THEN' if lines else 'ALWAYS'} {first}    ({share} of decisions)")
         lines += [f"     If that is not available: {', then '.join(others)}"] * bool(others)
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks) + "\n"
