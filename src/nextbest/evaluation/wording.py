@@ -256,6 +256,6 @@ def assumptions(estimated: bool, estimator: Estimator, gamma: float, longest: in
     if estimator == MarginalDR():
         found.append(
             "A row, with the episode's earlier actions and rewards, holds all of the past that "
-            "matters. An estimator that does not need this did not contradict it."
+            "matters. A second method, which does not assume this, did not contradict it."
         )
     return found
