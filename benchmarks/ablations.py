@@ -127,7 +127,7 @@ CORRECTIONS = {
     "evaluation.nuisances.LEVEL_PRIOR": (1e9, judged, HIDING),
     "evaluation.ladder.SUSPECTED_BIAS": (0, judged, HIDING),
     "evaluation.ladder.SHOWN_BIAS": (0, judged, HIDING[1:]),
-    "evaluation.intervals.HEAVY_TAIL": (0.0, judged, ("rare",)),
+    "evaluation.intervals.NEXT_LARGE": ((0, 0), judged, ("rare",)),
     "models.behaviour.choices.FAINT_ROUNDS": (0, judged, ("estimated",)),
     "models.behaviour.choices.ChoiceBehaviour.calibrated": (
         lambda model, *_: model,

@@ -12,8 +12,9 @@ from nextbest.evaluation.result import Estimate
 USUAL = 0.95
 SURE = 0.999  # for checks, which must seldom raise a false alarm
 RESAMPLES = 400  # puts ten beyond each end of a 95% interval
-# With the heaviest tails, the next large episode is taken to be at least half the largest so far.
-HEAVY_TAIL = 1.0
+# With the heaviest tails, the next large episode is taken to be this many times the largest so far.
+# The fewer the effective events that a log holds, the further the next record may pass the last.
+EVENTS, NEXT_LARGE = (100, 200), (1.5, 0.5)
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Jumps:
 
     down: float = 0.0
     up: float = 0.0
-    tail: float = 0.0  # times the largest episode seen, where rewards are heavy-tailed
+    tail: float = 0.0  # how heavy the rewards' tail is, from 0 to 1
 
 
 def interval(
@@ -47,7 +48,8 @@ def interval(
     shares = errors**2 / (variance or 1)
     freedom = min(groups - 1, 2 / max(((shares - 1 / groups) ** 2).sum(), 1e-12))
     half_width = stdtrit(freedom, (1 + level) / 2) * math.sqrt(variance * groups / (groups - 1))
-    largest = jumps.tail * (errors @ shares**2) / (shares @ shares or 1)  # with its sign
+    largest = (errors @ shares**2) / (shares @ shares or 1)  # with its sign
+    largest *= jumps.tail * np.interp(np.sqrt(shares).sum() ** 2, EVENTS, NEXT_LARGE)
     skew = leaning * (errors @ shares)
     squared = stdtrit(groups - 1, (1 + level) / 2) ** 2
     down = squared / 2 * max(jumps.down / total, -largest, -skew)
@@ -80,7 +82,7 @@ def jump_sizes(weights: Floats, surprises: Floats) -> Jumps:
     # The far size over the typical one is 1 for clicks, and 1.5 for normal noise, which has two
     # equal sides. Half a unit more than that marks a heavy tail.
     (short, _), (long, typical) = sorted([(far_loss, loss), (far_gain, gain)])
-    tail = HEAVY_TAIL * np.clip(long / typical - 1 - short / long / 2, 0, 0.5) if long else 0.0
+    tail = np.clip(2 * (long / typical - 1) - short / long, 0, 1) if long else 0.0
     return Jumps(max(more * loss, less * gain), max(more * gain, less * loss), tail)
 
 
