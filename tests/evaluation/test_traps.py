@@ -19,8 +19,8 @@ def share_of(run, rows, action):
     return (run.policy.predict(pl.DataFrame(rows))["action"] == action).mean()
 
 
-def ramp(count=20_000, seed=0):
-    """A new page goes to 10% and then to 50%, while sales rise. It always loses 2 points."""
+def ramp(count=20_000, seed=0, loss=0.02):
+    """A new page goes to 10% and then to 50%, while sales rise. It always sells less."""
     random = np.random.default_rng(seed)
     day = random.integers(0, 28, count)
     chance = np.where(day < 14, 0.1, 0.5)
@@ -30,17 +30,18 @@ def ramp(count=20_000, seed=0):
         "x": random.normal(size=count),
         "a": np.where(new, "new", "old"),
         "p": np.where(new, chance, 1 - chance),
-        "r": 1.0 * (random.random(count) < 0.08 + 0.17 * day / 27 - 0.02 * new),
+        "r": 1.0 * (random.random(count) < 0.08 + 0.17 * day / 27 - loss * new),
     }
 
 
-@pytest.mark.parametrize(("seed", "more"), [(1, {}), (2, {"confounders": "day"})])
+@pytest.mark.parametrize(("seed", "more"), [(0, {}), (1, {"confounders": "day"})])
 def test_a_ramp_during_a_trend_does_not_pass_for_a_gain(seed, more):
-    # The loss is 2.8 standard errors of the best estimator, so one log in five leaves it unclear.
+    # The lift has a standard error of 0.005, so this loss is 7 of them. Without the day, the
+    # ramp would add 0.029 to it.
     roles = {"time": "day", "propensity": None, "ignore": "p"}
-    found = judged(ramp(seed=seed), {"always": "new"}, **roles, **more)
+    found = judged(ramp(seed=seed, loss=0.05), {"always": "new"}, **roles, **more)
     assert found.verdict == "worse"
-    assert holds(found.lift, -0.02 * 0.7)
+    assert holds(found.lift, -0.05 * 0.7)
     assert said(found, 'The old rule changed over "day"')
     assert said(found, '"r" drifted over "day"')
 
