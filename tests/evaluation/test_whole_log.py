@@ -117,12 +117,18 @@ def test_a_baseline_that_cannot_be_judged_is_refused_before_learning(given, word
 
 
 def test_a_lead_on_learned_episodes_counts_in_part_and_never_makes_a_verdict():
-    assert real_lead(1, 0.4, gained=10) == (0.4, 0.4)
-    assert real_lead(1, 0.4, gained=0.5) == (0.1, 0.4)
-    assert real_lead(1, 0.4, gained=0) == (0, 0.4)
-    assert caught_up(Estimate(1, -0.1, 2), Lead(5, 6)) == Estimate(1, -0.1, 8)
-    assert caught_up(Estimate(5, 4, 6), Lead(10, 12)) == Estimate(9, 8, 18)
+    assert real_lead(1, 0.4, gained=10) == (0.4, 0.4, 1)
+    assert real_lead(1, 0.4, gained=0.5) == (0.1, 0.4, 1)
+    assert real_lead(1, 0.4, gained=0) == (0, 0.4, 1)
+    assert caught_up(Estimate(1, -0.1, 2), Lead(5, 6, 15)) == Estimate(1, -0.1, 8)
+    assert caught_up(Estimate(5, 4, 6), Lead(10, 12, 30)) == Estimate(9, 8, 18)
     assert caught_up(Estimate(5, 4, 6), real_lead(-10, 0.4, gained=0)) == Estimate(-2, -6, 6)
+
+
+def test_stages_that_learned_nothing_do_not_make_the_saved_policy_worse():
+    stages = Estimate(-10, -11, -9)
+    assert caught_up(stages, real_lead(10, 0.4, gained=0)) == Estimate(-10, -11, 1)
+    assert caught_up(stages, real_lead(2, 0.4, gained=0)) == Estimate(-10, -11, -7)
 
 
 def test_what_the_rewards_rule_out_is_not_shown():

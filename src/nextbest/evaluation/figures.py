@@ -36,6 +36,7 @@ class Lead(NamedTuple):
 
     likely: float
     most: float
+    seeming: float  # on its own episodes, which no real lead passes
 
 
 def real_lead(lead: float, carried: float, gained: float) -> Lead:
@@ -45,21 +46,21 @@ def real_lead(lead: float, carried: float, gained: float) -> Lead:
     counts in full.
     """
     if lead < 0:
-        return Lead(lead, 0)
-    return Lead(min(carried * lead, LIKELY_LEAD * abs(gained)), carried * lead)
+        return Lead(lead, 0, 0)
+    return Lead(min(carried * lead, LIKELY_LEAD * abs(gained)), carried * lead, lead)
 
 
 def caught_up(found: Estimate, lead: Lead, baseline: float = 0.0) -> Estimate:
     """From the estimate of the stages to that of the served policy.
 
     The lower end is never lifted past the `baseline`, so a lead cannot make a verdict `better`.
+    And the stages alone cannot make it `worse`: they may have had too few episodes to learn at all.
     """
     if found.value is None or found.low is None or found.high is None:
         return found
     shift = min(SURE_LEAD * lead.likely, max(found.low - baseline, 0))
-    return Estimate(
-        found.value + shift, found.low + min(shift, lead.likely), found.high + lead.most
-    )
+    high = found.high + (lead.most if found.high + lead.most >= baseline else lead.seeming)
+    return Estimate(found.value + shift, found.low + min(shift, lead.likely), high)
 
 
 def within(found: Estimate, low: float, high: float) -> Estimate:
