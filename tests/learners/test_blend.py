@@ -97,6 +97,20 @@ def test_the_best_dose_is_found_near_an_end_of_its_range():
     assert policy.decide({}).action == pytest.approx(0.15, abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("curve", "best"),
+    [
+        (lambda a: (a > 7) * (12 - a), (7, 7.5)),
+        (lambda a: 3 * np.exp(-4 * (a - 3) ** 2), (2.85, 3.15)),
+    ],
+)
+def test_a_cliff_and_a_sharp_peak_are_not_blurred(curve, best):
+    random = np.random.default_rng(1)
+    amount = random.uniform(0, 10, 1500)
+    rows = {"action": amount, "reward": curve(amount) + 0.3 * random.normal(size=1500)}
+    assert best[0] < learned("blend", rows, continuous=True).decide({}).action < best[1]
+
+
 def test_stores_that_were_assigned_whole_are_not_mistaken_for_effects():
     """Rows of one store share its luck, which folds of single rows would take for a pattern."""
     random = np.random.default_rng(0)

@@ -12,7 +12,7 @@ from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats
 from nextbest.errors import InputError, counted
 from nextbest.features.graph import Graph, Outputs
-from nextbest.learners.blend.options import OPTIONS, Options
+from nextbest.learners.blend.options import OPTIONS, Options, is_clear
 from nextbest.learners.blend.values import BlindValues, fit_values
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples
 from nextbest.learners.trees import Trees
@@ -30,7 +30,6 @@ from nextbest.training.task import Task
 MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
-CLEAR = 3  # standard errors by which such a trace must show, out of fold
 
 
 class Blend(Learner):
@@ -68,7 +67,7 @@ class Blend(Learner):
         effects = fit_effects(sample, advantage, relevant, blind.slopes)
         later = _later_effects(sample, advantage, effects.unseen, examples.onward)
         caution = self.pessimism * float(np.sqrt(np.average(missed**2, weights=seen.weight)))
-        tail = options.tail(caution)
+        tail = options.tail(caution, advantage - sample.predicted(effects.unseen))
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
             padded, level, slopes, inputs = blind.to_onnx(graph, state)
@@ -108,8 +107,7 @@ def _later_effects(
     later = returns_to_go(missed, LATER_TRACE * onward) - missed
     found, _ = lines(sample, later, sceptical=True)
     guess = sample.predicted(sample.out_of_fold(found.values))
-    agreement = sample.weight * later * guess
-    clear = agreement.sum() > CLEAR * np.linalg.norm(agreement)
+    clear = is_clear(sample.weight * later * guess)
     return found if clear and guess.std() > known.std() else None
 
 

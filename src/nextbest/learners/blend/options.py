@@ -16,7 +16,7 @@ from nextbest.learners.examples import Examples
 from nextbest.learners.pessimism import Pessimism
 from nextbest.models.behaviour.amounts import fit_amount_behaviour
 from nextbest.models.behaviour.choices import fit_choice_behaviour
-from nextbest.models.members import Sample, boosted
+from nextbest.models.members import FOLDS, Sample, boosted
 from nextbest.policies.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.training.behaviour import MOST_ROWS, encoded_decisions
 from nextbest.training.dataset import Dataset
@@ -26,6 +26,9 @@ COMBINATION = 0.5  # what is expected of a combination of levers, beside what ea
 WAVES = (1.0, 1.0, 0.7, 0.5, 0.35)
 POSITIONS = np.linspace(-0.995, 0.995, 81)  # that a policy picks from; -1 and 1 end a row's range
 FARTHEST = 1.15  # a logged position beyond this would outweigh the rest in the polynomials
+WIDTHS = 0.0125, 0.025, 0.05, 0.1  # of the kernels that may smooth what the polynomials miss
+DETAIL_PRIOR = 3  # rows, which draw that toward 0 where few were logged
+CLEAR = 3  # standard errors by which a correction must show, out of fold
 
 
 # From the state, a level, the networks' slopes and the effects, to the policy's outputs. The old
@@ -66,8 +69,11 @@ class Options(ABC):
         """The logged action's propensity as `expected` has it, unless that is the logged one."""
 
     @abstractmethod
-    def tail(self, caution: float) -> Tail:
-        """The end of the graph. `caution` is taken off an action that was tried once nearby."""
+    def tail(self, caution: float, missed: Floats) -> Tail:
+        """The end of the graph. `caution` is taken off an action that was tried once nearby.
+
+        `missed` is what the effects leave of each row's outcome, out of fold.
+        """
 
     @property
     def combinations(self) -> int:
@@ -118,7 +124,7 @@ class ChoiceOptions(Options):
             return None
         return Pessimism.of(self.data, self.examples)
 
-    def tail(self, caution: float) -> Tail:
+    def tail(self, caution: float, missed: Floats) -> Tail:
         problem, table, pessimism = self.data.problem, self.table.T, self.pessimism
         everywhere = self._probabilities[:1].copy()
 
@@ -183,10 +189,14 @@ class AmountOptions(Options):
 
     @cached_property
     def taken(self) -> Floats:
+        return _polynomials(self._position)
+
+    @cached_property
+    def _position(self) -> Floats:
         block = self.examples.block
         low, high = block.seen["ranges"][block.here, :, 0].T
         position = (2 * self._amount - low - high) / np.where(high > low, high - low, np.inf)
-        return _polynomials(position.clip(-FARTHEST, FARTHEST))
+        return np.asarray(position.clip(-FARTHEST, FARTHEST))
 
     @cached_property
     def expected(self) -> Floats:
@@ -209,24 +219,47 @@ class AmountOptions(Options):
         behaviour = fit_amount_behaviour(seen.state[some], self._amount[some], codes)
         return behaviour.density(seen.state, self._amount)
 
-    def tail(self, caution: float) -> Tail:
+    def tail(self, caution: float, missed: Floats) -> Tail:
         actions, ranges = self.data.problem.actions, self.data.problem.ranges
         assert isinstance(actions, Amounts)
         assert ranges is not None
+        # Where no amount is better than another, the middle one is taken.
+        shared = self._detail(missed) - 1e-6 * np.abs(POSITIONS)
 
         def to_onnx(graph: Graph, state: str, level: str, slopes: str, effects: str) -> Outputs:
-            gains = graph.op("MatMul", effects, _polynomials(POSITIONS).T)
-            # Where no amount is better than another, the middle one is taken.
-            gains = graph.op("Sub", gains, 1e-6 * np.abs(POSITIONS))
+            gains = graph.op("Add", graph.op("MatMul", effects, self.table.T), shared)
             mean = graph.op("Gather", np.arctanh(POSITIONS), graph.op("ArgMax", gains, axis=1))
             ends, deviation = ranges.to_onnx(graph, state), graph.constant(STEADY_DEVIATION)
             return amounts_to_onnx(graph, actions, mean, deviation, ends, ranges.gaps)
 
         return to_onnx
 
+    def _detail(self, missed: Floats) -> Floats:
+        """[option]: a peak or cliff that all rows share, and that polynomials would blur."""
+        fold, weight = self.seen.fold, self.seen.weight
+        place = np.searchsorted((POSITIONS[1:] + POSITIONS[:-1]) / 2, self._position)
+        sums, rows = np.zeros((2, FOLDS, len(POSITIONS)))
+        np.add.at(sums, (fold, place), weight * missed)
+        np.add.at(rows, (fold, place), weight)
+
+        def smoothed(width: float) -> Floats:
+            """[fold, option], each without its own fold."""
+            kernel = np.exp(-0.5 * ((POSITIONS[:, None] - POSITIONS) / width) ** 2)
+            total, count = ((each.sum(axis=0) - each) @ kernel for each in (sums, rows))
+            return np.asarray(total / (count + DETAIL_PRIOR))
+
+        curves = min(map(smoothed, WIDTHS), key=lambda c: weight @ (missed - c[fold, place]) ** 2)
+        gained = weight * (missed**2 - (missed - curves[fold, place]) ** 2)
+        return np.asarray(curves.mean(axis=0) * is_clear(gained))
+
     @property
     def _amount(self) -> Floats:
         return np.asarray(self.examples.block.done["action"][:, 0])
+
+
+def is_clear(terms: Floats) -> bool:
+    """Whether their sum is well above 0."""
+    return bool(terms.sum() > CLEAR * np.linalg.norm(terms))
 
 
 def _polynomials(position: Floats) -> Floats:
