@@ -14,14 +14,14 @@ def runs(tmp_path_factory):
     settings = {"holdout": 0.4, **COLUMNS}
     nextbest.train(log, home / "good", learner="trees", **settings)
     nextbest.train(log, home / "flat", learner="single", **settings)
+    assert nextbest.promote(home / "good", home / "promoted").promoted
     return home
 
 
 @pytest.fixture
 def good(runs, tmp_path):
     """A live folder that serves the good policy."""
-    assert nextbest.promote(runs / "good", tmp_path / "live").promoted
-    return tmp_path / "live"
+    return shutil.copytree(runs / "promoted", tmp_path / "live")
 
 
 @pytest.fixture

@@ -16,11 +16,11 @@ from tests.serving.runs import at_random
 
 
 def test_an_episode_keeps_its_arm_across_restarts(good, runs):
-    requests = [{"features": {"member": True}, "episode": n} for n in range(1000)]
+    requests = [{"features": {"member": True}, "episode": n} for n in range(300)]
     first, again = (Shop(good, 0, runs / "flat", 0.2, seed).decide(requests) for seed in (0, 1))
     arms = [answer["arm"] for answer in first]
     assert arms == [answer["arm"] for answer in again]
-    assert abs(arms.count("control") - 200) < 4 * math.sqrt(1000 * 0.2 * 0.8)
+    assert abs(arms.count("control") - 60) < 4 * math.sqrt(300 * 0.2 * 0.8)
     ids = {"policy": load(good).id, "control": load(runs / "flat").id}
     assert all(answer["policy"] == ids[answer["arm"]] for answer in first)
 

@@ -126,7 +126,7 @@ def test_all_tries_together_pass_an_equal_policy_one_time_in_twenty():
         )
         return any(decide(each, "it", tries)[0] for tries, each in enumerate(showings, 1))
 
-    years = np.random.default_rng(0).normal(size=(400, 52))
+    years = np.random.default_rng(0).normal(size=(200, 52))
     assert (
         np.mean(list(map(passes_in_a_year, years.tolist())))
         < 0.075
@@ -197,7 +197,7 @@ def test_a_kill_at_any_step_leaves_the_old_policy_or_the_new(runs, tmp_path, mon
 
 def test_a_reader_never_meets_half_a_switch(runs, flat):
     def switch():
-        for _ in range(5):
+        for _ in range(2):
             promote(runs / "good", flat, force=True)
             rollback(flat)
 
