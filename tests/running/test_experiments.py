@@ -40,6 +40,14 @@ def test_the_callers_rule_as_the_control_leaves_a_sound_log(good):
     assert weighted.low < 2 < weighted.high
 
 
+def test_a_customers_id_that_only_keeps_the_arm_needs_no_endings(good):
+    shop = Shop(good, 0.3, "caller", 0.5)
+    requests = ({"features": {"age": n}, "episode": n % 20, "control": "none"} for n in range(60))
+    shop.reward({"id": answer["id"], "reward": 1} for answer in shop.decide(requests))
+    log = read_log(good)
+    assert (log.size.episodes, pl.concat(log.parts)["@terminal"].sum()) == (60, 60)
+
+
 def test_the_arms_mix_by_what_the_episode_has_shown():
     """The control always takes a, and the policy takes a with 0.5. The episode takes a, a and b."""
     rows = {"episode": "e", "terminal": None, "arm": "policy", "control": "caller", "share": 0.2}

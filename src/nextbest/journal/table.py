@@ -62,7 +62,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
     policies: dict[str, Description] = {}
     items: dict[str, str] = {}
     latest: dict[str, float] = {}
-    experimented = False
+    experimented = ended = False
     for path in paths:
         rows = 0
         with opened_to_read(path) as journal:
@@ -73,6 +73,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
                 for policy, when in batch.group_by("policy").agg(led).iter_rows():
                     latest[policy] = max(when, latest.get(policy, 0))
                 experimented |= batch["arm"].count() > 0
+                ended |= batch["terminal"].count() > 0
                 advance("Reading the journal", rows := rows + len(batch))
             for policy, description, catalogue in journal.execute("SELECT * FROM policies"):
                 policies[policy] = Description.model_validate_json(description)
@@ -99,6 +100,9 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
     if experimented:
         stored = pl.scan_ipc(copies, glob=False).select(arms.NEEDED).collect()
         mixed = arms.propensities(stored)
+    # Beside a policy of single decisions, an episode's id may only keep a customer in one arm.
+    single = any(each.features and not each.columns.episode for each in policies.values())
+    alone = experimented and single and not ended
 
     typed, size = [], max(1, memory.SMALL_BATCH // (len(forms) + actions.width))
     for done, copy in enumerate(copies):
@@ -106,7 +110,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
         for batch in pl.read_ipc(copy.read_bytes()).iter_slices(size):
             if mixed is not None:
                 batch, mixed = batch.with_columns(mixed[: len(batch)]), mixed[len(batch) :]
-            own = _own_columns(batch, actions).rename(names, strict=False)
+            own = _own_columns(batch, actions, alone).rename(names, strict=False)
             typed.append(scratch.file(".arrow"))
             features = census.columns(parsed(batch["features"]), forms)
             own.hstack([*features, *metrics.columns(batch)]).write_ipc(typed[-1], compression="lz4")
@@ -116,11 +120,11 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
     return Journal(table, names, policies, census, actions, metrics)
 
 
-def _own_columns(batch: pl.DataFrame, actions: ActionCells) -> pl.DataFrame:
+def _own_columns(batch: pl.DataFrame, actions: ActionCells, alone: bool) -> pl.DataFrame:
     rows = batch.drop("available").with_columns(
         *actions.columns(batch),
         time=(pl.col("time") * 1e6).cast(pl.Int64).cast(pl.Datetime("us")),
-        terminal=pl.col("episode").is_null() | pl.col("terminal").eq_missing(1),
+        terminal=pl.col("episode").is_null() | pl.col("terminal").eq_missing(1) | alone,
     )
     return rows.select(name for name in OWN if name in rows.columns)
 
