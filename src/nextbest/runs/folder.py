@@ -99,6 +99,8 @@ def claim(
             )
         try:
             yield Workspace(folder)
+        except OSError:  # such as a full disk, after which --resume goes on
+            raise
         except Exception:
             if list((folder / CHECKPOINTS).iterdir()) == [folder / REQUEST]:
                 _forget(folder)  # nothing was learned, so a corrected command may use the folder
