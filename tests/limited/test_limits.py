@@ -91,6 +91,14 @@ def test_the_curve_is_the_gain_at_each_budget(budgeted):
     assert budgeted.evaluation.single.verdict == "better"
 
 
+def test_a_limit_without_a_price_is_not_said_to_be_kept_when_it_is_broken(budgeted):
+    """Unpriced, the policy spends 0.75 of a budget of 0.05."""
+    free = budgeted.policy.manifest.prices.model_copy(update={"each": (0.0, 0.0)})
+    budget, _ = nextbest.evaluate(campaign(600), budgeted.policy.revised(prices=free)).limits
+    assert (budget.holds, budget.policy.value) == (False, pytest.approx(0.75))
+    assert "does not show that the policy keeps it" in budget.note
+
+
 def test_another_point_of_the_curve_needs_no_training(budgeted):
     moved = budgeted.policy.with_limits(campaign(), budget=0.75)
     assert chances(moved) == pytest.approx(np.eye(3)[[0, 1, 2, 1]], abs=1e-3)

@@ -79,14 +79,10 @@ class Accounts:
         sizes = np.abs(np.multiply(self.ledger.bounds, below))
         return np.where(sizes > 0, sizes, np.where(usual, usual, 1.0))
 
-    def per_action(self, limit: Limit, name: str | None) -> Floats:
-        """Of a count, or of the cost."""
-        return limit.counted(self.actions) * (cost_of(self.actions, self.costs) if name else 1)
-
     def amount(self, limit: Limit, name: str | None) -> pl.Expr:
         """Of the limit's `of` or its `per`, in each row."""
         if name is None or name == COST:
-            return _by_action(self.per_action(limit, name))
+            return _by_action(limit.per_action(self.actions, self.costs, name))
         outcome = pl.col(METRIC + self.log.table.need(name, f'The limit "{limit.title}"'))
         return outcome * _by_action(limit.counted(self.actions)) if limit.actions else outcome
 

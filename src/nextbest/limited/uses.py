@@ -27,10 +27,8 @@ def limit_use(
     comparison: Comparison, accounts: Accounts, limit: Limit, run: Manifest | None = None
 ) -> LimitUse:
     price, bound = _price(limit, run), limit.bound
-    if absent := accounts.lacks(limit):
-        effect, note = UNKNOWN, f'The log has no "{absent}", so this limit was not checked.'
-    else:
-        effect, note = _effect(comparison, accounts, limit), _note(limit, price)
+    absent = accounts.lacks(limit)
+    effect = UNKNOWN if absent else _effect(comparison, accounts, limit)
     if bound is None:  # then the two are paired, since both come from the same episodes
         excess, bound = effect.lift, effect.logged.value
     else:
@@ -38,6 +36,8 @@ def limit_use(
         excess = Estimate(*(None if end is None else end - bound for end in ends))
     holds = _holds(excess.times(limit.sign), abs(bound or 0) * (TOLERANCE if price else ROUNDING))
     at_most, at_least = (bound, None) if limit.sign > 0 else (None, bound)
+    unchecked = f'The log has no "{absent}", so this limit was not checked.'
+    note = unchecked if absent else _note(limit, price, holds)
     return LimitUse(
         limit.title, effect.logged, effect.policy, holds, at_most, at_least, price, note
     )
@@ -73,7 +73,8 @@ def _sums(
 ) -> OutcomeSums:
     if accounts.log.size.longest > 1 or name not in (None, COST):
         return comparison.outcomes({"": accounts.amount(limit, name)}, gamma=1)[""]
-    own, lacking = np.split(accounts.per_action(limit, name), [accounts.log.actions.count])
+    each = limit.per_action(accounts.actions, accounts.costs, name)
+    own, lacking = np.split(each, [accounts.log.actions.count])
     # The verdict knows all the actions that the log lacks as one, so take the worst of them.
     worst = limit.sign * max(limit.sign * lacking, default=0)
     return counted(comparison, np.append(own, worst))
@@ -113,9 +114,14 @@ def _price(limit: Limit, run: Manifest | None) -> float | None:
     return run.prices.each[run.limits.index(limit)]
 
 
-def _note(limit: Limit, price: float | None) -> str:
+def _note(limit: Limit, price: float | None, holds: bool | None) -> str:
     if price is None:
         return ""
+    if not price and not holds:
+        return (
+            f'The limit "{limit.title}" does not bind by the model, but the log does not show that '
+            "the policy keeps it."
+        )
     if not price:
         return f'The limit "{limit.title}" does not bind: the policy keeps it without a price.'
     if limit.bound == 0 and limit.sign > 0:

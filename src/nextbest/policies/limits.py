@@ -95,14 +95,16 @@ class Limit(Settings):
         named = [choices.named(name, f'The limit "{self.title}"') for name in self.actions]
         return np.asarray(np.any(named, axis=0), float)
 
-    def per_action(self, actions: ActionSpace, costs: Mapping[str, float]) -> Floats:
-        """What each action uses of a limit on a count or on the cost."""
-        return self.counted(actions) * (cost_of(actions, costs) if self.of == COST else 1)
+    def per_action(
+        self, actions: ActionSpace, costs: Mapping[str, float], side: str | None
+    ) -> Floats:
+        """What each action adds to `of` or `per`, where that side is a count or the cost."""
+        return self.counted(actions) * (cost_of(actions, costs) if side == COST else 1)
 
     def charged(self, actions: ActionSpace, costs: Mapping[str, float], bound: float) -> Floats:
         """The same, as an upper limit on one total: A / B <= c is A - c B <= 0."""
-        below = bound * self.counted(actions) * cost_of(actions, costs) if self.per else 0
-        return self.sign * (self.per_action(actions, costs) - below)
+        below = bound * self.per_action(actions, costs, self.per) if self.per else 0
+        return self.sign * (self.per_action(actions, costs, self.of) - below)
 
     def room(self, bound: float) -> float:
         """The most that that one total may be."""

@@ -9,7 +9,6 @@ from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError, counted
 from nextbest.features.graph import Feed
 from nextbest.policies.allocation import allocate
-from nextbest.policies.limits import Limit, cost_of
 from nextbest.policies.market import Market, refusal
 from nextbest.policies.prices import USES, Ledger, Prices
 from nextbest.policies.samplers import Sampler
@@ -80,11 +79,10 @@ class ScoredTable:
             excess = limit.sign * (market.used(probabilities) - market.rooms)[place]
             if limit.per and limit.columns:
                 return f'a looser "{limit.title}"'
-            below = _cost(limit, ledger) @ (market.weight @ probabilities) if limit.per else None
+            below = None
+            if limit.per:
+                each = limit.per_action(ledger.actions, ledger.costs, limit.per)
+                below = each @ (market.weight @ probabilities)
             return limit.worded(bound + excess / (below or self.weight.sum()))
 
         return refusal(market, ledger.worded, nearest, sampler)
-
-
-def _cost(limit: Limit, ledger: Ledger) -> Floats:
-    return limit.counted(ledger.actions) * cost_of(ledger.actions, ledger.costs)
