@@ -14,7 +14,7 @@ SURE = 0.999  # for checks, which must seldom raise a false alarm
 RESAMPLES = 400  # puts ten beyond each end of a 95% interval
 # With the heaviest tails, the next large episode is taken to be this many times the largest so far.
 # The fewer the effective events that a log holds, the further the next record may pass the last.
-EVENTS, NEXT_LARGE = (100, 200), (1.5, 0.5)
+EVENTS, NEXT_LARGE = (100, 180), (1.5, 0.5)
 
 
 @dataclass(frozen=True)
