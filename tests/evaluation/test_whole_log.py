@@ -141,6 +141,12 @@ def test_what_the_rewards_rule_out_is_not_shown():
     assert said(found, "weights of the policy average 5.00")
 
 
+def test_weights_that_stray_from_one_by_chance_draw_no_warning():
+    # 58 heads in 100 tosses are 1.6 standard errors from 50, and make the weights average 1.16.
+    rows = {"a": ["B"] * 58 + ["A"] * 42, "r": [0, 1] * 50, "p": 0.5}
+    assert not said(judged(rows, {"always": "B"}), "where 1 is expected")
+
+
 def test_without_an_interval_the_terminal_shows_no_lift(command, tmp_path):
     pl.DataFrame(shop(20)).write_csv(tmp_path / "log.csv")
     shown = command("evaluate", "log.csv", "--action", "a", "--reward", "r", "--always", "B").stdout

@@ -11,7 +11,7 @@ from nextbest.evaluation import support, wording
 from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.facts import Facts
 from nextbest.evaluation.figures import Room, caught_up, real_lead, widened, within
-from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, FEWEST_SHOWN, Pick, pick_estimator
+from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, FEWEST_SHOWN, LIKELY, Pick, pick_estimator
 from nextbest.evaluation.result import Estimate, Evaluation, Verdict
 from nextbest.evaluation.smoothing import Smoothing, pick_smoothing
 from nextbest.evaluation.support import MOST_EXCESS, MOST_UNSUPPORTED, Doubt
@@ -182,9 +182,12 @@ class Assessment:
         found = [wording.STRAINED] * self.pick.strained + [wording.SHARP] * self.smoothing.sharp
         for side, gap in self.gaps.items():
             found += [wording.gap(side, gap)] * (0 < gap <= MOST_UNSUPPORTED)
-            excess = sums.sides[side].excess.value / sums.length
-            if abs(excess) > MOST_EXCESS and sums.episodes >= FEWEST_EFFECTIVE:
-                found.append(wording.off_balance(side, 1 + excess, facts.ratios.estimated))
+            excess = sums.sides[side].excess
+            off = excess.value / sums.length
+            # Logged propensities are taken on trust, until chance no longer explains the excess.
+            suspect = facts.ratios.estimated or excess.surely(LIKELY)
+            if suspect and abs(off) > MOST_EXCESS and sums.episodes >= FEWEST_EFFECTIVE:
+                found.append(wording.off_balance(side, 1 + off, facts.ratios.estimated))
         return [*found, *wording.cautions(facts.ratios.estimated, facts.cut_off, sums.episodes)]
 
     def _more_episodes(self, lift: Estimate) -> int | None:
