@@ -44,11 +44,14 @@ def test_segments_hold_the_true_lift_and_the_actions(command, tmp_path):
     flags = ["log.csv", "--action", "offer", "--reward", "paid", "--propensity", "0.5"]
     flags += ["--always", "mail", "--segments", "channel,age", "--ignore", "channel,postcode"]
     found = json.loads(command("evaluate", *flags, "--json").stdout)["segments"]
-    for name, share, lift in (("web", 0.75, 2), ("shop", 0.25, -1)):  # half were mailed already
+    # Half were mailed already. The models ignore the channel and expect mail to gain 2.5, so a
+    # row's lift is off by 0.5 on the web and by 3.5 in a shop, beside noise of 1.
+    for name, share, lift, off in (("web", 0.75, 2, 0.5), ("shop", 0.25, -1, 3.5)):
         own = found["channel"][name]
         assert own["share"] == pytest.approx(share, abs=0.02)
         assert own["lift"]["value"] == pytest.approx(lift, abs=0.15)
-        assert 0.05 < own["lift"]["high"] - own["lift"]["low"] < 0.3
+        width = 3.92 * ((1 + off**2) / (4000 * share)) ** 0.5
+        assert own["lift"]["high"] - own["lift"]["low"] == pytest.approx(width, rel=0.2)
         assert own["actions"]["mail"] == {"logged": pytest.approx(0.5, abs=0.05), "policy": 1}
     quarters = ["up to 30", "over 30, up to 40", "over 40, up to 50", "over 50"]
     assert {name: own["share"] for name, own in found["age"].items()} == dict.fromkeys(
