@@ -33,7 +33,8 @@ GAMMA, LOW, HIGH = 0.9, 10, 30
 PAIR = ["first", "second"]
 CASES = pl.DataFrame({"case": ["rare", "start", "open"]})
 BASELINES = {"single", "clone"}  # the best single action and the old rule, which learn no more
-WITHOUT_Q = {"reinforce", "ddpg", "td3", "sac", "slate-q"}  # their scores are something else
+# Their scores are something else, such as the mean over all the states in a leaf of `rules`.
+WITHOUT_Q = {"reinforce", "ddpg", "td3", "sac", "slate-q", "rules"}
 
 
 def episodes():

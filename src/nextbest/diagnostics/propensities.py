@@ -105,7 +105,7 @@ def _miscalibration(evidence: Evidence, propensity: Floats) -> float:
     chance = np.where(first, propensity, 1 - propensity).round(6)
     missed, one = weight * (first - chance), np.zeros(len(chance), np.intp)
     centred = (chance - np.average(chance, weights=weight + 1e-300)).round(6)
-    return max(abs(_standard_errors(missed * by, one, evidence)[0]) for by in (1, centred))
+    return max(abs(float(_standard_errors(missed * by, one, evidence)[0])) for by in (1, centred))
 
 
 def _fits(evidence: Evidence, reading: Floats, columns: Sequence[Feature | None]) -> bool:

@@ -17,15 +17,15 @@ FEW_RUNS = 0.15  # of its values; an action that changes so seldom along a numbe
 def groupings(evidence: Evidence) -> list[Feature]:
     """The likeliest first. Each of the log's own units, or episodes, counts once."""
     firsts = np.unique(evidence.unit, return_index=True)[1]
-    action = evidence.rows[ACTION].gather(firsts)
-    action = codes_of(action if evidence.labelled else action.to_frame().hash_rows())
+    taken = evidence.rows[ACTION].gather(firsts)
+    action = codes_of(taken if evidence.labelled else taken.to_frame().hash_rows())
     parted = 1 - ((np.bincount(action) / len(action)) ** 2).sum()
     found = []
     for column in (*evidence.features, *evidence.context, *evidence.left_out):
         codes = column.codes[firsts]
         order = np.argsort(codes, kind="stable")[np.count_nonzero(codes == 0) :]
         fellows, changes = np.diff(codes[order]) == 0, np.diff(action[order]) != 0
-        groups = 1 + np.count_nonzero(~fellows)
+        groups = 1 + int(np.count_nonzero(~fellows))
         if fellows.sum() < max(FEWEST_LUCKY / (parted or 1e-9), LEAST_SHARED * len(codes)):
             continue
         if groups < FEWEST_GROUPS or changes[fellows].mean() > 1 - NEARLY_ALL:

@@ -27,7 +27,7 @@ def is_markov(seen: Decisions, columns: int, gamma: float) -> bool:
     )
     if len(seen) < FEWEST_ALIKE * (cell.max() + 1):
         return False
-    discount = gamma * ~seen.last
+    discount = np.where(seen.last, 0.0, gamma)
     value = _means(returns_to_go(seen.reward, discount), state)
     brought = seen.reward + discount * np.roll(value, -1)
     surprise = _centred(brought, cell)

@@ -128,7 +128,7 @@ def _lightgbm_to_onnx(booster: Any, graph: Graph, state: str) -> str:
 def _own_answers(model: Any, states: Matrix) -> Matrix | None:
     """From LightGBM itself. Other models are served as they are, so there is nothing to compare."""
     each = model if isinstance(model, list | tuple) else [model]
-    boosters = [getattr(one, "booster_", one) for one in each]
+    boosters: list[Any] = [getattr(one, "booster_", one) for one in each]
     if not all(hasattr(booster, "dump_model") for booster in boosters):
         return None
     return np.column_stack([booster.predict(states) for booster in boosters])

@@ -4,7 +4,7 @@ Logs, tables and single decisions each become a `Past`, and `Recall.values` alon
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from operator import not_
@@ -45,9 +45,10 @@ class Past:
 def windows(marks: Floats, done: Indices, step: Indices, steps: int) -> Floats:
     """[row, lag]: the marks of the decisions before each row, latest first; 0 before its first."""
     lags = np.arange(1, steps + 1)
-    return np.concatenate([np.zeros((1, *marks.shape[1:])), marks])[
+    lagged: Floats = np.concatenate([np.zeros((1, *marks.shape[1:])), marks])[
         (done[:, None] - lags + 1) * (lags <= step[:, None])
     ]
+    return lagged
 
 
 class Recall(Settings):
@@ -155,7 +156,7 @@ def _latest(earlier: Any, steps: int) -> dict[int, Any]:
     """The last few by their places, counting from 1. The rest are not even looked at."""
     if isinstance(earlier, str | bytes | Mapping) or not isinstance(earlier, Iterable):
         raise InputError(f'"history" must be a list of {EXAMPLE}, oldest first.')
-    count = len(earlier := earlier if hasattr(earlier, "__len__") else list(earlier))
+    count = len(earlier := earlier if isinstance(earlier, Sized) else list(earlier))
     places = range(max(count - steps, 0), count)
     if isinstance(earlier, pl.DataFrame):
         earlier = dict(zip(places, earlier.tail(len(places)).to_dicts(), strict=True))

@@ -121,8 +121,21 @@ class TreeSearch:
             return bool(added.sum() > max(least, evidence * np.linalg.norm(added)))
 
         raised = [self.settled(branch) for branch in (yes, no) if branch.split]
-        rivals = [each for each in (self.leaf, *raised) if not is_beaten(each)]
+        simpler = [self.leaf, *raised, *self._turned(tree, evidence, least)]
+        rivals = [each for each in simpler if not is_beaten(each)]
         return self.pruned(max(rivals, key=self.value), evidence, least) if rivals else tree
+
+    def _turned(self, tree: Tree, evidence: float, least: float) -> list[Tree]:
+        """Where both branches ask about one column, asking that first may save a rule."""
+        assert tree.split is not None
+        top, *branches = tree.split
+        below = [branch.conditions[0] for branch in branches if len(branch.conditions) == 1]
+        if len(below) != 2 or below[0].column != below[1].column:
+            return []
+        stump = Tree(split=(top, self.leaf, self.leaf))
+        sides = self._for(tree)._sides(below[0])
+        yes, no = (side.pruned(side.refitted(stump), evidence, least) for side in sides)
+        return [] if yes.split and no.split else [self.settled(Tree(split=(below[0], yes, no)))]
 
     def _for(self, tree: Tree) -> "TreeSearch":
         return replace(self, columns={name: self.columns[name] for name in tree.columns})

@@ -122,7 +122,7 @@ def _levels(sample: Sample, target: Floats) -> tuple[Floats, Floats]:
         penalised = gram + np.diag(prior * pooled)
         left = sample.weight @ target**2 - moments @ np.linalg.solve(penalised, moments)
         size = np.linalg.slogdet(penalised)[1] - sample.pooled * np.log(prior)
-        return float(len(target) * np.log(max(left, 1e-12)) + size)
+        return float(len(target) * np.log(max(float(left), 1e-12)) + size)
 
     prior: float = min(POOLED_PRIORS, key=surprise) if sample.pooled else 0
     levels = np.linalg.solve(gram + np.diag(prior * pooled), moments)

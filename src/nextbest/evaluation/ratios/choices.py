@@ -143,7 +143,7 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
 
     def _floored(self, seen: Decisions, usual: Floats) -> Floats:
         own = self._taken(seen, usual).clip(FLOOR / self._available(seen).sum(axis=1))
-        return np.minimum(own * self.inflation[seen.rows[ACTION].to_numpy()], 1)
+        return np.asarray(own * self.inflation[seen.rows[ACTION].to_numpy()]).clip(max=1)
 
     def _cut(self, seen: Decisions) -> list[Decisions]:
         size = max(1, memory.SMALL_BATCH // len(self.labels))
