@@ -17,6 +17,7 @@ from nextbest.journal.table import Journal
 from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
 from nextbest.logs.roles import assign_roles
+from nextbest.sources.journals import JournalOrigin
 from nextbest.sources.layouts import below, in_one_layout
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
@@ -24,18 +25,9 @@ from nextbest.tables.table import Table
 
 
 @dataclass(frozen=True)
-class JoinedOrigin:
+class JoinedOrigin(JournalOrigin):
     table: Table
-    journal: Journal
     knows_all = False
-
-    @property
-    def roles(self) -> Mapping[str, str]:
-        return self.journal.names
-
-    @property
-    def has_items(self) -> bool:
-        return self.journal.actions.items() is not None
 
     def read_log(
         self, given: Columns, kinds: Mapping[str, Kind], known: Mapping[str, str], items: Any
@@ -93,7 +85,7 @@ class JoinedOrigin:
 
 
 def joined(table: Table, journal: Journal) -> Table:
-    return replace(below(table.flattened(), journal.table), origin=JoinedOrigin(table, journal))
+    return replace(below(table.flattened(), journal.table), origin=JoinedOrigin(journal, table))
 
 
 def _counts(log: Log, later: JournalRows) -> dict[str, int]:
