@@ -34,9 +34,14 @@ class Split:
     stages: tuple[Stage, ...] = ()  # where the served policy learns from those too
 
 
-def hold_out(log: Log, config: Config, fresh: pl.Expr | None = None) -> Split:
-    """Only `fresh` episodes may judge, if some are marked so."""
+def hold_out(
+    log: Log, config: Config, fresh: pl.Expr | None = None, tried: tuple[Stage, ...] = ()
+) -> Split:
+    """Only `fresh` episodes may judge, if some are marked so. `tried` stages replace the usual."""
     log = log.diagnosed()
+    if tried:
+        held = log.where(pl.any_horizontal(stage.judged for stage in tried))
+        return Split(log, log, held, stages=tried)
     if config.holdout == 0:
         return Split(log, log, reason=f"No episode was held out, since --holdout is 0. {WAY_OUT}")
     if config.holdout_by == "time" and not log.columns.time:

@@ -73,7 +73,7 @@ def _staged(split: Split, recipe: Recipe, trained: Trained, served: Target) -> T
     for done, stage in enumerate(split.stages):
         advance("Learning from parts of the log, for the verdict", done, len(split.stages))
         with quietly():
-            policy = cheaper.learn(split.whole.where(stage.learned)).policy
+            policy = stage.policy or cheaper.learn(split.whole.where(stage.learned)).policy
         stages.append((stage, targets.served(policy, split.held)))
     return targets.staged(served, stages, split.held)
 

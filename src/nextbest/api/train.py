@@ -15,6 +15,7 @@ from nextbest.api.read import noted, read_log, refuse_columns, with_outcomes
 from nextbest.api.run import Run
 from nextbest.auto.cautious import cautious_obstacle
 from nextbest.errors import InputError
+from nextbest.evaluation.targets.staged import Stage
 from nextbest.files import PathLike, write_whole
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import check_fits, parse_learner
@@ -105,8 +106,9 @@ def train_log(
     cluster: str | None,
     baseline: Baseline,
     fresh: pl.Expr | None = None,
+    tried: tuple[Stage, ...] = (),
 ) -> Run:
-    """Only `fresh` episodes may judge, if some are marked so."""
+    """`fresh` and `tried` are as `hold_out` takes them."""
     log = baseline.read(with_outcomes(log, config.all_limits))
     baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
     check_fits(learner.name, log.actions)
@@ -117,7 +119,7 @@ def train_log(
         "learner": learner.model_dump(mode="json"),
     }
     request = {"settings": settings, "log": _outline(log)}
-    split = hold_out(log, config, fresh)
+    split = hold_out(log, config, fresh, tried)
     check_learnable(split.learned, config.gamma, config.sampler)
     if config.history:
         split = _with_history(split, config.gamma, baseline.run)

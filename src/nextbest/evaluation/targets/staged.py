@@ -13,6 +13,7 @@ from nextbest.actions.places import Places
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.targets.target import AmountTarget, ChoiceTarget, ItemTarget, Target
 from nextbest.features.graph import Feed
+from nextbest.policies.policy import Policy
 
 T = TypeVar("T", bound=Target)
 
@@ -22,6 +23,7 @@ class Stage(NamedTuple):
     judged: pl.Expr  # and one that judges it
     share: float  # of the log, that it learns from
     weight: float  # its share of the judged episodes
+    policy: Policy | None = None  # if it is learned already, as a candidate that was on trial is
 
 
 class Staged(Target, Generic[T]):
