@@ -1,14 +1,10 @@
 """Parallel work goes through an Executor: this process by default, or a Dask cluster."""
 
-import math
-import os
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, TypeVar
 
 from nextbest.errors import InputError
@@ -18,7 +14,7 @@ R = TypeVar("R")
 
 
 class Inline(Executor):
-    """Runs each task at once. Polars, LightGBM and XLA already use every core."""
+    """Runs each task at once, in the caller's thread."""
 
     width = 1
 
@@ -63,18 +59,3 @@ def connect(cluster: str | None) -> Iterator[Executor]:
 
     with dask_executor(cluster) as executor:
         yield executor
-
-
-def cores() -> int:
-    """Those that this process may run on, or fewer where a container has a CPU quota."""
-    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(found or 1, cpu_quota() or sys.maxsize)
-
-
-def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """In whole cores. Version 2 of Linux's control groups has one file, and version 1 has two."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
-            return math.ceil(quota / period) if quota > 0 else None
-    return None

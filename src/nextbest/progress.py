@@ -11,6 +11,7 @@ Listener = Callable[[str, float, float | None], None]
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 _quiet = ContextVar("quiet", default=False)
+_check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
 _logger = logging.getLogger("nextbest")
 
 
@@ -26,7 +27,9 @@ def note(message: str) -> None:
 
 def advance(phase: str, done: float = 0, total: float | None = None) -> None:
     """Say how far the current phase has come."""
-    if listener := _listener.get():
+    if check := _check.get():
+        check()
+    if (listener := _listener.get()) and not _quiet.get():
         listener(phase, done, total)
 
 
@@ -50,7 +53,12 @@ def quietly() -> Iterator[None]:
     """For work that only repeats what has been reported."""
     token = _quiet.set(True)
     try:
-        with listening(lambda *_: None):
-            yield
+        yield
     finally:
         _quiet.reset(token)
+
+
+def in_background(check: Callable[[], None]) -> None:
+    """From now on this thread shows no progress, and calls `check` instead, which may stop it."""
+    _listener.set(None)
+    _check.set(check)

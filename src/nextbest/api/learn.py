@@ -14,7 +14,7 @@ from nextbest.parallel import INLINE
 from nextbest.policies.policy import Policy
 from nextbest.runs.config import Config
 from nextbest.runs.folder import Workspace
-from nextbest.training.dataset import prepare
+from nextbest.training.dataset import Dataset, prepare
 from nextbest.training.fit import fit, to_policy
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
@@ -37,10 +37,13 @@ class Recipe:
     fresh: pl.Expr | None = None  # the episodes that those are drawn from, if not all
     rival: Policy | None = None  # the run to beat, if it is not the old rule
 
-    def learn(self, log: Log, workspace: Workspace | None = None) -> Trained:
+    def prepare(self, log: Log) -> Dataset:
+        config = self.config
+        return prepare(self.accounts.net(log), config.gamma, self.executor, config.sampler)
+
+    def learn(self, data: Dataset, workspace: Workspace | None = None) -> Trained:
         """Uses nothing but these episodes, so any others can judge the result."""
-        config, log = self.config, self.accounts.net(log)
-        data = prepare(log, config.gamma, self.executor, config.sampler)
+        config, log = self.config, data.log
         task = Task(data, config.seed, workspace or Workspace())
         if self.accounts.limits:
             return Trained(*learn_within(self.accounts, self.learner, task, config.sampler))

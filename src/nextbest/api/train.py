@@ -10,9 +10,10 @@ import polars as pl
 from nextbest.api.baselines import Baseline
 from nextbest.api.holdout import Split, hold_out
 from nextbest.api.judging import judge_run
-from nextbest.api.learn import Recipe
+from nextbest.api.learn import Recipe, Trained
 from nextbest.api.read import noted, read_log, refuse_columns, with_outcomes
 from nextbest.api.run import Run
+from nextbest.api.stages import learn_with_stages
 from nextbest.auto.cautious import cautious_obstacle
 from nextbest.errors import InputError
 from nextbest.evaluation.targets.staged import Stage
@@ -25,13 +26,13 @@ from nextbest.logs.log import Log
 from nextbest.logs.past import succeeding, with_history
 from nextbest.parallel import connect
 from nextbest.policies.policy import Policy
-from nextbest.progress import note
+from nextbest.progress import advance, note
 from nextbest.runs.config import Config, merged, parse_config, read_toml, section, to_toml
 from nextbest.runs.fingerprints import content_digest
 from nextbest.runs.folder import CONFIG, check_free, claim, publish, stored_request
 from nextbest.sources.opening import is_path
 from nextbest.tables.layout import REWARD
-from nextbest.training.dataset import check_learnable
+from nextbest.training.dataset import Dataset, check_learnable
 from nextbest.training.history import choose_history
 from nextbest.training.learner import Learner
 
@@ -129,15 +130,21 @@ def train_log(
     with connect(cluster) as executor, claim(folder, request, resume, overwrite) as workspace:
         judged = split.held.size.episodes if split.held else 0
         recipe = Recipe(config, learner, accounts, executor, judged, fresh, baseline.run)
-        policy, fitted = trained = recipe.learn(split.learned, workspace)
-        if fitted.stopped:
-            note(fitted.stopped)
-        publish(policy, folder)
-        settings["learner"] = fitted.learner.model_dump(mode="json")
-        if not config.cautious:  # which sets its own anew for each log
-            settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
-        write_whole(folder / CONFIG, to_toml(settings))
-        return Run(folder, policy, judge_run(split, recipe, trained, baseline, folder))
+
+        def learn(data: Dataset) -> Trained:
+            policy, fitted = trained = recipe.learn(data, workspace)
+            if fitted.stopped:
+                note(fitted.stopped)
+            publish(policy, folder)
+            settings["learner"] = fitted.learner.model_dump(mode="json")
+            if not config.cautious:  # which sets its own anew for each log
+                settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
+            write_whole(folder / CONFIG, to_toml(settings))
+            advance("Preparing the verdict")
+            return trained
+
+        (policy, _), understudies = learn_with_stages(split, recipe, learn)
+        return Run(folder, policy, judge_run(split, recipe, policy, understudies, baseline, folder))
 
 
 def _with_history(split: Split, gamma: float, rival: Policy | None) -> Split:

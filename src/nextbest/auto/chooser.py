@@ -71,6 +71,11 @@ class Auto(Learner):
         understudy = parse_learner(field.entries[taken if clear else favourite])
         return replace(fitted, details=details, understudy=understudy)
 
+    def likely_understudy(self, data: Dataset) -> Learner | None:
+        entries = self._field(data).entries.values()
+        each = [parse_learner(entry).likely_understudy(data) for entry in entries]
+        return None if None in each else each[0]
+
     def _field(self, data: Dataset) -> Entrants:
         if not self.candidates:
             return FIELDS[data.log.actions.kind](data)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from nextbest.parallel import cores
+from nextbest.threads import cores
 
 # OpenMP's (LightGBM), OpenBLAS's, Polars' and XLA's. Not all of them see a container's quota.
 POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS", "NPROC")

@@ -96,11 +96,10 @@ class Judge:
     def evaluate(self, target: Target, against: Target | None = None) -> Evaluation:
         return self.compare(target, against).evaluation
 
-    def evaluate_near(self, target: Target, near: Target, against: Target | None) -> Evaluation:
-        """With one step no model depends on the target, so those of one `near` it will do."""
+    def lend(self, models_of: Target, target: Target) -> None:
+        """With one step no model depends on the target, so those of another will do."""
         if self.log.size.longest == 1:
-            _kept(self._fitted, target, replace(self._fit(near), target=target))
-        return self.evaluate(target, against)
+            _kept(self._fitted, target, replace(self._fit(models_of), target=target))
 
     def table(self, target: Target) -> DecisionTable:
         """Of the sample."""

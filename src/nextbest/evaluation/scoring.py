@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import polars as pl
 
-from nextbest.arrays import Floats
+from nextbest.arrays import Flags, Floats
 from nextbest.evaluation.estimators.table import DecisionTable, Nuisances, arriving, products
 from nextbest.evaluation.nuisances import StateRatioModel, ValueModel, outlook
 from nextbest.evaluation.ratios.model import MOST_OPTIONS, RatioModel, TargetActions
@@ -69,11 +69,14 @@ def predicted(
 ) -> tuple[Floats, Floats, Floats]:
     """Out of fold: V(s), Q(s, a) of the logged action, and V(s) by the model alone."""
     value, taken, expected = np.empty((3, len(seen)))
-    for model, own in models.out_of_fold(seen.fold):
+
+    def fill(model: ValueModel, own: Flags) -> None:
         part, options = seen.where(own), actions.where(own)
         each = model(part, options.row, options.options)
         value[own], expected[own] = options.corrected(each), options.expected(each)
         taken[own] = model(part, np.arange(len(part)), options.taken)
+
+    models.each(fill, seen.fold)
     return value, taken, expected
 
 

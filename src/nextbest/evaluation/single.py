@@ -20,7 +20,8 @@ def over_single(
     if (best := judge.ratios.best_single(judge.log, table.seen, advantage)) is None:
         return None
     action, target = best
-    found = allowing_for(judge.compare(comparison.sides["policy"].target, target), hidden_bias)
+    judge.lend(policy := comparison.sides["policy"].target, target)
+    found = allowing_for(judge.compare(policy, target), hidden_bias)
     return OverSingle(
         action, found.lift, found.verdict, wording.single(action, found.verdict, found.lift)
     )

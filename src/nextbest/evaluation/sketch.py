@@ -69,7 +69,8 @@ def sketch(
             (stage, imitator.target(t)) for (stage, _), t in zip(target.stages, trees, strict=True)
         ]
         small = targets.staged(small, stages, log)
-    lift = judge.evaluate_near(small, target, against).lift
+    judge.lend(target, small)
+    lift = judge.evaluate(small, against).lift
     if lift.low is None or lift.value is None or not evaluation.lift.value:
         return found
     return replace(found, lift=lift, kept=lift.value / evaluation.lift.value)

@@ -20,6 +20,7 @@ from nextbest.models.tree_onnx import trees_to_onnx
 from nextbest.plugins import import_own, name_of
 from nextbest.policies.amounts import plain_amounts_to_onnx
 from nextbest.runs.config import section
+from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task
 
@@ -57,6 +58,9 @@ class OwnLearner(Learner):
     model_config = ConfigDict(extra="allow")
     allows_for_confounding = True  # it is given the log's own weights and propensities
     _own: Any = PrivateAttr()
+
+    def likely_understudy(self, data: Dataset) -> None:
+        """The user's object may keep what it fitted."""
 
     def fit(self, task: Task) -> Fitted:
         problem, batch = task.data.problem, task.data.transitions(seed=task.seed)

@@ -17,8 +17,10 @@ FEWEST_IN_LEAF = 20  # rows; fewer would let one lucky episode make a leaf
 LEAST_GAIN = 6.0
 ROWS_A_LEAF = 500  # a larger sample can support deeper trees, from 8 leaves up to 31
 PATIENCE = 12  # rounds without a gain on the rows held back
-THREADED_ROWS = 20_000  # below this, threads cost more than they save
-REPEATABLE: dict[str, Any] = {"verbosity": -1, "deterministic": True, "force_col_wise": True}
+# LightGBM keeps its number of threads in a global, so models can only be fitted side by side if all
+# ask for the same. With one, no thread of OpenMP's spins while it waits either.
+ALONE: dict[str, Any] = {"num_threads": 1}
+REPEATABLE = {"verbosity": -1, "deterministic": True, "force_col_wise": True} | ALONE
 
 
 @dataclass
@@ -83,7 +85,6 @@ class BoostedTrees:
             "max_cat_to_onehot": 8,
             "max_bin": 63,
             "bin_construct_sample_cnt": 20_000,
-            "num_threads": _threads(rows),
         } | settings
         data = lightgbm.Dataset(rows, params=settings, categorical_feature=[*categorical])
         data.construct()
@@ -134,8 +135,7 @@ class BoostedTrees:
         """The sum of the rounds from `since` on, before any link function."""
         if self.booster is None or since >= self.rounds or not len(rows):
             return np.zeros((len(rows), self.outputs) if self.outputs > 1 else len(rows))
-        scores = self.booster.predict(rows, since, raw_score=True, num_threads=_threads(rows))
-        return np.asarray(scores)
+        return np.asarray(self.booster.predict(rows, since, raw_score=True, **ALONE))
 
     def gains(self, inputs: int) -> Floats:
         """How much of the loss the splits on each input removed."""
@@ -154,7 +154,3 @@ def sum_to_onnx(
     if grown := [each.booster for each in models if each.booster is not None and each.rounds]:
         return trees_to_onnx(graph, grown, inputs, places)
     return graph.zeros(inputs, models[0].outputs)
-
-
-def _threads(rows: Matrix) -> int:
-    return 0 if len(rows) > THREADED_ROWS else 1  # 0 is every core

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from nextbest.arrays import Flags, Indices
 from nextbest.parallel import INLINE, stream
+from nextbest.threads import side_by_side
 
 FOLDS = 2  # more would cost a fit each, and the estimators are robust to the models' errors
 
@@ -22,6 +23,10 @@ class CrossFit(Generic[M]):
         """Each model, with the rows that it may predict."""
         return ((model, fold == index) for index, model in enumerate(self.models))
 
+    def each(self, predict: Callable[[M, Flags], object], fold: Indices) -> None:
+        """The same, side by side."""
+        side_by_side(lambda pair: predict(*pair), self.out_of_fold(fold))
+
 
 def cross_fit(
     fit: Callable[[Data], M],
@@ -33,4 +38,5 @@ def cross_fit(
     others = (fold != index for index in range(FOLDS))
     # A log with one fold is too small for a verdict, but it still needs models.
     tasks = (subset(rows if rows.any() else ~rows) for rows in others)
-    return CrossFit(tuple(stream(executor, fit, tasks)))
+    fitted = side_by_side(fit, tasks) if executor is INLINE else stream(executor, fit, tasks)
+    return CrossFit(tuple(fitted))

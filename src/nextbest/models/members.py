@@ -15,6 +15,7 @@ from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.graph import Graph
 from nextbest.models.boosting import BoostedTrees, sum_to_onnx
 from nextbest.models.linear import NormalEquations, sparse_weights
+from nextbest.threads import side_by_side
 
 FOLDS = 3
 CLIP = 6  # lines level off this many deviations out
@@ -170,11 +171,14 @@ def _grown(sample: Sample, folds: Sequence[BoostedTrees], missed: Floats) -> Flo
     """One more round in each fold, and the values after it."""
     squares = sample.design**2
     weight = sample.weight / max(float(squares.sum(axis=1).mean()), 1e-12)
-    for fold, trees in enumerate(folds):
-        own = weight * (sample.fold != fold)
+
+    def grown(fold: int) -> Floats:
+        trees, own = folds[fold], weight * (sample.fold != fold)
         slopes = -(own * missed[fold])[:, None] * sample.design, own[:, None] * squares
         trees.grow(*(each.reshape(trees.fitted.shape) for each in slopes))
-    return np.array([trees.fitted.reshape(sample.design.shape) for trees in folds])
+        return trees.fitted.reshape(sample.design.shape)
+
+    return np.array(side_by_side(grown, range(FOLDS)))
 
 
 def _of_trees(folds: Sequence[BoostedTrees], values: Floats) -> Member:

@@ -10,6 +10,7 @@ from nextbest.policies.manifest import Manifest
 from nextbest.policies.samplers import Sampler
 from nextbest.reasons.tree import Tree
 from nextbest.settings import Settings
+from nextbest.training.dataset import Dataset
 from nextbest.training.problem import Problem
 from nextbest.training.task import Task
 
@@ -24,6 +25,13 @@ class Learner(Settings, ABC):
 
     @abstractmethod
     def fit(self, task: Task) -> "Fitted": ...
+
+    def likely_understudy(self, data: Dataset) -> "Learner | None":
+        """What `Fitted.understudy` will probably be, so that it can learn while this one does.
+
+        None where two fits cannot share a process.
+        """
+        return self
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ UNSETTLED = "LSPI did not settle, so the policy takes one step of improvement on
 class LSPI(LSPISettings, LiveLearner):
     """Least-squares policy iteration (Lagoudakis and Parr, 2003)."""
 
+    def likely_understudy(self, data: Dataset) -> None:
+        """One fit already uses every core."""
+
     def fit(self, task: Task) -> Fitted:
         """The seed is not used: the same log always gives the same weights."""
         data = task.data

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from nextbest.errors import InputError, TrainingError
 from nextbest.learners.lspi.checks import whole
-from nextbest.parallel import INLINE, cores, stream
+from nextbest.parallel import INLINE, stream
+from nextbest.threads import cores
 
 R = TypeVar("R")
 

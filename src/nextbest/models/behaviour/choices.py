@@ -89,8 +89,11 @@ class ChoiceBehaviour:
 
     def _logits(self, seen: Decisions, available: Flags) -> tuple[Floats, Floats]:
         fixed, clear = np.empty((2, *available.shape))
-        for model, own in self.folds.out_of_fold(seen.fold):
+
+        def fill(model: ChoiceLogits, own: Flags) -> None:
             fixed[own], clear[own] = model(seen.state[own])
+
+        self.folds.each(fill, seen.fold)
         return np.where(available, fixed, -np.inf), clear
 
 
