@@ -93,7 +93,7 @@ def test_what_only_one_of_them_has(tmp_path):
     assert log.actions.labels == ("p", "q", "z")
     assert rows_of(log, "x", "who", "new", "@available", "@weight", "@propensity")[2:] == [
         (3.5, 8, None, [0, 1], 20, None),
-        (1, None, 2, [2], 1, None),
+        (1, None, 2, [2], 1, 1),
     ]
     assert sum("lacks" in w or "no logged probabilities" in w for w in log.warnings) == 3
 

@@ -205,7 +205,7 @@ def promising(rehearsal: Evaluation, sign: int, growth: float) -> bool:
 def _old_rule(log: Log, encoder: Encoder, seed: int, known: Target | None) -> OldRule:
     """As far as the policy's own columns tell it, since the run must serve by itself."""
     seen = as_decisions(log.sample(memory.BLOCK // encoder.width, seed).drop_nulls(ACTION), encoder)
-    if log.columns.propensity is None and known is None:
+    if not log.has_propensities and known is None:
         return fit_choice_behaviour(seen, log.actions.count).to_onnx
     available = availability(seen.rows[AVAILABLE], log.actions.count)
     taken, propensity = seen.rows[ACTION].to_numpy(), seen.rows[PROPENSITY].fill_null(1).to_numpy()

@@ -21,6 +21,7 @@ from nextbest.tables.layout import (
     EPISODE,
     GROUP,
     LEARNED,
+    PROPENSITY,
     ROW,
     STEP,
     TERMINAL,
@@ -128,6 +129,14 @@ class Log:
     def sign(self) -> int:
         """REWARD times this is in the user's own sign."""
         return -1 if self.columns.minimize else 1
+
+    @cached_property
+    def has_propensities(self) -> bool:
+        """A journal's episodes have theirs, even where they were read beside a table with none."""
+        if self.columns.propensity is not None:
+            return True
+        lacking = pl.col(PROPENSITY).is_null() & pl.col(ACTION).is_not_null()
+        return not self.parts.select(lacking.any()).to_series().any()
 
     @cached_property
     def has_units(self) -> bool:

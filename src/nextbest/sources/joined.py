@@ -20,7 +20,7 @@ from nextbest.logs.roles import assign_roles
 from nextbest.sources.journals import JournalOrigin
 from nextbest.sources.layouts import below, in_one_layout
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import Kind
+from nextbest.tables.layout import PROPENSITY, ROW, Kind
 from nextbest.tables.table import Table
 
 
@@ -39,6 +39,8 @@ class JoinedOrigin(JournalOrigin):
         columns = within(given.model_copy(update=inner), self.journal, both, later.items)
         log = read_table(both, columns, kinds, later.spellings, later.items)
 
+        if layout.propensity is None and later.columns.propensity:
+            log = _with_chances(log, later, table.rows)
         lost = isinstance(layout.propensity, str) and not log.columns.propensity
         outer = {role: getattr(layout, role) for role in LAYOUT if role != "propensity" or not lost}
         outer |= {role: getattr(given, role) for role in (*LASTING, "reward_wait")}
@@ -88,6 +90,14 @@ def joined(table: Table, journal: Journal) -> Table:
     return replace(below(table.flattened(), journal.table), origin=JoinedOrigin(journal, table))
 
 
+def _with_chances(log: Log, later: JournalRows, start: int) -> Log:
+    """The journal's rows keep theirs, so a verdict on those rows alone need estimate nothing."""
+    own = {ROW: pl.col(ROW) + start, PROPENSITY: pl.col(str(later.columns.propensity))}
+    rows, chances = later.table.collect(later.table.frame.select(**own))
+    known = pl.col(ROW).replace_strict(rows, chances, default=None).alias(PROPENSITY)
+    return log.with_parts(lambda part: part.with_columns(known))
+
+
 def _counts(log: Log, later: JournalRows) -> dict[str, int]:
     """The state that closes a stretch of the journal is a waiting decision, and no row."""
     states = later.table.collect(later.table.frame.select(pl.len())).item() - later.counts["rows"]
@@ -100,7 +110,8 @@ def _differences(log: Log, table: Table, layout: Columns, later: JournalRows) ->
     if (layout.propensity is None) != (later.columns.propensity is None):
         lacking = table if layout.propensity is None else later.table
         found.append(
-            f"{lacking.name} has no logged probabilities, so they are estimated for every row."
+            f"{lacking.name} has no logged probabilities, so wherever its rows are used, they are "
+            "estimated for every row."
         )
     for side in (table, later.table):
         if names := [name for name in log.features if not side.find(name)]:

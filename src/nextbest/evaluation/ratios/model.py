@@ -111,7 +111,7 @@ class RatioModel(ABC, Generic[T]):
     discrete = True  # whether a propensity is a probability, and not a density
 
     def __init__(self, log: Log, sample: pl.DataFrame) -> None:
-        self.estimated = log.columns.propensity is None
+        self.estimated = not log.has_propensities
 
     @classmethod
     def affordable(cls, log: Log) -> Log:
