@@ -14,7 +14,7 @@ from nextbest.learners.registry import LEARNERS, parse_learner
 from nextbest.live.config import Exploration, Live, Outline
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.config import Config
-from nextbest.serving.app import make_app
+from nextbest.serving.app import App
 from nextbest.serving.messages import Outcome, Question
 from nextbest.tables.columns import Columns
 
@@ -67,7 +67,7 @@ def _lines():
     yield from (f"nextbest.online().{field.name}" for field in fields(LiveRun))
     for name, command in typer.main.get_command(cli.app).commands.items():
         yield from (f"nextbest {name} {flag}" for each in command.params for flag in each.opts)
-    for route in make_app(MagicMock()).routes:
+    for route in App(MagicMock()).routes:
         yield from (f"{method} {route.path}" for method in route.methods - {"HEAD"})
     sections = {"train": Config, "online": Outline, "[columns]": Columns, "[sampler]": Sampler}
     sections |= {"[live]": Live, "[exploration]": Exploration}

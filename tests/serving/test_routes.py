@@ -194,6 +194,11 @@ def test_schemathesis_finds_no_fault(server, tmp_path):
     assert grown["nextbest_requests_total", "/decide", "200"] > 0
 
 
+def test_an_unknown_route_or_method_is_refused_in_json(server):
+    assert server.send("/decision", {}) == (404, {"detail": "Not Found"})
+    assert server.send("/decide") == (405, {"detail": "Method Not Allowed"})
+
+
 def test_a_web_page_elsewhere_cannot_write(server):
     assert server.send("/decide", {"features": {}}, Origin="https://example.com").status == 403
     assert server.send("/decide", {"features": {}}, Origin="http://localhost:3000").status == 200

@@ -1,5 +1,6 @@
 """Lists of ids, and maps from id to score: multi-hot if the ids are few, and pooled if many."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -48,12 +49,12 @@ class Entries(Settings):
         flat = [codes] if scores is None else [codes, scores.to_numpy()]
         return [padded(values[kept], lengths) for values in flat]
 
-    def pack_row(self, cells: Cells) -> Packed:
-        entries = cells[self.vocabulary.column]
-        codes = np.array([self.vocabulary.code_each(list(entries)) or [0]], np.int64)
+    def pack_rows(self, rows: Sequence[Cells]) -> Packed:
+        entries = [cells[self.vocabulary.column] for cells in rows]
+        codes = _filled([self.vocabulary.code_each(list(each)) for each in entries], np.int64)
         if self.factor is None:
             return [codes]
-        return [codes, np.array([list(entries.values()) or [0.0]], np.float64)]
+        return [codes, _filled([list(each.values()) for each in entries], np.float64)]
 
 
 class Bag(Entries):
@@ -109,6 +110,12 @@ def padded(flat: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
     matrix = np.zeros(filled.shape, flat.dtype)
     matrix[filled] = flat
     return matrix
+
+
+def _filled(rows: list[list[Any]], dtype: type) -> NDArray[Any]:
+    """As `padded`, and quicker for a few rows."""
+    width = max(map(len, rows)) or 1
+    return np.array([row + [0] * (width - len(row)) for row in rows], dtype)
 
 
 def _entries(cells: pl.Series) -> tuple[pl.Series, pl.Series | None]:

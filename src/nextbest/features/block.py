@@ -1,6 +1,6 @@
 """What every part of the encoder does."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import polars as pl
@@ -33,5 +33,5 @@ class EncoderBlock(Protocol):
     def pack(self, frame: pl.DataFrame) -> Packed:
         """The packed tensors of many rows."""
 
-    def pack_row(self, cells: Cells) -> Packed:
-        """The packed tensors of one row."""
+    def pack_rows(self, rows: Sequence[Cells]) -> Packed:
+        """The same for a few rows, each as it was read alone."""

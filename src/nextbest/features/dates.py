@@ -1,5 +1,6 @@
 """A date counts by its place in the day, week, month and year, so tomorrow is never far out."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -51,8 +52,8 @@ class Date(Settings):
     def pack(self, frame: pl.DataFrame) -> Packed:
         return [frame[self.column].to_numpy()]
 
-    def pack_row(self, cells: Cells) -> Packed:
-        return [np.array([cells[self.column]], np.float64)]
+    def pack_rows(self, rows: Sequence[Cells]) -> Packed:
+        return [np.array([cells[self.column] for cells in rows], np.float64)]
 
 
 def _calendar() -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
 """The one encoding that training and serving share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -39,8 +39,8 @@ class Nothing(Settings):
     def pack(self, frame: pl.DataFrame) -> Packed:
         return [np.zeros(len(frame))]
 
-    def pack_row(self, cells: Cells) -> Packed:
-        return [np.zeros(1)]
+    def pack_rows(self, rows: Sequence[Cells]) -> Packed:
+        return [np.zeros(len(rows))]
 
 
 AnyBlock = Annotated[Numbers | Labels | Bag | Pool | Date | Nothing, Field(discriminator="kind")]
@@ -80,7 +80,10 @@ class Encoder(Settings):
         return self._named([block.pack(frame) for block in self.blocks])
 
     def pack_row(self, cells: Cells) -> Feed:
-        return self._named([block.pack_row(cells) for block in self.blocks])
+        return self.pack_rows([cells])
+
+    def pack_rows(self, rows: Sequence[Cells]) -> Feed:
+        return self._named([block.pack_rows(rows) for block in self.blocks])
 
     def packed_columns(self) -> dict[str, list[str]]:
         """The column in each place of each packed tensor, or the one column that fills it."""

@@ -138,8 +138,9 @@ class Labels(Settings):
     def pack(self, frame: pl.DataFrame) -> Packed:
         return [np.column_stack([v.code(frame[v.column]) for v in self.vocabularies])]
 
-    def pack_row(self, cells: Cells) -> Packed:
-        return [np.array([[v.code_one(cells[v.column]) for v in self.vocabularies]], np.int64)]
+    def pack_rows(self, rows: Sequence[Cells]) -> Packed:
+        codes = [[v.code_one(cells[v.column]) for v in self.vocabularies] for cells in rows]
+        return [np.array(codes, np.int64)]
 
 
 def scatter(graph: Graph, places: str, values: str, width: int) -> str:

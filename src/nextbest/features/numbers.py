@@ -1,5 +1,6 @@
 """Numbers and booleans: standardised, tamed where skewed, and marked where missing."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -87,8 +88,9 @@ class Numbers(Settings):
     def pack(self, frame: pl.DataFrame) -> Packed:
         return [frame[[scaling.column for scaling in self.scalings]].to_numpy(order="c")]
 
-    def pack_row(self, cells: Cells) -> Packed:
-        return [np.array([[cells[scaling.column] for scaling in self.scalings]], np.float64)]
+    def pack_rows(self, rows: Sequence[Cells]) -> Packed:
+        columns = [scaling.column for scaling in self.scalings]
+        return [np.array([[cells[column] for column in columns] for cells in rows], np.float64)]
 
 
 def _asinh(graph: Graph, z: str) -> str:

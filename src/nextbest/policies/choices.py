@@ -106,6 +106,9 @@ class ChoicePolicy(Policy):
         """The listed actions that this policy knows. It cannot score the others."""
         if available is None:
             return list(range(len(self.labels)))
+        if isinstance(available, list) and available:  # at once, if they are spelled as known
+            with suppress(KeyError, TypeError):
+                return sorted({self._indices[text] for text in available})
         listed = self._listed(available)
         if indices := sorted({self._indices[text] for text in listed if text in self._indices}):
             return indices

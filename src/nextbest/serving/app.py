@@ -7,12 +7,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
-from starlette.responses import Response
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nextbest.errors import InputError
 from nextbest.serving.access import admit
@@ -74,7 +76,7 @@ class Service:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A route as a plain ASGI app. FastAPI's injection would cost more than a decision does."""
+    """A route as a plain ASGI app."""
 
     path: str
     handler: Handler
@@ -93,25 +95,45 @@ class Endpoint:
         self.service.metrics.answered(self.path, response.status_code, seconds)
 
 
-def make_app(service: Service) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        watching = [asyncio.create_task(each.watch()) for each in service.decider.watched]
-        yield
-        for task in watching:
-            task.cancel()
-        service.journal.close()
+class App(Starlette):
+    """A request that names a route exactly skips the middleware, which is slow beside it."""
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    for method, path, handler in (
-        ("POST", "/decide", service.decide),
-        ("POST", "/reward", service.reward),
-        ("GET", "/health", service.health),
-        ("GET", "/metrics", service.counts),
-        ("GET", "/openapi.json", service.openapi),
-    ):
-        app.router.routes.append(Route(path, Endpoint(path, handler, service), methods=[method]))
-    return app
+    def __init__(self, service: Service) -> None:
+        handlers = {
+            ("POST", "/decide"): service.decide,
+            ("POST", "/reward"): service.reward,
+            ("GET", "/health"): service.health,
+            ("GET", "/metrics"): service.counts,
+            ("GET", "/openapi.json"): service.openapi,
+        }
+        self._direct: dict[tuple[Any, Any], ASGIApp] = {
+            (method, path): Endpoint(path, handler, service)
+            for (method, path), handler in handlers.items()
+        }
+        super().__init__(
+            routes=[Route(path, to, methods=[verb]) for (verb, path), to in self._direct.items()],
+            exception_handlers={HTTPException: _astray},
+            lifespan=lambda _: _watching(service),
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        direct = self._direct.get((scope.get("method"), scope.get("path")))
+        await (direct or super().__call__)(scope, receive, send)
+
+
+@asynccontextmanager
+async def _watching(service: Service) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(each.watch()) for each in service.decider.watched]
+    yield
+    for task in tasks:
+        task.cancel()
+    service.journal.close()
+
+
+async def _astray(_: Request, error: Exception) -> Response:
+    """For an unknown path, or a wrong method."""
+    assert isinstance(error, HTTPException)
+    return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
 
 
 async def _body(receive: Receive) -> bytes:

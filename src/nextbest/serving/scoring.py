@@ -4,9 +4,6 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from nextbest.features.block import Cells
 from nextbest.features.graph import Feed
 from nextbest.policies.choices import ChoicePolicy
@@ -15,7 +12,7 @@ from nextbest.serving.decisions import Entry
 from nextbest.serving.messages import Question
 from nextbest.tables.spellings import items_of
 
-Waiting = list[tuple[Feed, asyncio.Future[Feed]]]
+Waiting = list[tuple[Cells, asyncio.Future[Feed]]]
 
 
 @dataclass(frozen=True)
@@ -59,20 +56,20 @@ class Scorer:
 
     def outputs(self, policy: Policy, cells: Cells, alone: bool = False) -> asyncio.Future[Feed]:
         """What `policy.row_outputs` gives."""
-        loop, feed = asyncio.get_running_loop(), policy.manifest.encoder.pack_row(cells)
+        loop = asyncio.get_running_loop()
         answer = loop.create_future()
         if alone:
-            answer.set_result(policy.session.run(feed))
+            answer.set_result(policy.session.run(policy.manifest.encoder.pack_row(cells)))
             return answer
         if policy not in self._waiting:
             loop.call_soon(self._run, policy)
-        self._waiting.setdefault(policy, []).append((feed, answer))
+        self._waiting.setdefault(policy, []).append((cells, answer))
         return answer
 
     def _run(self, policy: Policy) -> None:
-        feeds, answers = zip(*self._waiting.pop(policy), strict=True)
+        rows, answers = zip(*self._waiting.pop(policy), strict=True)
         try:
-            outputs = policy.session.run({n: _stacked([f[n] for f in feeds]) for n in feeds[0]})
+            outputs = policy.session.run(policy.manifest.encoder.pack_rows(rows))
         except Exception as error:  # nobody may be left waiting
             for answer in answers:
                 if not answer.done():
@@ -81,14 +78,3 @@ class Scorer:
         for row, answer in enumerate(answers):
             if not answer.done():
                 answer.set_result({name: values[row : row + 1] for name, values in outputs.items()})
-
-
-def _stacked(rows: list[NDArray[np.generic]]) -> NDArray[np.generic]:
-    """Lists of ids differ in length, and are filled up with zeros as in a table."""
-    widths = {row.size for row in rows}
-    if len(widths) == 1:
-        return np.concatenate(rows)
-    matrix = np.zeros((len(rows), max(widths)), rows[0].dtype)
-    for place, row in enumerate(rows):
-        matrix[place, : row.size] = row
-    return matrix

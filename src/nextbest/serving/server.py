@@ -21,7 +21,7 @@ from nextbest.progress import note
 from nextbest.runs.live_folder import MONITOR
 from nextbest.scratch import Scratch
 from nextbest.serving.access import token_for
-from nextbest.serving.app import Service, make_app
+from nextbest.serving.app import App, Service
 from nextbest.serving.caps import Caps
 from nextbest.serving.decider import Decider
 from nextbest.serving.experiment import USUAL_SHARE, Experiment
@@ -116,7 +116,7 @@ def _run(
 ) -> None:
     decider = Decider(run, writer, Metrics(run.folder / MONITOR), experiment, Caps(options.caps))
     config = uvicorn.Config(
-        make_app(Service(decider, token_for(options.host))),
+        App(Service(decider, token_for(options.host))),
         log_level="warning",
         access_log=False,
         proxy_headers=False,
