@@ -3,11 +3,14 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, suppress
 from http.client import HTTPConnection
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 HOST = "127.0.0.1"
@@ -91,9 +94,37 @@ class Server(Client):
             assert "Traceback" not in self.said, self.said
 
 
-def raw_request(body):
-    """For /decide, where a client library would be slower than the service."""
-    head = f"POST /decide HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}\r\n\r\n"
+class Crowd(ExitStack):
+    """Many callers at once, in one thread. Each is a generator that yields a path and a body, and
+    is sent the answer."""
+
+    def __init__(self, port, size):
+        super().__init__()
+        sockets = (self.enter_context(socket.create_connection((HOST, port))) for _ in range(size))
+        self.lines = [self.enter_context(each.makefile("rwb")) for each in sockets]
+
+    def run(self, callers):
+        new, answered = ((caller, None) for caller in callers), []
+        while going := list(islice(chain(answered, new), len(self.lines))):
+            asking = []
+            for (caller, answer), line in zip(going, self.lines, strict=False):
+                with suppress(StopIteration):
+                    path, body = caller.send(answer)
+                    line.write(raw_request(json.dumps(body), path))
+                    line.flush()
+                    asking.append((caller, line))
+            answered = [(caller, _answer(line)) for caller, line in asking]
+
+
+def _answer(line):
+    head = b"".join(takewhile(bytes.strip, line))
+    size = int(re.search(rb"content-length: (\d+)", head)[1])
+    return Answer(int(head.split()[1]), json.loads(line.read(size)))
+
+
+def raw_request(body, path="/decide"):
+    """Where a client library would be slower than the service."""
+    head = f"POST {path} HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}\r\n\r\n"
     return (head + body).encode()
 
 

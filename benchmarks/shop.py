@@ -1,17 +1,20 @@
 """A shop with a known best offer, and a service for it that runs in this process, without HTTP."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
+from nextbest.serving.caps import Caps
 from nextbest.serving.decider import Decider
 from nextbest.serving.experiment import Experiment
 from nextbest.serving.messages import Outcome, Question
 from nextbest.serving.metrics import Metrics
 from nextbest.serving.run import ServedRun
+from nextbest.serving.trial import ServedTrial, usual_share
 from nextbest.serving.writer import Writer
 
 OFFERS = ("call", "email", "none")
@@ -48,6 +51,7 @@ class Shop:
     control: Path | str | None = None
     share: float = 0.1
     seed: int = 0
+    caps: Sequence[str] = ()
 
     def __post_init__(self):
         self.random = np.random.default_rng(self.seed)
@@ -62,8 +66,10 @@ class Shop:
                 experiment = Experiment(control, self.share)
             writer = Writer(self.live / "journal.sqlite")
             served, metrics = ServedRun(self.live, self.explore, seed), Metrics(self.live / "none")
+            trial = ServedTrial(self.live, usual_share(self.explore), seed + 2)
+            decider = Decider(served, writer, metrics, experiment, Caps(self.caps), trial)
             try:
-                return await work(Decider(served, writer, metrics, experiment))
+                return await work(decider)
             finally:
                 writer.close()
 

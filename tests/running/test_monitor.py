@@ -131,3 +131,13 @@ def test_a_shift_is_found_where_it_is():
     assert (shift.at, shift.size) == (200, pytest.approx(3))
     assert shift.z == pytest.approx(3 / np.sqrt(1 / 200 + 1 / 100))
     assert largest_shift(np.ones(500)) is None
+
+
+def test_what_a_full_cap_costs_is_a_note_and_no_alert(good):
+    """The calls run out half way, and then half of the customers earn 1 in place of 2."""
+    Shop(good, explore=0, caps=["call=300/1w"]).week(1200)
+    found = monitor(good)
+    assert (found.alerts, found.reward.high < 1.9) == ([], True)
+    assert any("--cap" in note for note in found.notes)
+    Shop(good, explore=0).week(600, worth=lambda *case: worth(*case) - 1)
+    assert ("reward", None) in alerts(good)

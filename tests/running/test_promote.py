@@ -1,7 +1,9 @@
 import json
 import os
 import shutil
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 
@@ -209,3 +211,32 @@ def test_a_reader_never_meets_half_a_switch(runs, flat):
     switching.result()
     assert seen <= {load(runs / name).id for name in ("flat", "good")}
     assert not list(Path(flat).glob("**/.*"))
+
+
+def test_episodes_whose_rewards_are_still_coming_in_do_not_judge(flat, tmp_path):
+    """Of the latest 600, only the rewards that flatter the run have come."""
+    run = train(simulate(600, seed=1), tmp_path / "next", **COLUMNS)
+    shop = Shop(flat, explore=1)
+    shop.week(400, worth=lambda *_: 0.0)
+    rows = [{"member": bool(n % 2)} for n in range(600)]
+    answers = zip(rows, shop.decide({"features": row} for row in rows), strict=True)
+    shop.reward({"id": a["id"], "reward": 5} for row, a in answers if worth(row, a["action"]) == 2)
+    with closing(sqlite3.connect(flat / "journal.sqlite")) as journal, journal:
+        journal.execute("UPDATE decisions SET time = time - 86400 WHERE number <= 400")
+    os.utime(flat / "policy.json", (0, 0))
+    assert not promote(run.folder, flat).promoted
+    assert abs(history(flat)[-1]["episodes"] - 400) < 10
+
+
+def test_silence_counts_as_the_run_was_told_it_does(flat, tmp_path):
+    """Only sales are reported, and all are alike, so without the silences nothing shows."""
+    shop, rows = Shop(flat, explore=1), [{"member": bool(n % 2)} for n in range(400)]
+
+    def week():
+        answers = zip(rows, shop.decide({"features": row} for row in rows), strict=True)
+        shop.reward({"id": a["id"], "reward": 1} for r, a in answers if worth(r, a["action"]) == 2)
+
+    week()
+    run = train(flat, tmp_path / "next", holdout=0, default_reward=0, reward_wait=0)
+    week()
+    assert promote(run.folder, flat).promoted

@@ -2,9 +2,10 @@ import json
 import tomllib
 
 import polars as pl
+import pytest
 
-from benchmarks.shop import Shop, simulate, worth
-from nextbest import load, retrain
+from benchmarks.shop import COLUMNS, Shop, simulate, worth
+from nextbest import load, promote, retrain, train
 from nextbest.files import locked
 
 
@@ -63,3 +64,25 @@ def test_a_second_retrain_at_once_steps_aside(good):
     with locked(good / "policies"):
         result = retrain(good)
     assert (result.promoted, "Another retrain" in result.reason) == (False, True)
+
+
+def test_an_older_log_without_propensities_leaves_the_journals_in_use(tmp_path):
+    old, live = simulate(400), tmp_path / "live"
+    train(old, live, learner="single", action="offer", reward="paid", holdout=0.3)
+    Shop(live, explore=0.5).week(500)
+    result = retrain(live, old, learner="trees")
+    verdict = json.loads((live / "evaluation.json").read_text())
+    assert (result.promoted, verdict["propensities"], verdict["proviso"]) == (True, "logged", "")
+
+
+@pytest.mark.parametrize("with_table", [False, True])
+def test_the_column_of_available_actions_keeps_its_name(tmp_path, with_table):
+    old, live = simulate(300).with_columns(open=pl.lit("call|email|none")), tmp_path / "live"
+    train(old, live, learner="single", available="open", holdout=0, **COLUMNS)
+    for _ in range(2):
+        Shop(live, explore=0.5).week(100, available=["call", "email", "none"])
+        retrain(live, old if with_table else None, learner="trees")
+        promote(live / "candidate", live, force=True)
+        row = {"member": True, "spend": 20, "age": 40, "city": "Faro", "open": "call"}
+        assert load(live).decide(row).action == "call"
+        assert load(live).predict(pl.DataFrame([row]))["action"].to_list() == ["call"]

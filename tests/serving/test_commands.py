@@ -72,6 +72,7 @@ def test_serve_refuses_and_harms_nothing(run, command, tmp_path):
 
     assert "is not a folder" in refusal("nowhere")
     assert "between 0 and 1" in refusal(run, "--explore", 1.5)
+    assert "between 0 and 0.5" in refusal(run, "--trial", 0.6)
     (tmp_path / "notes.csv").write_text("a,b\n" * 100)
     with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
         database.execute("CREATE TABLE orders (id)")

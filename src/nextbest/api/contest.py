@@ -13,6 +13,7 @@ import polars as pl
 
 from nextbest.api.evaluate import evaluate
 from nextbest.api.gate import Showing
+from nextbest.api.period import Period
 from nextbest.api.read import noted, read_for
 from nextbest.api.unseen import FEWEST_UNSEEN, begun, journal_start, rows_until, unseen_by
 from nextbest.errors import InputError
@@ -20,8 +21,9 @@ from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.verdict import VERDICTS
 from nextbest.logs.log import Log
 from nextbest.policies.policy import Policy
-from nextbest.runs.learned import is_own_log, learned_by
+from nextbest.runs.learned import is_own_log, journal_of, learned_by
 from nextbest.runs.live_folder import stored_verdict
+from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
 from nextbest.tables.layout import EPISODE
 
@@ -31,14 +33,17 @@ APART = "Each was judged apart. Train with --against LIVE for a keener compariso
 NO_INTERVAL = "The log cannot say what the live policy is worth."
 
 
-def contest(run: Policy, live: Policy, source: Any, journal: Path, page: Path) -> Showing:
-    """If it is judged on unseen episodes, the report goes to `page`."""
+def contest(
+    run: Policy, live: Policy, source: Any, journal: Path, period: Period, page: Path
+) -> Showing:
+    """If it is judged on unseen episodes, the report goes to `page`. `period` is the journal's."""
     own = _verdict(run)
     paired = Showing.of(own) if own.get("against_policy") == live.id and source is None else None
     learned = None if paired else learned_by(run)  # then its own log has had its say
     paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
     logs, faults = _logs(run, live, source, paths)
     unseen = [log.where(unseen_by(run, log) & unseen_by(live, log)) for log in logs]
+    unseen = [period.of(log) if journal_of(log) else log for log in unseen]
     most = max(unseen, key=lambda log: log.size.episodes, default=None)
     count = most.size.episodes if most else 0
     few = count < ENOUGH_UNSEEN * own.get("episodes", 0)
@@ -73,13 +78,21 @@ def over_old_rule(run: Policy) -> Showing:
     return _between(own, Estimate(**own["policy"]), Estimate(**own["logged"]), run)
 
 
+def waits(run: Policy, live: Policy) -> dict[str, Any]:
+    """What either was told about rewards that come late, or never. It holds for the journal."""
+    told = live.manifest.columns.given() | run.manifest.columns.given()
+    return {name: told[name] for name in ("reward_wait", "default_reward") if name in told}
+
+
 def _logs(run: Policy, live: Policy, source: Any, paths: list[Path]) -> tuple[list[Log], list[str]]:
     """What was named, and those of `paths` that are still there and can be read."""
     logs = [] if source is None else [noted(read_for([run, live], each_of(source), {}))]
     faults = []
     for path in filter(Path.exists, dict.fromkeys(path.resolve() for path in paths)):
         try:
-            logs.append(read_for([run, live], path, {}))
+            logs.append(
+                read_for([run, live], path, waits(run, live) if journal_paths(path) else {})
+            )
         except InputError as error:  # such as a journal whose rewards are still to come
             faults.append(str(error))
     return logs, faults

@@ -40,8 +40,8 @@ def hold_out(
     """Only `fresh` episodes may judge, if some are marked so. `tried` stages replace the usual."""
     log = log.diagnosed()
     if tried:
-        held = log.where(pl.any_horizontal(stage.judged for stage in tried))
-        return Split(log, log, held, stages=tried)
+        judged = pl.any_horizontal(stage.judged for stage in tried)
+        return Split(log, log, log.where(judged), stages=tried)
     if config.holdout == 0:
         return Split(log, log, reason=f"No episode was held out, since --holdout is 0. {WAY_OUT}")
     if config.holdout_by == "time" and not log.columns.time:

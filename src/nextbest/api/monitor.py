@@ -77,7 +77,8 @@ def monitor(
 def _checked(found: Monitoring, recent: Recent, folder: LiveFolder) -> Monitoring:
     alerts, columns, notes = drift(recent, recent.columns.ignore)
     promised = Estimate(**folder.verdict_of(found.policy).get("policy", {}))
-    reward, short = against_promise(recent, promised)
+    reward, short, capped = against_promise(recent, promised)
+    notes += capped
     if promised.standard_error is None:
         notes.append("The policy's verdict promised no reward, so there is none to hold it to.")
     elif reward is None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from nextbest.api.contest import contest, over_old_rule
+from nextbest.api.contest import contest, over_old_rule, waits
 from nextbest.api.gate import Promotion, Showing, decide, differences
+from nextbest.api.period import current_period
 from nextbest.errors import InputError
 from nextbest.evaluation.result import Estimate
 from nextbest.files import PathLike
@@ -15,6 +16,11 @@ from nextbest.policies.policy import Policy
 from nextbest.runs.folder import REPORT
 from nextbest.runs.live_folder import Event, LiveFolder
 from nextbest.runs.loading import load, read_manifest, rehearse
+
+TRIED = (
+    " It is now on trial: a service with --explore gives it a share of the episodes, as evidence "
+    "for the next retrain."
+)
 
 
 def promote(
@@ -42,8 +48,11 @@ def promote(
         return settle(folder, candidate, None, over_old_rule(candidate))
     with TemporaryDirectory() as scratch:
         page = Path(scratch) / f"against-{rival.id}.html"
-        showing = contest(candidate, rival, log, path, page)
-        return settle(folder, candidate, rival, showing, page=page if page.exists() else None)
+        columns = rival.manifest.columns.model_copy(update=waits(candidate, rival))
+        period = current_period(folder, rival, path, columns)
+        showing = contest(candidate, rival, log, path, period, page)
+        shown = page if page.exists() else None
+        return settle(folder, candidate, rival, showing, page=shown, since=period.since)
 
 
 def rollback(live: PathLike) -> Promotion:
@@ -81,9 +90,13 @@ def settle(
     *,
     force: bool = False,
     page: Path | None = None,
-    since: float | None = None,
+    since: float = 0,
+    trial: bool | None = None,
 ) -> Promotion:
-    """Apply the gate, switch if it opens, and record either in the folder's history."""
+    """Apply the gate, switch if it opens, and record either in the folder's history.
+
+    `trial` says whether a candidate that is refused goes on trial, in place of any that is.
+    """
     assert candidate.folder is not None
     if rival is None and showing and not (first := decide(showing, "the old rule", 1))[0]:
         return _result(folder, _event(candidate, None, showing, *first))  # and no folder is made
@@ -99,16 +112,20 @@ def settle(
             passed, reason = False, " ".join([*(unlike or ()), way_out])
         else:
             name = f"the live policy {serving}" if serving else "the old rule"
-            passed, reason = decide(showing, name, _tries(folder, candidate, showing, since or 0))
+            passed, reason = decide(showing, name, _tries(folder, candidate, showing, since))
         event = _event(candidate, serving, showing, passed, reason)
+        event.since = since or None
         if not passed:
+            event.trial = trial and not unlike and serving == (rival and rival.id)
+            if event.trial:
+                folder.keep(candidate.folder, candidate.id)
+                event.reason, event.report = reason + TRIED, folder.report_of(candidate.id)
             folder.record(event)
             return _result(folder, event)
         folder.keep(candidate.folder, candidate.id)
         if page:
             shutil.copy(page, folder.kept(candidate.id))
         event.report = folder.report_of(candidate.id, page.name if page else REPORT)
-        event.since = since
         folder.switch(event)
     return _result(folder, event)
 

@@ -1,6 +1,5 @@
 """`retrain`: learn again as the live policy did, with its journal, and promote what is better."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,17 @@ import polars as pl
 
 from nextbest.api.baselines import Baseline
 from nextbest.api.gate import Promotion, Showing, differences
+from nextbest.api.period import current_period
 from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log
 from nextbest.api.train import train_log
-from nextbest.api.unseen import FEWEST_UNSEEN, begun, journal_start, unseen_by
-from nextbest.auto.cautious import SELDOM
+from nextbest.api.trials import can_be_tried, is_out_of_reach, tried_stages
+from nextbest.api.unseen import FEWEST_UNSEEN, begun, unseen_by
 from nextbest.errors import NotYetError
-from nextbest.evaluation.result import Evaluation
 from nextbest.files import PathLike, locked
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import parse_learner
 from nextbest.logs.log import Log
-from nextbest.monitoring.payoffs import latest_change
-from nextbest.monitoring.recent import read_recent, stamp
 from nextbest.policies.limits import Limit
 from nextbest.policies.manifest import KEPT
 from nextbest.policies.policy import Policy
@@ -32,8 +29,7 @@ from nextbest.runs.live_folder import CANDIDATE, LiveFolder
 from nextbest.runs.loading import load
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
-from nextbest.tables.columns import Columns
-from nextbest.tables.layout import EPISODE
+from nextbest.tables.layout import PROPENSITY
 
 # What an earlier verdict was asked. This one is against the live policy.
 BASELINES = ("against", "against_always", "against_choice")
@@ -78,27 +74,35 @@ def retrain(
         except NotYetError as error:
             return Promotion(False, f"There is nothing to learn from yet: {error}", rival.id)
         settings = _with_reward_renamed(settings, rival.manifest.columns.reward, whole)
-        since, until = _period(folder, rival, path, whole.columns, keep_old)
-        learned = _within(whole, since, until)
-        unseen = unseen_by(rival, whole)
+        period = current_period(folder, rival, path, whole.columns, keep_old)
+        learned, unseen = period.of(whole), unseen_by(rival, whole)
+        if not whole.has_propensities and _is_mostly_logged(learned.where(unseen)):
+            unseen &= begun(whole)
         if (count := learned.where(unseen).size.episodes) < FEWEST_UNSEEN:
             reason = f"Only {count} episodes with rewards are new to the live policy. Try later."
             return Promotion(False, reason, rival.id)
-        run = train_log(learned, out, settings, method, False, True, None, baseline, unseen)
+        tried = tried_stages(folder, learned, period, settings, method)
+        for stage in tried:
+            learned = Baseline(stage.policy).read(learned)
+        run = train_log(learned, out, settings, method, False, True, None, baseline, unseen, tried)
         if run.policy.id == rival.id:
             return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
-        unlike, showing = differences(run.policy, rival, path), run.evaluation.to_dict()
-        result = settle(folder, run.policy, rival, Showing.of(showing), unlike, since=since or None)
+        found = run.evaluation
+        unlike, showing = differences(run.policy, rival, path), Showing.of(found.to_dict())
+        far = is_out_of_reach(found)
+        trial = (far or bool(tried)) and can_be_tried(learned, settings, showing)
+        result = settle(folder, run.policy, rival, showing, unlike, since=period.since, trial=trial)
         if result.promoted:
             return result
-        advice = TRY_IT.format(out) if _is_out_of_reach(run.evaluation) else ""
+        ahead = found.verdict == "unclear" and (found.lift.value or 0) * learned.sign > 0
+        advice = TRY_IT.format(out) if far and ahead and not trial else ""
         return replace(result, reason=result.reason + advice, report=str(out / REPORT))
 
 
-def _is_out_of_reach(found: Evaluation) -> bool:
-    gain = (found.lift.value or 0) * (-1 if found.minimize else 1)
-    seldom = (found.effective_sample_size or 0) < SELDOM * found.episodes
-    return found.verdict == "unclear" and gain > 0 and seldom
+def _is_mostly_logged(log: Log) -> bool:
+    """Then a few rows of a table with no propensities would only weaken the verdict."""
+    logged = log.parts.select(pl.col(PROPENSITY).count()).sum().item()
+    return bool(2 * logged >= log.size.rows)
 
 
 def _settings(
@@ -152,33 +156,3 @@ def _with_reward_renamed(settings: Config, name: str | None, log: Log) -> Config
     if not (settings.limits and name) or name == log.columns.reward:
         return settings
     return settings.model_copy(update={"limits": tuple(map(renamed, settings.limits))})
-
-
-def _period(
-    folder: LiveFolder, live: Policy, journal: Path, columns: Columns, keep_old: bool
-) -> tuple[float, float]:
-    """From the last change in the world, to where rewards are still coming in or being revised."""
-    since, until = 0 if keep_old else folder.since(live.id), math.inf
-    if not (recent := journal.exists() and read_recent(journal, live, columns)):
-        return since, until
-    if not keep_old and (change := latest_change(recent, since)) and change.alone:
-        since = change.time
-        note(
-            f'What "{change.action[:80]}" earns changed at {stamp(since)}, so only later episodes '
-            "are learned from. Pass --keep-old to learn from all."
-        )
-    young = recent.rows.filter(~recent.ripe("delay", "revised"))
-    if len(young) and columns.reward_wait is None:
-        until = young["time"][0]
-        note(
-            f"The latest {len(young):,} decisions are left for the next retrain, since their "
-            "rewards are still coming in. Set the wait yourself with --reward-wait."
-        )
-    return since, until
-
-
-def _within(log: Log, since: float, until: float) -> Log:
-    if not since and until == math.inf:
-        return log
-    tables = (pl.col(EPISODE) < journal_start(log)) & pl.lit(not since)
-    return log.where(tables | begun(log, since, until))

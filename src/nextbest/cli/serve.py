@@ -28,6 +28,14 @@ def serve(
     share: Annotated[
         float | None, Option(help="The share of episodes that the control gets. 0.1 by default.")
     ] = None,
+    trial: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="The share of episodes for a candidate that retrain has put on trial. Twice "
+            "--explore by default, and at most 0.5.",
+        ),
+    ] = None,
     workers: Annotated[
         int,
         Option(min=1, max=64, metavar="N", help="Processes that share the port and the journal."),
@@ -45,6 +53,5 @@ def serve(
 
     server.speak()
     caps = tuple(cap or ())
-    server.serve(
-        server.ServeOptions(run, host, port, journal, explore, seed, control, share, workers, caps)
-    )
+    options = run, host, port, journal, explore, seed, control, share, workers, caps, trial
+    server.serve(server.ServeOptions(*options))

@@ -19,7 +19,7 @@ from nextbest.journal.format import explained, open_to_write
 from nextbest.journal.rows import last_number, unarchived
 from nextbest.progress import advance
 
-BY_NUMBER = ("decisions", "rewards", "metrics", "arms", "answers", "revisions")
+BY_NUMBER = ("decisions", "rewards", "metrics", "arms", "trials", "capped", "answers", "revisions")
 REVISIONS = """
 SELECT number, json_group_array(json_object(
     'time', time, 'mode', mode, 'event', event, 'reward', reward, 'terminal', terminal,

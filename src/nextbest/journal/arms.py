@@ -7,30 +7,47 @@ are one random rule. With the control's share s, an episode's actions up to step
     M_t = s prod_k control(a_k | s_k) + (1 - s) prod_k policy(a_k | s_k)
 
 and the propensity of step t is M_t / M_t-1. It is above 0 wherever either arm explores.
+
+A candidate on trial shares the policy's arm with the live policy, and the two mix in the same way.
 """
 
 import polars as pl
 
 from nextbest.journal.format import CONTROL
 
-NEEDED = ("episode", "terminal", "probability", "arm", "control", "share", "other")
+NEEDED = (
+    *("episode", "terminal", "probability", "arm", "control", "share", "other"),
+    *("trial_share", "live", "tried"),
+)
 
 
 def propensities(rows: pl.DataFrame) -> pl.Series:
     """For stored rows in order. Null for a control that was certain and cannot be mixed in."""
-    own, other, held = pl.col("probability"), pl.col("other"), pl.col("arm") == CONTROL
-    episode = pl.col("episode")
+    own, other, share = pl.col("probability"), pl.col("other"), pl.col("share")
+    held = pl.col("arm").eq_missing(CONTROL)
     ends = pl.col("terminal").eq_missing(1).cum_sum().shift(1, fill_value=0)
-    # In logarithms: the odds of the other arm, given the episode's earlier actions.
-    prior = (pl.col("share") / (1 - pl.col("share"))).log() * pl.when(held).then(-1).otherwise(1)
-    evidence = (other / own).log().fill_null(0).cum_sum().shift(1, fill_value=0)
-    earlier = pl.when(episode.is_null()).then(0).otherwise(evidence.over(episode, "ends"))
-    weight = 1 / (1 + (-prior - earlier).exp())
+    rows = rows.with_columns(ends=ends.over("episode"))
+    if "tried" in rows.columns and rows["tried"].count():
+        both = _mixed(pl.col("live"), pl.col("tried"), pl.col("trial_share"))
+        # After an action that neither would take, their arm has no weight left.
+        rows = rows.with_columns(both=both.fill_nan(0)).with_columns(
+            probability=pl.coalesce(pl.when(~held).then("both"), own),
+            other=pl.coalesce(pl.when(held).then("both"), other),
+        )
     certain = own.fill_null(1).eq(1).all().over("arm", "control")
     mixed = (
         pl.when(other.is_not_null())
-        .then(own + weight * (other - own))
-        .when(~(held & certain).fill_null(False))
+        .then(_mixed(own, other, pl.when(held).then(1 - share).otherwise(share)))
+        .when(~(held & certain))
         .then(own)
     )
-    return rows.with_columns(ends=ends.over(episode)).select(probability=mixed).to_series()
+    return rows.select(probability=mixed).to_series()
+
+
+def _mixed(own: pl.Expr, other: pl.Expr, share: pl.Expr) -> pl.Expr:
+    """Each step's probability, where the `other` rule has this share of the episodes."""
+    # In logarithms: the odds of the other rule, given the episode's earlier actions.
+    evidence = (other / own).log().fill_null(0).cum_sum().shift(1, fill_value=0)
+    single = pl.col("episode").is_null()
+    earlier = pl.when(single).then(0).otherwise(evidence.over("episode", "ends"))
+    return own + (other - own) / (1 + (-(share / (1 - share)).log() - earlier).exp())

@@ -22,6 +22,7 @@ PATIENCE = 2.0  # seconds to wait for a lock that another program holds
 
 POLICY, CONTROL = "policy", "control"  # the arms of an experiment
 EXPLORING = "-explore-"  # in a served id, between the run's own and the share of --explore
+ON_TRIAL = "-trial-"  # in a served id, between the live run's and that of a candidate on trial
 CALLER = "caller"  # as a control: the rule of whoever sends the requests
 
 # Times are seconds since 1970, UTC.
@@ -66,6 +67,12 @@ SIDE_TABLES = {
     share REAL NOT NULL,        -- of episodes that the control gets
     other REAL                  -- the other arm's probability of this action, if it is known
 )""",
+    "trials": """(                 -- for decisions that were made while a candidate was on trial
+    number INTEGER PRIMARY KEY,
+    trial_share REAL NOT NULL,  -- of the policy's episodes, that the candidate gets
+    live REAL,                  -- the live policy's probability of this action
+    tried REAL                  -- and the candidate's
+)""",
     "metrics": """(
     number INTEGER PRIMARY KEY,
     metrics TEXT NOT NULL       -- JSON: names and numbers, as they stand
@@ -87,6 +94,9 @@ SIDE_TABLES = {
     number INTEGER NOT NULL,    -- of the last decision that was counted
     used INTEGER NOT NULL
 ) WITHOUT ROWID""",
+    "capped": """(                 -- the decisions that were made while a --cap was full
+    number INTEGER PRIMARY KEY
+)""",
     "archives": """(               -- the oldest decisions, moved out to Parquet
     last INTEGER PRIMARY KEY,   -- the number of the last that the file holds
     file TEXT NOT NULL          -- from the journal's folder

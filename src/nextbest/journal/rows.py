@@ -38,13 +38,17 @@ COLUMNS = {
     "control": (pl.String, "control"),
     "share": (pl.Float64, "share"),
     "other": (pl.Float64, "other"),
+    "trial_share": (pl.Float64, "trial_share"),
+    "live": (pl.Float64, "live"),
+    "tried": (pl.Float64, "tried"),
+    "capped": (pl.Int8, "EXISTS (SELECT 1 FROM capped WHERE number = decisions.number)"),
     "features": (pl.String, "features"),
     "candidates": (pl.String, "candidates"),
 }
 STORED = {name: dtype for name, (dtype, _) in COLUMNS.items()}
 JOINED = (
     "decisions LEFT JOIN rewards USING (number) LEFT JOIN metrics USING (number) "
-    "LEFT JOIN arms USING (number)"
+    "LEFT JOIN arms USING (number) LEFT JOIN trials USING (number)"
 )
 SELECT = f"SELECT {', '.join(sql for _, sql in COLUMNS.values())} FROM {JOINED}"
 

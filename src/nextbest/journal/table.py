@@ -62,7 +62,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
     policies: dict[str, Description] = {}
     items: dict[str, str] = {}
     latest: dict[str, float] = {}
-    experimented = ended = False
+    experimented = tried = ended = False
     for path in paths:
         rows = 0
         with opened_to_read(path) as journal:
@@ -73,6 +73,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
                 for policy, when in batch.group_by("policy").agg(led).iter_rows():
                     latest[policy] = max(when, latest.get(policy, 0))
                 experimented |= batch["arm"].count() > 0
+                tried |= batch["tried"].count() > 0
                 ended |= batch["terminal"].count() > 0
                 advance("Reading the journal", rows := rows + len(batch))
             for policy, description, catalogue in journal.execute("SELECT * FROM policies"):
@@ -97,7 +98,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
     metrics.settle_names(census, names.values())
 
     mixed = None
-    if experimented:
+    if experimented or tried:
         stored = pl.scan_ipc(copies, glob=False).select(arms.NEEDED).collect()
         mixed = arms.propensities(stored)
     # Beside a policy of single decisions, an episode's id may only keep a customer in one arm.

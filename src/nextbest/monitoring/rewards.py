@@ -16,12 +16,32 @@ WINDOWS = (1_000, 250, 4_000, 16_000)  # the latest episodes
 FEWEST_EPISODES = 50
 LEAST_SHORTFALL = 0.03  # of the promise, or of a limit; less is not worth a person's time
 POINTS = 26  # in a chart
+CAPPED = (
+    "A --cap holds the policy below its promise: episodes earn {} each, and those that begin while "
+    "no cap is full earn {}."
+)
 
 
-def against_promise(recent: Recent, promised: Estimate) -> tuple[Estimate | None, list[Alert]]:
-    """The verdict judged the policy without --explore, so episodes are weighted back to that."""
+def against_promise(
+    recent: Recent, promised: Estimate
+) -> tuple[Estimate | None, list[Alert], list[str]]:
+    """The verdict judged the policy without --explore, so episodes are weighted back to that.
+
+    What a full cap costs was asked for, and no retrain would mend it, so that is only a note.
+    """
     episodes = in_episodes(recent, recent.ripe("delay", "revised"), value=_discounted(recent))
     episodes = episodes.filter("own", pl.col("weight") > 0)
+    found, short = _shortfall(recent, episodes, promised)
+    if short and len(free := episodes.filter(pl.col("capped") == 0)) < len(episodes):
+        freely, still = _shortfall(recent, free, promised)
+        if found and freely and not still:
+            return found, [], [CAPPED.format(figure(found.value), figure(freely.value))]
+    return found, short, []
+
+
+def _shortfall(
+    recent: Recent, episodes: pl.DataFrame, promised: Estimate
+) -> tuple[Estimate | None, list[Alert]]:
     if len(episodes) < FEWEST_EPISODES:
         return None, []
     estimates = []
@@ -56,7 +76,7 @@ def in_episodes(recent: Recent, ripe: pl.Expr, **each: pl.Expr) -> pl.DataFrame:
     episodes = rows.group_by("start", maintain_order=True).agg(
         *(pl.when(pl.col(name).null_count() == 0).then(pl.sum(name)).alias(name) for name in each),
         pl.col("own", "ripe").all(),
-        pl.col("time", "step").first(),
+        pl.col("time", "step", "capped").first(),
         ended=pl.col("terminal").last(),
         weight=pl.col("ratio").product(),
     )

@@ -47,6 +47,7 @@ class Event(BaseModel):
     episodes: int = 0  # that judged it
     report: str | None = None  # from the live folder
     since: float | None = None  # a retrain learned only from episodes after this change
+    trial: bool | None = None  # whether a retrain put the run that it refused on trial
 
 
 class LiveHistory(BaseModel):
@@ -85,13 +86,23 @@ class LiveFolder:
 
     def since(self, policy: str) -> float:
         """The time of the last change in the world that this policy was retrained for, or 0."""
-        its = (each for each in self.events() if each.policy == policy)
+        its = (each for each in self.events() if (each.policy, each.event) == (policy, "promoted"))
         return max((each.since or 0 for each in its), default=0)
 
     def events(self) -> list[Event]:
         history = self._history()
         done = history.pending and history.pending.policy == self.serving
         return [*history.events, *([history.pending] if done and history.pending else [])]
+
+    def trials(self) -> list[Event]:
+        """Of the candidates that have been on trial without a break. The last one is on it now."""
+        found: list[Event] = []
+        for each in self.events():
+            if each.event != "refused" or each.trial is False:
+                found = []
+            elif each.trial:
+                found.append(each)
+        return found if found and found[-1].previous == self.serving else []
 
     def lineage(self) -> list[str]:
         """The policies that a rollback can go back through, with the one in service last."""

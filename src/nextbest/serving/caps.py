@@ -99,6 +99,11 @@ class Caps:
         """Bring the counts up to date, and give the caps that are full."""
         for cap in self.each:
             self._known[cap.key] = self._counted(sql, cap, policies)
+        return self.full
+
+    @property
+    def full(self) -> list[Cap]:
+        """As they were last counted."""
         return [cap for cap in self.each if self._known[cap.key].used >= cap.most]
 
     def _counted(self, sql: sqlite3.Connection, cap: Cap, policies: tuple[Policy, ...]) -> Count:

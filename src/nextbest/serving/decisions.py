@@ -2,9 +2,10 @@
 
 import sqlite3
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from secrets import token_hex
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -24,6 +25,14 @@ class Arm:
     other: float | None
 
 
+class Chances(NamedTuple):
+    """Of a decision's action while a candidate is on trial, as the table `trials` has them."""
+
+    share: float
+    live: float | None
+    tried: float | None
+
+
 @dataclass(frozen=True)
 class Entry:
     """A decision that is ready to be stored."""
@@ -34,6 +43,8 @@ class Entry:
     available: Any  # the actions that were open, or None for all
     candidates: Any
     arm: Arm | None = None
+    trial: Chances | None = None
+    capped: bool = False  # whether any cap was full, even of an action that was not available
 
     def answer(self, name: str) -> dict[str, Any]:
         decision = self.decision
@@ -49,6 +60,9 @@ class Entry:
         if self.question.explain:
             answer["explanation"] = decision.explanation
         return answer
+
+
+Choose = Callable[[Any], Entry]  # from the available actions
 
 
 def store_policy(sql: sqlite3.Connection, policy: Policy) -> None:
@@ -79,6 +93,10 @@ def store_decision(sql: sqlite3.Connection, number: int, entry: Entry) -> dict[s
     if arm := entry.arm:
         placed = number, arm.name, arm.control, arm.share, arm.other
         sql.execute("INSERT INTO arms VALUES (?, ?, ?, ?, ?)", placed)
+    if entry.trial:
+        sql.execute("INSERT INTO trials VALUES (?, ?, ?, ?)", (number, *entry.trial))
+    if entry.capped:
+        sql.execute("INSERT INTO capped VALUES (?)", (number,))
     if question.id is not None:
         sql.execute("INSERT INTO own_ids VALUES (?, ?)", (name, number))
         kept = number, as_json(question.available), as_json(answer)

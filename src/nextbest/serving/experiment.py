@@ -15,6 +15,12 @@ from nextbest.serving.scoring import ScoredRow
 USUAL_SHARE = 0.1
 
 
+def falls_in(share: float, key: object, purpose: bytes) -> bool:
+    """A steady draw for each key. Those for different purposes are independent."""
+    digest = blake2b(str(key).encode(), digest_size=8, person=purpose).digest()
+    return int.from_bytes(digest) < share * 2**64
+
+
 @dataclass(frozen=True)
 class Experiment:
     run: ServedRun | None  # None where the caller's rule is the control
@@ -46,8 +52,7 @@ class Experiment:
         key = question.id if question.episode is None else question.episode
         if key is None:
             return bool(policy.random.random() < self.share)
-        digest = blake2b(str(key).encode(), digest_size=8, person=b"nextbest arm").digest()
-        return int.from_bytes(digest) < self.share * 2**64
+        return falls_in(self.share, key, b"nextbest arm")
 
     def callers_action(self, question: Question, live: ScoredRow) -> Any:
         """Checked in both arms, or refusals would thin one of them out."""
@@ -63,20 +68,29 @@ class Experiment:
         return action
 
     def entry(
-        self, held: bool, live: ScoredRow, control: ScoredRow | None, action: Any, available: Any
+        self,
+        held: bool,
+        live: ScoredRow,
+        acting: ScoredRow,
+        control: ScoredRow | None,
+        action: Any,
+        available: Any,
     ) -> Entry:
-        """The arm's decision, with the chance that the other arm would have taken that action."""
+        """The arm's decision, with the chance that the other arm would have taken that action.
+
+        `acting` decides in the policy's arm: the live policy, or a candidate on trial.
+        """
         if control is None and live.offers(action, available):
             if held:
                 certain = None if live.policy.manifest.actions.is_continuous else 1.0
                 entry = live.entry(available, Decision(action, certain, {}))
                 other = live.probability(action, available)
             else:
-                entry = live.entry(available)
+                entry = acting.entry(available)
                 known = live.probability(action, available) is not None
                 other = float(entry.decision.action == action) if known else None
         else:  # where a cap rules the caller's action out, the policy stands in for it
-            own, rest = (control or live, live) if held else (live, control or live)
+            own, rest = (control or live, live) if held else (acting, control or live)
             entry = own.entry(available)
             other = rest.probability(entry.decision.action, available)
         name = control.policy.id if control else CALLER

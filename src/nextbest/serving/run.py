@@ -59,7 +59,7 @@ class ServedRun:
 
     def _stamp(self) -> list[tuple[int, ...] | None]:
         """Changes when a file is rewritten or replaced, or a link to the folder is repointed."""
-        return [_stamp(self.folder / name) for name in (MANIFEST, MODEL)]
+        return [stamp_of(self.folder / name) for name in (MANIFEST, MODEL)]
 
     def _load(self) -> Policy:
         policy = load(self.folder, self._seed)
@@ -70,7 +70,7 @@ class ServedRun:
         return policy
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def stamp_of(path: Path) -> tuple[int, ...] | None:
     try:
         found = path.stat()
     except OSError:

@@ -27,6 +27,7 @@ from nextbest.serving.decider import Decider
 from nextbest.serving.experiment import USUAL_SHARE, Experiment
 from nextbest.serving.metrics import SHARED_COUNTS, Metrics
 from nextbest.serving.run import ServedRun
+from nextbest.serving.trial import ServedTrial, usual_share
 from nextbest.serving.workers import supervise
 from nextbest.serving.writer import Writer
 
@@ -48,12 +49,13 @@ class ServeOptions:
     share: float | None
     workers: int
     caps: tuple[str, ...] = ()
+    trial: float | None = None
 
 
 def serve(options: ServeOptions) -> None:
     token_for(options.host)
     run = ServedRun(options.folder, options.explore, options.seed)
-    experiment = _experiment(options, run)
+    experiment, trial = _experiment(options, run), _trial(options, run)
     control = experiment and experiment.run
     Caps(options.caps).check((run.policy, control.policy) if control else (run.policy,))
     with _listen(options.host, options.port) as listener:
@@ -72,7 +74,7 @@ def serve(options: ServeOptions) -> None:
         shown = f"[{options.host}]" if ":" in options.host else options.host
         started = partial(note, f"Listening on http://{shown}:{options.port}")
         if options.workers == 1:
-            _run(options, run, experiment, writer, listener, started)
+            _run(options, run, experiment, trial, writer, listener, started)
         else:
             writer.close()
             _share_out(options, listener, started)
@@ -96,7 +98,8 @@ def _work(options: ServeOptions, listener: socket.socket, started: Callable[[], 
         options = replace(options, seed=options.seed + os.getpid())
     speak()
     run = ServedRun(options.folder, options.explore, options.seed)
-    _run(options, run, _experiment(options, run), Writer(journal), listener, started)
+    experiment, trial = _experiment(options, run), _trial(options, run)
+    _run(options, run, experiment, trial, Writer(journal), listener, started)
 
 
 def speak() -> None:
@@ -110,11 +113,13 @@ def _run(
     options: ServeOptions,
     run: ServedRun,
     experiment: Experiment | None,
+    trial: ServedTrial | None,
     writer: Writer,
     listener: socket.socket,
     started: Callable[[], None],
 ) -> None:
-    decider = Decider(run, writer, Metrics(run.folder / MONITOR), experiment, Caps(options.caps))
+    metrics = Metrics(run.folder / MONITOR)
+    decider = Decider(run, writer, metrics, experiment, Caps(options.caps), trial)
     config = uvicorn.Config(
         App(Service(decider, token_for(options.host))),
         log_level="warning",
@@ -151,6 +156,12 @@ def _experiment(options: ServeOptions, live: ServedRun) -> Experiment | None:
     experiment = Experiment(run, USUAL_SHARE if options.share is None else options.share)
     experiment.check(live.policy)
     return experiment
+
+
+def _trial(options: ServeOptions, live: ServedRun) -> ServedTrial | None:
+    share = usual_share(options.explore) if options.trial is None else options.trial
+    seed = None if options.seed is None else options.seed + 2**33  # nor the control's
+    return ServedTrial(live.folder, share, seed) if share else None
 
 
 def _listen(host: str, port: int, shared: bool = False) -> socket.socket:
