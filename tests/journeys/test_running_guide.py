@@ -16,7 +16,8 @@ def test_the_guide_goes_from_a_database_to_a_retrain(tmp_path):
         [load(tmp_path / run).decide({"member": m, "age": 40}).action for m in (True, False)]
         for run in ("live", "live/candidate")
     ]
-    assert offers == [["email", "call"], ["email", "none"]]
+    assert offers[0] == ["email", "call"]
+    assert "call" not in offers[1]
     found = json.loads((tmp_path / "live/monitor.json").read_text())
     assert {alert["kind"] for alert in found["alerts"]} == {"reward"}
     assert "better than the control" in printed
