@@ -1,9 +1,11 @@
 import threading
 from concurrent.futures import CancelledError
 
+import numpy as np
 import pytest
 
 from nextbest import threads, train
+from nextbest.models.boosting import BoostedTrees
 from nextbest.progress import advance, listening
 from nextbest.threads import side_by_side
 from nextbest.worlds import lending
@@ -66,3 +68,11 @@ def test_the_number_of_cores_changes_neither_policy_nor_verdict(idle, tmp_path):
         return found.policy.id, found.evaluation.lift
 
     assert run(1) == run(4)
+
+
+def test_trees_that_grow_on_other_threads_print_nothing(idle, capfd):
+    idle(3)
+    rows = np.random.default_rng(0).normal(size=(200, 2))
+    each = [BoostedTrees.start(rows) for _ in range(3)]
+    assert all(side_by_side(lambda trees: trees.grow(5 * rows[:, 0], np.ones(200)), each))
+    assert capfd.readouterr().out == ""

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -7,6 +9,7 @@ from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.learners.blend.learner import Blend
 from nextbest.models.members import Sample, boosted, forest, lines
 from nextbest.models.perceptrons import Perceptrons
+from nextbest.models.stack import NOISE_FLOOR, by_noise
 from nextbest.training.dataset import prepare, winsorised
 from nextbest.training.fit import fit
 from nextbest.training.task import Task
@@ -56,6 +59,32 @@ def test_networks_learn_a_product_drop_useless_columns_and_export_what_they_comp
     assert ((sample.out_of_fold(found) - truth) ** 2).mean() < 0.1
     assert networks.norms()[3:].max() < 0.1 * networks.norms()[:3].min()
     assert served(networks.to_onnx, sample.state) == pytest.approx(found.mean(axis=0), abs=1e-4)
+
+
+def test_rows_are_weighed_by_their_noise_however_far_it_ranges():
+    random = np.random.default_rng(0)
+    group = random.integers(4, size=8000)
+    variance = np.array([0.01, 0.02, 0.05, 3.92])  # the mean is 1
+    state = group[:, None].astype(np.float32)
+    sample = Sample(state, 1, np.ones((8000, 1)), np.ones(8000), np.arange(8000) % 3, 0)
+    weight = by_noise(replace(sample, known=[0]), random.normal(0, variance[group] ** 0.5)).weight
+    expected = 1 / (variance + NOISE_FLOOR)
+    found = np.bincount(group, weight) / np.bincount(group)
+    assert found == pytest.approx(expected / expected.mean(), rel=0.15)
+
+
+def test_an_effect_too_faint_in_the_return_is_found_in_the_state_that_it_moves():
+    """A call moves interest by 1 or -1, which is later worth 0.3 a unit, in noise of 3."""
+    random, count = np.random.default_rng(0), 4000
+    x, called = random.normal(size=(count, 3)), random.integers(2, size=(2, count))
+    moves = np.sign(np.sin(2.5 * x[:, 0]) * x[:, 1])
+    interest = called[0] * moves + random.normal(size=count)
+    later = 0.3 * interest + x.sum(axis=1) + 3 * random.normal(size=count)
+    people = pl.DataFrame(x).with_row_index("id")
+    first = people.with_columns(month=0, interest=0.0, action=called[0], reward=0.0)
+    second = people.with_columns(month=1, interest=interest, action=called[1], reward=later)
+    policy = learned("blend", pl.concat([first, second]).sort("id", "month"), episode="id")
+    assert moves @ policy.predict(first)["action"].to_numpy() > 0.7 * (moves > 0).sum()
 
 
 def test_a_small_joint_effect_is_found_under_a_large_baseline_and_a_leaning_rule():

@@ -1,5 +1,6 @@
 """The one wrapper of LightGBM: small, repeatable models that can be served."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -16,11 +17,14 @@ FEWEST_IN_LEAF = 20  # rows; fewer would let one lucky episode make a leaf
 # ends the boosting when only noise is left, with no need for a validation set.
 LEAST_GAIN = 6.0
 ROWS_A_LEAF = 500  # a larger sample can support deeper trees, from 8 leaves up to 31
+BINNED_ROWS = 7_000  # place the bins' edges well; rare labels need more
 PATIENCE = 12  # rounds without a gain on the rows held back
 # LightGBM keeps its number of threads in a global, so models can only be fitted side by side if all
 # ask for the same. With one, no thread of OpenMP's spins while it waits either.
 ALONE: dict[str, Any] = {"num_threads": 1}
 REPEATABLE = {"verbosity": -1, "deterministic": True, "force_col_wise": True} | ALONE
+
+_thread = threading.local()
 
 
 @dataclass
@@ -84,7 +88,7 @@ class BoostedTrees:
             "min_gain_to_split": LEAST_GAIN,
             "max_cat_to_onehot": 8,
             "max_bin": 63,
-            "bin_construct_sample_cnt": 20_000,
+            "bin_construct_sample_cnt": BINNED_ROWS * (3 if len(categorical) else 1),
         } | settings
         data = lightgbm.Dataset(rows, params=settings, categorical_feature=[*categorical])
         data.construct()
@@ -105,6 +109,7 @@ class BoostedTrees:
 
     def grow(self, gradient: Floats, curvature: Floats) -> bool:
         """Add a round and bring `fitted` up to date. False if no split was worth making."""
+        _hush()
         if self.booster is None or self.booster.update(fobj=lambda *_: (gradient, curvature)):
             return False
         self.booster.eval_train(self._keep)
@@ -116,12 +121,11 @@ class BoostedTrees:
         return "", 0.0, False
 
     def cut(self, rounds: int) -> Self:
-        """Take back the rounds after these."""
-        if not rounds:
+        """Leave the rounds after these out of the export."""
+        if self.booster and rounds:
+            self.booster.best_iteration = rounds
+        else:
             self.booster = None
-        for _ in range(self.rounds - rounds):
-            assert self.booster is not None
-            self.booster.rollback_one_iter()
         return self
 
     def finish(self) -> Self:
@@ -146,6 +150,13 @@ class BoostedTrees:
     def to_onnx(self, graph: Graph, inputs: str, places: Indices | None = None) -> str:
         """A column for each output. `places` says where each input is, if they have moved."""
         return sum_to_onnx(graph, [self], inputs, places)
+
+
+def _hush() -> None:
+    """Each thread has a log level of its own, and prints to stdout until it is given settings."""
+    if not getattr(_thread, "hushed", False):
+        lightgbm.Dataset(np.zeros((1, 1)), params=REPEATABLE).construct()
+        _thread.hushed = True
 
 
 def sum_to_onnx(

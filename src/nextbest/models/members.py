@@ -23,7 +23,8 @@ MOST_WEIGHTS = 240  # of a linear model, over all its outputs; its time grows wi
 MOST_FACTORS, MOST_PRODUCTS = 40, 8
 SCREENED_ROWS = 50_000  # are enough to find the columns and products that matter
 SUMMED_ROWS = 5_000  # at a time, which stay in cache
-PATIENCE = 5  # rounds of boosting without a gain out of fold
+ROUNDING = 1e-5  # of sums in single precision, which a ridge must outweigh where columns coincide
+PATIENCE = 4  # rounds of boosting without a gain out of fold
 LEAST_PROGRESS = 1e-4  # of the loss, for a round to count as a gain
 FOREST_TREES, FOREST_LEAVES, FOREST_ROWS = 8, 32, 10_000  # in each fold; the last two at most
 
@@ -37,6 +38,7 @@ class Sample:
     fold: Indices
     seed: int
     pooled: int = 0  # the last so many outputs' levels are taken to be small, until shown otherwise
+    known: Sequence[int] = ()  # the numbers that are known to bear on the outcome
 
     @cached_property
     def numbers(self) -> Matrix:
@@ -56,7 +58,9 @@ class Sample:
 
     def narrowed(self, columns: Indices) -> "Sample":
         """With only these columns, which are in order."""
-        return replace(self, state=self.state[:, columns], dense=int((columns < self.dense).sum()))
+        dense = int((columns < self.dense).sum())
+        known = np.flatnonzero(np.isin(columns, self.known)).tolist()
+        return replace(self, state=self.state[:, columns], dense=dense, known=known)
 
 
 class Member(NamedTuple):
@@ -67,6 +71,12 @@ class Member(NamedTuple):
         """For one that was fitted on a narrowed sample: the same, on the whole state."""
         inner = self.to_onnx
         return Member(self.values, lambda graph, state: inner(graph, picked(graph, state, columns)))
+
+    def centred(self) -> "Member":
+        inner, means = self.to_onnx, self.values.mean(axis=1, keepdims=True)
+        return Member(
+            self.values - means, lambda graph, at: graph.op("Sub", inner(graph, at), means.mean(0))
+        )
 
     def plus(self, other: "Member") -> "Member":
         both = self.to_onnx, other.to_onnx
@@ -115,7 +125,7 @@ def lines(sample: Sample, target: Floats, sceptical: bool = False) -> tuple[Memb
 def boosted(sample: Sample, targets: Floats, rounds: int, **settings: Any) -> Member:
     """Boosting, for as long as it helps out of fold. Each fold may have a target of its own."""
     targets = np.broadcast_to(targets, (FOLDS, len(sample.fold)))
-    folds = _started(sample, **settings)
+    folds = _Folds(sample, **settings)
     values = np.zeros((FOLDS, *sample.design.shape))
     best, kept, missed = np.inf, (0, values), targets
     for done in range(rounds + 1):
@@ -124,15 +134,15 @@ def boosted(sample: Sample, targets: Floats, rounds: int, **settings: Any) -> Me
             best, kept = loss, (done, values)
         if done in (rounds, kept[0] + PATIENCE):
             break
-        values = _grown(sample, folds, missed)
+        values = folds.grown(missed)
         missed = targets - sample.predicted(values)
-    return _of_trees([trees.cut(kept[0]) for trees in folds], kept[1])
+    return _of_trees([trees.cut(kept[0]) for trees in folds.trees], kept[1])
 
 
 def forest(sample: Sample, target: Floats) -> Member:
     """The mean of deep trees that split at random (Geurts and others, 2006)."""
     size = len(sample.fold)
-    folds = _started(
+    folds = _Folds(
         sample,
         learning_rate=1 / FOREST_TREES,
         extra_trees=True,
@@ -141,8 +151,8 @@ def forest(sample: Sample, target: Floats) -> Member:
         bagging_freq=1,
     )
     for _ in range(FOREST_TREES):
-        values = _grown(sample, folds, np.broadcast_to(target, (FOLDS, size)))
-    return _of_trees(folds, values)
+        values = folds.grown(np.broadcast_to(target, (FOLDS, size)))
+    return _of_trees(folds.trees, values)
 
 
 def clearness(sample: Sample, target: Floats, inputs: Matrix) -> Floats:
@@ -159,26 +169,30 @@ def picked(graph: Graph, tensor: str, places: Indices) -> str:
     return graph.op("Gather", tensor, graph.integers(places), axis=1)
 
 
-def _started(sample: Sample, **settings: Any) -> list[BoostedTrees]:
+class _Folds:
     """Each fold's trees hold every row, and its own at no weight, so that they predict those."""
-    codes = range(sample.dense, sample.state.shape[1])
-    usual = {"min_gain_to_split": 0.0, "lambda_l2": 10.0, "cat_smooth": 1}
-    first = BoostedTrees.start(sample.state, codes, sample.outputs, **usual | settings)
-    return [first.twin(sample.seed * FOLDS + fold) for fold in range(FOLDS)]
 
+    def __init__(self, sample: Sample, **settings: Any) -> None:
+        codes = range(sample.dense, sample.state.shape[1])
+        usual = {"min_gain_to_split": 0.0, "lambda_l2": 10.0, "cat_smooth": 1}
+        first = BoostedTrees.start(sample.state, codes, sample.outputs, **usual | settings)
+        self.trees = [first.twin(sample.seed * FOLDS + fold) for fold in range(FOLDS)]
+        # As [output, row] and in single precision, which LightGBM takes without a copy.
+        design = np.ascontiguousarray(sample.design.T, np.float32)
+        weight = sample.weight / max(float((design**2).sum(axis=0).mean()), 1e-12)
+        own = (weight * (sample.fold != np.arange(FOLDS)[:, None])).astype(np.float32)
+        self._slopes, self._curvatures = own[:, None] * -design, own[:, None] * design**2
 
-def _grown(sample: Sample, folds: Sequence[BoostedTrees], missed: Floats) -> Floats:
-    """One more round in each fold, and the values after it."""
-    squares = sample.design**2
-    weight = sample.weight / max(float(squares.sum(axis=1).mean()), 1e-12)
+    def grown(self, missed: Floats) -> Floats:
+        """One more round in each fold, and the values after it."""
 
-    def grown(fold: int) -> Floats:
-        trees, own = folds[fold], weight * (sample.fold != fold)
-        slopes = -(own * missed[fold])[:, None] * sample.design, own[:, None] * squares
-        trees.grow(*(each.reshape(trees.fitted.shape) for each in slopes))
-        return trees.fitted.reshape(sample.design.shape)
+        def grown(fold: int) -> Floats:
+            trees = self.trees[fold]
+            both = self._slopes[fold] * missed[fold].astype(np.float32), self._curvatures[fold]
+            trees.grow(*(each.T.reshape(trees.fitted.shape) for each in both))
+            return trees.fitted.T.reshape(both[0].shape)
 
-    return np.array(side_by_side(grown, range(FOLDS)))
+        return np.array(side_by_side(grown, range(FOLDS))).mT
 
 
 def _of_trees(folds: Sequence[BoostedTrees], values: Floats) -> Member:
@@ -200,6 +214,7 @@ def _equations(sample: Sample, inputs: Matrix, target: Floats) -> list[tuple[Nor
             crossed = (inputs[part, :, None] * design[part, None, :]).reshape(len(part), width)
             grams[fold] += crossed.T @ crossed
             moments[fold] += (root * target)[part].astype(np.float32) @ crossed
+    grams *= 1 + ROUNDING * np.eye(width)
     totals = np.bincount(sample.fold, sample.weight * target**2, FOLDS + 1)
     counts = np.bincount(sample.fold, sample.weight > 0, FOLDS + 1)
     others = (each.sum(axis=0) - each for each in (grams, moments, totals, counts))

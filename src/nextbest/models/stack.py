@@ -1,114 +1,155 @@
 """Stacking (Breiman, 1996): members are mixed by how well they predict rows they did not see."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import nnls
 
-from nextbest.arrays import Flags, Floats, Indices
+from nextbest.arrays import Floats, Indices
 from nextbest.features.graph import Graph
 from nextbest.models.boosting import BoostedTrees
-from nextbest.models.members import Member, Sample, boosted, clearness, forest, lines
+from nextbest.models.members import (
+    FOLDS,
+    SCREENED_ROWS,
+    Member,
+    Sample,
+    boosted,
+    clearness,
+    forest,
+    lines,
+)
 
-NETWORK = "network"
 LEVEL_PRIOR = 1 / 30  # rows; only so that an action that no row took has a level
 POOLED_PRIORS = tuple(10 ** (power / 2) for power in range(-2, 9))  # rows; the evidence picks one
 SHARE_PRIOR = 0.25  # how far a member's share is expected to lie from an equal one
 LEAST_SHARE = 0.02  # a member with less is not worth serving
-NOISE_FLOOR = 0.3  # of the mean variance, so that no row's weight rests on a lucky estimate
+NOISE_FLOOR = 0.5  # of the mean variance; less would let quiet states speak for all the others
 NOISE_ROWS = 200  # that a variance is estimated from, at least
+MOST_NOISE_ROWS = 12_000  # are plenty for a few variances
 TELLING_SHARE = 0.08  # of what lines explain, from which a column is offered to the trees
 FEWEST_COLUMNS = 4  # that trees are offered, however little any tells
-LEAVES = 6  # an effect is simpler than a baseline, and has more noise about it
+EFFECT_LEAVES, BASELINE_LEAVES = 6, 12  # an effect is simpler, and has more noise about it
 MOST_TREE_OUTPUTS = 16  # each output has trees of its own, so more would take too long
-ROUNDS_AT, ROUNDS = 5_000, (20, 40, 120)  # at most: the least, that at so many rows, and the most
+USUAL_ROWS, RATE, ROUNDS = 5_000, 0.25, 36  # smaller steps and more of them did no better
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    levels: Floats  # for each output
-    members: dict[str, Callable[[Graph, str], str]]
+    mixed: Member
     shares: dict[str, float]
     unseen: Floats  # [row, output], by the models that did not see the row
 
-    def to_onnx(self, graph: Graph, state: str, network: str = "") -> str:
-        """`network` is that member's output, which the caller has already worked out."""
-        terms = (
-            graph.op("Mul", self.members[name](graph, network if name == NETWORK else state), share)
-            for name, share in self.shares.items()
-        )
-        return graph.op("Sum", graph.zeros(state, len(self.levels)), self.levels, *terms)
 
-
-def fit_baseline(sample: Sample, target: Floats, relevant: Flags) -> Stack:
+def fit_baseline(sample: Sample, target: Floats) -> Stack:
     """E[y | x], from a design of ones. Trees learn what lines left."""
-    levels, left = _levels(sample, target)
+    left = _levels(sample, target)[1]
     line, shares = lines(sample, left)
-    columns = _telling(sample, left, relevant | (shares > TELLING_SHARE))
-    missed, settings = left - sample.predicted(line.values), {"learning_rate": 0.3}
-    trees = boosted(sample.narrowed(columns), missed, _rounds(sample), **settings)
-    return _stacked(sample, levels, left, {"both": line.plus(trees.on(columns))})
+    narrow, missed = _telling(sample, left, shares), left - sample.predicted(line.values)
+    trees = _boosted(sample.narrowed(narrow), missed, BASELINE_LEAVES)
+    return stacked(sample, target, {"both": line.plus(trees.on(narrow))})
 
 
-def fit_effects(sample: Sample, target: Floats, relevant: Flags, network: Floats) -> Stack:
-    """What actions change, from a target that has had its baseline taken off.
+def effect_members(sample: Sample, target: Floats, deep: bool) -> dict[str, Member]:
+    """Models of what actions change, from a target that has had its baseline taken off.
 
-    `relevant` are the numbers known to bear on the outcome, which the baseline shows far more
-    clearly than any effect can. `network` holds the values of a member that was fitted elsewhere.
+    A `deep` search adds a forest.
     """
-    levels, left = _levels(sample, target)
+    left = _levels(sample, target)[1]
     wide, shares = lines(sample, left)
-    columns = _telling(sample, left, relevant | (shares > TELLING_SHARE))
-    narrow = sample.narrowed(columns)
-    found = {"lines": lines(narrow, left)[0]}
-    if sample.outputs <= MOST_TREE_OUTPUTS:
-        settings = {"num_leaves": LEAVES, "learning_rate": 0.25}
-        found["boosted trees"] = boosted(narrow, left, _rounds(sample), **settings)
-        found["forest"] = forest(narrow, left)
-    found = {name: each.on(columns) for name, each in found.items()}
-    if len(columns) < sample.state.shape[1]:
-        found["lines on all columns"] = wide
-    means = network.mean(axis=1, keepdims=True)  # levels are fitted apart, free of confounding
-    found[NETWORK] = Member(network - means, lambda graph, at: graph.op("Sub", at, means.mean(0)))
-    return _stacked(sample, levels, left, found)
+    narrow = _telling(sample, left, shares)
+    found = _members(sample, left, narrow, deep)
+    return found | ({"lines on all columns": wide} if len(narrow) < sample.state.shape[1] else {})
 
 
-def by_noise(sample: Sample, missed: Floats, relevant: Flags) -> Sample:
+def fit_plainly(sample: Sample, target: Floats) -> Stack:
+    """Effects, by lines and boosted trees alone."""
+    left = _levels(sample, target)[1]
+    return stacked(sample, target, _members(sample, left, _telling(sample, left), deep=False))
+
+
+def stacked(sample: Sample, target: Floats, members: dict[str, Member]) -> Stack:
+    """Least squares with no negative share, drawn toward equal shares. Levels come last."""
+    unseen = np.array([sample.out_of_fold(each.values) for each in members.values()])
+    root, count, guessed = np.sqrt(sample.weight), len(members), sample.predicted(unseen)
+    guesses, left = (guessed * root).T, _levels(sample, target)[1] * root
+    noise = float(np.std(left - guesses @ nnls(guesses, left)[0])) + 1e-9
+    shares, _ = nnls(
+        np.vstack([guesses, np.eye(count) * noise / SHARE_PRIOR]),
+        np.append(left, np.full(count, noise / SHARE_PRIOR / count)),
+    )
+    shares = np.where(shares < LEAST_SHARE, 0, shares)
+    levels = _levels(sample, target - shares @ guessed)[0]
+    kept = {name: float(share) for name, share in zip(members, shares, strict=True) if share}
+    exports = [(members[name].to_onnx, share) for name, share in kept.items()]
+
+    def to_onnx(graph: Graph, state: str) -> str:
+        terms = (graph.op("Mul", export(graph, state), share) for export, share in exports)
+        return graph.op("Sum", graph.zeros(state, len(levels)), levels, *terms)
+
+    values = np.tile(levels, (FOLDS, len(target), 1))
+    for name, share in kept.items():
+        values += share * members[name].values
+    return Stack(Member(values, to_onnx), kept, sample.out_of_fold(values))
+
+
+def by_noise(sample: Sample, missed: Floats) -> Sample:
     """With less weight on the states whose outcomes are noisier, which biases no effect."""
-    if len(missed) < 3 * NOISE_ROWS:
+    some = np.random.default_rng(0).permutation(np.flatnonzero(sample.weight))[:MOST_NOISE_ROWS]
+    if len(some) < 3 * NOISE_ROWS:
         return sample
     squares = missed**2 / (np.average(missed**2, weights=sample.weight) or 1) + 1e-3
-    rows = sample.numbers[:, relevant]
-    settings = {"num_leaves": 4, "learning_rate": 0.5, "min_data_in_leaf": NOISE_ROWS}
+    rows, held = sample.numbers[:, list(sample.known) or [0]], sample.fold[some] == 0
+    settings = {
+        "num_leaves": 4,
+        "learning_rate": 0.8,
+        "min_data_in_leaf": NOISE_ROWS,
+        "max_bin": 15,
+    }
+    # Under the gamma loss, Newton's step overshoots wildly where the variance is small.
     trees = BoostedTrees.fit(
-        rows,
-        squares,
+        rows[some],
+        squares[some],
         10,
-        sample.fold == 0,
+        held,
         (),
-        sample.weight,
-        objective="gamma",
-        max_bin=15,
+        sample.weight[some],
+        objective="poisson",
         **settings,
     )
     weight = sample.weight / (np.exp(trees(rows)) + NOISE_FLOOR)
     return replace(sample, weight=weight / weight.mean())
 
 
-def _telling(sample: Sample, target: Floats, known: Flags) -> Indices:
-    """Codes, the numbers that are known to matter, and those with a clear slope, bend or step."""
-    numbers = sample.numbers
+def _members(sample: Sample, target: Floats, columns: Indices, deep: bool) -> dict[str, Member]:
+    narrow = sample.narrowed(columns)
+    found = {"lines": lines(narrow, target)[0]}
+    if sample.outputs <= MOST_TREE_OUTPUTS:
+        found["boosted trees"] = _boosted(narrow, target, EFFECT_LEAVES)
+        found |= {"forest": forest(narrow, target)} if deep else {}
+    return {name: each.on(columns) for name, each in found.items()}
+
+
+def _telling(sample: Sample, target: Floats, shares: Floats | float = 0.0) -> Indices:
+    """Codes, the numbers that are known to matter, and those with a clear slope, bend or step.
+
+    `shares` are what each explains in lines.
+    """
+    numbers = sample.numbers[:SCREENED_ROWS]
     shapes = numbers, numbers**2, np.sign(numbers)
     scores = np.max([clearness(sample, target, each) for each in shapes], axis=0)
-    kept = known | (scores > 2 * np.log(len(shapes) * scores.size * sample.outputs) + 1)
+    kept = scores > 2 * np.log(len(shapes) * scores.size * sample.outputs) + 1
+    kept |= (shares > TELLING_SHARE) | np.isin(np.arange(sample.dense), sample.known)
     kept[np.argsort(np.where(kept, -np.inf, -scores))[:FEWEST_COLUMNS]] = True
     return np.append(np.flatnonzero(kept), np.arange(sample.dense, sample.state.shape[1]))
 
 
-def _rounds(sample: Sample) -> int:
-    least, usual, most = ROUNDS
-    return int(np.clip(usual * (len(sample.fold) / ROUNDS_AT) ** (1 / 3), least, most))
+def _boosted(sample: Sample, target: Floats, leaves: int) -> Member:
+    """More rows bear longer steps and larger trees, which cost far less than more rounds."""
+    size = len(sample.fold) / USUAL_ROWS
+    rounds = int(np.clip(ROUNDS * size ** (1 / 3), ROUNDS // 2, ROUNDS))
+    growth = float(np.clip(size**0.2, 1, 2))
+    pace = {"num_leaves": round(leaves * growth), "learning_rate": RATE * growth}
+    return boosted(sample, target, rounds, **pace)
 
 
 def _levels(sample: Sample, target: Floats) -> tuple[Floats, Floats]:
@@ -127,19 +168,3 @@ def _levels(sample: Sample, target: Floats) -> tuple[Floats, Floats]:
     prior: float = min(POOLED_PRIORS, key=surprise) if sample.pooled else 0
     levels = np.linalg.solve(gram + np.diag(prior * pooled), moments)
     return levels, target - sample.design @ levels
-
-
-def _stacked(sample: Sample, levels: Floats, target: Floats, members: dict[str, Member]) -> Stack:
-    """Least squares with no negative share, drawn toward equal shares."""
-    unseen = np.array([sample.out_of_fold(each.values) for each in members.values()])
-    root, count = np.sqrt(sample.weight), len(members)
-    guesses, target = (sample.predicted(unseen) * root).T, target * root
-    noise = float(np.std(target - guesses @ nnls(guesses, target)[0])) + 1e-9
-    shares, _ = nnls(
-        np.vstack([guesses, np.eye(count) * noise / SHARE_PRIOR]),
-        np.append(target, np.full(count, noise / SHARE_PRIOR / count)),
-    )
-    shares = np.where(shares < LEAST_SHARE, 0, shares)
-    kept = {name: float(share) for name, share in zip(members, shares, strict=True) if share}
-    exports = {name: members[name].to_onnx for name in kept}
-    return Stack(levels, exports, kept, levels + np.tensordot(shares, unseen, 1))

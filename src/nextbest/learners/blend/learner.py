@@ -5,6 +5,8 @@ what actions change is the f in y - m = (a - e) . f(s) + noise. So no model of f
 baseline, and m and e may use the time and the confounders, which f and the policy do not see.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from pydantic import Field
 
@@ -12,13 +14,14 @@ from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats
 from nextbest.errors import InputError, counted
 from nextbest.features.graph import Graph, Outputs
+from nextbest.learners.blend.mediators import fit_mediated
 from nextbest.learners.blend.options import OPTIONS, Options, is_clear
 from nextbest.learners.blend.values import BlindValues, fit_values
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples
 from nextbest.learners.trees import Trees
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.members import FOLDS, Member, Sample, lines
-from nextbest.models.stack import by_noise, fit_baseline, fit_effects
+from nextbest.models.stack import by_noise, effect_members, fit_baseline, stacked
 from nextbest.progress import advance
 from nextbest.training.balance import bounded, changes_effects
 from nextbest.training.context import Context
@@ -29,6 +32,7 @@ from nextbest.training.task import Task
 
 MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most
+AMPLE = 2_000  # evidence; beyond it, mediators would double the time for little
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
 
 
@@ -56,23 +60,29 @@ class Blend(Learner):
 
         values = fit_values(options, states)
         advance("Taking the baseline off")
-        baseline = fit_baseline(seen, values.target - values.own, values.relevant)
+        seen = replace(seen, known=np.flatnonzero(values.relevant).tolist())
+        baseline = fit_baseline(seen, values.target - values.own)
         missed = values.target - values.own - baseline.unseen[:, 0]
 
         advance("Learning what actions change")
         blind = BlindValues(values, context, seen)
-        relevant = np.append(True, values.relevant[: problem.encoder.dense])
-        sample = by_noise(_for_effects(options, blind, missed), missed, relevant)
-        advantage = missed + values.own - values.usual
-        effects = fit_effects(sample, advantage, relevant, blind.slopes)
+        plain = _for_effects(options, blind, missed)
+        sample, advantage = by_noise(plain, missed), missed + values.own - values.usual
+        members = effect_members(sample, advantage, deep=problem.one_step)
+        members["network"] = blind.member.centred()  # levels are fitted apart, free of confounding
+        effects = stacked(sample, advantage, members)
+        if not problem.one_step and _evidence(sample, advantage, effects.unseen) < AMPLE:
+            advance("Learning what actions do next")
+            if found := fit_mediated(examples.block, states, seen, plain, sample, advantage):
+                effects = stacked(sample, advantage, members | {"next steps": found.centred()})
         later = _later_effects(sample, advantage, effects.unseen, examples.onward)
         caution = self.pessimism * float(np.sqrt(np.average(missed**2, weights=seen.weight)))
         tail = options.tail(caution, advantage - sample.predicted(effects.unseen))
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
             padded, level, slopes, inputs = blind.to_onnx(graph, state)
-            level = graph.op("Add", level, baseline.to_onnx(graph, padded))
-            found = effects.to_onnx(graph, inputs, slopes)
+            level = graph.op("Add", level, baseline.mixed.to_onnx(graph, padded))
+            found = effects.mixed.to_onnx(graph, inputs)
             found = graph.op("Add", found, later.to_onnx(graph, inputs)) if later else found
             return tail(graph, state, level, slopes, found)
 
@@ -91,7 +101,15 @@ def _for_effects(options: Options, blind: BlindValues, missed: Floats) -> Sample
         ratio = bounded(estimated / logged)
         weight = weight * ratio if changes_effects(ratio, design, missed, weight) else weight
     dense = options.examples.problem.encoder.dense + 1
-    return Sample(blind.inputs, dense, design, weight, seen.fold, seen.seed, options.combinations)
+    sample = Sample(blind.inputs, dense, design, weight, seen.fold, seen.seed)
+    return replace(sample, pooled=options.combinations, known=blind.known)
+
+
+def _evidence(sample: Sample, advantage: Floats, effects: Floats) -> float:
+    """The chi-squared statistic of these out-of-fold effects, for each number of an action."""
+    missed = sample.weight @ (advantage - sample.predicted(effects)) ** 2
+    explained = sample.weight @ advantage**2 / (missed + 1e-12) - 1
+    return float(len(advantage) * explained / sample.outputs)
 
 
 def _later_effects(

@@ -13,21 +13,20 @@ from nextbest.features.graph import Graph
 from nextbest.learners.blend.options import Options
 from nextbest.learners.trees import common_level
 from nextbest.maths.returns import returns_to_go
-from nextbest.models.members import CLIP, FOLDS, Sample, clearness, picked
+from nextbest.models.members import CLIP, FOLDS, Member, Sample, clearness, picked
 from nextbest.models.perceptrons import Perceptrons
 from nextbest.progress import advance
 from nextbest.training.context import Context
 
 MOST_INPUTS = 100  # of a wider table, the networks see the columns that go most with the return
 # Updates grow with the root of the rows, from this many at 5,000 rows, between these bounds.
-UPDATES, UPDATE_BOUNDS = 320, (150, 2_000)
+UPDATES, UPDATE_BOUNDS = 220, (150, 1_200)
 ROUNDS = 6  # of targets, where there are several steps
-TRACE = 0.5  # lambda. More would bring in the noise of later rewards.
+TRACE = 0.75  # lambda. Less leaves late rewards undervalued, and more brings in their noise.
 FLATTEST = 0.05  # of the spread of returns; a level that varies less is not stretched to look large
-RELEVANT = (
-    0.15,
-    0.02,
-)  # the least norm of a column's weights: beside the largest, and alone
+# A column is relevant if its weights have this share of the largest norm, held within these bounds.
+# A useless column's norm seldom passes the upper one, however strong the others are.
+RELEVANT, RELEVANT_BOUNDS = 0.15, (0.02, 0.09)
 
 
 class Values(NamedTuple):
@@ -58,7 +57,12 @@ class BlindValues:
         level = outputs[..., 0].mean(axis=0)  # as served; trees would learn one net's quirks
         self.mean, self.factor = level.mean(), 1 / max(float(level.std()), FLATTEST)
         self.inputs = np.column_stack([(level - self.mean) * self.factor, seen.state[:, self.own]])
-        self.slopes = outputs[..., 1:]
+        # The baseline shows what bears on the outcome far more clearly than any effect can.
+        self.known = np.flatnonzero(
+            np.append(True, values.relevant[self.own[: seen.dense]])
+        ).tolist()
+        self.member = Member(outputs[..., 1:], lambda *_: self._slopes)
+        self._slopes = ""  # in the graph that `to_onnx` last added to, so that the nets run once
 
     def to_onnx(self, graph: Graph, state: str) -> tuple[str, str, str, str]:
         """The state with its context; Q where the action's numbers are 0; f; and `inputs`."""
@@ -70,7 +74,8 @@ class BlindValues:
         extra = graph.op("Sub", graph.columns(outputs, 0, 1), self.mean)
         inputs = graph.join([graph.op("Mul", extra, self.factor), state])
         level = graph.op("MatMul", outputs, np.append(1, -self.centre)[:, None])
-        return padded, level, graph.columns(outputs, 1, 1 + len(self.centre)), inputs
+        self._slopes = graph.columns(outputs, 1, 1 + len(self.centre))
+        return padded, level, self._slopes, inputs
 
 
 def fit_values(options: Options, states: Matrix) -> Values:
@@ -105,5 +110,5 @@ def fit_values(options: Options, states: Matrix) -> Values:
     own, slopes = seen.out_of_fold(own), seen.out_of_fold(outputs[:, block.here, 1:])
     usual = own + ((options.expected - options.taken) * slopes).sum(axis=1)
     norms, relevant = networks.norms(), np.zeros(seen.dense, bool)
-    relevant[columns] = norms > max(RELEVANT[0] * norms.max(), RELEVANT[1])
+    relevant[columns] = norms > np.clip(RELEVANT * norms.max(), *RELEVANT_BOUNDS)
     return Values(networks, columns, relevant, seen.out_of_fold(backup), own, usual, centre, curve)
