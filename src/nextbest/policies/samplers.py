@@ -1,5 +1,8 @@
 """Samplers select actions from a model's scores, and know the probability of each."""
 
+from bisect import bisect
+from itertools import accumulate
+from math import exp
 from typing import ClassVar, Literal, Self
 
 import numpy as np
@@ -89,15 +92,20 @@ class Sampler(Settings):
         self, scores: list[float], random: np.random.Generator, tie: float = 0.0
     ) -> tuple[int, float]:
         """`select` among one row's open actions. Arrays would cost more than the model does."""
-        tied = tie and len(scores) > 1 and (ranked := sorted(scores))[-1] - ranked[-2] < TIED * tie
-        if self.name == "softmax" or tied or not self.draws_evenly:
+        if self.name == "softmax" or not self.draws_evenly:
             every = np.ones((1, len(scores)), bool)
             chosen, found = self.select(np.array([scores]), every, random, tie)
             return int(chosen[0]), float(found[0])
-        place = best = scores.index(max(scores))
+        place = best = scores.index(most := max(scores))
+        totals = None
+        if tie and len(scores) > 1 and most - sorted(scores)[-2] < TIED * tie:
+            odds = [exp((s - most) / tie) if most - s < TIED * tie else 0.0 for s in scores]
+            totals = list(accumulate(odds))
+            place = bisect(totals, random.random() * totals[-1])
         if (share := self.random_share) and random.random() < share:
             place = int(random.integers(len(scores)))
-        return place, (1 - share) * (place == best) + share / len(scores)
+        own = odds[place] / totals[-1] if totals else place == best
+        return place, (1 - share) * own + share / len(scores)
 
     def select_slates(
         self, scores: Scores, available: Flags, size: int, random: np.random.Generator
