@@ -1,4 +1,4 @@
-"""Is a hard cap ever passed, with 32 connections, two workers and kills?
+"""Is a hard cap ever passed, with 32 connections, one or two workers, and kills?
 
 python -m benchmarks.caps
 """
@@ -35,7 +35,8 @@ def capped_under_load(run, features, action, cap, kills):
                     answers.append(answer.body["action"])
 
     for life in range(kills + 1):
-        flags = "--cap", f"{action}={cap}/520w", "--workers", 2
+        # Two workers race for the last of the cap. A single one is itself killed as it writes.
+        flags = "--cap", f"{action}={cap}/520w", "--workers", 2 - (kills - life) % 2
         with Server(run, *flags) as server, ThreadPoolExecutor(CONNECTIONS) as pool:
             asking = [pool.submit(keep_asking, server.port) for _ in range(CONNECTIONS)]
             if life < kills:

@@ -140,7 +140,8 @@ def test_a_mask_a_limit_and_exploration_are_named():
     assert (decision.action, found["over"], found["cause"]) == ("none", "call", "limit")
     assert found["usual"] + sum(effects(found).values()) == pytest.approx(0.25 - 2)
 
-    drawn = [policy.exploring(1).decide(row, explain=True) for _ in range(60)]
+    exploring = policy.exploring(1)
+    drawn = [exploring.decide(row, explain=True) for _ in range(60)]
     causes = {each.action: each.explanation.get("cause") for each in drawn}
     assert causes == {"call": None, "email": "exploration", "none": "exploration"}
 

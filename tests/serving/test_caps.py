@@ -50,8 +50,8 @@ def test_a_cap_opens_again_in_the_next_period(tmp_path, monkeypatch):
 
 def test_a_cap_holds_across_workers_and_kills(tmp_path):
     offers().save(tmp_path)
-    found = capped_under_load(tmp_path, {"x": 130}, "call", cap=150, kills=1)
-    assert found.acknowledged <= found.journalled == 150
+    found = capped_under_load(tmp_path, {"x": 130}, "call", cap=100, kills=1)
+    assert found.acknowledged <= found.journalled == 100
 
 
 @pytest.mark.parametrize(
