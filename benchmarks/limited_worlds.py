@@ -2,6 +2,9 @@
 
 Each is a panel of people, unrolled into layers of states. Outcomes are the reward, net of costs,
 and then the numerator and the denominator of each limit.
+
+A panel is too small to say what a policy uses of a limit to within 5%, so that is found by
+playing it on many new people.
 """
 
 from collections.abc import Callable
@@ -18,6 +21,8 @@ from scipy.special import expit
 from benchmarks.generated import LEVELS, MEMORIES, World
 from nextbest.worlds import capped_lending, lending
 
+PLAYED = 40_000  # decisions or so; a count that a fifth of episodes use is then known to about 1%
+
 
 class Layer(NamedTuple):
     rows: pl.DataFrame
@@ -32,6 +37,7 @@ class LimitedWorld:
     layers: dict  # the last decisions come first
     start: Callable  # from the values of all the layers, an episode's mean outcomes
     simulate: Callable
+    play: Callable  # from a policy, the mean of each outcome but the reward, on new people
     flags: dict  # for train, without the limits
     limits: list
 
@@ -54,6 +60,10 @@ class LimitedWorld:
             return found
 
         return self.totals(choose)
+
+    def shares_used(self, policy):
+        """Of each limit."""
+        return self.uses(np.append(0, self.play(policy))) / self.bounds
 
     def uses(self, totals):
         """Each limit's, as the limit states it."""
@@ -161,6 +171,16 @@ def funders(people=1500):
 
         available = np.column_stack([open_, np.ones(people, bool)])
         layers[gone] = Layer(lending.at_round(panel, refused), available, outcomes, later)
+
+    def play(policy):
+        episodes, rule = PLAYED * 2 // 3, capped_lending.rule_of(policy)
+        rows = capped_lending.simulate(episodes, 10**6, rule, caps={})
+        sent = rows["funder"].to_numpy()[:, None] == lending.FUNDERS
+        accepted = sent * lending.acceptance(rows)
+        defaulted = accepted * capped_lending.defaulting(rows)
+        counts = sent[:, [0, 0, 1, 1]].sum(axis=0)
+        return np.append(counts, [defaulted.sum(), accepted.sum()]) / episodes
+
     a_day = capped_lending.APPLICANTS_A_DAY
     limits = [{"actions": [n], "at_most": cap / a_day} for n, cap in capped_lending.CAPS.items()]
     return LimitedWorld(
@@ -168,6 +188,7 @@ def funders(people=1500):
         layers,
         lambda values: values[frozenset()].mean(axis=0),
         lambda episodes, seed: capped_lending.simulate(episodes, seed, caps={}),
+        play,
         capped_lending.COLUMNS | {"gamma": 1},
         [*limits, {"of": "defaulted", "per": "accepted", "at_most": 0.077}],
     )
@@ -192,6 +213,13 @@ def offers(seed, one_step):
         return rows.with_columns(
             complaint=1.0 * (np.random.default_rng(seed).random(len(rows)) < chance)
         )
+
+    def play(policy):
+        episodes = PLAYED * 2 // (world.horizon + 1)
+        rows = world.simulate(episodes, 10**6, policy)
+        action = rows["action"].to_numpy()
+        each = costs[action], action == 1, complaining(rows["x1"].to_numpy(), action)
+        return np.repeat(np.sum(each, axis=1), 2)[: len(used)] / episodes
 
     actions, layers = np.arange(world.actions), {}
     complaints = complaining(people.traits[:, 1:2], actions)
@@ -228,6 +256,7 @@ def offers(seed, one_step):
         layers,
         lambda values: np.mean([values[0, level, 0] for level in starts], axis=(0, 1)),
         simulate,
+        play,
         world.columns | {"gamma": 1, "metrics": "complaint", "costs": dict(enumerate(costs))},
         limits,
     )

@@ -35,15 +35,16 @@ def gain(family, first, logs, episodes=10_000):
         if family != "lending":
             world = offers(seed, family == "one-step")
         log, (best, prices) = world.simulate(episodes, seed), world.optimum
-        free, limited = (
-            world.of_policy(trained(log, holdout=0, **world.flags, **more).policy)
+        policies = [
+            trained(log, holdout=0, **world.flags, **more).policy
             for more in ({}, {"limits": world.limits})
-        )
+        ]
+        free, limited = map(world.of_policy, policies)
         shares = [
             (earned[0] - world.blind(kept)) / (most - world.blind(kept))
             for earned, most, kept in ((free, world.free[0], False), (limited, best, True))
         ]
-        used = world.uses(limited) / world.bounds
+        used = world.shares_used(policies[1])
         found.append([*shares, used.max(), used[prices > 1e-6].min(initial=1)])
         print(seed, np.round(shares, 2), "use", used.round(3), "binds", prices > 1e-6, flush=True)
     free, limited, most, least = np.transpose(found)
@@ -90,8 +91,8 @@ def times():
             run, taken = cpu(lambda: trained(log, **world.flags, **more))  # noqa: B023
             seconds.append(taken)
             policies.append(run.policy)
-        rows = log.head(500).to_dicts()
-        free, limited = np.min([[deciding(each, rows) for each in policies] for _ in range(9)], 0)
+        rows = log.head(50).to_dicts()  # short turns, so that both meet the same machine
+        free, limited = np.min([[deciding(each, rows) for each in policies] for _ in range(40)], 0)
         print(f"{name}: train {seconds[0]:.1f} s, then {seconds[1]:.1f} s", end="; ")
         print(f"decide {free:.0f} us, then {limited:.0f} us", flush=True)
 

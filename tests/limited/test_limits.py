@@ -113,7 +113,7 @@ def test_another_point_of_the_curve_needs_no_training(budgeted):
     ],
 )
 def test_a_limit_on_an_outcome(tmp_path, limit, share):
-    run = trained(tmp_path, costs=COSTS, limits=[limit], metrics=None)
+    run = trained(tmp_path, costs=COSTS, limits=[limit], metrics=None, holdout=0.2)
     assert list(run.policy.manifest.features) == ["kind"]
     found, [use] = chances(run.policy), run.evaluation.limits
     if share:
@@ -150,6 +150,12 @@ def test_a_broken_limit_withholds_better_from_any_policy():
     assert (found.verdict, 'breaks the limit "complained"' in found.reason) == ("unclear", True)
 
 
+def test_a_budget_that_was_meant_as_a_total_is_not_just_said_to_hold():
+    [use] = nextbest.evaluate(campaign(600), always="call", costs=COSTS, budget=300, **ROLES).limits
+    assert "cannot bind" in use.note
+    assert "more than 2. To allow 300 in all over 600 episodes, write 300/600." in use.note
+
+
 def test_without_limits_a_multiplied_volume_is_named():
     found = nextbest.evaluate(campaign(), lambda rows: ["call"] * len(rows), **ROLES)
     [warning] = [each for each in found.warnings if "lift assumes" in each]
@@ -180,6 +186,7 @@ def test_a_price_reaches_back_to_earlier_steps(tmp_path):
     ]
     log = pl.concat(pl.DataFrame(step).with_row_index("who") for step in steps)
     roles = {"episode": "who", "action": "do", "available": "open", "propensity": 0.5}
+    roles |= {"holdout": 0.4}  # which learns one policy, and not one for each stage too
     run = nextbest.train(
         log, tmp_path, reward="paid", learner="table", limit="call=0.2", gamma=1, **roles
     )
@@ -199,10 +206,13 @@ def test_a_limit_on_an_outcome_holds_amounts_back(tmp_path):
     dose, noise = random.random(4000), random.normal(0, 0.05, (2, 4000))
     log = pl.DataFrame({"dose": dose, "paid": dose + noise[0], "harm": dose**2 + noise[1]})
     roles = {"action": "dose", "reward": "paid", "continuous": True, "propensity": 1.0}
-    learner, limits = {"name": "td3", "updates": 500}, [{"of": "harm", "at_most": 0.25}]
-    run = nextbest.train(log, tmp_path, learner=learner, limits=limits, holdout=0.3, **roles)
+    limits = [{"of": "harm", "at_most": 0.25}]
+    run = nextbest.train(log, tmp_path, learner="blend", limits=limits, holdout=0.3, **roles)
     assert run.policy.decide({}).action == pytest.approx(0.5, abs=0.03)
     assert run.evaluation.limits[0].holds is not False
+    spends, lifts = np.transpose([(each.spend, each.lift.value) for each in run.evaluation.curve])
+    assert (len(spends), spends[0] < 0.1, spends[-1] > 0.6) == (5, True, True)
+    assert spends == pytest.approx((lifts + 0.5) ** 2, abs=0.05)
 
 
 @pytest.mark.parametrize(
@@ -212,6 +222,7 @@ def test_a_limit_on_an_outcome_holds_amounts_back(tmp_path):
         ({"costs": "emial=1"}, 'Did you mean "email"'),
         ({"costs": "email"}, "an action, = and a number"),
         ({"limit": "call=lots"}, "write a number"),
+        ({"limit": "call=5/0"}, "write a number"),
         ({"limits": [{"of": "complaind", "at_most": 1}]}, 'Did you mean "complained"'),
         ({"limits": [{"of": "kind", "at_most": 1}]}, "which is not a number"),
         ({"limits": [{"actions": "call"}]}, "[limit 1] give either at_most or at_least"),
@@ -236,17 +247,8 @@ def test_bad_terms_are_refused_before_anything_is_written(tmp_path, asked, messa
 def test_the_command_takes_flags_and_a_file_and_can_resume(tmp_path, command):
     campaign(1200).write_csv(tmp_path / "log.csv")
     (tmp_path / "terms.toml").write_text('[[limits]]\nof = "complained"\nat_most = "logged"\n')
-    flags = [
-        "log.csv",
-        "--out",
-        "run",
-        "--action",
-        "offer",
-        "--reward",
-        "paid",
-        "--learner",
-        "table",
-    ]
+    flags = ["log.csv", "--out", "run", "--action", "offer", "--reward", "paid"]
+    flags += ["--learner", "table", "--holdout", 0.3]
     terms = ["--costs", "email=0.5,call=2", "--limit", "email|call=0.5", "--config", "terms.toml"]
     said = command("train", *flags, *terms).stdout
     assert "email|call  at most 0.5" in said

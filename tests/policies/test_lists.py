@@ -97,6 +97,18 @@ def test_a_budget_goes_to_the_rows_that_gain_most_for_it(tmp_path, command):
     assert answers["action"].to_list() == ["call", "none", "none", "none", "email"]
 
 
+def test_a_total_that_is_given_as_a_limit_is_noted_with_the_way_to_write_it(tmp_path, command):
+    offers().save(tmp_path / "run")
+    CUSTOMERS.write_parquet(tmp_path / "rows.parquet")
+    asked = "predict", "run", "rows.parquet", "--allocate", "--limit"
+    said = " ".join(command(*asked, "call=2", "--limit", "email=0.9").stderr.split())
+    assert '"call" at most 2 cannot bind' in said
+    assert '"email" does not bind on this table' in said
+    assert "write 2/5." in said
+    fraction = command(*asked, "call=2/5")
+    assert (fraction.stdout.count("call"), "bind" in fraction.stderr) == (2, False)
+
+
 def test_rows_that_tie_are_split_with_their_true_probability():
     alike = pl.concat([CUSTOMERS[:1]] * 1000)
     policy = offers().with_limits(alike, limit="call=0.3")

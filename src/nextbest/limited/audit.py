@@ -1,28 +1,32 @@
 """Prices that are fitted to a model's own word are optimistic, so the log has the last one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Floats
+from nextbest.evaluation.comparison import Comparison
+from nextbest.evaluation.estimators.sums import Mean, Term
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.ladder import ONE_ERROR
+from nextbest.evaluation.scoring import Scored
 from nextbest.evaluation.targets.kinds import served
 from nextbest.limited.accounts import Accounts
+from nextbest.limited.noise import Noise
 from nextbest.limited.uses import counted
 from nextbest.policies.policy import Policy
+from nextbest.policies.prices import margin
 from nextbest.training.task import Task
 
 MODELLED_ROWS = 50_000  # that the audit's models are fitted on; its sums take every row
 MOST_AUDITS = 4
 RESPONSES = (0.5, 3.0)  # the least and the most that a model's slope is multiplied by
 AGREED = 0.06  # of a limit: after a smaller step, another audit would find only its own noise
-# A limit may be passed by this share on one log in ten. Where the estimate is too noisy to promise
-# that, the aim is lowered, but never so far that a limit that binds is left much unused.
-ALLOWED, ONE_IN_TEN, MOST_MARGIN = 0.04, 1.28, 0.05
+CLEAR = 2  # standard errors, past which residuals show what the linear model has missed
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Audit:
     """One policy on the log, by the doubly robust estimate."""
 
     used: Floats  # of each limit, in an episode
+    error: Floats  # its standard error
     aim: Floats  # the most that it should be
     visits: Floats  # for each of the auditor's rows, how many of the policy's decisions it is
 
@@ -61,6 +66,7 @@ class Strides:
 class Auditor:
     accounts: Accounts
     task: Task
+    noise: Noise
 
     @cached_property
     def judge(self) -> Judge:
@@ -70,26 +76,48 @@ class Auditor:
         return Judge(data.log, data.problem.gamma, self.task.seed, data.executor, rows=rows)
 
     def converge(self, policy: Policy, step: Step) -> Policy:
+        """The last policy, which notes how well each use was measured."""
         sizes, rooms = self.accounts.sizes, self.accounts.ledger.rooms
         for _ in range(MOST_AUDITS):
-            used, error, visits = self._estimates(policy)
-            margin = np.clip(ONE_IN_TEN * error - ALLOWED * sizes, 0, MOST_MARGIN * sizes)
-            policy, moved = step(Audit(used, rooms - margin, visits))
+            comparison = self.judge.compare(served(policy, self.judge.log))
+            used, error = np.transpose([self._use(comparison, k) for k in range(len(sizes))])
+            table = comparison.sample["policy"].table
+            visits = table.seen.weight * table.nuisances.state_ratio.clip(1e-3)
+            policy, moved = step(Audit(used, error, rooms - sizes * margin(error / sizes), visits))
             if (np.abs(moved) < np.maximum(AGREED * sizes, error)).all():
                 break
-        return policy
+        prices, errors = policy.manifest.prices, tuple((error / sizes).tolist())
+        assert prices is not None
+        return policy.revised(prices=prices.model_copy(update={"errors": errors}))
 
-    def _estimates(self, policy: Policy) -> tuple[Floats, Floats, Floats]:
-        """Each use and its standard error, and the visits."""
-        comparison = self.judge.compare(served(policy, self.judge.log))
-        used, error = np.zeros((2, len(self.accounts.limits)))
-        for place, limit in enumerate(self.accounts.limits):
-            if self.accounts.is_certain(limit):
-                known = self.accounts.ledger.known[0, place]
-                used[place] = counted(comparison, np.append(known, 0)).policy.value
-                continue
-            mean = comparison.outcomes({"": self.accounts.uses[place]}, gamma=1)[""].policy
-            found, used[place] = mean.estimate(ONE_ERROR), mean.value
-            error[place] = ((found.high or 0) - (found.low or 0)) / 2
-        table = comparison.sample["policy"].table
-        return used, error, table.seen.weight * table.nuisances.state_ratio.clip(1e-3)
+    def _use(self, comparison: Comparison, place: int) -> tuple[float, float]:
+        """An estimate and its standard error.
+
+        The linear model's fitted values pool many rows, so they are far steadier than a rare
+        outcome. The residuals are added as far as they are more than noise.
+        """
+        accounts, noise = self.accounts, self.noise
+        if accounts.is_certain(accounts.limits[place]):
+            known = np.append(accounts.ledger.known[0, place], 0)
+            return counted(comparison, known).policy.value, 0
+        sums = comparison.outcomes({"": noise.fitted[place]}, gamma=1)[""]
+        fitted, error = _with_error(sums.policy)
+        if not (hidden := noise.hidden[place]):
+            return fitted, error
+        left, spread = _with_error(comparison.summed(partial(_reweighed, noise.unlearned[place])))
+        chance = max(spread**2 - hidden**2, hidden**2)  # the fit has taken some of their noise
+        real = max(noise.roughness[place] ** 2, left**2 - CLEAR**2 * chance)
+        believed = real / (real + chance)
+        return fitted + believed * left, np.sqrt(error**2 + hidden**2 + believed**2 * chance)
+
+
+def _reweighed(residual: pl.Expr, sides: Mapping[str, Scored]) -> Mean:
+    """The policy's total of what no model would predict."""
+    table = sides["policy"].table
+    seen, weights = table.seen.earning(residual), table.marginal_ratio * table.nuisances.tilt
+    return Term(seen.per_episode(weights * seen.reward), weights, seen.reward).summed(seen)
+
+
+def _with_error(mean: Mean) -> tuple[float, float]:
+    found = mean.estimate(ONE_ERROR)
+    return mean.value, ((found.high or 0) - (found.low or 0)) / 2

@@ -27,10 +27,12 @@ class Hinges:
         clipped = state[:, : len(self.slopes)].clip(-CLIP, CLIP)
         return np.asarray(np.maximum(clipped @ self.slopes + self.offsets, 0))
 
-    def to_onnx(self, graph: Graph, state: str) -> str:
+    def to_onnx(self, graph: Graph, state: str, width: int) -> str:
+        """`state` has `width` slots, of which the dense ones come first."""
         if not len(self.slopes):
             return graph.op("Add", graph.zeros(state, 1), self.offsets)
-        clipped = graph.op("Clip", graph.columns(state, 0, len(self.slopes)), -CLIP, CLIP)
+        dense = graph.columns(state, 0, len(self.slopes)) if width > len(self.slopes) else state
+        clipped = graph.op("Clip", dense, -CLIP, CLIP)
         return graph.op("Relu", graph.op("Gemm", clipped, self.slopes, self.offsets))
 
 

@@ -22,6 +22,8 @@ from nextbest.tables.layout import ACTION, AVAILABLE, WEIGHT
 from nextbest.training.learner import Fitted
 
 DEARER = 3  # than the learner's dearest price; at more, only the use model's errors would count
+RAISES = 3  # of the prices for their own optimism; each is about a third of the last
+LAST_BIT = 0.25  # standard errors above the least use; a price that seeks less only chases noise
 
 
 def options(rows: pl.DataFrame, log: Log) -> tuple[Floats, Flags]:
@@ -51,7 +53,7 @@ def with_uses(fitted: Fitted, policy: Policy, plan: Plan) -> Fitted:
 
     def to_onnx(graph: Graph, state: str) -> Outputs:
         scores, shape = fitted.to_onnx(graph, state)["scores"]
-        hinges = flow.basis.to_onnx(graph, state)
+        hinges = flow.basis.to_onnx(graph, state, flow.encoder.width)
         flat = graph.op("MatMul", hinges, uses.reshape(len(uses), -1))
         modelled = graph.op("Reshape", flat, graph.integers([-1, *known.shape]))
         before = graph.op("Gemm", hinges, paid, scores)
@@ -66,24 +68,40 @@ def settle(policy: Policy, plan: Plan, auditor: Auditor) -> Policy:
     outputs, episodes = policy.outputs(seen.rows), seen.weight[seen.first].sum()
     available = availability(seen.rows[AVAILABLE], ledger.actions.count)
     whole = Market(outputs["scores"], available, ledger.uses(outputs), ledger.rooms, seen.weight)
-    prices, strides = plan.prices, Strides(plan.accounts.sizes)
+    prices, dearest, strides = plan.prices, DEARER * plan.dearest, Strides(plan.accounts.sizes)
+    luck, noisy = auditor.noise.luck(seen.rows), np.flatnonzero(auditor.noise.hidden)
+    starts = whole.where(seen.first)
+    estimated = ~np.array(list(map(plan.accounts.is_certain, ledger.limits)))
 
     def priced(missed: Floats, lottery: tuple[float, ...] = ()) -> Policy:
         found = {"each": prices.tolist(), "bounds": ledger.bounds, "missed": missed.tolist()}
         return policy.revised(prices=Prices(**found, tie=whole.tie, lottery=lottery))
 
+    def modelled(market: Market, prices: Floats) -> Floats:
+        return np.asarray(market.used(market.probabilities(prices, sampler, whole.tie)) / episodes)
+
     def step(audit: Audit) -> tuple[Policy, Floats]:
         nonlocal prices
         market, response = replace(whole, weight=audit.visits), strides.response(audit.used)
-        chances = market.probabilities(prices, sampler, whole.tie)
-        before, starts = market.used(chances), whole.where(seen.first)
-        missed = audit.used - starts.used(chances[seen.first]) / episodes + ledger.rooms - audit.aim
-        market = replace(market, rooms=before + episodes * (audit.aim - audit.used) / response)
-        prices = np.minimum(market.solve(sampler, whole.tie, prices), DEARER * plan.dearest)
-        prices = np.where(ledger.ruled_out, DEARER * plan.dearest, prices)
-        after = market.used(market.probabilities(prices, sampler, whole.tie))
-        return priced(missed, market.sample(SAMPLE_CELLS).lottery(sampler)), strides.taken(
-            (after - before) / episodes
-        )
+        before, aim = modelled(market, prices), audit.aim.copy()
+
+        def unflattered(prices: Floats) -> Floats:
+            moved = response * (modelled(market, prices) - before)
+            optimism = luck.optimism(market, prices, sampler) / episodes
+            return np.asarray(audit.used + moved + optimism)
+
+        for place in noisy:
+            least = unflattered(np.where(np.arange(len(aim)) == place, dearest, prices))[place]
+            aim[place] = max(aim[place], least + LAST_BIT * audit.error[place])
+        for _ in range(RAISES if len(noisy) else 1):
+            rooms = modelled(market, prices) + (aim - unflattered(prices)) / response
+            found = replace(market, rooms=episodes * rooms).solve(sampler, whole.tie, prices)
+            prices = np.where(ledger.ruled_out, dearest, np.minimum(found, dearest))
+        moved = modelled(market, prices) - before
+        # So that pricing another table gives these prices again, where its rows are like these.
+        left = np.maximum(rooms - before - moved, 0)
+        missed = estimated * (ledger.rooms - modelled(starts, prices) - left)
+        lottery = replace(market, rooms=episodes * rooms).sample(SAMPLE_CELLS).lottery(sampler)
+        return priced(missed, lottery), strides.taken(moved)
 
     return auditor.converge(priced(0 * prices), step)

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from nextbest import memory
+from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import availability
 from nextbest.arrays import Flags, Floats
 from nextbest.evaluation.comparison import Comparison
@@ -22,11 +23,14 @@ from nextbest.evaluation.ratios.choices import as_options
 from nextbest.evaluation.result import CurvePoint, Estimate, LimitUse
 from nextbest.evaluation.support import MOST_EXCESS
 from nextbest.evaluation.targets.choices import ServedChoices
-from nextbest.evaluation.targets.target import ChoiceTarget
+from nextbest.evaluation.targets.target import ChoiceTarget, Target
 from nextbest.evaluation.totals import logged_term
 from nextbest.limited.accounts import Accounts
+from nextbest.limited.targets import Repriced, Stretched, Untargeted, meeting, untargeted, visits
 from nextbest.limited.uses import limit_use
+from nextbest.logs.log import Log
 from nextbest.models.decisions import Decisions
+from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.market import Market
 from nextbest.progress import tracked
@@ -34,6 +38,7 @@ from nextbest.tables.layout import ACTION, AVAILABLE
 
 LEVELS = 11  # where a level costs only a sum
 JUDGED_LEVELS = 4  # beside the run's own, where each needs the verdict's models fitted again
+STRETCHES = (-0.8, -0.4, 0.4, 0.8)  # the same, for amounts; the log is thin at the very ends
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,19 @@ class Family:
     ) -> "Family":
         prices = policy.manifest.prices
         assert prices is not None
-        own = seen.rows.with_columns(rows.alias("@own"))["@own"].to_numpy()
+        own = meeting(seen.rows, rows)
         part, each = seen.rows.filter(own), np.array(prices.each)
         outputs, available = policy.scored(part), availability(part[AVAILABLE], len(policy.labels))
         uses, rooms = policy.ledger.uses(outputs), policy.ledger.rooms - prices.missed
         market = Market(outputs["scores"], available, uses, rooms, visits[own])
         rooms = rooms * visits[own & seen.first].sum()
+        used = market.used(market.probabilities(each, policy.manifest.sampler, prices.tie))
         if not seen.first.all():  # then uses are totals to come, and only their changes add up
-            used = market.used(market.probabilities(each, policy.manifest.sampler, prices.tie))
             rooms = used + slack * visits[own & seen.first].sum()
+        else:  # on these rows, a modelled limit may be out of reach at any price
+            rooms = np.where(
+                [bool(x.columns) for x in policy.ledger.limits], np.maximum(rooms, used), rooms
+            )
         return cls(policy, rows, own, replace(market, rooms=rooms))
 
     def ends(self) -> tuple[float, float]:
@@ -83,64 +92,34 @@ class Family:
         return self.policy.revised(prices=prices.model_copy(update=moved))
 
 
-class Repriced(ChoiceTarget):
-    description = "the policy at another level of its first limit"
-
-    def __init__(self, targets: Sequence[tuple[pl.Expr, ChoiceTarget]]) -> None:
-        self._targets = targets
-
-    def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
-        found = np.zeros(available.shape)
-        for answered, target in self._targets:
-            own = rows.with_columns(answered.alias("@own"))["@own"].to_numpy()
-            found[own] = target.probabilities(rows.filter(own), available[own])
-        return found
-
-
-class Untargeted(ChoiceTarget):
-    description = "the same actions, given out at random"
-
-    def __init__(self, shares: Floats) -> None:
-        self._shares = shares
-
-    def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
-        odds = available * self._shares
-        odds = np.where(odds.any(axis=1, keepdims=True), odds, available)
-        return np.asarray(odds / odds.sum(axis=1, keepdims=True))
-
-
-def volumes(comparison: Comparison, judge: Judge, side: str = "policy") -> Floats:
-    """How often the policy would take each of the log's actions, in the sample's episodes."""
-    (table, actions), count = comparison.sample[side], judge.log.actions.count
-    visits = (table.seen.weight * table.nuisances.state_ratio.clip(0))[actions.row]
-    return np.bincount(actions.bar, visits * actions.probability, count + 1)[:count].astype(float)
-
-
 def curve(
     judge: Judge, comparison: Comparison, accounts: Accounts, uses: Sequence[LimitUse]
 ) -> list[CurvePoint]:
     """In order of spend. `uses` are those at the run's own level."""
-    table = comparison.sample["policy"].table
-    seen, visits = table.seen, table.seen.weight * table.nuisances.state_ratio.clip(0)
-    stages = comparison.sides["policy"].target.policies
-    if any(policy.manifest.actions != judge.log.actions for _, policy in stages):
-        return []  # another log's actions are numbered otherwise
-    if len(seen) * judge.log.actions.count * len(accounts.limits) > memory.BLOCK:
+    actions, limit = judge.log.actions, accounts.limits[0]
+    if len(comparison.seen) * actions.count * len(accounts.limits) > memory.BLOCK:
         return []
+    if isinstance(actions, Amounts):
+        points = _judged(judge, comparison, accounts, _stretched(comparison, accounts), uses[0])
+    elif not (families := _families(comparison, accounts, uses)):
+        return []
+    elif accounts.is_certain(limit) and not limit.per:
+        points = _swept(judge, comparison, limit.sign, families)
+    else:
+        points = _judged(judge, comparison, accounts, _repriced(families, judge.log), uses[0])
+    return sorted({point.spend: point for point in points}.values(), key=lambda each: each.spend)
+
+
+def _families(comparison: Comparison, accounts: Accounts, uses: Sequence[LimitUse]) -> list[Family]:
+    seen, stages = comparison.seen, comparison.sides["policy"].target.policies
+    if any(policy.manifest.actions != comparison.log.actions for _, policy in stages):
+        return []  # another log's actions are numbered otherwise
     slack = accounts.sizes * list(map(_unused, uses))
-    families = [
-        Family.of(policy, rows, seen, visits, slack)
+    return [
+        Family.of(policy, rows, seen, visits(comparison), slack)
         for rows, policy in stages
         if isinstance(policy, ChoicePolicy) and len(seen.rows.filter(rows))
     ]
-    limit = accounts.limits[0]
-    swept = accounts.is_certain(limit) and not limit.per
-    points = (
-        _swept(judge, comparison, limit.sign, families)
-        if swept
-        else _judged(judge, comparison, accounts, families, uses[0])
-    )
-    return sorted({point.spend: point for point in points}.values(), key=lambda each: each.spend)
 
 
 def _unused(use: LimitUse) -> float:
@@ -170,29 +149,53 @@ def _swept(
         yield CurvePoint(sign * level + 0, found, lift(random))
 
 
+def _repriced(families: Sequence[Family], log: Log) -> list[Target]:
+    levels = [np.linspace(*family.ends(), JUDGED_LEVELS) for family in families]
+    return [
+        Repriced(
+            [
+                (family.rows, ServedChoices(family.repriced(room), log))
+                for family, room in zip(families, rooms, strict=True)
+            ]
+        )
+        for rooms in zip(*levels, strict=True)
+    ]
+
+
+def _stretched(comparison: Comparison, accounts: Accounts) -> list[Target]:
+    """Amounts have no scores to price. Each moves the way that the log ties it to the use."""
+    rows, actions = comparison.seen.rows, comparison.log.actions
+    assert isinstance(actions, Amounts)
+    policies = [
+        (answered, policy)
+        for answered, policy in comparison.sides["policy"].target.policies
+        if isinstance(policy, AmountPolicy) and policy.amounts.names == actions.names
+    ]
+    taken, used = rows[ACTION].to_numpy(), rows.select(accounts.uses[0]).to_series().to_numpy()
+    ways = np.where(np.linalg.lstsq(taken - taken.mean(axis=0), used)[0] < 0, -1, 1)
+    return [Stretched(policies, share * ways) for share in STRETCHES if policies]
+
+
 def _judged(
     judge: Judge,
     comparison: Comparison,
     accounts: Accounts,
-    families: Sequence[Family],
+    levels: Sequence[Target],
     used: LimitUse,
 ) -> Iterator[CurvePoint]:
-    """The prices come from a model, so each point's spend is estimated, as its lift is."""
+    """No model's word is taken, so each point's spend is estimated, as its lift is."""
     rival = comparison.sides.get("against")
-    against, ends = rival.target if rival else None, [family.ends() for family in families]
+    against = rival.target if rival else None
 
     def point(judged: Comparison, spend: float | None) -> Iterator[CurvePoint]:
         if spend is not None:
-            random = judge.compare(Untargeted(volumes(judged, judge)), against)
+            judge.lend(judged.sides["policy"].target, lottery := untargeted(judged))
+            random = judge.compare(lottery, against)
             yield CurvePoint(spend, judged.evaluation.lift, random.evaluation.lift)
 
     yield from point(comparison, used.policy.value)
-    for share in tracked("Drawing the curve", np.linspace(0, 1, JUDGED_LEVELS).tolist()):
-        targets = [
-            (family.rows, ServedChoices(family.repriced(low + share * (high - low)), judge.log))
-            for family, (low, high) in zip(families, ends, strict=True)
-        ]
-        judged = judge.compare(Repriced(targets), against)
+    for target in tracked("Drawing the curve", levels):
+        judged = judge.compare(target, against)
         yield from point(judged, limit_use(judged, accounts, accounts.limits[0]).policy.value)
 
 

@@ -14,7 +14,8 @@ from nextbest.evaluation.targets.staged import Staged
 from nextbest.evaluation.targets.target import AT_RANDOM, Target
 from nextbest.evaluation.wording import figure, span
 from nextbest.limited.accounts import Accounts
-from nextbest.limited.curve import Untargeted, curve, volumes
+from nextbest.limited.curve import curve
+from nextbest.limited.targets import untargeted, volumes
 from nextbest.limited.uses import limit_use
 from nextbest.policies.manifest import Manifest
 
@@ -38,7 +39,7 @@ def with_limits(
     uses = [limit_use(comparison, accounts, limit, run) for limit in accounts.limits]
     unkept = [] if "against" in comparison.sides else _unkept(uses)
     evaluation = replace(evaluation, limits=uses, warnings=[*evaluation.warnings, *unkept])
-    own = run and run.limits == tuple(accounts.limits) and isinstance(run.actions, Choices)
+    own = run and run.limits == tuple(accounts.limits) and run.prices
     if own and not any(map(accounts.lacks, accounts.limits)):
         evaluation = replace(evaluation, curve=curve(judge, comparison, accounts, uses))
     if not (broken := [_breach(use) for use in uses if use.holds is False]):
@@ -52,10 +53,8 @@ def with_limits(
 
 def over_random(judge: Judge, comparison: Comparison) -> OverSingle | None:
     """Under limits, no single action may be allowed. What needs no model is then a lottery."""
-    if not isinstance(judge.log.actions, Choices):
-        return None
-    lottery = Untargeted(volumes(comparison, judge))
-    found = judge.compare(comparison.sides["policy"].target, lottery).evaluation
+    judge.lend(policy := comparison.sides["policy"].target, lottery := untargeted(comparison))
+    found = judge.compare(policy, lottery).evaluation
     if (lift := found.lift).low is None:
         return None
     said = OVER_RANDOM[found.verdict].format(f"{figure(lift.value, lift, '+')} ({span(lift, '+')})")
@@ -98,7 +97,7 @@ def _multiplied(judge: Judge, comparison: Comparison) -> list[str]:
     if not isinstance(actions, Choices) or target.is_single or target.description == AT_RANDOM:
         return []
     seen, side = comparison.seen, "served" if "served" in comparison.sample else "policy"
-    taken, new = comparison.sample[side].actions.taken_bar, volumes(comparison, judge, side)
+    taken, new = comparison.sample[side].actions.taken_bar, volumes(comparison, side)
     old, rows = (np.bincount(taken, each, len(new)) for each in (seen.weight, None))
     # The old count is itself noisy, by about its square root.
     clear = (rows > 0) & (new > MULTIPLIED * old * (1 + 3 / np.sqrt(np.maximum(rows, 1))))

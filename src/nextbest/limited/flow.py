@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from nextbest.arrays import Flags, Floats
+from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.features.encoder import Encoder
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.basis import fit_hinges
+from nextbest.limited.ridge import Ridge
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.decisions import Decisions
 from nextbest.tables.layout import REWARD
@@ -27,6 +28,8 @@ class Forecast:
     weights: Floats  # [hinge, outcome, action]: of an episode's total from a decision on
     totals: Floats  # [outcome], of a whole episode
     visits: Floats  # [row]: how many of the policy's decisions each logged one stands for
+    start: Floats  # the mean inputs of an episode's first decision
+    carried: Floats  # turns the coefficients of one decision into those of all that follow too
 
     def values(self, hinges: Floats) -> Floats:
         """[row, outcome, action]."""
@@ -45,7 +48,8 @@ class Flow:
         taken: Floats,
         available: Flags,
     ) -> None:
-        seen = Decisions(rows, encoder.encode(rows)[:, : encoder.dense])
+        self.encoder = encoder
+        seen = Decisions(rows, self._state(rows))
         self.rows, self.gamma, self.taken, self.available = rows, gamma, taken, available
         self.first, self.weight = seen.first, seen.weight / seen.weight.mean()
         self.episodes, self.longest = self.weight[self.first].sum(), seen.step.max() + 1
@@ -61,28 +65,40 @@ class Flow:
         self.basis = fit_hinges(seen.state, np.column_stack([now, whole, seen.last]), taken)
         self.hinges = self.basis(seen.state).astype(float)
         self._centre = np.append(0, self.hinges[:, 1:].mean(axis=0))
-        logged, actions = self._inputs(taken), taken.shape[1]
-        prior = np.full(logged.shape[1], SHARED_PRIOR)
-        prior[: self.basis.own * actions], prior[:actions] = OWN_PRIOR, 1e-6
-        weighted = logged.T * self.weight
-        self._regress = np.linalg.solve(weighted @ logged + np.diag(prior), weighted)
-        self._now = self._regress @ outcomes
-        self._onward = np.ascontiguousarray(self._regress[:, ~seen.last])
+        actions, own, shared = taken.shape[1], self.basis.own, len(self._centre) - 1
+        prior = np.repeat([1e-6, OWN_PRIOR, SHARED_PRIOR], [actions, (own - 1) * actions, shared])
+        # The actions' own slopes on one hinge are shrunk together.
+        group = np.append(np.repeat(np.arange(own), actions), own + np.arange(shared))
+        self.ridge = Ridge(self._inputs(taken), now, self.weight, prior, group)
+        below = self.ridge.solver @ outcomes[:, self.uses.stop :]
+        self._now = np.hstack([self.ridge.coefficients, below])
+        self._onward = np.ascontiguousarray(self.ridge.solver[:, ~seen.last])
 
     def forecast(self, probabilities: Floats) -> Forecast:
         inputs = self._inputs(probabilities)
         start = self.weight[self.first] @ inputs[self.first] / self.episodes
         weights, visits = self._now, self.weight.copy()
+        carried: Floats = np.eye(len(start))
         if self.longest > 1:
             moves = self._onward @ inputs[~self.first]
             # Off the log, a linear model may take episodes to go on for ever.
             moves /= max(1, np.abs(np.linalg.eigvals(moves)).max() / (1 - 0.5 / self.longest))
             same = np.eye(len(moves))
-            weights = np.linalg.solve(same - moves, self._now)
+            carried = np.asarray(np.linalg.inv(same - moves), float)
+            weights = carried @ self._now
             weights[:, 0] = np.linalg.solve(same - self.gamma * moves, self._now[:, 0])
-            arriving = self.episodes * np.linalg.solve(same - moves.T, start) @ self._onward
-            visits[~self.first] = np.maximum(arriving, 1e-3)
-        return Forecast(self._by_action(weights), start @ weights, visits)
+            visits[~self.first] = np.maximum(self.episodes * start @ carried @ self._onward, 1e-3)
+        return Forecast(self.by_action(weights), start @ weights, visits, start, carried)
+
+    def influence(self, forecast: Forecast) -> Floats:
+        """How far a unit of outcome in each row moves the policy's total, by the plain fit."""
+        return np.asarray(forecast.start @ forecast.carried @ self.ridge.solver)
+
+    def hinges_of(self, rows: pl.DataFrame) -> Floats:
+        return self.basis(self._state(rows)).astype(float)
+
+    def _state(self, rows: pl.DataFrame) -> Matrix:
+        return self.encoder.encode(rows)[:, : self.encoder.dense]
 
     def _inputs(self, probabilities: Floats) -> Floats:
         """Each action's own slopes, times its probability, and then those that all share."""
@@ -90,7 +106,8 @@ class Flow:
         own = centred[:, : self.basis.own, None] * probabilities[:, None]
         return np.hstack([own.reshape(len(own), -1), centred[:, 1:]])
 
-    def _by_action(self, weights: Floats) -> Floats:
+    def by_action(self, weights: Floats) -> Floats:
+        """From [coefficient, outcome] to [hinge, outcome, action]."""
         actions, own = self.taken.shape[1], self.basis.own
         found = np.zeros((len(self._centre), weights.shape[1], actions))
         found[:own] = weights[: own * actions].reshape(own, actions, -1).swapaxes(1, 2)

@@ -16,6 +16,7 @@ from nextbest.limited import amounts, choices
 from nextbest.limited.accounts import Accounts, charged
 from nextbest.limited.audit import Auditor
 from nextbest.limited.flow import Flow
+from nextbest.limited.noise import Noise
 from nextbest.limited.plan import Plan
 from nextbest.limited.rules import LimitedRules
 from nextbest.logs.log import Log
@@ -75,17 +76,18 @@ def learn_within(
         policy = exported(fitted := fit(learner, task))
         assert isinstance(policy, ChoicePolicy)
         table = choices.population(accounts, policy)
-        prices = table.prices(accounts.ledger, (), policy.manifest.sampler)
+        prices = table.prices(accounts.ledger, policy.manifest.sampler)
         return policy.revised(prices=prices), fitted
 
     advance("Pricing the limits")
     plan = _plan(accounts, data.log, data.problem.encoder, data.problem.gamma, sampler)
-    pairs = zip(plan.prices.tolist(), accounts.uses, strict=True)
+    auditor = Auditor(accounts, task, noise := Noise(plan, data.log))
+    pairs = zip(plan.prices.tolist(), noise.learned, strict=True)
     paid = pl.sum_horizontal(price * use for price, use in pairs)
     priced = prepare(charged(data.log, paid), data.problem.gamma, data.executor, sampler)
     if rules:
-        return rules.modelled(plan, replace(task, data=priced))
-    fitted, auditor = fit(learner, replace(task, data=priced)), Auditor(accounts, task)
+        return rules.modelled(plan, replace(task, data=priced), auditor)
+    fitted = fit(learner, replace(task, data=priced))
     advance("Pricing the limits")
     if isinstance(data.log.actions, Amounts):
         moved = partial(amounts.shifted, fitted, data.problem)

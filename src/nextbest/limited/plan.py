@@ -42,6 +42,7 @@ class Plan:
     sampler: Sampler
     market: Market  # the last round's
     found: Floats  # its prices
+    forecast: Forecast  # of the policy at those
 
     @classmethod
     def of(cls, accounts: Accounts, flow: Flow, sampler: Sampler | None) -> "Plan":
@@ -54,9 +55,9 @@ class Plan:
             tie = max(SMOOTH * market.gap, market.tie)
             prices = market.sample(SAMPLE_CELLS).solve(sampler, tie, prices)
             prices = np.where(accounts.ledger.ruled_out, _dearest(market), prices)
-            policy = (policy + market.probabilities(prices, sampler, tie)) / 2
+            policy = (policy + (last := market.probabilities(prices, sampler, tie))) / 2
         assert prices is not None
-        return cls(accounts, flow, sampler, market, prices)
+        return cls(accounts, flow, sampler, market, prices, flow.forecast(last))
 
     @property
     def prices(self) -> Floats:

@@ -41,7 +41,7 @@ class LimitedRules:
         tree, prices = search.tree(self._learner.depth, self._learner.evidence)
         return self._policy(scored, ledger.known, tree, prices)
 
-    def modelled(self, plan: Plan, priced: Task) -> tuple[Policy, Fitted]:
+    def modelled(self, plan: Plan, priced: Task, auditor: Auditor) -> tuple[Policy, Fitted]:
         """Uses come from the plan's model, and the audit corrects their rooms.
 
         The `priced` task has had the plan's prices taken off its rewards.
@@ -63,8 +63,7 @@ class LimitedRules:
             return self._policy(scored, market.uses, tree, prices)[0], moved
 
         first, _ = self._policy(scored, market.uses, tree, prices)
-        Auditor(self._accounts, self._task).converge(first, step)
-        return self._policy(scored, market.uses, tree, prices)
+        return auditor.converge(first, step), self._policy(scored, market.uses, tree, prices)[1]
 
     def _search(self, scored: ScoredRows, uses: Floats, rooms: Floats) -> LimitedSearch:
         data, share = self._task.data, self._random_share

@@ -15,18 +15,20 @@ from nextbest.evaluation.scoring import Scored
 from nextbest.limited.accounts import Accounts
 from nextbest.policies.limits import COST, Limit
 from nextbest.policies.manifest import Manifest
+from nextbest.policies.prices import MOST_MARGIN, margin
 
 # A price puts a policy right on its limit, so chance alone would often put it past. For such a
 # policy, a limit holds if the use is within this share of it.
 TOLERANCE = 0.05
 ROUNDING = 1e-9  # the same, for any other policy
+NOTICED_MARGIN = 0.02  # a smaller one costs too little to mention
 UNKNOWN = Effect(Estimate(), Estimate(), Estimate())
 
 
 def limit_use(
     comparison: Comparison, accounts: Accounts, limit: Limit, run: Manifest | None = None
 ) -> LimitUse:
-    price, bound = _price(limit, run), limit.bound
+    (price, error), bound = _priced(limit, run), limit.bound
     absent = accounts.lacks(limit)
     effect = UNKNOWN if absent else _effect(comparison, accounts, limit)
     if bound is None:  # then the two are paired, since both come from the same episodes
@@ -37,7 +39,9 @@ def limit_use(
     holds = _holds(excess.times(limit.sign), abs(bound or 0) * (TOLERANCE if price else ROUNDING))
     at_most, at_least = (bound, None) if limit.sign > 0 else (None, bound)
     unchecked = f'The log has no "{absent}", so this limit was not checked.'
-    note = unchecked if absent else _note(limit, price, holds)
+    size = accounts.log.size
+    vain = limit.beyond_reach(accounts.actions, accounts.costs, size.longest, size.episodes)
+    note = unchecked if absent else vain or _note(limit, price, error, holds)
     return LimitUse(
         limit.title, effect.logged, effect.policy, holds, at_most, at_least, price, note
     )
@@ -108,13 +112,15 @@ def _holds(excess: Estimate, tolerance: float) -> bool | None:
     return True if excess.high <= tolerance else False if excess.low > tolerance else None
 
 
-def _price(limit: Limit, run: Manifest | None) -> float | None:
+def _priced(limit: Limit, run: Manifest | None) -> tuple[float | None, float]:
+    """The run's price on the limit, and the standard error of the use that it was set by."""
     if run is None or run.prices is None or limit not in run.limits:
-        return None
-    return run.prices.each[run.limits.index(limit)]
+        return None, 0.0
+    place = run.limits.index(limit)
+    return run.prices.each[place], dict(enumerate(run.prices.errors)).get(place, 0.0)
 
 
-def _note(limit: Limit, price: float | None, holds: bool | None) -> str:
+def _note(limit: Limit, price: float | None, error: float, holds: bool | None) -> str:
     if price is None:
         return ""
     if not price and not holds:
@@ -132,4 +138,19 @@ def _note(limit: Limit, price: float | None, holds: bool | None) -> str:
     way = "Allowing one more" if limit.sign > 0 else "Asking for one less"
     return (
         f'The limit "{limit.title}" binds. {way} {unit} would gain about {price:.3g}, by the model.'
+        + _caution(error)
+    )
+
+
+def _caution(error: float) -> str:
+    if (inside := margin(np.array(error))) < NOTICED_MARGIN:
+        return ""
+    fate = (
+        "so it may leave some unused, and gain less"
+        if inside < MOST_MARGIN
+        else "and may still pass it"
+    )
+    return (
+        f" The log measures its use only to about {2 * error:.0%} either way. To keep the limit, "
+        f"the policy aims up to {inside:.0%} inside it, {fate}. More episodes would narrow that."
     )

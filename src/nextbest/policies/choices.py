@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from operator import add
+from operator import sub
 from typing import Any, Self
 
 import numpy as np
@@ -119,8 +119,8 @@ class ChoicePolicy(Policy):
         scores, indices = outputs["scores"][0].tolist(), self.open_indices(available)
         scored = {self.labels[index]: scores[index] for index in indices}
         if self.manifest.prices:
-            charges = self._row_charges(outputs)
-            priced = [scores[index] - charges[index] for index in indices]
+            net = self._row_less_charges(scores, outputs)
+            priced = net if len(indices) == len(net) else [net[index] for index in indices]
         else:
             priced = list(scored.values())
         place, probability = self._among(indices).select_one(priced, self.random, self.tie)
@@ -167,12 +167,12 @@ class ChoicePolicy(Policy):
         """What the policy maximises: the scores, less the price of what each action would use."""
         return self._less_charges(self.scored(rows))
 
-    def _row_charges(self, outputs: Feed) -> list[float]:
+    def _row_less_charges(self, scores: list[float], outputs: Feed) -> list[float]:
         """For one row, with as few array operations as can be, since each costs microseconds."""
-        if (modelled := outputs.get(USES)) is None:
-            return self._sure_charges
-        later = self._charges[1][: modelled.shape[1]].dot(modelled[0]).tolist()
-        return list(map(add, self._sure_charges, later))
+        net = map(sub, scores, self._sure_charges)
+        if (modelled := outputs.get(USES)) is not None:
+            net = map(sub, net, self._charges[1][: modelled.shape[1]].dot(modelled[0]).tolist())
+        return list(net)
 
     @cached_property
     def _sure_charges(self) -> list[float]:
@@ -228,8 +228,18 @@ class ChoicePolicy(Policy):
             raise InputError(
                 "This policy is a set of rules, which no price can move. Give the limit to train."
             )
-        missed = own.prices.missed if own.prices else ()
-        prices = self._scored_table(batches).prices(ledger, missed, own.sampler)
+        table = self._scored_table(batches)
+        prices = table.prices(ledger, own.sampler, own.prices)
+        if own.columns.episode:
+            note(
+                "warning: the new prices take each row for the start of an episode, and leave what "
+                "later steps are worth as it was. If episodes have several steps, train again."
+            )
+        for limit, price in zip(ledger.limits, prices.each, strict=True):
+            if limit in limits and not price:
+                vain = limit.beyond_reach(own.actions, own.costs, 1, len(table.available))
+                idle = f'The limit "{limit.title}" does not bind on this table.'
+                note(vain if vain and not own.columns.episode else idle)
         return self.revised(limits=tuple(ledger.limits), prices=prices)
 
     def _scored_table(self, batches: Iterable[pl.DataFrame]) -> ScoredTable:

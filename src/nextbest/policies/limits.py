@@ -1,6 +1,7 @@
 """Costs and limits, as users state them and as a run keeps them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_serializer, model_validator
 from nextbest.actions.choices import Choices
 from nextbest.actions.space import ActionSpace
 from nextbest.arrays import Floats
-from nextbest.errors import InputError
+from nextbest.errors import InputError, counted
 from nextbest.settings import Settings
 from nextbest.tables.spellings import items_of, label_of
 
@@ -19,14 +20,16 @@ MOST_SIZE = 1e30  # as for rewards
 
 
 def _bound(value: Any) -> Any:
-    try:
-        if value in (None, LOGGED) or (
-            not isinstance(value, bool) and abs(float(value)) < MOST_SIZE
-        ):
-            return value
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f'write a number such as 0.3, or "{LOGGED}" for what the old rule had')
+    """A total over so many episodes may be written as a fraction."""
+    if value is None or str(value) == LOGGED:
+        return value
+    total, over, episodes = str(value).partition("/")
+    with suppress(ValueError, ZeroDivisionError):
+        if abs(bound := float(total) / float(episodes if over else 1)) < MOST_SIZE:
+            return bound
+    raise ValueError(
+        f'write a number such as 0.3 or 500/2000, or "{LOGGED}" for what the old rule had'
+    )
 
 
 def _actions(value: Any) -> Any:
@@ -109,6 +112,21 @@ class Limit(Settings):
     def room(self, bound: float) -> float:
         """The most that that one total may be."""
         return 0.0 if self.per else self.sign * bound
+
+    def beyond_reach(
+        self, actions: ActionSpace, costs: Mapping[str, float], longest: int, episodes: int
+    ) -> str | None:
+        """Words for a bound that no episode could reach, which was probably meant as a total."""
+        if self.columns or self.per or not isinstance(bound := self.at_most, float):
+            return None
+        most = longest * max(self.per_action(actions, costs, self.of).max(), 0)
+        if bound <= most:
+            return None
+        return (
+            f"The limit {self.worded(bound)} cannot bind: it is a mean for each episode, and "
+            f"none here can use more than {most:.4g}. To allow {bound:.12g} in all over "
+            f"{counted(episodes, 'episode')}, write {bound:.12g}/{episodes}."
+        )
 
 
 def labelled(actions: ActionSpace, need: str) -> Choices:

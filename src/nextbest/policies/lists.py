@@ -39,8 +39,9 @@ class ScoredTable:
         if not (market := self.market(ledger).sample()).holds(sampler):
             raise InputError(self._refusal(market, ledger, sampler))
 
-    def prices(self, ledger: Ledger, missed: Sequence[float], sampler: Sampler) -> Prices:
-        """At which the limits hold on average over rows like these."""
+    def prices(self, ledger: Ledger, sampler: Sampler, old: Prices | None = None) -> Prices:
+        """At which the limits hold on average over rows like these, by what set the `old` ones."""
+        missed, errors = (old.missed, old.errors) if old else ((), ())
         if not self.choosing.any():
             raise InputError("The table has no row with an action to choose, so it sets no price.")
         market = self.market(ledger, missed).sample()
@@ -48,7 +49,7 @@ class ScoredTable:
             raise InputError(self._refusal(market, ledger, sampler))
         missed = np.pad(missed, (0, len(each) - len(missed))).tolist()
         found = {"each": each.tolist(), "tie": market.tie, "lottery": market.lottery(sampler)}
-        return Prices(**found, bounds=ledger.bounds, missed=missed)
+        return Prices(**found, bounds=ledger.bounds, missed=missed, errors=errors)
 
     def allocated(self, ledger: Ledger, prices: Sequence[float]) -> Indices:
         """An action for each row. What cannot be counted, as outcomes, is charged its price."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import not_
 
 import numpy as np
 from pydantic import Field
@@ -18,6 +19,15 @@ from nextbest.settings import Settings
 # outcomes and of later decisions. It is in the form of Limit.charged, and may omit the last limits.
 USES = "uses"
 
+# A limit may be passed by 5% on one log in ten, and a fifth of that is left for the prices' errors.
+ALLOWED, ONE_IN_TEN = 0.04, 1.28
+MOST_MARGIN = 0.25  # further inside a limit, the aim is often out of any policy's reach
+
+
+def margin(error: Floats) -> Floats:
+    """How far inside a limit to aim, given the standard error of its use, as shares of it."""
+    return np.clip(ONE_IN_TEN * error - ALLOWED, 0, MOST_MARGIN)
+
 
 class Prices(Settings):
     each: tuple[float, ...]  # the reward that a unit of each limit is worth; 0 if it does not bind
@@ -25,6 +35,7 @@ class Prices(Settings):
     missed: tuple[float, ...]  # what the log shows an episode to use, beyond the model's word
     tie: float = Field(0, ge=0)  # priced scores within a few of this are tied, and split at random
     lottery: tuple[float, ...] = ()  # log odds for exploring that the prices did not allow for
+    errors: tuple[float, ...] = Field((), exclude_if=not_)  # of each use, as a share of its limit
 
 
 @dataclass(frozen=True)
