@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from contextvars import copy_context
+from operator import call
 from pathlib import Path
 from threading import Semaphore, Thread
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nextbest.progress import in_background
 
@@ -82,6 +83,13 @@ def side_by_side(task: Callable[[T], R], items: Iterable[T]) -> list[R]:
     if failures:
         raise failures[0]
     return [results[place] for place in sorted(results)]
+
+
+def both(first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
+    """As `side_by_side`, for two tasks of different kinds."""
+    tasks: list[Callable[[], Any]] = [first, second]
+    one, other = side_by_side(call, tasks)
+    return one, other
 
 
 def _taken(queue: deque[T]) -> T | None:

@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from operator import call
-from typing import Any
 
 from nextbest.api.holdout import WAY_OUT, Split
 from nextbest.api.learn import Recipe, Trained
@@ -12,7 +9,7 @@ from nextbest.errors import InputError, TrainingError
 from nextbest.evaluation.targets.staged import Stage
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, quietly
-from nextbest.threads import side_by_side
+from nextbest.threads import both
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Learner
 
@@ -28,11 +25,11 @@ def learn_with_stages(
         return learn(data), []
     # A log of several parts has room in memory for one fit.
     likely = recipe.learner.likely_understudy(data) if len(data.log.parts) == 1 else None
-    tasks: list[Callable[[], Any]] = [partial(learn, data)]
-    tasks += [partial(_understudies, split, recipe, likely)] if likely else []
-    trained, *early = side_by_side(call, tasks)
+    trained, early = both(
+        lambda: learn(data), lambda: _understudies(split, recipe, likely) if likely else []
+    )
     learner = trained.fitted.understudy or recipe.learner
-    return trained, early[0] if learner == likely else _understudies(split, recipe, learner)
+    return trained, early if learner == likely else _understudies(split, recipe, learner)
 
 
 def _understudies(split: Split, recipe: Recipe, learner: Learner) -> Understudies:

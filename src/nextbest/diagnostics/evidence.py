@@ -93,6 +93,10 @@ class Evidence:
         return self.rows[WEIGHT].to_numpy()
 
     @cached_property
+    def rows_are_units(self) -> bool:
+        return bool(np.bincount(self.unit).max() == 1)
+
+    @cached_property
     def reward(self) -> Feature:
         return Feature(self.rows[REWARD])
 

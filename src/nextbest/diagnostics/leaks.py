@@ -122,7 +122,8 @@ def shows_action(feature: Feature, evidence: Evidence) -> bool:
         kinds = len(np.unique(action))
         return len(np.unique(codes)) <= kinds and _looks_up(codes, action)
     if feature.ordered and feature.distinct > 10 * len(np.unique(action)):
-        codes = codes[np.argsort(codes, kind="stable")].searchsorted(codes) * 400 // len(codes)
+        counts = np.bincount(codes)
+        codes = ((counts.cumsum() - counts)[codes] * 400 // len(codes)).astype(np.int16)
     return _looks_up(codes, action, 0.98) or any(
         len(own := action[side[open_rows]]) >= FEWEST_ROWS
         and np.bincount(own).max() >= NEARLY_ALL * len(own)

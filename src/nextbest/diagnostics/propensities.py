@@ -77,20 +77,23 @@ def _excesses(
     counts = np.bincount(evidence.action)
     common = [a for a in np.argsort(-counts)[:MOST_COMPARED].tolist() if counts[a] >= FEWEST_TAKEN]
     offered = {action: evidence.weight * evidence.offers(action) for action in common}
+    overs = {a: offered[a] * ((evidence.action == a) / propensity - 1 - ROUNDING) for a in common}
     for column in columns:
         groups, group = [""], np.zeros(len(propensity), np.intp)
         if column is not None:
             groups, group = strata_of(column.cells, "number" if column.ordered else "label")
         for action, weight in offered.items():
-            over = weight * ((evidence.action == action) / propensity - 1 - ROUNDING)
-            errors = _standard_errors(over, group, evidence)
-            at = int(errors.argmax())
-            times = 1 + ROUNDING + over[group == at].sum() / (weight[group == at].sum() or 1)
+            errors = _standard_errors(overs[action], group, evidence)
+            own = group == (at := int(errors.argmax()))
+            times = 1 + ROUNDING + overs[action] @ own / (weight @ own or 1)
             yield Excess(float(errors[at]), float(times), action, column, groups[at])
 
 
 def _standard_errors(terms: Floats, group: Indices, evidence: Evidence) -> Floats:
     """How many each group's sum lies above 0. The rows of a unit count together."""
+    if evidence.rows_are_units:
+        squares = np.bincount(group, terms**2)
+        return np.asarray(np.bincount(group, terms) / np.sqrt(squares + 1e-300))
     count = group.max() + 1
     sums = np.bincount(evidence.unit * count + group, terms, (evidence.unit.max() + 1) * count)
     sums = sums.reshape(-1, count)

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,7 @@ from nextbest.errors import listing
 from nextbest.logs.log import Diagnosis, Log
 from nextbest.logs.past import own_features
 from nextbest.tables.layout import ACTION, EPISODE, ROW, TIME, UNIT
+from nextbest.threads import side_by_side
 
 MOST_ROWS = 60_000  # enough to see a leak that touches one row in a hundred
 FEWEST_DECISIONS = 30
@@ -44,11 +46,9 @@ def diagnosis(log: Log) -> Diagnosis:
     misfit = check_propensities(evidence, log)
     explained, column = (misfit.explains, misfit.column) if misfit else (False, None)
     spared |= {column.name} if column and explained else set()
-    accused = {
-        each.name: said
-        for each in evidence.features
-        if each.name not in spared and (said := _accusation(each, evidence, log, explained))
-    }
+    suspects = [each for each in evidence.features if each.name not in spared]
+    charges = side_by_side(partial(_accusation, evidence, log, explained), suspects)
+    accused = {each.name: said for each, said in zip(suspects, charges, strict=True) if said}
     if misfit and not (column and column.name in accused):
         design.append(misfit.said)
     fixed = _never_varied(evidence, {*accused, *spared}, log)
@@ -113,7 +113,7 @@ def _typed(cells: pl.Series) -> pl.Series:
     return numbers.fill_nan(None) if numbers.null_count() == texts.null_count() else texts
 
 
-def _accusation(feature: Feature, evidence: Evidence, log: Log, explained: bool) -> str:
+def _accusation(evidence: Evidence, log: Log, explained: bool, feature: Feature) -> str:
     """`explained` says that wrong propensities account for what differs by action."""
     name, ignore = f'"{feature.name}"', f"--ignore {shlex.quote(feature.name)}"
     afterwards = f"If it was recorded after the decision, leave it out with {ignore}."

@@ -32,7 +32,10 @@ from nextbest.training.task import Task
 
 MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most
-AMPLE = 2_000  # evidence; beyond it, mediators would double the time for little
+# Mediators double the time. They add little beyond this ratio of signal to noise, or this
+# chi-squared statistic for each number of an action.
+PLAIN, AMPLE = 0.15, 2_000
+FORESTED_ROWS = 30_000  # with more, or with mediators, boosting leaves a forest nothing to add
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
 
 
@@ -68,10 +71,12 @@ class Blend(Learner):
         blind = BlindValues(values, context, seen)
         plain = _for_effects(options, blind, missed)
         sample, advantage = by_noise(plain, missed), missed + values.own - values.usual
-        members = effect_members(sample, advantage, deep=problem.one_step)
+        members = effect_members(
+            sample, advantage, problem.one_step and examples.size < FORESTED_ROWS
+        )
         members["network"] = blind.member.centred()  # levels are fitted apart, free of confounding
         effects = stacked(sample, advantage, members)
-        if not problem.one_step and _evidence(sample, advantage, effects.unseen) < AMPLE:
+        if not problem.one_step and _is_faint(sample, advantage, effects.unseen):
             advance("Learning what actions do next")
             if found := fit_mediated(examples.block, states, seen, plain, sample, advantage):
                 effects = stacked(sample, advantage, members | {"next steps": found.centred()})
@@ -105,11 +110,11 @@ def _for_effects(options: Options, blind: BlindValues, missed: Floats) -> Sample
     return replace(sample, pooled=options.combinations, known=blind.known)
 
 
-def _evidence(sample: Sample, advantage: Floats, effects: Floats) -> float:
-    """The chi-squared statistic of these out-of-fold effects, for each number of an action."""
+def _is_faint(sample: Sample, advantage: Floats, effects: Floats) -> bool:
+    """Whether noise still hides much of these effects, which are out of fold."""
     missed = sample.weight @ (advantage - sample.predicted(effects)) ** 2
-    explained = sample.weight @ advantage**2 / (missed + 1e-12) - 1
-    return float(len(advantage) * explained / sample.outputs)
+    signal = sample.weight @ advantage**2 / (missed + 1e-12) - 1
+    return bool(signal < min(PLAIN, AMPLE * sample.outputs / len(advantage)))
 
 
 def _later_effects(
