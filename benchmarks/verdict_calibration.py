@@ -1,11 +1,14 @@
 """Does the interval of `train` hold the true lift of the policy that it saves?
 
-Seeds below 3,000 guided the design. The default run takes several hours on two cores.
+Seeds below 4,000 guided the design. A log takes a few seconds, and one of slates a minute. Results
+are kept in a file as they come, so a run can be stopped, resumed or shared between processes.
 """
 
 import argparse
+import json
 import tempfile
-from functools import partial
+from pathlib import Path
+from unittest.mock import DEFAULT, patch
 
 import numpy as np
 import polars as pl
@@ -16,10 +19,12 @@ from benchmarks.verdict_worlds import FAMILIES
 
 HEADER = ["family", "logs", "intervals given", "hold the truth", "`better`", "falsely"]
 ROUNDING = 1e-9
+# These take much of the time, and come after the verdict.
+REPORT = dict.fromkeys(["Portrait", "write_report"], DEFAULT)
 
 
 def outcome(case, **settings):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, patch.multiple("nextbest.api.judging", **REPORT):
         run = nextbest.train(case.rows, folder, **case.columns, **settings)
     return run.evaluation, case.lift(run.policy)
 
@@ -39,40 +44,41 @@ def fixed_outcome(case):
     return nextbest.evaluate(case.rows, always=action, **case.columns), case.lift(Always(action))
 
 
-def summary(outcomes):
-    given = [(found.lift, truth) for found, truth in outcomes if found.lift.low is not None]
-    held = sum(lift.low - ROUNDING <= truth <= lift.high + ROUNDING for lift, truth in given)
-    better = [truth for found, truth in outcomes if found.verdict == "better"]
-    return [len(outcomes), len(given), held, len(better), sum(each <= ROUNDING for each in better)]
-
-
-def narrowing(outcomes, others):
-    pairs = [(own.lift, other.lift) for (own, _), (other, _) in zip(outcomes, others, strict=True)]
-    ratios = [(a.high - a.low) / (b.high - b.low) for a, b in pairs if a.low and b.low]
-    return f"{np.median(ratios):.2f}" if ratios else "-"
+def summary(results):
+    given = [each for each in results if each["low"] is not None]
+    held = sum(each["low"] - ROUNDING <= each["truth"] <= each["high"] + ROUNDING for each in given)
+    better = [each["truth"] for each in results if each["verdict"] == "better"]
+    return [len(results), len(given), held, len(better), sum(each <= ROUNDING for each in better)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kept", type=Path, help="the file of results, one for each set of flags")
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--logs", type=int, default=200)
-    parser.add_argument("--first", type=int, default=3000, help="seed")
+    parser.add_argument("--first", type=int, default=4000, help="seed")
     parser.add_argument("--rows", type=int, default=3000, help="roughly, in a log")
     parser.add_argument("--learner")
-    parser.add_argument("--widths", action="store_true", help="also train with --holdout 0.3")
     parser.add_argument("--always", action="store_true", help="judge one action, in one step")
     options = parser.parse_args()
+    options.kept.touch()
 
-    def rows():
-        for name in options.families:
-            seeds = range(options.first, options.first + options.logs)
-            cases = [FAMILIES[name](seed, options.rows) for seed in seeds]
-            judged = fixed_outcome if options.always else partial(outcome, learner=options.learner)
-            found = [judged(case) for case in cases]
-            held_out = (outcome(case, learner=options.learner, holdout=0.3) for case in cases)
-            yield [name, *summary(found), *([narrowing(found, held_out)] if options.widths else [])]
+    def kept(family):
+        results = map(json.loads, options.kept.read_text().splitlines())
+        return {each["seed"]: each for each in results if each["family"] == family}
 
-    print_table(HEADER + ["median width over the holdout's"] * options.widths, rows())
+    for seed in range(options.first, options.first + options.logs):
+        for family in (name for name in options.families if seed not in kept(name)):
+            case = FAMILIES[family](seed, options.rows)
+            found, truth = (
+                fixed_outcome(case) if options.always else outcome(case, learner=options.learner)
+            )
+            result = {"family": family, "seed": seed, "verdict": found.verdict, "truth": truth}
+            with options.kept.open("a") as file:
+                print(
+                    json.dumps(result | {"low": found.lift.low, "high": found.lift.high}), file=file
+                )
+    print_table(HEADER, ([name, *summary(kept(name).values())] for name in options.families))
 
 
 if __name__ == "__main__":

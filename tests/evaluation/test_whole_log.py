@@ -120,7 +120,8 @@ def test_a_lead_on_learned_episodes_counts_in_part_and_never_makes_a_verdict():
     assert real_lead(1, 0.4, gained=10) == (0.4, 0.4, 1)
     assert real_lead(1, 0.4, gained=0.5) == (0.1, 0.4, 1)
     assert real_lead(1, 0.4, gained=0) == (0, 0.4, 1)
-    assert caught_up(Estimate(1, -0.1, 2), Lead(5, 6, 15)) == Estimate(1, -0.1, 8)
+    assert caught_up(Estimate(1, -0.5, 1.5), Lead(5, 10, 15)) == Estimate(1, -0.5, 1.5 + 7)
+    assert caught_up(Estimate(0, -1, 1), Lead(0, 10, 15)) == Estimate(0, -1, 1 + 4)
     assert caught_up(Estimate(5, 4, 6), Lead(10, 12, 30)) == Estimate(9, 8, 18)
     assert caught_up(Estimate(5, 4, 6), real_lead(-10, 0.4, gained=0)) == Estimate(-2, -6, 6)
 

@@ -2,12 +2,17 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from nextbest.evaluation.result import Estimate
 
 # The most that the served policy is likely to lead its stages, as a share of their gain. A learner
 # that finds nothing on new episodes may lead only by fitting noise.
 LIKELY_LEAD = 0.2
 SURE_LEAD = 0.7  # the share of a likely lead that moves the whole interval
+# Where the stages gain nothing, a lead is mostly noise that was learned by heart, and only this
+# share of it counts. All of it does once they gain as much as their interval is wide.
+UNPROVEN_LEAD = 0.4
 
 
 class Room(NamedTuple):
@@ -59,7 +64,9 @@ def caught_up(found: Estimate, lead: Lead, baseline: float = 0.0) -> Estimate:
     if found.value is None or found.low is None or found.high is None:
         return found
     shift = min(SURE_LEAD * lead.likely, max(found.low - baseline, 0))
-    high = found.high + (lead.most if found.high + lead.most >= baseline else lead.seeming)
+    proof = (found.value - baseline) / (found.high - found.low or 1)
+    most = max(lead.most * float(np.interp(proof, (0, 1), (UNPROVEN_LEAD, 1))), shift)
+    high = found.high + (most if found.high + most >= baseline else lead.seeming)
     return Estimate(found.value + shift, found.low + min(shift, lead.likely), high)
 
 
