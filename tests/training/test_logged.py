@@ -188,3 +188,13 @@ def test_a_run_that_does_not_settle_says_why_it_stopped(done, late, total, reaso
     progress = reviewed(progress, fewest=1500, decay=0.25, late=late)
     assert progress.total == total
     assert progress.stopped.startswith(reason)
+
+
+@pytest.mark.parametrize(
+    ("losses", "passes", "stops"),
+    [([1, 1, 2, 3], 150, True), ([1, 1, 2, 3], 20, False), ([1, 1, 1, 3], 150, False)],
+)
+def test_a_loss_that_grows_after_many_passes_stops_a_run(losses, passes, stops):
+    progress = Progress(done=1500, values=[1, 2, 3, 4], losses=losses)
+    found = reviewed(progress, fewest=1500, decay=0.25, late=False, passes=passes)
+    assert ("errors had begun to grow" in found.stopped) == stops

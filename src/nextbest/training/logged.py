@@ -109,7 +109,8 @@ def _rounds(
             )
         progress = progress.after(len(updates), value, probe_loss)
         late = time.monotonic() > task.deadline
-        progress = reviewed(progress, fewest, learner.decay, late, learner.loss_slack)
+        passes = progress.done * learner.batch_size / sum(feed.sizes)
+        progress = reviewed(progress, fewest, learner.decay, late, learner.loss_slack, passes)
         value = problem.offset + problem.scale * value
         task.workspace.record(
             "update", updates=progress.done, loss=float(loss), probe_loss=probe_loss, value=value

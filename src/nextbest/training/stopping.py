@@ -14,6 +14,9 @@ FEWEST_UPDATES, MOST_UPDATES = 1_500, 100_000
 LONGEST_HORIZON = 200  # steps that a run waits for before it looks at the drift
 DRIFT = 0.02  # of the spread of returns, or of the lift over the log if that is larger
 GAIN = 0.002  # of the loss
+# Earlier than so many passes over the log, a growing loss may only mean that values are arriving.
+MANY_PASSES = 100
+WORSENED, LEAST_WORSE = 1.3, 0.05  # times the lowest loss, and beyond that; chance moves it less
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,13 @@ def converged(values: Sequence[float], losses: Sequence[float], slack: float = 0
     return settled and loss_before - loss < GAIN * abs(loss) + 1e-5 + slack
 
 
+def overfits(losses: Sequence[float], passes: float) -> bool:
+    """Whether a log has been seen so often that errors grow, as they feed on their own maxima."""
+    return passes >= MANY_PASSES and min(losses[-2:]) > WORSENED * min(losses) + LEAST_WORSE
+
+
 def reviewed(
-    progress: Progress, fewest: int, decay: float, late: bool, slack: float = 0.0
+    progress: Progress, fewest: int, decay: float, late: bool, slack: float = 0.0, passes: float = 0
 ) -> Progress:
     """Once there is a reason to stop, a run has only the decay of its learning rate left."""
     done = progress.done
@@ -65,6 +73,11 @@ def reviewed(
         return progress
     if done >= fewest and converged(progress.values, progress.losses, slack):
         reason = f"Converged after {done:,} updates: values settled and the loss stopped falling."
+    elif done >= fewest and overfits(progress.losses, passes):
+        reason = (
+            f"Stopped after {done:,} updates, as errors had begun to grow. The log is small for a "
+            "network, so its scores may be too high."
+        )
     elif done >= max(MOST_UPDATES, 2 * fewest):
         reason = f"Stopped at the limit of {done:,} updates, before values had settled."
     elif late:
