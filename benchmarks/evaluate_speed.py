@@ -1,15 +1,19 @@
-"""The time and memory of `nextbest evaluate`, report included, as the log grows."""
+"""The time and memory of `nextbest evaluate`, with three metrics and the report."""
 
 import argparse
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import polars as pl
+
 import nextbest
 from benchmarks.common import measure, print_table
 from nextbest.worlds import lending
 
 ROWS_AN_EPISODE = 1.7
+LENT = pl.col("margin") > 0
+METRICS = {"loans": LENT.cast(float), "lent": LENT * pl.col("amount"), "offers": pl.lit(1.0)}
 
 
 def main():
@@ -22,9 +26,10 @@ def main():
         run = nextbest.train(log, folder / "run", learner="trees", holdout=0).folder
         path = folder / "log.parquet"
         command = ["-m", "nextbest", "evaluate", path, "--run", run, "--json"]
-        command += ["--report", folder / "report.html"]
+        command += ["--report", folder / "report.html", "--metrics", ",".join(METRICS)]
         for size in sizes:
-            lending.simulate(round(size / ROWS_AN_EPISODE)).write_parquet(path)
+            log = lending.simulate(round(size / ROWS_AN_EPISODE))
+            log.with_columns(**METRICS).write_parquet(path)
             for name, flags in (("logged", []), ("estimated", ["--propensity", ""])):
                 found = measure(*command, *flags)
                 verdict = json.loads(found.output)["verdict"]

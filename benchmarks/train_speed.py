@@ -46,8 +46,14 @@ def loans(folder, episodes):
 
 
 def train(log, checkout=None):
+    """With the evaluation in place of what was printed."""
     with tempfile.TemporaryDirectory() as out:
-        return measure("-m", "nextbest", "train", *log, "--out", out, checkout=checkout)
+        found = measure("-m", "nextbest", "train", *log, "--out", out, checkout=checkout)
+        return found._replace(output=Path(out, "evaluation.json").read_text().replace("\n", ""))
+
+
+def width(run):
+    return run.result["lift"]["high"] - run.result["lift"]["low"]
 
 
 def beside_release(folder):
@@ -60,10 +66,17 @@ def beside_release(folder):
         ours, old = train(log), train(log, release(RELEASE))
         rows = pl.scan_parquet(log[0]).select(pl.len()).collect().item()
         figures = f"{ours.seconds:.1f}", f"{old.seconds:.1f}", f"{ours.seconds / old.seconds:.2f}"
-        return name, f"{rows:,}", *figures, f"{ours.megabytes:,.0f}"
+        return (
+            name,
+            f"{rows:,}",
+            *figures,
+            f"{ours.megabytes:,.0f}",
+            f"{width(ours) / width(old):.2f}",
+        )
 
     rows = (row(name, log) for name, sizes in logs.items() for log in sizes)
-    print_table(["log", "rows", "seconds", f"{RELEASE}, seconds", "share", "peak MB"], rows)
+    header = ["log", "rows", "seconds", f"{RELEASE}, seconds", "share", "peak MB"]
+    print_table([*header, "the interval's width, as a share"], rows)
 
 
 def beside_forest(folder):

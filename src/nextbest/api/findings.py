@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from nextbest.evaluation import wording
 from nextbest.evaluation.hidden_bias import with_hidden_bias
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
@@ -36,9 +37,11 @@ def findings(
     priced = any(use.price for use in evaluation.limits)
     simplest = over_random if priced else partial(over_single, hidden_bias=hidden_bias)
     single = None if target.is_single else simplest(judge, comparison)
-    return replace(
+    found = replace(
         evaluation, metrics=comparison.metrics(), single=single, segments=segments(comparison)
     )
+    unwidened = (hidden_bias or 1) > 1 and any((found.metrics, found.segments, found.limits))
+    return replace(found, warnings=[*found.warnings, *[wording.UNWIDENED] * unwidened])
 
 
 def with_warnings(evaluation: Evaluation, log: Log, more: Sequence[str] = ()) -> Evaluation:
