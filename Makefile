@@ -13,12 +13,15 @@ $(READY): requirements.lock pyproject.toml
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.lock
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps -e .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 demo: $(READY)
 	$(BIN)/nextbest demo --out runs/demo --overwrite
 
+# Tests start many processes, which would each compile the source if Python may not keep bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --dist worksteal
 
 lint: $(READY)
