@@ -46,10 +46,9 @@ COLUMNS = {
     "candidates": (pl.String, "candidates"),
 }
 STORED = {name: dtype for name, (dtype, _) in COLUMNS.items()}
-JOINED = (
-    "decisions LEFT JOIN rewards USING (number) LEFT JOIN metrics USING (number) "
-    "LEFT JOIN arms USING (number) LEFT JOIN trials USING (number)"
-)
+# Enough for `narrow_batches`. In an aggregate, SQLite makes even the joins that nothing reads.
+NARROW = "decisions LEFT JOIN rewards USING (number) LEFT JOIN arms USING (number)"
+JOINED = f"{NARROW} LEFT JOIN metrics USING (number) LEFT JOIN trials USING (number)"
 SELECT = f"SELECT {', '.join(sql for _, sql in COLUMNS.values())} FROM {JOINED}"
 
 
@@ -88,7 +87,7 @@ def narrow_batches(
         with journal:
             journal.execute("BEGIN")
             if (archive := archive_after(journal, path, after)) is None:
-                query = f"SELECT {arrays} FROM {JOINED} WHERE number > ? AND number <= ?"
+                query = f"SELECT {arrays} FROM {NARROW} WHERE number > ? AND number <= ?"
                 texts = journal.execute(query, (after, until)).fetchone()
         if archive is None:
             yield pl.DataFrame(
