@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from nextbest.networks.optimiser import Adam
 from nextbest.networks.own import OwnModule
+from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.problem import Problem
 from nextbest.training.transitions import Rows, Transitions
@@ -39,6 +40,10 @@ class GradientLearner(Learner, Adam, ABC):
     def lag(self) -> int:
         """About how many updates a reward needs to reach the values one step before it."""
         return 100
+
+    def likely_understudy(self, data: Dataset) -> Learner | None:
+        """While jax2onnx exports a user's module, it replaces JAX's functions for every thread."""
+        return None if self.module else self
 
     def suited_to(self, problem: Problem) -> Self:
         """These settings, with those that depend on the problem filled in."""
