@@ -60,3 +60,20 @@ def test_a_cause_that_the_linear_model_cannot_see_is_allowed_for(tmp_path):
     gains, risks = np.tile([1, 5], 50), np.tile([0.1, 0.4], 50)
     _, used = kept(tmp_path, mailing(100, 6000, gains, risks), risks, 0.1)
     assert 0.75 < used < 1.2
+
+
+def test_a_margin_that_no_policy_could_reach_costs_nothing(tmp_path):
+    """3.1% complain after a mail and 3.0% without, so mailing everyone keeps a limit of 3.2%. The
+    margin asks for about 2.8%, and a price that sought it would rise until nobody was mailed.
+    """
+    random, mailed = np.random.default_rng(2), np.arange(4000) < 2000
+    log = pl.DataFrame(
+        {
+            "kind": [f"k{each}" for each in random.integers(8, size=4000)],
+            "offer": np.where(mailed, "mail", "none"),
+            "paid": mailed + random.normal(0, 0.1, 4000),
+            "complained": 1 * (np.arange(4000) % 2000 < np.where(mailed, 62, 60)),
+        }
+    )
+    _, used = kept(tmp_path, log, np.ones(8), 0.032)
+    assert used * 0.032 > 0.9  # with every risk at 1, that is the share that is mailed
