@@ -41,7 +41,8 @@ def judge_run(
         return history_hint(log, recipe.config.gamma)
 
     judged = partial(_judged, split, recipe, policy, understudies, baseline)
-    (evaluation, portrait), hint = both(judged, meanwhile)
+    found, hint = both(judged, meanwhile)
+    evaluation, portrait = found
     seen = [overlap_warning(held, run) for run in baseline.runs if held]
     if not (
         recipe.config.cautious or cautious_obstacle(recipe.config, recipe.learner, log.actions)
