@@ -34,3 +34,16 @@ def test_each_point_earns_what_a_linear_programme_does_on_the_same_scores(monkey
     for point in (point for point in curve if point.spend != 0.4321):  # that one is the verdict's
         best = optimum(replace(market, rooms=rows * np.array([point.spend, 0.2])))
         assert point.lift.value / rows == pytest.approx(best / rows, abs=1e-6)
+
+
+def test_where_levels_use_the_same_the_curve_shows_the_runs_own_lift(tmp_path):
+    random = np.random.default_rng(0)
+    dose = random.uniform(0, 10, 300)
+    log = pl.DataFrame(
+        {"x": random.normal(size=300), "dose": dose, "paid": -((dose - 5) ** 2), "harmed": 0}
+    )
+    roles = {"action": "dose", "reward": "paid", "continuous": True, "propensity": 0.1}
+    limits = [{"of": "harmed", "at_most": 0.1}]
+    found = nextbest.train(log, tmp_path, learner="blend", limits=limits, holdout=0.5, **roles)
+    [point] = found.evaluation.curve  # nobody is harmed at any dose
+    assert (point.spend, point.lift) == (0, found.evaluation.lift)

@@ -95,7 +95,7 @@ class Family:
 def curve(
     judge: Judge, comparison: Comparison, accounts: Accounts, uses: Sequence[LimitUse]
 ) -> list[CurvePoint]:
-    """In order of spend. `uses` are those at the run's own level."""
+    """In order of spend. `uses` are those at the run's own level, whose point wins any tie."""
     actions, limit = judge.log.actions, accounts.limits[0]
     if len(comparison.seen) * actions.count * len(accounts.limits) > memory.BLOCK:
         return []
@@ -193,10 +193,11 @@ def _judged(
             random = judge.compare(lottery, against)
             yield CurvePoint(spend, judged.evaluation.lift, random.evaluation.lift)
 
-    yield from point(comparison, used.policy.value)
+    own = list(point(comparison, used.policy.value))  # while the judge still has its models
     for target in tracked("Drawing the curve", levels):
         judged = judge.compare(target, against)
         yield from point(judged, limit_use(judged, accounts, accounts.limits[0]).policy.value)
+    yield from own
 
 
 @dataclass(frozen=True)
