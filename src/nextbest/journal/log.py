@@ -54,9 +54,7 @@ def read_journal(
     notes = [*rows.notes, *carried_notes(log, given, lasting)]
     moved = [r for r in LAYOUT if getattr(given, r) and getattr(given, r) != getattr(columns, r)]
     if moved:
-        notes.append(
-            f"A journal knows its own columns, so {', '.join(map(flag, moved))} is unused."
-        )
+        notes.append(f"A journal has its own columns in place of {', '.join(map(flag, moved))}.")
     return replace(
         log,
         columns=log.columns.model_copy(update={role: getattr(lasting, role) for role in LASTING}),
