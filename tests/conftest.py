@@ -9,10 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.servers import postgres, s3, s3_endpoint  # noqa: F401 (fixtures)
 
-# Tests and the commands that they start share compiled code, and each keeps to one core.
+# Tests and the commands that they start share compiled code, and NumPy keeps to one core.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{tempfile.gettempdir()}/nextbest-tests-jax")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(

@@ -76,3 +76,10 @@ def test_trees_that_grow_on_other_threads_print_nothing(idle, capfd):
     each = [BoostedTrees.start(rows) for _ in range(3)]
     assert all(side_by_side(lambda trees: trees.grow(5 * rows[:, 0], np.ones(200)), each))
     assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize(("asked", "allowed"), [("1", 1), ("3", 3), ("9", 4), ("", 4), ("2,1", 4)])
+def test_openmps_variable_limits_the_threads(monkeypatch, asked, allowed):
+    monkeypatch.setattr(threads, "cores", lambda: 4)
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert threads.allowed() == allowed

@@ -34,7 +34,13 @@ def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
     return None
 
 
-_idle = Semaphore(cores() - 1)
+def allowed() -> int:
+    """The cores, or fewer if OpenMP's variable asks for that, as other libraries take it."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores(), int(asked) or 1) if asked.isdecimal() else cores()
+
+
+_idle = Semaphore(allowed() - 1)
 
 
 def side_by_side(task: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -61,21 +61,24 @@ class BlindValues:
         self.known = np.flatnonzero(
             np.append(True, values.relevant[self.own[: seen.dense]])
         ).tolist()
-        self.member = Member(outputs[..., 1:], lambda *_: self._slopes)
-        self._slopes = ""  # in the graph that `to_onnx` last added to, so that the nets run once
+        last = -len(self.centre), np.iinfo(np.int64).max
+        self.member = Member(outputs[..., 1:], lambda graph, inputs: graph.columns(inputs, *last))
 
     def to_onnx(self, graph: Graph, state: str) -> tuple[str, str, str, str]:
-        """The state with its context; Q where the action's numbers are 0; f; and `inputs`."""
+        """The state with its context; Q where the action's numbers are 0; f; and `inputs`.
+
+        Those have f after them, where `member` finds it, so that the networks run only once.
+        """
         places = np.maximum(self.own.cumsum() - 1, 0)
         padded = picked(graph, state, places)
         padded = graph.op("Where", graph.constant(self.own, bool), padded, self.usual)
         numbers = graph.op("Clip", picked(graph, padded, self.columns), -CLIP, CLIP)
         outputs = self.networks.to_onnx(graph, numbers)
         extra = graph.op("Sub", graph.columns(outputs, 0, 1), self.mean)
-        inputs = graph.join([graph.op("Mul", extra, self.factor), state])
+        slopes = graph.columns(outputs, 1, 1 + len(self.centre))
+        inputs = graph.join([graph.op("Mul", extra, self.factor), state, slopes])
         level = graph.op("MatMul", outputs, np.append(1, -self.centre)[:, None])
-        self._slopes = graph.columns(outputs, 1, 1 + len(self.centre))
-        return padded, level, self._slopes, inputs
+        return padded, level, slopes, inputs
 
 
 def fit_values(options: Options, states: Matrix) -> Values:
