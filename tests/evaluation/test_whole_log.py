@@ -6,7 +6,9 @@ import pytest
 from scipy.optimize import linprog
 
 import nextbest
+from benchmarks.verdict_calibration import outcome
 from benchmarks.verdict_widths import FewStates, confounded, half_width
+from benchmarks.verdict_worlds import FAMILIES
 from nextbest.api import holdout
 from nextbest.api.holdout import hold_out
 from nextbest.evaluation.figures import Lead, caught_up, real_lead, within
@@ -234,3 +236,9 @@ def test_history_is_dropped_only_where_it_tells_nothing(cost):
     reward = offer - cost * np.pad(offer[:, :-1], ((0, 0), (1, 0)))
     reward += np.random.default_rng(1).normal(size=reward.shape)
     assert Judge(read(rows | {"r": reward.ravel()}, episode="id"), 1).sample.markov == (cost == 0)
+
+
+def test_the_interval_holds_where_only_the_whole_log_finds_a_moving_peak():
+    case = FAMILIES["amounts"](4017, 3000)
+    found, truth = outcome(case)
+    assert holds(found.lift, truth)

@@ -79,6 +79,8 @@ class Assessment:
         if name != "against" and sums.leads:
             gained = (sums.sides["policy"].estimates[pick.estimator].estimate().value or 0) - usual
             lead = real_lead(sums.leads[pick.estimator].value, self.carried, gained)
+            if sums.sides["policy"].narrower:  # a window blurs a lead as much as it is flattered
+                lead = lead._replace(most=lead.seeming)
             found = caught_up(found, lead, 0 if name == "lift" else usual)
         return self._possible(found, name)
 

@@ -16,7 +16,9 @@ from nextbest.features.graph import Graph
 WIDTH, BATCH, RATE = 32, 256, 0.03  # so that a few hundred updates, of under a millisecond, suffice
 LASSO = 1.15  # over the root of the rows, as the noise in a useless column's gradient is
 EASING = 3.0  # the norm of a column's weights at which the lasso presses half as hard
-DECAY = 0.1  # of the later layers, which could otherwise grow to make up for the lasso
+# Of the later layers, which could otherwise grow to make up for the lasso. More would shrink the
+# values of rare states.
+DECAY = 0.03
 ONSET = 0.3  # of the updates; at full strength from the start, a weak column would never get going
 MOMENTUM, MEMORY = 0.9, 0.99  # Adam's
 RUN_ROWS = 512  # at a time, so that the layers stay in cache

@@ -21,6 +21,7 @@ from nextbest.training.context import Context
 MOST_INPUTS = 100  # of a wider table, the networks see the columns that go most with the return
 # Updates grow with the root of the rows, from this many at 5,000 rows, between these bounds.
 UPDATES, UPDATE_BOUNDS = 220, (150, 1_200)
+FEWEST_A_ROUND = 50  # updates; with fewer, the value of a rare state falls short
 ROUNDS = 6  # of targets, where there are several steps
 TRACE = 0.75  # lambda. Less leaves late rewards undervalued, and more brings in their noise.
 FLATTEST = 0.05  # of the spread of returns; a level that varies less is not stretched to look large
@@ -93,6 +94,7 @@ def fit_values(options: Options, states: Matrix) -> Values:
     networks = Perceptrons(inputs[block.here], design, seen.weight, rows, seen.seed)
     rounds = 1 if examples.problem.one_step else ROUNDS
     updates = int(np.clip(UPDATES * (examples.size / 5_000) ** 0.5, *UPDATE_BOUNDS)) // rounds
+    updates = max(updates, FEWEST_A_ROUND)
     reward, discount, curve = block.done["reward"], block.done["discount"], []
     table = (options.table - centre).T.astype(np.float32)
     for done in range(rounds):
