@@ -13,6 +13,12 @@ from tests.servers import postgres, s3, s3_endpoint  # noqa: F401 (fixtures)
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{tempfile.gettempdir()}/nextbest-tests-jax")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tests spend longer compiling networks than running them, and these take a quarter off that.
+HASTY = (
+    "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false"
+)
+os.environ.setdefault("XLA_FLAGS", HASTY)
 
 settings.register_profile(
     "quick",
