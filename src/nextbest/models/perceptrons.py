@@ -16,9 +16,7 @@ from nextbest.features.graph import Graph
 WIDTH, BATCH, RATE = 32, 256, 0.03  # so that a few hundred updates, of under a millisecond, suffice
 LASSO = 1.15  # over the root of the rows, as the noise in a useless column's gradient is
 EASING = 3.0  # the norm of a column's weights at which the lasso presses half as hard
-# Of the later layers, which could otherwise grow to make up for the lasso. More would shrink the
-# values of rare states.
-DECAY = 0.03
+DECAY = 0.1  # of the later layers, which could otherwise grow to make up for the lasso
 ONSET = 0.3  # of the updates; at full strength from the start, a weak column would never get going
 MOMENTUM, MEMORY = 0.9, 0.99  # Adam's
 RUN_ROWS = 512  # at a time, so that the layers stay in cache
@@ -28,10 +26,16 @@ class Perceptrons:
     """f(x) in y = z . f(x) + noise, by weighted least squares. Each net is blind to a fold."""
 
     def __init__(
-        self, inputs: Matrix, design: Floats, weight: Floats, rows: list[Indices], seed: int
+        self,
+        inputs: Matrix,
+        design: Floats,
+        weight: Floats,
+        rows: list[Indices],
+        seed: int,
+        decay: float = DECAY,
     ) -> None:
         """`rows` are those that each net learns from."""
-        self.inputs, self.rows = inputs, rows
+        self.inputs, self.rows, self.decay = inputs, rows, decay
         self.design, self.weight = design.astype(np.float32), weight.astype(np.float32)
         self.random = np.random.default_rng(seed)
         self.shapes = [
@@ -98,7 +102,7 @@ class Perceptrons:
         norms = np.sqrt(np.einsum("nio,nio->ni", first, first))[..., None] + 1e-6
         slopes[0][:, :-1] += first * (LASSO * pressure / norms / (1 + norms / EASING))
         for layer, slope in zip(self.layers[1:], slopes[1:], strict=True):
-            slope[:, :-1] += DECAY * pressure * layer[:, :-1]
+            slope[:, :-1] += self.decay * pressure * layer[:, :-1]
 
     def _step(self, slope: Matrix, rate: float) -> None:
         """Adam (Kingma and Ba, 2015)."""

@@ -14,7 +14,7 @@ from nextbest.learners.blend.options import Options
 from nextbest.learners.trees import common_level
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.members import CLIP, FOLDS, Member, Sample, clearness, picked
-from nextbest.models.perceptrons import Perceptrons
+from nextbest.models.perceptrons import DECAY, Perceptrons
 from nextbest.progress import advance
 from nextbest.training.context import Context
 
@@ -22,6 +22,7 @@ MOST_INPUTS = 100  # of a wider table, the networks see the columns that go most
 # Updates grow with the root of the rows, from this many at 5,000 rows, between these bounds.
 UPDATES, UPDATE_BOUNDS = 220, (150, 1_200)
 FEWEST_A_ROUND = 50  # updates; with fewer, the value of a rare state falls short
+ONWARD_DECAY = 0.03  # with several steps, since a value that is shrunk biases every earlier target
 ROUNDS = 6  # of targets, where there are several steps
 TRACE = 0.75  # lambda. Less leaves late rewards undervalued, and more brings in their noise.
 FLATTEST = 0.05  # of the spread of returns; a level that varies less is not stretched to look large
@@ -91,8 +92,8 @@ def fit_values(options: Options, states: Matrix) -> Values:
     inputs = states[:, columns].clip(-CLIP, CLIP)
     design = np.column_stack([np.ones(examples.size), options.taken - centre])
     rows = [np.flatnonzero((seen.fold != fold) | (examples.size == 1)) for fold in range(FOLDS)]
-    networks = Perceptrons(inputs[block.here], design, seen.weight, rows, seen.seed)
-    rounds = 1 if examples.problem.one_step else ROUNDS
+    rounds, decay = (1, DECAY) if examples.problem.one_step else (ROUNDS, ONWARD_DECAY)
+    networks = Perceptrons(inputs[block.here], design, seen.weight, rows, seen.seed, decay)
     updates = int(np.clip(UPDATES * (examples.size / 5_000) ** 0.5, *UPDATE_BOUNDS)) // rounds
     updates = max(updates, FEWEST_A_ROUND)
     reward, discount, curve = block.done["reward"], block.done["discount"], []
