@@ -67,3 +67,8 @@ def test_a_cap_must_name_an_action():
         caps.Caps(["cal=5/1d"]).check((offers(),))
     with pytest.raises(InputError, match="--cap is for a few named actions"):
         caps.Caps(["1=5/1d"]).check((shop(),))
+
+
+def test_a_period_that_no_calendar_holds_is_refused():
+    with pytest.raises(InputError, match="past the limit of 5000w"):
+        caps.Caps(["call=0/999999w"])

@@ -204,6 +204,15 @@ def test_a_web_page_elsewhere_cannot_write(server):
     assert server.send("/decide", {"features": {}}, Origin="http://localhost:3000").status == 200
 
 
+def test_nor_can_a_site_whose_name_points_at_this_machine(server):
+    for host in ("example.com", "localhost.example.com:80", "example.com@localhost", "[::"):
+        assert server.send("/decide", {"features": {}}, Host=host).status == 403
+    for path in ("/health", "/metrics", "/openapi.json"):
+        assert '"Host"' in server.send(path, Host="example.com").body["detail"]
+    for host in ("LOCALHOST:8000", "127.0.0.1", "[::1]:8000"):
+        assert server.send("/health", Host=host).status == 200
+
+
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 def test_serving_is_light(server):
     loaded = Path(f"/proc/{server.process.pid}/maps").read_text()

@@ -7,7 +7,7 @@ from pathlib import Path
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.journal.archive import archive_journal
-from nextbest.journal.format import FILE_NAME
+from nextbest.journal.format import FILE_NAME, is_journal
 from nextbest.tables.columns import seconds_in
 
 
@@ -20,6 +20,8 @@ def archive(live: PathLike, older_than: str | float | timedelta) -> int:
     path = Path(live).expanduser()
     if not (path := path / FILE_NAME if path.is_dir() else path).is_file():
         raise InputError(f"{path} is not there. Name a live folder or its journal.")
+    if not is_journal(path):
+        raise InputError(f"{path} is not a nextbest journal. Name a live folder or its journal.")
     try:
         age = float(seconds_in(older_than))
     except ValueError as error:

@@ -1,25 +1,31 @@
 """Moving a journal's oldest decisions out to Parquet, while a service goes on writing it.
 
 A file is whole on the disk before the one transaction that names it and deletes its rows. So a kill
-leaves each decision in the journal or in an archive that the journal names, and never in both.
+leaves each decision in the journal or in an archive that the journal names, and never in both. The
+next run removes a file that a killed one had not yet named.
 """
 
+import io
 import os
 import sqlite3
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import polars as pl
 
-from nextbest.files import locked, replacing
+from nextbest.errors import InputError
+from nextbest.files import locked
 from nextbest.journal.format import explained, open_to_write
-from nextbest.journal.rows import last_number, unarchived
+from nextbest.journal.private import create_private, share_like
+from nextbest.journal.rows import last_number, narrow_batches, unarchived
+from nextbest.journal.sqlite import TakingTurns
 from nextbest.progress import advance
 
 BY_NUMBER = ("decisions", "rewards", "metrics", "arms", "trials", "capped", "answers", "revisions")
+FIRST = "SELECT number, id, time FROM decisions ORDER BY number LIMIT 1"
 REVISIONS = """
 SELECT number, json_group_array(json_object(
     'time', time, 'mode', mode, 'event', event, 'reward', reward, 'terminal', terminal,
@@ -32,36 +38,84 @@ PAUSE_SECONDS = 0.02  # between files, so that a service that waits for the lock
 def archive_journal(path: Path, before: float) -> int:
     """Move the decisions from before this time, but never the newest of all. Gives how many."""
     path = path.resolve()
-    folder, moved = path.with_name(f"{path.stem}-archive"), 0
+    folder = path.with_name(f"{path.stem}-archive")
     with closing(open_to_write(path)) as journal, explained(path):
-        folder.mkdir(exist_ok=True)
-        with locked(folder):
-            while len(batch := _oldest(journal, before)):
-                # The time tells its files from those of a journal that had this name before.
-                number, first = batch.select("number", "time").row(0)
-                file = (
-                    folder
-                    / f"{datetime.fromtimestamp(first, UTC):%Y%m%d-%H%M%S-%f}-{number}.parquet"
-                )
-                with replacing(file) as draft:
-                    batch.write_parquet(draft)
-                _sync(folder)
-                if _hand_over(journal, batch, file):
-                    moved += len(batch)
-                    advance("Archiving", moved)
-                else:
-                    file.unlink()
-                time.sleep(PAUSE_SECONDS)
+        try:
+            if not folder.is_dir():
+                folder.mkdir(0o700)
+                share_like(path, folder)
+            with locked(folder):
+                return _move(journal, path, folder, _last_before(journal, path, before))
+        except OSError as error:
+            raise InputError(
+                f"{folder} cannot be written: {error.strerror or error}. No decision is lost. "
+                "Check that it is a folder, with free space, and run archive again."
+            ) from None
+
+
+def _last_before(journal: sqlite3.Connection, path: Path, before: float) -> int:
+    """The number of the last decision to move."""
+    last = last_number(journal)
+    until = archived = journal.execute("SELECT max(last) FROM archives").fetchone()[0] or 0
+    for batch in narrow_batches(journal, path, ["number", "time"], archived, last):
+        if len(old := batch.filter(pl.col("time") < before)):
+            until = old["number"][-1]
+    return int(min(until, last - 1))
+
+
+def _move(journal: TakingTurns, path: Path, folder: Path, until: int) -> int:
+    moved = 0
+    while first := journal.execute(FIRST).fetchone():
+        # The time tells its files from those of a journal that had this name before.
+        number, name, seconds = first
+        file = folder / f"{datetime.fromtimestamp(seconds, UTC):%Y%m%d-%H%M%S-%f}-{number}.parquet"
+        _remove_unfinished(file, name)
+        if number > until:
+            break
+        _write(batch := _oldest(journal, until), file, path)
+        if _hand_over(journal, batch, file):
+            moved += len(batch)
+            advance("Archiving", moved)
+        time.sleep(PAUSE_SECONDS)
     return moved
 
 
-def _oldest(journal: sqlite3.Connection, before: float) -> pl.DataFrame:
+def _remove_unfinished(file: Path, first_id: str) -> None:
+    """Remove an earlier attempt at this file, whose decisions are all still in the journal."""
+    _draft_of(file).unlink(missing_ok=True)
+    if not os.path.lexists(file):
+        return
+    with suppress(OSError, pl.exceptions.PolarsError):
+        if pl.read_parquet(file, n_rows=1, glob=False).select("id", "revisions")[0, 0] == first_id:
+            file.unlink()
+            return
+    raise InputError(f"{file} is not this journal's archive, but needs that name. Move it away.")
+
+
+def _draft_of(file: Path) -> Path:
+    return file.with_name(f".{file.name}.part")
+
+
+def _write(batch: pl.DataFrame, file: Path, journal: Path) -> None:
+    batch.write_parquet(content := io.BytesIO())
+    create_private(draft := _draft_of(file))
+    try:
+        share_like(journal, draft)
+        with draft.open("wb") as out:
+            out.write(content.getbuffer())
+            out.flush()
+            os.fsync(out.fileno())
+        draft.rename(file)
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync(file.parent)
+
+
+def _oldest(journal: sqlite3.Connection, until: int) -> pl.DataFrame:
     """One file's rows, each with all that was sent for its reward."""
     with journal:
         journal.execute("BEGIN")
-        batch = unarchived(journal, 0, last_number(journal) - 1)
-        batch = batch.filter(pl.col("time").cum_max() < before)
-        return _with_revisions(journal, batch) if len(batch) else batch
+        return _with_revisions(journal, unarchived(journal, 0, until))
 
 
 def _with_revisions(journal: sqlite3.Connection, batch: pl.DataFrame) -> pl.DataFrame:
@@ -69,11 +123,10 @@ def _with_revisions(journal: sqlite3.Connection, batch: pl.DataFrame) -> pl.Data
     return batch.with_columns(pl.Series("revisions", map(found.get, batch["number"]), pl.String))
 
 
-def _hand_over(journal: sqlite3.Connection, batch: pl.DataFrame, file: Path) -> bool:
+def _hand_over(journal: TakingTurns, batch: pl.DataFrame, file: Path) -> bool:
     """False if a reward came for one of them while the file was written."""
     last = batch["number"][-1]
-    with journal:
-        journal.execute("BEGIN IMMEDIATE")
+    with journal.transaction():
         if not _with_revisions(journal, unarchived(journal, 0, last)).equals(batch):
             return False
         own = "SELECT id FROM decisions JOIN answers USING (number) WHERE number <= ?"
@@ -88,8 +141,13 @@ def _hand_over(journal: sqlite3.Connection, batch: pl.DataFrame, file: Path) -> 
 def _sync(folder: Path) -> None:
     """So that the file's name outlives a power cut, as the deletion will."""
     if sys.platform != "win32":
+        import fcntl
+
         handle = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(handle)
+            if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync leaves it in the drive's cache
+                with suppress(OSError):  # not every file system has it
+                    fcntl.fcntl(handle, fcntl.F_FULLFSYNC)
         finally:
             os.close(handle)

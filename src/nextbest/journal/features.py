@@ -31,6 +31,8 @@ SCALARS = NUMBERS | {"str"}
 TEXTS = pl.List(pl.String)
 HUGE = 2**63
 MOST_FEATURES = MOST_COLUMNS - 20  # leaves room for the roles
+# Each column has a fixed cost, so past this many, a key that no policy reads must be sent often.
+MOST_RARE, OFTEN = 200, 20
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Census:
         within = tuple(key + "." for key in self._maps)
         kept = [key for key in self.features if key in self._known or not key.startswith(within)]
         if len(kept) > MOST_FEATURES:
-            kept.sort(key=lambda key: -self.features[key].sorts.total())
+            kept.sort(key=lambda key: (key not in self._known, -self.features[key].sorts.total()))
             self._crowded = True
         self.features = {key: self.features[key] for key in kept[:MOST_FEATURES]}
 
@@ -156,8 +158,17 @@ class Census:
 
     def forms(self) -> dict[str, Form]:
         """Of the features that can be columns."""
-        chosen = {key: self._form(key, feature) for key, feature in self.features.items()}
+        rare = self._too_rare()
+        chosen = {key: self._form(key, f) for key, f in self.features.items() if key not in rare}
         return {key: FORMS[form] for key, form in chosen.items() if form}
+
+    def _too_rare(self) -> set[str]:
+        """The keys that are left out so that reading takes time in proportion to the journal."""
+        counts = {
+            key: f.sorts.total() for key, f in self.features.items() if key not in self._known
+        }
+        rare = [key for key, count in counts.items() if count < OFTEN]
+        return set(sorted(rare, key=lambda key: -counts[key])[MOST_RARE:])
 
     def _form(self, key: str, feature: SeenFeature) -> str | None:
         name, sorts, known = feature.name, set(feature.sorts), self._known.get(key)
@@ -188,11 +199,11 @@ class Census:
         ]
 
     def warnings(self) -> list[str]:
-        forms, found = self.forms(), []
+        forms, rare, found = self.forms(), self._too_rare(), []
         unusable = [
             feature.name
             for key, feature in self.features.items()
-            if key not in forms and feature.share("dict") < 0.5
+            if key not in forms and key not in rare and feature.share("dict") < 0.5
         ]
         if unusable:
             found.append(
@@ -206,6 +217,12 @@ class Census:
                     f'"{feature.name}" was of another type than usual in '
                     f"{counted(odd, 'decision')}, where it counts as missing."
                 )
+        if rare:
+            names = listing((f.name for key, f in self.features.items() if key in rare), 3)
+            found.append(
+                f"Left out: {names}. Of the keys that fewer than {OFTEN} decisions have, only "
+                f"{MOST_RARE} are read."
+            )
         if self._crowded:
             found.append(f"Only the {MOST_FEATURES:,} commonest features are read.")
         return found

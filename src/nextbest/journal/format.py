@@ -12,6 +12,8 @@ from pydantic_core import from_json
 
 from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
+from nextbest.journal.private import close_to_others, create_private
+from nextbest.journal.sqlite import TakingTurns, application_id, connect, is_locked
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
 
@@ -89,7 +91,7 @@ SIDE_TABLES = {
     UNIQUE (number, event)
 )""",
     "caps": """(                   -- how much of each --cap is used, counted from the decisions
-    cap TEXT PRIMARY KEY,       -- its actions, and its period in seconds
+    cap TEXT PRIMARY KEY,       -- its actions and its period in seconds; then a start, if past
     start REAL NOT NULL,        -- of the period
     number INTEGER NOT NULL,    -- of the last decision that was counted
     used INTEGER NOT NULL
@@ -123,36 +125,64 @@ def parsed(texts: pl.Series) -> list[Any]:
     return list(from_json("[" + texts.fill_null("null").str.join(",").item() + "]"))
 
 
-def is_database(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(16) == b"SQLite format 3\0"
+def is_journal(path: Path) -> bool:
+    return application_id(path) == APPLICATION_ID
 
 
-def open_to_write(path: Path) -> sqlite3.Connection:
+def open_to_write(path: Path) -> TakingTurns:
     """Start a journal, or go on with one. Any other file is refused and left as it is."""
+    _refuse_foreign(path := path.resolve())
     path.parent.mkdir(parents=True, exist_ok=True)
+    create_private(path)  # SQLite gives its side files the same permissions
     with explained(path):
-        journal = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None)
+        journal = sqlite3.connect(path, isolation_level=None, factory=TakingTurns)
         try:
-            with journal:
-                journal.execute("BEGIN IMMEDIATE")
-                if not journal.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-                    _create(journal)
-                _check(journal, path)
-                _migrate(journal)
-            # In this mode readers never hold up the service.
-            if journal.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
-                raise InputError(
-                    f"{path} is on a disk where SQLite cannot keep a write-ahead log. "
-                    "Name a file on a local disk with --journal."
-                )
-            journal.execute("PRAGMA synchronous = FULL")  # a commit outlives a power cut
+            _prepare(journal, path)
         except BaseException:
             journal.close()
             raise
     return journal
+
+
+def _refuse_foreign(path: Path) -> None:
+    """Before SQLite locks the file, or clears away what it takes for its own side files."""
+    if _is_filled(path) and not is_journal(path):
+        raise _not_a_journal(path)
+    for side in (Path(f"{path}-wal"), Path(f"{path}-journal")):
+        if _is_filled(side) and not path.exists():
+            raise InputError(
+                f"A new journal at {path} would overwrite {side}. Move that file away, with the "
+                "database that it belongs to if there is one, or name another --journal."
+            )
+
+
+def _is_filled(path: Path) -> bool:
+    return path.exists() and (not path.is_file() or path.stat().st_size > 0)
+
+
+def _prepare(journal: TakingTurns, path: Path) -> None:
+    journal.wait_at_most(PATIENCE)
+    # A commit outlives a power cut. On macOS only a full fsync empties the drive's cache.
+    journal.execute("PRAGMA synchronous = FULL")
+    journal.execute("PRAGMA fullfsync = ON")
+    if not _tables(journal):
+        with journal.transaction():
+            if not _tables(journal):  # another service may have been first
+                _create(journal)
+    _check(journal, path)
+    for ending in ("", "-wal", "-shm"):
+        close_to_others(Path(f"{path}{ending}"))
+    # In this mode readers never hold up the service.
+    if journal.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
+        raise InputError(
+            f"{path} is on a disk where SQLite cannot keep a write-ahead log. "
+            "Name a file on a local disk with --journal."
+        )
+    journal.join(path)
+    with journal.transaction():
+        _migrate(journal)
+    for (file,) in journal.execute("SELECT file FROM archives").fetchall():
+        close_to_others(path.parent / file)
 
 
 @contextmanager
@@ -174,7 +204,7 @@ def opened_to_read(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _checked(path: Path, options: str) -> sqlite3.Connection:
-    journal = sqlite3.connect(f"{path.resolve().as_uri()}?{options}", timeout=PATIENCE, uri=True)
+    journal = connect(path, options, PATIENCE)
     try:
         _check(journal, path)
     except BaseException:
@@ -195,18 +225,19 @@ def _migrate(journal: sqlite3.Connection) -> None:
         journal.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
+def _tables(journal: sqlite3.Connection) -> set[str]:
+    return {name for (name,) in journal.execute("SELECT name FROM sqlite_master")}
+
+
 def _add_side_tables(journal: sqlite3.Connection, kind: str = "") -> None:
-    held = {name for (name,) in journal.execute("SELECT name FROM sqlite_master")}
+    held = _tables(journal)
     for name in (name for name in SIDE_TABLES if name not in held):
         journal.execute(f"CREATE {kind} TABLE {name} {SIDE_TABLES[name]}")
 
 
 def _check(journal: sqlite3.Connection, path: Path) -> None:
     if journal.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        raise InputError(
-            f"{path} is an SQLite database, but not a nextbest journal. "
-            "Name another file; a table of your own can be read once exported as CSV."
-        )
+        raise _not_a_journal(path)
     if (found := journal.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {found}, but this nextbest reads up to version "
@@ -214,8 +245,11 @@ def _check(journal: sqlite3.Connection, path: Path) -> None:
         )
 
 
-def is_locked(error: sqlite3.Error) -> bool:
-    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+def _not_a_journal(path: Path) -> InputError:
+    return InputError(
+        f"{path} is not a nextbest journal, so it is left as it is. Name another file, or if "
+        "this was a journal, check its permissions or restore it from a copy."
+    )
 
 
 @contextmanager
@@ -229,4 +263,4 @@ def explained(path: Path) -> Iterator[None]:
             way_out = "Check the path, its permissions and the free space."
         else:
             way_out = "Restore it from a copy, or name another file."
-        raise InputError(f"{path} cannot be opened as a journal: {error}. {way_out}") from None
+        raise InputError(f"{path} cannot be used as a journal: {error}. {way_out}") from None

@@ -1,12 +1,14 @@
 """A journal's stored rows, from its archives and from SQLite, a batch at a time."""
 
 import sqlite3
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import polars as pl
 
 from nextbest.errors import InputError
+from nextbest.journal.clock import corrected
 
 BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
 NARROW_ROWS = 200_000  # the same, where only a few short columns are read
@@ -61,7 +63,8 @@ def stored_batches(
     journal: sqlite3.Connection, path: Path, after: int = 0
 ) -> Iterator[pl.DataFrame]:
     """Each in a transaction of its own: a long one would make a busy service's log file grow."""
-    last, clock = last_number(journal), 0.0
+    last = last_number(journal)
+    corrections = time_corrections(journal, path, after, last)
     while after < last:
         with journal:
             journal.execute("BEGIN")  # so that no row is archived between the two looks
@@ -71,16 +74,51 @@ def stored_batches(
             batch = archive.filter(pl.col("number") > after).select(list(STORED)).collect()
         if batch is None or batch.is_empty():
             return
-        # A clock can be set back, but the decisions stay in their order.
-        batch = batch.with_columns(pl.col("time").cum_max().clip(lower_bound=clock))
-        after, clock = batch["number"][-1], batch["time"][-1]
+        batch = _retimed(_with_possible_delays(batch), corrections)
+        after = batch["number"][-1]
         yield from batch.iter_slices(BATCH_ROWS)
 
 
 def narrow_batches(
     journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
 ) -> Iterator[pl.DataFrame]:
-    """A few columns of very many rows. They come several times faster as JSON arrays."""
+    """A few columns of very many rows."""
+    if "time" not in names:
+        return _narrow(journal, path, names, after, last)
+    corrections = time_corrections(journal, path, after, last)
+    batches = _narrow(journal, path, list({*names, "number"}), after, last)
+    return (_retimed(batch, corrections).select(names) for batch in batches)
+
+
+def time_corrections(
+    journal: sqlite3.Connection, path: Path, after: int, last: int
+) -> pl.DataFrame:
+    """The `number` and the corrected `time` of each decision that a wrong clock has dated."""
+    now, latest = time.time(), 0.0
+    for batch in _narrow(journal, path, ["time"], after, last):
+        times = pl.concat([pl.Series([latest]), batch["time"]])
+        if not times.is_sorted() or (latest := times[-1]) > now:
+            rows = pl.concat(_narrow(journal, path, ["number", "time"], after, last))
+            right = corrected(rows["time"], now)
+            return rows.with_columns(right).filter(right != rows["time"])
+    return pl.DataFrame(schema={name: STORED[name] for name in ("number", "time")})
+
+
+def _retimed(batch: pl.DataFrame, corrections: pl.DataFrame) -> pl.DataFrame:
+    return batch.update(corrections, on="number") if len(corrections) else batch
+
+
+def _with_possible_delays(batch: pl.DataFrame) -> pl.DataFrame:
+    """A reward that is dated before its decision, or in the future, counts as immediate."""
+    delays = pl.col("delay", "revised")
+    impossible = (delays < 0) | (delays + pl.col("time") > time.time())
+    return batch.with_columns(pl.when(impossible).then(0.0).otherwise(delays).name.keep())
+
+
+def _narrow(
+    journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
+) -> Iterator[pl.DataFrame]:
+    """Columns as they are stored. They come several times faster as JSON arrays."""
     arrays = ", ".join(f"json_group_array({COLUMNS[name][1]})" for name in names)
     while after < last:
         until = min(after + NARROW_ROWS, last)

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 from hmac import compare_digest
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -39,14 +40,23 @@ def admit(scope: Scope, token: bytes | None) -> None:
             raise RefusalError(
                 401, f'"Authorization" must be "Bearer", a space and the token ({TOKEN_VARIABLE}).'
             )
-    elif b"origin" in headers and not _is_local_page(headers[b"origin"].decode("latin-1")):
+    elif b"host" in headers and not _is_local(b"//" + headers[b"host"]):
+        # A site can point its own name at this machine, and a browser then lets it read answers.
+        raise RefusalError(
+            403,
+            f'"Host" is not this machine. Call localhost or 127.0.0.1, or set {TOKEN_VARIABLE} to '
+            "serve under other names.",
+        )
+    elif b"origin" in headers and not _is_local(headers[b"origin"]):
         # A browser on this machine would let any site write to the journal.
         raise RefusalError(
             403, f'"Origin" is a web page elsewhere. Set {TOKEN_VARIABLE} to serve such requests.'
         )
 
 
-def _is_local_page(origin: str) -> bool:
+@lru_cache(maxsize=64)
+def _is_local(url: bytes) -> bool:
     with suppress(ValueError):
-        return is_loopback(urlsplit(origin).hostname or "")
+        parts = urlsplit(url.decode("latin-1"))
+        return parts.username is None and is_loopback(parts.hostname or "")
     return False

@@ -85,7 +85,7 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         try:
-            if self.path != "/health":  # a load balancer has no token
+            if self.path != "/health" or not self.service.token:  # a load balancer has no token
                 admit(scope, self.service.token)
             response = await self.handler(await _body(receive))
         except (RefusalError, InputError) as error:

@@ -2,6 +2,9 @@
 
 Counts live in the journal and are kept inside its transaction, so they hold across workers and
 kills. They are taken from the decisions themselves, so a new cap counts the whole of its period.
+
+A clock can be wrong, so a period's count is every decision that was made since the period's first,
+whatever their dates. A clock that comes back to a period finds its count again.
 """
 
 import re
@@ -13,12 +16,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
+from statistics import median
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from nextbest.actions.choices import Choices
 from nextbest.errors import InputError
+from nextbest.journal.rows import last_number
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.policy import Policy
 from nextbest.serving.messages import RefusalError
@@ -27,6 +32,9 @@ from nextbest.tables.spellings import items_of, label_of
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 MONDAY = 4 * 86_400  # periods are counted from the first one in 1970, so weeks start on a Monday
 FULL = 429
+MOST_WEEKS = 5_000  # in a period
+PERIODS_KEPT = 3  # the counts that are kept besides the current one
+LEAP_SECONDS = 30 * 86_400  # a clock that gains this much at once is not believed the first time
 
 
 class Count(NamedTuple):
@@ -50,6 +58,10 @@ class Cap:
                 "s, m, h, d or w, as in --cap call=500/1d or --cap 'email|sms=100/1h'."
             )
         seconds = float(spelled[3] or 1) * SECONDS[spelled[4]]
+        if seconds > MOST_WEEKS * SECONDS["w"]:
+            raise InputError(
+                f"--cap {text[:80]} has a period past the limit of {MOST_WEEKS}w. Shorten it."
+            )
         return cls(tuple(sorted(items_of(spelled[1]))), int(spelled[2]), seconds)
 
     @property
@@ -65,6 +77,8 @@ class Caps:
     def __init__(self, texts: Sequence[str] = ()) -> None:
         self.each = [Cap.parse(text) for text in texts]
         self._known: dict[str, Count] = {}  # outlives a journal that is moved away
+        self._now, self._ticks = time.time(), time.monotonic()
+        self._leapt = False
 
     def check(self, policies: tuple[Policy, ...]) -> None:
         """`policies` are the live one and any control, here and below."""
@@ -76,6 +90,7 @@ class Caps:
         self, sql: sqlite3.Connection, policies: tuple[Policy, ...], available: Any
     ) -> list[str] | None:
         """The available actions that are not full, or None if that is all of them."""
+        self._read_clock()
         if not (full := self.count(sql, policies)):
             return None
         offered = {
@@ -96,7 +111,7 @@ class Caps:
         )
 
     def count(self, sql: sqlite3.Connection, policies: tuple[Policy, ...]) -> list[Cap]:
-        """Bring the counts up to date, and give the caps that are full."""
+        """Bring the counts up to date, and give the caps that were full at `narrowed`'s time."""
         for cap in self.each:
             self._known[cap.key] = self._counted(sql, cap, policies)
         return self.full
@@ -106,35 +121,73 @@ class Caps:
         """As they were last counted."""
         return [cap for cap in self.each if self._known[cap.key].used >= cap.most]
 
+    def _read_clock(self) -> None:
+        """One request that is dated far ahead counts in the period of the one before it."""
+        now, ticks = time.time(), time.monotonic()
+        expected = self._now + ticks - self._ticks
+        self._leapt = now - expected > LEAP_SECONDS and not self._leapt
+        self._now, self._ticks = expected if self._leapt else now, ticks
+
     def _counted(self, sql: sqlite3.Connection, cap: Cap, policies: tuple[Policy, ...]) -> Count:
-        start = cap.start(time.time())
-        query = "SELECT start, number, used FROM caps WHERE cap = ?"
-        stored = sql.execute(query, (cap.key,)).fetchone()
-        count = Count(*stored) if stored else Count(start, _last_before(sql, start), 0)
-        if count.start < start:  # a clock that was set back reopens no period
-            count = Count(start, count.number, 0)
-        query = "SELECT action, count(*), max(number) FROM decisions WHERE number > ? AND time >= ?"
+        start = cap.start(self._now)
+        count = stored = _stored(sql, cap.key)
+        if count is None or count.start != start:
+            count = _entered(sql, cap, start, stored)
+        query = "SELECT action, count(*), max(number) FROM decisions WHERE number > ? GROUP BY 1"
         number, used = count.number, count.used
-        for action, times, last in sql.execute(f"{query} GROUP BY 1", (number, count.start)):
+        for action, times, last in sql.execute(query, (number,)):
             used += times * (_text(action, policies) in _members(cap, policies))
             number = max(number, last)
         known = self._known.get(cap.key)
-        if known and known.start == count.start:
+        if known and known.start == start:
             used = max(used, known.used)
-        if (count := Count(count.start, number, used)) != stored:
-            sql.execute("INSERT OR REPLACE INTO caps VALUES (?, ?, ?, ?)", (cap.key, *count))
+        if (count := Count(start, number, used)) != stored:
+            _store(sql, cap.key, count)
         return count
 
 
+def _entered(sql: sqlite3.Connection, cap: Cap, start: float, left: Count | None) -> Count:
+    """The count to go on from, now that the clock is in the period at `start` and not in `left`."""
+    if left is None:
+        return Count(start, _last_before(sql, start), 0)
+    earlier = _stored(sql, f"{cap.key} {start}")
+    _store(sql, f"{cap.key} {left.start}", left)
+    sql.execute(
+        "DELETE FROM caps WHERE cap IN (SELECT cap FROM caps WHERE instr(cap, ?) = 1 "
+        "ORDER BY number DESC LIMIT -1 OFFSET ?)",
+        (f"{cap.key} ", PERIODS_KEPT),
+    )
+    if earlier or start < left.start:  # a clock that is set back gains no fresh count
+        return earlier or left
+    # A service without this cap may have decided since.
+    query = "SELECT min(number) - 1 FROM decisions WHERE number > ? AND time >= ?"
+    before = sql.execute(query, (left.number, start)).fetchone()[0]
+    return Count(start, last_number(sql) if before is None else before, 0)
+
+
+def _stored(sql: sqlite3.Connection, key: str) -> Count | None:
+    row = sql.execute("SELECT start, number, used FROM caps WHERE cap = ?", (key,)).fetchone()
+    return Count(*row) if row else None
+
+
+def _store(sql: sqlite3.Connection, key: str, count: Count) -> None:
+    sql.execute("INSERT OR REPLACE INTO caps VALUES (?, ?, ?, ?)", (key, *count))
+
+
 def _last_before(sql: sqlite3.Connection, start: float) -> int:
-    """The number of the last decision before this time. Times have no index, but they rise."""
+    """The number of the last decision before this time.
+
+    Times have no index, but they rise. The median of a few passes over one that is wrongly dated.
+    """
 
     def time_of(number: int) -> float:
-        query = "SELECT time FROM decisions WHERE number > ? ORDER BY number LIMIT 1"
-        return float(sql.execute(query, (number,)).fetchone()[0])
+        query = "SELECT time FROM decisions WHERE number >= ? ORDER BY number LIMIT 3"
+        return float(median(seconds for (seconds,) in sql.execute(query, (number,))))
 
-    last = sql.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0
-    return bisect_left(range(last), start, key=time_of)
+    near = bisect_left(range(last_number(sql)), start, key=time_of)
+    query = "SELECT min(number) - 1 FROM decisions WHERE number >= ? AND time >= ? AND time <= ?"
+    before = sql.execute(query, (near, start, time.time() + LEAP_SECONDS)).fetchone()[0]
+    return int(last_number(sql) if before is None else before)
 
 
 @lru_cache(maxsize=2)

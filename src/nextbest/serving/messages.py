@@ -1,5 +1,6 @@
 """What requests and answers hold, and how a faulty request is refused."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -7,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from nextbest.actions.space import Label
 from nextbest.errors import suggestion
 from nextbest.journal.metrics import MOST_METRICS
-from nextbest.tables.limits import MOST_NESTING
+from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
 
 MOST_BODY_BYTES = 4_000_000
 MOST_REWARD = 1e30  # a log refuses larger ones
@@ -95,8 +96,30 @@ def parse(kind: type[M], body: bytes) -> M:
         for name, value in message:
             if path := _too_deep(value, MOST_NESTING):
                 raise RefusalError(422, _nested(f'"{".".join([name, *path[:-1]][:2])[:80]}"'))
+    if isinstance(message, Question) and body.count(b":") > MOST_COLUMNS:
+        _check_width(message)
     message.check()
     return message
+
+
+def _check_width(question: Question) -> None:
+    """Each key becomes a column when the journal is read, so a table's limit holds."""
+    for field, rows in (("features", [question.features]), ("candidates", question.candidates)):
+        if (count := len({name for row in rows or () for name in _columns(row)})) > MOST_COLUMNS:
+            raise RefusalError(
+                422,
+                f'"{field}" has {count:,} keys, past the limit of {MOST_COLUMNS:,}. Send ids as '
+                "one list, or as one object that maps each to a number.",
+            )
+
+
+def _columns(row: dict[str, Any]) -> Iterator[str]:
+    """The keys at any depth. An object that holds only numbers can be read as one column."""
+    for key, value in row.items():
+        if isinstance(value, dict) and not all(isinstance(v, int | float) for v in value.values()):
+            yield from (f"{key}.{name}" for name in _columns(value))
+        else:
+            yield key
 
 
 def _refusal(kind: type[Message], error: ValidationError) -> RefusalError:

@@ -6,7 +6,6 @@ together again, even by the next service after a kill.
 """
 
 import os
-import shutil
 import sqlite3
 import time
 from contextlib import closing, suppress
@@ -15,6 +14,9 @@ from pathlib import Path
 from secrets import token_hex
 
 from nextbest.files import locked
+from nextbest.journal.format import PATIENCE
+from nextbest.journal.private import close_to_others, create_private
+from nextbest.journal.sqlite import TakingTurns, connect
 from nextbest.progress import note
 
 CHECKPOINT_SECONDS = 30  # a service changes the journal no later than this after its side file
@@ -25,8 +27,8 @@ class Pin:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        # Closed last: closing any handle on a file drops the locks that SQLite holds on it.
-        self._handle = os.open(path, os.O_RDONLY)
+        # Closing an O_PATH handle drops none of SQLite's locks. Any other is closed last of all.
+        self._handle = os.open(path, getattr(os, "O_PATH", os.O_RDONLY))
         self._file = os.fstat(self._handle)
         self._link = path.with_name(f".{path.name}-pin-{self._file.st_ino}")
         self.hold()
@@ -79,6 +81,8 @@ class Pin:
 def recover(path: Path) -> None:
     """Give a journal that left `path` the commits that a killed service left behind."""
     for link in path.parent.glob(f".{escape(path.name)}-pin-*"):
+        if not link.name.rpartition("-pin-")[2].isdigit():  # a link's own side file or lock
+            continue
         with suppress(FileNotFoundError):  # another worker has seen to it
             if not link.name.endswith(f"-{link.stat().st_ino}"):
                 link.unlink()  # the folder is a copy, and the side file is the copied journal's
@@ -88,10 +92,14 @@ def recover(path: Path) -> None:
 
 def _settle(link: Path, path: Path) -> str:
     """One worker at a time: a late one would take the side file of the journal that came next."""
-    with suppress(FileNotFoundError), locked(link):
-        if link.exists():
-            return _fold(link, path)
-    return "was moved"
+    lock, befell = Path(f"{link}-lock"), "was moved"
+    with suppress(FileNotFoundError):
+        lock.touch()
+        with locked(lock):
+            if link.exists():
+                befell = _fold(link, path)
+            lock.unlink()
+    return befell
 
 
 def _fold(link: Path, path: Path) -> str:
@@ -101,19 +109,31 @@ def _fold(link: Path, path: Path) -> str:
         wal.rename(own_wal)
     Path(f"{path}-shm").unlink(missing_ok=True)
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+    close_to_others(link)
+    close_to_others(own_wal)
     kept = path.with_name(f"{path.stem}-rescued-{stamp}-{token_hex(2)}{path.suffix}")
     if _written_since(link, own_wal):
-        shutil.copyfile(link, kept)  # old pages would damage what another service has added
+        _copy(link, kept)  # old pages would damage what another service has added
         own_wal.rename(f"{kept}-wal")
         link.unlink()
         return f"was moved, and then written to. The commits that it left behind are in {kept}"
-    with closing(sqlite3.connect(link)) as journal:
-        journal.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    with closing(sqlite3.connect(link, factory=TakingTurns)) as journal:
+        journal.execute("PRAGMA fullfsync = ON")
+        journal.wait_at_most(PATIENCE)
+        journal.join(link)
+        journal.checkpoint()
     if link.stat().st_nlink > 1:
         link.unlink()
         return "was moved, and holds all its rows"
     link.rename(kept)  # a move to another disk looks the same, and its copy lacks the last rows
     return f"was deleted, replaced or moved to another disk. Its rows are kept in {kept}"
+
+
+def _copy(journal: Path, copy: Path) -> None:
+    """Page for page, without any side file."""
+    create_private(copy)
+    with closing(connect(journal, "immutable=1")) as old, closing(connect(copy, "mode=rw")) as new:
+        old.backup(new)
 
 
 def _written_since(journal: Path, wal: Path) -> bool:

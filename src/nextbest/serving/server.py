@@ -167,7 +167,7 @@ def _trial(options: ServeOptions, live: ServedRun) -> ServedTrial | None:
 def _listen(host: str, port: int, shared: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, reuse_port=shared)
+        listener = socket.create_server((host, port), family=family, reuse_port=shared)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise InputError(
@@ -177,3 +177,7 @@ def _listen(host: str, port: int, shared: bool = False) -> socket.socket:
         raise InputError(
             f"Cannot listen on {host}, port {port}: {cause}. Check --host and --port."
         ) from None
+    # Connections inherit this. asyncio would not set it on them, and an answer's body would then
+    # wait some 40 ms for the client to acknowledge its header.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

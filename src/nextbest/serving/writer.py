@@ -10,13 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from nextbest.errors import InputError
-from nextbest.journal.format import (
-    FORMAT_VERSION,
-    PATIENCE,
-    is_locked,
-    open_to_write,
-    opened_to_read,
-)
+from nextbest.journal.format import FORMAT_VERSION, PATIENCE, open_to_write, opened_to_read
+from nextbest.journal.sqlite import RETRY_SECONDS, LockedError, is_locked
 from nextbest.policies.policy import Decision, Policy
 from nextbest.progress import note
 from nextbest.serving.decisions import Entry, number_of, store_decision, store_policy, stored_answer
@@ -24,7 +19,6 @@ from nextbest.serving.messages import Outcome, Question, RefusalError
 from nextbest.serving.pin import Pin, recover
 from nextbest.serving.rewards import store_reward
 
-RETRY_SECONDS = 0.001  # about as long as another worker's commit takes
 WATCH_SECONDS = 0.1  # between looks at whether the journal is still in its place
 WAL_BYTES = 16_000_000  # what SQLite's log file shrinks back to, after a reader made it grow
 
@@ -57,7 +51,7 @@ class Writer:
     def _open(self) -> None:
         recover(self.path)
         self._sql = open_to_write(self.path)
-        self._sql.execute("PRAGMA busy_timeout = 0")  # `_commit` waits without blocking the loop
+        self._sql.wait_at_most(0)  # `_commit` waits without blocking the loop
         self._sql.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         self._pin = Pin(self.path)
         self._described.clear()
@@ -139,8 +133,7 @@ class Writer:
         if number := number_of(sql, name):
             return store_reward(sql, number, outcome)
         for path in filter(Path.exists, reversed(self._earlier)):
-            with closing(open_to_write(path)) as earlier, earlier:
-                earlier.execute("BEGIN IMMEDIATE")
+            with closing(open_to_write(path)) as earlier, earlier.transaction():
                 if number := number_of(earlier, name):
                     return store_reward(earlier, number, outcome)
         unknown = f'"id" is {outcome.id!r:.80}, which names no decision in this journal.'
@@ -176,8 +169,7 @@ class Writer:
     def _transaction(self, jobs: list[Job]) -> list[Any]:
         if not (self._pin and self._pin.in_place):
             self._start_again()
-        with self._sql:  # commits, or rolls back
-            self._sql.execute("BEGIN IMMEDIATE")
+        with self._sql.transaction():
             self._number = self._sql.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0
             return [_attempt(job.write, self._sql) for job in jobs]
 
@@ -190,7 +182,7 @@ class Writer:
             self._tell(f"{self.path.parent} was moved, and the journal with it")
             return
         if pin:
-            if not self._checkpoint():  # a reader holds it up, so it stays in use until the next
+            if not self._checkpoint():  # another connection holds it up, so it stays in use
                 self._tell(f"{self.path} was {'deleted' if pin.deleted else 'moved'}")
                 return
             if moved_to := pin.whereabouts:
@@ -201,7 +193,9 @@ class Writer:
 
     def _checkpoint(self) -> bool:
         """Move every commit from SQLite's side file into the journal itself."""
-        return not self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        with suppress(LockedError):
+            return self._sql.checkpoint()
+        return False
 
     def _let_go(self, pin: Pin) -> None:
         self._sql.close()

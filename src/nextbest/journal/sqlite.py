@@ -1,0 +1,118 @@
+"""Using an SQLite file safely beside other connections to it.
+
+Two hazards shape this module. Closing any descriptor of a file drops all the POSIX locks that the
+process holds on it, so a database and its -shm file are never opened except through SQLite. And
+SQLite 3.7.0 to 3.51.2 can lose a commit that one connection makes while another starts a
+checkpoint (sqlite.org/wal.html#walresetbug), so writers take turns at both.
+"""
+
+import os
+import sqlite3
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+HEADER_BYTES = 100
+SIDE_FILES = ("-wal", "-shm", "-journal")  # the endings that SQLite adds to a database's name
+RETRY_SECONDS = 0.001  # about as long as another writer's commit takes
+
+
+def connect(path: Path, options: str, timeout: float = 0) -> sqlite3.Connection:
+    """`options` are those of an SQLite URI, such as mode=ro."""
+    return sqlite3.connect(f"{path.resolve().as_uri()}?{options}", timeout=timeout, uri=True)
+
+
+def application_id(path: Path) -> int | None:
+    """The id in a database's header, or None for any other file. It takes no lock."""
+    if not path.is_file() or path.stat().st_size < HEADER_BYTES:
+        return None
+    if path.name.endswith("-shm"):  # SQLite would not know it for a file that it has locked
+        return None
+    try:
+        with closing(connect(path, "mode=ro&immutable=1")) as database:
+            # Accept a file that is shorter than its header says, as it is during a checkpoint.
+            database.execute("PRAGMA writable_schema = ON")
+            return int(database.execute("PRAGMA application_id").fetchone()[0])
+    except sqlite3.Error:
+        return None
+
+
+def is_database(path: Path) -> bool:
+    return application_id(path) is not None
+
+
+def is_side_file(path: Path) -> bool:
+    return path.name.endswith(SIDE_FILES) and is_database(Path(str(path).rpartition("-")[0]))
+
+
+def is_locked(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
+class LockedError(sqlite3.OperationalError):
+    """Another writer has the turn."""
+
+    sqlite_errorname = "SQLITE_BUSY"
+
+
+class TakingTurns(sqlite3.Connection):
+    """A connection that commits and checkpoints only while no other of its kind does.
+
+    SQLite's own write lock does not cover the checkpoint that follows a commit, so the turn is an
+    flock on the -wal file. SQLite itself locks nothing there, and the lock follows a moved file.
+    """
+
+    _wal: int | None = None
+    _patience = 0.0
+
+    def join(self, path: Path) -> None:
+        """Start taking turns. `path` is the database, which must be in WAL mode."""
+        self.execute("PRAGMA user_version").fetchone()  # a read makes the -wal file
+        if sys.platform != "win32":
+            self._wal = os.open(f"{path.resolve()}-wal", os.O_RDONLY)
+
+    def wait_at_most(self, seconds: float) -> None:
+        self._patience = seconds
+        self.execute(f"PRAGMA busy_timeout = {int(1000 * seconds)}")
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Commit the block's writes, or roll them back if it raises."""
+        with self._turn(), self:
+            self.execute("BEGIN IMMEDIATE")
+            yield
+
+    def checkpoint(self) -> bool:
+        """Move every commit from the -wal file into the database. False if a reader prevents it."""
+        with self._turn():
+            return not self.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+    def close(self) -> None:
+        """This needs no turn: SQLite checkpoints on closing only if no other connection is open."""
+        super().close()
+        if self._wal is not None:
+            os.close(self._wal)
+            self._wal = None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._wal is None:
+            yield
+            return
+        import fcntl
+
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                fcntl.flock(self._wal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise LockedError("database is locked") from None
+                time.sleep(RETRY_SECONDS)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._wal, fcntl.LOCK_UN)
