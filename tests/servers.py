@@ -1,4 +1,4 @@
-"""A real PostgreSQL and a real S3 server, each started on loopback when a test first asks."""
+"""Real PostgreSQL, PgBouncer and S3 servers, each started on loopback when a test asks."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -18,6 +19,7 @@ START_SECONDS = 120
 # Debian keeps PostgreSQL off the path, and .ci/run puts SeaweedFS in .tools.
 PLACES = [
     *Path("/usr/lib/postgresql").glob("*/bin"),
+    Path("/usr/sbin"),
     Path(__file__).parents[1] / ".tools/seaweedfs/bin",
 ]
 
@@ -68,6 +70,31 @@ def postgres():
         pytest.skip("PostgreSQL is not installed; .ci/run installs it")
     with running_postgres() as url:
         yield url
+
+
+@pytest.fixture
+def pooled(postgres):
+    """The same database through PgBouncer, whose clients take turns at one server session."""
+    if not program("pgbouncer"):
+        pytest.skip("PgBouncer is not installed; .ci/run installs it")
+    (port,), behind = free_ports(1), urlsplit(postgres).port
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o755)
+        (folder / "users").write_text(f'"{USER}" "{PASSWORD}"')
+        (folder / "pool.ini").write_text(
+            f"[databases]\n* = host={LOOPBACK} port={behind}\n[pgbouncer]\n"
+            f"listen_addr = {LOOPBACK}\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = plain\nauth_file = users\npool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        command, user = [program("pgbouncer"), "pool.ini"], "nobody" if os.geteuid() == 0 else None
+        with (folder / "log").open("w") as log:
+            server = subprocess.Popen(command, cwd=folder, user=user, stdout=log, stderr=log)
+        try:
+            _wait_for(server, port, folder / "log")
+            yield postgres.replace(f":{behind}/", f":{port}/")
+        finally:
+            server.kill()
+            server.wait()
 
 
 def s3_environment(endpoint):
@@ -131,7 +158,7 @@ def _wait_for(server, port, log):
         with suppress(OSError), socket.create_connection((LOOPBACK, port)):
             return
         time.sleep(0.2)
-    pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")
+    pytest.fail(f"{server.args[0]} did not start:\n{log.read_text()[-2000:]}")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from nextbest.errors import InputError
+from nextbest.extras import missing_extra
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -54,7 +54,7 @@ def connect(cluster: str | None) -> Iterator[Executor]:
         yield INLINE
         return
     if not find_spec("distributed"):
-        raise InputError('--cluster needs Dask. Install it with: pip install "dask[distributed]"')
+        raise missing_extra("dask", "--cluster")
     from nextbest.cluster import dask_executor
 
     with dask_executor(cluster) as executor:

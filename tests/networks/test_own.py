@@ -57,5 +57,5 @@ def test_unusable_code_is_refused_before_training(settings, message):
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
-    with pytest.raises(InputError, match="Run: pip install jax2onnx"):
+    with pytest.raises(InputError, match='Run: pip install "jax2onnx'):
         DQN.parse({"module": smooth})

@@ -2,6 +2,8 @@ import numpy as np
 import polars as pl
 import pytest
 
+from tests.servers import pooled  # noqa: F401 (a fixture)
+
 
 @pytest.fixture(scope="session")
 def mailing():

@@ -1,6 +1,9 @@
 import gzip
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 from threading import Thread
+from urllib.parse import parse_qs, urlsplit
 
 import polars as pl
 import pytest
@@ -86,6 +89,82 @@ def test_a_server_that_is_down():
     (port,) = free_ports(1)
     with pointed_at(f"http://{LOOPBACK}:{port}"), pytest.raises(InputError, match="server is up"):
         open_table("s3://logs/a.csv")
+
+
+@contextmanager
+def in_front_of(endpoint, objection):
+    """Passes requests on to the real server, unless `objection` gives a status and a code."""
+
+    class Relay(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if refusal := objection(self):
+                status, body = refusal[0], f"<Error><Code>{refusal[1]}</Code></Error>".encode()
+                headers = {"Content-Length": len(body), "x-amz-bucket-region": "eu-west-1"}
+            else:
+                link = HTTPConnection(urlsplit(endpoint).netloc)
+                link.request(self.command, self.path, headers=dict(self.headers))
+                answer = link.getresponse()
+                status, headers, body = answer.status, dict(answer.headers), answer.read()
+                headers.pop("Transfer-Encoding", None)
+                link.close()
+            self.send_response_only(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        def do_HEAD(self):
+            self.do_GET()
+
+    with ThreadingHTTPServer((LOOPBACK, 0), Relay) as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        with pointed_at(f"http://{LOOPBACK}:{server.server_port}"):
+            yield
+        server.shutdown()
+
+
+def test_a_delta_table_in_another_region(s3, s3_endpoint, delta):
+    def elsewhere(request):
+        return "/eu-west-1/" not in request.headers["Authorization"] and (301, "PermanentRedirect")
+
+    upload(s3, delta, "far")
+    with in_front_of(s3_endpoint, elsewhere):
+        assert open_table("s3://logs/far").rows == 400
+
+
+def test_a_busy_server_and_a_right_to_list_one_folder(s3, s3_endpoint, mailing, monkeypatch):
+    busy = iter([(503, "SlowDown")] * 2)
+
+    def objection(request):
+        asked = parse_qs(urlsplit(request.path).query)
+        if "list-type" in asked and not asked.get("prefix", [""])[0].startswith("own/"):
+            return 403, "AccessDenied"
+        return next(busy, None)
+
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+    s3.put_object(Bucket="logs", Key="own/part-00000.json", Body=b"")
+    s3.put_object(Bucket="logs", Key="own/part-00001.json", Body=mailing.write_ndjson().encode())
+    with in_front_of(s3_endpoint, objection):
+        for source in ("s3://logs/own", "s3://logs/own/*"):
+            assert open_table(source).rows == 400
+
+
+def test_every_object_of_a_folder_is_read_or_named(s3, mailing, tmp_path):
+    for name in ("a.parquet", "000000_0"):
+        mailing.write_parquet(tmp_path / name)
+    (tmp_path / "000001_0").touch()
+    upload(s3, tmp_path, "hive/day=1")
+    assert open_table("s3://logs/hive").rows == 800
+    assert open_table("s3://logs/hive/day=1/000000_0").rows == 400
+    s3.put_object(Bucket="logs", Key="hive/day=1/000002_0", Body=b"1\x01mail\n")
+    with pytest.raises(InputError, match='holds "day=1/000002_0"'):
+        open_table("s3://logs/hive")
+    with pytest.raises(InputError, match="matches the folder hive/day=1"):
+        open_table("s3://logs/hive/*")
+    s3.put_object(Bucket="logs", Key="hive/.hoodie/hoodie.properties", Body=b"x")
+    for source in ("s3://logs/hive", "s3://logs/hive/day=1", "s3://logs/hive/*/*.parquet"):
+        with pytest.raises(InputError, match="hive/ is a Hudi table"):
+            open_table(source)
 
 
 class Dropping(BaseHTTPRequestHandler):

@@ -1,17 +1,20 @@
 import socket
 import sqlite3
+import subprocess
 import sys
+import tomllib
 from contextlib import closing
 from datetime import date
+from pathlib import Path
 
 import polars as pl
 import pytest
 
-from nextbest import InputError, memory, read_log
+from nextbest import InputError, archive, extras, memory, read_log
 from nextbest.sources import postgres as reader
 from nextbest.sources.opening import shown
 from nextbest.sources.registry import open_table
-from tests.servers import LOOPBACK, PASSWORD, execute, free_ports
+from tests.servers import LOOPBACK, PASSWORD, USER, execute, free_ports
 from tests.serving.runs import indifferent
 from tests.sources.same import ROLES, assert_same_log
 
@@ -166,14 +169,114 @@ def test_rows_that_stop_coming_are_not_a_log(server):
 @pytest.mark.parametrize(
     ("module", "source", "extra"),
     [
-        ("adbc_driver_postgresql.dbapi", f"postgresql://{LOOPBACK}/shop", "postgres"),
+        ("adbc_driver_postgresql.dbapi", f"postgresql://me:hunter2@{LOOPBACK}/shop", "postgres"),
         ("boto3", "s3://logs/a.csv", "s3"),
-        ("deltalake.exceptions", ".", "delta"),
+        ("deltalake.exceptions", "delta", "delta"),
+        ("pyreadstat", "a.dta", "stats"),
     ],
 )
-def test_a_missing_extra_gives_its_line(module, source, extra, monkeypatch, tmp_path):
-    (tmp_path / "_delta_log").mkdir()
+def test_a_missing_extra_names_its_own_library(module, source, extra, monkeypatch, tmp_path):
+    (tmp_path / "delta/_delta_log").mkdir(parents=True)
+    (tmp_path / "a.dta").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=rf'pip install "nextbest\[{extra}\]"'):
+    with pytest.raises(InputError) as refusal:
         open_table(source, query="SELECT 1" if extra == "postgres" else None)
+    assert str(refusal.value).endswith(f'pip install "{extras.REQUIREMENTS[extra]}"')
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_the_advice_installs_what_the_extra_does_and_never_this_name_from_pypi():
+    root = Path(__file__).parents[2]
+    declared = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    for extra, requirement in extras.REQUIREMENTS.items():
+        assert declared["optional-dependencies"][extra] == [requirement]
+    texts = [*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("src/**/*.py")]
+    assert not [path for path in texts if 'install "nextbest' in path.read_text()]
+
+
+def test_other_clients_of_a_pooler_find_the_session_as_it_was(server, pooled):
+    query = "SELECT *, set_config('search_path', 'public, odd', false) FROM mailing"
+    assert open_table(pooled, query=query).rows == 400
+    table = open_table(pooled, query="SELECT current_setting('search_path') AS path")
+    assert "odd" not in table.frame.collect()["path"].item()
+    execute(pooled, "CREATE TABLE notes (n integer)", "INSERT INTO notes VALUES (1)")
+    with pytest.raises(InputError, match="read-only"):
+        open_table(pooled, query="SELECT * FROM notes FOR UPDATE")
+    execute(pooled, "DROP TABLE notes")
+
+
+@pytest.mark.parametrize("through", ["postgres", "pooled"])
+def test_a_database_in_another_encoding(postgres, through, request):
+    made = f"CREATE DATABASE {through}_1252 ENCODING 'WIN1252' LOCALE 'C' TEMPLATE template0"
+    execute(postgres, made)
+    url = request.getfixturevalue(through).removesuffix("postgres") + f"{through}_1252"
+    cities = "unnest(ARRAY['Z' || chr(252) || 'rich', 'Bern', 'Basel'])"
+    execute(url, f"CREATE TABLE shops AS SELECT {cities} AS city")
+    table = open_table(
+        url, query="SELECT city AS città FROM shops WHERE city IN ('Zürich', 'Bern')"
+    )
+    assert table.frame.collect()["città"].to_list() == ["Zürich", "Bern"]
+
+
+def test_infinity_is_missing(server):
+    kinds = "date", "timestamp", "timestamptz", "real", "numeric"
+    cells = ", ".join(f'v::{kind} AS "{kind}"' for kind in kinds)
+    rows = "(VALUES ('infinity'), ('-infinity')) t(v)"
+    query = f"SELECT {cells}, ARRAY[v::date] AS days, time '24:00' AS closes FROM {rows}"
+    table = open_table(server, query=query)
+    found = table.frame.drop("@row").collect()
+    assert found.drop("closes").rows() == [(*[None] * len(kinds), [None])] * 2
+    assert found["closes"].cast(pl.Int64).to_list() == [0, 0]
+
+
+def test_a_url_is_read_as_libpq_reads_it(server):
+    execute(server, f"CREATE ROLE \"me@corp\" LOGIN PASSWORD '{PASSWORD}'")
+    place = server.partition("@")[2]
+    port = place.partition(":")[2].partition("/")[0]
+    urls = {
+        f"postgresql:///postgres?host={LOOPBACK}&port={port}&password={PASSWORD}&user=me@corp",
+        f"postgresql://{place}?user=me@corp&password={PASSWORD}",
+        f"postgresql://{USER}:{PASSWORD}@{place}?user=me@corp",
+        f"postgresql://me%40corp:{PASSWORD}@{place}?",
+        f"postgresql://me@corp:{PASSWORD}@{place}",
+        f"postgresql://me%40corp:{PASSWORD}@{LOOPBACK}:{port},{place}?application_name=a@b",
+    }
+    for url in urls:
+        table = open_table(url, query="SELECT current_user AS who")
+        assert table.frame.collect()["who"].item() == "me@corp"
+        assert PASSWORD not in table.name
+        assert port in table.name
+
+
+def count_elsewhere(path):
+    """As another process sees it, which also closes the database."""
+    code = "import sqlite3, sys; c = sqlite3.connect(sys.argv[1])\n"
+    code += "print(*c.execute('SELECT count(*) FROM mailing').fetchone()); c.close()"
+    return int(subprocess.check_output([sys.executable, "-S", "-c", code, path]))
+
+
+def test_a_program_that_has_the_database_open_keeps_its_locks(sqlite, tmp_path):
+    with closing(sqlite3.connect(sqlite, isolation_level=None)) as own:
+        own.execute("PRAGMA journal_mode = WAL")
+        own.execute("DELETE FROM mailing WHERE n >= 100")
+        assert open_table(sqlite, query=EVERY_ROW).rows == 100
+        for source in (sqlite, tmp_path, tmp_path / "shop*", f"{sqlite}-shm"):
+            with pytest.raises(InputError, match=r"shop\.db"):
+                open_table(source)
+        with pytest.raises(InputError, match="not a nextbest journal"):
+            archive(sqlite, "1d")
+        assert count_elsewhere(sqlite) == 100
+        own.execute("DELETE FROM mailing WHERE n >= 92")
+        assert count_elsewhere(sqlite) == 92
+
+
+@pytest.mark.parametrize("writable", [True, False])
+@pytest.mark.parametrize("mode", ["WAL", "DELETE"])
+def test_sqlite_is_left_byte_for_byte_with_no_stray_file(sqlite, mode, writable, monkeypatch):
+    with closing(sqlite3.connect(sqlite)) as own:
+        own.execute(f"PRAGMA journal_mode = {mode}")
+    before = Path(sqlite).read_bytes()
+    monkeypatch.setattr("os.access", lambda *_: writable)
+    assert open_table(sqlite, query=EVERY_ROW).rows == 400
+    assert [file.read_bytes() for file in Path(sqlite).parent.iterdir()] == [before]

@@ -80,8 +80,8 @@ def test_text(tmp_path, text, found):
 
 
 def test_what_is_not_read_is_named(tmp_path):
-    with pytest.raises(InputError, match="this is a Stata file"):
-        read(tmp_path, "<stata_dta>\0", "log.dta")
+    with pytest.raises(InputError, match="this is an R data file"):
+        read(tmp_path, "X\n\0", "log.rds")
     with pytest.raises(InputError, match="row names"):
         read(tmp_path, 'a r\n"1" p 1\n', "log.txt")
     with pytest.raises(InputError, match="a line is longer than the limit"):

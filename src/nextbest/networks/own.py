@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer
 
 from nextbest.errors import InputError
+from nextbest.extras import missing_extra
 from nextbest.features.graph import OPSETS, Graph
 from nextbest.networks.mlp import MLP
 from nextbest.plugins import name_of
@@ -32,9 +33,7 @@ def _imported(code: Any) -> Any:
 
 def _need_extra() -> None:
     if not find_spec("jax2onnx"):
-        raise InputError(
-            "Exporting your own module needs the networks extra. Run: pip install jax2onnx"
-        )
+        raise missing_extra("networks", "Exporting your own module")
 
 
 def _exportable(maker: Maker) -> Maker:

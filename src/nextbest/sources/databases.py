@@ -1,9 +1,10 @@
 """The rows of a query, from SQLite or PostgreSQL. They are copied to disk a batch at a time."""
 
+import os
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.errors import InputError, listing
-from nextbest.journal.format import is_database
+from nextbest.journal.sqlite import connect, is_database
 from nextbest.progress import advance
 from nextbest.sources.opening import Opening, is_path, scheme_of, shown
 from nextbest.sources.pieces import piece_of
@@ -43,9 +44,13 @@ def open_database(source: Any, opening: Opening) -> list[Piece] | None:
     if scheme_of(source) in POSTGRES:
         batches = postgres_batches(source, opening.query)
     else:
-        path = Path(re.sub(r"^sqlite(\+\w+)?:///?", "", str(source))).expanduser()
-        batches = _sqlite_batches(path, opening.query)
+        batches = _sqlite_batches(sqlite_path(source), opening.query)
     return [piece_of(name, _copied(name, batches, opening))]
+
+
+def sqlite_path(source: Any) -> Path:
+    """From a path or an sqlite:/// URL."""
+    return Path(re.sub(r"^sqlite(\+\w+)?:///?", "", str(source))).expanduser()
 
 
 def _copied(name: str, batches: Iterable[pl.DataFrame], opening: Opening) -> pl.LazyFrame:
@@ -60,13 +65,40 @@ def _copied(name: str, batches: Iterable[pl.DataFrame], opening: Opening) -> pl.
     return pl.concat(alike(copies), how="vertical_relaxed")
 
 
+@contextmanager
+def _left_as_found(path: Path) -> Iterator[sqlite3.Connection]:
+    """A connection for reading, after which the file's folder holds what it held before.
+
+    To read a database in WAL mode that no program has open, SQLite makes two side files. Only a
+    connection that may write removes them again. Without that right, no lock is taken.
+    """
+    options, before = "mode=ro", path.stat().st_mtime_ns
+    if not Path(f"{path}-wal").exists() and _is_in_wal_mode(path):
+        writable = os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+        options = "mode=rw" if writable else "immutable=1"
+    with closing(connect(path, options, LOCK_SECONDS)) as database:
+        yield database
+    if options == "immutable=1" and path.stat().st_mtime_ns != before:
+        raise InputError(f"{path} was written to while it was read. Try again.")
+
+
+def _is_in_wal_mode(path: Path) -> bool:
+    """Without locks, SQLite refuses such a database before it makes any file."""
+    try:
+        with closing(connect(path, "mode=ro&nolock=1")) as database:
+            database.execute("PRAGMA user_version")
+    except sqlite3.Error as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_CANTOPEN
+    return False
+
+
 def _sqlite_batches(path: Path, query: str | None) -> Iterator[pl.DataFrame]:
     """SQLite types each cell rather than each column, so this goes by the cells."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. Write a URL as sqlite:////full/path.db.")
-    address, tables = f"{path.resolve().as_uri()}?mode=ro", []
+    tables = []
     try:
-        with closing(sqlite3.connect(address, LOCK_SECONDS, uri=True)) as database:
+        with _left_as_found(path.resolve()) as database:
             listed = "SELECT name FROM sqlite_master WHERE type IN ('table', 'view')"
             tables = [name for (name,) in database.execute(listed)]
             if not query:

@@ -6,8 +6,9 @@ from typing import Any
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.sources.files import DELTA_LOG
-from nextbest.sources.opening import Opening, from_extra, is_path
+from nextbest.extras import from_extra
+from nextbest.sources.folders import DELTA_LOG
+from nextbest.sources.opening import Opening, is_path
 from nextbest.sources.pieces import piece_of
 from nextbest.tables.table import Piece
 

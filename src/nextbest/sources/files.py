@@ -1,11 +1,12 @@
 """A file, a folder or a glob as the pieces of a table."""
 
 import glob
-import gzip
+import lzma
 import os
 import re
 import shutil
 import zlib
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -17,33 +18,27 @@ import polars as pl
 
 from nextbest.errors import InputError, suggestion
 from nextbest.files import PathLike
-from nextbest.sources import text
+from nextbest.journal.sqlite import is_database, is_side_file
+from nextbest.sources import folders, text
 from nextbest.sources.faults import delimited_fault, json_fault
+from nextbest.sources.formats import (
+    FOREIGN,
+    JSON_LINES,
+    PACKINGS,
+    PARQUET,
+    PARQUET_START,
+    READABLE,
+    STATISTICAL,
+    WORKBOOKS,
+    content_of,
+)
 from nextbest.sources.opening import Opening, is_path, scheme_of, shown
 from nextbest.sources.pieces import piece_of
+from nextbest.sources.statistical import statistical_piece
 from nextbest.sources.workbooks import scan_workbook
 from nextbest.tables.limits import MOST_EXACT
 from nextbest.tables.table import Fault, Piece, reading
 
-DELIMITED = {".csv", ".tsv", ".txt", ".psv", ".tab"}
-JSON_LINES = {".jsonl", ".ndjson", ".json"}
-PARQUET = {".parquet", ".pq"}
-WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
-FOREIGN = {
-    ".dta": "a Stata file",
-    ".sav": "an SPSS file",
-    ".sas7bdat": "a SAS file",
-    ".xpt": "a SAS transport file",
-    ".duckdb": "a DuckDB database",
-    ".orc": "an ORC file",
-    ".avro": "an Avro file",
-    **dict.fromkeys([".rds", ".rda", ".rdata"], "an R data file"),
-    **dict.fromkeys([".feather", ".arrow"], "an Arrow file"),
-    **dict.fromkeys([".pkl", ".pickle"], "a pickle"),
-    **dict.fromkeys([".zip", ".tar", ".bz2", ".xz", ".zst", ".7z"], "an archive"),
-}
-DELTA_LOG = "_delta_log"
-SPARK_MARKER = "_SUCCESS"  # an empty file beside those that Spark wrote
 NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 WILDCARD = re.compile(r"[*?[]")
 
@@ -57,8 +52,14 @@ def open_files(source: Any, opening: Opening) -> list[Piece] | None:
             "postgresql:// URL; or export the rows as Parquet, or pass them as a frame."
         )
     whole, paths = Path(source).expanduser(), paths_of(source)
+    for path in filter(_belongs_to_sqlite, paths):
+        raise InputError(
+            f"{path} belongs to an SQLite database, which cannot be read as one of several files. "
+            "Name the database itself, with --query."
+        )
     if not whole.is_file() or opening.several:
-        _check_outside_delta(paths)
+        _check_unversioned(paths)
+        folders.check_one_copy(str(whole), [p.absolute().relative_to(_root(whole)) for p in paths])
     root = opening.root or _root(whole)
     return [
         with_folder_columns(open_file(path, str(path), opening), path.absolute().relative_to(root))
@@ -66,13 +67,20 @@ def open_files(source: Any, opening: Opening) -> list[Piece] | None:
     ]
 
 
-def _check_outside_delta(paths: list[Path]) -> None:
-    for folder in {parent for path in paths for parent in path.absolute().parents}:
-        if (folder / DELTA_LOG).is_dir():
-            raise InputError(
-                f"{folder} is a Delta table, whose files also hold the rows that were removed. "
-                "Name that folder itself."
-            )
+def _belongs_to_sqlite(path: Path) -> bool:
+    """Such a file is never opened: that would drop this process's locks on the database."""
+    return is_database(path) or is_side_file(path)
+
+
+def _check_unversioned(paths: list[Path]) -> None:
+    for folder in sorted({parent for path in paths for parent in path.absolute().parents}):
+        folders.check_unversioned(str(folder), partial(_names_in, folder))
+
+
+def _names_in(folder: Path, subfolder: str) -> list[str]:
+    """With an empty name for the subfolder itself."""
+    inner = folder / subfolder
+    return ["", *(path.name for path in inner.glob("*"))] if inner.is_dir() else []
 
 
 def _root(source: Path) -> Path:
@@ -93,42 +101,78 @@ def shared_root(sources: list[Path]) -> Path | None:
 
 
 def paths_of(source: PathLike) -> list[Path]:
+    """The files that a file, a folder or a glob stands for."""
     path = Path(source).expanduser()
     if path.is_file():
         return [path]
-    if path.is_dir():
-        found = [file for file in path.rglob("*") if is_data(file.relative_to(path))]
-    else:
-        found = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        found = [file for file in found if file.name != SPARK_MARKER]
-    if found := sorted(file for file in found if file.is_file()):
+    if found := _in_folder(path) if path.is_dir() else _matching(path):
         return found
     if path.is_dir():
         raise InputError(f"{path} holds no CSV, TSV, Parquet, JSON Lines or Excel file.")
-    beside = [file.name for file in path.parent.glob("*") if is_data(Path(file.name))]
+    beside = [file.name for file in path.parent.glob("*") if content_of(file) in READABLE]
     raise InputError(f"{shown(path)}: no such file. {suggestion(path.name, beside)}".strip())
 
 
-def is_data(path: PurePath) -> bool:
-    hidden = any(part.startswith((".", "_", "~$")) for part in path.parts)
-    return not hidden and format_of(path) in DELIMITED | JSON_LINES | PARQUET | WORKBOOKS
+def _in_folder(folder: Path) -> list[Path]:
+    def is_part(name: Path) -> bool:
+        if not (file := folder / name).is_file() or _belongs_to_sqlite(file):
+            return False
+        return _start_of(file) in (PARQUET_START, b"")
+
+    files = list(_files_below(folder))
+    _check_unversioned([folder / "any", *files])
+    names = folders.table_files(str(folder), (file.relative_to(folder) for file in files), is_part)
+    return [folder / name for name in names]
 
 
-def format_of(path: PurePath) -> str:
-    return PurePath(path.name.lower().removesuffix(".gz")).suffix
+def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Unlike Path.rglob, this follows links, and raises for a folder that it may not list."""
+    if (real := folder.resolve()) in above:
+        raise InputError(f"{folder} is a link to a folder that holds it. Remove the link.")
+    for path in folder.iterdir():
+        if folders.is_bookkeeping(PurePath(path.name)):
+            continue
+        if path.is_dir():
+            yield from _files_below(path, (*above, real))
+        else:
+            yield path
+
+
+def _matching(pattern: Path) -> list[Path]:
+    root, fixed = _root(pattern), not WILDCARD.search(pattern.name)
+    found = {Path(name) for name in glob.glob(str(pattern), recursive=True)}  # noqa: PTH207
+    found = {
+        path
+        for path in found
+        if fixed or not folders.is_bookkeeping(path.absolute().relative_to(root))
+    }
+    for folder in sorted(filter(Path.is_dir, found)):
+        if not found.issuperset(_files_below(folder)):
+            raise folders.unmatched_folder(str(pattern), folder)
+    return sorted(path for path in found if not path.is_dir())
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(len(PARQUET_START))
 
 
 def open_file(path: Path, name: str, opening: Opening) -> Piece:
     """`name` says where the file came from, and by its ending, what it holds."""
-    kind = format_of(PurePath(name))
+    kind = content_of(PurePath(name))
+    if not path.is_file():
+        raise InputError(f"{name} is a broken link, or no ordinary file. Mend it or remove it.")
     if kind in FOREIGN:
         raise InputError(
             f"{name}: this is {FOREIGN[kind]}, which nextbest does not read. "
             "Save the table as CSV or Parquet, or pass it as a frame."
         )
-    if name.lower().endswith(".gz"):
+    # pandas' users name Parquet .gz where only its pages are packed.
+    if PurePath(name).suffix.lower() in PACKINGS and _start_of(path) != PARQUET_START:
         path = _unpacked(path, name, opening.scratch.file(kind))
-    if kind in PARQUET:
+    if kind in STATISTICAL:
+        return statistical_piece(path, name, kind, opening)
+    if kind in PARQUET or (kind not in READABLE and _start_of(path) == PARQUET_START):
         with reading(name):
             return piece_of(name, pl.scan_parquet(path, glob=False))
     fault: Fault | None = None
@@ -138,6 +182,8 @@ def open_file(path: Path, name: str, opening: Opening) -> Piece:
         text.copy_as_utf8(path, name, opening.encoding, copy := opening.scratch.file(".txt"))
         if path.parent == opening.scratch.folder:
             path.unlink()
+        if text.is_blank(copy):
+            return Piece(name, pl.LazyFrame(), 0, empty=True)
         if kind in JSON_LINES:
             with reading(name, {name: partial(json_fault, copy)}):
                 return replace(piece_of(name, _scan_json(copy)), sparse=True)
@@ -151,13 +197,13 @@ def open_file(path: Path, name: str, opening: Opening) -> Piece:
 
 
 def _unpacked(path: Path, name: str, copy: Path) -> Path:
-    with path.open("rb") as file:
-        if file.read(4) == b"PAR1":  # pandas' users name it so where only the pages are packed
-            return path
+    unpack = PACKINGS[PurePath(name).suffix.lower()]
     try:
-        with gzip.open(path) as packed, copy.open("wb") as out:
+        with unpack(path) as packed, copy.open("wb") as out:
             shutil.copyfileobj(packed, out, text.CHUNK)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # a fault of the disk rather than of the content
+            raise
         raise InputError(f"{name} is damaged or cut short ({error}). Export it again.") from None
     return copy
 

@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
-from nextbest.journal.format import APPLICATION_ID, FILE_NAME, is_database
+from nextbest.journal.format import FILE_NAME, is_journal
 from nextbest.journal.log import read_journal
 from nextbest.journal.table import Journal, open_journals
 from nextbest.logs.log import Log
-from nextbest.sources.files import DELTA_LOG, paths_of
+from nextbest.sources.files import paths_of
+from nextbest.sources.folders import DELTA_LOG
 from nextbest.sources.opening import is_path, scheme_of
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
-
-APPLICATION_AT = 68  # where SQLite's header holds the id
 
 
 @dataclass(frozen=True)
@@ -43,24 +42,16 @@ def journal_paths(source: Any) -> list[Path]:
     if not is_path(source) or scheme_of(source):
         return []
     folder = Path(source).expanduser()
-    if (folder / DELTA_LOG).is_dir():
+    if (folder / DELTA_LOG).is_dir() or (folder.is_dir() and not (folder / FILE_NAME).is_file()):
         return []
-    paths = paths_of(folder / FILE_NAME if (folder / FILE_NAME).is_file() else source)
-    journals = [path for path in paths if _is_journal(path)]
+    paths = paths_of(folder / FILE_NAME if folder.is_dir() else source)
+    journals = [path for path in paths if is_journal(path)]
     beside = {f"{path}{suffix}" for path in journals for suffix in ("", "-wal", "-shm")}
     if journals and (others := [path for path in paths if str(path) not in beside]):
         raise InputError(
             f"{journals[0]} is a journal, but {others[0]} is not. Name them as two sources."
         )
     return journals
-
-
-def _is_journal(path: Path) -> bool:
-    if not is_database(path):
-        return False
-    with path.open("rb") as file:
-        file.seek(APPLICATION_AT)
-        return int.from_bytes(file.read(4)) == APPLICATION_ID
 
 
 def open_journal(name: str, paths: Sequence[Path], date_format: str | None) -> JournalOrigin:

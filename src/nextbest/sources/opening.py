@@ -1,18 +1,18 @@
-"""What every source is given, and what those that need an extra share."""
+"""What every source is given, and how its name is shown."""
 
 import os
 import re
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from nextbest.errors import InputError
 from nextbest.scratch import Scratch
 
 _SCHEME = re.compile(r"(?:jdbc:)?([a-z][a-z0-9]+)(?:\+\w+)?://", re.IGNORECASE)
-# Up to the last @, since people leave marks such as / and @ in a password unescaped.
-_IN_ADDRESS = re.compile(r"(?<=:/)(?P<before>/?[^:/]*:)(?P<secret>.*)(?=@)", re.DOTALL)
+# Up to the last @ before any settings, since people leave / and @ in a password unescaped.
+_IN_ADDRESS = re.compile(
+    r"(?<=:/)(?P<before>/?[^:/]*:)(?P<secret>((?!/[^/?@]*\?\w+=).)*)(?=@)", re.DOTALL
+)
 # A key is a secret only among a URL's settings: store_key=5/ is an ordinary folder.
 _IN_SETTING = re.compile(
     r"(?P<before>(password|pwd|secret|[?&;][\w-]*(token|signature|sig|key))\s*=\s*)"
@@ -49,12 +49,3 @@ def shown(source: Any) -> str:
 def passwords_in(url: str) -> list[str]:
     found = (match for each in (_IN_ADDRESS, _IN_SETTING) for match in each.finditer(url))
     return [match["secret"] for match in found if match["secret"]]
-
-
-def from_extra(module: str, extra: str, source: Any) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise InputError(
-            f'{shown(source)} needs the {extra} extra. Run: pip install "nextbest[{extra}]"'
-        ) from None

@@ -1,5 +1,6 @@
 """What every source does: tidy each piece's names, and stack the pieces as one table."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,9 +12,14 @@ from nextbest.sources.types import alike
 from nextbest.tables.layout import RESERVED, ROW
 from nextbest.tables.table import Piece, Table, check_width, fold, reading
 
+# What pandas calls an index, or a column, that had no name.
+UNNAMED = re.compile(r"|Unnamed: .*|__index_level_\d+__|__null_dask_index__", re.DOTALL)
+
 
 def stacked(name: str, pieces: Sequence[Piece], opening: Opening) -> Table:
     """The scratch folder lasts as long as the table does."""
+    if not (pieces := [piece for piece in pieces if not piece.empty]):
+        raise InputError(f"{name} is empty. A table needs a header and at least one row.")
     with reading(name):
         frame = pl.concat(_aligned(pieces), how="vertical_relaxed").with_row_index(ROW)
         frame = frame.with_columns(pl.col(ROW).cast(pl.Int64))
@@ -37,7 +43,7 @@ def piece_of(name: str, frame: pl.LazyFrame, header: list[str] | None = None) ->
     check_width(name, len(header or frame.collect_schema()))
     stored = frame.collect_schema().names()
     names = {old: new.strip() for old, new in zip(stored, header or stored, strict=False)}
-    names = {old: new for old, new in names.items() if new and not new.startswith("Unnamed: ")}
+    names = {old: new for old, new in names.items() if not UNNAMED.fullmatch(new)}
     seen: set[str] = set()
     for new in names.values():
         if new in seen:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote_to_bytes
 
 import polars as pl
 
 from nextbest import memory
 from nextbest.errors import InputError
-from nextbest.sources.opening import from_extra, passwords_in, shown
+from nextbest.extras import from_extra
+from nextbest.sources.opening import passwords_in, shown
 from nextbest.tables.limits import MOST_EXACT
 
 # libpq would wait for ever. With these, it gives a server 10 s to answer and 30 s to fall silent.
@@ -25,9 +26,14 @@ SOUND = re.compile(
     r"(boolean|smallint|integer|bigint|real|double precision|text|character( varying)?|date"
     r"|timestamp with(out)? time zone|time without time zone)(\[\])?"
 )
+HOSTS = re.compile(r"((\[[^]]*\]|[^:@/?,\[]*)(:\d*)?(,|(?=[/?]|$)))+([/?]|$)")
+LOGIN = re.compile(r"((?:(?!/[^/?@]*\?\w+=).)*)@(.*)", re.DOTALL)  # to the last @ before settings
+# These may be 'infinity', which is read as missing.
+ENDLESS = re.compile(r"(date|timestamp .*|interval|real|double precision|numeric)(\[\])?")
 CASTS = {
     "interval": "extract(epoch FROM {})::float8",
     "money": "{}::numeric::text",
+    "time without time zone": "({} + interval '0')",  # makes 24:00 midnight
     "numeric[]": "{}::float8[]",
 }
 DECIMALS = ("numeric", "money")  # fetched as text, since they can hold more digits than a float
@@ -45,12 +51,13 @@ WAYS_OUT = {
 def postgres_batches(url: str, query: str | None) -> Iterator[pl.DataFrame]:
     if not query:
         raise InputError(f'{shown(url)} is a database. Add --query "SELECT * FROM ...".')
-    driver = from_extra("adbc_driver_postgresql.dbapi", "postgres", url)
+    driver = from_extra("adbc_driver_postgresql.dbapi", "postgres", shown(url))
     rows, connected = f"(\n{query.strip().rstrip(';')}\n) AS q", False
     try:
         with driver.connect(_address(url), autocommit=True) as link, link.cursor() as cursor:
             connected = True
-            cursor.execute("SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY")
+            # Nothing is set on the session, which a pooler would hand on to other clients.
+            cursor.execute("BEGIN READ ONLY")
             types = _types(cursor, rows, shown(url))
             cursor.execute(
                 f"SELECT {', '.join(_fetched(*each) for each in types.items())} FROM {rows}"
@@ -58,19 +65,32 @@ def postgres_batches(url: str, query: str | None) -> Iterator[pl.DataFrame]:
             stream = pl.scan_arrow_c_stream(cursor.fetch_arrow())
             for batch in stream.collect_batches(chunk_size=memory.SMALL_BATCH // len(types)):
                 yield batch.with_columns(_number(batch[n]) for n in types if types[n] in DECIMALS)
+            cursor.execute("ROLLBACK")
     except (driver.Error, pl.exceptions.PolarsError) as error:
         raise InputError(_explained(url, str(error), connected)) from None
 
 
 def _address(url: str) -> str:
-    """The password is escaped, so that libpq never takes part of it for a host and prints that."""
-    login, at, place = url.partition("://")[2].rpartition("@")
-    if "password=" in login:
-        login, at, place = "", "", login + quote(at) + place
-    user, colon, password = login.partition(":")
-    own = "&".join(f"{key}={value}" for key, value in PATIENCE.items() if f"{key}=" not in place)
-    marked = place + ("&" if "?" in place else "?") * bool(own) + own
-    return f"postgresql://{quote(unquote(user))}{colon}{quote(unquote(password), '')}{at}{marked}"
+    """The URL with our settings. Of a setting that is given twice, libpq takes the last."""
+    login, place = _split(url.partition("://")[2])
+    parts = (quote(unquote_to_bytes(part), "") for part in login.split(":", 1))
+    server, _, given = place.replace("@", "%40").partition("?")
+    patience = (f"{key}={value}" for key, value in PATIENCE.items())
+    settings = "&".join(filter(None, [*patience, given.strip("&"), "client_encoding=UTF8"]))
+    return f"postgresql://{':'.join(parts)}{'@' * bool(login)}{server}?{settings}"
+
+
+def _split(address: str) -> tuple[str, str]:
+    """The user with any password, and the rest.
+
+    For libpq the first ends at an @ that no / precedes. Where that leaves no possible host, the
+    password has an unescaped / or @, and libpq would print part of it as the host.
+    """
+    found = re.fullmatch(r"(?:(?![^:@]*\?\w+=)([^@/]*)@)?(.*)", address, re.DOTALL)
+    assert found
+    if not HOSTS.match(found[2]):
+        found = LOGIN.fullmatch(address) or found
+    return found[1] or "", found[2]
 
 
 def _types(cursor: Any, rows: str, name: str) -> dict[str, str]:
@@ -89,7 +109,11 @@ def _types(cursor: Any, rows: str, name: str) -> dict[str, str]:
 
 def _fetched(name: str, kind: str) -> str:
     usual = "{}" if SOUND.fullmatch(kind) else "{}::text[]" if kind.endswith("[]") else "{}::text"
-    return f"{CASTS.get(kind, usual).format(_quoted(name))} AS {_quoted(name)}"
+    cell = CASTS.get(kind, usual).format(_quoted(name))
+    if ENDLESS.fullmatch(kind):
+        blank = "array_replace({}, '{}', NULL)" if kind.endswith("[]") else "nullif({}, '{}')"
+        cell = blank.format(blank.format(cell, "Infinity"), "-Infinity")
+    return f"{cell} AS {_quoted(name)}"
 
 
 def _quoted(name: str) -> str:
@@ -108,6 +132,9 @@ def _explained(url: str, error: str, connected: bool) -> str:
         r"^.*(\[libpq\] (Failed to connect: )?|ERROR: +)", "", error.strip().splitlines()[0]
     )
     for password in passwords_in(url):
+        # libpq may have taken a piece of it for the host.
+        for piece in re.split("[@/]", password)[1:]:
+            cause = cause.replace(f'"{piece}"', '"***"')
         cause = re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", cause)
     way_out = "Check that the server is running, and its host and port"
     if connected:

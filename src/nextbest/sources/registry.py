@@ -1,7 +1,7 @@
 """Open any source, or several as one, as a Table."""
 
-import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from nextbest.errors import InputError
 from nextbest.forks import check_polars_runs
 from nextbest.sources.buckets import open_bucket
-from nextbest.sources.databases import is_sql_source, open_database
+from nextbest.sources.databases import is_sql_source, open_database, sqlite_path
 from nextbest.sources.delta import open_delta
 from nextbest.sources.files import open_files, shared_root
 from nextbest.sources.frames import NAME, open_frame
@@ -53,13 +53,12 @@ def open_table(
     local = [Path(each).expanduser() for each in others if is_path(each) and not scheme_of(each)]
     opening = Opening(encoding, query, blank_rows, len(others) > 1, shared_root(local))
     pieces = [piece for each in others for piece in _pieces(each, opening)]
-    if opening.several:
-        _check_each_once([piece.name for piece in pieces if piece.name != NAME])
+    _check_each_once([piece.name for piece in pieces if piece.name != NAME])
     if others:
         table = replace(stacked(_name(others), pieces, opening), date_format=date_format)
         if not journals:
             return table
-    paths = {path.resolve(): path for each in found for path in each}
+    paths = {_identity(str(path)): path for each in found for path in each}
     origin = open_journal(_name(journals), list(paths.values()), date_format)
     return joined(table, origin.journal) if others else replace(origin.journal.table, origin=origin)
 
@@ -74,11 +73,23 @@ def each_of(source: Any) -> list[Any]:
 
 
 def _check_each_once(names: list[str]) -> None:
-    seen = set()
+    seen: dict[object, str] = {}
     for name in names:
-        if (place := name if scheme_of(name) else os.path.realpath(name)) in seen:
-            raise InputError(f"{shown(name)} is named twice, which would double its rows.")
-        seen.add(place)
+        if (place := _identity(name)) in seen:
+            also = "" if seen[place] == name else f", also as {shown(seen[place])}"
+            raise InputError(f"{shown(name)} is named twice{also}, which would double its rows.")
+        seen[place] = name
+
+
+def _identity(name: str) -> object:
+    """The same for every name of one file, be it a link or another spelling."""
+    if scheme_of(name) and scheme_of(name) != "sqlite":
+        return name.rstrip("/")
+    path = sqlite_path(name)
+    with suppress(OSError, ValueError):
+        if (found := path.stat()).st_ino:
+            return found.st_dev, found.st_ino
+    return path.absolute()
 
 
 def _pieces(source: Any, opening: Opening) -> list[Piece]:

@@ -53,6 +53,11 @@ def copy_as_utf8(path: Path, name: str, encoding: str, copy: Path) -> None:
         ) from None
 
 
+def is_blank(path: Path) -> bool:
+    with path.open("rb") as file:
+        return not any(line.strip() for line in file)
+
+
 class Sheet(NamedTuple):
     rows: pl.LazyFrame
     header: list[str]

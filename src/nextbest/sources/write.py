@@ -11,7 +11,7 @@ import polars as pl
 from nextbest.errors import InputError
 from nextbest.files import replacing
 from nextbest.scratch import Scratch
-from nextbest.sources.files import DELIMITED, JSON_LINES, PARQUET, format_of
+from nextbest.sources.formats import DELIMITED, JSON_LINES, PARQUET, format_of
 from nextbest.sources.types import text_of
 
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"

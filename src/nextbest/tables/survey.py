@@ -200,6 +200,8 @@ def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> R
         wanted in (None, "list") and inner and not inner.is_nested()
     ):
         return Reading("list", spellings.items(cell, dtype))
+    if wanted in ("number", "boolean", "order") and (codes := _codes(table, name)):
+        return Reading("number", cell.cast(pl.String).replace_strict(codes, default=None))
     if dtype == pl.Duration and wanted == "label":
         return Reading("label", cell.dt.to_string())
     if scalar and (wanted == "label" or (wanted is None and dtype in (pl.Categorical, pl.Enum))):
@@ -220,6 +222,13 @@ def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> R
         f'{table.name}: "{name}" holds {dtype}, but {needed.replace("a order", "an order")}. '
         "Convert the column, or leave it out."
     )
+
+
+def _codes(table: Table, name: str) -> dict[str, float]:
+    """The numbers behind a column's labels, if every file has them and they agree."""
+    pairs = {pair for piece in table.pieces for pair in piece.codes.get(name, {}).items()}
+    agreed = all(name in piece.codes for piece in table.pieces) and len(dict(pairs)) == len(pairs)
+    return dict(pairs) if agreed else {}
 
 
 def _printed_maps(name: str, texts: pl.Series) -> pl.Series:
@@ -286,10 +295,11 @@ def _from_text(
         table.forbid(table.frame, odd, message, cell=cell)
     warning = None
     if (share >= 0.5 and kind != "boolean") or counts.units:
-        row, value = table.collect(table.frame.filter(odd).select(ROW, cell).head(1)).row(0)
+        # Warnings are kept in a run, so this one does not quote the cell.
+        row = table.collect(table.frame.filter(odd).select(ROW).head(1)).item()
         warning = (
-            f'{table.place(row)}: "{name}" is "{value[:80]}", which is not {needed}, so the whole '
-            f'column is read as labels. Correct such cells, or pass --categorical "{name}".'
+            f'{table.place(row)}: "{name}" is not {needed}, so the whole column is read as '
+            f'labels. Correct such cells, or pass --categorical "{name}".'
         )
     return Reading("label", labels_in(table, name), warning=warning)
 

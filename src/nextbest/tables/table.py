@@ -39,6 +39,9 @@ class Piece:
     sparse: bool = False  # whether a column that it lacks is only blank, as in JSON Lines
     settled: bool = False  # whether its rewards have had their wait, as a journal sees to itself
     gaps: tuple[int, ...] = ()  # rows that are only empty lines
+    empty: bool = False  # whether it lacks even a header, as the output of an idle task does
+    # For a column whose file stored codes for its labels: each label's code.
+    codes: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 class Origin(Protocol):
