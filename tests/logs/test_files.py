@@ -105,7 +105,7 @@ def test_numbers_never_become_labels_without_a_word(read):
     with pytest.raises(InputError, match=r'row 2,002: "x" is "12O".*--categorical'):
         read("x,a,r\n" + "1,p,1\n" * 2000 + "12O,p,1\n")
     warnings = read("x,a,r\n1,p,1\n2,p,1\nmany,p,1\n").warnings
-    assert 'row 4: "x" is "many"' in warnings[0]
+    assert 'row 4: "x" is not a number' in warnings[0]
 
 
 def test_a_late_decimal_is_a_number(read):
@@ -264,7 +264,7 @@ def test_a_malformed_row_is_named(read, name, text, message):
 
 def test_numbers_with_a_unit_get_a_word(read):
     log = read("x,a,r\n" + "".join(f"{n} kg,p,1\n" for n in range(20)))
-    assert '"x" is "0 kg", which is not a number' in log.warnings[0]
+    assert 'row 2: "x" is not a number' in log.warnings[0]
 
 
 def test_a_column_in_the_names_of_folders(tmp_path):

@@ -218,10 +218,9 @@ class Census:
                     f"{counted(odd, 'decision')}, where it counts as missing."
                 )
         if rare:
-            names = listing((f.name for key, f in self.features.items() if key in rare), 3)
             found.append(
-                f"Left out: {names}. Of the keys that fewer than {OFTEN} decisions have, only "
-                f"{MOST_RARE} are read."
+                f"Left out: {counted(len(rare), 'rare key')}. Of those that fewer than {OFTEN} "
+                f"decisions have, only {MOST_RARE} are read."
             )
         if self._crowded:
             found.append(f"Only the {MOST_FEATURES:,} commonest features are read.")
