@@ -3,22 +3,25 @@
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
 
 PathLike = str | os.PathLike[str]
+_DRAFT = re.compile(r"\..+\.nextbest-(\d{1,9})\.part")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write to; it takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    sweep_drafts(path.parent)
+    draft = path.with_name(f".{path.name}.nextbest-{os.getpid()}.part")
     try:
         yield draft
         with draft.open("rb+") as file:
@@ -28,9 +31,30 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def sweep_drafts(folder: Path) -> None:
+    """Remove the drafts that killed processes left in a folder."""
+    if sys.platform == "win32":  # there, any signal ends the process that it asks after
+        return
+    for draft in folder.glob(".*.part"):
+        if named := _DRAFT.fullmatch(draft.name):
+            with suppress(OSError):  # another user's
+                try:
+                    os.kill(int(named[1]), 0)
+                except ProcessLookupError:
+                    draft.unlink()
+
+
 def write_whole(path: Path, content: bytes | str) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def copy_whole(source: Path, target: Path) -> None:
+    """The copy keeps the time of the source, which says when a run was trained."""
+    times = source.stat()
+    with replacing(target) as draft:
+        draft.write_bytes(source.read_bytes())
+        os.utime(draft, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
 def try_lock(folder: Path) -> int | None:

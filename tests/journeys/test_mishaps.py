@@ -17,7 +17,7 @@ from nextbest.evaluation.wording import figure
 from nextbest.live.environment import Environment, opened
 from nextbest.live.play import _observed
 from nextbest.runs.fingerprints import content_digest
-from tests.serving.runs import at_random, offers, shop
+from tests.serving.runs import OFFERS, at_random, offers, shop
 
 RANDOM = np.random.default_rng(0)
 ROWS = pl.DataFrame(
@@ -141,8 +141,9 @@ def test_forked_children_draw_differently_and_never_hang(tmp_path, monkeypatch):
 
 def test_the_service_tells_what_it_passed_over_and_stops_cleanly(tmp_path):
     offers().save(tmp_path)
+    row = {name: cells[0] for name, cells in OFFERS.items()}
     with Server(tmp_path) as server:
-        assert "warnings" not in server.decide({"x": 1}, available=["call"])
+        assert "warnings" not in server.decide(row, available=["call"])
         answer = server.decide({"y": 1}, available=["call", "fax"])
         assert (answer["action"], len(answer["warnings"])) == ("call", 2)
         for kind in ("unknown_action", "no_features"):

@@ -1,4 +1,3 @@
-import json
 import re
 import sqlite3
 from contextlib import closing
@@ -19,11 +18,16 @@ def alerts(live, **options):
     return [(each.kind, each.column) for each in monitor(live, **options).alerts]
 
 
-def test_a_folder_that_served_nothing_has_no_alerts(good, command):
-    printed = command("monitor", good, "--json", "--report", "page.html")
-    found = json.loads(printed.stdout)
-    assert (found["alerts"], found["experiment"]) == ([], None)
-    assert "no decisions yet" in printed.stderr
+def test_a_check_that_could_not_run_is_an_alert(good, command):
+    assert "is not there" in command("monitor", good, "--report", "page.html").stdout
+    shop = Shop(good)
+    shop.decide({"features": row} for row in customers(200, shop.random).to_dicts())
+    [unrewarded] = monitor(good).alerts
+    assert (unrewarded.kind, "rewards" in unrewarded.message) == ("unchecked", True)
+    shop.week(2000)
+    assert alerts(good) == []
+    [silent] = monitor(good).alerts
+    assert (silent.kind, "No decision has come since" in silent.message) == ("unchecked", True)
 
 
 def test_exploring_is_no_broken_promise(good):
@@ -49,6 +53,7 @@ def test_each_fault_is_named_by_its_column(good, tmp_path):
     assert '"spend_eur"' in said["missing", "spend"]
     assert "Oslo" in said["drift", "city"]
     assert "<i>Oslo" not in (tmp_path / "page.html").read_text()
+    shop.week(1, change=faulty)
     assert alerts(good, ignore="age,ci*") == [("missing", "spend")]
 
     shown = generate_latest(Metrics(good / "monitor.json").registry).decode()
@@ -133,9 +138,10 @@ def test_a_shift_is_found_where_it_is():
     assert largest_shift(np.ones(500)) is None
 
 
-def test_what_a_full_cap_costs_is_a_note_and_no_alert(good):
+@pytest.mark.parametrize("cap", [300, 5])
+def test_what_a_full_cap_costs_is_a_note_and_no_alert(good, cap):
     """The calls run out half way, and then half of the customers earn 1 in place of 2."""
-    Shop(good, explore=0, caps=["call=300/1w"]).week(1200)
+    Shop(good, explore=0, caps=[f"call={cap}/1w"]).week(1200)
     found = monitor(good)
     assert (found.alerts, found.reward.high < 1.9) == ([], True)
     assert any("--cap" in note for note in found.notes)

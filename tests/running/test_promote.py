@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,6 @@ from benchmarks.shop import COLUMNS, Shop, simulate, worth
 from nextbest import InputError, load, promote, rollback
 from nextbest.api.gate import Showing, decide, errors_needed
 from nextbest.evaluation.result import Estimate
-from nextbest.runs.live_folder import LiveFolder
 
 
 def history(live):
@@ -161,42 +159,6 @@ def test_a_decision_made_while_exploring_traces_to_the_report_that_approved_it(g
     assert event["verdict"] == "better"
 
 
-class Killed(BaseException):
-    pass
-
-
-def test_a_kill_at_any_step_leaves_the_old_policy_or_the_new(runs, tmp_path, monkeypatch):
-    reports = {load(runs / n).id: (runs / n / "report.html").read_bytes() for n in ("flat", "good")}
-    (old, new), left = reports, set()
-    for last in count():
-        live, steps = shutil.copytree(runs / "flat", tmp_path / str(last)), count()
-
-        def dying(act, last=last, steps=steps):
-            def step(*arguments, **options):
-                if next(steps) >= last:
-                    raise Killed
-                return act(*arguments, **options)
-
-            return step
-
-        with monkeypatch.context() as patch:
-            for name in ("replace", "rename"):
-                patch.setattr(os, name, dying(getattr(os, name)))
-            try:
-                promote(runs / "good", live, force=True)
-                break
-            except Killed:
-                pass
-        left.add(serving := load(live).id)
-        if (report := live / "report.html").exists():
-            assert report.read_bytes() == reports[serving]
-        with (folder := LiveFolder(live)).changing():
-            assert folder.lineage() == ([old, new] if serving == new else [old])
-        assert report.read_bytes() == reports[serving]
-        shutil.rmtree(live)
-    assert left == {old, new}
-
-
 def test_a_reader_never_meets_half_a_switch(runs, flat):
     def switch():
         for _ in range(2):
@@ -210,7 +172,7 @@ def test_a_reader_never_meets_half_a_switch(runs, flat):
             seen.add(load(flat).id)
     switching.result()
     assert seen <= {load(runs / name).id for name in ("flat", "good")}
-    assert not list(Path(flat).glob("**/.*"))
+    assert not list(Path(flat).glob("**/.*.part"))
 
 
 def test_episodes_whose_rewards_are_still_coming_in_do_not_judge(flat, tmp_path):

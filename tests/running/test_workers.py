@@ -8,9 +8,11 @@ from benchmarks.service import Client, Server, until
 
 
 def test_workers_decide_once_add_up_and_end_with_the_service(good):
+    row = {"member": True, "spend": 20, "age": 40, "city": "Faro"}
+
     def decide_all(_):
         client = Client(server.port)
-        return [client.decide({"member": True}, id=n, control="none") for n in range(30)]
+        return [client.decide(row, id=n, control="none") for n in range(30)]
 
     with Server(good, "--workers", 2, "--explore", 1, "--control", "caller") as server:
         with ThreadPoolExecutor(12) as pool:

@@ -59,7 +59,10 @@ def test_a_folder_that_holds_a_run_is_kept_unless_told(log, tmp_path):
 
 
 def test_a_folder_in_use_is_refused(log, tmp_path):
-    with claim(tmp_path / "run", {}, False, False), pytest.raises(InputError, match="in use"):
+    with (
+        claim(tmp_path / "run", {"settings": {}}, False, False),
+        pytest.raises(InputError, match="in use"),
+    ):
         train(log, tmp_path / "run", learner=QUICK, overwrite=True)
 
 

@@ -15,6 +15,7 @@ from nextbest.api.evaluate import evaluate
 from nextbest.api.gate import Showing
 from nextbest.api.period import Period
 from nextbest.api.read import noted, read_for
+from nextbest.api.terms import LiveTerms
 from nextbest.api.unseen import FEWEST_UNSEEN, begun, journal_start, rows_until, unseen_by
 from nextbest.errors import InputError
 from nextbest.evaluation.result import Estimate
@@ -22,7 +23,7 @@ from nextbest.evaluation.verdict import VERDICTS
 from nextbest.logs.log import Log
 from nextbest.policies.policy import Policy
 from nextbest.runs.learned import is_own_log, journal_of, learned_by
-from nextbest.runs.live_folder import stored_verdict
+from nextbest.runs.verdicts import stored_verdict
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
 from nextbest.tables.layout import EPISODE
@@ -34,10 +35,15 @@ NO_INTERVAL = "The log cannot say what the live policy is worth."
 
 
 def contest(
-    run: Policy, live: Policy, source: Any, journal: Path, period: Period, page: Path
+    run: Policy, terms: LiveTerms, source: Any, journal: Path, period: Period, page: Path
 ) -> Showing:
-    """If it is judged on unseen episodes, the report goes to `page`. `period` is the journal's."""
-    own = _verdict(run)
+    """If it is judged on unseen episodes, the report goes to `page`. `period` is the journal's.
+
+    Both are judged on the live policy's costs, or on the run's where the live policy has none.
+    """
+    live, stored = terms.live, _verdict(run)
+    costs = dict(terms.costs or run.manifest.costs)
+    own = stored if costs == run.manifest.costs else {}
     paired = Showing.of(own) if own.get("against_policy") == live.id and source is None else None
     learned = None if paired else learned_by(run)  # then its own log has had its say
     paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
@@ -47,18 +53,26 @@ def contest(
     most = max(unseen, key=lambda log: log.size.episodes, default=None)
     count = most.size.episodes if most else 0
     few = count < ENOUGH_UNSEEN * own.get("episodes", 0)
-    found = paired or (_indirect(run, live, logs) if few else None)
+    found = paired or (_indirect(run, live, logs) if own and few else None)
     if found and (count < FEWEST_UNSEEN or (found.verdict != "unclear" and not paired)):
         return found
     if most and count >= FEWEST_UNSEEN:
-        later = Showing.of(evaluate(most, run, against=live, report=page).to_dict())
-        later = replace(later, broken=later.broken or (Showing.of(own).broken if own else []))
+        later = Showing.of(evaluate(most, run, against=live, costs=costs, report=page).to_dict())
+        if stored:  # its own log may have shown what these episodes cannot
+            first = Showing.of(stored)
+            unchecked = tuple(name for name in later.unchecked if name in first.unchecked)
+            later = replace(later, broken=later.broken or first.broken, unchecked=unchecked)
         if paired is None:
             return later
         if paired.verdict == "better" and later.verdict != "worse" and not later.broken:
             page.unlink()  # the run's own report is the one that approves it
             return paired
         return replace(later, earlier=paired.episodes)
+    if stored and not own and learned and (log := _own_log(run, logs)):
+        # Its own log flatters it, so that can show it to be worse, but never better.
+        flattered = Showing.of(evaluate(log, run, against=live, costs=costs).to_dict())
+        if flattered.verdict == "worse":
+            return flattered
     return _unjudged(
         " ".join(
             [
@@ -70,9 +84,16 @@ def contest(
     )
 
 
-def over_old_rule(run: Policy) -> Showing:
+def over_old_rule(run: Policy, source: Any) -> Showing:
+    """By the run's own verdict, or where it has none, on the episodes of `source` that are new."""
     if not (own := _verdict(run)):
-        return _unjudged("It has no verdict of its own. Train it again, or pass --force.")
+        log = None if source is None else noted(read_for([run], each_of(source), {}))
+        if log and (unseen := log.where(unseen_by(run, log))).size.episodes >= FEWEST_UNSEEN:
+            return Showing.of(evaluate(unseen, run).to_dict())
+        return _unjudged(
+            "It has no verdict of its own. After LIVE, name a log that it did not learn from; or "
+            "train it again, or pass --force."
+        )
     if own.get("against") is None:
         return Showing.of(own)
     return _between(own, Estimate(**own["policy"]), Estimate(**own["logged"]), run)
@@ -106,7 +127,7 @@ def _indirect(run: Policy, live: Policy, logs: list[Log]) -> Showing | None:
     if not (its and _had_one_log(run, live, logs)):
         if (log := _own_log(run, logs)) is None:
             return None
-        its = evaluate(log, live, gamma=run.manifest.gamma).to_dict()
+        its = evaluate(log, live, gamma=run.manifest.gamma, costs=run.manifest.costs).to_dict()
     figure = "policy" if own.get("against") or its.get("against") else "lift"
     return _between(own, Estimate(**own[figure]), Estimate(**its[figure]), run)
 

@@ -1,11 +1,12 @@
 """`evaluate`: judge a run, a function or a simple rule on a log."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from nextbest.api.baselines import Baseline, loaded, with_choices
 from nextbest.api.findings import findings, with_warnings
+from nextbest.api.inputs import paths_read
 from nextbest.api.read import noted, read_for, refuse_columns, with_outcomes
 from nextbest.errors import InputError
 from nextbest.evaluation.judge import Judge
@@ -15,6 +16,7 @@ from nextbest.evaluation.targets.function import Function, answered
 from nextbest.files import PathLike
 from nextbest.limited.accounts import Accounts
 from nextbest.logs.log import Log
+from nextbest.outputs import check_report
 from nextbest.parallel import connect
 from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.policy import Policy
@@ -23,7 +25,6 @@ from nextbest.report.portrait import Portrait
 from nextbest.runs.config import merged, parse_config, read_toml
 from nextbest.runs.folder import read_metrics
 from nextbest.runs.learned import overlap_warning
-from nextbest.sources.opening import is_path
 
 
 def evaluate(
@@ -59,7 +60,7 @@ def evaluate(
         raise InputError(
             "Name one policy to judge: --run RUN, --choice COLUMN, --always ACTION or --uniform."
         )
-    path = None if report is None else _report_path(report, log)
+    path = None if report is None else check_report(report, [*paths_read(log), config])
     run = None if policy is None or callable(policy) else loaded(policy)
     file = read_toml(config)
     given = {"against_always": against_always, "against_choice": against_choice}
@@ -104,7 +105,7 @@ def evaluate(
         evaluation = findings(judge, accounts, target, other, settings.hidden_bias)
         portrait = path and Portrait.of(net, "episodes", target, other, (judge, evaluation))
     seen = [warning for each in runs if (warning := overlap_warning(log, each))]
-    evaluation = with_warnings(evaluation, log, seen)
+    evaluation = replace(with_warnings(evaluation, log, seen), policy_id=run.id if run else None)
     if path and portrait:
         records = read_metrics(run.folder) if run and run.folder else []
         write_report(path, evaluation, portrait, records)
@@ -116,15 +117,3 @@ def _accounts(log: Log, terms: Terms, runs: list[Policy], own: Sequence[Limit]) 
     first = runs[0].manifest if runs else None
     costs = first.costs if first and terms.costs is None else terms.costs
     return Accounts.of(log, costs or {}, terms.all_limits or own, first.actions if first else None)
-
-
-def _report_path(report: PathLike, log: Any) -> Path:
-    path = Path(report).expanduser()
-    if path.is_dir():
-        raise InputError(f"--report {report} is a folder. Name a file, such as report.html.")
-    sources = log if isinstance(log, list | tuple) else [log]
-    if any(
-        is_path(each) and path.resolve() == Path(each).expanduser().resolve() for each in sources
-    ):
-        raise InputError(f"--report {report} is the log itself. Name another file.")
-    return path

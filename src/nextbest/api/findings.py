@@ -15,6 +15,7 @@ from nextbest.evaluation.targets.target import Target
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.findings import over_random, with_limits
 from nextbest.logs.log import Log
+from nextbest.logs.metrics import unknown_share
 
 
 def findings(
@@ -37,9 +38,9 @@ def findings(
     priced = any(use.price for use in evaluation.limits)
     simplest = over_random if priced else partial(over_single, hidden_bias=hidden_bias)
     single = None if target.is_single else simplest(judge, comparison)
-    found = replace(
-        evaluation, metrics=comparison.metrics(), single=single, segments=segments(comparison)
-    )
+    # Where most of a metric is unknown, its figures would be those of the rows that stand in.
+    metrics = {n: e for n, e in comparison.metrics().items() if unknown_share(judge.log, n) <= 0.5}
+    found = replace(evaluation, metrics=metrics, single=single, segments=segments(comparison))
     unwidened = (hidden_bias or 1) > 1 and any((found.metrics, found.segments, found.limits))
     return replace(found, warnings=[*found.warnings, *[wording.UNWIDENED] * unwidened])
 

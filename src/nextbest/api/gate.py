@@ -8,6 +8,7 @@ from typing import Any
 from scipy.special import ndtri
 
 from nextbest.actions.choices import Choices
+from nextbest.api.terms import LiveTerms
 from nextbest.errors import listing
 from nextbest.evaluation.result import USUAL_ERRORS, Estimate
 from nextbest.evaluation.wording import figure, span
@@ -19,6 +20,7 @@ from nextbest.tables.spellings import label_of
 from nextbest.tables.table import fold
 
 LUCK = 0.025  # the chance that one try passes a policy that is no better: a verdict's own
+TO_CHANGE = "To change the live terms, edit the live folder's config.toml, or pass --force."
 REQUESTS_SEEN = 2_000  # the latest, which show what columns callers send
 
 
@@ -49,12 +51,14 @@ class Showing:
     reason: str
     broken: list[str]  # limits
     proviso: str = ""  # what the verdict takes on trust
+    unchecked: tuple[str, ...] = ()  # limits on an outcome that is too often unknown
     earlier: int | None = None  # the episodes of a verdict that was tried first, and is a try too
 
     @classmethod
     def of(cls, evaluation: dict[str, Any]) -> "Showing":
         """From an evaluation as it is stored."""
-        broken = [each["name"] for each in evaluation.get("limits", []) if each["holds"] is False]
+        limits = evaluation.get("limits", [])
+        broken = [each["name"] for each in limits if each["holds"] is False]
         figures = Estimate(**evaluation["lift"]), evaluation["episodes"]
         return cls(
             evaluation["verdict"],
@@ -62,6 +66,7 @@ class Showing:
             evaluation["reason"],
             broken,
             evaluation.get("proviso", ""),
+            tuple(each["name"] for each in limits if not each.get("checked", True)),
         )
 
 
@@ -79,6 +84,12 @@ def decide(showing: Showing, rival: str, tries: int) -> tuple[bool, str]:
     lift = showing.lift
     if showing.broken:
         return False, f"It would break the limit {listing(showing.broken)}."
+    if showing.unchecked:
+        return False, (
+            f"The limit {listing(showing.unchecked)} could not be checked, since its outcome is "
+            'too often unknown. Send it in "metrics" with every reward, as 0 where there is none; '
+            "if it comes late, set --reward-wait."
+        )
     if lift.value is None or lift.low is None or lift.high is None:
         return False, f"Its verdict against {rival} is unclear. {showing.reason}"
     found = f"{figure(lift.value, lift, '+')} an episode ({span(lift, '+')})"
@@ -98,7 +109,25 @@ def decide(showing: Showing, rival: str, tries: int) -> tuple[bool, str]:
     return True, f"{won} {showing.proviso}".rstrip()
 
 
-def differences(run: Policy, live: Policy, journal: Path) -> list[str]:
+def obstacles(run: Policy, terms: LiveTerms, journal: Path, new_items: bool = False) -> list[str]:
+    """Sentences on what the run would change beyond its decisions, and on the way out.
+
+    `new_items` says that the user has named the run's items as those to serve from now on.
+    """
+    live = terms.live
+    if unlike := _differences(run, live, journal):
+        return [*unlike, "Update its callers, and then promote it with --force."]
+    if dropped := terms.dropped_by(run.manifest):
+        return [*dropped, f"Train it with that too. {TO_CHANGE}"]
+    if not new_items and (added := run.items_beyond(live)):
+        return [
+            f"It would offer items that the live policy does not: {listing(added)}.",
+            "Give the two the same items with nextbest catalogue, or pass --force.",
+        ]
+    return []
+
+
+def _differences(run: Policy, live: Policy, journal: Path) -> list[str]:
     """Sentences on why callers of the one might not be served by the other."""
     new, old, found = run.manifest, live.manifest, []
     if not new.actions.is_like(old.actions):

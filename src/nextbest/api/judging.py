@@ -1,5 +1,6 @@
 """The verdict on a run that has just been trained."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets import kinds as targets
 from nextbest.files import strict_json, write_whole
+from nextbest.outputs import EVALUATION, REPORT
 from nextbest.policies.policy import Policy
 from nextbest.report.page import write_report
 from nextbest.report.portrait import Portrait
-from nextbest.runs.folder import EVALUATION, REPORT, read_metrics
+from nextbest.runs.folder import read_metrics
 from nextbest.runs.learned import overlap_warning, remember
 from nextbest.threads import both
 from nextbest.training.history import history_hint
@@ -49,6 +51,7 @@ def judge_run(
     ):
         evaluation = pointing_to_caution(evaluation)
     evaluation = with_warnings(evaluation, log, [warning for warning in (*seen, hint) if warning])
+    evaluation = replace(evaluation, policy_id=policy.id)
     write_whole(folder / EVALUATION, strict_json(evaluation.to_dict(), indent=1) + "\n")
     write_report(folder / REPORT, evaluation, portrait, read_metrics(folder))
     return evaluation

@@ -36,6 +36,7 @@ class Recipe:
     judged: int = 0  # how many episodes will judge the run
     fresh: pl.Expr | None = None  # the episodes that those are drawn from, if not all
     rival: Policy | None = None  # the run to beat, if it is not the old rule
+    items_of: Policy | None = None  # the policy whose items it is to choose from, if not the log's
 
     def prepare(self, log: Log) -> Dataset:
         config = self.config
@@ -52,4 +53,6 @@ class Recipe:
             like = log if self.fresh is None else log.where(self.fresh)
             fitted = cautious(fitted, task, like, self.judged, self.rival)
         policy = to_policy(fitted, data, config.sampler)
+        if self.items_of:
+            policy = policy.with_items_of(self.items_of)
         return Trained(policy.revised(costs=config.costs) if config.costs else policy, fitted)

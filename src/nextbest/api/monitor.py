@@ -1,5 +1,6 @@
 """`monitor`: what the journal says of the policy in service."""
 
+import json
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nextbest.errors import InputError
+import numpy as np
+
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.wording import figure
 from nextbest.files import PathLike, strict_json, write_whole
@@ -19,10 +21,13 @@ from nextbest.monitoring.recent import Recent, read_recent, stamp
 from nextbest.monitoring.result import Alert, Monitoring
 from nextbest.monitoring.rewards import against_promise, over_time
 from nextbest.monitoring.use import limits_use
+from nextbest.outputs import MONITOR, check_folder, check_report
 from nextbest.report.monitor import write_monitor_page
-from nextbest.runs.live_folder import MONITOR, LiveFolder
+from nextbest.runs.live_folder import LiveFolder
 from nextbest.runs.loading import load
 from nextbest.tables.columns import Columns
+
+DAY = 86_400  # seconds; a shorter silence may be a night
 
 
 def monitor(
@@ -41,11 +46,8 @@ def monitor(
     """
     folder = LiveFolder(Path(live).expanduser())
     policy, path = load(folder.path), folder.journal(journal)
-    page = None if report is None else Path(report).expanduser()
-    if page and (page.is_dir() or page.resolve() == path.resolve()):
-        raise InputError(
-            f"--report {report} cannot be written over. Name a file, such as week.html."
-        )
+    page = None if report is None else check_report(report, [path])
+    check_folder(folder.path, [MONITOR])
     given = {"ignore": ignore or (), "default_reward": default_reward, "reward_wait": reward_wait}
     given = {name: value for name, value in given.items() if value is not None}
     columns = Columns.parse(policy.manifest.columns.given() | given, "columns")
@@ -55,18 +57,17 @@ def monitor(
         comparing = beside.submit(lambda: path.exists() and compare_arms(path, policy, columns))
         if recent := path.exists() and read_recent(path, policy, columns):
             found = _checked(found, recent, folder)
-    if recent:
-        if compared := comparing.result():
-            found = replace(
-                found,
-                experiment=compared.so_far[-1].estimate,
-                control=compared.control,
-                arms=compared.arms,
-                experiment_so_far=compared.so_far,
-                notes=[*found.notes, *compared.notes],
-            )
-    else:
-        found = replace(found, notes=[f"{path} holds no decisions yet, so nothing was checked."])
+    if recent and (compared := comparing.result()):
+        found = replace(
+            found,
+            experiment=compared.so_far[-1].estimate,
+            control=compared.control,
+            arms=compared.arms,
+            experiment_so_far=compared.so_far,
+            notes=[*found.notes, *compared.notes],
+        )
+    if silence := _silence(found, recent or None, folder, path):
+        found = replace(found, alerts=[*found.alerts, Alert("unchecked", None, silence)])
     with suppress(PermissionError):  # who may only read the folder still gets the result
         write_whole(folder.path / MONITOR, strict_json(found.to_dict()) + "\n")
     if page:
@@ -74,15 +75,41 @@ def monitor(
     return found
 
 
+def _silence(
+    found: Monitoring, recent: Recent | None, folder: LiveFolder, journal: Path
+) -> str | None:
+    """Words for a journal that has nothing new to check."""
+    way_out = "Check that the service is running, and name its journal with --journal."
+    if recent is None:
+        state = "holds no decisions" if journal.exists() else "is not there"
+        return f"{journal} {state}, so nothing was checked. {way_out}"
+    times = recent.rows["time"].sort().to_numpy()
+    if time.time() - times[-1] > max(DAY, 2 * np.diff(times).max(initial=0)):
+        return f"No decision has come since {stamp(times[-1])}. {way_out}"
+    with suppress(OSError, ValueError, KeyError):
+        before = json.loads((folder.path / MONITOR).read_bytes())
+        if before["decisions"] == found.decisions:
+            return f"No decision has come since the check at {before['time']}. {way_out}"
+    return None
+
+
 def _checked(found: Monitoring, recent: Recent, folder: LiveFolder) -> Monitoring:
     alerts, columns, notes = drift(recent, recent.columns.ignore)
+    if notes and not columns:  # then they say why no column was checked
+        alerts, notes = [*alerts, *(Alert("unchecked", None, each) for each in notes)], []
     promised = Estimate(**folder.verdict_of(found.policy).get("policy", {}))
     reward, short, capped = against_promise(recent, promised)
     notes += capped
     if promised.standard_error is None:
         notes.append("The policy's verdict promised no reward, so there is none to hold it to.")
     elif reward is None:
-        notes.append("Too few of the policy's episodes have ended with their rewards to judge it.")
+        few = "Too few of the policy's episodes have ended with their rewards to judge it."
+        if recent.columns.reward_wait is None:
+            short.append(
+                Alert("unchecked", None, f"{few} If rewards come late, set --reward-wait.")
+            )
+        else:
+            notes.append(few)
     if change := latest_change(recent, folder.since(found.policy)):
         message = (
             f'Since {stamp(change.time)}, "{change.action[:80]}" has earned {figure(change.after)} '

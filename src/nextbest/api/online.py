@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from nextbest.errors import InputError
-from nextbest.files import PathLike, strict_json, write_whole
+from nextbest.files import PathLike
 from nextbest.learners.registry import LEARNERS, learner_names, parse_learner
 from nextbest.live.config import LiveConfig, Outline, with_defaults
 from nextbest.live.environment import Environment, Source, opened
@@ -19,16 +19,8 @@ from nextbest.live.loop import Loop
 from nextbest.live.replay_agent import ReplayAgent
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.config import merged, read_toml, section, to_toml
-from nextbest.runs.folder import (
-    CONFIG,
-    FORMAT_VERSION,
-    REQUEST,
-    check_free,
-    claim,
-    publish,
-    stored_request,
-)
+from nextbest.runs.config import merged, read_toml, section
+from nextbest.runs.folder import check_free, claim, publish, stored_request, write_request
 from nextbest.training.agent import Agent, LiveLearner
 from nextbest.training.gradient import GradientLearner
 from nextbest.training.learner import Learner
@@ -75,7 +67,7 @@ def online(
     `exploration` and `sampler` are those sections of a config file.
     """
     folder = Path(out).expanduser()
-    check_free(folder, resume, overwrite)
+    check_free(folder, resume, overwrite, [config])
     stored = stored_request(folder) if resume else {}
     if stored and "environment" not in stored:
         raise InputError(f"{folder} was learned from a log. Resume it with train.")
@@ -91,10 +83,9 @@ def online(
             request["settings"] = settings | {"steps": stored["settings"]["steps"]}
         with claim(folder, request, resume, overwrite) as workspace:
             if stored and chosen.steps > stored["settings"]["steps"]:
-                longer = stored | {"settings": settings, "format_version": FORMAT_VERSION}
-                write_whole(folder / REQUEST, strict_json(longer))
-            publish = partial(_publish, folder, settings)
-            loop = Loop(environment, chosen, workspace, partial(_agent, method, chosen), publish)
+                write_request(folder, stored | {"settings": settings})
+            save = partial(publish, folder=folder, settings=settings)
+            loop = Loop(environment, chosen, workspace, partial(_agent, method, chosen), save)
             workspace.record("start", device=jax.devices()[0].device_kind, settings=settings)
             best, returns = loop.run()
             workspace.record("stop", best_step=best.step, mean_return=fmean(returns))
@@ -128,8 +119,3 @@ def _agent(learner: Learner, chosen: LiveConfig, problem: Problem) -> Agent:
         return learner.agent(problem, chosen.seed)
     assert isinstance(learner, GradientLearner)
     return (EpisodeAgent if learner.on_policy else ReplayAgent)(learner, problem, chosen)
-
-
-def _publish(folder: Path, settings: Mapping[str, Any], policy: Policy) -> None:
-    publish(policy, folder)
-    write_whole(folder / CONFIG, to_toml(settings))

@@ -1,22 +1,23 @@
 """`promote` and `rollback`: changing the policy that a live folder serves."""
 
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from nextbest.api.contest import contest, over_old_rule, waits
-from nextbest.api.gate import Promotion, Showing, decide, differences
+from nextbest.api.gate import Promotion, Showing, decide, obstacles
 from nextbest.api.period import current_period
+from nextbest.api.terms import LiveTerms
 from nextbest.errors import InputError
 from nextbest.evaluation.result import Estimate
-from nextbest.files import PathLike
+from nextbest.files import PathLike, copy_whole
+from nextbest.outputs import REPORT
 from nextbest.policies.policy import Policy
-from nextbest.runs.folder import REPORT
 from nextbest.runs.live_folder import Event, LiveFolder
 from nextbest.runs.loading import load, read_manifest, rehearse
 
+ON_LIVE_COSTS = " Both were judged on the live policy's costs, which stay in force."
 TRIED = (
     " It is now on trial: a service with --explore gives it a share of the episodes, as evidence "
     "for the next retrain."
@@ -38,29 +39,42 @@ def promote(
     """
     folder, candidate = live_folder(live), load(run)
     path = folder.journal(journal)
-    rival = load(folder.run_of(serving)) if (serving := folder.serving) else None
-    if rival and rival.id == candidate.id:
-        return Promotion(False, "It is in service already.", rival.id, candidate.id)
-    unlike = differences(candidate, rival, path) if rival else []
-    if unlike or force:
-        return settle(folder, candidate, rival, None, unlike, force=force)
-    if rival is None:
-        return settle(folder, candidate, None, over_old_rule(candidate))
+    folder.check([log, journal])
+    if folder.serving == candidate.id:
+        if folder.unfinished():
+            with folder.changing() as finished:
+                if finished and finished.event == "promoted":
+                    return _result(folder, finished)
+        return Promotion(False, "It is in service already.", candidate.id, candidate.id)
+    if not (serving := folder.serving):
+        showing = None if force else over_old_rule(candidate, log)
+        return settle(folder, candidate, None, showing, force=force)
+    rival = load(folder.run_of(serving))
+    if force:
+        return settle(folder, candidate, rival, None, force=True)
+    terms = LiveTerms.of(folder, rival)
+    if unlike := obstacles(candidate, terms, path):
+        return settle(folder, candidate, rival, None, unlike)
     with TemporaryDirectory() as scratch:
         page = Path(scratch) / f"against-{rival.id}.html"
         columns = rival.manifest.columns.model_copy(update=waits(candidate, rival))
         period = current_period(folder, rival, path, columns)
-        showing = contest(candidate, rival, log, path, period, page)
+        showing = contest(candidate, terms, log, path, period, page)
         shown = page if page.exists() else None
-        return settle(folder, candidate, rival, showing, page=shown, since=period.since)
+        costs = dict(terms.costs) if terms.costs != candidate.manifest.costs else None
+        return settle(
+            folder, candidate, rival, showing, page=shown, since=period.since, costs=costs or None
+        )
 
 
 def rollback(live: PathLike) -> Promotion:
     """Go back to the policy that `live` served before. Each call goes one further back."""
     folder = live_folder(live)
     read_manifest(folder.path)  # what is no live folder is refused, and not made into one
-    with folder.changing():
-        *earlier, serving = folder.lineage()
+    with folder.changing() as finished:
+        if finished and finished.event == "rolled back":  # this call is that one, run again
+            return _result(folder, finished)
+        *earlier, serving = (each.policy for each in folder.lineage())
         if not earlier:
             raise InputError(
                 f"{folder.path} has no history before policy {serving}, so there is no earlier "
@@ -72,7 +86,7 @@ def rollback(live: PathLike) -> Promotion:
             event="rolled back", policy=earlier[-1], previous=serving, reason=reason, report=report
         )
         folder.switch(event)
-    return Promotion(True, reason, event.policy, report=report and str(folder.path / report))
+    return _result(folder, event)
 
 
 def live_folder(live: PathLike) -> LiveFolder:
@@ -92,10 +106,12 @@ def settle(
     page: Path | None = None,
     since: float = 0,
     trial: bool | None = None,
+    costs: dict[str, float] | None = None,
 ) -> Promotion:
     """Apply the gate, switch if it opens, and record either in the folder's history.
 
     `trial` says whether a candidate that is refused goes on trial, in place of any that is.
+    `costs` are those that it was judged on, where they are not its own.
     """
     assert candidate.folder is not None
     if rival is None and showing and not (first := decide(showing, "the old rule", 1))[0]:
@@ -104,17 +120,17 @@ def settle(
     with folder.changing():
         serving = folder.serving
         if force:
-            passed, reason = True, " ".join(["It was forced, with no verdict.", *(unlike or ())])
+            passed, reason = True, "It was forced, with no verdict."
         elif serving != (rival and rival.id):
             passed, reason = False, f"Policy {serving} went into service meanwhile. Try again."
         elif showing is None or unlike:
-            way_out = "Update its callers, and then promote it with --force."
-            passed, reason = False, " ".join([*(unlike or ()), way_out])
+            passed, reason = False, " ".join(unlike or ())
         else:
             name = f"the live policy {serving}" if serving else "the old rule"
             passed, reason = decide(showing, name, _tries(folder, candidate, showing, since))
+            reason += ON_LIVE_COSTS * bool(costs)
         event = _event(candidate, serving, showing, passed, reason)
-        event.since = since or None
+        event.since, event.costs = since or None, costs
         if not passed:
             event.trial = trial and not unlike and serving == (rival and rival.id)
             if event.trial:
@@ -124,7 +140,7 @@ def settle(
             return _result(folder, event)
         folder.keep(candidate.folder, candidate.id)
         if page:
-            shutil.copy(page, folder.kept(candidate.id))
+            copy_whole(page, folder.kept(candidate.id) / page.name)
         event.report = folder.report_of(candidate.id, page.name if page else REPORT)
         folder.switch(event)
     return _result(folder, event)
@@ -162,8 +178,9 @@ def _event(
 
 
 def _result(folder: LiveFolder, event: Event) -> Promotion:
-    promoted = event.event == "promoted"
-    serving = event.policy if promoted else event.previous
+    switched = event.event != "refused"
+    serving = event.policy if switched else event.previous
+    candidate = None if event.event == "rolled back" else event.policy
     report = event.report and str(folder.path / event.report)
     lift = Estimate(**event.lift or {})
-    return Promotion(promoted, event.reason, serving, event.policy, event.verdict, lift, report)
+    return Promotion(switched, event.reason, serving, candidate, event.verdict, lift, report)

@@ -7,25 +7,28 @@ from typing import Any
 import polars as pl
 
 from nextbest.api.baselines import Baseline
-from nextbest.api.gate import Promotion, Showing, differences
+from nextbest.api.gate import TO_CHANGE, Promotion, Showing, obstacles
 from nextbest.api.period import current_period
 from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log
+from nextbest.api.terms import LiveTerms, live_settings
 from nextbest.api.train import train_log
 from nextbest.api.trials import can_be_tried, is_out_of_reach, tried_stages
-from nextbest.api.unseen import FEWEST_UNSEEN, begun, unseen_by
-from nextbest.errors import NotYetError
+from nextbest.api.unseen import FEWEST_UNSEEN, begun, served_since, unseen_by
+from nextbest.errors import InputError, NotYetError
 from nextbest.files import PathLike, locked
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import parse_learner
 from nextbest.logs.log import Log
+from nextbest.outputs import CANDIDATE, KEPT, REPORT
+from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import Limit
-from nextbest.policies.manifest import KEPT
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
 from nextbest.runs.config import Config, merged, parse_config, read_toml
-from nextbest.runs.folder import CONFIG, REPORT, stored_request
-from nextbest.runs.live_folder import CANDIDATE, LiveFolder
+from nextbest.runs.folder import check_free
+from nextbest.runs.learned import journal_of
+from nextbest.runs.live_folder import LiveFolder
 from nextbest.runs.loading import load
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
@@ -58,6 +61,9 @@ def retrain(
     folder = live_folder(live)
     serving = load(folder.path).id
     out, turn = folder.path / CANDIDATE, folder.path / KEPT  # any folder will do to take turns on
+    reads = [log, journal, config, columns.get("action_features")]
+    folder.check(reads)
+    check_free(out, False, True, reads)
     turn.mkdir(exist_ok=True)
     with locked(turn, wait=False) as free:
         if not free:
@@ -65,8 +71,12 @@ def retrain(
         with folder.changing():
             rival = load(folder.kept(str(folder.serving)))
         asked, own = learner_section(learner)
-        values = _settings(folder, rival, {"learner": asked}, read_toml(config), columns)
+        file, terms = read_toml(config), LiveTerms.of(folder, rival)
+        values = _settings(folder, rival, {"learner": asked}, file, columns)
         settings = parse_config(values | {"columns": {}})
+        if terms.costs and settings.costs != terms.costs:
+            raise InputError(f"--config {config} has other costs than the live policy. {TO_CHANGE}")
+        new_items = "action_features" in merged(file.get("columns", {}), columns)
         method = own_learner(own, settings.learner) if own else parse_learner(settings.learner)
         path, baseline = folder.journal(journal), Baseline(rival)
         try:
@@ -78,17 +88,22 @@ def retrain(
         learned, unseen = period.of(whole), unseen_by(rival, whole)
         if not whole.has_propensities and _is_mostly_logged(learned.where(unseen)):
             unseen &= begun(whole)
+        if not new_items and _has_withdrawn(whole, rival):  # only then did the rows lack them too
+            unseen &= served_since(rival, whole)
         if (count := learned.where(unseen).size.episodes) < FEWEST_UNSEEN:
             reason = f"Only {count} episodes with rewards are new to the live policy. Try later."
             return Promotion(False, reason, rival.id)
         tried = tried_stages(folder, learned, period, settings, method)
         for stage in tried:
             learned = Baseline(stage.policy).read(learned)
-        run = train_log(learned, out, settings, method, False, True, None, baseline, unseen, tried)
+        items_of = None if new_items else rival
+        run = train_log(
+            learned, out, settings, method, False, True, None, baseline, unseen, tried, items_of
+        )
         if run.policy.id == rival.id:
             return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
         found = run.evaluation
-        unlike, showing = differences(run.policy, rival, path), Showing.of(found.to_dict())
+        unlike, showing = obstacles(run.policy, terms, path, new_items), Showing.of(found.to_dict())
         far = is_out_of_reach(found)
         trial = (far or bool(tried)) and can_be_tried(learned, settings, showing)
         result = settle(folder, run.policy, rival, showing, unlike, since=period.since, trial=trial)
@@ -97,6 +112,14 @@ def retrain(
         ahead = found.verdict == "unclear" and (found.lift.value or 0) * learned.sign > 0
         advice = TRY_IT.format(out) if far and ahead and not trial else ""
         return replace(result, reason=result.reason + advice, report=str(out / REPORT))
+
+
+def _has_withdrawn(log: Log, live: Policy) -> bool:
+    """Whether the journal's earlier policies had items that the live one lacks."""
+    if not (isinstance(live, ItemPolicy) and live.actions.key and (journal := journal_of(log))):
+        return False
+    served, own = journal.actions.items(), live.catalogue
+    return served is not None and any(own.label(k) not in own.indices for k in served.to_series())
 
 
 def _is_mostly_logged(log: Log) -> bool:
@@ -108,18 +131,8 @@ def _is_mostly_logged(log: Log) -> bool:
 def _settings(
     folder: LiveFolder, live: Policy, given: dict[str, Any], file: Any, flags: dict[str, Any]
 ) -> dict[str, Any]:
-    """Those of config.toml, which may be edited. Where it names a race's winner, all race again."""
-    assert live.folder is not None
-    own, kept = live.manifest, live.folder / CONFIG
-    if kept.exists():
-        edited = folder.path / CONFIG
-        stored = read_toml(edited if edited.exists() else kept)
-        if stored.get("learner") == read_toml(kept).get("learner"):
-            asked = stored_request(live.folder).get("settings", {})
-            stored["learner"] = asked.get("learner", stored.get("learner", {}))
-    else:  # it came by `init`, or as its two files alone
-        stored = own.model_dump(mode="json", include={"gamma", "costs", "limits"})
-        stored["columns"] = own.columns.given()
+    """The live folder's settings, overridden by a config file and then by what is given."""
+    own, stored = live.manifest, live_settings(folder, live)
     if stored.get("holdout") == 0:  # the gate needs a verdict
         del stored["holdout"]
     overriding = merged(file, given, {"columns": flags})

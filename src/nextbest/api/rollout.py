@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +16,7 @@ from nextbest.policies.policy import Policy
 from nextbest.progress import advance
 from nextbest.runs.loading import load
 from nextbest.settings import Settings
-from nextbest.sources.write import check_writable, write_table
+from nextbest.sources.write import check_table, write_table
 
 
 class _Request(Settings):
@@ -56,8 +55,7 @@ def rollout(
     in the environment's order.
     """
     _Request.parse({"episodes": episodes, "seed": seed, "max_steps": max_steps})
-    if path := Path(log).expanduser() if log else None:
-        check_writable(path)
+    path = check_table(log, bool) if log else None  # its columns are known only afterwards
     policy = run if isinstance(run, Policy) else load(run)
     if explore:
         policy = policy.exploring(explore)
@@ -71,7 +69,7 @@ def rollout(
     if not (path and record):
         return Rollout(returns)
     frame, columns = record.finished()
-    write_table([frame], path)
+    write_table([frame], check_table(path, frame.columns.__eq__))
     return Rollout(returns, columns.given())
 
 

@@ -10,10 +10,12 @@ from nextbest.display import Output, as_html, as_tables
 from nextbest.errors import InputError
 from nextbest.evaluation.result import Evaluation
 from nextbest.files import PathLike
+from nextbest.outputs import EVALUATION
 from nextbest.policies.policy import Policy
 from nextbest.policies.rulebook import rules_of_run
-from nextbest.runs.folder import EVALUATION, read_metrics
+from nextbest.runs.folder import read_metrics
 from nextbest.runs.loading import load
+from nextbest.runs.verdicts import stored_verdict
 
 UNJUDGED = "This run holds no verdict. Judge it with nextbest evaluate."
 
@@ -49,12 +51,12 @@ class Run:
 def open_run(folder: PathLike) -> Run:
     """The Run that `train` gave when it wrote this folder."""
     policy, folder = load(folder), Path(folder).expanduser()
-    if not (path := folder / EVALUATION).exists():
+    if not (stored := stored_verdict(folder)):
         return Run(folder, policy, Evaluation(warnings=[UNJUDGED], reason=UNJUDGED))
     try:
-        return Run(folder, policy, TypeAdapter(Evaluation).validate_json(path.read_bytes()))
-    except (OSError, ValidationError):
+        return Run(folder, policy, TypeAdapter(Evaluation).validate_python(stored))
+    except ValidationError:
         raise InputError(
-            f"{path} is damaged. Restore it from a copy, or open the policy alone with "
-            "nextbest.load."
+            f"{folder / EVALUATION} is damaged. Restore it from a copy, or open the policy alone "
+            "with nextbest.load."
         ) from None

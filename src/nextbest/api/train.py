@@ -9,6 +9,7 @@ import polars as pl
 
 from nextbest.api.baselines import Baseline
 from nextbest.api.holdout import Split, hold_out
+from nextbest.api.inputs import paths_read
 from nextbest.api.judging import judge_run
 from nextbest.api.learn import Recipe, Trained
 from nextbest.api.read import noted, read_log, refuse_columns, with_outcomes
@@ -17,19 +18,20 @@ from nextbest.api.stages import learn_with_stages
 from nextbest.auto.cautious import cautious_obstacle
 from nextbest.errors import InputError
 from nextbest.evaluation.targets.staged import Stage
-from nextbest.files import PathLike, write_whole
+from nextbest.files import PathLike
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import check_fits, parse_learner
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.learn import check_limits
 from nextbest.logs.log import Log
 from nextbest.logs.past import succeeding, with_history
+from nextbest.outputs import RULE_FILES, check_folder
 from nextbest.parallel import connect
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note
-from nextbest.runs.config import Config, merged, parse_config, read_toml, section, to_toml
+from nextbest.runs.config import Config, merged, parse_config, read_toml, section
 from nextbest.runs.fingerprints import content_digest
-from nextbest.runs.folder import CONFIG, check_free, claim, publish, stored_request
+from nextbest.runs.folder import check_free, claim, publish, stored_request
 from nextbest.sources.opening import is_path
 from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import Dataset, check_learnable
@@ -70,7 +72,7 @@ def train(
     Without a `holdout`, the policy learns from every episode, and most of them also judge.
     """
     folder = Path(out).expanduser()
-    check_free(folder, resume, overwrite)
+    check_free(folder, resume, overwrite, [*paths_read(log, against), config])
     asked, own = learner_section(learner)
     given: dict[str, Any] = {
         "gamma": gamma,
@@ -94,6 +96,7 @@ def train(
         refuse_columns("train", columns)
     else:
         log = noted(read_log(log, **merged(values, {"columns": columns})["columns"]))
+    check_free(folder, resume, overwrite, paths_read(log, baseline.run))
     return train_log(log, folder, settings, method, resume, overwrite, cluster, baseline)
 
 
@@ -108,8 +111,14 @@ def train_log(
     baseline: Baseline,
     fresh: pl.Expr | None = None,
     tried: tuple[Stage, ...] = (),
+    items_of: Policy | None = None,
 ) -> Run:
-    """`fresh` and `tried` are as `hold_out` takes them."""
+    """`fresh` selects the episodes that may judge, and `tried` are candidates that were on trial.
+
+    With `items_of`, the policy chooses from that one's items in place of the log's.
+    """
+    if learner.name == "rules":
+        check_folder(folder, RULE_FILES)
     log = baseline.read(with_outcomes(log, config.all_limits))
     baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
     check_fits(learner.name, log.actions)
@@ -129,17 +138,16 @@ def train_log(
         check_limits(accounts, learner, config.gamma, config.sampler)
     with connect(cluster) as executor, claim(folder, request, resume, overwrite) as workspace:
         judged = split.held.size.episodes if split.held else 0
-        recipe = Recipe(config, learner, accounts, executor, judged, fresh, baseline.run)
+        recipe = Recipe(config, learner, accounts, executor, judged, fresh, baseline.run, items_of)
 
         def learn(data: Dataset) -> Trained:
             policy, fitted = trained = recipe.learn(data, workspace)
             if fitted.stopped:
                 note(fitted.stopped)
-            publish(policy, folder)
             settings["learner"] = fitted.learner.model_dump(mode="json")
             if not config.cautious:  # which sets its own anew for each log
                 settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
-            write_whole(folder / CONFIG, to_toml(settings))
+            publish(policy, folder, settings)
             advance("Preparing the verdict")
             return trained
 

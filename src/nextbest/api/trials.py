@@ -41,7 +41,8 @@ def is_out_of_reach(found: Evaluation) -> bool:
 def can_be_tried(log: Log, config: Config, showing: Showing) -> bool:
     """Random exploration serves single steps, and a cautious step is proved in its own way."""
     several = isinstance(log.actions, Choices) and log.size.longest > 1
-    return several and not (config.cautious or showing.broken or showing.verdict == "worse")
+    unsafe = showing.broken or showing.unchecked
+    return several and not (config.cautious or unsafe or showing.verdict == "worse")
 
 
 def tried_stages(

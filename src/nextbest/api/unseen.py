@@ -7,7 +7,7 @@ import polars as pl
 from nextbest.journal.format import EXPLORING
 from nextbest.journal.table import Journal
 from nextbest.logs.log import Log
-from nextbest.policies.manifest import MANIFEST
+from nextbest.outputs import MANIFEST
 from nextbest.policies.policy import Policy
 from nextbest.runs.learned import journal_of, learned_by, unlearned
 from nextbest.tables.layout import EPISODE, ROW
@@ -53,7 +53,18 @@ def read_until(policy: Policy, journal: Journal) -> float:
     if (learned := learned_by(policy)) and learned.journal_until is not None:
         return learned.journal_until
     assert policy.folder is not None
+    saved = (policy.folder / MANIFEST).stat().st_mtime  # later than the truth, if it was copied
+    return min(saved, _before_serving(policy, journal))
+
+
+def served_since(policy: Policy, log: Log) -> pl.Expr:
+    """Whether an episode is a journal's, and began once this policy was in service."""
+    journal = journal_of(log)
+    return begun(log, since=_before_serving(policy, journal)) if journal else pl.lit(False)
+
+
+def _before_serving(policy: Policy, journal: Journal) -> float:
+    """A moment just before the policy's first decision."""
     its = journal.column("policy").str.split(EXPLORING).list.first() == policy.id
     first = journal.table.collect(journal.table.frame.select(journal.seconds.filter(its).min()))
-    saved = (policy.folder / MANIFEST).stat().st_mtime  # later than the truth, if it was copied
-    return float(min(saved, (first.item() or math.inf) - 1e-6))
+    return float((first.item() or math.inf) - 1e-6)

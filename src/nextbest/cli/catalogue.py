@@ -14,7 +14,10 @@ def catalogue(
 ) -> None:
     """Replace a run's table of items, without retraining."""
     from nextbest.cli.terminal import err
+    from nextbest.runs.live_folder import LiveFolder
     from nextbest.runs.loading import load
 
-    load(run).with_items(items, encoding).save(run)
+    policy, folder = load(run).with_items(items, encoding), LiveFolder(run.expanduser())
+    with folder.changing():  # which keeps the policy before, with its verdict, for a rollback
+        policy.save(folder.path)
     err.print(f"{run} now chooses from the items in {items}.")

@@ -23,8 +23,20 @@ def predict(
         bool, Option("--scores", help="Add each action's score, before any limit's price.")
     ] = False,
     allocate: Annotated[
-        bool, Option("--allocate", help="Keep limits on counts and costs exactly over this table.")
-    ] = False,
+        bool | None,
+        Option(
+            "--allocate/--no-allocate",
+            help="Fill limits exactly over this table, or decide each row alone. By default, a "
+            "one-step list is adjusted only where it would pass a limit.",
+        ),
+    ] = None,
+    available: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help='The open actions, if not as in the log; "" opens all.'),
+    ] = None,
+    drifting: Annotated[
+        str, Option(metavar="COLUMNS", help="Columns that may be unlike those of the log.")
+    ] = "",
     budget: Budget = None,
     limit: Limits = None,
     out: Annotated[
@@ -41,21 +53,32 @@ def predict(
 ) -> None:
     """Choose an action for each row of a table."""
     from nextbest.cli.terminal import working
-    from nextbest.errors import InputError
     from nextbest.runs.loading import load
     from nextbest.sources.registry import open_table
-    from nextbest.sources.write import check_writable, write_table
+    from nextbest.sources.write import check_table, write_table
 
-    if out:
-        check_writable(out)
-        if out.resolve() in (Path(name).resolve() for name in (*table, action_features) if name):
-            raise InputError(f"--out {out} is the table itself. Name another file.")
-    policy = load(run, seed)
+    out = out and check_table(out, _is_list, [table, action_features])
+    policy = load(run, seed or 0)
     if action_features:
         policy = policy.with_items(action_features, encoding)
     kept = [name.strip() for name in keep.split(",") if name.strip()]
     with working():
         source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
-        policy = policy.with_limits(source, budget=budget, limit=limit)
-        asked = {"explain": explain, "scores": scores, "allocate": allocate}
-        write_table(policy.predictions(source, kept, **asked), out)
+        answers = policy.predictions(
+            source,
+            kept,
+            explain=explain,
+            scores=scores,
+            allocate=allocate,
+            available=available,
+            drifting=drifting,
+            budget=budget,
+            limit=limit,
+        )
+        write_table(answers, out)
+
+
+def _is_list(columns: list[str]) -> bool:
+    """Whether these are the columns of an earlier list, which ends with its answers."""
+    plain = [name for name in columns if name != "explanation" and not name.startswith("score.")]
+    return plain[-2:] == ["action", "probability"]

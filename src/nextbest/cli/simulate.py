@@ -15,13 +15,13 @@ def simulate(
 ) -> None:
     """Write a log from a built-in world."""
     from nextbest.cli.terminal import err
-    from nextbest.sources.write import check_writable, write_table
+    from nextbest.sources.write import check_table, write_table
     from nextbest.tables.columns import flag
     from nextbest.worlds import world
 
     simulator = world(name)
-    check_writable(out)
+    check_table(out, lambda columns: columns == simulator.simulate(1, 0).columns)
     rows = simulator.simulate(episodes, seed or 0)
-    write_table([rows], out)
+    write_table([rows], out.expanduser())
     flags = (flag(k) + ("" if v is True else f" {v}") for k, v in simulator.COLUMNS.items())
     err.print(f"Wrote {len(rows):,} rows to {out}. Read them with:\n  {' '.join(flags)}")

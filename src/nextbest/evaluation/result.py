@@ -67,6 +67,7 @@ class LimitUse:
     at_least: float | None = None
     price: float | None = None  # what one more unit of it would earn, if the run has a price on it
     note: str = ""  # the price in plain words
+    checked: bool = True  # false where the log lacks too much of an outcome that the limit is on
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,7 @@ class Evaluation:
     proxies: list[Proxy] = field(default_factory=list)
     limits: list[LimitUse] = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
+    policy_id: str | None = None  # of the run that was judged, if it is a run
     against_policy: str | None = None  # the id of the run that the lift is over, if it is a run
     live_episodes: int | None = None  # roughly how many a live test with equal arms would need
 

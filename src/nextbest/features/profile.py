@@ -1,6 +1,8 @@
 """What a run learned from, a column at a time. It holds no row, and nothing that is rare."""
 
 from collections.abc import Mapping
+from operator import not_
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -10,7 +12,7 @@ from nextbest import memory
 from nextbest.arrays import Floats
 from nextbest.logs.log import Log
 from nextbest.settings import Settings
-from nextbest.tables.layout import ACTION, EPISODE, STEP, Kind
+from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, STEP, Kind
 
 PROFILE_ROWS = 50_000  # shares are then known to within half a point
 MOST_QUANTILES, FEWEST_QUANTILES = 100, 10
@@ -35,6 +37,7 @@ class Profile(Settings):
     columns: dict[str, ColumnProfile]
     # Of episodes' first decisions, where there are later ones. No policy changes their rows.
     first: "Profile | None" = Field(None, exclude_if=lambda kept: kept is None)
+    all_open: bool = Field(False, exclude_if=not_)  # whether --available never closed an action
 
 
 def profile_of(log: Log) -> Profile:
@@ -42,7 +45,14 @@ def profile_of(log: Log) -> Profile:
     rows = rows.drop_nulls(ACTION)
     first = rows.filter(pl.col(STEP) == 0)
     more = {"first": fit_profile(first, log.features)} if len(first) < len(rows) else {}
-    return fit_profile(rows, log.features).model_copy(update=more)
+    return fit_profile(rows, log.features).model_copy(update=more | _openness(log))
+
+
+def _openness(log: Log) -> dict[str, Any]:
+    if not log.columns.available:
+        return {}
+    closed = pl.col(AVAILABLE).list.len() < log.actions.count
+    return {"all_open": not log.parts.select(closed.any()).to_series().any()}
 
 
 def fit_profile(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> Profile:

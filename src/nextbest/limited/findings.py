@@ -42,12 +42,14 @@ def with_limits(
     own = run and run.limits == tuple(accounts.limits) and run.prices
     if own and not any(map(accounts.lacks, accounts.limits)):
         evaluation = replace(evaluation, curve=curve(judge, comparison, accounts, uses))
-    if not (broken := [_breach(use) for use in uses if use.holds is False]):
-        return evaluation
-    warnings = [*broken, *evaluation.warnings]
-    if evaluation.verdict != "better":
+    broken = [_breach(use) for use in uses if use.holds is False]
+    # A later log need not have a run's outcomes at all, and then says nothing of that limit.
+    pairs = zip(uses, accounts.limits, strict=True)
+    unknown = [use.note for use, limit in pairs if not (use.checked or accounts.lacks(limit))]
+    warnings = [*broken, *unknown, *evaluation.warnings]
+    if evaluation.verdict != "better" or not (broken or unknown):
         return replace(evaluation, warnings=warnings)
-    reason = f"{broken[0]} So its lift is not one that can be had."
+    reason = f"{broken[0]} So its lift is not one that can be had." if broken else unknown[0]
     return replace(evaluation, verdict="unclear", reason=reason, warnings=[reason, *warnings[1:]])
 
 

@@ -13,6 +13,7 @@ from nextbest.evaluation.outcomes import Extremes, OutcomeSums
 from nextbest.evaluation.result import Effect, Estimate, LimitUse
 from nextbest.evaluation.scoring import Scored
 from nextbest.limited.accounts import Accounts
+from nextbest.logs.metrics import unknown_share
 from nextbest.policies.limits import COST, Limit
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.prices import MOST_MARGIN, margin
@@ -29,8 +30,8 @@ def limit_use(
     comparison: Comparison, accounts: Accounts, limit: Limit, run: Manifest | None = None
 ) -> LimitUse:
     (price, error), bound = _priced(limit, run), limit.bound
-    absent = accounts.lacks(limit)
-    effect = UNKNOWN if absent else _effect(comparison, accounts, limit)
+    unchecked = _why_unchecked(comparison, accounts, limit)
+    effect = UNKNOWN if unchecked else _effect(comparison, accounts, limit)
     if bound is None:  # then the two are paired, since both come from the same episodes
         excess, bound = effect.lift, effect.logged.value
     else:
@@ -38,13 +39,34 @@ def limit_use(
         excess = Estimate(*(None if end is None else end - bound for end in ends))
     holds = _holds(excess.times(limit.sign), abs(bound or 0) * (TOLERANCE if price else ROUNDING))
     at_most, at_least = (bound, None) if limit.sign > 0 else (None, bound)
-    unchecked = f'The log has no "{absent}", so this limit was not checked.'
     size = accounts.log.size
     vain = limit.beyond_reach(accounts.actions, accounts.costs, size.longest, size.episodes)
-    note = unchecked if absent else vain or _note(limit, price, error, holds)
+    note = unchecked or vain or _note(limit, price, error, holds)
     return LimitUse(
-        limit.title, effect.logged, effect.policy, holds, at_most, at_least, price, note
+        limit.title,
+        effect.logged,
+        effect.policy,
+        holds,
+        at_most,
+        at_least,
+        price,
+        note,
+        not unchecked,
     )
+
+
+def _why_unchecked(comparison: Comparison, accounts: Accounts, limit: Limit) -> str:
+    if absent := accounts.lacks(limit):
+        return f'The log has no "{absent}", so this limit was not checked.'
+    for name in limit.columns:
+        # Other rows may stand in for a few unknown ones, but a limit must not rest on that.
+        if (share := unknown_share(comparison.log, accounts.log.table.need(name, ""))) > TOLERANCE:
+            return (
+                f'"{name}" is unknown in {share:.0%} of the judged episodes, so the limit '
+                f'"{limit.title}" could not be checked. Fill it in, with 0 where there was none; '
+                "if it comes late, leave out the latest rows with --reward-wait."
+            )
+    return ""
 
 
 def _effect(comparison: Comparison, accounts: Accounts, limit: Limit) -> Effect:

@@ -81,8 +81,6 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCount
         'Correct the row; if doing nothing was the decision, give it a name such as "none".',
     )
     counts.add(rows, rows=~_waiting, waiting=_waiting, undecided=_first & ~_acted)
-    blank = {METRIC + name: _decided & pl.col(METRIC + name).is_null() for name in columns.metrics}
-    counts.add(rows, **blank)
     rows = _with_endings(rows.filter(_acted | ~_first), columns)
     if rows[WAITING].any():
         rows = _without_waiting(rows, counts)
@@ -163,9 +161,14 @@ def _with_endings(rows: pl.DataFrame, columns: Columns) -> pl.DataFrame:
         closing = pl.when(closed).then(outcome.shift(-1)).fill_null(0)
         return pl.when(_acted).then(outcome + closing).otherwise(0)
 
+    def metric(cell: pl.Expr) -> pl.Expr:
+        """It stays blank where neither the decision nor its closing row has it."""
+        written = cell.is_not_null() | (closed & cell.shift(-1).is_not_null())
+        return pl.when(written | ~_acted).then(with_closing(cell.fill_null(0)))
+
     rows = rows.with_columns(
         with_closing(pl.col(REWARD)).alias(REWARD),
-        *(with_closing(pl.col(METRIC + n).fill_null(0)).alias(METRIC + n) for n in columns.metrics),
+        *(metric(pl.col(METRIC + n)).alias(METRIC + n) for n in columns.metrics),
         (_acted & (pl.col(_ENDED) | (closed & pl.col(_ENDED).shift(-1)))).alias(TERMINAL),
         (_acted & broken).alias(_BROKEN),
     )

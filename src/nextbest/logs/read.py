@@ -10,12 +10,13 @@ from nextbest.actions.kinds import action_reader
 from nextbest.errors import InputError, counted
 from nextbest.logs.episodes import RowCounts, arrange, has_endings, keyed
 from nextbest.logs.log import Log
+from nextbest.logs.metrics import settle_blanks
 from nextbest.logs.partition import in_parts
 from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
 from nextbest.logs.waiting import mark_waiting
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, LOGGED, METRIC, WEIGHT, Kind
+from nextbest.tables.layout import ACTION, LOGGED, WEIGHT, Kind
 from nextbest.tables.table import Table
 
 FINDINGS = {
@@ -65,6 +66,8 @@ def read_table(
             f'{table.name}: "{columns.weight}" is 0 for every decision, so none would count. '
             "Correct the column, or leave out --weight."
         )
+    parts, blanks = settle_blanks(table, columns.metrics, parts, reader.actions.kind == "choices")
+    found = (*reader.warnings, *blanks, *_findings(table, counts))
     if (described := reader.items) is not None:
         described = described.with_columns(pl.Series(LOGGED, parts.times_taken(len(described))))
     return Log(
@@ -79,7 +82,7 @@ def read_table(
         spellings=rows.spellings,
         counts=({"waiting": 0} if columns.may_wait else {}) | counts.counts,
         notes=(*roles.notes, *waiting.notes, *_assumptions(columns)),
-        warnings=(*waiting.warnings, *rows.warnings, *reader.warnings, *_findings(table, counts)),
+        warnings=(*waiting.warnings, *rows.warnings, *found),
     )
 
 
@@ -97,13 +100,7 @@ def _assumptions(columns: Columns) -> list[str]:
 
 
 def _findings(table: Table, counts: RowCounts) -> list[str]:
-    blanks = [
-        f'The metric "{sort.removeprefix(METRIC)}" is blank in {counted(count, "row")}, first at '
-        f"{table.place(counts.first[sort])}. A blank counts as 0."
-        for sort, count in counts.counts.items()
-        if sort.startswith(METRIC)
-    ]
-    return blanks + [
+    return [
         message.format(
             rows=counted(counts.counts[sort], "row"), place=table.place(counts.first[sort])
         )

@@ -110,17 +110,10 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
         if not stored:
             return None
         rows = pl.concat(stored)
-        if _takes_one_step(policy):  # then an episode's id only keeps a customer in one arm
+        if policy.takes_one_step:  # then an episode's id only keeps a customer in one arm
             rows = rows.with_columns(episode=pl.lit(None, pl.String))
         begun = _begun_earlier(journal, path, rows["episode"].drop_nulls().unique(), after)
     return Recent(policy, columns, _in_episodes(rows, begun), pl.concat(typed), keys, last)
-
-
-def _takes_one_step(policy: Policy) -> bool:
-    own = policy.manifest
-    return (
-        own.profile.first is None if own.profile else bool(own.features) and not own.columns.episode
-    )
 
 
 def _random_probabilities(policy: Policy, batch: pl.DataFrame) -> list[float]:

@@ -13,7 +13,7 @@ ALARM = 3.1
 
 @dataclass(frozen=True)
 class Alert:
-    kind: Literal["drift", "missing", "reward", "limit"]
+    kind: Literal["drift", "missing", "reward", "limit", "unchecked"]
     column: str | None
     message: str
 
@@ -51,7 +51,7 @@ class Monitoring:
     time: str
     decisions: int = 0  # in the whole journal
     alerts: list[Alert] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # what could not be checked, and why
+    notes: list[str] = field(default_factory=list)  # what needs no action
     experiment: Estimate | None = None  # policy less control, per episode
     control: str | None = None
     arms: dict[str, ArmTotal] = field(default_factory=dict)

@@ -16,10 +16,9 @@ WINDOWS = (1_000, 250, 4_000, 16_000)  # the latest episodes
 FEWEST_EPISODES = 50
 LEAST_SHORTFALL = 0.03  # of the promise, or of a limit; less is not worth a person's time
 POINTS = 26  # in a chart
-CAPPED = (
-    "A --cap holds the policy below its promise: episodes earn {} each, and those that begin while "
-    "no cap is full earn {}."
-)
+CAPPED = "A --cap holds the policy below its promise: episodes earn {} each, and "
+FREE = "those that begin while no cap is full earn {}."
+FEW_FREE = "too few begin while no cap is full to judge the policy by them."
 
 
 def against_promise(
@@ -34,8 +33,9 @@ def against_promise(
     found, short = _shortfall(recent, episodes, promised)
     if short and len(free := episodes.filter(pl.col("capped") == 0)) < len(episodes):
         freely, still = _shortfall(recent, free, promised)
-        if found and freely and not still:
-            return found, [], [CAPPED.format(figure(found.value), figure(freely.value))]
+        if found and not still:
+            free_ones = FREE.format(figure(freely.value)) if freely else FEW_FREE
+            return found, [], [CAPPED.format(figure(found.value)) + free_ones]
     return found, short, []
 
 

@@ -78,5 +78,10 @@ def _used(recent: Recent, limit: Limit, of: str | None, metrics: Metrics) -> pl.
         return counted * by_action(policy, cost_of(own.actions, own.costs))
     if of == own.columns.reward:
         return counted * pl.col("reward")
-    values = pl.Series([each.get(of, 0.0) for each in metrics], dtype=pl.Float64)
+    values = pl.lit(pl.Series([each.get(of) for each in metrics], dtype=pl.Float64))
+    # As in a log, a metric that is ever sent as 0 is unknown where an episode ends without it.
+    others = [name for name in limit.columns if name != of]
+    moot = pl.Series([any(each.get(name) == 0 for name in others) for each in metrics])
+    unknown = (values == 0).any() & pl.col("terminal") & ~pl.lit(moot)
+    values = values.fill_null(pl.when(~unknown).then(0.0))
     return counted * pl.when(recent.reward().is_not_null()).then(values)

@@ -3,6 +3,7 @@
 import copy
 import json
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ from nextbest.networks import regression
 from nextbest.networks.batches import lesson, numbers, question, shuffled
 from nextbest.networks.own import Body, Own, make_body
 from nextbest.networks.regression import Batch, Regression
+from nextbest.outputs import MODEL, begins_as, check_file
 from nextbest.plugins import name_of
 
 FORMAT_VERSION = 1
@@ -131,7 +133,7 @@ class Approximator:
             own["loss"] = name_of(settings.pop("loss"))
         note = json.dumps({"format_version": FORMAT_VERSION, "settings": settings, "own": own})
         moments = {stored: getattr(self._moments[1], own) for own, stored in MOMENTS.items()}
-        with replacing(Path(path).expanduser()) as draft, draft.open("wb") as file:
+        with replacing(check_file(path, _is_saved)) as draft, draft.open("wb") as file:
             np.savez(file, note=note, weights=self.get_weights(), **moments)
 
     @classmethod
@@ -169,7 +171,7 @@ class Approximator:
         inputs = [graph.input(name, np.float32, (ROWS, n)) for name, n in widths.items() if n]
         outputs = self.to_onnx(graph, graph.join(inputs))
         model = graph.model({"outputs": (outputs, (ROWS, given.outputs))})
-        write_whole(Path(path).expanduser(), model)
+        write_whole(check_file(path, partial(begins_as, MODEL)), model)
 
     def to_onnx(self, graph: Graph, inputs: str) -> str:
         return self._network.to_onnx(graph, inputs)
@@ -188,3 +190,12 @@ class Approximator:
             )
         self._network, self._moments = after
         return losses
+
+
+def _is_saved(path: Path) -> bool:
+    """Whether `Approximator.save` wrote this file."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as stored:
+        names = {name.removesuffix(".npy") for name in stored.namelist()}
+    return names == {"note", "weights", *MOMENTS.values()}

@@ -18,7 +18,7 @@ from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
 from nextbest.policies.limits import Limit
-from nextbest.policies.lists import ScoredTable
+from nextbest.policies.lists import Picks, ScoredTable
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
 from nextbest.policies.prices import USES, Ledger
 from nextbest.policies.samplers import Lottery, Sampler, Scores
@@ -206,21 +206,47 @@ class ChoicePolicy(Policy):
         return self._answers(rows, self.scored(rows), explain)
 
     def list_chooser(
-        self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool
+        self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool | None
     ) -> Chooser:
-        if not allocate:
+        limited = self.manifest.prices and self.takes_one_step
+        if not (allocate or (allocate is None and limited)):
             return lambda rows, explain: self._answers(rows, self.scored(rows), explain, scores)
-        table, done = self._scored_table(batches), 0
-        prices = self.manifest.prices
-        chosen = table.allocated(self.ledger, prices.each if prices else ())
+        table, prices, done = self._scored_table(batches), self.manifest.prices, 0
+        if allocate:
+            policy, picks = self, table.allocated(self.ledger, prices.each if prices else ())
+        else:
+            policy, picks = self._within_limits(table)
 
         def choose(rows: pl.DataFrame, explain: bool) -> pl.DataFrame:
             nonlocal done
             own = slice(done, done := done + len(rows))
             outputs = {name: values[own] for name, values in table.outputs.items()}
-            return self._answers(rows, outputs, explain, scores, chosen[own])
+            return policy._answers(rows, outputs, explain, scores, (picks[0][own], picks[1][own]))
 
         return choose
+
+    def _within_limits(self, table: ScoredTable) -> tuple[Self, Picks]:
+        """The policy's own choices if they keep its limits here, and else the best that do.
+
+        A sampler that explores keeps them on average, so that its probabilities stay true.
+        """
+        own, ledger, policy = self.manifest, self.ledger, self
+        assert own.prices is not None
+        prices = own.prices
+        if broken := table.broken(ledger, own.sampler, prices):
+            prices = table.prices(ledger, own.sampler, prices)
+            policy = self.revised(prices=prices)
+        net = policy._less_charges(table.outputs)
+        picks = policy.sampler.select(net, table.available, self.random, policy.tie)
+        if not own.sampler.explores and (passed := table.passed(ledger, picks[0])):
+            with suppress(InputError):  # too few rows to keep them exactly, so on average
+                picks, broken = table.allocated(ledger, prices.each), broken or passed
+        if broken:
+            note(
+                f"note: Row by row, this list would pass {' and '.join(broken)}, so it was "
+                "adjusted to keep that. --no-allocate decides each row alone, as the service does."
+            )
+        return policy, picks
 
     def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
         own, ledger = self.manifest, self.ledger.revised(limits)
@@ -254,15 +280,12 @@ class ChoicePolicy(Policy):
         outputs: Feed,
         explain: bool,
         scores: bool = False,
-        chosen: Indices | None = None,
+        picks: Picks | None = None,
     ) -> pl.DataFrame:
         available = availability(rows[AVAILABLE], len(self.labels))
-        if chosen is None:
-            chosen, probability = self.sampler.select(
-                self._less_charges(outputs), available, self.random, self.tie
-            )
-        else:
-            probability = available.any(axis=1).astype(float)
+        chosen, probability = picks or self.sampler.select(
+            self._less_charges(outputs), available, self.random, self.tie
+        )
         answers = pl.DataFrame(
             {"action": self.choices.served_series()[chosen], "probability": probability}
         )

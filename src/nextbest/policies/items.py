@@ -63,6 +63,18 @@ class ItemPolicy(Policy):
             vars(other).pop(name, None)
         return other
 
+    def with_items_of(self, other: Policy) -> Self:
+        if not (isinstance(other, ItemPolicy) and self.actions.key and other.actions.key):
+            return self
+        frame = self.catalogue_of(other.catalogue.frame, other.actions.features).frame
+        return self.revised(catalogue=packed(frame))
+
+    def items_beyond(self, other: Policy) -> list[Any]:
+        if not (isinstance(other, ItemPolicy) and self.actions.key and other.actions.key):
+            return []
+        theirs = other.catalogue
+        return [key for key in self.catalogue.labels if theirs.label(key) not in theirs.indices]
+
     @property
     def item_table(self) -> pl.DataFrame | None:
         return self.catalogue.frame if self.actions.key and self.actions.features else None

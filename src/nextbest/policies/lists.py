@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError, counted
 from nextbest.features.graph import Feed
-from nextbest.policies.allocation import allocate
+from nextbest.policies.allocation import ROUNDING, allocate
 from nextbest.policies.market import Market, refusal
 from nextbest.policies.prices import USES, Ledger, Prices
 from nextbest.policies.samplers import Sampler
+
+Picks = tuple[Indices, Floats]  # each row's action, and the probability that it was picked
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,22 @@ class ScoredTable:
         found = {"each": each.tolist(), "tie": market.tie, "lottery": market.lottery(sampler)}
         return Prices(**found, bounds=ledger.bounds, missed=missed, errors=errors)
 
-    def allocated(self, ledger: Ledger, prices: Sequence[float]) -> Indices:
+    def broken(self, ledger: Ledger, sampler: Sampler, prices: Prices) -> list[str]:
+        """The limits, in words, that these prices do not keep on average over the table."""
+        if not self.choosing.any():
+            return []
+        market = self.market(ledger, prices.missed)
+        broken = market.broken(np.array(prices.each), sampler, prices.tie)
+        return list(compress(ledger.worded, broken))
+
+    def passed(self, ledger: Ledger, chosen: Indices) -> list[str]:
+        """The limits on counts and costs, in words, that these actions pass."""
+        used = ledger.known[0][:, chosen[self.choosing]].sum(axis=1)
+        rooms = len(chosen) * ledger.rooms
+        over = used - rooms > ROUNDING * np.maximum(np.abs(rooms), 1)
+        return list(compress(ledger.worded, over & [not each.columns for each in ledger.limits]))
+
+    def allocated(self, ledger: Ledger, prices: Sequence[float]) -> Picks:
         """An action for each row. What cannot be counted, as outcomes, is charged its price."""
         exact = ledger.only([k for k, limit in enumerate(ledger.limits) if not limit.columns])
         if not exact.limits:
@@ -62,12 +80,13 @@ class ScoredTable:
         scores, chosen = self.outputs["scores"], np.zeros(len(self.available), np.intp)
         if (modelled := self.outputs.get(USES)) is not None:
             scores = scores - np.array(prices[: modelled.shape[1]]) @ modelled
+        certain = self.choosing.astype(float)
         if not self.choosing.any():
-            return chosen
+            return chosen, certain
         counted_only = replace(self, outputs={"scores": scores})
         if (found := allocate(counted_only.market(exact))) is not None:
             chosen[self.choosing] = found
-            return chosen
+            return chosen, certain
         counted_only.check(exact, Sampler())
         raise InputError(
             f"No way was found to keep {' and '.join(exact.worded)} exactly over "

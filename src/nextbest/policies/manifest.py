@@ -18,9 +18,6 @@ from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
 
 FORMAT_VERSION = 1
-MANIFEST, MODEL = "policy.json", "policy.onnx"
-RULE_FILES = RULES_TEXT, RULES_SQL = "rules.txt", "rules.sql"
-KEPT = "policies"  # in a live folder: a run folder for each policy that it served, by id
 
 
 class Manifest(Settings):

@@ -127,8 +127,8 @@ class Market:
             return ()
         return tuple((-prices @ uses[0]).tolist())
 
-    def broken(self, prices: Floats, sampler: Sampler) -> Flags:
-        excess = self.used(self.probabilities(prices, sampler)) - self.rooms
+    def broken(self, prices: Floats, sampler: Sampler, tie: float | None = None) -> Flags:
+        excess = self.used(self.probabilities(prices, sampler, tie)) - self.rooms
         return np.asarray(excess > SLACK * self.units * self.weight.sum())
 
     def holds(self, sampler: Sampler) -> bool:

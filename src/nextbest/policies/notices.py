@@ -5,7 +5,16 @@ import math
 import time
 from typing import Literal
 
-Notices = dict[Literal["unknown_action", "unknown_history", "no_features", "time_zone"], str]
+Kind = Literal[
+    "unknown_action",
+    "unknown_history",
+    "no_available",
+    "no_features",
+    "missing_feature",
+    "out_of_range",
+    "time_zone",
+]
+Notices = dict[Kind, str]
 QUIET_SECONDS = 60  # between two lines of the log about one kind of notice
 
 

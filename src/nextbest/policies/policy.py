@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -12,20 +13,22 @@ import numpy as np
 import polars as pl
 
 from nextbest.display import Output, as_output, check_output
-from nextbest.errors import InputError, listing
+from nextbest.errors import InputError, listing, suggestion
 from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
-from nextbest.files import PathLike, write_whole
+from nextbest.files import PathLike
 from nextbest.forks import Draws
 from nextbest.logs.past import recalled
+from nextbest.policies.likeness import RowCheck, checked
 from nextbest.policies.limits import Limit, Terms
-from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
+from nextbest.policies.manifest import Manifest
 from nextbest.policies.notices import NoticeLog, Notices
-from nextbest.policies.rulebook import write_rules
+from nextbest.policies.saving import save_policy
 from nextbest.reasons.explainer import Explainer
 from nextbest.sources.registry import open_table
 from nextbest.tables.cells import CellReader, flattened
+from nextbest.tables.columns import Columns
 from nextbest.tables.features import noting_blanks, typed_features
 from nextbest.tables.layout import AVAILABLE, EVERY_ACTION, ROW
 from nextbest.tables.table import Table, fold
@@ -105,12 +108,19 @@ class Policy(ABC):
             history = list(history)
         cells, offer = self.read(row, history), self.offered(row, available, candidates)
         decision = self.decision(cells, *offer, explain)
-        notices = self.notices(row, offer[0], history)
+        notices = self.notices(row, cells, *offer, history)
         return replace(decision, warnings=tuple(notices.values())) if notices else decision
 
-    def notices(self, row: Row, available: Any, history: Any = None) -> Notices:
-        """What was probably not meant in a request. It is also logged."""
+    def notices(
+        self, row: Row, cells: Cells, available: Any, candidates: Any, history: Any = None
+    ) -> Notices:
+        """What was probably not meant in a request, which `cells` were read from. It is logged."""
         found: Notices = {}
+        if available is None and candidates is None and self._closes_actions:
+            found["no_available"] = (
+                'The log said which actions were open, but this request has no "available", so '
+                "all count as open."
+            )
         if unknown := self.unknown_in(available):
             found["unknown_action"] = (
                 f'"available" lists {listing((text[:80] for text in unknown), 5)}, which this '
@@ -128,11 +138,25 @@ class Policy(ABC):
                 f"The row has none of the policy's features, such as "
                 f"{listing(self.manifest.features, 3)}, so all of them count as missing."
             )
+        elif lacking := self._row_check.lacking(row):
+            found["missing_feature"] = lacking
+        if far := self._row_check.far(cells):
+            found["out_of_range"] = far
         # Runs from before profiles did not record whether their times had a zone.
         if self.manifest.profile and (zones := self.cells.zone_notes(row)):
             found["time_zone"] = zones[0]
         self._notice_log.add(found)
         return found
+
+    @cached_property
+    def _closes_actions(self) -> bool:
+        """Whether its log had rows in which an action was not available."""
+        own = self.manifest
+        return bool(own.columns.available) and not (own.profile and own.profile.all_open)
+
+    @cached_property
+    def _row_check(self) -> RowCheck:
+        return RowCheck(self.manifest)
 
     def unknown_in(self, available: Any) -> list[str]:
         """The listed actions that a decision passes over."""
@@ -208,6 +232,14 @@ class Policy(ABC):
             "Train it again with a table that describes them."
         )
 
+    def with_items_of(self, other: "Policy") -> Self:
+        """The same policy, choosing from the other's items, where both have a table of them."""
+        return self
+
+    def items_beyond(self, other: "Policy") -> list[Any]:
+        """The keys in this policy's table of items that the other's lacks."""
+        return []
+
     def with_limits(
         self,
         table: Any,
@@ -231,10 +263,20 @@ class Policy(ABC):
         raise self._only_for_labels("Setting a limit without training")
 
     def list_chooser(
-        self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool
-    ) -> Chooser:
-        """What chooses for these batches in turn, where --scores or --allocate is asked for."""
-        raise self._only_for_labels("--allocate" if allocate else "--scores")
+        self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool | None
+    ) -> Chooser | None:
+        """What chooses for these batches in turn, if `choose` alone will not do."""
+        if scores or allocate:
+            raise self._only_for_labels("--allocate" if allocate else "--scores")
+        return None
+
+    @property
+    def takes_one_step(self) -> bool:
+        """Whether each episode of its log had a single decision."""
+        own = self.manifest
+        if own.profile:
+            return own.profile.first is None
+        return bool(own.features) and not own.columns.episode
 
     def _only_for_labels(self, asked: str) -> InputError:
         noun = self.manifest.actions.noun
@@ -251,7 +293,9 @@ class Policy(ABC):
         *,
         explain: bool = False,
         scores: bool = False,
-        allocate: bool = False,
+        allocate: bool | None = None,
+        available: str | None = None,
+        drifting: str | Sequence[str] = (),
         output: Output = "polars",
         query: str | None = None,
         date_format: str | None = None,
@@ -259,16 +303,26 @@ class Policy(ABC):
     ) -> Any:
         """One row of `action` and `probability` for each row of any source, in order.
 
-        With `allocate`, limits hold exactly over the table. Other keywords are `with_limits`'s.
+        A one-step policy keeps its limits over the table. With `allocate=True` it always fills them
+        exactly, and with `allocate=False` it decides each row alone, as the service does.
+        `available` names the column of open actions if that is not the log's; "" opens them all.
+        Columns in `drifting` may be unlike the log's. Other keywords are those of `with_limits`.
         A pandas `output` keeps the index of a pandas frame.
         """
         check_output(output)
         policy = self if action_features is None else self.with_items(action_features, encoding)
         source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
-        policy = policy.with_limits(source, **limits)
-        asked = {"explain": explain, "scores": scores, "allocate": allocate}
-        answers = pl.concat(policy.predictions(source, keep, **asked))
-        return as_output(answers, output, table)
+        batches = policy.predictions(
+            source,
+            keep,
+            explain=explain,
+            scores=scores,
+            allocate=allocate,
+            available=available,
+            drifting=drifting,
+            **limits,
+        )
+        return as_output(pl.concat(batches), output, table)
 
     def predictions(
         self,
@@ -277,9 +331,18 @@ class Policy(ABC):
         *,
         explain: bool = False,
         scores: bool = False,
-        allocate: bool = False,
+        allocate: bool | None = None,
+        available: str | None = None,
+        drifting: str | Sequence[str] = (),
+        **limits: Any,
     ) -> Iterator[pl.DataFrame]:
         """`predict`, a batch at a time. There is always a first batch, if only an empty one."""
+        policy, own = self._with_available(source, available), self.manifest
+        policy = policy.with_limits(source, **limits)
+        moving = Columns.parse({"ignore": drifting}, "--drifting").ignore
+        moving = tuple(
+            n for n in own.features if any(fnmatchcase(fold(n), fold(p)) for p in moving)
+        )
         kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
         # The table's own "action" is the logged one.
         answered = ["action", "probability", *["explanation"] * explain]
@@ -288,14 +351,18 @@ class Policy(ABC):
             while shown[name] in kept:
                 shown[name] = f"logged_{shown[name]}"
         source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
-        table, query, choose = self._query(source)
-        if scores or allocate:
-            choose = self.list_chooser(table.batches(query, "Scoring"), scores, allocate)
-        for batch in noting_blanks(
-            table.batches(query, "Predicting"), table, self.manifest.features
-        ):
+        table, query, choose = policy._query(source)
+        batches = checked(table.batches(query, "Predicting"), table.name, own, moving)
+        choose = policy.list_chooser(table.batches(query, "Scoring"), scores, allocate) or choose
+        for batch in noting_blanks(batches, table, own.features):
             beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
             yield pl.DataFrame([*beside, *choose(batch, explain)])
+
+    def _with_available(self, table: Table, column: str | None) -> Self:
+        if column is None:
+            return self
+        named = table.need(column, "--available") if column else None
+        return self.revised(columns=self.manifest.columns.model_copy(update={"available": named}))
 
     def _query(self, source: Table) -> tuple[Table, pl.LazyFrame, Chooser]:
         """A table's rows as its chooser takes them."""
@@ -303,6 +370,15 @@ class Policy(ABC):
             source, self.manifest.features, self.manifest.spellings, self.available_in(source)
         )
         available, choose = self.chooser(table)
+        if self._closes_actions and not table.origin and not self.available_in(table):
+            listed = str(self.manifest.columns.available)
+            spare = [n for n in table.schema if n not in self.manifest.features and n[0] != "@"]
+            hint = suggestion(listed, spare)
+            raise InputError(
+                f'{table.name} lacks "{listed}", which lists the open actions in each row. '
+                + f"{hint} " * hint.startswith("Did")
+                + 'Name that column with --available, or pass --available "" if all are open.'
+            )
         kept = pl.col("^@(keep (?s:.*)|row)$")
         query = table.frame.select(kept, *features, available.alias(AVAILABLE))
         if (own := self.manifest).history:
@@ -359,9 +435,10 @@ class Policy(ABC):
         return other
 
     def save(self, folder: PathLike) -> None:
-        """Write policy.onnx and policy.json, which are enough to serve, and any rules."""
+        """Write policy.onnx and policy.json, which are enough to serve, and any rules.
+
+        A verdict and a report in that folder are removed if they were about another policy.
+        """
         folder = Path(folder).expanduser()
-        write_rules(folder, self.manifest)
-        write_whole(folder / MODEL, self.model)
-        write_whole(folder / MANIFEST, self.manifest.model_dump_json(indent=1) + "\n")
+        save_policy(folder, self.manifest, self.model, self.folder)
         self.folder = folder

@@ -1,10 +1,8 @@
 """rules.txt and rules.sql, for a policy that is one small tree."""
 
-from pathlib import Path
-
 from nextbest.actions.choices import Choices
-from nextbest.files import write_whole
-from nextbest.policies.manifest import RULE_FILES, RULES_SQL, RULES_TEXT, Manifest
+from nextbest.outputs import RULES_SQL, RULES_TEXT
+from nextbest.policies.manifest import Manifest
 from nextbest.reasons.rules import Rule, as_text, rules_of
 from nextbest.reasons.sql import SqlWriter
 from nextbest.tables.spellings import label_of
@@ -19,13 +17,10 @@ def rules_of_run(manifest: Manifest) -> list[Rule]:
     return rules_of(manifest.rules, manifest.inputs, names, bool(manifest.columns.available))
 
 
-def write_rules(folder: Path, manifest: Manifest) -> None:
-    """Another policy's rules never stay beside this one."""
+def rule_files(manifest: Manifest) -> dict[str, str]:
+    """The text of each file, by its name."""
     if manifest.rules is None or not isinstance(manifest.actions, Choices):
-        for name in RULE_FILES:
-            (folder / name).unlink(missing_ok=True)
-        return
+        return {}
     text = as_text(rules_of_run(manifest)) + EXPLORES * manifest.sampler.explores
-    write_whole(folder / RULES_TEXT, text)
     writer = SqlWriter(manifest.inputs, manifest.actions.labels, manifest.columns.available)
-    write_whole(folder / RULES_SQL, writer.expression(manifest.rules))
+    return {RULES_TEXT: text, RULES_SQL: writer.expression(manifest.rules)}

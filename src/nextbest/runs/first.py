@@ -1,6 +1,5 @@
 """The first policy, for users who have no log yet. It picks at random, whatever it is sent."""
 
-import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -11,12 +10,14 @@ from nextbest.actions.choices import Choices, typed_labels
 from nextbest.errors import InputError
 from nextbest.features.encoder import fit_encoder
 from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.outputs import MANIFEST, MODEL, RUN_FILES, check_folder, is_own
 from nextbest.policies.amounts import amounts_to_onnx
-from nextbest.policies.manifest import MANIFEST, MODEL, Manifest
+from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.export import export
-from nextbest.runs.folder import CHECKPOINTS, RUN_FILES, publish
+from nextbest.runs.folder import forget_training
+from nextbest.runs.loading import read_manifest
 from nextbest.tables.columns import Columns
 from nextbest.tables.limits import MOST_ACTIONS
 from nextbest.tables.spellings import label_of
@@ -70,15 +71,12 @@ def random_policy(actions: Choices | Amounts) -> Policy:
 
 def start_run(policy: Policy, folder: Path, overwrite: bool) -> None:
     """A journal stays. What described the run that is replaced goes with it."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is a file. Name a folder.")
-    held = [name for name in RUN_FILES if (folder / name).exists()]
-    if held and not overwrite:
+    check_folder(folder, [MANIFEST, MODEL])
+    held = [name for name in RUN_FILES if is_own(folder / name)]
+    stopped = held == [MANIFEST] and read_manifest(folder).id == policy.id
+    if held and not (overwrite or stopped):
         raise InputError(
-            f"{folder} already holds a run ({held[0]}). Pass --overwrite to replace it, or name "
-            "another folder."
+            f"{folder} already holds a run. Pass --overwrite to replace it, or name another folder."
         )
-    publish(policy, folder)
-    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-    for name in set(held) - {MANIFEST, MODEL, CHECKPOINTS}:
-        (folder / name).unlink(missing_ok=True)
+    forget_training(folder)
+    policy.save(folder)

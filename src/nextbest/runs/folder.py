@@ -2,24 +2,32 @@
 
 import json
 import os
-import shutil
-import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
-from nextbest.files import check_version, strict_json, write_whole
-from nextbest.policies.manifest import MANIFEST, MODEL, RULE_FILES
+from nextbest.files import check_version, locked, strict_json, sweep_drafts, write_whole
+from nextbest.outputs import (
+    CHECKPOINTS,
+    CONFIG,
+    EVALUATION,
+    METRICS,
+    REPORT,
+    REQUEST,
+    RUN_FILES,
+    check_folder,
+    checkpoint_files,
+    remove_own,
+    write_config,
+)
 from nextbest.policies.policy import Policy
+from nextbest.runs.config import to_toml
 
 FORMAT_VERSION = 1
-CONFIG, EVALUATION, REPORT = "config.toml", "evaluation.json", "report.html"
-METRICS, CHECKPOINTS, REQUEST = "metrics.jsonl", "checkpoints", "checkpoints/request.json"
-RUN_FILES = (MANIFEST, MODEL, CONFIG, EVALUATION, REPORT, METRICS, CHECKPOINTS, *RULE_FILES)
 
 
 @dataclass(frozen=True)
@@ -53,19 +61,29 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return [record for record in records if isinstance(record, dict) and "event" in record]
 
 
-def check_free(folder: Path, resume: bool, overwrite: bool) -> None:
+def check_free(folder: Path, resume: bool, overwrite: bool, reads: Iterable[Any] = ()) -> None:
+    """Refuse a folder where a run would lose something. `reads` are the command's sources."""
     if resume and overwrite:
         raise InputError("--resume and --overwrite contradict each other. Pass one.")
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is a file. Name a folder.")
-    held = [name for name in RUN_FILES if (folder / name).exists()]
-    if held and not (resume or overwrite):
-        raise InputError(
-            f"{folder} already holds a run ({held[0]}). Pass --resume to go on with it, "
-            "--overwrite to replace it, or name another folder."
-        )
+    check_folder(folder, [*RUN_FILES, *checkpoint_files(folder)], reads)
+    held = any((folder / name).exists() for name in RUN_FILES)
+    if held and not (resume or overwrite or _is_unfinished(folder)):
+        raise _taken(folder)
     if held and resume and not (folder / REQUEST).exists():
         raise InputError(f"{folder} holds no checkpoint to resume. Start again with --overwrite.")
+
+
+def _taken(folder: Path) -> InputError:
+    return InputError(
+        f"{folder} already holds a run. Pass --resume to go on with it, --overwrite to replace "
+        "it, or name another folder."
+    )
+
+
+def _is_unfinished(folder: Path) -> bool:
+    """Learning from a log ends with the report, and learning live with a record of its return."""
+    played = any("best_step" in each for each in read_metrics(folder)[-1:])
+    return (folder / REQUEST).exists() and not ((folder / REPORT).exists() or played)
 
 
 def stored_request(folder: Path) -> dict[str, Any]:
@@ -85,38 +103,54 @@ def stored_request(folder: Path) -> dict[str, Any]:
 def claim(
     folder: Path, request: Mapping[str, Any], resume: bool, overwrite: bool
 ) -> Iterator[Workspace]:
-    """Hold the folder for one run. An old policy stays in place until the new one is saved."""
+    """Hold the folder for one run. An old policy stays in place until the new one is saved.
+
+    A run that was stopped goes on by itself if it is asked for again in just the same way.
+    """
     check_free(folder, resume, overwrite)
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        if resume and (stored := stored_request(folder)):
-            _check_same(folder, stored, json.loads(strict_json(request)))
-            _drop_torn_line(folder / METRICS)
-        else:
-            _forget(folder)
-            write_whole(
-                folder / REQUEST, strict_json({"format_version": FORMAT_VERSION, **request})
+    with locked(folder, wait=False) as free:
+        if not free:
+            raise InputError(
+                f"{folder} is in use by another run. Wait for it, or name another folder."
             )
+        asked = json.loads(strict_json(request))
+        if not overwrite and (stored := stored_request(folder)):
+            if not resume and stored != asked:
+                raise _taken(folder)
+            _check_same(folder, stored, asked)
+            _drop_torn_line(folder / METRICS)
+            sweep_drafts(folder / CHECKPOINTS)
+        else:
+            forget_training(folder)
+            write_request(folder, request)
         try:
             yield Workspace(folder)
-        except OSError:  # such as a full disk, after which --resume goes on
+        except OSError:  # such as a full disk, after which it can go on
             raise
         except Exception:
-            if list((folder / CHECKPOINTS).iterdir()) == [folder / REQUEST]:
-                _forget(folder)  # nothing was learned, so a corrected command may use the folder
+            if checkpoint_files(folder) == [REQUEST]:
+                forget_training(folder)  # nothing was learned, so a corrected command may come
             raise
 
 
-def publish(policy: Policy, folder: Path) -> None:
-    """What described the policy before goes first, so that no kill leaves it beside this one."""
-    for name in (EVALUATION, REPORT, CONFIG):
-        (folder / name).unlink(missing_ok=True)
+def write_request(folder: Path, request: Mapping[str, Any]) -> None:
+    write_whole(folder / REQUEST, strict_json({"format_version": FORMAT_VERSION, **request}))
+
+
+def publish(policy: Policy, folder: Path, settings: Mapping[str, Any]) -> None:
+    """Save a policy that was just learned, with its settings, and with no verdict yet."""
+    remove_own(folder, (REPORT, EVALUATION, CONFIG))
     policy.save(folder)
+    write_config(folder, to_toml(settings))
 
 
-def _forget(folder: Path) -> None:
-    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-    (folder / METRICS).unlink(missing_ok=True)
+def forget_training(folder: Path) -> None:
+    """Remove a run's checkpoints and metrics."""
+    remove_own(folder, [METRICS, *checkpoint_files(folder)])
+    sweep_drafts(folder / CHECKPOINTS)
+    with suppress(OSError):  # it stays if it holds a user's files
+        (folder / CHECKPOINTS).rmdir()
 
 
 def _drop_torn_line(path: Path) -> None:
@@ -134,23 +168,3 @@ def _check_same(folder: Path, stored: Any, asked: Any, name: str = "") -> None:
             f"{folder} was started with{name} = {stored}, not {asked}, so it cannot be resumed. "
             "Give it the same input and settings, or start again with --overwrite."
         )
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    if sys.platform == "win32":  # folders cannot be locked there
-        yield
-        return
-    import fcntl
-
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"{folder} is in use by another run. Wait for it, or name another folder."
-            ) from None
-        yield
-    finally:
-        os.close(handle)

@@ -14,11 +14,11 @@ from pydantic import BaseModel, ValidationError
 from nextbest.files import write_whole
 from nextbest.journal.table import Journal
 from nextbest.logs.log import Log
+from nextbest.outputs import LEARNED
 from nextbest.policies.policy import Policy
 from nextbest.runs.fingerprints import Hashes, episode_prints, mixed
 from nextbest.tables.layout import EPISODE, REWARD
 
-LEARNED_FILE = "learned.json"
 MOST_KEPT = 10_000  # fingerprints; beyond that, the lowest stand for all
 
 
@@ -46,7 +46,7 @@ def remember(whole: Log, learned: Log, policy: Policy, folder: Path) -> None:
         "unrewarded": _fingerprinted(whole, learned, policy, rewarded=False),
     }
     stored = _fingerprinted(whole, learned, policy, rewarded=True).model_copy(update=more)
-    write_whole(folder / LEARNED_FILE, stored.model_dump_json() + "\n")
+    write_whole(folder / LEARNED, stored.model_dump_json() + "\n")
 
 
 def _fingerprinted(whole: Log, learned: Log, policy: Policy, rewarded: bool) -> Learned:
@@ -78,7 +78,7 @@ def _journal_until(log: Log) -> float:
 
 def read_learned(folder: Path) -> Learned | None:
     try:
-        stored = Learned.model_validate_json((folder / LEARNED_FILE).read_bytes())
+        stored = Learned.model_validate_json((folder / LEARNED).read_bytes())
     except (OSError, ValidationError):  # the file is optional
         return None
     return stored if stored.format_version == 1 else None

@@ -4,10 +4,8 @@ The switch is the rename of policy.json. Until policy.onnx follows, `load` finds
 kept runs, so a reader or a kill meets the old policy or the new, and never a mixture.
 """
 
-import json
-import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,17 +15,32 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from nextbest.errors import InputError
-from nextbest.files import PathLike, check_version, locked, write_whole
+from nextbest.files import PathLike, check_version, copy_whole, locked, write_whole
 from nextbest.journal.format import FILE_NAME
-from nextbest.policies.manifest import KEPT, MANIFEST, MODEL
-from nextbest.runs.folder import CHECKPOINTS, EVALUATION, REPORT, REQUEST, RUN_FILES
-from nextbest.runs.learned import LEARNED_FILE, read_learned
+from nextbest.outputs import (
+    CONFIG,
+    EVALUATION,
+    HISTORY,
+    KEPT,
+    LEARNED,
+    MANIFEST,
+    METRICS,
+    MODEL,
+    REPORT,
+    REQUEST,
+    RULE_FILES,
+    UNEDITED,
+    check_folder,
+    is_own,
+    remove_own,
+    write_config,
+)
+from nextbest.runs.folder import forget_training
 from nextbest.runs.loading import load, read_manifest
+from nextbest.runs.verdicts import is_whole, stored_verdict
 
 FORMAT_VERSION = 1
-HISTORY, MONITOR = "history.json", "monitor.json"
-CANDIDATE = "candidate"  # the run folder of the last retrain
-BESIDE = tuple({*RUN_FILES, LEARNED_FILE} - {MANIFEST, MODEL, CHECKPOINTS})  # a run's other files
+BESIDE = (EVALUATION, REPORT, LEARNED, METRICS)  # what else describes a run's policy
 
 
 def _now() -> datetime:
@@ -47,6 +60,7 @@ class Event(BaseModel):
     episodes: int = 0  # that judged it
     report: str | None = None  # from the live folder
     since: float | None = None  # a retrain learned only from episodes after this change
+    costs: dict[str, float] | None = None  # those that it was judged on, if it has others
     trial: bool | None = None  # whether a retrain put the run that it refused on trial
 
 
@@ -90,9 +104,7 @@ class LiveFolder:
         return max((each.since or 0 for each in its), default=0)
 
     def events(self) -> list[Event]:
-        history = self._history()
-        done = history.pending and history.pending.policy == self.serving
-        return [*history.events, *([history.pending] if done and history.pending else [])]
+        return [*self._history().events, *filter(None, [self.unfinished()])]
 
     def trials(self) -> list[Event]:
         """Of the candidates that have been on trial without a break. The last one is on it now."""
@@ -104,64 +116,103 @@ class LiveFolder:
                 found.append(each)
         return found if found and found[-1].previous == self.serving else []
 
-    def lineage(self) -> list[str]:
-        """The policies that a rollback can go back through, with the one in service last."""
-        policies: list[str] = []
+    def lineage(self) -> list[Event]:
+        """How each policy that a rollback can go back through came, with the live one last."""
+        arrivals: list[Event] = []
         for each in self.events():
             if each.event == "rolled back":
-                policies.pop()
+                arrivals.pop()
             elif each.event != "refused":
-                policies.append(each.policy)
-        return policies
+                arrivals.append(each)
+        return arrivals
+
+    def check(self, reads: Iterable[Any] = ()) -> None:
+        """Refuse a folder where a switch would lose something. An edited config.toml may stay."""
+        config = [] if is_own(self.path / MANIFEST) and not is_own(self.path / CONFIG) else [CONFIG]
+        check_folder(self.path, [MANIFEST, MODEL, HISTORY, *BESIDE, *config], reads)
+        if (self.path / KEPT).is_file():
+            raise InputError(f"{self.path / KEPT} is in the way of a folder. Move it away.")
+
+    def unfinished(self) -> Event | None:
+        """A switch that took effect, but was stopped before all its files were in place."""
+        pending = self._history().pending
+        return pending if pending and pending.policy == self.serving else None
 
     @contextmanager
-    def changing(self) -> Iterator[None]:
-        """Hold the folder, with its history true: every change goes inside this."""
+    def changing(self) -> Iterator[Event | None]:
+        """Hold the folder, with its history true: every change goes inside this.
+
+        It gives the switch that it had to finish first, if any.
+        """
+        self.check()
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path):
-            if self._history().pending:  # a switch was killed
-                if serving := self.serving:
+            finished, serving = self.unfinished(), self.serving
+            if self._history().pending:
+                if serving:
                     self._show(serving)
                 self._save(self.events())
-            if (serving := self.serving) and self.lineage()[-1:] != [serving]:
-                self.keep(self.path, serving)
+            before = next((each.policy for each in reversed(self.lineage())), None)
+            if serving and serving != before:
+                self.keep(self.path, serving, before)
                 self.record(Event(event="found", policy=serving, report=self.report_of(serving)))
-            yield
+            kept, unedited = self.kept(str(serving)) / CONFIG, self.path / UNEDITED
+            if (self.path / CONFIG).exists() and not unedited.exists():  # as before version 0.2
+                write_whole(unedited, kept.read_bytes() if kept.exists() else b"")
+            yield finished
 
     def report_of(self, policy: str, name: str = REPORT) -> str | None:
         return f"{KEPT}/{policy}/{name}" if (self.kept(policy) / name).exists() else None
 
-    def keep(self, run: Path, policy: str) -> None:
-        """Copy a run in, whole or not at all. Its checkpoints stay behind."""
+    def keep(self, run: Path, policy: str, before: str | None = None) -> None:
+        """Copy a run in, whole or not at all. Its checkpoints stay behind.
+
+        If it has the model of the kept policy `before`, as after `catalogue`, it was trained alike.
+        """
         if self.kept(policy).is_dir():
             return
         draft = self.kept(".draft")
         shutil.rmtree(draft, ignore_errors=True)
-        for name in (MANIFEST, MODEL, *((*BESIDE, REQUEST) if _is_whole(run) else ())):
-            if (run / name).exists():
-                _copy(run / name, draft / name)
+        names = [MANIFEST, MODEL]
+        if is_whole(run):
+            names += [LEARNED, METRICS, *RULE_FILES]
+            names += [EVALUATION, REPORT] * bool(stored_verdict(run))
+            _copy_settings(self._trained_as(run, before), draft)
+        for name in names:
+            if is_own(run / name):
+                copy_whole(run / name, draft / name)
         if load(draft).id != policy:
             raise InputError(f"{run} changed while it was being read. Try again.")
         draft.rename(self.kept(policy))
+
+    def _trained_as(self, run: Path, before: str | None) -> Path:
+        if before is None or not (kept := self.kept(before)).is_dir() or (run / REQUEST).exists():
+            return run
+        return kept if read_manifest(kept).model_sha256 == read_manifest(run).model_sha256 else run
 
     def record(self, event: Event) -> None:
         self._save([*self.events(), event])
 
     def switch(self, event: Event) -> None:
         """Put a kept policy in service."""
-        load(self.kept(event.policy))  # a damaged one is refused before anything changes
+        kept = self.kept(event.policy)
+        load(kept)  # a damaged one is refused before anything changes
+        check_folder(self.path, [name for name in RULE_FILES if (kept / name).exists()])
         events = self.events()
         self._save(events, pending=event)
-        for name in BESIDE:  # no policy may stand beside another's verdict
-            (self.path / name).unlink(missing_ok=True)
-        shutil.rmtree(self.path / CHECKPOINTS, ignore_errors=True)
         self._show(event.policy)
         self._save([*events, event])
 
     def _show(self, policy: str) -> None:
-        for name in (MANIFEST, MODEL, *BESIDE):
-            if (kept := self.kept(policy) / name).exists():
-                _copy(kept, self.path / name)
+        """What describes the policy before goes first, so that it never stands beside this one."""
+        kept = self.kept(policy)
+        remove_own(self.path, [*BESIDE, *reversed(RULE_FILES), CONFIG])
+        forget_training(self.path)
+        for name in (MANIFEST, MODEL, *BESIDE, *RULE_FILES):
+            if (kept / name).exists():
+                copy_whole(kept / name, self.path / name)
+        if (kept / CONFIG).exists() and not (self.path / CONFIG).exists():  # an edited one stays
+            write_config(self.path, (kept / CONFIG).read_bytes())
 
     def _history(self) -> LiveHistory:
         if not (path := self.path / HISTORY).exists():
@@ -182,25 +233,10 @@ class LiveFolder:
         )
 
 
-def stored_verdict(run: Path) -> dict[str, Any]:
-    """The run's evaluation, or nothing if it has none of its own."""
-    if not ((path := run / EVALUATION).exists() and _is_whole(run)):
-        return {}
-    try:
-        stored = dict(json.loads(path.read_bytes()))
-        return stored | {name: stored[name] for name in ("verdict", "lift", "episodes", "reason")}
-    except (ValueError, TypeError, KeyError):
-        raise InputError(f"{path} is damaged. Restore it from a copy, or train again.") from None
-
-
-def _is_whole(run: Path) -> bool:
-    """False where another policy was copied in, so that the other files are not about it."""
-    learned = read_learned(run)
-    return learned is None or learned.model_sha256 == read_manifest(run).model_sha256
-
-
-def _copy(source: Path, target: Path) -> None:
-    """With its time, which says when the run was trained."""
-    times = source.stat()
-    write_whole(target, source.read_bytes())
-    os.utime(target, ns=(times.st_atime_ns, times.st_mtime_ns))
+def _copy_settings(run: Path, target: Path) -> None:
+    """What a run was asked, and its config.toml without a user's edits, where those can be told."""
+    if is_own(run / REQUEST):
+        copy_whole(run / REQUEST, target / REQUEST)
+    config = run / UNEDITED if (run / UNEDITED).exists() else run / CONFIG
+    if config.exists() and (is_own(run / REQUEST) or is_own(run / LEARNED)):
+        copy_whole(config, target / CONFIG)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -9,11 +10,13 @@ from pydantic import ValidationError
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike, check_version
+from nextbest.outputs import KEPT, MANIFEST, MODEL, REQUEST, is_own
 from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.items import ItemPolicy
-from nextbest.policies.manifest import FORMAT_VERSION, KEPT, MANIFEST, MODEL, Manifest
+from nextbest.policies.manifest import FORMAT_VERSION, Manifest
 from nextbest.policies.policy import Policy
+from nextbest.policies.saving import staged_model
 from nextbest.policies.slates import SlatePolicy
 
 KINDS: dict[str, type[Policy]] = {
@@ -29,9 +32,7 @@ def load(run: PathLike, seed: int | None = None) -> Policy:
     """The policy in a run folder. A seed makes its random choices repeatable."""
     folder = Path(run).expanduser()
     manifest = read_manifest(folder)
-    # A promotion is the rename of the manifest. The model beside it may still be the one before.
-    kept = folder / KEPT / manifest.id / MODEL
-    model = _content(kept if kept.exists() else folder / MODEL)
+    model = _model(folder, manifest)
     if sha256(model).hexdigest() != manifest.model_sha256:
         raise InputError(f"{folder / MODEL} is damaged, or belongs to another run. {MEND}")
     try:
@@ -40,6 +41,14 @@ def load(run: PathLike, seed: int | None = None) -> Policy:
         raise InputError(f"{folder / MODEL} cannot be loaded: {error}. {MEND}") from None
     policy.folder = folder
     return policy
+
+
+def _model(folder: Path, manifest: Manifest) -> bytes:
+    """A switch is the rename of the manifest, so policy.onnx may still be the model before."""
+    for path in (folder / KEPT / manifest.id / MODEL, staged_model(folder, manifest.model_sha256)):
+        with suppress(OSError):
+            return path.read_bytes()
+    return _content(folder / MODEL)
 
 
 def assemble(manifest: Manifest, model: bytes, seed: int | None = None) -> Policy:
@@ -61,7 +70,7 @@ def rehearse(policy: Policy) -> None:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.exists():
-        if (folder / "checkpoints").is_dir():
+        if is_own(folder / REQUEST):
             raise InputError(
                 f"{folder} holds no {MANIFEST} yet. Finish its training with --resume."
             )

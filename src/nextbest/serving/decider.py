@@ -62,7 +62,7 @@ class Decider:
         stored, answer = await self.journal.queued(partial(self._store, entry, choose, policies))
         if stored:
             self.metrics.decided(stored, live)
-        if notices := live.policy.notices(live.row, live.available):
+        if notices := live.policy.notices(live.row, live.cells, live.available, live.candidates):
             self.metrics.noticed(notices)
             return answer | {"warnings": list(notices.values())}
         return answer

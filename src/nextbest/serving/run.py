@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 
 from nextbest.journal.format import EXPLORING
-from nextbest.policies.manifest import MANIFEST, MODEL
+from nextbest.outputs import MANIFEST, MODEL
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
 from nextbest.runs.loading import load, rehearse

@@ -17,8 +17,8 @@ from prometheus_client import disable_created_metrics
 
 from nextbest.errors import InputError
 from nextbest.journal.format import CALLER, FILE_NAME
+from nextbest.outputs import MONITOR
 from nextbest.progress import note
-from nextbest.runs.live_folder import MONITOR
 from nextbest.scratch import Scratch
 from nextbest.serving.access import token_for
 from nextbest.serving.app import App, Service

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from nextbest.errors import InputError
 from nextbest.journal.format import EXPLORING, ON_TRIAL
+from nextbest.outputs import HISTORY
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.live_folder import HISTORY, LiveFolder
+from nextbest.runs.live_folder import LiveFolder
 from nextbest.runs.loading import load, rehearse
 from nextbest.serving.decisions import Chances, Choose, Entry
 from nextbest.serving.experiment import falls_in

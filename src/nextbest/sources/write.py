@@ -1,25 +1,57 @@
 """Write a table, a batch at a time, in the format that its name asks for."""
 
+import csv
 import gzip
+import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.files import replacing
+from nextbest.files import PathLike, replacing
+from nextbest.outputs import check_file
 from nextbest.scratch import Scratch
 from nextbest.sources.formats import DELIMITED, JSON_LINES, PARQUET, format_of
 from nextbest.sources.types import text_of
 
-_NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+MOST_HEADER = 10_000_000  # characters that are read of a file that is in the way
+_NUMBER = r"^ *[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+# Spreadsheets pass over white space and control characters, and some take full-width signs.
+_FORMULA = r"^([\t\r]|[\s\p{Cc}\p{Cf}]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
 
 
-def check_writable(path: Path) -> None:
-    if path.is_dir() or format_of(path) not in DELIMITED | JSON_LINES | PARQUET:
+def check_table(
+    path: PathLike, is_earlier: Callable[[list[str]], bool], reads: Iterable[Any] = ()
+) -> Path:
+    """As `outputs.check_file`. `is_earlier` tells an earlier output by the names of its columns."""
+    if format_of(Path(path)) not in DELIMITED | JSON_LINES | PARQUET:
         raise InputError(f"{path} cannot be written. Name a .csv, .tsv, .parquet or .jsonl file.")
+    return check_file(path, lambda there: is_earlier(_columns_of(there)), reads)
+
+
+def _columns_of(path: Path) -> list[str]:
+    """Empty for a file that `write_table` cannot have written."""
+    with suppress(OSError, EOFError, ValueError, TypeError, csv.Error, pl.exceptions.PolarsError):
+        if format_of(path) in PARQUET:
+            return list(pl.read_parquet_schema(path))
+        with _opener(path)(path, "rt", encoding="utf-8") as file:
+            first = file.readline(MOST_HEADER)
+        if format_of(path) in JSON_LINES:
+            return list(json.loads(first))
+        return next(csv.reader([first], delimiter=_separator(path)))
+    return []
+
+
+def _opener(path: Path) -> Any:
+    return gzip.open if path.suffix.lower() == ".gz" else open
+
+
+def _separator(path: Path) -> str:
+    return "\t" if format_of(path) in (".tsv", ".tab") else ","
 
 
 def write_table(batches: Iterable[pl.DataFrame], path: Path | None = None) -> None:
@@ -29,16 +61,14 @@ def write_table(batches: Iterable[pl.DataFrame], path: Path | None = None) -> No
     if path is None:
         _write_delimited(batches, sys.stdout.buffer, ",")
         return
-    check_writable(path)
     kind = format_of(path)
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with replacing(path) as draft, opener(draft, "wb") as file:
+    with replacing(path) as draft, _opener(path)(draft, "wb") as file:
         if kind in PARQUET:
             _write_parquet(batches, file)
         elif kind in JSON_LINES:
             file.writelines(batch.write_ndjson().encode() for batch in batches)
         else:
-            _write_delimited(batches, file, "\t" if kind in (".tsv", ".tab") else ",")
+            _write_delimited(batches, file, _separator(path))
 
 
 def _write_parquet(batches: Iterable[pl.DataFrame], file: IO[bytes]) -> None:
@@ -74,5 +104,5 @@ def _as_cell(name: str, kind: pl.DataType) -> pl.Expr:
 
 def _defused(text: pl.Expr) -> pl.Expr:
     """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
-    formula = text.str.contains(r"^[=+\-@\t\r]") & ~text.str.contains(_NUMBER)
+    formula = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
     return pl.when(~formula).then(text).otherwise("'" + text)

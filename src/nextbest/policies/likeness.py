@@ -1,0 +1,194 @@
+"""Whether rows are like those that a policy learned from.
+
+A narrow table, such as one week or one segment, lies within the log or just beyond it, and passes.
+A column in other units, or with other labels, is refused where that is plain, and otherwise named.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from nextbest.arrays import Floats
+from nextbest.errors import InputError, listing
+from nextbest.features.labels import Vocabulary
+from nextbest.features.profile import ColumnProfile
+from nextbest.policies.manifest import Manifest
+from nextbest.progress import note
+from nextbest.tables.cells import flattened
+from nextbest.tables.table import fold
+
+SAMPLE = 2_000  # rows of each batch that are looked at
+FAR = 2  # times the size of the log's outermost quantile; under 1 in 100 of its rows are that far
+FAR_ALONE = 10  # the same for a single row, where chance has more say
+NAMED, REFUSED = 0.05, 0.5  # the share of a column's filled cells that are unlike the log's
+FEWEST_VALUES = 10  # different numbers; fewer may be the next weeks or years of a counter
+RESCALED = 5  # a column whose shape is the log's is in other units if it is this many times off
+SAME_SHAPE = 0.1  # Kolmogorov and Smirnov's distance, which 200 like rows seldom pass
+
+
+@dataclass(frozen=True)
+class Difference:
+    column: str
+    how: str
+    plain: bool = False  # whether no narrow table would look like this
+
+
+def checked(
+    batches: Iterable[pl.DataFrame], name: str, run: Manifest, drifting: Collection[str]
+) -> Iterator[pl.DataFrame]:
+    """The same batches. Before the last comes any refusal or warning about all of them."""
+    kinds = {n: kind for n, kind in run.features.items() if n not in drifting}
+    samples, last = [], None
+    for batch in batches:
+        if last is not None:
+            yield last
+        last = batch
+        samples.append(batch.select(kinds.keys()).gather_every(len(batch) // SAMPLE + 1))
+    if last is None:
+        return
+    found = list(_differences(pl.concat(samples), run)) if kinds and run.profile else []
+    for each in (each for each in found if each.plain):
+        raise InputError(
+            f'{name}: "{each.column}" is not as it was in the log: {each.how}. Give it in the '
+            f"log's units and spelling. If it has really changed, train again, or pass "
+            f'--drifting "{each.column}".'
+        )
+    for each in found:
+        note(f'warning: "{each.column}" is not as it was in the log: {each.how}.')
+    yield last
+
+
+def _differences(rows: pl.DataFrame, run: Manifest) -> Iterator[Difference]:
+    assert run.profile is not None
+    for cells in rows:
+        kind, was = run.features[cells.name], run.profile.columns.get(cells.name)
+        if was is None or kind not in ("number", "label") or not len(cells):
+            continue
+        filled = cells.filter(cells.is_finite() if kind == "number" else cells != "")
+        if not len(filled):
+            if was.missing < NAMED and len(cells) >= FEWEST_VALUES:
+                yield Difference(cells.name, "it is blank in every row")
+        elif kind == "number":
+            yield from _of_numbers(cells.name, filled.to_numpy(), np.array(was.quantiles))
+        elif vocabulary := {
+            v.column: v for b in run.encoder.blocks for v in getattr(b, "vocabularies", ())
+        }.get(cells.name):
+            yield from _of_labels(filled, was, vocabulary)
+
+
+def _of_numbers(name: str, now: Floats, was: Floats) -> Iterator[Difference]:
+    """Sizes are compared, since a change of units keeps 0 and the sign as they are."""
+    sizes, was_sizes = np.sort(np.abs(now[now != 0])), np.sort(np.abs(was[was != 0]))
+    if not (len(sizes) and len(was_sizes)):
+        return
+    low, high = np.quantile(now, [0.05, 0.95])
+    how = (
+        f"most rows are between {low:.4g} and {high:.4g}, where the log's ran from about "
+        f"{was[0]:.4g} to {was[-1]:.4g}"
+    )
+    small, large = np.mean(sizes < was_sizes[0] / FAR), np.mean(sizes > FAR * was_sizes[-1])
+    far = large + small * _is_apart_from_0(was_sizes)
+    varied = len(np.unique(sizes)) >= FEWEST_VALUES
+    if small + large >= REFUSED or _is_rescaled(sizes, was_sizes):
+        yield Difference(name, how, varied)
+    elif far >= NAMED and len(sizes) * far >= FEWEST_VALUES:
+        yield Difference(name, f"{far:.0%} of its values are far outside the log's range")
+    elif np.mean((now < was[0]) | (now > was[-1])) >= REFUSED and varied:
+        yield Difference(name, how)
+
+
+def _is_rescaled(now: Floats, was: Floats) -> bool:
+    """Whether sorted sizes are the log's times a factor, and not the log's in a narrow range."""
+    factor = np.median(was) / np.median(now)
+    if max(factor, 1 / factor) < RESCALED or _distance(now * factor, was) > SAME_SHAPE:
+        return False
+    within = was[(was >= now[0]) & (was <= now[-1])]
+    return len(within) < 2 or _distance(now, within) > SAME_SHAPE + 1 / len(within)
+
+
+def _distance(one: Floats, other: Floats) -> float:
+    points = np.concatenate([one, other])
+    shares = [np.searchsorted(each, points, "right") / len(each) for each in (one, other)]
+    return float(np.abs(shares[0] - shares[1]).max())
+
+
+def _of_labels(now: pl.Series, was: ColumnProfile, known: Vocabulary) -> Iterator[Difference]:
+    if 1 - was.missing - sum(was.shares.values()) > NAMED:  # rare labels were usual, as ids are
+        return
+    new = now.filter(pl.Series(known.code(now) == 0))
+    if (share := len(new) / len(now)) >= NAMED:
+        labels = new.unique(maintain_order=True)
+        how = (
+            f"{share:.0%} of its labels are new, such as {listing(labels.str.head(40).head(3))}, "
+            f"where the log had {listing(list(was.shares)[:3])}"
+        )
+        # A single new label may be this month's, or a new shop's.
+        yield Difference(now.name, how, share >= REFUSED and len(labels) > 1)
+
+
+class RowCheck:
+    """What one row can show: a feature that it lacks, or a number far from all of the log's."""
+
+    def __init__(self, run: Manifest) -> None:
+        columns = run.profile.columns if run.profile else {}
+        self._features = {name: fold(name) for name in run.features}
+        keys, own = self._features.values(), run.columns
+        roles = (own.action, own.reward, own.episode, own.time, own.available, own.unit)
+        others = (
+            *own.ignore,
+            *own.protected,
+            *own.segments,
+            *own.confounders,
+            *filter(None, roles),
+        )
+        self._known = {*keys, *map(_whole, keys), *map(fold, others)}
+        self._always = {name for name, was in columns.items() if not was.missing}
+        self._ranges = [
+            (name, *_plausible(was.quantiles), was.quantiles)
+            for name, was in columns.items()
+            if run.features.get(name) == "number" and any(was.quantiles)
+        ]
+
+    def lacking(self, row: Mapping[str, Any]) -> str | None:
+        if self._features.keys() <= set(row.keys()):
+            return None
+        flat = flattened(row)
+        # A list of numbers or a mapping that is blank as a whole stands for its parts.
+        absent = [n for n, key in self._features.items() if not {key, _whole(key)} & flat.keys()]
+        strangers = [str(key) for key in row.keys() if fold(str(key)) not in self._known]  # noqa: SIM118 (pandas)
+        if absent and strangers:
+            return (
+                f"The row lacks {listing(absent, 5)}, which counts as missing, and holds "
+                f"{listing((key[:80] for key in strangers), 5)}, which the policy does not read. "
+                "Was one renamed?"
+            )
+        if unusual := [name for name in absent if name in self._always]:
+            return f"The row lacks {listing(unusual, 5)}, which the log never did."
+        return None
+
+    def far(self, cells: Mapping[str, Any]) -> str | None:
+        for name, least, most, was in self._ranges:
+            if (size := abs(cells[name])) > most or 0 < size < least:
+                return (
+                    f'"{name}" is {cells[name]:.4g}, where the log\'s ran from about {was[0]:.4g} '
+                    f"to {was[-1]:.4g}. Is it in other units?"
+                )
+        return None
+
+
+def _whole(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def _plausible(quantiles: tuple[float, ...]) -> tuple[float, float]:
+    """The least and the most that a single value's size may be."""
+    sizes = np.sort(np.abs([each for each in quantiles if each]))
+    return float(sizes[0] / FAR_ALONE * _is_apart_from_0(sizes)), float(sizes[-1] * FAR_ALONE)
+
+
+def _is_apart_from_0(sizes: Floats) -> bool:
+    """Whether sorted sizes keep so clear of 0 that a far smaller one would be a surprise."""
+    return bool(sizes[0] * FAR * FAR_ALONE > np.median(sizes))

@@ -1,0 +1,62 @@
+"""Put a policy in a folder, so that a reader or a kill meets the old policy or the new.
+
+The switch is the rename of policy.json. The new model is written before it under a name of its
+own, where `load` finds it until it has taken the place of policy.onnx.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from nextbest.files import copy_whole, write_whole
+from nextbest.outputs import (
+    CONFIG,
+    EVALUATION,
+    LEARNED,
+    MANIFEST,
+    MODEL,
+    REPORT,
+    RULES_SQL,
+    RULES_TEXT,
+    check_folder,
+    is_own,
+    remove_own,
+)
+from nextbest.policies.manifest import Manifest
+from nextbest.policies.rulebook import rule_files
+
+
+def staged_model(folder: Path, model_sha256: str) -> Path:
+    return folder / f".nextbest-{model_sha256[:16]}.onnx"
+
+
+def save_policy(folder: Path, manifest: Manifest, model: bytes, origin: Path | None = None) -> None:
+    """What described another policy is removed first, so that it never stands beside this one.
+
+    `origin` is the folder that the model was loaded from. Its record of the episodes that the
+    model learned from comes along, so that the copy is not judged on them either.
+    """
+    rules = rule_files(manifest)
+    learned = origin / LEARNED if origin and is_own(origin / LEARNED) else None
+    check_folder(folder, [MANIFEST, MODEL, *rules, *[LEARNED] * bool(learned)])
+    before = _manifest_in(folder)
+    if before is None or before.id != manifest.id:
+        remove_own(folder, [REPORT, EVALUATION])
+    remove_own(folder, [RULES_SQL, RULES_TEXT])
+    if before is None or before.model_sha256 != manifest.model_sha256:
+        remove_own(folder, [CONFIG, LEARNED])
+        if learned and learned.exists():
+            copy_whole(learned, folder / LEARNED)
+
+    write_whole(staged := staged_model(folder, manifest.model_sha256), model)
+    write_whole(folder / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
+    staged.replace(folder / MODEL)
+    for name, text in rules.items():
+        write_whole(folder / name, text)
+    for abandoned in folder.glob(staged_model(folder, "*").name):
+        abandoned.unlink(missing_ok=True)
+
+
+def _manifest_in(folder: Path) -> Manifest | None:
+    with suppress(OSError, ValueError):
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    return None
