@@ -27,6 +27,14 @@ def replacing(path: Path) -> Iterator[Path]:
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+    except InputError:
+        raise
+    except Exception as error:  # Polars reports a full disk in errors of its own
+        if coded := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(code := int(coded[1]), os.strerror(code), str(path)) from None
+        if isinstance(error, OSError) and error.errno and error.filename in (None, str(draft)):
+            error.filename = str(path)
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -1,9 +1,11 @@
 """nextbest replaces or removes only what it wrote, and never what it reads."""
 
 import json
+import os
 import random
 import shutil
 import sys
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -171,3 +173,13 @@ def test_a_formula_behind_a_space_stays_text(attempt, tmp_path, cell):
     pl.read_csv("log.csv").head(2).with_columns(note=pl.Series([cell, " -5"])).write_parquet("t.pq")
     attempt("predict good t.pq --keep note --out list.csv")
     assert pl.read_csv("list.csv")["note"].to_list() == ["'" + cell, " -5"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("name", ["list.parquet", "list.csv", "list.jsonl"])
+def test_a_full_disk_is_a_message_that_names_the_file(attempt, tmp_path, name):
+    before = contents(tmp_path)
+    (tmp_path / f".{name}.nextbest-{os.getpid()}.part").symlink_to("/dev/full")
+    status, message = attempt(f"predict good log.csv --out {name}")
+    assert (status, contents(tmp_path)) == (2, before)
+    assert f"{name}: No space left" in message

@@ -79,9 +79,7 @@ def main() -> None:
         way_out = "Check the path and its permissions."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space" in str(error):
             scratch = os.environ.get("TMPDIR", "the temporary folder")
-            way_out = (
-                f"Free some space there or in {scratch}; a training run goes on with --resume."
-            )
+            way_out = f"Free some space there or in {scratch}, and run the command again."
         _fail(f"{place}{error.strerror or error}. {way_out}")
 
 
