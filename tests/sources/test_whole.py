@@ -56,7 +56,7 @@ def test_a_folder_is_read_whole(tmp_path, files, rows):
         ("a.parquet", 'both "a.csv" and "a.parquet"'),
         (".hoodie/hoodie.properties", "a Hudi table"),
         ("metadata/v1.metadata.json", "an Iceberg table"),
-        ("snapshot/snapshot-1", "a Paimon table"),
+        ("schema/schema-0", "a Paimon table"),
         ("_spark_metadata/0", "a Spark stream"),
         ("ducklake-0197.parquet", "a DuckLake table"),
     ],
@@ -65,6 +65,13 @@ def test_or_refused_by_name(tmp_path, name, message):
     fill(tmp_path, {"a.csv": CSV, name: CSV})
     with pytest.raises(InputError, match=re.escape(message)):
         open_table(tmp_path)
+
+
+def test_a_glob_takes_in_no_unfinished_write(tmp_path):
+    fill(tmp_path, {"a.csv": CSV, "_temporary/0/a.csv": CSV})
+    assert open_table(tmp_path / "*.csv").rows == 2
+    with pytest.raises(InputError, match="unfinished write"):
+        open_table(tmp_path / "**/*.csv")
 
 
 def test_links_are_followed_but_no_file_is_read_twice(tmp_path):

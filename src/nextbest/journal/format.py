@@ -248,7 +248,7 @@ def _check(journal: sqlite3.Connection, path: Path) -> None:
 def _not_a_journal(path: Path) -> InputError:
     return InputError(
         f"{path} is not a nextbest journal, so it is left as it is. Name another file, or if "
-        "this was a journal, check its permissions or restore it from a copy."
+        "this was a journal, restore it from a copy."
     )
 
 

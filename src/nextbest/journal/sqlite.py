@@ -6,6 +6,7 @@ SQLite 3.7.0 to 3.51.2 can lose a commit that one connection makes while another
 checkpoint (sqlite.org/wal.html#walresetbug), so writers take turns at both.
 """
 
+import errno
 import os
 import sqlite3
 import sys
@@ -36,6 +37,8 @@ def application_id(path: Path) -> int | None:
             database.execute("PRAGMA writable_schema = ON")
             return int(database.execute("PRAGMA application_id").fetchone()[0])
     except sqlite3.Error:
+        if not os.access(path, os.R_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path)) from None
         return None
 
 

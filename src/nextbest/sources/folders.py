@@ -17,8 +17,8 @@ DELTA_LOG = "_delta_log"
 VERSIONED = {
     "a Delta table": (DELTA_LOG, "*"),
     "a Hudi table": (".hoodie", "*"),
-    "an Iceberg table": ("metadata", "*.metadata.json*"),
-    "a Paimon table": ("snapshot", "snapshot-*"),
+    "an Iceberg table": ("metadata", "[v0-9]*.metadata.json*"),
+    "a Paimon table": ("schema", "schema-0"),
     "the output of a Spark stream": ("_spark_metadata", "*"),
 }
 # Patterns for the lower-case names of files and folders that hold no rows.
@@ -62,11 +62,16 @@ def table_files(place: str, files: Iterable[P], is_part: Callable[[P], bool]) ->
 
 
 def check_one_copy(place: str, files: Sequence[PurePath]) -> None:
-    """Refuse a file beside its compressed or converted copy, and a DuckLake table's files."""
+    """Refuse a file beside its compressed or converted copy, and files that may repeat rows."""
     firsts: dict[PurePath, PurePath] = {}
     for file in files:
         if file.name.startswith("ducklake-"):
             raise versioned(place, "a DuckLake table")
+        if "_temporary" in file.parts:
+            raise InputError(
+                f'{place} holds "{file}", which is part of an unfinished write. Wait for the '
+                "program that writes it, or remove _temporary."
+            )
         stem = unpacked_name(file)
         stem = stem.with_suffix("") if content_of(file) in READABLE else stem
         if (first := firsts.setdefault(stem, file)) != file:
