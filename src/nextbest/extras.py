@@ -13,7 +13,7 @@ REQUIREMENTS = {
     "networks": "jax2onnx>=0.10",
     "postgres": "adbc-driver-postgresql>=1.8",
     "s3": "boto3>=1.36",
-    "stats": "pyreadstat>=1.3.2",
+    "stats": "pyreadstat>=1.3.9",
 }
 
 

@@ -14,7 +14,7 @@ import polars as pl
 import pytest
 
 from benchmarks.shop import Shop
-from nextbest import InputError, archive, read_log
+from nextbest import InputError, archive, read_log, retrain
 from nextbest.journal import format as journal_format
 from nextbest.journal.clock import corrected
 from nextbest.serving import server
@@ -67,7 +67,9 @@ def test_a_journal_that_was_shared_with_a_group_stays_so(path, tmp_path):
     assert modes(tmp_path) == {0o640, 0o750}
 
 
-@pytest.mark.parametrize("name", ["shop.db", "bare.db", "policy.json", "blank", "sales"])
+@pytest.mark.parametrize(
+    "name", ["shop.db", "shop.db-wal", "bare.db", "policy.json", "history.json", "blank", "sales"]
+)
 def test_no_file_of_a_users_becomes_a_journal(tmp_path, command, name):
     offers().save(tmp_path)
     change(tmp_path / "shop.db", "CREATE TABLE orders (n)")
@@ -144,6 +146,18 @@ def test_one_wrong_date_stalls_nothing(path, number, shift):
     assert read_log(path, reward_wait="7d").summary()["rows"] == 13
 
 
+def test_nor_does_it_stall_retraining(tmp_path, command):
+    command("init", "--actions", "call,email,none", "--out", live := tmp_path / "live")
+    Shop(live).week(600)
+    for table in ("decisions", "rewards"):
+        change(live / "journal.sqlite", f"UPDATE {table} SET time = time - {DAY}")
+    change(live / "journal.sqlite", f"UPDATE decisions SET time = time + {YEAR} WHERE number = 9")
+    change(live / "journal.sqlite", f"UPDATE rewards SET time = time + {YEAR} WHERE number = 19")
+    assert retrain(live, learner="table", features=["member"]).promoted
+    Shop(live).week(100)
+    assert "Only" not in retrain(live).reason  # the new decisions count as unseen
+
+
 def test_corrected_times_rise_and_keep_all_that_were_right():
     random = np.random.default_rng(0)
     for _ in range(50):
@@ -195,6 +209,18 @@ def test_too_many_keys_are_refused_and_rare_ones_do_not_become_columns(path):
     log = read_log(path)
     assert len(log.features) == 201
     assert any("only 200 are read" in warning for warning in log.warnings)
+
+
+def test_a_wide_journal_reads_the_same_a_group_of_columns_at_a_time(path, monkeypatch):
+    cells = {"city": "Faro", "paid": "1.234,5", "member": "yes", "day": "2025-04-25", "n": "7"}
+    journal(path, [Step(cells)] * 20 + [Step({"n": "many"})])
+    whole = read_log(path)
+    monkeypatch.setattr("nextbest.tables.table.WIDE", 2)
+    monkeypatch.setattr("nextbest.tables.table.GROUP", 2)
+    grouped = read_log(path)
+    kinds = ["number", "label", "number", "boolean", "date", "label"]
+    assert list(grouped.features.values()) == kinds
+    assert pl.concat(grouped.parts).equals(pl.concat(whole.parts))
 
 
 def test_connections_send_at_once_on_any_event_loop():

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
 from nextbest.journal.private import close_to_others, create_private
-from nextbest.journal.sqlite import TakingTurns, application_id, connect, is_locked
+from nextbest.journal.sqlite import TakingTurns, application_id, connect, is_locked, is_side_file
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
 
@@ -146,7 +146,7 @@ def open_to_write(path: Path) -> TakingTurns:
 
 def _refuse_foreign(path: Path) -> None:
     """Before SQLite locks the file, or clears away what it takes for its own side files."""
-    if _is_filled(path) and not is_journal(path):
+    if (_is_filled(path) and not is_journal(path)) or is_side_file(path):
         raise _not_a_journal(path)
     for side in (Path(f"{path}-wal"), Path(f"{path}-journal")):
         if _is_filled(side) and not path.exists():

@@ -189,11 +189,13 @@ def _with_sound_text(
         settled += [name for name in table.schema if name not in seen]
     served = {n: kind for each in journal.policies.values() for n, kind in each.features.items()}
     warnings = []
-    for name, dtype in table.schema.items():
-        if dtype != pl.String or name in (*settled, *journal.names.values()):
-            continue
-        kind = wanted.get(name) or served.get(name)
-        if not _reads_as(table, name, wanted.get(name), kind, spellings):
+    settled += journal.names.values()
+    texts = [n for n, dtype in table.schema.items() if dtype == pl.String and n not in settled]
+    for part, names in table.in_groups(texts):
+        for name in names:
+            kind = wanted.get(name) or served.get(name)
+            if _reads_as(part, name, wanted.get(name), kind, spellings):
+                continue
             if kind or journal.census.features[fold(name)].share("int", "float") >= 0.5:
                 table, lost = _read_singly(table, name, kind or "number", spellings)
                 if not lost:

@@ -12,6 +12,7 @@ from nextbest.journal.clock import corrected
 
 BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
 NARROW_ROWS = 200_000  # the same, where only a few short columns are read
+SKEW_SECONDS = 86_400  # how far a reward's date may be ahead of the reader's clock
 # Each column's type and its SQL. An archive holds the same columns.
 COLUMNS = {
     "number": (pl.Int64, "number"),
@@ -111,7 +112,7 @@ def _retimed(batch: pl.DataFrame, corrections: pl.DataFrame) -> pl.DataFrame:
 def _with_possible_delays(batch: pl.DataFrame) -> pl.DataFrame:
     """A reward that is dated before its decision, or in the future, counts as immediate."""
     delays = pl.col("delay", "revised")
-    impossible = (delays < 0) | (delays + pl.col("time") > time.time())
+    impossible = (delays < 0) | (delays + pl.col("time") > time.time() + SKEW_SECONDS)
     return batch.with_columns(pl.when(impossible).then(0.0).otherwise(delays).name.keep())
 
 

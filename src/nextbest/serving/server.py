@@ -16,8 +16,8 @@ import uvicorn
 from prometheus_client import disable_created_metrics
 
 from nextbest.errors import InputError
-from nextbest.journal.format import CALLER, FILE_NAME
-from nextbest.outputs import MONITOR
+from nextbest.journal.format import CALLER, FILE_NAME, is_journal
+from nextbest.outputs import MONITOR, check_file
 from nextbest.progress import note
 from nextbest.scratch import Scratch
 from nextbest.serving.access import token_for
@@ -58,9 +58,12 @@ def serve(options: ServeOptions) -> None:
     experiment, trial = _experiment(options, run), _trial(options, run)
     control = experiment and experiment.run
     Caps(options.caps).check((run.policy, control.policy) if control else (run.policy,))
+    journal = options.journal.expanduser() if options.journal else run.folder / FILE_NAME
+    if journal.name != FILE_NAME and not is_journal(journal):
+        check_file(journal, is_earlier=is_journal)
     with _listen(options.host, options.port) as listener:
         # Opened here even for workers, so that it is migrated or refused once.
-        writer = Writer(options.journal.expanduser() if options.journal else run.folder / FILE_NAME)
+        writer = Writer(journal)
         run.announce()
         if options.journal is None and run.folder.is_symlink():
             note(

@@ -95,6 +95,8 @@ def _count_slowly(
     tried = list(dict.fromkeys(formats + tried + BARE_DAYS * (wanted == "date")))
     if ISO in tried and preview[name].str.contains(r"^\d{4}-\d\d-\d\d").all():
         tried = list(dict.fromkeys([*formats, ISO]))  # nothing else could read these
+    if not preview[name].str.contains(r"\p{N}").any():
+        tried = [s for s in tried if s in ("plain", "yes/no")]  # the others need a digit
     if wanted != "number" and "duration" in tried:
         tried.remove("duration")  # P1M is more often the name of a plan
     hits = preview.select(pl.len(), *(spelled(cell, s).count().alias(s) for s in tried)).row(0)

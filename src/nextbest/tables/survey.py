@@ -72,7 +72,9 @@ def _from_texts(
 ) -> dict[str, Reading]:
     """For rows that are all in the format of this piece."""
     known = {name: how.removesuffix(ZONED) for name, how in known.items()}
-    counts = count_spellings(table, wanted, known)
+    counts: dict[str, SpellingCounts] = {}
+    for part, names in table.in_groups(list(wanted)):
+        counts |= count_spellings(part, {name: wanted[name] for name in names}, known)
     asked = table.date_format and spellings.date_spelling(table.date_format)
     # Where the comma marks decimals, spreadsheets separate cells with semicolons.
     usual = {";": (), ",": ("plain", POINT)}.get(piece.separator, ("plain",))

@@ -1,7 +1,7 @@
 """Any source of rows as one lazy frame that can say where each row came from."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -21,6 +21,7 @@ from nextbest.tables.layout import ROW, Kind
 from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
 
 PREVIEW_ROWS = 2_000
+WIDE, GROUP = 500, 100  # columns; see `in_groups`
 
 Fault = Callable[[], str | None]  # looks for the row that keeps a file from being parsed
 
@@ -146,6 +147,22 @@ class Table:
             for batch in query.collect_batches(chunk_size=size):
                 advance(phase, done := done + len(batch), self.rows)
                 yield batch
+
+    def in_groups(self, names: Sequence[str]) -> Iterator[tuple["Table", Sequence[str]]]:
+        """Tables that between them hold these columns, for work that queries each column alone.
+
+        Polars takes time in proportion to a table's width to plan any query. So the columns of a
+        wide table are copied out, a group at a time.
+        """
+        if len(self.schema) <= WIDE or len(names) <= GROUP:
+            yield self, names
+            return
+        for start in range(0, len(names), GROUP):
+            group, copy = names[start : start + GROUP], self.scratch.file(".arrow")
+            with self._reading():
+                self.frame.select(ROW, *group).sink_ipc(copy)
+            yield replace(self, frame=pl.scan_ipc(copy, glob=False)), group
+            copy.unlink()
 
     def _reading(self) -> AbstractContextManager[None]:
         return reading(self.name, {piece.name: piece.fault for piece in self.pieces})
