@@ -40,7 +40,8 @@ def test_init_replaces_a_run_only_when_told_and_keeps_the_journal(run, command):
     assert "--overwrite" in command("init", "--actions", "1,2", "--out", run, status=2).stderr
     command("init", "--actions", "1,2", "--out", run, "--overwrite")
     assert load(run).decide({}).scores == {1: 0, 2: 0}
-    assert {file.name for file in run.iterdir()} == {"journal.sqlite", "policy.json", "policy.onnx"}
+    kept = {"journal.sqlite", "evaluation.json"}  # nextbest wrote neither
+    assert {file.name for file in run.iterdir()} == {*kept, "policy.json", "policy.onnx"}
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ def serve(options: ServeOptions) -> None:
     control = experiment and experiment.run
     Caps(options.caps).check((run.policy, control.policy) if control else (run.policy,))
     journal = options.journal.expanduser() if options.journal else run.folder / FILE_NAME
-    if journal.name != FILE_NAME and not is_journal(journal):
+    is_new = not journal.exists() or not journal.stat().st_size  # the writer checks any other
+    if is_new and journal.name != FILE_NAME:
         check_file(journal, is_earlier=is_journal)
     with _listen(options.host, options.port) as listener:
         # Opened here even for workers, so that it is migrated or refused once.
