@@ -1,6 +1,7 @@
 """The `nextbest` command. Its modules import what they need only when they run."""
 
 import errno
+import io
 import os
 import signal
 import sys
@@ -68,6 +69,8 @@ def _options(
 
 def main() -> None:
     settle_environment()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may have letters that a terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Unwind as Ctrl-C does, so that a checkpoint is saved and scratch files are removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
