@@ -52,6 +52,10 @@ class Described(ActionSpace):
         assert items is not None
         return counts_by_name(items.to_series(), times_taken(len(items)))
 
+    def metric_names(self, action: Any) -> Iterable[str]:
+        """An item with no key is its record, which may describe the customer too."""
+        return [label_of(action) if self.key else "(described item)"]
+
     def action_schema(self) -> Schema:
         return {"type": ["string", "number", "boolean", "object"]}
 
@@ -85,7 +89,7 @@ class Slates(Described):
         return [Described.as_served(self, item, subject) for item in action]
 
     def metric_names(self, action: Any) -> Iterable[str]:
-        return map(label_of, action)
+        return [name for item in action for name in Described.metric_names(self, item)]
 
     def action_schema(self) -> Schema:
         return {"type": "array", "items": super().action_schema()}

@@ -16,8 +16,10 @@ from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats, Indices
 from nextbest.diagnostics.evidence import Evidence, Feature
 from nextbest.diagnostics.leaks import shows_action
-from nextbest.logs.groups import strata_of
+from nextbest.logs.groups import BLANK, OTHERS, strata_of
 from nextbest.logs.log import Log
+from nextbest.logs.privacy import common_labels, customers_of
+from nextbest.tables.layout import EPISODE
 
 # Standard errors. Some hundreds of groups are tried. A named mistake needs less, as a second
 # reading of the column must also fit.
@@ -48,7 +50,7 @@ class Finding(NamedTuple):
 def check_propensities(evidence: Evidence, log: Log) -> Finding | None:
     if (propensity := evidence.propensity) is None:
         return None
-    names = _Names(log)
+    names = _Names(log, customers_of(evidence.rows))
     seen = [None, *evidence.context, *evidence.features]
     own, left_out = (
         list(_excesses(evidence, propensity, each)) for each in (seen, evidence.left_out)
@@ -153,7 +155,11 @@ def _by_column(found: Excess, names: "_Names", log: Log, sure: bool = True) -> F
     if (name := found.column.name) == log.columns.time:
         said = f"in a part of the log's period, {often}. The old rule seems to have changed."
         return Finding(f"The logged propensities do not fit: {said} {WAY_OUT}", explains=True)
-    said = f'Where "{name}" is {found.group}, {often}.'
+    group = found.group
+    if not found.column.ordered and group not in (BLANK, OTHERS):
+        held = pl.DataFrame([found.column.cells.cast(pl.String), names.customers.alias(EPISODE)])
+        group = group if group in common_labels(held)[name] else "one of its rare labels"
+    said = f'Where "{name}" is {group}, {often}.'
     if not sure:
         return Finding(
             f"{said} That is as it should be if the column was recorded after the decision. If it "
@@ -181,11 +187,12 @@ def _is_outcome(found: Excess, evidence: Evidence) -> bool:
 
 
 class _Names:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, customers: pl.Series) -> None:
+        self.customers = customers  # of the rows that are checked
         given = log.columns.propensity
         self.given = f'"{given}"' if isinstance(given, str) else f"--propensity {given:.3g}"
         self._labels = log.actions.labels if isinstance(log.actions, Choices) else None
-        self._keys = pl.Series([]) if log.items is None else log.items.to_series()
+        self._keys = pl.Series([]) if log.items is None else log.item_names
 
     def often(self, found: Excess) -> str:
         action = self.action(found.action)

@@ -10,15 +10,14 @@ import numpy as np
 import polars as pl
 from scipy.special import fdtrc
 
-from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.logs.groups import OTHERS, Proxy, groups_of
+from nextbest.logs.groups import Proxy
 from nextbest.logs.log import Log
+from nextbest.logs.protected import memberships, one_row_an_episode, value_codes
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.decisions import Describer
-from nextbest.tables.layout import ACTION, EPISODE, GROUP, ROW
+from nextbest.tables.layout import GROUP
 
-MOST_ROWS = 20_000
 FEWEST_IN_GROUP, FEWEST_FOR_TREES = 20, 500  # episodes
 STRONG = 0.08  # a correlation of nearly 0.3, or a yes/no column that agrees on two rows in three
 FALSE_ALARMS = 0.001  # the chance of naming any feature of a log where all are unrelated
@@ -34,11 +33,9 @@ def proxies(log: Log) -> list[Proxy]:
     names = log.grouped("protected")
     if not names:
         return []
-    rows = log.sample(min(5 * MOST_ROWS, memory.SMALL_SAMPLE // (len(log.features) + 10)))
-    rows = rows.drop_nulls(ACTION).sample(fraction=1, shuffle=True, seed=0)
-    rows = rows.unique(EPISODE, keep="first", maintain_order=True).head(MOST_ROWS).sort(ROW)
+    rows = one_row_an_episode(log)
     single = {name: kind for name, kind in log.features.items() if kind not in ("list", "map")}
-    codes, found = {name: _codes(rows[name]) for name in single}, []
+    codes, found = {name: value_codes(rows[name], BINS) for name in single}, []
     for name in names:
         if not len(members := _members(rows[GROUP + name])):
             continue
@@ -54,20 +51,10 @@ def proxies(log: Log) -> list[Proxy]:
 
 def _members(cells: pl.Series) -> Floats:
     """[group, row], the largest first. A column with an order also gives its ranks."""
-    groups = groups_of(cells)
-    groups.pop(OTHERS, None)
-    flags = [cells.to_frame().select(own.fill_null(False)).to_series() for own in groups.values()]
-    sized = [own for own in flags if FEWEST_IN_GROUP <= own.sum() <= len(own) - FEWEST_IN_GROUP]
-    found = sorted((own.to_numpy().astype(float) for own in sized), key=lambda own: -own.sum())
+    found = memberships(cells, FEWEST_IN_GROUP)
     if len(found) > 2 and cells.dtype != pl.String:
         found.insert(0, (cells.rank() / len(cells)).fill_null(0.5).to_numpy())
     return np.array(found)
-
-
-def _codes(cells: pl.Series) -> Indices:
-    if cells.dtype != pl.String and cells.n_unique() > 2 * BINS:
-        cells = (cells.rank("min") - 1).cast(int) * BINS // len(cells)
-    return np.unique(cells.rank("dense").fill_null(0).to_numpy(), return_inverse=True)[1]
 
 
 def _strength(codes: Indices, members: Floats, level: float) -> float:

@@ -10,6 +10,7 @@ from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.targets.kinds import uniform
 from nextbest.evaluation.targets.target import AmountTarget, Target
+from nextbest.logs.privacy import rounded
 from nextbest.tables.layout import ACTION
 
 STRETCHES = 10  # of an amount's range
@@ -44,7 +45,8 @@ def responses(judge: Judge, target: Target) -> list[DoseResponse]:
         new: np.ndarray = np.ones(STRETCHES)
         if own is not None:
             new = np.bincount(np.searchsorted(edges[1:-1], own[:, at]), seen.weight, STRETCHES)
-        middles, shares = (edges[:-1] + edges[1:]) / 2, (each / each.sum() for each in (old, new))
+        middles = rounded((edges[:-1] + edges[1:]) / 2, high - low)
+        shares = (each / each.sum() for each in (old, new))
         found.append(DoseResponse(name, middles.tolist(), rewards, *(s.tolist() for s in shares)))
     return found
 

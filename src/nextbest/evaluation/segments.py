@@ -1,5 +1,8 @@
 """The lift and the actions in each group of --segments and --protected."""
 
+from collections.abc import Collection
+from typing import Any
+
 import numpy as np
 import polars as pl
 
@@ -9,6 +12,7 @@ from nextbest.evaluation.result import Segment
 from nextbest.evaluation.targets.target import Target
 from nextbest.logs.groups import groups_of
 from nextbest.logs.log import Log
+from nextbest.logs.privacy import customers_of, shared_values
 from nextbest.tables.layout import GROUP
 
 MANY_GROUPS = (
@@ -34,10 +38,16 @@ def segments(comparison: Comparison) -> dict[str, dict[str, Segment]]:
         return {}
     seen = sides["policy"].table.seen
     first = seen.rows.select(GROUP + name for name in names).filter(seen.first)
+
+    def common(column: str) -> Collection[Any]:
+        if first.schema[column] == pl.String:
+            return log.common_labels[column]
+        return shared_values(first[column], customers_of(seen.rows.filter(seen.first)))
+
     groups = {
         (name, title): member
         for name in names
-        for title, member in groups_of(first[GROUP + name]).items()
+        for title, member in groups_of(first[GROUP + name], common=common(GROUP + name)).items()
     }
     served = sides.get("served", sides["policy"]).actions
     bars, old, new = action_shares(comparison.keeper.ratios.bars, served)

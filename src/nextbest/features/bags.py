@@ -11,6 +11,7 @@ from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph
 from nextbest.features.labels import Vocabulary, commonest, fit_vocabulary, scatter
 from nextbest.features.numbers import CLIP
+from nextbest.logs.privacy import rounded
 from nextbest.settings import Settings
 
 MOST_MULTI_HOT = 256
@@ -62,7 +63,7 @@ class Bag(Entries):
 
     def slots(self) -> list[Slot]:
         column = self.vocabulary.column
-        return [Slot(column, f"{column} has {label}") for label in self.vocabulary.labels or [""]]
+        return [Slot(column, f"{column} has {label}") for label in self.vocabulary.names or [""]]
 
     def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
         name = prefix + self.vocabulary.column
@@ -130,7 +131,7 @@ def fit_bags(cells: pl.Series) -> list[Bag | Pool]:
     factor = None
     if scores is not None:
         sizes = np.abs(scores.filter(scores.is_finite() & (scores != 0)).to_numpy())
-        factor = 1 / np.quantile(sizes, 0.9) if len(sizes) else 1.0
+        factor = 1 / float(rounded(np.quantile(sizes, 0.9))) if len(sizes) else 1.0
     ranked = commonest(ids.drop_nulls())
     many = len(ranked) > MOST_MULTI_HOT
     labels = tuple(sorted(ranked.head(BESIDE_A_POOL) if many else ranked))

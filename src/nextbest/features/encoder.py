@@ -15,8 +15,9 @@ from nextbest.features.bags import Bag, Pool, fit_bags
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.dates import Date, fit_date
 from nextbest.features.graph import PACKED, ROWS, Feed, Graph, Session
-from nextbest.features.labels import Labels, fit_labels
+from nextbest.features.labels import Labels, Vocabulary, fit_labels
 from nextbest.features.numbers import Numbers, fit_numbers
+from nextbest.logs.privacy import CommonLabels
 from nextbest.settings import Settings
 from nextbest.tables.layout import Kind
 
@@ -101,6 +102,29 @@ class Encoder(Settings):
             if column in columns:
                 return block, f"{PACKED}{self.prefix}{number}/0", columns.index(column)
         raise KeyError(column)
+
+    @cached_property
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        """The fullest one of each column of labels, lists or maps."""
+        found = [each for b in self.blocks if isinstance(b, Labels) for each in b.vocabularies]
+        found += [block.vocabulary for block in self.blocks if isinstance(block, Bag | Pool)]
+        return {each.column: each for each in sorted(found, key=lambda each: each.size)}
+
+    def concealed(self, common: CommonLabels) -> "Encoder":
+        """The same encoding, fit to be stored: it holds only the `common` labels as text."""
+
+        def hidden(vocabulary: Vocabulary) -> Vocabulary:
+            return vocabulary.concealed(common.get(vocabulary.column, ()))
+
+        def changed(block: "AnyBlock") -> "AnyBlock":
+            if isinstance(block, Labels):
+                vocabularies = tuple(map(hidden, block.vocabularies))
+                return block.model_copy(update={"vocabularies": vocabularies})
+            if isinstance(block, Bag | Pool):
+                return block.model_copy(update={"vocabulary": hidden(block.vocabulary)})
+            return block
+
+        return Encoder(blocks=tuple(map(changed, self.blocks)), prefix=self.prefix, rows=self.rows)
 
     def for_log(self, rows: int) -> "Encoder":
         return Encoder(blocks=self.blocks, prefix=self.prefix, rows=rows)

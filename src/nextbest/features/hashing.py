@@ -1,29 +1,34 @@
-"""Ids are hashed by one operator of ONNX Runtime, inside the graph and outside it alike."""
+"""Labels are hashed by one operator of ONNX Runtime, inside the graph and outside it alike."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nextbest.features.graph import ROWS, RUNTIME, Graph, Session
 
+HALF = 2**16  # a graph's outputs are floats, which hold a hash only in two halves
 
-def buckets_to_onnx(graph: Graph, texts: str, count: str) -> str:
-    """MurmurHash3 of each text's UTF-8, as an unsigned 32-bit number, modulo `count`."""
-    hashed = graph.op("MurmurHash3", texts, domain=RUNTIME, seed=0, positive=1)
-    return graph.op("Mod", graph.cast(hashed, np.int64), count)
+
+def hashes_to_onnx(graph: Graph, texts: str, salt: int = 0) -> str:
+    """MurmurHash3 of each text's UTF-8, as an unsigned 32-bit number. The salt is its seed."""
+    hashed = graph.op("MurmurHash3", texts, domain=RUNTIME, seed=salt, positive=1)
+    return graph.cast(hashed, np.int64)
+
+
+def hashes(texts: Sequence[str], salt: int = 0) -> NDArray[np.int64]:
+    halves = _session(salt).run({"texts": np.array(texts, object)})["halves"]
+    return np.asarray(halves.astype(np.int64) @ (HALF, 1))
 
 
 def buckets(texts: Sequence[str], count: int) -> NDArray[np.int64]:
-    feed = {"texts": np.array(texts, object), "count": np.array([count])}
-    return _session().run(feed)["buckets"].astype(np.int64)
+    return hashes(texts) % count
 
 
-@cache
-def _session() -> Session:
+@lru_cache(maxsize=4096)
+def _session(salt: int) -> Session:
     graph = Graph()
-    texts = graph.input("texts", object)
-    graph.axis = "one"
-    drawn = buckets_to_onnx(graph, texts, graph.input("count", np.int64))
-    return Session(graph.model({"buckets": (graph.cast(drawn, np.float32), [ROWS])}))
+    hashed = hashes_to_onnx(graph, graph.input("texts", object), salt)
+    halves = graph.stack([graph.op(kind, hashed, graph.integers(HALF)) for kind in ("Div", "Mod")])
+    return Session(graph.model({"halves": (graph.cast(halves, np.float32), [ROWS, 2])}))

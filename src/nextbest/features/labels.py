@@ -1,31 +1,42 @@
 """Labels: one-hot where they are few, and a code to embed where they are many."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import accumulate, repeat
-from typing import Literal
+from hashlib import sha256
+from itertools import accumulate, count, repeat
+from operator import not_
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from pydantic import Field
 
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph
-from nextbest.features.hashing import buckets, buckets_to_onnx
+from nextbest.features.hashing import buckets, hashes, hashes_to_onnx
 from nextbest.settings import Settings
-from nextbest.tables.labels import KnownLabels
+from nextbest.tables.labels import by_loose_form, loose_forms
 
 MOST_ONE_HOT = 64
 MOST_EMBEDDED = 32_768  # labels with a code of their own. Past that, the rest share as many again.
 FEW_TEXTS = 2_000  # up to here, a dict is quicker than starting a query
+MOST_REMEMBERED, LONGEST_REMEMBERED = 65_536, 200  # texts that were looked up, and their length
 
 
 class Vocabulary(Settings):
-    """Codes count from 1. Code 0 is "other", and the empty text is a missing label."""
+    """Codes count from 1. Code 0 is "other", and the empty text is a missing label.
+
+    A text gets a label's code if it is that label, or else shares a loose form with it: the same
+    number spelled another way, or the same letters in another case. The graph knows only the first.
+    """
 
     column: str
-    labels: tuple[str, ...]
+    labels: tuple[str | int, ...]  # a number is the hash of a label that must not be readable
     buckets: int = 0  # further codes, among which every other label is hashed
+    # Only where some label is hashed: the salt, and the code for the hash of each loose form.
+    salt: int = Field(0, exclude_if=not_)
+    loose: dict[int, int] = Field(default_factory=dict, exclude_if=not_)
 
     @property
     def size(self) -> int:
@@ -33,63 +44,117 @@ class Vocabulary(Settings):
 
     @cached_property
     def codes(self) -> dict[str, int]:
-        return {label: code for code, label in enumerate(self.labels, start=1)}
+        """Of the labels that are held as text."""
+        return {label: n for n, label in enumerate(self.labels, start=1) if isinstance(label, str)}
 
     @cached_property
-    def known(self) -> KnownLabels:
-        return KnownLabels(self.labels)
+    def names(self) -> list[str]:
+        """What each label is called in a report."""
+        numbered = enumerate(self.labels, start=1)
+        return [label if isinstance(label, str) else f"(rare label {n})" for n, label in numbered]
+
+    def is_hashed(self, code: int) -> bool:
+        return 0 < code <= len(self.labels) and isinstance(self.labels[code - 1], int)
+
+    def concealed(self, common: Collection[str]) -> "Vocabulary":
+        """The same codes, with a hash in place of each label that is not `common`."""
+        texts = list(self.codes)
+        if self.salt or all(text in common or not text for text in texts):
+            return self
+        forms = by_loose_form(texts)
+        # The salt follows from the labels, so that the same log gives the same run.
+        first = int.from_bytes(sha256(repr((self.column, texts)).encode()).digest()[:3])
+        for salt in count(first + 1):
+            own, loose = (hashes(each, salt).tolist() for each in (texts, list(forms)))
+            if len(set(own)) == len(own) and len(set(loose)) == len(loose):
+                break
+        return Vocabulary(
+            column=self.column,
+            labels=[t if t in common or not t else h for t, h in zip(texts, own, strict=True)],
+            buckets=self.buckets,
+            salt=salt,
+            loose=dict(sorted(zip(loose, map(self.codes.get, forms.values()), strict=True))),
+        )
 
     def to_onnx(self, graph: Graph, texts: str) -> str:
-        codes = self.codes or {"": 0}  # the operator needs an entry
-        own = graph.op(
-            "LabelEncoder",
-            texts,
-            domain="ai.onnx.ml",
-            keys_strings=list(codes),
-            values_int64s=list(codes.values()),
-            default_int64=0,
-        )
+        def look_up(keys: str, kind: str, codes: dict[Any, int]) -> str:
+            table = {f"keys_{kind}": list(codes), "values_int64s": list(codes.values())}
+            return graph.op("LabelEncoder", keys, domain="ai.onnx.ml", default_int64=0, **table)
+
+        own = look_up(texts, "strings", self.codes or {"": 0})  # the operator needs an entry
+        if self.salt:
+            hashed = look_up(hashes_to_onnx(graph, texts, self.salt), "int64s", self._hashed_codes)
+            own = graph.op("Where", graph.op("Greater", own, graph.integers(0)), own, hashed)
         if not self.buckets:
             return own
-        shared = buckets_to_onnx(graph, texts, graph.integers(self.buckets))
+        shared = graph.op("Mod", hashes_to_onnx(graph, texts), graph.integers(self.buckets))
         shared = graph.op("Add", shared, graph.integers(1 + len(self.labels)))
         listed = graph.op("Greater", own, graph.integers(0))
         blank = graph.op("Equal", texts, graph.constant("", object))
         return graph.op("Where", graph.op("Or", listed, blank), own, shared)
 
-    @cached_property
-    def _enum(self) -> pl.Enum:
-        return pl.Enum(self.labels)
-
     def code(self, texts: pl.Series) -> NDArray[np.int64]:
         if len(texts) <= FEW_TEXTS:
             return np.array(self.code_each([text or "" for text in texts.to_list()]), np.int64)
+        if not self.labels:
+            return np.zeros(len(texts), np.int64)
         texts = texts.fill_null("")
-        places = texts.cast(self._enum, strict=False)
-        if places.has_nulls():
-            places = self.known.respelled(texts).cast(self._enum, strict=False)
-        codes = (places.to_physical().cast(pl.Int64) + 1).fill_null(0).to_numpy(writable=True)
-        if self.buckets:
-            rest = (codes == 0) & (texts != "").to_numpy()
-            codes[rest] = self._hashed(texts.filter(rest).to_list())
-        return codes
+        distinct = texts.unique()
+        codes = pl.Series(self.code_each(distinct.to_list()), dtype=pl.Int64)
+        return texts.replace_strict(distinct, codes).to_numpy(writable=True)
 
     def code_one(self, text: str) -> int:
-        code = self.codes.get(text) or self.codes.get(self.known.spelling(text), 0)
-        return code if code or not (self.buckets and text) else int(self._hashed([text])[0])
+        code = self._remembered.get(text)
+        return self.code_each([text])[0] if code is None else code
 
     def code_each(self, texts: Sequence[str]) -> list[int]:
-        codes = list(map(self.codes.get, texts, repeat(0)))
-        if all(codes):
+        remembered = self._remembered
+        codes = list(map(remembered.get, texts, repeat(-1)))
+        if -1 not in codes:
             return codes
-        codes = list(map(self.codes.get, map(self.known.spelling, texts), repeat(0)))
-        if not self.buckets:
-            return codes
-        shared = zip(texts, codes, self._hashed(texts).tolist(), strict=True)
-        return [code or (bucket if text else 0) for text, code, bucket in shared]
+        new = [text for text, code in zip(texts, codes, strict=True) if code < 0]
+        found = dict(zip(new, self._looked_up(new), strict=True))
+        if len(remembered) + len(found) > MOST_REMEMBERED:
+            remembered.clear()
+        remembered.update(each for each in found.items() if len(each[0]) <= LONGEST_REMEMBERED)
+        return list(map(found.get, texts, codes))
 
-    def _hashed(self, texts: Sequence[str]) -> NDArray[np.int64]:
-        return 1 + len(self.labels) + buckets(texts, self.buckets)
+    def _looked_up(self, texts: list[str]) -> list[int]:
+        codes = list(map(self.codes.get, texts, repeat(0)))
+        if self.salt:
+            hashed = hashes(texts, self.salt).tolist()
+            codes = [c or self._hashed_codes.get(h, 0) for c, h in zip(codes, hashed, strict=True)]
+        if not self.labels or not (rest := [n for n, t in enumerate(texts) if t and not codes[n]]):
+            return codes
+        places, forms = zip(*((n, f) for n in rest for f in loose_forms(texts[n])), strict=True)
+        keys = hashes(forms, self.salt).tolist() if self.salt else forms
+        for place, key in zip(places, keys, strict=True):
+            codes[place] = codes[place] or self._loose_codes.get(key, 0)
+        if self.buckets:
+            shared = buckets([texts[place] for place in rest], self.buckets).tolist()
+            for place, bucket in zip(rest, shared, strict=True):
+                codes[place] = codes[place] or 1 + len(self.labels) + bucket
+        return codes
+
+    @cached_property
+    def _hashed_codes(self) -> dict[int, int]:
+        return {label: n for n, label in enumerate(self.labels, start=1) if isinstance(label, int)}
+
+    @cached_property
+    def _loose_codes(self) -> dict[Any, int]:
+        if self.salt:
+            return self.loose
+        return {form: self.codes[label] for form, label in by_loose_form(self.codes).items()}
+
+    @cached_property
+    def _remembered(self) -> dict[str, int]:
+        return {}
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """A pickle leaves out the texts that were looked up."""
+        return super().__getstate__() | {
+            "__dict__": {name: getattr(self, name) for name in type(self).model_fields}
+        }
 
 
 def commonest(texts: pl.Series) -> pl.Series:
@@ -120,7 +185,7 @@ class Labels(Settings):
         return [
             Slot(each.column, f"{each.column} = {label}" if label else f"{each.column} missing")
             for each in self.vocabularies
-            for label in each.labels
+            for label in each.names
         ]
 
     def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:

@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 
 from nextbest.features.block import Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph
+from nextbest.logs.privacy import rounded, rounded_among
 from nextbest.settings import Settings
 
 SKEWED = 7.0  # deviations from the mean; a normal column never gets there
 CLIP = 1e4  # far outside anything learned, but safe to multiply
+# Single precision has steps of under 1% of a column's spread, this many spreads from 0.
+SINGLE_REACH = 1e5
 
 
 class Scaling(Settings):
@@ -26,6 +29,11 @@ class Scaling(Settings):
     stretch: float = 1.0
     gaps: bool = False
 
+    @property
+    def fits_single(self) -> bool:
+        """Whether the column loses nothing in single precision."""
+        return abs(self.centre) * self.factor < SINGLE_REACH and 1e-25 < (self.factor or 1) < 1e25
+
 
 def fit_scaling(column: str, cells: NDArray[np.float64]) -> Scaling:
     values = cells[np.isfinite(cells)]
@@ -37,12 +45,16 @@ def fit_scaling(column: str, cells: NDArray[np.float64]) -> Scaling:
     centre, spread = values.mean(), values.std()
     two_valued = np.isin(values, (values.min(), values.max())).all()
     if two_valued:
-        spread = max(spread, np.ptp(values) / SKEWED)  # a rare flag must not dwarf the rest
+        step = float(rounded(np.ptp(values) * unit)) / unit
+        spread = max(spread, step / SKEWED)  # a rare flag must not dwarf the rest
     if two_valued or np.abs(values - centre).max() < SKEWED * spread:
         factor = 1 / (spread or 1) / unit
         return Scaling(column=column, centre=centre * unit, factor=factor, gaps=gaps)
-    centre = np.median(values)
-    spread = max(np.median(np.abs(values - centre)[values != centre]), 1e-30)
+    # A median is one row's value, so both are rounded.
+    median = np.median(values)
+    centre = float(rounded_among(median * unit, values * unit)) / unit
+    spread = float(rounded(np.median(np.abs(values - median)[values != median]) * unit)) / unit
+    spread = max(spread, 1e-30)
     tamed = np.arcsinh((values - centre) / spread)
     return Scaling(
         column=column,
@@ -70,7 +82,11 @@ class Numbers(Settings):
 
         inputs = [graph.input(prefix + scaling.column, np.float64) for scaling in self.scalings]
         raw = graph.pack(graph.stack(inputs), f"{packed}/0", np.float64, (ROWS, len(inputs)))
-        # In double precision up to here, so that 1e9 and 1e9 + 1 stay apart.
+        # A Float32 column's 0.7 and a request's 0.7 differ until both are in single precision.
+        # But a column that holds 1e9 and 1e9 + 1 needs double precision until it is centred.
+        if any(fits := [scaling.fits_single for scaling in self.scalings]):
+            single = graph.cast(graph.cast(raw, np.float32), np.float64)
+            raw = single if all(fits) else graph.op("Where", each("fits_single", bool), single, raw)
         centred = graph.op("Sub", raw, each("centre", np.float64))
         z = graph.cast(graph.op("Mul", centred, each("factor", np.float64)), np.float32)
         blank = graph.op("Sub", z, z)  # NaN where a value is missing or infinite, and else 0

@@ -10,14 +10,16 @@ from pydantic import Field
 
 from nextbest import memory
 from nextbest.arrays import Floats
+from nextbest.features.encoder import Encoder
+from nextbest.features.labels import Vocabulary
 from nextbest.logs.log import Log
+from nextbest.logs.privacy import FEWEST_CUSTOMERS, fewest_customers, rounded, rounded_among
 from nextbest.settings import Settings
 from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, STEP, Kind
 
 PROFILE_ROWS = 50_000  # shares are then known to within half a point
 MOST_QUANTILES, FEWEST_QUANTILES = 100, 10
 MOST_NUMBERS = 100_000  # in all columns' quantiles, so that a wide policy.json stays small
-FEWEST_ALIKE = 10  # what fewer rows or episodes share could point to a person
 MOST_LABELS = 100  # a column with more may hold ids, so there a label needs 1 row in this many
 
 
@@ -30,6 +32,8 @@ class ColumnProfile(Settings):
     # The share of all rows that hold each common label. The remainder held rare ones.
     shares: dict[str, float] = Field({}, exclude_if=lambda kept: not kept)
     scores: dict[str, float] = Field({}, exclude_if=lambda kept: not kept)  # a map's mean by id
+    # The shares of frequent labels that must not be readable, by their codes in the encoder.
+    hidden: dict[int, float] = Field({}, exclude_if=lambda kept: not kept)
 
 
 class Profile(Settings):
@@ -40,12 +44,13 @@ class Profile(Settings):
     all_open: bool = Field(False, exclude_if=not_)  # whether --available never closed an action
 
 
-def profile_of(log: Log) -> Profile:
+def profile_of(log: Log, encoder: Encoder) -> Profile:
+    """The `encoder` says which labels may be named."""
     rows = log.sample(min(PROFILE_ROWS, memory.SAMPLE // (len(log.features) + 10)))
     rows = rows.drop_nulls(ACTION)
     first = rows.filter(pl.col(STEP) == 0)
-    more = {"first": fit_profile(first, log.features)} if len(first) < len(rows) else {}
-    return fit_profile(rows, log.features).model_copy(update=more | _openness(log))
+    more = {"first": fit_profile(first, log.features, encoder)} if len(first) < len(rows) else {}
+    return fit_profile(rows, log.features, encoder).model_copy(update=more | _openness(log))
 
 
 def _openness(log: Log) -> dict[str, Any]:
@@ -55,8 +60,10 @@ def _openness(log: Log) -> dict[str, Any]:
     return {"all_open": not log.parts.select(closed.any()).to_series().any()}
 
 
-def fit_profile(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> Profile:
-    """From decisions in the form of layout.py."""
+def fit_profile(
+    rows: pl.DataFrame, kinds: Mapping[str, Kind], encoder: Encoder | None = None
+) -> Profile:
+    """From decisions in the form of layout.py. One that is to be stored needs the `encoder`."""
     slices = int(np.clip(MOST_NUMBERS // max(len(kinds), 1), FEWEST_QUANTILES, MOST_QUANTILES))
     columns = {
         name: _of_numbers(rows[name].to_numpy(), slices)
@@ -64,21 +71,28 @@ def fit_profile(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> Profile:
         else _of_labels(rows[name], rows[EPISODE], kind)
         for name, kind in kinds.items()
     }
+    for name, vocabulary in encoder.vocabularies.items() if encoder else ():
+        columns[name] = _concealed(columns[name], vocabulary)
     return Profile(rows=len(rows), columns=columns)
 
 
 def _of_numbers(cells: Floats, slices: int) -> ColumnProfile:
-    """A slice's median stands for it if many rows share that value, and otherwise its mean."""
+    """A slice's median stands for it if many rows share that value, and otherwise its mean.
+
+    Both are rounded, since one customer's rows can fill a slice.
+    """
     values = np.sort(cells[np.isfinite(cells)])
     missing = _share(1 - len(values) / max(len(cells), 1))
     if len(values) < 2:
         return ColumnProfile(missing=missing)
-    count = int(np.clip(len(values) // FEWEST_ALIKE, 1, slices))
+    count = int(np.clip(len(values) // FEWEST_CUSTOMERS, 1, slices))
     edges = np.arange(count + 1) * len(values) // count
     medians, sizes = values[(edges[:-1] + edges[1:]) // 2], np.diff(edges)
     alike = np.searchsorted(values, medians, "right") - np.searchsorted(values, medians)
     means = np.add.reduceat(values / np.repeat(sizes, sizes), edges[:-1])
-    middles = np.sort(np.where(alike >= FEWEST_ALIKE, medians, means))
+    middles = np.sort(np.where(alike >= FEWEST_CUSTOMERS, medians, means))
+    if values[0] < values[-1] or missing >= 0.5:  # else it is a constant of the whole log
+        middles = np.sort(rounded_among(middles, values))
     return ColumnProfile(missing=missing, quantiles=tuple(middles.tolist()))
 
 
@@ -95,17 +109,29 @@ def _of_labels(cells: pl.Series, episodes: pl.Series, kind: Kind) -> ColumnProfi
         episodes=pl.col("episode").n_unique(),
         score=pl.col("score").mean().fill_null(0),
     )
-    fewest = max(FEWEST_ALIKE, len(cells) / MOST_LABELS * (len(counts) > MOST_LABELS))
-    spread = min(FEWEST_ALIKE, episodes.n_unique() / 2)  # a log may be a few long episodes
+    fewest = max(FEWEST_CUSTOMERS, len(cells) / MOST_LABELS * (len(counts) > MOST_LABELS))
     common = (
-        counts.filter(pl.col("rows") >= fewest, pl.col("episodes") >= spread)
+        counts.filter(pl.col("rows") >= fewest, pl.col("episodes") >= fewest_customers(episodes))
         .sort("rows", "label", descending=[True, False])
         .head(MOST_LABELS)
     )
+    scores = zip(common["label"], rounded(common["score"].to_numpy()).tolist(), strict=True)
     return ColumnProfile(
         missing=_share(1 - held["index"].n_unique() / max(len(cells), 1)),
         shares={label: _share(n / len(cells)) for label, n in common["label", "rows"].iter_rows()},
-        scores=dict(common["label", "score"].iter_rows()) if kind == "map" else {},
+        scores=dict(scores) if kind == "map" else {},
+    )
+
+
+def _concealed(column: ColumnProfile, vocabulary: Vocabulary) -> ColumnProfile:
+    """A label that the vocabulary holds as a hash goes by its code."""
+    named = vocabulary.codes
+    coded = ((vocabulary.code_one(label), s) for label, s in column.shares.items())
+    return ColumnProfile(
+        missing=column.missing,
+        shares={label: share for label, share in column.shares.items() if label in named},
+        scores={label: score for label, score in column.scores.items() if label in named},
+        hidden={code: share for code, share in coded if vocabulary.is_hashed(code)},
     )
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
+from nextbest.logs.privacy import FEWEST_CUSTOMERS, rounded_states
 
 MOST_STATES = 5_000
 FEW_STATES = 64  # so few are kept apart even if none repeats
@@ -85,11 +86,24 @@ class Landmarks:
 
 
 def find_landmarks(encoder: Encoder, states: Matrix, rows_each: int, seed: int) -> Landmarks:
-    """The commonest states. Where rows do not repeat, one row in `rows_each`, picked at random."""
+    """The commonest states. Where rows do not repeat, the means of groups of about `rows_each`.
+
+    Landmarks are stored with the policy, so none may be one customer's row. Numbers are rounded,
+    and states do not count as repeating where a number has many values of a few rows each.
+    """
+    states, dense = states.copy(), encoder.dense
+    counts = (np.unique(column, return_counts=True)[1] for column in states.T[:dense])
+    personal = any(len(each) > FEW_STATES and np.median(each) < FEWEST_CUSTOMERS for each in counts)
+    states[:, :dense] = rounded_states(states[:, :dense])
     first, _, sizes = distinct(states[:, : encoder.plain])
-    if len(first) <= FEW_STATES or repeated_share(sizes) >= 0.5:
+    if not personal and (len(first) <= FEW_STATES or repeated_share(sizes) >= 0.5):
         kept = np.argsort(-sizes, kind="stable")[:MOST_STATES]
         return Landmarks(encoder, states[first[kept]], sizes[kept], exact=True)
     count = np.clip(len(first) // rows_each, 1, MOST_GROUPS)
-    picked = np.random.default_rng(seed).choice(first, count, replace=False)
-    return Landmarks(encoder, states[picked], np.ones(count, np.intp), exact=False)
+    marks = states[np.random.default_rng(seed).choice(first, count, replace=False)]
+    group = Landmarks(encoder, marks, np.ones(count, np.intp), exact=False).nearest(states[first])
+    sizes, sums = np.bincount(group, minlength=count), np.zeros((count, dense))
+    np.add.at(sums, group, states[first, :dense])
+    marks[:, :dense] = sums / np.maximum(sizes, 1)[:, None]
+    marks = marks[sizes >= min(FEWEST_CUSTOMERS, sizes.max())]
+    return Landmarks(encoder, marks, np.ones(len(marks), np.intp), exact=False)

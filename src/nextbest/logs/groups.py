@@ -1,7 +1,8 @@
 """A column's values as a few named groups: for segments, and for checks within groups."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
@@ -10,12 +11,12 @@ import polars as pl
 
 from nextbest.arrays import Indices
 from nextbest.errors import listing
+from nextbest.logs.privacy import FEWEST_CUSTOMERS, rounded_among
 from nextbest.tables.layout import Kind
 
 MOST_GROUPS = 20  # labels; the rarer ones are taken together
 MOST_STRATA = 6  # likewise, where each group must be large enough for a check of its own
 FEW_NUMBERS = 8  # a column with no more is shown by its values, and any other by quarters
-FEWEST_NAMED = 10  # episodes; of many labels, a rarer one may point to a person
 BLANK, OTHERS = "(blank)", "(the others)"
 
 
@@ -38,8 +39,13 @@ class Proxy:
         )
 
 
-def groups_of(cells: pl.Series, most: int = MOST_GROUPS) -> dict[str, pl.Expr]:
-    """Conditions on the column of this name. Every value meets exactly one."""
+def groups_of(
+    cells: pl.Series, most: int = MOST_GROUPS, common: Collection[Any] | None = None
+) -> dict[str, pl.Expr]:
+    """Conditions on the column of this name. Every value meets exactly one.
+
+    If the `common` values are given, no other gets a group of its own.
+    """
     cell = pl.col(cells.name)
     if cells.dtype.is_float():
         cell = pl.when(cell.is_finite()).then(cell)
@@ -48,7 +54,7 @@ def groups_of(cells: pl.Series, most: int = MOST_GROUPS) -> dict[str, pl.Expr]:
     found = (
         _quarters(cell, filled)
         if ordered and filled.n_unique() > FEW_NUMBERS
-        else _values(cell, filled, most)
+        else _values(cell, filled, most, common)
     )
     return found | {BLANK: cell.is_null()}
 
@@ -70,15 +76,13 @@ def strata_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
 
 
 def _quarters(cell: pl.Expr, ordered: pl.Series) -> dict[str, pl.Expr]:
-    edges = ordered.gather([(len(ordered) - 1) * n // 4 for n in (1, 2, 3)]).unique().sort()
-    for digits in range(3, 18) if edges.dtype.is_float() else ():
-        short = pl.Series([float(f"{edge:.{digits}g}") for edge in edges])
-        moved = ordered.search_sorted(short, "right") - ordered.search_sorted(edges, "right").cast(
-            int
-        )
-        if short.n_unique() == len(edges) and (moved.abs() <= len(ordered) / 200).all():
-            edges = short  # so that a name says exactly which rows it holds
-            break
+    """The edges are rounded, since each quartile is one row's value."""
+    edges = ordered.gather([(len(ordered) - 1) * n // 4 for n in (1, 2, 3)])
+    if edges.dtype.is_numeric():
+        edges = pl.Series(rounded_among(edges.to_numpy(), ordered.to_numpy(), np.ceil))
+    elif edges[-1] - edges[0] > timedelta(days=2):
+        edges = edges.dt.truncate("1d")
+    edges = edges.unique().sort()
     between = {
         f"over {_text(low)}, up to {_text(high)}": cell.is_between(low, high, "right")
         for low, high in pairwise(edges)
@@ -87,10 +91,14 @@ def _quarters(cell: pl.Expr, ordered: pl.Series) -> dict[str, pl.Expr]:
     return {f"up to {_text(first)}": cell <= first, **between, f"over {_text(last)}": cell > last}
 
 
-def _values(cell: pl.Expr, filled: pl.Series, most: int) -> dict[str, pl.Expr]:
+def _values(
+    cell: pl.Expr, filled: pl.Series, most: int, common: Collection[Any] | None
+) -> dict[str, pl.Expr]:
+    if common is not None:
+        filled = filled.filter(filled.is_in(pl.Series(list(common), dtype=filled.dtype).implode()))
     counts = filled.alias("value").value_counts().sort("count", "value", descending=[True, False])
     if len(counts) > most:
-        counts = counts.filter(pl.col("count") >= FEWEST_NAMED).head(most)
+        counts = counts.filter(pl.col("count") >= FEWEST_CUSTOMERS).head(most)
     named = counts["value"].sort()
     named = named.filter(~named.is_in([BLANK, OTHERS])) if named.dtype == pl.String else named
     others = cell.is_not_null() & ~cell.is_in(named.implode())

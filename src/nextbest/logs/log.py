@@ -9,17 +9,20 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from nextbest import memory
 from nextbest.actions.catalogue import matches
 from nextbest.actions.kinds import Actions
 from nextbest.display import Output, as_html, as_tables
 from nextbest.errors import counted
 from nextbest.logs.groups import Proxy
 from nextbest.logs.history import History
+from nextbest.logs.privacy import CommonLabels, common_labels, common_offers, holds_labels
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import (
     ACTION,
     EPISODE,
     GROUP,
+    ITEM,
     LEARNED,
     PROPENSITY,
     ROW,
@@ -150,6 +153,33 @@ class Log:
         return self.parts.select(pl.col(UNIT).unique()).n_unique()
 
     @cached_property
+    def common_labels(self) -> CommonLabels:
+        """For each column of labels, lists or maps, those that a run may hold as text."""
+        schema = self.parts.queries[0].collect_schema()
+        if not (names := [name for name, dtype in schema.items() if holds_labels(dtype)]):
+            return {}
+        kept = [name for name in (UNIT, EPISODE) if name in schema]
+        narrow = Parts(tuple(query.select(*kept, *names) for query in self.parts.queries))
+        return common_labels(self._sample(narrow, memory.SMALL_SAMPLE // (len(names) + 10), 0))
+
+    @cached_property
+    def item_names(self) -> pl.Series:
+        """What each item is called. An item with no key is its record, which may be one row's."""
+        assert self.items is not None
+        names = self.items.to_series()
+        if names.name != ITEM:
+            return names
+        unnamed = pl.format("(rare item {})", pl.int_range(1, len(names) + 1))
+        return pl.select(pl.when(self.common_items).then(names).otherwise(unnamed)).to_series()
+
+    @cached_property
+    def common_items(self) -> pl.Series:
+        """Whether many customers were offered each item, where rows describe their own."""
+        assert self.items is not None
+        rows = self.sample(memory.SMALL_SAMPLE // (len(self.features) + 10))
+        return common_offers(rows, len(self.items))
+
+    @cached_property
     def diagnosis(self) -> Diagnosis:
         return self.diagnose(self) if self.diagnose else Diagnosis()
 
@@ -238,7 +268,9 @@ class Log:
 
     def sample(self, rows: int, seed: int = 0) -> pl.DataFrame:
         """Whole episodes at random, about this many rows of them, or all there are."""
-        parts = self.parts
+        return self._sample(self.parts, rows, seed)
+
+    def _sample(self, parts: Parts, rows: int, seed: int) -> pl.DataFrame:
         if rows < self.size.rows:
             draws = self._per_episode(episode_uniform(seed))
             wanted = max(1, len(draws) * rows // self.size.rows)

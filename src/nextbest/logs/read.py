@@ -12,6 +12,7 @@ from nextbest.logs.episodes import RowCounts, arrange, has_endings, keyed
 from nextbest.logs.log import Log
 from nextbest.logs.metrics import settle_blanks
 from nextbest.logs.partition import in_parts
+from nextbest.logs.protected import without_copies
 from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
 from nextbest.logs.waiting import mark_waiting
@@ -70,7 +71,7 @@ def read_table(
     found = (*reader.warnings, *blanks, *_findings(table, counts))
     if (described := reader.items) is not None:
         described = described.with_columns(pl.Series(LOGGED, parts.times_taken(len(described))))
-    return Log(
+    log = Log(
         table=table,
         columns=columns,
         actions=reader.actions,
@@ -84,6 +85,7 @@ def read_table(
         notes=(*roles.notes, *waiting.notes, *_assumptions(columns)),
         warnings=(*waiting.warnings, *rows.warnings, *found),
     )
+    return without_copies(log, frozenset(kinds or ()))
 
 
 def _assumptions(columns: Columns) -> list[str]:

@@ -14,7 +14,7 @@ import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.features.encoder import Encoder
-from nextbest.features.labels import Labels
+from nextbest.logs.privacy import rounded_among
 from nextbest.models.policy_tree import TreeSearch
 from nextbest.models.splits import RawColumn
 from nextbest.reasons.tree import Tree
@@ -38,20 +38,22 @@ class ScoredRows:
     available: Flags
     weight: Floats
 
-    def search(self, kinds: Mapping[str, Kind], encoder: Encoder | None = None) -> TreeSearch:
-        """Over numbers, booleans and labels, but only labels that any `encoder` knows."""
-        blocks = [b for b in encoder.blocks if isinstance(b, Labels)] if encoder else []
-        known = {each.column: each.codes for block in blocks for each in block.vocabularies}
+    def search(self, kinds: Mapping[str, Kind], encoder: Encoder) -> TreeSearch:
+        """Over numbers, booleans and the labels that the encoder holds as text.
+
+        Numbers are rounded down first, so that no threshold is one customer's exact value.
+        """
         columns = {}
         for name, kind in kinds.items():
             if kind in ("number", "boolean"):
-                columns[name] = RawColumn.of(self.rows[name])
+                values = self.rows[name].to_numpy()
+                columns[name] = RawColumn(name, rounded_among(values, values, np.floor))
             elif kind == "label":
                 counts = self.rows[name].fill_null("").alias("label").value_counts()
-                counts = counts.filter(pl.col("count") >= FEWEST_ROWS).sort("count", "label")
-                common = counts["label"].tail(MOST_NAMED).to_list()
-                named = [label for label in common if label in known.get(name, common)]
-                columns[name] = RawColumn.of(self.rows[name], named)
+                named = pl.col("label").is_in(list(encoder.vocabularies[name].codes))
+                counts = counts.filter(named, pl.col("count") >= FEWEST_ROWS).sort("count", "label")
+                labels = counts["label"].tail(MOST_NAMED).to_list()
+                columns[name] = RawColumn.of(self.rows[name], labels)
         fewest = max(FEWEST_ROWS, round(LEAST_SHARE * len(self.rows)))
         return TreeSearch(columns, self.gains(self.scores), fewest)
 

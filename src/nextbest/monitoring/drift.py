@@ -1,11 +1,11 @@
 """Features in the latest decisions, against the profile of what the policy learned from.
 
 Only the first decisions of episodes are compared, since the policy itself shapes the later rows.
-A gap must be both beyond chance and large enough to matter.
+A gap must be both beyond chance and large enough to matter. Only common labels are named.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from itertools import pairwise
@@ -16,10 +16,12 @@ import polars as pl
 from nextbest.arrays import Floats
 from nextbest.errors import listing
 from nextbest.evaluation.wording import percent
+from nextbest.features.labels import Vocabulary
 from nextbest.features.profile import ColumnProfile, Profile, fit_profile
+from nextbest.logs.privacy import ADDRESS, FEWEST_CUSTOMERS, common_labels, labels_by_row
 from nextbest.monitoring.recent import Recent
 from nextbest.monitoring.result import Alert, ColumnDrift
-from nextbest.tables.layout import EPISODE, Kind
+from nextbest.tables.layout import EPISODE, ROW, Kind
 
 WINDOWS = (1_000, 250, 5_000)  # the latest rows: a short one is quick, and a long one is keen
 FEWEST_ROWS = 30
@@ -49,11 +51,13 @@ def drift(
         )
     if kinds and len(rows) < FEWEST_ROWS:
         return [], {}, [f"Columns are checked once {FEWEST_ROWS} episodes have begun."]
-    alerts, columns = [], {}
+    alerts, columns, common = [], {}, _common(recent)
     for name, kind in kinds.items():
+        known = own.encoder.vocabularies.get(name) if own.profile else None
         chance = FALSE_ALARMS / (len(kinds) * len(WINDOWS) * 3)  # a column has three tests
         for size in dict.fromkeys(min(size, len(rows)) for size in WINDOWS):
-            checks = [_Check(rows[name].tail(size), kind, each, chance) for each in profiles]
+            cells, shown = rows[name].tail(size), common.get(name, ())
+            checks = [_Check(cells, kind, each, chance, known, shown) for each in profiles]
             found = [next(check.alerts(recent), None) for check in checks]
             if name not in columns or all(found):
                 columns[name] = checks[0].figures()
@@ -63,25 +67,47 @@ def drift(
     return alerts, columns, notes
 
 
+def _common(recent: Recent) -> dict[str, frozenset[str]]:
+    """The labels that may be named: those that were common in training, or are common now.
+
+    In a column that had no common label in training, a frequent new one may be one caller's.
+    """
+    own, row = recent.policy.manifest, pl.int_range(pl.len())
+    customer = pl.col("episode").rank("dense").cast(pl.Int64).fill_null(-1 - row)
+    now = common_labels(recent.features.hstack(recent.rows.select(customer.alias(EPISODE))))
+    if own.profile is None:
+        return now
+    trained = {name: own.common_labels(name) for name in now}
+    return {name: labels and labels | now[name] for name, labels in trained.items()}
+
+
 class _Check:
     """One column in one window."""
 
-    def __init__(self, cells: pl.Series, kind: Kind, profile: Profile, chance: float) -> None:
+    def __init__(
+        self,
+        cells: pl.Series,
+        kind: Kind,
+        profile: Profile,
+        chance: float,
+        vocabulary: Vocabulary | None,
+        common: Collection[str],
+    ) -> None:
         self.name, self.kind, self.size = cells.name, kind, len(cells)
         self.was: ColumnProfile = profile.columns[cells.name]
-        self.was_size, self.chance = profile.rows, chance
+        self.was_size, self.chance, self.common = profile.rows, chance, common
+        self.was_shares = dict(self.was.shares)
         if kind in ("number", "boolean", "date"):
             self.values = np.sort(cells.filter(cells.is_finite()).to_numpy())
             self.missing = 1 - len(self.values) / len(cells)
             self.shares: dict[str, float] = {}
         else:
-            held = cells.alias("label").to_frame().with_row_index()
-            held = held if kind == "label" else held.explode("label")
-            if kind == "map":
-                held = held.with_columns(pl.col("label").struct["key"].alias("label"))
-            held = held.filter(pl.col("label") != "").unique()
+            held = labels_by_row(cells)
+            if vocabulary:
+                held, names = _respelled(held, vocabulary), vocabulary.names
+                self.was_shares |= {names[code - 1]: s for code, s in self.was.hidden.items()}
             counts = held["label"].value_counts().sort("count", "label", descending=True)
-            self.values, self.missing = np.empty(0), 1 - held["index"].n_unique() / len(cells)
+            self.values, self.missing = np.empty(0), 1 - held[ROW].n_unique() / len(cells)
             self.shares = {label: count / len(cells) for label, count in counts.iter_rows()}
 
     def alerts(self, recent: Recent) -> Iterator[Alert]:
@@ -107,7 +133,7 @@ class _Check:
         tamed, tamed_now = np.clip(was, *ends), np.clip(now, *ends)
         moved = abs(tamed_now.mean() - tamed.mean())
         if moved > max(
-            bound * max(tamed.std(), tamed_now.std()), LEAST_MOVE * was.std(), _noise(was)
+            bound * max(tamed.std(), tamed_now.std()), LEAST_MOVE * was.std(), self._noise()
         ):
             yield f"its mean is {now.mean():.4g}, against {was.mean():.4g} in training"
         # Kolmogorov and Smirnov's distance, which the profile knows only to within a slice.
@@ -117,7 +143,7 @@ class _Check:
 
     def _widest_gap(self) -> tuple[float, float, float, float]:
         was = np.array(self.was.quantiles)
-        distinct, reach = np.unique(was), _noise(was)
+        distinct, reach = np.unique(was), self._noise()
         beyond = [was[0] - reach, was[-1] + reach]
         cuts = np.concatenate([(distinct[1:] + distinct[:-1]) / 2, beyond])
         now, then = (np.searchsorted(each, cuts) / len(each) for each in (self.values, was))
@@ -125,26 +151,33 @@ class _Check:
         return abs(now[widest] - then[widest]), cuts[widest], now[widest], then[widest]
 
     def _labels(self) -> Iterator[str]:
-        known, tests = self.was.shares, len(self.was.shares) + 1
+        known, tests = self.was_shares, len(self.was_shares) + 1
         new = [label for label in self.shares if label not in known]
         if self.kind == "label":
             was_rare = max(1 - self.was.missing - sum(known.values()), 0)
             rare = sum(self.shares[label] for label in new)
             if self._moved(was_rare, rare, LEAST_NEW) > 0:
-                yield (
-                    f"{percent(rare)} have labels that were unseen or rare in training, such as "
-                    f"{listing(label[:80] for label in new[:3])}"
-                )
+                named = [label[:80] for label in new if label in self.common][:3]
+                examples = f", such as {listing(named)}" if named else ""
+                yield f"{percent(rare)} have labels that were unseen or rare in training{examples}"
         rarest = min(known.values(), default=1)  # what the profile leaves out was rarer still
         for label in sorted([*known, *new[:1]], key=lambda label: -self._gap(label)):
             was, now = known.get(label, rarest), self.shares.get(label, 0)
             moved = self._moved(was, now, LEAST_GAP, tests)
             if moved > 0 or (moved and label in known):
                 before = percent(was) if label in known else "few or none"
-                yield f'{percent(now)} have "{label[:80]}", against {before} in training'
+                which = f'"{label[:80]}"' if label in self.common else "one label that is not shown"
+                yield f"{percent(now)} have {which}, against {before} in training"
+
+    def _noise(self) -> float:
+        """A difference that rounding could make, in the profile or in single precision."""
+        quantiles = np.array(self.was.quantiles)
+        size = float(np.abs(quantiles).max())
+        rounded = np.ptp(quantiles) or size * (self.was.missing >= 0.5)
+        return max(1e-6 * size, 0.01 * float(rounded)) or 1e-12
 
     def _gap(self, label: str) -> float:
-        return abs(self.shares.get(label, 0) - self.was.shares.get(label, 0))
+        return abs(self.shares.get(label, 0) - self.was_shares.get(label, 0))
 
     def _moved(self, was: float, now: float, least: float, tests: int = 1) -> int:
         """1 if a share rose, -1 if it fell, and 0 if it may be chance: the G-test."""
@@ -165,18 +198,21 @@ class _Check:
                 (np.histogram(each, edges)[0] / len(each)).tolist() for each in (self.values, was)
             )
         else:
-            bins = sorted(self.was.shares | self.shares, key=lambda label: -self._gap(label))[:BINS]
+            bins = sorted(self.was_shares | self.shares, key=lambda label: -self._gap(label))[:BINS]
             shares, was_shares = (
-                [each.get(label, 0.0) for label in bins] for each in (self.shares, self.was.shares)
+                [each.get(label, 0.0) for label in bins] for each in (self.shares, self.was_shares)
             )
             distance = max(map(self._gap, bins), default=0.0)
+            bins = [b if b in self.common else f"(not shown {n})" for n, b in enumerate(bins, 1)]
         missing = self.missing, self.was.missing
         return ColumnDrift(float(distance), *missing, bins, shares, was_shares)
 
 
-def _noise(quantiles: Floats) -> float:
-    """A difference that rounding could make, as between single and double precision."""
-    return 1e-6 * float(np.abs(quantiles).max()) or 1e-12
+def _respelled(held: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
+    """With each label that the policy knows under its own name for it."""
+    names = pl.Series([None, *vocabulary.names, None], dtype=pl.String)
+    known = names.gather(vocabulary.code(held["label"]).clip(max=len(names) - 1))
+    return held.with_columns(label=known.fill_null(held["label"])).unique()
 
 
 def _divergence(share: float, expected: float) -> float:
@@ -198,7 +234,9 @@ def _bins(quantiles: Floats) -> tuple[list[str], Floats]:
 
 
 def _renamed(name: str, recent: Recent) -> str:
-    strangers = [key for key in recent.keys if key not in recent.policy.manifest.features]
+    # A key that few requests hold may be a customer's value.
+    shared = (k for k, n in recent.keys.items() if n >= FEWEST_CUSTOMERS and not ADDRESS.search(k))
+    strangers = [key for key in shared if key not in recent.policy.manifest.features]
     if name in recent.keys or not strangers:
         return "Check what sends it."
     near = get_close_matches(name, strangers, n=1, cutoff=0.4) or strangers

@@ -17,6 +17,7 @@ from nextbest.actions.items import Described
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Feed
 from nextbest.logs.log import Log
+from nextbest.logs.privacy import common_labels, holds_labels, labels_by_row, rounded_among
 from nextbest.policies.manifest import Manifest
 from nextbest.tables.labels import KnownLabels
 from nextbest.tables.layout import LOGGED
@@ -108,11 +109,37 @@ def with_catalogue(manifest: Manifest, log: Log, encoder: Encoder) -> Manifest:
     actions, items = log.actions, log.items
     assert isinstance(actions, Described)
     assert items is not None
-    items = items.drop(LOGGED).unique(actions.column, keep="last", maintain_order=True)
-    if actions.key is None and len(items) > MOST_ACTIONS:  # each row had candidates of its own
-        items = items.clear()
+    items = items.drop(LOGGED)
+    if actions.key is None:  # past the limit, each row had candidates of its own
+        items = items.filter(log.common_items & (len(items) <= MOST_ACTIONS))
+    else:
+        items = _latest_records(items, actions.key)
+    held = (cells for cells in items if holds_labels(cells.dtype))
+    encoder = encoder.concealed({c.name: frozenset(labels_by_row(c)["label"]) for c in held})
     ignored = tuple(name for name in log.columns.ignore if matches(log.table, (name,)))
     columns = log.columns.model_copy(update={"action_features": None, "ignore": ignored})
     return manifest.model_copy(
         update={"columns": columns, "item_encoder": encoder, "catalogue": packed(items)}
     )
+
+
+def _latest_records(items: pl.DataFrame, key: str) -> pl.DataFrame:
+    """One for each key. A field that differs by row may describe that row's customer.
+
+    So its numbers are rounded, and it is blank where it holds a list or a label that is not common.
+    """
+    latest = items.unique(key, keep="last", maintain_order=True)
+    if len(latest) == len(items):
+        return latest
+    values = items.group_by(key).agg(pl.all().n_unique()).drop(key)
+    for cells in (items[each.name] for each in values if (each > 1).any()):
+        own = latest[cells.name]
+        if cells.dtype.is_float():
+            own = pl.Series(rounded_among(own.to_numpy(), cells.to_numpy()), nan_to_null=True)
+        elif cells.dtype == pl.String:
+            common = common_labels(cells.to_frame())[cells.name]
+            own = pl.select(pl.when(own.is_in(list(common))).then(own)).to_series()
+        else:
+            own = own.clear(len(own))
+        latest = latest.with_columns(own.alias(cells.name))
+    return latest

@@ -9,6 +9,7 @@ from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
 from nextbest.features.profile import Profile
 from nextbest.logs.history import History
+from nextbest.logs.privacy import showable
 from nextbest.policies.limits import Limit
 from nextbest.policies.prices import Prices
 from nextbest.policies.samplers import Sampler
@@ -45,6 +46,13 @@ class Manifest(Settings):
     @property
     def id(self) -> str:
         return sha256(self.model_dump_json(exclude={"profile"}).encode()).hexdigest()[:12]
+
+    def common_labels(self, column: str) -> frozenset[str]:
+        """Those that answers may show. A run of an earlier release also holds rare ones as text."""
+        vocabulary = self.encoder.vocabularies.get(column)
+        if self.profile is None or vocabulary is None:
+            return frozenset()
+        return showable(self.profile.columns[column].shares, len(vocabulary.labels))
 
     @property
     def inputs(self) -> dict[str, Kind]:

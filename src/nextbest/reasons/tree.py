@@ -15,6 +15,13 @@ from nextbest.features.numbers import Numbers
 from nextbest.settings import Settings
 
 
+def lower_twin(threshold: float) -> float:
+    """A Float32 column holds 0.7 as 0.69999999, which must also count as at least 0.7."""
+    if threshold.is_integer() or float(str(single := np.float32(threshold))) != threshold:
+        return threshold
+    return min(threshold, float(single))
+
+
 class Condition(Settings):
     """The cell is one of `labels`, or else a number from `low` up to but not including `high`.
 
@@ -29,7 +36,8 @@ class Condition(Settings):
     @property
     def ends(self) -> tuple[float, float]:
         most = np.finfo(float).max  # infinite cells count as blank
-        return -most if self.low is None else self.low, most if self.high is None else self.high
+        low, high = self.low, self.high
+        return -most if low is None else lower_twin(low), most if high is None else lower_twin(high)
 
     def holds(self, rows: pl.DataFrame) -> Flags:
         if self.labels:

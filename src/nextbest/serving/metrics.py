@@ -1,7 +1,7 @@
 """What Prometheus is told."""
 
 import os
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,7 @@ from prometheus_client import (
 )
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from nextbest.features.labels import Vocabulary
 from nextbest.policies.notices import Notices
-from nextbest.policies.policy import Policy
 from nextbest.serving.decisions import Entry
 from nextbest.serving.monitored import Monitored
 from nextbest.serving.scoring import ScoredRow
@@ -79,24 +77,12 @@ class Metrics:
             if len(self._named) < MOST_ACTIONS:
                 self._named.add(name)
             self._actions(name if name in self._named else "(other)").inc()
-        known = known_labels(live.policy)
+        vocabularies = live.policy.manifest.encoder.vocabularies
         for name in live.policy.manifest.features:
             cell = live.cells[name]
             if cell != cell or cell == "" or (not cell and live.row.get(name) is None):
                 self._missing(name).inc()
-            elif (labels := known.get(name)) is not None:
+            elif (vocabulary := vocabularies.get(name)) is not None:
                 for label in (cell,) if isinstance(cell, str) else cell:
-                    if label not in labels.codes and labels.known.spelling(label) == label:
+                    if not vocabulary.code_one(label):
                         self._unseen(name).inc()
-
-
-@lru_cache(maxsize=1)
-def known_labels(policy: Policy) -> dict[str, Vocabulary]:
-    """For each column of labels, lists or maps, except those whose rare labels are hashed."""
-    vocabularies = [
-        vocabulary
-        for block in policy.manifest.encoder.blocks
-        for vocabulary in getattr(block, "vocabularies", [getattr(block, "vocabulary", None)])
-    ]
-    fullest = {v.column: v for v in sorted(filter(None, vocabularies), key=lambda v: v.size)}
-    return {column: each for column, each in fullest.items() if not each.buckets}

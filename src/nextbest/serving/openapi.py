@@ -6,7 +6,6 @@ from nextbest.actions.space import Schema
 from nextbest.journal.format import CONTROL, POLICY
 from nextbest.policies.policy import Policy
 from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question
-from nextbest.serving.metrics import known_labels
 from nextbest.tables.limits import MOST_NESTING
 
 LABEL = ["string", "number", "boolean"]
@@ -99,9 +98,9 @@ def _schemas(policy: Policy) -> Schema:
 
 def _features(policy: Policy) -> Schema:
     columns = {name: dict(KINDS[kind]) for name, kind in policy.manifest.features.items()}
-    for name, labels in known_labels(policy).items():
-        if policy.manifest.features[name] == "label":
-            columns[name]["examples"] = [label for label in labels.labels if label][:MOST_EXAMPLES]
+    for name, kind in policy.manifest.features.items():
+        if kind == "label" and (common := policy.manifest.common_labels(name)):
+            columns[name]["examples"] = sorted(common)[:MOST_EXAMPLES]
     return {
         "type": "object",
         "description": "The policy's columns; each may be missing. Others are only journaled. "

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, time, timedelta
-from decimal import Decimal
+from decimal import Context, Decimal
 from functools import cached_property
 
 import polars as pl
@@ -39,6 +39,32 @@ def meaning(label: str) -> Hashable | None:
         with suppress(ValueError):
             return time.fromisoformat(label)
     return None
+
+
+def loose_forms(label: str) -> list[str]:
+    """Texts that a label shares with its other spellings: its `meaning`, then its lower case."""
+    sense = meaning(label)
+    if isinstance(sense, Decimal):
+        sense = sense.normalize(Context(prec=len(label))) or 0
+    elif isinstance(sense, datetime):
+        sense = f"1970 + {sense - datetime(1970, 1, 1, tzinfo=UTC)}"
+    return [*([] if sense is None else [f"means {sense}"]), f"reads {caseless(label)}"]
+
+
+def caseless(label: str) -> str:
+    return unicodedata.normalize("NFC", label.casefold())
+
+
+def by_loose_form(labels: Iterable[str]) -> dict[str, str]:
+    """The label that each loose form stands for. Labels that differ only in case share none."""
+    meant: dict[str, str] = {}
+    alike: defaultdict[str, list[str]] = defaultdict(list)
+    for label in labels:
+        *senses, letters = loose_forms(label)
+        alike[letters].append(label)
+        for sense in senses:
+            meant.setdefault(sense, label)
+    return meant | {letters: own[0] for letters, own in alike.items() if len(own) == 1}
 
 
 class KnownLabels:

@@ -10,9 +10,11 @@ import numpy as np
 import polars as pl
 
 from nextbest import memory
+from nextbest.actions.amounts import Amounts
 from nextbest.errors import InputError
 from nextbest.features.encoder import fit_encoder
 from nextbest.logs.log import Log
+from nextbest.logs.privacy import FEWEST_CUSTOMERS, rounded
 from nextbest.maths.returns import n_step_transitions, returns_to_go, scaled_reward
 from nextbest.parallel import INLINE, stream
 from nextbest.policies.samplers import Sampler
@@ -88,8 +90,10 @@ def prepare(
     log: Log, gamma: float, executor: Executor = INLINE, sampler: Sampler | None = None
 ) -> Dataset:
     check_learnable(log, gamma, sampler)
+    log = _with_rounded_bounds(log)
     rows = _encoder_sample(log)
-    encoder = fit_encoder(rows, log.features).for_log(log.size.transitions)
+    encoder = fit_encoder(rows, log.features).concealed(log.common_labels)
+    encoder = encoder.for_log(log.size.transitions)
     problem = Problem(
         encoder=encoder,
         actions=log.actions,
@@ -99,6 +103,23 @@ def prepare(
         **_reward_scale(rows, gamma),
     )
     return Dataset(log, problem, executor)
+
+
+def _with_rounded_bounds(log: Log) -> Log:
+    """The least and the largest amount may be one customer's, and are then rounded inwards."""
+    if not isinstance(actions := log.actions, Amounts) or log.columns.bounds is not None:
+        return log
+    fine = np.subtract(actions.high, actions.low) / 10  # a policy may well choose a bound
+
+    def stored(ends: tuple[float, ...], how: Any) -> tuple[float, ...]:
+        amount, episode = pl.col(layout.ACTION).arr, pl.col(layout.EPISODE)
+        counts = (episode.filter(amount.get(n) == end).n_unique() for n, end in enumerate(ends))
+        shared = log.parts.select(pl.concat_list(counts)).to_series().to_list()
+        kept = np.sum(shared, axis=0) >= FEWEST_CUSTOMERS
+        return tuple(np.where(kept, ends, rounded(ends, fine, how)).tolist())
+
+    bounds = {"low": stored(actions.low, np.ceil), "high": stored(actions.high, np.floor)}
+    return replace(log, actions=actions.model_copy(update=bounds))
 
 
 def winsorised(data: Dataset) -> tuple[Dataset, int]:
@@ -139,8 +160,8 @@ def _reward_scale(rows: pl.DataFrame, gamma: float) -> dict[str, Any]:
     return {
         "offset": float(offset),
         "scale": float(spread if spread > ROUNDING * abs(offset) else abs(offset) / 10 or 1),
-        "lowest": float(offset + centred.min()),
-        "highest": float(offset + centred.max()),
+        "lowest": float(rounded(offset + centred.min(), spread)),
+        "highest": float(rounded(offset + centred.max(), spread)),
     }
 
 

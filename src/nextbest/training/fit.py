@@ -32,7 +32,7 @@ def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> 
     log, problem = data.log, data.problem
     read = {"columns": log.columns, "features": own_features(log), "spellings": log.spellings}
     manifest = fitted.manifest(
-        problem, sampler, **read, history=log.history, profile=profile_of(log)
+        problem, sampler, **read, history=log.history, profile=profile_of(log, problem.encoder)
     )
     if problem.items:
         manifest = with_catalogue(manifest, log, problem.items.encoder)

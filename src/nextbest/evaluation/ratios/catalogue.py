@@ -48,7 +48,7 @@ class CatalogueRatios(RatioModel[ItemTarget], ABC):
         assert isinstance(log.actions, Described)
         assert log.items is not None
         self.actions, self.items = log.actions, log.items.drop(LOGGED)
-        self.keys = log.items.to_series()
+        self.keys = log.item_names
         self.times = (
             log.items.select(pl.col(LOGGED).sum().over(self.keys.name)).to_series().to_numpy()
         )

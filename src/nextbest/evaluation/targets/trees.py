@@ -16,7 +16,9 @@ from nextbest.actions.places import Listed
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.targets.items import ItemRule, Scored
 from nextbest.evaluation.targets.target import AmountTarget, ChoiceTarget, ItemTarget, Target
+from nextbest.features.encoder import Encoder, fit_encoder
 from nextbest.logs.log import Log
+from nextbest.logs.privacy import rounded
 from nextbest.models.rankings import MOST_OPTIONS, ScoredRows
 from nextbest.policies.samplers import top
 from nextbest.reasons.rules import Rule, number, rules_of
@@ -104,9 +106,15 @@ class Imitator(ABC):
         filled = [name for name in tree.columns if not self.rows[name].has_nulls()]
         return rules_of(tree, self.kinds, names, masked, shown, filled)
 
+    @cached_property
+    def _encoder(self) -> Encoder:
+        """It says which labels a rule may name."""
+        labels = {name: kind for name, kind in self.kinds.items() if kind == "label"}
+        return fit_encoder(self.rows, labels).concealed(self.log.common_labels)
+
     def _ranked(self, scores: Floats, available: Flags, shape: Shape) -> Tree:
         scored = ScoredRows(self.rows, scores, available, self.rows[WEIGHT].to_numpy())
-        search = replace(scored.search(self.kinds), paired=PAIRED, finalists=1)
+        search = replace(scored.search(self.kinds, self._encoder), paired=PAIRED, finalists=1)
         start = search.best(shape) if isinstance(shape, int) else shape
         return scored.ranked(search.simplified(start, EVIDENCE))
 
@@ -174,7 +182,9 @@ class AmountImitator(Imitator):
 
         def leaf(old: Tree, own: Flags) -> Tree:
             amounts = (choices[own].mean(axis=0) / step).round() * step
-            amounts = amounts.clip(self._amounts.low, self._amounts.high)
+            low, high = self._amounts.low, self._amounts.high  # either may be one customer's
+            fine = self._ranges / 10
+            amounts = amounts.clip(rounded(low, fine, np.ceil), rounded(high, fine, np.floor))
             return Tree(scores=[float(f"{each:.12g}") for each in amounts], share=old.share)
 
         return tree.with_leaves(self.rows, leaf)
@@ -195,7 +205,7 @@ class ItemImitator(Imitator):
 
     def __init__(self, log: Log, rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> None:
         assert log.items is not None
-        self._keys, self._named = log.items.to_series(), np.empty(0, np.intp)
+        self._keys, self._named = log.item_names, np.empty(0, np.intp)
         pairs = Listed(rows[AVAILABLE], len(self._keys)).lengths.sum()
         super().__init__(log, rows.gather_every(1 + pairs // MOST_PAIRS), kinds)
 

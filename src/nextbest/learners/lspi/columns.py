@@ -14,6 +14,7 @@ from nextbest.learners.lspi.basis import Basis, Features, Joined
 from nextbest.learners.lspi.labels import Lookup, OneHot
 from nextbest.learners.lspi.numbers import Polynomial, Products, Radial, Ramp, Tiles
 from nextbest.learners.lspi.samples import States
+from nextbest.logs.privacy import rounded_states
 
 BasisKind = Literal["auto", "one-hot", "polynomial", "radial", "tiles"]
 
@@ -28,10 +29,12 @@ class StateColumns:
     """The slots by kind, from a sample of states. Pooled lists also have dense slots."""
 
     def __init__(self, states: Floats, encoder: Encoder) -> None:
-        self.states, self.encoder, self.dense = states, encoder, encoder.dense
+        self.encoder, self.dense = encoder, encoder.dense
         self.codes = [at for at, slot in enumerate(encoder.slots) if slot.ids and not slot.pooled]
         self.plain = range(self.dense + len(self.codes))
         self.values = [len(np.unique(column)) for column in states.T[: self.dense]]
+        # Bases are stored with the policy, so their bounds and borders come from rounded values.
+        self.states = np.hstack([rounded_states(states[:, : self.dense]), states[:, self.dense :]])
         self.numbers = [at for at, count in enumerate(self.values) if count > 2]
         self.flags = [at for at, count in enumerate(self.values) if count == 2]
 

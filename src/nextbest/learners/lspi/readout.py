@@ -13,6 +13,7 @@ from nextbest.features.numbers import Numbers
 from nextbest.learners.lspi.basis import Basis, Joined
 from nextbest.learners.lspi.labels import Lookup
 from nextbest.learners.lspi.numbers import Products, Radial, Ramp, Tiles
+from nextbest.logs.privacy import rounded
 
 MOST_FEATURES, MOST_ACTIONS = 100, 20
 TINY = 1e-6  # float32 holds a standardised number no closer than this
@@ -43,7 +44,7 @@ class _Words:
         self.slots, blocks = encoder.slots, encoder.blocks
         self.scalings = {s.column: s for b in blocks if isinstance(b, Numbers) for s in b.scalings}
         self.labels = {
-            each.column: each.labels
+            each.column: each.names
             for block in blocks
             if isinstance(block, Labels)
             for each in block.vocabularies
@@ -85,4 +86,5 @@ class _Words:
             z = math.sinh(value / scaling.stretch + scaling.shift) if scaling.skewed else value
             digits = -math.ceil(math.log10(TINY * (1 + abs(z)) / scaling.factor))
             value = round(scaling.centre + z / scaling.factor, digits) + 0.0
+            value = float(rounded(value, max(1, abs(z)) / scaling.factor))
         return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"

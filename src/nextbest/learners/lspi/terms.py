@@ -15,6 +15,7 @@ from nextbest.learners.lspi.batch import DAMPING, Model
 from nextbest.learners.lspi.labels import Lookup
 from nextbest.learners.lspi.numbers import Products, Ramp
 from nextbest.learners.lspi.samples import Samples
+from nextbest.logs.privacy import rounded_states
 from nextbest.models.linear import NormalEquations, by_group
 
 ROUNDS = 4
@@ -76,7 +77,7 @@ def _target(samples: Samples, model: Model) -> Floats:
 
 def _ramps(samples: Samples, actions: int, dense: int, most: int) -> tuple[list[Ramp], int]:
     """Each column as it is, and how many those are; then the bends of the numbers."""
-    states = samples.state[:, :dense].astype(np.float64)
+    states = rounded_states(samples.state[:, :dense].astype(np.float64))  # the ramps are stored
     low, high = states.min(axis=0).tolist(), states.max(axis=0).tolist()
     columns = np.flatnonzero(np.less(low, high))
     if len(columns) > most:

@@ -1,0 +1,160 @@
+"""Which of a log's labels a run may show, and how precisely it may keep a number.
+
+A label is common if many customers share it. A customer is a unit, or else an episode. But one
+person can have hundreds of episodes, so the shape of the whole column is also taken into account.
+docs/privacy.md states these rules for users.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import ArrayLike, NDArray
+
+from nextbest.arrays import Floats
+from nextbest.tables.layout import AVAILABLE, EPISODE, ROW, UNIT
+
+FEWEST_CUSTOMERS = 10  # who must share a label for it to be shown
+# A column with more labels than the first, or more rare ones than the second, may identify people.
+MANY_LABELS, MANY_RARE = 64, 20
+# It is still taken for categories, such as countries, if it has no more labels than the first, and
+# those that each hold the second share of the rows together hold the third.
+MOST_CATEGORIES, LARGE_SHARE, COVERED = 250, 0.02, 2 / 3
+ADDRESS = re.compile(r"\S@[^\s@.]+\.\w")
+DIGITS = 3  # that a rounded number keeps
+
+CommonLabels = Mapping[str, frozenset[str]]  # by column
+
+
+def common_labels(rows: pl.DataFrame) -> dict[str, frozenset[str]]:
+    """For each column of labels, lists or maps in these rows. A blank label is never listed."""
+    customer = customers_of(rows)
+    held = {cells.name: labels_by_row(cells) for cells in rows if holds_labels(cells.dtype)}
+    found = {name: _common(labels, customer) for name, labels in held.items()}
+    # A label that comes with only one e-mail address is that customer's, however many rows it has.
+    for name in [n for n in held if rows.schema[n] == pl.String and not found[n]]:
+        if rows[name].n_unique() > MANY_LABELS:
+            person = rows[name].replace("", None).rank("dense").cast(pl.Int64)
+            person = person.fill_null(-1 - pl.int_range(len(rows), eager=True))
+            for other in [other for other, labels in found.items() if labels]:
+                found[other] &= set(_shared(held[other], person, 2)["label"])
+    return found
+
+
+def common_offers(rows: pl.DataFrame, items: int) -> pl.Series:
+    """Whether each of this many items is common. None is, if most were offered to only a few."""
+    customer = customers_of(rows)
+    held = rows[AVAILABLE].alias("label").to_frame().with_row_index(ROW).explode("label")
+    shared = _shared(held.drop_nulls(), customer, fewest_customers(customer))["label"]
+    common = pl.int_range(items, eager=True).is_in(shared.cast(pl.Int64).implode())
+    return common & (2 * len(shared) >= items)
+
+
+def showable(shares: Mapping[str, float], distinct: int) -> frozenset[str]:
+    """The common labels of a column that has this many distinct ones.
+
+    `shares` gives the share of rows for each label that enough units or episodes hold.
+    """
+    if distinct > MANY_LABELS or distinct - len(shares) > MANY_RARE:
+        shares = {label: share for label, share in shares.items() if share >= LARGE_SHARE}
+        if distinct > MOST_CATEGORIES or sum(shares.values()) < COVERED:
+            return frozenset()
+    return frozenset(label for label in shares if not ADDRESS.search(label))
+
+
+def shared_values(cells: pl.Series, customer: pl.Series) -> list[Any]:
+    """The values that enough customers hold, in a column of a few numbers or dates."""
+    held = cells.alias("label").to_frame().with_row_index(ROW).drop_nulls()
+    return _shared(held, customer, fewest_customers(customer))["label"].to_list()
+
+
+def customers_of(rows: pl.DataFrame) -> pl.Series:
+    """A number for each row's customer, as far as the log tells them apart."""
+    known = [name for name in (UNIT, EPISODE) if name in rows.columns]
+    return rows.select(pl.coalesce(*known) if known else pl.int_range(pl.len())).to_series()
+
+
+def fewest_customers(customer: pl.Series) -> int:
+    """How many must share a value. A log of a few long episodes is asked for a quarter of them."""
+    count = customer.n_unique()
+    return min(FEWEST_CUSTOMERS, count, max(2, count // 4))
+
+
+def labels_by_row(cells: pl.Series) -> pl.DataFrame:
+    """ROW and "label", for each label that a cell holds. A map's labels are its keys."""
+    held = cells.alias("label").to_frame().with_row_index(ROW)
+    if cells.dtype != pl.String:
+        held = held.explode("label")
+        if held.schema["label"] == pl.Struct:
+            held = held.with_columns(label=pl.col("label").struct["key"])
+        held = held.unique(maintain_order=True)
+    return held.filter(pl.col("label") != "")
+
+
+def holds_labels(dtype: pl.DataType) -> bool:
+    """Whether a column in the form of layout.py holds labels, lists or maps."""
+    return getattr(dtype, "inner", dtype) in (pl.String, pl.Struct)
+
+
+def _common(held: pl.DataFrame, customer: pl.Series) -> frozenset[str]:
+    if (distinct := held["label"].n_unique()) > MOST_CATEGORIES:
+        return frozenset()
+    shared = _shared(held, customer, fewest_customers(customer))
+    shared = shared.filter(pl.col("rows") >= FEWEST_CUSTOMERS)
+    return showable({label: rows / len(customer) for label, rows in shared.iter_rows()}, distinct)
+
+
+def _shared(held: pl.DataFrame, customer: pl.Series, fewest: int) -> pl.DataFrame:
+    """The "label" and "rows" of each label that this many customers hold."""
+    counts = (
+        held.with_columns(customer=customer.gather(held[ROW]))
+        .group_by("label")
+        .agg(pl.col("customer").n_unique(), rows=pl.len())
+    )
+    return counts.filter(pl.col("customer") >= fewest).select("label", "rows")
+
+
+def rounded(values: ArrayLike, scale: ArrayLike = np.inf, how: Any = np.round) -> Floats:
+    """To three significant digits, or to the third digit of `scale` where that is finer.
+
+    `how` may also be np.floor or np.ceil. The result is the float of a short decimal.
+    """
+    values = np.asarray(values, np.float64)
+    with np.errstate(all="ignore"):
+        power = np.floor(np.log10(np.minimum(np.abs(values), scale))) - (DIGITS - 1)
+        up, down = 10 ** np.maximum(-power, 0), 10 ** np.maximum(power, 0)
+        steps = values * up / down
+        nearest = np.round(steps) * down / up
+        # A short decimal stays, although 0.29 * 100 and a Float32's 0.29 both fall just short.
+        short = (nearest == values) | (nearest.astype(np.float32) == values)
+        found = np.where(short, nearest, how(steps) * down / up)
+    return np.where(np.isfinite(found), found + 0.0, values)
+
+
+def rounded_among(values: ArrayLike, column: ArrayLike, how: Any = np.round) -> Floats:
+    """To about a hundredth of the column's spread, and an outlier to three digits."""
+    column = np.asarray(column, np.float64)
+    column = column[np.isfinite(column)]
+    if not len(column) or column.min() == column.max():
+        return rounded(values, how=how)
+    middle = np.quantile(column, 0.5, method="lower")
+    with np.errstate(over="ignore"):
+        spread = np.quantile(np.abs(column - middle)[column != middle], 0.5, method="lower")
+        return rounded(values, np.maximum(spread, np.abs(np.asarray(values) - middle)), how)
+
+
+def rounded_states(states: NDArray[Any]) -> NDArray[Any]:
+    """Dense slots of encoded rows, for a learner that keeps some of their values.
+
+    A flag stays exact, and so does a count, whose values are evenly spaced and tell nothing.
+    """
+    found = states.copy()
+    for at, column in enumerate(states.T):
+        values, counts = np.unique(column, return_counts=True)
+        gaps = np.diff(values)
+        flag = len(values) < 3 and counts.min() >= FEWEST_CUSTOMERS
+        if not (flag or (len(values) > 2 and np.allclose(gaps, gaps.mean(), rtol=0.01, atol=0))):
+            found[:, at] = rounded_among(column, column)
+    return found

@@ -1,0 +1,94 @@
+"""Features that are all but a copy of a protected column, as a title is of sex."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from nextbest import memory
+from nextbest.arrays import Floats, Indices
+from nextbest.logs.groups import FEW_NUMBERS, OTHERS, groups_of
+from nextbest.logs.log import Log
+from nextbest.logs.privacy import FEWEST_CUSTOMERS
+from nextbest.tables.layout import ACTION, EPISODE, GROUP, ROW
+from nextbest.tables.table import fold
+
+MOST_ROWS = 20_000
+# A near-copy accounts for this share of the variance in belonging to a group, as a flag does that
+# agrees on 93% of the rows. For a number such as age, it is the share of the variance in rank.
+COPIES_GROUP, COPIES_ORDER = 0.75, 0.9
+BINS = 20  # of a number
+FEWEST_FREE = 20  # degrees of freedom within a feature's values; with fewer, chance could do it
+
+
+def without_copies(log: Log, needed: frozenset[str]) -> Log:
+    """Near-copies become confounders, which the verdict sees and no policy does.
+
+    A column stays if --features names it in full, or if it is `needed` by a policy to be judged.
+    """
+    if not (protected := log.grouped("protected")):
+        return log
+    named = set(map(fold, log.columns.features or ()))
+    kinds = {n: k for n, k in log.features.items() if n not in needed and fold(n) not in named}
+    rows = one_row_an_episode(log)
+    copies: dict[str, str] = {}
+    for name in protected:
+        filled = rows.drop_nulls(GROUP + name)
+        traits, least = _traits(filled[GROUP + name])
+        for column in (n for n, kind in kinds.items() if kind not in ("list", "map")):
+            codes = value_codes(filled[column], BINS)
+            free = len(codes) - codes.max(initial=0)
+            if free > FEWEST_FREE and any(explained(codes, each) >= least for each in traits):
+                copies.setdefault(column, name)
+    if not copies:
+        return log
+    said = [
+        f'"{column}" is all but a copy of the protected column "{name}", so it is left out of the '
+        "features too. To use it all the same, name it in --features."
+        for column, name in copies.items()
+    ]
+    return replace(
+        log,
+        # The flag carries this on to later runs, whose logs may lack the protected column.
+        columns=log.columns.model_copy(update={"confounders": (*log.columns.confounders, *copies)}),
+        features={name: kind for name, kind in log.features.items() if name not in copies},
+        confounders=log.confounders | {name: kinds[name] for name in copies},
+        warnings=(*log.warnings, *said),
+    )
+
+
+def one_row_an_episode(log: Log) -> pl.DataFrame:
+    """A sample of decisions that are independent of each other."""
+    rows = log.sample(min(5 * MOST_ROWS, memory.SMALL_SAMPLE // (len(log.features) + 10)))
+    rows = rows.drop_nulls(ACTION).sample(fraction=1, shuffle=True, seed=0)
+    return rows.unique(EPISODE, keep="first", maintain_order=True).head(MOST_ROWS).sort(ROW)
+
+
+def memberships(cells: pl.Series, fewest: int) -> list[Floats]:
+    """For each of a column's groups, 1 in its rows and 0 elsewhere. The largest comes first."""
+    groups = groups_of(cells)
+    groups.pop(OTHERS, None)
+    flags = [cells.to_frame().select(own.fill_null(False)).to_series() for own in groups.values()]
+    sized = [own for own in flags if fewest <= own.sum() <= len(own) - fewest]
+    return sorted((own.to_numpy().astype(float) for own in sized), key=lambda own: -own.sum())
+
+
+def value_codes(cells: pl.Series, bins: int) -> Indices:
+    """A code for each value, or for each of this many bins where numbers have many values."""
+    if cells.dtype != pl.String and cells.n_unique() > 2 * bins:
+        cells = (cells.rank("min") - 1).cast(int) * bins // len(cells)
+    return np.unique(cells.rank("dense").fill_null(0).to_numpy(), return_inverse=True)[1]
+
+
+def explained(codes: Indices, trait: Floats) -> float:
+    """The share of a trait's variance that codes account for, beyond chance: Kelley's epsilon²."""
+    sizes, centred = np.bincount(codes), trait - trait.mean()
+    share = (np.bincount(codes, centred) ** 2 / sizes).sum() / (centred @ centred)
+    return float(1 - (1 - share) * (len(codes) - 1) / (len(codes) - len(sizes)))
+
+
+def _traits(cells: pl.Series) -> tuple[list[Floats], float]:
+    """What a copy would tell of each row, and how much of that it must account for."""
+    if cells.dtype != pl.String and cells.n_unique() > FEW_NUMBERS:
+        return [cells.rank().to_numpy()], COPIES_ORDER
+    return memberships(cells, FEWEST_CUSTOMERS), COPIES_GROUP
