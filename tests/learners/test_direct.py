@@ -123,9 +123,10 @@ def test_trees_take_more_actions_than_they_tell_apart():
 
 
 def test_the_table_keeps_close_states_apart_and_falls_back_on_the_nearest():
+    """Each has ten rows. With fewer it could be one customer, and would be pooled."""
     states = np.random.default_rng(0).normal(size=(100, 30))
-    states[1] = states[0] + 1e-4
-    state, action = np.divmod(np.arange(400) % 200, 2)
+    states[1] = states[0] + 0.02
+    state, action = np.divmod(np.arange(1000) % 200, 2)
     rows = pl.DataFrame(states[state]).with_columns(action=action, reward=action == state % 2)
     policy = learned("table", rows.cast({"reward": pl.Float64}))
     assert policy.predict(pl.DataFrame(states))["action"].to_list() == [0, 1] * 50

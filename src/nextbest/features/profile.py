@@ -13,7 +13,13 @@ from nextbest.arrays import Floats
 from nextbest.features.encoder import Encoder
 from nextbest.features.labels import Vocabulary
 from nextbest.logs.log import Log
-from nextbest.logs.privacy import FEWEST_CUSTOMERS, fewest_customers, rounded, rounded_among
+from nextbest.logs.privacy import (
+    FEWEST_CUSTOMERS,
+    fewest_customers,
+    fewest_rows,
+    rounded,
+    rounded_among,
+)
 from nextbest.settings import Settings
 from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, STEP, Kind
 
@@ -109,7 +115,7 @@ def _of_labels(cells: pl.Series, episodes: pl.Series, kind: Kind) -> ColumnProfi
         episodes=pl.col("episode").n_unique(),
         score=pl.col("score").mean().fill_null(0),
     )
-    fewest = max(FEWEST_CUSTOMERS, len(cells) / MOST_LABELS * (len(counts) > MOST_LABELS))
+    fewest = max(fewest_rows(len(cells)), len(cells) / MOST_LABELS * (len(counts) > MOST_LABELS))
     common = (
         counts.filter(pl.col("rows") >= fewest, pl.col("episodes") >= fewest_customers(episodes))
         .sort("rows", "label", descending=[True, False])

@@ -224,15 +224,15 @@ class ActorCritic(GroupLasso, Prioritised, GradientLearner):
         actor, count = jax.device_get(state.networks.actor), problem.action_count
 
         def to_onnx(graph: Graph, observed: str) -> Outputs:
-            assert isinstance(problem.actions, Amounts)
             outputs = actor.to_onnx(graph, observed)
             deviation = graph.constant(STEADY_DEVIATION)
             if self.random:
                 logs = graph.op("Clip", graph.columns(outputs, count, 2 * count), *LOG_DEVIATIONS)
                 outputs, deviation = graph.columns(outputs, 0, count), graph.op("Exp", logs)
-            ranges = problem.ranges
+            ranges, served = problem.ranges, problem.served
+            assert isinstance(served, Amounts)
             tried = (ranges.to_onnx(graph, observed), ranges.gaps) if ranges else (None, ())
-            return amounts_to_onnx(graph, problem.actions, outputs, deviation, *tried)
+            return amounts_to_onnx(graph, served, outputs, deviation, *tried)
 
         return Fitted(self, to_onnx, sampler=Sampler(name="softmax" if self.random else "greedy"))
 

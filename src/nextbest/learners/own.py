@@ -64,7 +64,7 @@ class OwnLearner(Learner):
 
     def fit(self, task: Task) -> Fitted:
         problem, batch = task.data.problem, task.data.transitions(seed=task.seed)
-        space = problem.actions
+        space = problem.served
         assert isinstance(space, Choices | Amounts)
         names = space.labels if isinstance(space, Choices) else space.names
         arrays = {

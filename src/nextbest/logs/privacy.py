@@ -82,6 +82,11 @@ def fewest_customers(customer: pl.Series) -> int:
     return min(FEWEST_CUSTOMERS, count, max(2, count // 4))
 
 
+def fewest_rows(rows: int) -> int:
+    """How many of these rows must share a value. A log of a few rows is asked for half of them."""
+    return min(FEWEST_CUSTOMERS, max(2, rows // 2))
+
+
 def labels_by_row(cells: pl.Series) -> pl.DataFrame:
     """ROW and "label", for each label that a cell holds. A map's labels are its keys."""
     held = cells.alias("label").to_frame().with_row_index(ROW)
@@ -102,7 +107,7 @@ def _common(held: pl.DataFrame, customer: pl.Series) -> frozenset[str]:
     if (distinct := held["label"].n_unique()) > MOST_CATEGORIES:
         return frozenset()
     shared = _shared(held, customer, fewest_customers(customer))
-    shared = shared.filter(pl.col("rows") >= FEWEST_CUSTOMERS)
+    shared = shared.filter(pl.col("rows") >= fewest_rows(len(customer)))
     return showable({label: rows / len(customer) for label, rows in shared.iter_rows()}, distinct)
 
 
@@ -146,15 +151,18 @@ def rounded_among(values: ArrayLike, column: ArrayLike, how: Any = np.round) -> 
 
 
 def rounded_states(states: NDArray[Any]) -> NDArray[Any]:
-    """Dense slots of encoded rows, for a learner that keeps some of their values.
-
-    A flag stays exact, and so does a count, whose values are evenly spaced and tell nothing.
-    """
+    """Dense slots of encoded rows, for a learner that stores some of their values."""
     found = states.copy()
     for at, column in enumerate(states.T):
-        values, counts = np.unique(column, return_counts=True)
-        gaps = np.diff(values)
-        flag = len(values) < 3 and counts.min() >= FEWEST_CUSTOMERS
-        if not (flag or (len(values) > 2 and np.allclose(gaps, gaps.mean(), rtol=0.01, atol=0))):
+        if not is_count(column):
             found[:, at] = rounded_among(column, column)
     return found
+
+
+def is_count(column: NDArray[Any]) -> bool:
+    """Whether it is a common flag, or fills most steps of a scale. Its values then tell nothing."""
+    values, counts = np.unique(column, return_counts=True)
+    if len(values) < 3:
+        return bool(counts.min(initial=len(column)) >= FEWEST_CUSTOMERS)
+    steps = (gaps := np.diff(values)) / gaps.min()
+    return bool(steps.mean() <= 2 and np.allclose(steps, steps.round(), atol=0.02))

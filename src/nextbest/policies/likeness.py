@@ -13,7 +13,6 @@ import polars as pl
 
 from nextbest.arrays import Floats
 from nextbest.errors import InputError, listing
-from nextbest.features.labels import Vocabulary
 from nextbest.features.profile import ColumnProfile
 from nextbest.policies.manifest import Manifest
 from nextbest.progress import note
@@ -73,10 +72,8 @@ def _differences(rows: pl.DataFrame, run: Manifest) -> Iterator[Difference]:
                 yield Difference(cells.name, "it is blank in every row")
         elif kind == "number":
             yield from _of_numbers(cells.name, filled.to_numpy(), np.array(was.quantiles))
-        elif vocabulary := {
-            v.column: v for b in run.encoder.blocks for v in getattr(b, "vocabularies", ())
-        }.get(cells.name):
-            yield from _of_labels(filled, was, vocabulary)
+        else:
+            yield from _of_labels(filled, was, run)
 
 
 def _of_numbers(name: str, now: Floats, was: Floats) -> Iterator[Difference]:
@@ -115,15 +112,19 @@ def _distance(one: Floats, other: Floats) -> float:
     return float(np.abs(shares[0] - shares[1]).max())
 
 
-def _of_labels(now: pl.Series, was: ColumnProfile, known: Vocabulary) -> Iterator[Difference]:
-    if 1 - was.missing - sum(was.shares.values()) > NAMED:  # rare labels were usual, as ids are
+def _of_labels(now: pl.Series, was: ColumnProfile, run: Manifest) -> Iterator[Difference]:
+    frequent = sum(was.shares.values()) + sum(was.hidden.values())
+    if 1 - was.missing - frequent > NAMED:  # rare labels were usual, as ids are
         return
-    new = now.filter(pl.Series(known.code(now) == 0))
+    new = now.filter(pl.Series(run.encoder.vocabularies[now.name].code(now) == 0))
     if (share := len(new) / len(now)) >= NAMED:
-        labels = new.unique(maintain_order=True)
+        labels, common = new.unique(maintain_order=True), run.common_labels(now.name)
+        had = (
+            listing([label for label in was.shares if label in common][:3]) if common else "others"
+        )
         how = (
             f"{share:.0%} of its labels are new, such as {listing(labels.str.head(40).head(3))}, "
-            f"where the log had {listing(list(was.shares)[:3])}"
+            f"where the log had {had}"
         )
         # A single new label may be this month's, or a new shop's.
         yield Difference(now.name, how, share >= REFUSED and len(labels) > 1)

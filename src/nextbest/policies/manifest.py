@@ -5,6 +5,7 @@ from operator import not_
 
 from pydantic import Field
 
+from nextbest.actions.choices import Choices
 from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
 from nextbest.features.profile import Profile
@@ -13,6 +14,7 @@ from nextbest.logs.privacy import showable
 from nextbest.policies.limits import Limit
 from nextbest.policies.prices import Prices
 from nextbest.policies.samplers import Sampler
+from nextbest.reasons.sql import SqlWriter
 from nextbest.reasons.tree import Tree
 from nextbest.settings import Settings
 from nextbest.tables.columns import Columns
@@ -40,12 +42,29 @@ class Manifest(Settings):
     prices: Prices | None = Field(None, exclude_if=not_)
     history: History | None = Field(None, exclude_if=not_)
     rules: Tree | None = Field(None, exclude_if=not_)  # where the model is one small tree
+    # Those columns of the rules that have a dot in their name, but are no field of another.
+    dotted: tuple[str, ...] = Field((), exclude_if=not_)
     # What it learned from, for reasons and drift. It changes no decision, and so not the id.
     profile: Profile | None = Field(None, exclude_if=lambda kept: kept is None)
 
     @property
     def id(self) -> str:
         return sha256(self.model_dump_json(exclude={"profile"}).encode()).hexdigest()[:12]
+
+    def sql(self) -> tuple[str | None, str | None]:
+        """The rules as SQL, or else the reason why they have none."""
+        assert self.rules is not None
+        assert isinstance(self.actions, Choices)
+        writer = SqlWriter(
+            self.inputs,
+            self.encoder.vocabularies,
+            self.spellings,
+            self.actions.labels,
+            self.columns.available,
+            self.dotted,
+        )
+        reason = writer.obstacle(self.rules)
+        return None if reason else writer.expression(self.rules), reason
 
     def common_labels(self, column: str) -> frozenset[str]:
         """Those that answers may show. A run of an earlier release also holds rare ones as text."""

@@ -4,7 +4,6 @@ from nextbest.actions.choices import Choices
 from nextbest.outputs import RULES_SQL, RULES_TEXT
 from nextbest.policies.manifest import Manifest
 from nextbest.reasons.rules import Rule, as_text, rules_of
-from nextbest.reasons.sql import SqlWriter
 from nextbest.tables.spellings import label_of
 
 EXPLORES = "\nThe policy also explores: it overrules these rules at random on some decisions.\n"
@@ -22,5 +21,7 @@ def rule_files(manifest: Manifest) -> dict[str, str]:
     if manifest.rules is None or not isinstance(manifest.actions, Choices):
         return {}
     text = as_text(rules_of_run(manifest)) + EXPLORES * manifest.sampler.explores
-    writer = SqlWriter(manifest.inputs, manifest.actions.labels, manifest.columns.available)
-    return {RULES_TEXT: text, RULES_SQL: writer.expression(manifest.rules)}
+    sql, reason = manifest.sql()
+    if sql is None:
+        return {RULES_TEXT: f"{text}\nThere is no {RULES_SQL}: {reason}\n"}
+    return {RULES_TEXT: text, RULES_SQL: sql}

@@ -90,13 +90,13 @@ def prepare(
     log: Log, gamma: float, executor: Executor = INLINE, sampler: Sampler | None = None
 ) -> Dataset:
     check_learnable(log, gamma, sampler)
-    log = _with_rounded_bounds(log)
     rows = _encoder_sample(log)
     encoder = fit_encoder(rows, log.features).concealed(log.common_labels)
     encoder = encoder.for_log(log.size.transitions)
     problem = Problem(
         encoder=encoder,
         actions=log.actions,
+        rounded=_rounded_bounds(log),
         gamma=gamma,
         one_step=gamma == 0 or log.size.terminal == log.size.transitions,
         **ARRAYS[log.actions.kind].support(log, rows, encoder, sampler),
@@ -105,10 +105,10 @@ def prepare(
     return Dataset(log, problem, executor)
 
 
-def _with_rounded_bounds(log: Log) -> Log:
+def _rounded_bounds(log: Log) -> Amounts | None:
     """The least and the largest amount may be one customer's, and are then rounded inwards."""
     if not isinstance(actions := log.actions, Amounts) or log.columns.bounds is not None:
-        return log
+        return None
     fine = np.subtract(actions.high, actions.low) / 10  # a policy may well choose a bound
 
     def stored(ends: tuple[float, ...], how: Any) -> tuple[float, ...]:
@@ -119,7 +119,7 @@ def _with_rounded_bounds(log: Log) -> Log:
         return tuple(np.where(kept, ends, rounded(ends, fine, how)).tolist())
 
     bounds = {"low": stored(actions.low, np.ceil), "high": stored(actions.high, np.floor)}
-    return replace(log, actions=actions.model_copy(update=bounds))
+    return actions.model_copy(update=bounds)
 
 
 def winsorised(data: Dataset) -> tuple[Dataset, int]:

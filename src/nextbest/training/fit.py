@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from nextbest.features.profile import profile_of
+from nextbest.logs.log import Log
 from nextbest.logs.past import own_features
 from nextbest.policies.catalogue import with_catalogue
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
+from nextbest.reasons.tree import Tree
 from nextbest.runs.export import export
 from nextbest.training.balance import balanced
 from nextbest.training.dataset import Dataset
@@ -34,6 +36,17 @@ def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> 
     manifest = fitted.manifest(
         problem, sampler, **read, history=log.history, profile=profile_of(log, problem.encoder)
     )
+    if fitted.rules:
+        manifest = manifest.model_copy(update={"dotted": _dotted(log, fitted.rules)})
     if problem.items:
         manifest = with_catalogue(manifest, log, problem.items.encoder)
     return export(manifest, fitted.to_onnx)
+
+
+def _dotted(log: Log, tree: Tree) -> tuple[str, ...]:
+    """Names such as "sepal.length" that the source has as columns, so SQL can read them."""
+    names = [name for name in (*tree.columns, log.columns.available or "") if "." in name]
+    plain = {*log.history.kinds} if log.history else set()
+    for piece in log.table.pieces if names and not log.table.origin else ():
+        plain |= set(piece.frame.collect_schema())
+    return tuple(name for name in names if name in plain)

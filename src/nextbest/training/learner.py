@@ -51,7 +51,7 @@ class Fitted:
         return Manifest(
             learner=self.learner.name,
             gamma=problem.gamma,
-            actions=problem.actions,
+            actions=problem.served,
             sampler=sampler or self.sampler,
             encoder=problem.encoder,
             rules=self.rules,

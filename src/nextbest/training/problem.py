@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nextbest.actions.amounts import Amounts
 from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
@@ -34,6 +35,12 @@ class Problem:
     scale: float = 1.0
     lowest: float = -1.0  # the range of returns, in the reward's units
     highest: float = 1.0
+    rounded: Amounts | None = None  # where the log's own extremes are the bounds: those, rounded
+
+    @property
+    def served(self) -> Actions:
+        """The actions as the policy stores and serves them."""
+        return self.rounded or self.actions
 
     @property
     def action_count(self) -> int:

@@ -220,7 +220,7 @@ class AmountOptions(Options):
         return behaviour.density(seen.state, self._amount)
 
     def tail(self, caution: float, missed: Floats) -> Tail:
-        actions, ranges = self.data.problem.actions, self.data.problem.ranges
+        actions, ranges = self.data.problem.served, self.data.problem.ranges
         assert isinstance(actions, Amounts)
         assert ranges is not None
         # Where no amount is better than another, the middle one is taken.

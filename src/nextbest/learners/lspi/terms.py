@@ -15,7 +15,7 @@ from nextbest.learners.lspi.batch import DAMPING, Model
 from nextbest.learners.lspi.labels import Lookup
 from nextbest.learners.lspi.numbers import Products, Ramp
 from nextbest.learners.lspi.samples import Samples
-from nextbest.logs.privacy import rounded_states
+from nextbest.logs.privacy import is_count, rounded_among
 from nextbest.models.linear import NormalEquations, by_group
 
 ROUNDS = 4
@@ -77,7 +77,7 @@ def _target(samples: Samples, model: Model) -> Floats:
 
 def _ramps(samples: Samples, actions: int, dense: int, most: int) -> tuple[list[Ramp], int]:
     """Each column as it is, and how many those are; then the bends of the numbers."""
-    states = rounded_states(samples.state[:, :dense].astype(np.float64))  # the ramps are stored
+    states = samples.state[:, :dense].astype(np.float64)
     low, high = states.min(axis=0).tolist(), states.max(axis=0).tolist()
     columns = np.flatnonzero(np.less(low, high))
     if len(columns) > most:
@@ -87,16 +87,32 @@ def _ramps(samples: Samples, actions: int, dense: int, most: int) -> tuple[list[
         columns = np.sort(columns[np.argsort(-scores, kind="stable")[:most]])
     straight, bends = [], []
     for at in columns.tolist():
-        if np.isin(states[:, at], (low[at], high[at])).all():  # a flag, which counts as 0 or 1
-            straight.append(Ramp(at, low[at], high[at], low[at], 1 / (high[at] - low[at])))
+        column, ends = states[:, at], (low[at], high[at])
+        flag, middle = np.isin(column, ends).all(), float(np.median(column))
+        knots = set(np.quantile(column, KNOTS, method="inverted_cdf").tolist()) - set(ends)
+        bent = [(knot, knot >= middle) for knot in sorted(knots)]
+        if not is_count(column):  # ramps are stored, and each of these is one row's value
+            ends = (_outwards(low[at], column, np.floor), _outwards(high[at], column, np.ceil))
+            middle, bent = _beside(middle, column), [(_beside(k, column), up) for k, up in bent]
+        if flag:  # it counts as 0 or 1
+            straight.append(Ramp(at, *ends, ends[0], 1 / (ends[1] - ends[0])))
             continue
-        middle = float(np.median(states[:, at]))
-        straight.append(Ramp(at, low[at], high[at], middle))
-        knots = np.quantile(states[:, at], KNOTS, method="inverted_cdf").tolist()
-        for knot in sorted(set(knots) - {low[at], high[at]}):
-            span = (knot, high[at]) if knot >= middle else (low[at], knot)
+        straight.append(Ramp(at, *ends, middle))
+        for knot, up in bent:
+            span = (knot, ends[1]) if up else (ends[0], knot)
             bends.append(Ramp(at, *span, knot, bends=True))
     return straight + bends, len(straight)
+
+
+def _outwards(end: float, column: Floats, how: np.ufunc) -> float:
+    return float(rounded_among(end, column, how))
+
+
+def _beside(value: float, column: Floats) -> float:
+    """A value rounded, but no further than halfway to the next on either side."""
+    below, above = column[column < value], column[column > value]
+    nearest = (below.max() if len(below) else value, above.min() if len(above) else value)
+    return float(np.clip(rounded_among(value, column), *(np.add(nearest, value) / 2)))
 
 
 def _scores(samples: Samples, actions: int, first: Floats, second: Floats, left: Floats) -> Floats:
