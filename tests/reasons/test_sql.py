@@ -42,7 +42,8 @@ def answers(request, tmp_path):
         else:
             execute(source := request.getfixturevalue("postgres"), *making)
         sql = (run.folder / "rules.sql").read_text()
-        found = open_table(source, query=f"SELECT {sql} AS a FROM ruled ORDER BY n").frame.collect()
+        table = open_table(source, query=f"SELECT {sql} AS a FROM ruled ORDER BY n")
+        found = table.frame.collect()
         predicted = run.policy.predict(source, query="SELECT * FROM ruled ORDER BY n")
         assert found["a"].to_list() == predicted["action"].to_list()
         return found["a"].to_list()
