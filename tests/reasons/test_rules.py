@@ -186,7 +186,7 @@ def test_under_a_limit_the_rules_alone_give_it_to_those_who_gain_most(terms, tmp
     roles = {"action": "act", "reward": "paid", "propensity": 0.5, "features": "x,noise"}
     run = nextbest.train(mailing(), tmp_path, learner="rules", **roles, **terms)
     rows = mailing(4000).select(x=pl.int_range(4000) / 4000, noise="noise")
-    answers = run.policy.predict(rows)
+    answers = run.policy.predict(rows, allocate=False)
     mailed = rows.filter(answers["action"] == "mail")["x"]
     assert 0.27 <= len(mailed) / 4000 <= 0.315
     assert mailed.mean() > 0.83  # the top 30% have a mean of 0.85
