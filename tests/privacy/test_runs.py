@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import nextbest
 from nextbest.actions.catalogue import packed
 from nextbest.features.encoder import Encoder
+from nextbest.features.hashing import hashes
 from nextbest.features.labels import Vocabulary
 from nextbest.logs.privacy import rounded, rounded_among
 from nextbest.serving.openapi import openapi_document
@@ -107,7 +108,14 @@ def test_hashing_a_label_changes_no_code(labels, asked, buckets):
     plain = Vocabulary(column="x", labels=labels, buckets=buckets)
     stored = plain.concealed(labels[1::2]).model_dump_json()
     asked = [*asked, *labels, *map(str.upper, labels)]
-    assert Vocabulary.model_validate_json(stored).code_each(asked) == plain.code_each(asked)
+    hashed, codes = Vocabulary.model_validate_json(stored), plain.code_each(asked)
+    assert hashed.code_each(asked) == codes
+    assert hashed.code_each(asked * 200) == plain.code_each(asked * 200) == codes * 200
+
+
+@given(st.text(), st.integers(0, 2**24))
+def test_one_request_is_hashed_as_the_graph_hashes_a_table(text, salt):
+    assert hashes([text], salt) == hashes([text] * 100, salt)[:1]
 
 
 def test_numbers_keep_three_digits_of_their_size_or_of_their_spread():

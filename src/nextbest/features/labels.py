@@ -21,6 +21,7 @@ from nextbest.tables.labels import by_loose_form, loose_forms
 MOST_ONE_HOT = 64
 MOST_EMBEDDED = 32_768  # labels with a code of their own. Past that, the rest share as many again.
 FEW_TEXTS = 2_000  # up to here, a dict is quicker than starting a query
+FEW_IDS = 256  # up to here, texts are looked up one by one, and remembered
 MOST_REMEMBERED, LONGEST_REMEMBERED = 65_536, 200  # texts that were looked up, and their length
 
 
@@ -65,7 +66,7 @@ class Vocabulary(Settings):
         # The salt follows from the labels, so that the same log gives the same run.
         first = int.from_bytes(sha256(repr((self.column, texts)).encode()).digest()[:3])
         for salt in count(first + 1):
-            own, loose = (hashes(each, salt).tolist() for each in (texts, list(forms)))
+            own, loose = (hashes(each, salt) for each in (texts, list(forms)))
             if len(set(own)) == len(own) and len(set(loose)) == len(loose):
                 break
         return Vocabulary(
@@ -105,36 +106,44 @@ class Vocabulary(Settings):
 
     def code_one(self, text: str) -> int:
         code = self._remembered.get(text)
-        return self.code_each([text])[0] if code is None else code
+        if code is None:
+            hashed = self._hashed_codes.get(hashes([text], self.salt)[0], 0) if self.salt else 0
+            code = self.codes.get(text) or hashed or self._loose_code(text)
+            if len(self._remembered) >= MOST_REMEMBERED:
+                self._remembered.clear()
+            if len(text) <= LONGEST_REMEMBERED:
+                self._remembered[text] = code
+        return code
 
     def code_each(self, texts: Sequence[str]) -> list[int]:
-        remembered = self._remembered
-        codes = list(map(remembered.get, texts, repeat(-1)))
-        if -1 not in codes:
-            return codes
-        new = [text for text, code in zip(texts, codes, strict=True) if code < 0]
-        found = dict(zip(new, self._looked_up(new), strict=True))
-        if len(remembered) + len(found) > MOST_REMEMBERED:
-            remembered.clear()
-        remembered.update(each for each in found.items() if len(each[0]) <= LONGEST_REMEMBERED)
-        return list(map(found.get, texts, codes))
-
-    def _looked_up(self, texts: list[str]) -> list[int]:
+        if len(texts) <= FEW_IDS:
+            return list(map(self.code_one, texts))
         codes = list(map(self.codes.get, texts, repeat(0)))
         if self.salt:
-            hashed = hashes(texts, self.salt).tolist()
-            codes = [c or self._hashed_codes.get(h, 0) for c, h in zip(codes, hashed, strict=True)]
+            hashed = map(self._hashed_codes.get, hashes(texts, self.salt), repeat(0))
+            codes = [code or other for code, other in zip(codes, hashed, strict=True)]
         if not self.labels or not (rest := [n for n, t in enumerate(texts) if t and not codes[n]]):
             return codes
         places, forms = zip(*((n, f) for n in rest for f in loose_forms(texts[n])), strict=True)
-        keys = hashes(forms, self.salt).tolist() if self.salt else forms
-        for place, key in zip(places, keys, strict=True):
+        for place, key in zip(places, self._keys(forms), strict=True):
             codes[place] = codes[place] or self._loose_codes.get(key, 0)
         if self.buckets:
             shared = buckets([texts[place] for place in rest], self.buckets).tolist()
             for place, bucket in zip(rest, shared, strict=True):
                 codes[place] = codes[place] or 1 + len(self.labels) + bucket
         return codes
+
+    def _loose_code(self, text: str) -> int:
+        """For a text that is none of the labels."""
+        if not (text and self.labels):
+            return 0
+        for key in self._keys(loose_forms(text)):
+            if code := self._loose_codes.get(key):
+                return code
+        return self.buckets and 1 + len(self.labels) + hashes([text])[0] % self.buckets
+
+    def _keys(self, forms: Sequence[str]) -> Sequence[str] | list[int]:
+        return hashes(forms, self.salt) if self.salt else forms
 
     @cached_property
     def _hashed_codes(self) -> dict[int, int]:

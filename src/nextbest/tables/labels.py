@@ -48,7 +48,7 @@ def loose_forms(label: str) -> list[str]:
         sense = sense.normalize(Context(prec=len(label))) or 0
     elif isinstance(sense, datetime):
         sense = f"1970 + {sense - datetime(1970, 1, 1, tzinfo=UTC)}"
-    return [*([] if sense is None else [f"means {sense}"]), f"reads {caseless(label)}"]
+    return [*([] if sense is None else [f"\0{sense}"]), caseless(label)]  # no label holds \0
 
 
 def caseless(label: str) -> str:
