@@ -25,7 +25,7 @@ from tests.serving.runs import Step, journal
 # Every text that is planted holds MARK. One customer has three rows, and one a sixth of the log.
 MARK = "zqxj"
 LIGHT = {"income": 9_876_543.21, "balance": 4_172.0931, "score": 61.734519, "debt": 73_512.917}
-HEAVY = {"income": 31_415.926, "balance": 0.0, "score": 50.271828, "debt": 0.0}
+HEAVY = {"income": 31_415.926, "balance": 0.0, "score": 50.271828, "debt": 2_718.2818}
 AMOUNT, REWARD, PRICE = 47.182934, 27.391846, 13.579246
 NUMBERS = [n for n in (*LIGHT.values(), *HEAVY.values(), AMOUNT, REWARD, PRICE) if n]
 KINDS = {

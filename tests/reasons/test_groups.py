@@ -62,6 +62,7 @@ def test_segments_hold_the_true_lift_and_the_actions(command, tmp_path):
 def test_groups_are_values_or_quarters_and_many_labels_are_taken_together():
     assert sizes([True, False, None, True]) == {"false": 1, "true": 2, "(blank)": 1}
     assert sizes([1.0, 2.5, float("nan")]) == {"1": 1, "2.5": 1, "(blank)": 1}
+    assert sizes([19.99, 2718.2818]) == {"19.99": 1, "about 2720": 1}
     assert sizes(["common"] * 10 + [f"id {n}" for n in range(5000)]) == {
         "common": 10,
         "(the others)": 5000,

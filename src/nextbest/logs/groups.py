@@ -17,6 +17,7 @@ from nextbest.tables.layout import Kind
 MOST_GROUPS = 20  # labels; the rarer ones are taken together
 MOST_STRATA = 6  # likewise, where each group must be large enough for a check of its own
 FEW_NUMBERS = 8  # a column with no more is shown by its values, and any other by quarters
+NAMED_DIGITS = 5  # as in a price or a postcode; a longer number may be one customer's
 BLANK, OTHERS = "(blank)", "(the others)"
 
 
@@ -102,7 +103,14 @@ def _values(
     named = counts["value"].sort()
     named = named.filter(~named.is_in([BLANK, OTHERS])) if named.dtype == pl.String else named
     others = cell.is_not_null() & ~cell.is_in(named.implode())
-    return {_text(value): cell == value for value in named} | {OTHERS: others}
+    groups: dict[str, pl.Expr] = {}
+    for value in named:
+        name = _text(value)
+        if isinstance(value, float) and float(f"{value:.{NAMED_DIGITS}g}") != value:
+            short = float(rounded_among(value, named.to_numpy()))
+            name = name if short == value else f"about {_text(short)}"
+        groups[name] = groups[name] | (cell == value) if name in groups else cell == value
+    return groups | {OTHERS: others}
 
 
 def _text(value: Any) -> str:
