@@ -55,6 +55,13 @@ def test_candidates_that_describe_a_customer_stay_out_of_the_catalogue(kind, tmp
     assert len(nextbest.load(tmp_path).catalogue) == {"items": 3, "records": 0}[kind]
 
 
+@pytest.mark.parametrize("learner", ["table", "lspi"])
+def test_the_reward_of_a_state_that_was_seen_once_is_not_stored(learner, tmp_path):
+    rows = logged("choices")[[0, *range(3, 400)]].select("city", "a", "r")
+    nextbest.train(rows, tmp_path, **ROLES, learner=learner, holdout=0)
+    assert leaks(tmp_path) == []
+
+
 def test_the_search_finds_what_is_there(tmp_path):
     rows = customers(30)
     np.savez_compressed(tmp_path / "a.npz", x=rows["balance"].to_numpy().astype(np.float32)[:1])

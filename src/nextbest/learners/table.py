@@ -17,6 +17,7 @@ from nextbest.arrays import Floats, Indices
 from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.states import Landmarks, distinct, find_landmarks
+from nextbest.logs.privacy import rounded
 from nextbest.progress import advance
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
@@ -199,4 +200,7 @@ class Tabular(Learner):
         ranks = pessimistic(model.settle(values, lambda q: offered(pessimistic(q)).max(axis=1))[0])
         chosen = offered(ranks).argmax(axis=1)
         q, _ = model.settle(values, lambda q: completed(q)[state, chosen])
+        if problem.one_step:  # the value of a single visit is that customer's own reward
+            rewards = rounded(problem.offset + problem.scale * q, 10 * problem.scale)
+            q = np.where(visits == 1, (rewards - problem.offset) / problem.scale, q)
         return in_order(completed(q), ranks)

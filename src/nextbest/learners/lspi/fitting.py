@@ -19,6 +19,7 @@ from nextbest.learners.lspi.settings import LSPISettings
 from nextbest.learners.lspi.system import Chunk
 from nextbest.learners.lspi.terms import select
 from nextbest.learners.lspi.workers import Workers
+from nextbest.logs.privacy import rounded
 from nextbest.training.learner import Fitted
 from nextbest.training.problem import UNTRIED, Problem
 
@@ -135,6 +136,9 @@ def _exported(
     settings: LSPISettings, problem: Problem, plan: BasisPlan, model: Model, visits: Indices | None
 ) -> Fitted:
     served = model.weights + (problem.offset - problem.base) * plan.basis.one()
+    if visits is not None and problem.one_step:  # a single visit's value is one customer's reward
+        rewards = rounded(served + problem.base, 10 * problem.scale)
+        served = np.where(visits.T == 1, rewards - problem.base, served)
     shown = served.copy()
     if visits is not None:
         # An unknown state gets each action's mean value, and an untried action is a last resort.
