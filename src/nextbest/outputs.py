@@ -4,6 +4,7 @@ Every command and function that writes asks `check_file` or `check_folder` befor
 A file is recognised by how it begins, so no list of files has to survive a copy or a kill.
 """
 
+import json
 import os
 import re
 import tomllib
@@ -15,13 +16,15 @@ from typing import Any
 
 from nextbest.errors import InputError, listing
 from nextbest.files import PathLike, write_whole
-from nextbest.journal.sqlite import is_database, is_side_file
+from nextbest.journal.sqlite import SIDE_FILES, is_database, is_side_file
 
 MANIFEST, MODEL = "policy.json", "policy.onnx"
 EVALUATION, REPORT, LEARNED = "evaluation.json", "report.html", "learned.json"
 RULE_FILES = RULES_TEXT, RULES_SQL = "rules.txt", "rules.sql"
 CONFIG = "config.toml"
-UNEDITED = ".config.toml"  # config.toml as nextbest wrote it, which shows what a user has edited
+# Users edit these files, so each has a hidden copy of what nextbest wrote.
+COPIES = {CONFIG: ".config.toml", RULES_SQL: ".rules.sql"}
+UNEDITED = COPIES[CONFIG]
 METRICS, CHECKPOINTS, REQUEST = "metrics.jsonl", "checkpoints", "checkpoints/request.json"
 RUN_FILES = (MANIFEST, MODEL, CONFIG, EVALUATION, REPORT, LEARNED, METRICS, REQUEST)
 
@@ -41,6 +44,7 @@ _BEGINNINGS = {
     REPORT: rb"\s*<!doctype html>.*?<title>[^<]* \xc2\xb7 nextbest</title>",
     LEARNED: _VERSIONED + rb'"model_sha256"',
     RULES_TEXT: rb"(  IF|ALWAYS) .*?% of decisions\)\n",
+    RULES_SQL: rb"(\(SELECT )?CASE\n  WHEN |\(SELECT .*? AS open_actions\)|('[^\n]*'|[\w.-]+)\n\Z",
     METRICS: rb'\{"event": "\w+", "fit"',
     HISTORY: _VERSIONED + rb'"events"',
     MONITOR: rb'\{"policy": "\w+", "time"',
@@ -59,27 +63,40 @@ def is_own(path: Path) -> bool:
     """Whether this file of a run folder or a live folder is there, and nextbest wrote it."""
     if not path.is_file():
         return False
-    if path.name == UNEDITED or not path.stat().st_size:  # an empty file has nothing to lose
+    if not path.stat().st_size:  # an empty file has nothing to lose
         return True
+    if path.name in COPIES and (copy := path.with_name(COPIES[path.name])).exists():
+        return copy.read_bytes() == path.read_bytes()
+    # A folder from before version 0.2 has no such copies.
     if path.name == CONFIG:
-        return _is_unedited(path)
-    if path.name == RULES_SQL:
-        return is_own(path.with_name(RULES_TEXT))
+        return _is_as_requested(path)
+    if path.name == RULES_SQL and not is_own(path.with_name(RULES_TEXT)):
+        return False
     if path.suffix == ".npz":
         return is_own(path.parent.parent / REQUEST)
     return begins_as(path.name, path)
 
 
-def _is_unedited(config: Path) -> bool:
-    if (unedited := config.with_name(UNEDITED)).exists():
-        return unedited.read_bytes() == config.read_bytes()
-    # A folder from before version 0.2 has no such copy. Its config has every setting.
-    with suppress(ValueError):
-        text = config.read_text(encoding="utf-8")
-        complete = {"gamma", "seed", "learner"} <= tomllib.loads(text).keys()
-        commented = re.search(r"^\s*#", text, re.MULTILINE)
-        return complete and not commented and is_own(config.with_name(MANIFEST))
+def _is_as_requested(config: Path) -> bool:
+    """Whether a config is that of a kept run, or says just what its own run was asked."""
+    folder, content = config.parent, config.read_bytes()
+    if not is_own(folder / REQUEST):
+        return any(kept.read_bytes() == content for kept in folder.glob(f"{KEPT}/*/{CONFIG}"))
+    with suppress(ValueError, KeyError):
+        stated = tomllib.loads(content.decode())
+        asked = json.loads((folder / REQUEST).read_bytes())["settings"]
+        # Training fills in the sampler, and the learner if that was `auto`.
+        settled = {"sampler", *["learner"] * (asked["learner"]["name"] == "auto")}
+        same = all(stated.get(k) == _stated(asked.get(k)) for k in {*stated, *asked} - settled)
+        return same and not re.search(rb"(^|\s)# ", content)
     return False
+
+
+def _stated(value: Any) -> Any:
+    """As TOML holds it, which has no null."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _stated(each) for key, each in value.items() if each is not None}
 
 
 def checkpoint_files(folder: Path) -> list[str]:
@@ -94,15 +111,16 @@ def remove_own(folder: Path, names: Iterable[str]) -> None:
     for name in names:
         if is_own(folder / name):
             (folder / name).unlink()
-        if name == CONFIG and not (folder / CONFIG).exists():
-            (folder / UNEDITED).unlink(missing_ok=True)
+        if name in COPIES and not (folder / name).exists():
+            (folder / COPIES[name]).unlink(missing_ok=True)
 
 
-def write_config(folder: Path, content: bytes | str) -> None:
-    """In this order, no kill leaves a config.toml that looks edited."""
-    remove_own(folder, [CONFIG])
-    write_whole(folder / UNEDITED, content)
-    write_whole(folder / CONFIG, content)
+def write_own(folder: Path, name: str, content: bytes | str) -> None:
+    """Write one of a run's files. In this order, no kill leaves one that looks edited."""
+    if name in COPIES:
+        remove_own(folder, [name])
+        write_whole(folder / COPIES[name], content)
+    write_whole(folder / name, content)
 
 
 def check_folder(folder: Path, names: Iterable[str], reads: Iterable[Any] = ()) -> None:
@@ -161,7 +179,16 @@ def check_report(path: PathLike, reads: Iterable[Any] = ()) -> Path:
 
 def _owner(path: Path, but: str = "") -> str | None:
     """The run or journal that keeps this place for its own files."""
-    reserved = {*RUN_FILES, *RULE_FILES, UNEDITED, CHECKPOINTS, HISTORY, MONITOR, KEPT, CANDIDATE}
+    reserved = {
+        *RUN_FILES,
+        *RULE_FILES,
+        *COPIES.values(),
+        CHECKPOINTS,
+        HISTORY,
+        MONITOR,
+        KEPT,
+        CANDIDATE,
+    }
     for place in (path, *path.parents):
         name, folder = place.name, place.parent
         its = name in reserved - {but} or fnmatchcase(name, JOURNAL_FILES)
@@ -188,7 +215,7 @@ def _takes_in(source: Path, path: Path) -> bool:
     """Whether reading a file, folder or glob takes in this path, or would once it is written."""
     source = Path(os.path.realpath(os.path.expanduser(source)))  # noqa: PTH111 (it never raises)
     if os.path.isfile(source):  # noqa: PTH113 (likewise)
-        sides = (f"{source}{suffix}" for suffix in ("", "-wal", "-shm", "-journal"))
+        sides = (f"{source}{suffix}" for suffix in ("", *SIDE_FILES))
         return str(path) in sides or (path.exists() and path.samefile(source))
     if os.path.isdir(source):  # noqa: PTH112 (likewise)
         if not path.is_relative_to(source) or any(source.glob(JOURNAL_FILES)):

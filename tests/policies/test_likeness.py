@@ -19,6 +19,7 @@ def people(count, seed=0):
             "share": random.random(count),
             "week": random.integers(1, 9, count),
             "region": random.choice(["north", "south", "west"], count),
+            "batch": np.resize(["W01", "W02", "W03"], count),
             "open": random.choice(["none", "none|treat"], count, p=[0.1, 0.9]),
         }
     )
@@ -83,6 +84,7 @@ def test_open_actions_are_never_assumed(policy):
     [
         *(pl.col("income") * factor for factor in (1e-3, 1 / 12, 12, 100)),
         pl.col("share") * 100,
+        pl.col("week") * 100,
         pl.col("region").str.head(1),
     ],
     ids=str,
@@ -101,7 +103,6 @@ def test_a_column_in_other_units_is_refused(policy, change):
         pl.col("region") == "west",
         pl.col("income") > 150_000,
         pl.col("income") < 12_000,
-        pl.col("share") < 0.1,
         pl.col("keen").abs() < 0.2,
         pl.int_range(pl.len()) < 1,
     ],
@@ -118,6 +119,10 @@ def test_a_narrow_table_is_ordinary(policy, narrow, caplog):
     ("name", "cells"),
     [
         ("week", pl.lit(30)),
+        ("share", pl.col("share") / 150),  # as the lowest rows of the log are
+        ("keen", pl.lit(0.0)),
+        ("batch", pl.format("W{}", pl.col("week") + 20)),
+        ("income", pl.when(pl.col("week") < 3).then("income")),
         ("region", pl.lit("east")),
         ("income", pl.lit(None, pl.Float64)),
         ("income", pl.col("income") * pl.when(pl.col("week") < 3).then(1000).otherwise(1)),
@@ -137,3 +142,8 @@ def test_a_request_that_is_unlike_the_log_is_named(policy):
     assert ('"income"' in warning, '"salary"' in warning) == (True, True)
     for income in (35.0, 3.5e7):
         assert "other units" in policy.decide(row | {"income": income}).warnings[0]
+
+
+def test_a_list_states_the_true_probability_of_each_action(policy):
+    keen = people(3, 2).with_columns(keen=3.0, open=pl.lit("none|treat"))
+    assert policy.predict(keen).rows() == [("none", 1.0)] * 3

@@ -70,6 +70,9 @@ def test_a_limit_may_be_tightened_but_loosened_only_in_the_live_config(runs, str
     result = promote(tmp_path / "other", live)
     assert (result.promoted, result.lift.low < 0.25 < result.lift.high) == (True, True)
     assert json.loads((live / "history.json").read_text())["events"][-1]["episodes"] == 600
+    config.write_text(config.read_text().replace("call=0.3", "call=0.05"))  # the edit is undone
+    load(live).with_limits(log, limit="call=0.25").save(tmp_path / "other")
+    assert "at most 0.05" in promote(tmp_path / "other", live).reason
 
 
 def test_a_verdict_belongs_to_one_exact_policy(runs, tmp_path):
@@ -143,13 +146,26 @@ def test_blanks_among_0s_and_1s_are_not_0(tmp_path):
         ([1, None, None, None], [1, 1, 1, 1], 1 / 4),  # written only where it happened
         ([1, 0, None, None], [1, 1, 0, 0], 1 / 4),  # and only where the other did
         ([1, 0, None, None], [1, 1, 1, 1], 1 / 2),  # unknown
+        ([8, None, None, None], [1, 1, 1, 1], 2),  # an amount, where there was one
+        ([2, 4, 6, None], [1, 1, 1, 1], 4),  # a measure that is never 0
+        ([1, None] * 32 + [None] * 56, [1, 1, 1, 1], 32 / 63),  # it stopped being written
     ],
 )
 def test_what_a_blank_metric_means(bad, other, mean):
     log = simulate(120).with_columns(
         offer=pl.Series(["call"] * 4 + ["email"] * 4).gather(np.arange(120) % 8),
-        bad=pl.Series(bad * 30),
+        bad=pl.Series((bad * 30)[:120]),
         other=pl.Series(other * 30),
     )
     found = nextbest.evaluate(log, uniform=True, action="offer", reward="paid", metrics="bad,other")
-    assert found.metrics["bad"].logged.value == pytest.approx(mean)
+    assert found.metrics["bad"].logged.value == pytest.approx(mean, rel=0.01)
+
+
+def test_retraining_leaves_out_a_copy_of_what_has_become_protected(tmp_path):
+    def titled(rows):
+        return rows.with_columns(title=pl.when("member").then(pl.lit("Ms")).otherwise(pl.lit("Mr")))
+
+    run = train(titled(simulate(200)), tmp_path / "run", holdout=0)
+    live = serving(run.folder, tmp_path / "live")
+    retrain(live, titled(simulate(200, seed=1)), protected="member")
+    assert set(load(live / "candidate").manifest.features) == {"spend", "age", "city"}

@@ -165,3 +165,10 @@ def test_missing_values_labels_and_dates_of_stata(tmp_path):
 def test_a_published_stata_file_is_what_pandas_reads(public_data):
     path = public_data / "trials/nsw_mixtape.dta"
     assert cells(path).to_dict(as_series=False) == pandas.read_stata(path).to_dict("list")
+
+
+def test_a_table_is_read_whatever_it_is_called_and_scripts_are_not(tmp_path):
+    (tmp_path / "manifest").mkdir()
+    for name in ("license.csv", "manifest/b.csv", "export.sql", "license.txt"):
+        (tmp_path / name).write_text("a,r\nx,1\ny,2\n")
+    assert read_log(tmp_path, action="a", reward="r").summary()["rows"] == 4

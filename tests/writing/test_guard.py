@@ -23,7 +23,7 @@ FOREIGN = {
     "report.html": b"<!doctype html><title>Sales</title>",
     **dict.fromkeys(["policy.onnx", "checkpoints/epoch9.pt", "checkpoints/model.npz"], b"\x08\x07"),
     **dict.fromkeys(["rules.txt", "rules.sql", "policies/travel.md", "list.parquet"], b"mine"),
-    "list.csv": b"action,probability,reward\ncall,0.5,1\n",
+    "list.csv": b"reward,action,probability\n1,call,0.5\n",
     **dict.fromkeys(
         [
             *(f"{name}.json" for name in ("policy", "history", "evaluation", "learned", "monitor")),
@@ -138,13 +138,13 @@ def test_no_output_lands_on_an_input_or_on_a_runs_files(attempt, tmp_path, line)
 
 def test_an_earlier_output_is_replaced(attempt, tmp_path):
     for line in (
-        "predict good log.csv --keep age --scores --out list.csv.gz",
-        "predict good days --out list.csv.gz",
+        "predict good log.csv --scores --out list.csv.gz",
+        "predict good days --keep age --out list.csv.gz",
         *["predict good days --out list.jsonl", "predict good days --out list.parquet"] * 2,
         *["simulate chain --episodes 3 --out chain.tsv", "monitor live --report live/w.html"] * 2,
     ):
         assert attempt(line)[0] == 0
-    assert pl.read_csv(tmp_path / "list.csv.gz").shape == (120, 2)
+    assert pl.read_csv(tmp_path / "list.csv.gz").shape == (120, 3)
 
 
 def test_a_run_leaves_other_files_beside_it(attempt, tmp_path):
@@ -164,7 +164,7 @@ def test_an_edit_of_the_live_config_stays_and_applies_to_later_policies(attempt,
     Shop(tmp_path / "live", explore=1, seed=1).week(60)
     nextbest.retrain("live")
     asked = json.loads((tmp_path / "live/candidate/checkpoints/request.json").read_text())
-    assert (asked["settings"]["seed"], asked["settings"]["learner"]["name"]) == (7, "single")
+    assert (asked["settings"]["seed"], asked["settings"]["learner"]["name"]) == (7, "rules")
     assert config.read_text() == edited
 
 
@@ -183,3 +183,18 @@ def test_a_full_disk_is_a_message_that_names_the_file(attempt, tmp_path, name):
     status, message = attempt(f"predict good log.csv --out {name}")
     assert (status, contents(tmp_path)) == (2, before)
     assert f"{name}: No space left" in message
+
+
+def test_edits_are_told_in_a_folder_from_an_earlier_release(attempt, tmp_path):
+    """Which kept no hidden copies."""
+    for name, edit in (("config.toml", ("seed = 0", "seed = 7")), ("rules.sql", ("CASE", "case"))):
+        run = shutil.copytree(tmp_path / "good", tmp_path / f"old-{name}")
+        for copy in run.glob(".*"):
+            copy.unlink()
+        (run / name).write_text(edited := (run / name).read_text().replace(*edit))
+        for line in (
+            f"train log.csv {TRAIN} --out {run} --overwrite",
+            f"promote flat {run} --force",
+        ):
+            attempt(line)
+            assert (run / name).read_text() == edited

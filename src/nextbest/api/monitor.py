@@ -89,7 +89,7 @@ def _silence(
     with suppress(OSError, ValueError, KeyError):
         before = json.loads((folder.path / MONITOR).read_bytes())
         if before["decisions"] == found.decisions:
-            return f"No decision has come since the check at {before['time']}. {way_out}"
+            return f"No decision has come since the check at {before['time']}, so nothing is new."
     return None
 
 

@@ -1,5 +1,6 @@
 """`retrain`: learn again as the live policy did, with its journal, and promote what is better."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from nextbest.files import PathLike, locked
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import parse_learner
 from nextbest.logs.log import Log
+from nextbest.logs.protected import without_copies
 from nextbest.outputs import CANDIDATE, KEPT, REPORT
 from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import Limit
@@ -32,6 +34,7 @@ from nextbest.runs.live_folder import LiveFolder
 from nextbest.runs.loading import load
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
+from nextbest.tables.columns import Columns
 from nextbest.tables.layout import PROPENSITY
 
 # What an earlier verdict was asked. This one is against the live policy.
@@ -80,9 +83,11 @@ def retrain(
         method = own_learner(own, settings.learner) if own else parse_learner(settings.learner)
         path, baseline = folder.journal(journal), Baseline(rival)
         try:
-            whole = baseline.read(noted(_read(log, path, values["columns"])))
+            whole = noted(_read(log, path, values["columns"]))
         except NotYetError as error:
             return Promotion(False, f"There is nothing to learn from yet: {error}", rival.id)
+        named = _named_features(folder, rival, merged(file.get("columns", {}), columns), whole)
+        whole = baseline.read(without_copies(whole, named))
         settings = _with_reward_renamed(settings, rival.manifest.columns.reward, whole)
         period = current_period(folder, rival, path, whole.columns, keep_old)
         learned, unseen = period.of(whole), unseen_by(rival, whole)
@@ -112,6 +117,15 @@ def retrain(
         ahead = found.verdict == "unclear" and (found.lift.value or 0) * learned.sign > 0
         advice = TRY_IT.format(out) if far and ahead and not trial else ""
         return replace(result, reason=result.reason + advice, report=str(out / REPORT))
+
+
+def _named_features(
+    folder: LiveFolder, live: Policy, flags: Mapping[str, Any], log: Log
+) -> tuple[str, ...]:
+    """Those that a user named while knowing what is protected, unlike those that carry over."""
+    same = set(log.columns.protected) <= set(live.manifest.columns.protected)
+    stated = merged(live_settings(folder, live).get("columns", {}) if same else {}, flags)
+    return Columns.parse({"features": stated.get("features")}).features or ()
 
 
 def _has_withdrawn(log: Log, live: Policy) -> bool:

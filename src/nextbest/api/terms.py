@@ -1,5 +1,6 @@
 """The settings that hold for a live folder, and the terms in them that a successor must keep."""
 
+import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from nextbest.outputs import CONFIG, LEARNED, UNEDITED
 from nextbest.policies.limits import COST, Limit, Terms, labelled
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Policy
-from nextbest.runs.config import read_toml
+from nextbest.runs.config import merged, read_toml
 from nextbest.runs.folder import stored_request
 from nextbest.runs.live_folder import LiveFolder
 from nextbest.tables.columns import Columns
@@ -21,33 +22,51 @@ LIMIT_KEYS = ("budget", "limit", "limits")
 
 
 def live_settings(folder: LiveFolder, live: Policy) -> dict[str, Any]:
-    """Those that the live policy was asked for, with the user's edits to the folder's config."""
-    settings, config, unedited = _trained_with(live), folder.path / CONFIG, folder.path / UNEDITED
-    trained = live.folder is not None and (live.folder / LEARNED).exists()
-    base = read_toml(unedited) if unedited.exists() else settings if trained else {}
-    edited = read_toml(config) if config.exists() else base
-    own, changes = live.manifest, dict[str, Any]()
-    if edited.get("learner") not in (
-        None,
-        base.get("learner"),
-    ):  # another learner has other settings
-        base, changes["learner"] = base | {"learner": None}, None
-    elif live.folder and (asked := stored_request(live.folder).get("settings")):
-        changes["learner"] = asked.get("learner")  # config.toml names the winner of a race
-    if _terms(settings).all_limits != own.limits:  # as `with_limits` leaves it
-        changes |= dict.fromkeys(LIMIT_KEYS) | own.model_dump(mode="json", include={"limits"})
-    changes["costs"] = _costs(folder, own) or None
-    return _with_edits(settings | changes, base, edited)
+    """Those that the live policy was asked for, or those of an edited config.toml as it stands.
+
+    Limits and protected columns that came with a later policy hold too, since the file's owner
+    cannot have meant to drop them.
+    """
+    own, (trained, asked) = live.manifest, _trained_with(live)
+    if _terms(trained).all_limits != own.limits:  # as `with_limits` leaves it
+        trained = {key: value for key, value in trained.items() if key not in LIMIT_KEYS}
+        trained |= own.model_dump(mode="json", include={"limits"})
+    if not folder.is_edited:
+        return merged(trained | {"learner": asked, "costs": _costs(folder, own) or None})
+    edited, before = read_toml(folder.path / CONFIG), tomllib.loads(folder.unedited().decode())
+    races = asked.get("name") == "auto" and edited.get("learner") == before.get("learner")
+    if races or edited.get("learner") in (None, trained.get("learner")):
+        edited["learner"] = asked  # the file names only the winner of a race
+    seen = [_subject(x, own) for each in (before, edited) for x in _terms(each).all_limits]
+    later = [each.model_dump(mode="json") for each in own.limits if _subject(each, own) not in seen]
+    protected = {*_protected(edited), *(set(own.columns.protected) - set(_protected(before)))}
+    costs = None if "costs" in before else _costs(folder, own)
+    return merged(
+        {"columns": {} if "columns" in edited else trained.get("columns", {})},
+        {"costs": costs or None},
+        edited,
+        {"limits": [*(_terms(edited).limits or ()), *later] if later else None},
+        {"columns": {"protected": sorted(protected) or None}},
+    )
 
 
-def _trained_with(policy: Policy) -> dict[str, Any]:
-    assert policy.folder is not None
-    for name in (UNEDITED, CONFIG):
-        if (policy.folder / LEARNED).exists() and (policy.folder / name).exists():
-            return read_toml(policy.folder / name)
-    own = policy.manifest  # it came by `init`, or as its two files alone
-    stated = own.model_dump(mode="json", include={"gamma", "costs", "limits"})
-    return stated | {"columns": own.columns.given()}
+def _trained_with(policy: Policy) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its config.toml, and the learner that was asked for."""
+    folder = policy.folder
+    assert folder is not None
+    own = policy.manifest  # all that is known of one that came by `init`, or as two files alone
+    trained = own.model_dump(mode="json", include={"gamma", "limits"})
+    trained["columns"] = own.columns.given()
+    for name in (CONFIG, UNEDITED):
+        if (folder / LEARNED).exists() and (folder / name).exists():
+            trained = read_toml(folder / name)
+    asked = stored_request(folder).get("settings", trained)
+    return trained, asked.get("learner", {})
+
+
+def _protected(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    named = settings.get("columns", {}).get("protected", ())
+    return Columns.parse({"protected": named}, "columns").protected
 
 
 def _costs(folder: LiveFolder, live: Manifest) -> dict[str, float]:
@@ -57,20 +76,6 @@ def _costs(folder: LiveFolder, live: Manifest) -> dict[str, float]:
             stand = each.policy == live.id or not live.costs
             return each.costs if each.costs and stand else live.costs
     return live.costs
-
-
-def _with_edits(
-    settings: Mapping[str, Any], base: Mapping[str, Any], edited: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The settings, changed in each key where `edited` differs from `base`."""
-    result = dict(settings)
-    for key in {**base, **edited}:
-        was, now = base.get(key), edited.get(key)
-        if isinstance(was, Mapping) and isinstance(now, Mapping) and was != now:
-            result[key] = _with_edits(result.get(key, was), was, now)
-        elif was != now:
-            result[key] = now
-    return {key: value for key, value in result.items() if value is not None}
 
 
 def _terms(settings: Mapping[str, Any]) -> Terms:
@@ -89,9 +94,8 @@ class LiveTerms:
     @classmethod
     def of(cls, folder: LiveFolder, live: Policy) -> "LiveTerms":
         settings = live_settings(folder, live)
-        terms, named = _terms(settings), settings.get("columns", {}).get("protected", ())
-        protected = Columns.parse({"protected": named}, "columns").protected
-        return cls(live, terms.costs or {}, terms.all_limits, protected)
+        terms = _terms(settings)
+        return cls(live, terms.costs or {}, terms.all_limits, _protected(settings))
 
     def dropped_by(self, run: Manifest) -> list[str]:
         """A sentence for each limit or protected column that the run does not keep."""

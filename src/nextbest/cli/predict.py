@@ -1,3 +1,5 @@
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -57,7 +59,7 @@ def predict(
     from nextbest.sources.registry import open_table
     from nextbest.sources.write import check_table, write_table
 
-    out = out and check_table(out, _is_list, [table, action_features])
+    out = out and check_table(out, bool, [table, action_features])
     policy = load(run, seed or 0)
     if action_features:
         policy = policy.with_items(action_features, encoding)
@@ -75,10 +77,12 @@ def predict(
             budget=budget,
             limit=limit,
         )
-        write_table(answers, out)
+        first = next(answers)
+        out = out and check_table(out, partial(_is_earlier_list, first.columns))
+        write_table(chain([first], answers), out)
 
 
-def _is_list(columns: list[str]) -> bool:
-    """Whether these are the columns of an earlier list, which ends with its answers."""
-    plain = [name for name in columns if name != "explanation" and not name.startswith("score.")]
-    return plain[-2:] == ["action", "probability"]
+def _is_earlier_list(now: list[str], there: list[str]) -> bool:
+    """By their columns: it ends with the answers, and has no other that the new list lacks."""
+    plain = [name for name in there if name != "explanation" and not name.startswith("score.")]
+    return plain[-2:] == ["action", "probability"] and set(plain) <= set(now)

@@ -11,10 +11,11 @@ import polars as pl
 
 from nextbest.errors import counted
 from nextbest.logs.log import Log, Parts
-from nextbest.tables.layout import ACTION, METRIC, ROW, TERMINAL
+from nextbest.tables.layout import ACTION, EPISODE, METRIC, ROW, TERMINAL, TIME
 from nextbest.tables.table import Table
 
 UNKNOWN = METRIC + "@unknown "  # and a metric's name: whether its cell was unknown, if any was
+FALSE_ALARMS = 1e-6  # the chance that a run of blanks between events passes for a gap in the record
 _acted = pl.col(ACTION).is_not_null()
 
 
@@ -62,15 +63,35 @@ def _means_none(parts: Parts, name: str, names: Sequence[str], journal: pl.Expr)
     """The rows in which a blank says that there was nothing to record."""
     cell, found = pl.col(METRIC + name), [pl.lit(False)]
     filled = cell.is_not_null()
-    for source in (journal, ~journal):  # it is written only where it happened
+    for source in (journal, ~journal):
         if _count(parts, source & filled) and not _count(parts, source & (cell == 0)):
-            found.append(source)
+            found.append(_where_events_are_written(parts, cell, source))
     # It is written only at an episode's end, or only where another metric is not 0, as whether a
     # loan defaulted is known only of those that were accepted.
     others = (pl.col(METRIC + other).eq_missing(0) for other in names if other != name)
     if _count(parts, filled):
         found += [r for r in (~pl.col(TERMINAL), *others) if not _count(parts, r & filled)]
     return pl.any_horizontal(found)
+
+
+def _where_events_are_written(parts: Parts, cell: pl.Expr, source: pl.Expr) -> pl.Expr:
+    """The rows of a source that never has 0, in which the metric is written only if it happened.
+
+    A measure that most rows have, such as days to deliver, is no such event. Nor does a blank say
+    anything before the writing began or after it ended.
+    """
+    filled, start = source & cell.is_not_null(), pl.col(TIME).first().over(EPISODE)
+    first, last = parts.extremes(start.filter(filled))
+    # The first and the last are filled by definition, so they say nothing of the share.
+    between = _count(parts, source & start.is_between(first, last))
+    share = max(_count(parts, filled) - 2, 0) / max(between - 2, 1)
+    is_flag = not _count(parts, source & (cell != 1))
+    if share > 0.5 and not is_flag:
+        return pl.lit(False)
+    for outside in (start < first, start > last) if share < 1 else ():  # else they were sorted
+        if (1 - share) ** _count(parts, source & outside) < FALSE_ALARMS:
+            source &= ~outside
+    return source
 
 
 def _weighted(parts: Parts, known: pl.Expr, keys: list[pl.Expr]) -> pl.Expr:

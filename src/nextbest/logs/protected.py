@@ -1,5 +1,6 @@
 """Features that are all but a copy of a protected column, as a title is of sex."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -21,15 +22,15 @@ BINS = 20  # of a number
 FEWEST_FREE = 20  # degrees of freedom within a feature's values; with fewer, chance could do it
 
 
-def without_copies(log: Log, needed: frozenset[str]) -> Log:
+def without_copies(log: Log, kept: Iterable[str]) -> Log:
     """Near-copies become confounders, which the verdict sees and no policy does.
 
-    A column stays if --features names it in full, or if it is `needed` by a policy to be judged.
+    The columns in `kept` stay: those that a user named, or that a policy to be judged reads.
     """
     if not (protected := log.grouped("protected")):
         return log
-    named = set(map(fold, log.columns.features or ()))
-    kinds = {n: k for n, k in log.features.items() if n not in needed and fold(n) not in named}
+    named = set(map(fold, kept))
+    kinds = {name: kind for name, kind in log.features.items() if fold(name) not in named}
     rows = one_row_an_episode(log)
     copies: dict[str, str] = {}
     for name in protected:
@@ -47,10 +48,12 @@ def without_copies(log: Log, needed: frozenset[str]) -> Log:
         "features too. To use it all the same, name it in --features."
         for column, name in copies.items()
     ]
+    # The flags carry this on to later runs, whose logs may lack the protected column.
+    listed = log.columns.features and tuple(n for n in log.columns.features if n not in copies)
+    flags = {"confounders": (*log.columns.confounders, *copies), "features": listed}
     return replace(
         log,
-        # The flag carries this on to later runs, whose logs may lack the protected column.
-        columns=log.columns.model_copy(update={"confounders": (*log.columns.confounders, *copies)}),
+        columns=log.columns.model_copy(update=flags),
         features={name: kind for name, kind in log.features.items() if name not in copies},
         confounders=log.confounders | {name: kinds[name] for name in copies},
         warnings=(*log.warnings, *said),

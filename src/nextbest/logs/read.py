@@ -85,7 +85,7 @@ def read_table(
         notes=(*roles.notes, *waiting.notes, *_assumptions(columns)),
         warnings=(*waiting.warnings, *rows.warnings, *found),
     )
-    return without_copies(log, frozenset(kinds or ()))
+    return without_copies(log, [*(kinds or ()), *(columns.features or ())])
 
 
 def _assumptions(columns: Columns) -> list[str]:

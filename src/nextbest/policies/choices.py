@@ -17,6 +17,7 @@ from nextbest.errors import InputError, listing
 from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
+from nextbest.policies.allocation import ROUNDING
 from nextbest.policies.limits import Limit
 from nextbest.policies.lists import Picks, ScoredTable
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
@@ -28,6 +29,8 @@ from nextbest.reasons.explanation import Explanation, as_texts
 from nextbest.tables.layout import AVAILABLE
 from nextbest.tables.spellings import items_of, label_of
 from nextbest.tables.table import Table
+
+ALONE = "--no-allocate decides each row alone, as the service does."
 
 
 def distributions(
@@ -234,17 +237,24 @@ class ChoicePolicy(Policy):
         assert own.prices is not None
         prices = own.prices
         if broken := table.broken(ledger, own.sampler, prices):
-            prices = table.prices(ledger, own.sampler, prices)
+            try:
+                prices = table.prices(ledger, own.sampler, prices)
+            except InputError as error:
+                raise InputError(
+                    f"No list of these rows keeps the limits. {error} {ALONE}"
+                ) from None
             policy = self.revised(prices=prices)
         net = policy._less_charges(table.outputs)
         picks = policy.sampler.select(net, table.available, self.random, policy.tie)
-        if not own.sampler.explores and (passed := table.passed(ledger, picks[0])):
+        # By what any draw could come to. Going by this one would make its probabilities untrue.
+        possible = policy.sampler.probabilities(net, table.available, policy.tie) > ROUNDING
+        if not own.sampler.explores and (passed := table.passed(ledger, possible)):
             with suppress(InputError):  # too few rows to keep them exactly, so on average
                 picks, broken = table.allocated(ledger, prices.each), broken or passed
         if broken:
             note(
-                f"note: Row by row, this list would pass {' and '.join(broken)}, so it was "
-                "adjusted to keep that. --no-allocate decides each row alone, as the service does."
+                f"note: Row by row, this list could pass {' and '.join(broken)}, so it was "
+                f"adjusted to keep that. {ALONE}"
             )
         return policy, picks
 

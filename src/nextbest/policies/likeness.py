@@ -4,6 +4,7 @@ A narrow table, such as one week or one segment, lies within the log or just bey
 A column in other units, or with other labels, is refused where that is plain, and otherwise named.
 """
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -67,10 +68,12 @@ def _differences(rows: pl.DataFrame, run: Manifest) -> Iterator[Difference]:
         if was is None or kind not in ("number", "label") or not len(cells):
             continue
         filled = cells.filter(cells.is_finite() if kind == "number" else cells != "")
+        blank = 1 - len(filled) / len(cells)
+        if blank > REFUSED and was.missing < NAMED and len(cells) >= FEWEST_VALUES:
+            yield Difference(cells.name, f"it is blank in {blank:.0%} of the rows")
         if not len(filled):
-            if was.missing < NAMED and len(cells) >= FEWEST_VALUES:
-                yield Difference(cells.name, "it is blank in every row")
-        elif kind == "number":
+            continue
+        if kind == "number":
             yield from _of_numbers(cells.name, filled.to_numpy(), np.array(was.quantiles))
         else:
             yield from _of_labels(filled, was, run)
@@ -78,32 +81,45 @@ def _differences(rows: pl.DataFrame, run: Manifest) -> Iterator[Difference]:
 
 def _of_numbers(name: str, now: Floats, was: Floats) -> Iterator[Difference]:
     """Sizes are compared, since a change of units keeps 0 and the sign as they are."""
+    zeros = np.mean(now == 0)
+    if zeros > REFUSED and len(now) >= FEWEST_VALUES and len(was) and np.mean(was == 0) < NAMED:
+        yield Difference(name, f"it is 0 in {zeros:.0%} of the rows")
     sizes, was_sizes = np.sort(np.abs(now[now != 0])), np.sort(np.abs(was[was != 0]))
     if not (len(sizes) and len(was_sizes)):
         return
     low, high = np.quantile(now, [0.05, 0.95])
     how = (
-        f"most rows are between {low:.4g} and {high:.4g}, where the log's ran from about "
-        f"{was[0]:.4g} to {was[-1]:.4g}"
+        f"most rows are between {low:.4g} and {high:.4g}, and nearly all of the log's were between "
+        f"{was[0]:.4g} and {was[-1]:.4g}"
     )
-    small, large = np.mean(sizes < was_sizes[0] / FAR), np.mean(sizes > FAR * was_sizes[-1])
-    far = large + small * _is_apart_from_0(was_sizes)
+
+    def beyond(times: float) -> float:
+        small = np.mean(sizes < was_sizes[0] / times) * _is_apart_from_0(was_sizes)
+        return float(small + np.mean(sizes > times * was_sizes[-1]))
+
     varied = len(np.unique(sizes)) >= FEWEST_VALUES
-    if small + large >= REFUSED or _is_rescaled(sizes, was_sizes):
-        yield Difference(name, how, varied)
+    if (far := beyond(FAR)) >= REFUSED:
+        yield Difference(name, how, varied or beyond(FAR_ALONE) >= REFUSED)
+    elif varied and _is_rescaled(sizes, was_sizes):
+        yield Difference(name, how, not _may_be_a_range(sizes, was_sizes))
     elif far >= NAMED and len(sizes) * far >= FEWEST_VALUES:
         yield Difference(name, f"{far:.0%} of its values are far outside the log's range")
-    elif np.mean((now < was[0]) | (now > was[-1])) >= REFUSED and varied:
+    elif varied and np.mean((now < was[0]) | (now > was[-1])) >= REFUSED:
         yield Difference(name, how)
 
 
 def _is_rescaled(now: Floats, was: Floats) -> bool:
-    """Whether sorted sizes are the log's times a factor, and not the log's in a narrow range."""
+    """Whether sorted sizes have the shape of the log's, at quite another scale."""
     factor = np.median(was) / np.median(now)
-    if max(factor, 1 / factor) < RESCALED or _distance(now * factor, was) > SAME_SHAPE:
-        return False
+    return bool(max(factor, 1 / factor) >= RESCALED and _distance(now * factor, was) <= SAME_SHAPE)
+
+
+def _may_be_a_range(now: Floats, was: Floats) -> bool:
+    """Whether the log's own rows in that range may look the same, as new customers' tenures do."""
     within = was[(was >= now[0]) & (was <= now[-1])]
-    return len(within) < 2 or _distance(now, within) > SAME_SHAPE + 1 / len(within)
+    if len(within) < FEWEST_VALUES:  # so narrow a range would be nearly flat
+        within = np.linspace(now[0], now[-1], SAMPLE)
+    return not _is_apart_from_0(was) and _distance(now, within) <= SAME_SHAPE + 1 / len(within)
 
 
 def _distance(one: Floats, other: Floats) -> float:
@@ -126,8 +142,10 @@ def _of_labels(now: pl.Series, was: ColumnProfile, run: Manifest) -> Iterator[Di
             f"{share:.0%} of its labels are new, such as {listing(labels.str.head(40).head(3))}, "
             f"where the log had {had}"
         )
-        # A single new label may be this month's, or a new shop's.
-        yield Difference(now.name, how, share >= REFUSED and len(labels) > 1)
+        # A single new label may be a new shop's, and those that count on may be the next weeks.
+        forms = {re.sub(r"\d+", "0", label) for label in was.shares}
+        counts_on = not forms or all(re.sub(r"\d+", "0", label) in forms for label in labels)
+        yield Difference(now.name, how, share >= REFUSED and len(labels) > 1 and not counts_on)
 
 
 class RowCheck:

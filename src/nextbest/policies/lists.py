@@ -62,10 +62,13 @@ class ScoredTable:
         broken = market.broken(np.array(prices.each), sampler, prices.tie)
         return list(compress(ledger.worded, broken))
 
-    def passed(self, ledger: Ledger, chosen: Indices) -> list[str]:
-        """The limits on counts and costs, in words, that these actions pass."""
-        used = ledger.known[0][:, chosen[self.choosing]].sum(axis=1)
-        rooms = len(chosen) * ledger.rooms
+    def passed(self, ledger: Ledger, possible: Flags) -> list[str]:
+        """The limits on counts and costs, in words, that some draw of these actions passes."""
+        drawn = possible[self.choosing]
+        used = np.array(
+            [np.where(drawn, use, -np.inf).max(axis=1).sum() for use in ledger.known[0]]
+        )
+        rooms = len(possible) * ledger.rooms
         over = used - rooms > ROUNDING * np.maximum(np.abs(rooms), 1)
         return list(compress(ledger.worded, over & [not each.columns for each in ledger.limits]))
 

@@ -20,6 +20,7 @@ from nextbest.outputs import (
     check_folder,
     is_own,
     remove_own,
+    write_own,
 )
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.rulebook import rule_files
@@ -51,7 +52,7 @@ def save_policy(folder: Path, manifest: Manifest, model: bytes, origin: Path | N
     write_whole(folder / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
     staged.replace(folder / MODEL)
     for name, text in rules.items():
-        write_whole(folder / name, text)
+        write_own(folder, name, text)
     for abandoned in folder.glob(staged_model(folder, "*").name):
         abandoned.unlink(missing_ok=True)
 

@@ -22,7 +22,7 @@ from nextbest.outputs import (
     check_folder,
     checkpoint_files,
     remove_own,
-    write_config,
+    write_own,
 )
 from nextbest.policies.policy import Policy
 from nextbest.runs.config import to_toml
@@ -142,7 +142,7 @@ def publish(policy: Policy, folder: Path, settings: Mapping[str, Any]) -> None:
     """Save a policy that was just learned, with its settings, and with no verdict yet."""
     remove_own(folder, (REPORT, EVALUATION, CONFIG))
     policy.save(folder)
-    write_config(folder, to_toml(settings))
+    write_own(folder, CONFIG, to_toml(settings))
 
 
 def forget_training(folder: Path) -> None:

@@ -29,17 +29,20 @@ from nextbest.outputs import (
     REPORT,
     REQUEST,
     RULE_FILES,
+    RULES_SQL,
+    RULES_TEXT,
     UNEDITED,
     check_folder,
     is_own,
     remove_own,
-    write_config,
+    write_own,
 )
 from nextbest.runs.folder import forget_training
 from nextbest.runs.loading import load, read_manifest
 from nextbest.runs.verdicts import is_whole, stored_verdict
 
 FORMAT_VERSION = 1
+ADOPTED = b"\n# config.toml was edited after this, and is no longer nextbest's to replace.\n"
 BESIDE = (EVALUATION, REPORT, LEARNED, METRICS)  # what else describes a run's policy
 
 
@@ -128,7 +131,7 @@ class LiveFolder:
 
     def check(self, reads: Iterable[Any] = ()) -> None:
         """Refuse a folder where a switch would lose something. An edited config.toml may stay."""
-        config = [] if is_own(self.path / MANIFEST) and not is_own(self.path / CONFIG) else [CONFIG]
+        config = [] if is_own(self.path / MANIFEST) and self.is_edited else [CONFIG]
         check_folder(self.path, [MANIFEST, MODEL, HISTORY, *BESIDE, *config], reads)
         if (self.path / KEPT).is_file():
             raise InputError(f"{self.path / KEPT} is in the way of a folder. Move it away.")
@@ -156,9 +159,9 @@ class LiveFolder:
             if serving and serving != before:
                 self.keep(self.path, serving, before)
                 self.record(Event(event="found", policy=serving, report=self.report_of(serving)))
-            kept, unedited = self.kept(str(serving)) / CONFIG, self.path / UNEDITED
-            if (self.path / CONFIG).exists() and not unedited.exists():  # as before version 0.2
-                write_whole(unedited, kept.read_bytes() if kept.exists() else b"")
+            if self.is_edited and not (before_edit := self.unedited()).endswith(ADOPTED):
+                # Undoing the edit under a later policy is then an edit too.
+                write_whole(self.path / UNEDITED, before_edit + ADOPTED)
             yield finished
 
     def report_of(self, policy: str, name: str = REPORT) -> str | None:
@@ -196,6 +199,11 @@ class LiveFolder:
     def switch(self, event: Event) -> None:
         """Put a kept policy in service."""
         kept = self.kept(event.policy)
+        if not kept.is_dir():
+            raise InputError(
+                f"{kept} has been removed, so that policy cannot return. Put another in service "
+                "with nextbest promote."
+            )
         load(kept)  # a damaged one is refused before anything changes
         check_folder(self.path, [name for name in RULE_FILES if (kept / name).exists()])
         events = self.events()
@@ -208,11 +216,21 @@ class LiveFolder:
         kept = self.kept(policy)
         remove_own(self.path, [*BESIDE, *reversed(RULE_FILES), CONFIG])
         forget_training(self.path)
-        for name in (MANIFEST, MODEL, *BESIDE, *RULE_FILES):
+        for name in (MANIFEST, MODEL, *BESIDE, RULES_TEXT):
             if (kept / name).exists():
                 copy_whole(kept / name, self.path / name)
-        if (kept / CONFIG).exists() and not (self.path / CONFIG).exists():  # an edited one stays
-            write_config(self.path, (kept / CONFIG).read_bytes())
+        for name in (RULES_SQL, CONFIG):
+            if (kept / name).exists() and not (self.path / name).exists():  # an edited one stays
+                write_own(self.path, name, (kept / name).read_bytes())
+
+    def unedited(self) -> bytes:
+        """config.toml as nextbest wrote it. Before version 0.2, only the kept run had that."""
+        copies = self.path / UNEDITED, self.kept(str(self.serving)) / CONFIG
+        return next((each.read_bytes() for each in copies if each.exists()), b"")
+
+    @property
+    def is_edited(self) -> bool:
+        return (self.path / CONFIG).exists() and not is_own(self.path / CONFIG)
 
     def _history(self) -> LiveHistory:
         if not (path := self.path / HISTORY).exists():

@@ -28,6 +28,7 @@ BOOKKEEPING = (
     *("*.crc", "*.md5", "*.sha256", "*.csv.metadata", "readme", "readme.*", "licen[cs]e"),
     *("licen[cs]e.*", "*.md", "*.pdf", "*.docx", "*.png", "*.jpg", "*.svg", "*.py", "*.ipynb"),
     *("*.toml", "*.yaml", "*.yml", "*.html", "*.do", "*.sps", "*.sas", "*.sas7bcat"),
+    *("*.sql", "*.sh", "*.r", "*.rmd", "*.log", "makefile"),
 )
 
 P = TypeVar("P", bound=PurePath)
@@ -36,7 +37,10 @@ P = TypeVar("P", bound=PurePath)
 def is_bookkeeping(path: PurePath) -> bool:
     """`path` starts below the folder that was named. A folder such as kind=a.pdf is a column."""
     names = [part.lower() for part in path.parts if "=" not in part or part.startswith(".")]
-    return any(fnmatchcase(name, pattern) for name in names for pattern in BOOKKEEPING)
+    # A table may be called license.csv, or lie in a folder called manifest.
+    is_table = content_of(path) in READABLE and content_of(path) != ".txt"
+    patterns = [each for each in BOOKKEEPING if not (is_table and each[0].isalpha())]
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def table_files(place: str, files: Iterable[P], is_part: Callable[[P], bool]) -> list[P]:
@@ -53,10 +57,11 @@ def table_files(place: str, files: Iterable[P], is_part: Callable[[P], bool]) ->
         return content_of(file) in READABLE or (content_of(file) not in FOREIGN and is_part(file))
 
     if others := [file for file in files if not is_readable(file)]:
+        ending = next((file.suffix for file in files if file not in others), ".parquet")
         raise InputError(
             f"{place} holds {listing(others, 5)}, which nextbest cannot take for part of the "
             "table, and will not leave out unasked. Move such files away, or name the ones to "
-            f"read, as in '{place.rstrip('/')}/**/*.parquet'."
+            f"read, as in '{place.rstrip('/')}/**/*{ending}'."
         )
     return files
 

@@ -8,6 +8,7 @@ from typing import Any
 from nextbest.errors import InputError
 from nextbest.journal.format import FILE_NAME, is_journal
 from nextbest.journal.log import read_journal
+from nextbest.journal.sqlite import SIDE_FILES
 from nextbest.journal.table import Journal, open_journals
 from nextbest.logs.log import Log
 from nextbest.sources.files import paths_of
@@ -46,7 +47,7 @@ def journal_paths(source: Any) -> list[Path]:
         return []
     paths = paths_of(folder / FILE_NAME if folder.is_dir() else source)
     journals = [path for path in paths if is_journal(path)]
-    beside = {f"{path}{suffix}" for path in journals for suffix in ("", "-wal", "-shm")}
+    beside = {f"{path}{suffix}" for path in journals for suffix in ("", *SIDE_FILES)}
     if journals and (others := [path for path in paths if str(path) not in beside]):
         raise InputError(
             f"{journals[0]} is a journal, but {others[0]} is not. Name them as two sources."
