@@ -119,7 +119,7 @@ TABLE = "offer,paid,chance,open,pick\n1,1,0.5,1|2,2\n2,0,0.5,1|2|3,{}\n1,2,1,1,1
         ("1", [], "Name one policy"),
         ("1", ["--uniform", "--always", "1"], "Name one policy"),
         ("1", ["--uniform", "--gamma", "2"], "gamma = 2.0"),
-        ("1", ["--uniform", "--report", "log.csv"], "is the log itself"),
+        ("1", ["--uniform", "--report", "log.csv"], "this command reads it"),
         ("1", ["--uniform", "--report", "."], "is a folder"),
         ("1", ["--run", "nowhere"], "nowhere is not a folder"),
     ],

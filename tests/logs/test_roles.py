@@ -24,7 +24,7 @@ def test_units_metrics_and_a_minimised_reward_are_held_beside_the_features():
     assert part["@reward"].to_list() == [-1, -6, -8, -16, -32]
     assert part["@metric late"].to_list() == [0, 1, 1, 0, 1]
     assert part["@unit"].to_list() == [0, 0, 3, 0, 5]
-    assert any('"late" is blank in 1 row' in each for each in log.warnings)
+    assert not log.warnings  # the closing row holds what its decision left blank
 
 
 @pytest.mark.parametrize("by", ["random", "time"])

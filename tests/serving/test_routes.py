@@ -40,7 +40,7 @@ def counts(server):
 
 def test_a_decision_is_in_the_journal_when_it_is_answered(server, run):
     decision = server.decide({"x": 105, "extra": ["é"]}, available=["email", "none"], episode=7)
-    assert list(decision) == ["id", "action", "probability", "scores", "policy"]
+    assert list(decision) == ["id", "action", "probability", "scores", "policy", "warnings"]
     assert decision["scores"] == {"email": -0.5, "none": 0.25}
     chance = {"none": 0.85, "email": 0.15}[decision["action"]]
     assert decision["probability"] == pytest.approx(chance)

@@ -83,5 +83,5 @@ def test_a_full_disk_gets_a_message_and_the_run_resumes(folder, shrink, command,
         patched.setattr(np, "save", full)
         message = command("train", *flags, "--out", "run", status=2).stderr
     assert "No space left" in message
-    assert "--resume" in message
+    assert "run the command again" in message
     assert "Converged" in command("train", folder, "--out", "run", "--resume").stderr

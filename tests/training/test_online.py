@@ -102,7 +102,7 @@ def test_a_nan_stops_the_run_wherever_in_an_episode(unbroken, tmp_path, monkeypa
 
 
 def test_the_saved_config_reruns_it_and_a_run_can_be_made_longer(unbroken, tmp_path):
-    (tmp_path / "evaluation.json").write_text("{}")
+    (tmp_path / "evaluation.json").write_text('{"verdict": "better", "logged": null}')
     nextbest.online(Corridor, tmp_path, config=unbroken.folder / "config.toml", overwrite=True)
     assert stored(tmp_path) == stored(unbroken.folder)
     assert not (tmp_path / "evaluation.json").exists()

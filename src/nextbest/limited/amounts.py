@@ -55,7 +55,7 @@ def options(rows: pl.DataFrame) -> tuple[Floats, Flags]:
 
 def shifted(fitted: Fitted, problem: Problem, shift: Floats) -> Fitted:
     """Each amount moves within its row's range. One that the actor put at an end stays there."""
-    actions, support = problem.actions, problem.ranges
+    actions, support = problem.served, problem.ranges
     assert isinstance(actions, Amounts)
     assert support is not None
     low, high = np.array([actions.low, actions.high])

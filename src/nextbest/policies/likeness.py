@@ -25,6 +25,7 @@ FAR = 2  # times the size of the log's outermost quantile; under 1 in 100 of its
 FAR_ALONE = 10  # the same for a single row, where chance has more say
 NAMED, REFUSED = 0.05, 0.5  # the share of a column's filled cells that are unlike the log's
 FEWEST_VALUES = 10  # different numbers; fewer may be the next weeks or years of a counter
+FEWEST_QUANTILES = 20  # fewer, from a log of under 200 rows, say little of its range
 RESCALED = 5  # a column whose shape is the log's is in other units if it is this many times off
 SAME_SHAPE = 0.1  # Kolmogorov and Smirnov's distance, which 200 like rows seldom pass
 
@@ -81,8 +82,10 @@ def _differences(rows: pl.DataFrame, run: Manifest) -> Iterator[Difference]:
 
 def _of_numbers(name: str, now: Floats, was: Floats) -> Iterator[Difference]:
     """Sizes are compared, since a change of units keeps 0 and the sign as they are."""
+    if len(was) < FEWEST_QUANTILES:
+        return
     zeros = np.mean(now == 0)
-    if zeros > REFUSED and len(now) >= FEWEST_VALUES and len(was) and np.mean(was == 0) < NAMED:
+    if zeros > REFUSED and len(now) >= FEWEST_VALUES and np.mean(was == 0) < NAMED:
         yield Difference(name, f"it is 0 in {zeros:.0%} of the rows")
     sizes, was_sizes = np.sort(np.abs(now[now != 0])), np.sort(np.abs(was[was != 0]))
     if not (len(sizes) and len(was_sizes)):
@@ -169,6 +172,7 @@ class RowCheck:
             (name, *_plausible(was.quantiles), was.quantiles)
             for name, was in columns.items()
             if run.features.get(name) == "number" and any(was.quantiles)
+            if len(was.quantiles) >= FEWEST_QUANTILES
         ]
 
     def lacking(self, row: Mapping[str, Any]) -> str | None:

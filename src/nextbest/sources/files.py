@@ -130,7 +130,8 @@ def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         raise InputError(f"{folder} is a link to a folder that holds it. Remove the link.")
     for path in folder.iterdir():
-        if folders.is_bookkeeping(PurePath(path.name)):
+        # A folder is passed over only if a table in it would be.
+        if folders.is_bookkeeping(PurePath(path.name, "any.csv" if path.is_dir() else "")):
             continue
         if path.is_dir():
             yield from _files_below(path, (*above, real))
