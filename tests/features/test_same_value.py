@@ -16,10 +16,16 @@ def paying(table, where):
 
 
 def test_labels_match_whatever_their_case_unless_two_differ_only_in_that(tmp_path):
-    cities = ["Zürich", "Gießen", "bern", "Nice", "NICE", "Faro"]
+    cities = ["Zürich", "Gießen", "la paz", "Nice", "NICE", "Faro"]
     table = paying(pl.DataFrame({"city": cities * 10}), pl.col("city").is_in(cities[:4]))
     policy = nextbest.train(table, tmp_path, learner="table", **ROLES).policy
-    asked = {"ZÜRICH": "Zürich", "GIESSEN": "Gießen", "Bern": "bern", "FARO": "Faro", "nice": "new"}
+    asked = {
+        "ZÜRICH": "Zürich",
+        "GIESSEN": "Gießen",
+        "La\xa0 Paz": "la paz",
+        "FARO": "Faro",
+        "nice": "new",
+    }
     for text, known in asked.items():
         assert policy.decide({"city": text}).scores == policy.decide({"city": known}).scores
     assert len({policy.decide({"city": c}).scores[1] for c in ("Nice", "NICE", "new")}) == 3

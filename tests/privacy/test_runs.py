@@ -88,6 +88,46 @@ def test_what_counts_as_a_label_that_few_customers_share():
     assert shown(usual * 3 + names) == set(usual)
 
 
+@pytest.mark.parametrize("flags", [{}, {"ignore": "customer"}])
+def test_an_id_that_is_a_number_or_ignored_tells_whose_note_it_is(flags, tmp_path):
+    note = pl.when(pl.col("customer") == pl.max("customer")).then(pl.lit(MARK))
+    rows = logged("choices").select("customer", "a", "r", note=note.otherwise(pl.lit("none")))
+    indifferent(nextbest.read_log(rows, **ROLES, **flags)).save(tmp_path)
+    assert leaks(tmp_path) == []
+    assert nextbest.load(tmp_path).manifest.common_labels("note") == {"none"}
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.jsonl", "journal.sqlite"])
+def test_a_key_that_few_customers_have_names_no_feature(name, tmp_path):
+    prefs = [{"size": n % 3} | ({f"Ann {MARK}": "spouse"} if n < 2 else {}) for n in range(200)]
+    rows = [{"prefs": each, "a": n % 2, "r": 0} for n, each in enumerate(prefs)]
+    path, roles = tmp_path / name, ROLES
+    if name == "log.csv":
+        pl.DataFrame([row | {"prefs": json.dumps(row["prefs"])} for row in rows]).write_csv(path)
+    elif name == "log.jsonl":
+        path.write_text("\n".join(map(json.dumps, rows)))
+    else:
+        journal(path, list(map(Step, prefs)))
+        roles = {}
+    run = nextbest.train(path, tmp_path / "run", **roles, **QUICK)
+    assert [each.removeprefix("prefs.") for each in run.policy.manifest.features] == ["size"]
+    assert leaks(run.folder) == []
+
+
+def test_rules_and_segments_show_the_large_labels_of_a_column_that_is_named(tmp_path):
+    """Mail gains 1 in even stores and loses 1 in odd ones. Each of 70 stores has 40 rows."""
+    store, action = np.divmod(np.arange(2800) % 140, 2)
+    table = pl.DataFrame({"store": [f"s{n:02}" for n in store], "a": action})
+    table = table.with_columns(r=action * (-1.0) ** store)
+    asked = {"learner": "rules", "propensity": 0.5, **ROLES}
+    run = nextbest.train(table, tmp_path / "a", **asked, segments="store", holdout=0.4)
+    chosen = run.policy.predict(table)["action"].to_numpy()
+    assert (chosen == (store % 2 == 0)).mean() > 0.85  # a rule names at most 60 labels
+    assert len(run.evaluation.segments["store"]) == 21
+    run = nextbest.train(table, tmp_path / "b", **asked, holdout=0)
+    assert 'could not ask about \\"store' in (run.folder / "metrics.jsonl").read_text()
+
+
 def test_a_thousand_small_stores_are_learned_and_not_named(tmp_path):
     """Mail gains 1 in even stores and loses 1 in odd ones. Each store has four rows."""
     store, action = np.divmod(np.arange(4000) % 2000, 2)

@@ -66,11 +66,11 @@ def test_a_label_that_is_a_number(rates, answers, dtype):
 
 
 def test_labels_in_another_case_and_labels_that_differ_only_in_spelling(answers, tmp_path):
-    paying, others = ["Zürich", "Nice", "1.1"], ["NICE", "1.10", "Bern", "Faro", "Oslo"]
+    paying, others = ["Zürich", "Nice", "1.1", "La Paz"], ["NICE", "1.10", "Bern", "Faro", "Oslo"]
     table = pl.DataFrame({"city": paying + others})
     run = trained(tmp_path / "run", table, pl.col("city").is_in(paying))
-    asked = [*paying, "ZÜRICH", "Zu\u0308rich", *others, "nice", "BERN", "", None]
-    assert answers(run, "city text", [[each] for each in asked]) == ["yes"] * 5 + ["no"] * 9
+    asked = [*paying, "ZÜRICH", "la\xa0 paz", "Zu\u0308rich", *others, "nice", "BERN", "", None]
+    assert answers(run, "city text", [[each] for each in asked]) == ["yes"] * 7 + ["no"] * 9
 
 
 def test_a_real_that_holds_07(answers, tmp_path):

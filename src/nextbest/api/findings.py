@@ -8,7 +8,7 @@ from nextbest.evaluation import wording
 from nextbest.evaluation.hidden_bias import with_hidden_bias
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.segments import seen_protected, segments
+from nextbest.evaluation.segments import seen_protected, segments, unnamed_groups
 from nextbest.evaluation.sequential import live_episodes
 from nextbest.evaluation.single import over_single
 from nextbest.evaluation.targets.target import Target
@@ -30,7 +30,11 @@ def findings(
     evaluation = with_hidden_bias(comparison, judge.kinds, hidden_bias)
     evaluation = replace(
         evaluation,
-        warnings=[*evaluation.warnings, *seen_protected(judge.log, target)],
+        warnings=[
+            *evaluation.warnings,
+            *seen_protected(judge.log, target),
+            *unnamed_groups(judge.log),
+        ],
         against_policy=against.policies[0][1].id if against and against.policies else None,
         live_episodes=live_episodes(evaluation.lift, evaluation.logged, evaluation.episodes),
     )

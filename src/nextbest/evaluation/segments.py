@@ -31,6 +31,16 @@ def seen_protected(log: Log, target: Target) -> list[str]:
     ]
 
 
+def unnamed_groups(log: Log) -> list[str]:
+    """Warnings, for columns whose labels are all too rare to be shown."""
+    return [
+        f'Results by "{name}" name no group, since too few of the judged customers share each of '
+        "its labels. Group them into fewer, larger ones."
+        for name in dict.fromkeys([*log.grouped("segments"), *log.grouped("protected")])
+        if log.named_labels.get(GROUP + name) == frozenset()
+    ]
+
+
 def segments(comparison: Comparison) -> dict[str, dict[str, Segment]]:
     """An episode belongs to the group of its first row, which no action can have changed."""
     log, sides = comparison.log, comparison.sample
@@ -41,7 +51,7 @@ def segments(comparison: Comparison) -> dict[str, dict[str, Segment]]:
 
     def common(column: str) -> Collection[Any]:
         if first.schema[column] == pl.String:
-            return log.common_labels[column]
+            return log.named_labels[column]
         return shared_values(first[column], customers_of(seen.rows.filter(seen.first)))
 
     groups = {

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from nextbest import memory
 from nextbest.actions.choices import availability
-from nextbest.errors import counted
+from nextbest.errors import counted, listing
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.blend.learner import Blend
 from nextbest.learners.examples import has_long_episodes
@@ -37,7 +37,7 @@ class Rules(Learner):
     def fit(self, task: Task) -> Fitted:
         scored = self.scored(task)
         advance("Searching for rules")
-        search = scored.search(task.data.log.features, task.data.problem.encoder)
+        search = scored.search(task.data.log.features, task.data.log.named_labels)
         return self.fitted(scored.ranked(search.tree(self.depth, self.evidence)), task)
 
     def scored(self, task: Task, rows: pl.DataFrame | None = None) -> ScoredRows:
@@ -62,4 +62,11 @@ class Rules(Learner):
             return {"scores": (scores, (ROWS, "actions"))}
 
         stopped = f"Found a tree of {counted(len(list(tree.leaves())), 'rule')}: see rules.txt."
+        log = task.data.log
+        labels = (name for name, kind in log.features.items() if kind == "label")
+        if unnamed := [name for name in labels if not log.named_labels[name]]:
+            stopped += (
+                f" It could not ask about {listing(unnamed)}, whose labels may point to customers."
+                " If they are groups, such as stores, name the column in --categorical."
+            )
         return Fitted(self, to_onnx, stopped, rules=tree)

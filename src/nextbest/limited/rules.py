@@ -72,7 +72,7 @@ class LimitedRules:
             scored.gains((1 - share) * use + share * (evenly * use).sum(axis=1, keepdims=True))
             for use in np.moveaxis(uses, 1, 0)
         )
-        search = scored.search(data.log.features, data.problem.encoder)
+        search = scored.search(data.log.features, data.log.named_labels)
         return LimitedSearch(search, np.array(list(each)), rooms)
 
     def _policy(

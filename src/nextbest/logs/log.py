@@ -32,10 +32,12 @@ from nextbest.tables.layout import (
     UNIT,
     Kind,
 )
-from nextbest.tables.table import Table
+from nextbest.tables.table import Table, fold
 
 NAMING_ROLES = {"action", "reward", "episode", "time", "propensity", "available", "weight", "unit"}
 NAMING_ROLES |= {"terminal", "truncated", "next_action", "clicked"}
+MOST_IDS = 20  # ignored columns, and numbers, that are tried as customers' ids
+TEXTS = (pl.String, pl.Categorical, pl.Enum)
 
 
 @dataclass(frozen=True)
@@ -155,12 +157,34 @@ class Log:
     @cached_property
     def common_labels(self) -> CommonLabels:
         """For each column of labels, lists or maps, those that a run may hold as text."""
-        schema = self.parts.queries[0].collect_schema()
+        return self._common_labels(())
+
+    @cached_property
+    def named_labels(self) -> CommonLabels:
+        """Those that rules and segments may show: also the large ones of columns that flags name.
+
+        On a journal, nextbest sets --features and --categorical itself, so they do not count.
+        """
+        own = self.columns
+        flags = () if self.table.origin else (*(own.features or ()), *own.categorical)
+        named = set(map(fold, (*flags, *own.segments, *own.protected)))
+        vouched = [n for n in self.common_labels if fold(n.removeprefix(GROUP)) in named]
+        return self._common_labels(vouched) if vouched else self.common_labels
+
+    def _common_labels(self, vouched: Sequence[str]) -> CommonLabels:
+        schema, source = self.parts.queries[0].collect_schema(), self.table.schema
         if not (names := [name for name, dtype in schema.items() if holds_labels(dtype)]):
             return {}
-        kept = [name for name in (UNIT, EPISODE) if name in schema]
-        narrow = Parts(tuple(query.select(*kept, *names) for query in self.parts.queries))
-        return common_labels(self._sample(narrow, memory.SMALL_SAMPLE // (len(names) + 10), 0))
+        # A customer's id is often ignored, or a whole number.
+        numbers = [n for n, kind in (self.features | self.confounders).items() if kind == "number"]
+        numbers = [n for n in numbers if n in source and not source[n].is_float()][:MOST_IDS]
+        ignored = [n for n in matches(self.table, self.columns.ignore) if n not in schema]
+        ignored = [n for n in ignored if source[n].is_numeric() or source[n] in TEXTS][:MOST_IDS]
+        kept = [name for name in (ROW, UNIT, EPISODE, *names, *numbers) if name in schema]
+        narrow = Parts(tuple(query.select(kept) for query in self.parts.queries))
+        rows = self._sample(narrow, memory.SMALL_SAMPLE // (len(kept) + 10), 0)
+        ids = [cells for cells in rows.select(numbers) if not (cells % 1 != 0).any()]
+        return common_labels(rows, [*ids, *(self.cells(ignored, rows) if ignored else ())], vouched)
 
     @cached_property
     def item_names(self) -> pl.Series:

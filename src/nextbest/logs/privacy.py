@@ -6,7 +6,7 @@ docs/privacy.md states these rules for users.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,18 +28,24 @@ DIGITS = 3  # that a rounded number keeps
 CommonLabels = Mapping[str, frozenset[str]]  # by column
 
 
-def common_labels(rows: pl.DataFrame) -> dict[str, frozenset[str]]:
-    """For each column of labels, lists or maps in these rows. A blank label is never listed."""
+def common_labels(
+    rows: pl.DataFrame, ids: Iterable[pl.Series] = (), vouched: Collection[str] = ()
+) -> dict[str, frozenset[str]]:
+    """For each column of labels, lists or maps in these rows. A blank label is never listed.
+
+    `ids` are further columns that may tell people apart. The user has named the `vouched` columns
+    as groups, so those may have any number of labels, as long as most are not rare.
+    """
     customer = customers_of(rows)
     held = {cells.name: labels_by_row(cells) for cells in rows if holds_labels(cells.dtype)}
-    found = {name: _common(labels, customer) for name, labels in held.items()}
+    found = {name: _common(labels, customer, name in vouched) for name, labels in held.items()}
     # A label that comes with only one e-mail address is that customer's, however many rows it has.
-    for name in [n for n in held if rows.schema[n] == pl.String and not found[n]]:
-        if rows[name].n_unique() > MANY_LABELS:
-            person = rows[name].replace("", None).rank("dense").cast(pl.Int64)
-            person = person.fill_null(-1 - pl.int_range(len(rows), eager=True))
-            for other in [other for other, labels in found.items() if labels]:
-                found[other] &= set(_shared(held[other], person, 2)["label"])
+    personal = (rows[n] for n in held if rows.schema[n] == pl.String and not found[n])
+    for cells in (each for each in (*personal, *ids) if each.n_unique() > MANY_LABELS):
+        person = cells.cast(pl.String).replace(["", "0", "0.0"], None).rank("dense").cast(pl.Int64)
+        person = person.fill_null(-1 - pl.int_range(len(rows), eager=True))
+        for name in [name for name, labels in found.items() if labels]:
+            found[name] &= set(_shared(held[name], person, 2)["label"])
     return found
 
 
@@ -103,11 +109,13 @@ def holds_labels(dtype: pl.DataType) -> bool:
     return getattr(dtype, "inner", dtype) in (pl.String, pl.Struct)
 
 
-def _common(held: pl.DataFrame, customer: pl.Series) -> frozenset[str]:
-    if (distinct := held["label"].n_unique()) > MOST_CATEGORIES:
+def _common(held: pl.DataFrame, customer: pl.Series, vouched: bool) -> frozenset[str]:
+    if (distinct := held["label"].n_unique()) > MOST_CATEGORIES and not vouched:
         return frozenset()
     shared = _shared(held, customer, fewest_customers(customer))
     shared = shared.filter(pl.col("rows") >= fewest_rows(len(customer)))
+    if vouched and 2 * len(shared) >= distinct:
+        return frozenset(label for label in shared["label"] if not ADDRESS.search(label))
     return showable({label: rows / len(customer) for label, rows in shared.iter_rows()}, distinct)
 
 

@@ -13,6 +13,7 @@ from nextbest.logs.log import Log
 from nextbest.logs.metrics import settle_blanks
 from nextbest.logs.partition import in_parts
 from nextbest.logs.protected import without_copies
+from nextbest.logs.rare_fields import without_rare_fields
 from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
 from nextbest.logs.waiting import mark_waiting
@@ -85,7 +86,8 @@ def read_table(
         notes=(*roles.notes, *waiting.notes, *_assumptions(columns)),
         warnings=(*waiting.warnings, *rows.warnings, *found),
     )
-    return without_copies(log, [*(kinds or ()), *(columns.features or ())])
+    kept = [*(kinds or ()), *(columns.features or ())]
+    return without_copies(without_rare_fields(log, kept), kept)
 
 
 def _assumptions(columns: Columns) -> list[str]:

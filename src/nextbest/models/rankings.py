@@ -13,8 +13,7 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.features.encoder import Encoder
-from nextbest.logs.privacy import rounded_among
+from nextbest.logs.privacy import CommonLabels, rounded_among
 from nextbest.models.policy_tree import TreeSearch
 from nextbest.models.splits import RawColumn
 from nextbest.reasons.tree import Tree
@@ -38,8 +37,8 @@ class ScoredRows:
     available: Flags
     weight: Floats
 
-    def search(self, kinds: Mapping[str, Kind], encoder: Encoder) -> TreeSearch:
-        """Over numbers, booleans and the labels that the encoder holds as text.
+    def search(self, kinds: Mapping[str, Kind], common: CommonLabels) -> TreeSearch:
+        """Over numbers, booleans and the `common` labels.
 
         Numbers are rounded down first, so that no threshold is one customer's exact value.
         """
@@ -50,7 +49,7 @@ class ScoredRows:
                 columns[name] = RawColumn(name, rounded_among(values, values, np.floor))
             elif kind == "label":
                 counts = self.rows[name].fill_null("").alias("label").value_counts()
-                named = pl.col("label").is_in(list(encoder.vocabularies[name].codes))
+                named = pl.col("label").is_in(["", *common.get(name, ())])
                 counts = counts.filter(named, pl.col("count") >= FEWEST_ROWS).sort("count", "label")
                 labels = counts["label"].tail(MOST_NAMED).to_list()
                 columns[name] = RawColumn.of(self.rows[name], labels)

@@ -144,7 +144,7 @@ def _is_one_of(text: str, labels: Sequence[str], vocabulary: Vocabulary) -> str:
     """A label matches loosely, whatever its case or its zeros, where the vocabulary does so."""
     exact, numbers, words = [], [], []
     for label in labels:
-        code, spelled = vocabulary.codes[label], _spelled(label, MOST_DECIMALS)
+        code, spelled = vocabulary.code_one(label), _spelled(label, MOST_DECIMALS)
         cased = {label.upper(), label.lower(), label.swapcase()}
         own = [each for each in spelled if vocabulary.code_one(label_of(each)) == code]
         exact += _digit(label) if label else BLANK
@@ -172,9 +172,12 @@ def _among(text: str, values: Iterable[str]) -> str:
 def _caseless(text: str, words: Sequence[str]) -> str:
     """SQLite's LOWER knows only ASCII, so the other letters of these words are replaced first."""
     letters = unicodedata.normalize("NFC", "".join(w + w.upper() + w.lower() for w in words))
-    for letter in sorted(each for each in set(letters) if not each.isascii()):
+    for letter in sorted(each for each in set(letters) if not (each.isascii() or each.isspace())):
         for form in (each for each in _composed(letter) if each != caseless(letter)):
             text = f"REPLACE({text}, {literal(form)}, {literal(caseless(letter))})"
+    if any(" " in caseless(word) for word in words):
+        for space in ("\N{NO-BREAK SPACE}", "  ", "  "):
+            text = f"REPLACE({text}, '{space}', ' ')"
     return f"LOWER({text})"
 
 

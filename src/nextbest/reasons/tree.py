@@ -53,7 +53,7 @@ class Condition(Settings):
         block, tensor, place = encoder.packed_place(self.column)
         cells = graph.columns(tensor, place, place + 1)
         if isinstance(block, Labels):
-            codes = [block.vocabularies[place].codes[label] for label in self.labels]
+            codes = block.vocabularies[place].code_each(self.labels)
             matches = graph.cast(graph.op("Equal", cells, graph.integers(codes)), np.float32)
             return graph.cast(graph.op("ReduceSum", matches, graph.integers([1])), np.bool_)
         assert isinstance(block, Numbers)

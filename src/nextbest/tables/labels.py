@@ -52,7 +52,8 @@ def loose_forms(label: str) -> list[str]:
 
 
 def caseless(label: str) -> str:
-    return unicodedata.normalize("NFC", label.casefold())
+    """In lower case, with one plain space for each run of white space."""
+    return " ".join(unicodedata.normalize("NFC", label.casefold()).split())
 
 
 def by_loose_form(labels: Iterable[str]) -> dict[str, str]:

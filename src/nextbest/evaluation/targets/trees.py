@@ -16,7 +16,6 @@ from nextbest.actions.places import Listed
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.targets.items import ItemRule, Scored
 from nextbest.evaluation.targets.target import AmountTarget, ChoiceTarget, ItemTarget, Target
-from nextbest.features.encoder import Encoder, fit_encoder
 from nextbest.logs.log import Log
 from nextbest.logs.privacy import rounded
 from nextbest.models.rankings import MOST_OPTIONS, ScoredRows
@@ -106,15 +105,11 @@ class Imitator(ABC):
         filled = [name for name in tree.columns if not self.rows[name].has_nulls()]
         return rules_of(tree, self.kinds, names, masked, shown, filled)
 
-    @cached_property
-    def _encoder(self) -> Encoder:
-        """It says which labels a rule may name."""
-        labels = {name: kind for name, kind in self.kinds.items() if kind == "label"}
-        return fit_encoder(self.rows, labels).concealed(self.log.common_labels)
-
     def _ranked(self, scores: Floats, available: Flags, shape: Shape) -> Tree:
         scored = ScoredRows(self.rows, scores, available, self.rows[WEIGHT].to_numpy())
-        search = replace(scored.search(self.kinds, self._encoder), paired=PAIRED, finalists=1)
+        search = replace(
+            scored.search(self.kinds, self.log.common_labels), paired=PAIRED, finalists=1
+        )
         start = search.best(shape) if isinstance(shape, int) else shape
         return scored.ranked(search.simplified(start, EVIDENCE))
 
