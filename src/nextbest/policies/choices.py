@@ -1,8 +1,8 @@
 """A policy that picks one of a fixed set of labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import sub
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ from nextbest.tables.layout import AVAILABLE
 from nextbest.tables.spellings import items_of, label_of
 from nextbest.tables.table import Table
 
+SHORT_TEXT = 1_000  # characters of a list of actions that is remembered once it has been read
 ALONE = "--no-allocate decides each row alone, as the service does."
 
 
@@ -84,7 +85,17 @@ class ChoicePolicy(Policy):
     def _listed(self, available: Any) -> list[str]:
         if isinstance(available, list | tuple):
             available = [self.choices.text_of(a) if isinstance(a, dict) else a for a in available]
+        if isinstance(available, str) and len(available) < SHORT_TEXT:
+            return self._listed_in_text(available)
+        return self._spelled(available)
+
+    def _spelled(self, available: Any) -> list[str]:
         return list(map(self.choices.known.spelling, items_of(available)))
+
+    @cached_property
+    def _listed_in_text(self) -> Callable[[str], list[str]]:
+        """A few such texts come again and again."""
+        return lru_cache(maxsize=1024)(self._spelled)
 
     def offered(self, row: Row, available: Any, candidates: Any) -> tuple[Any, Any]:
         """Combinations of levers come as mappings, and go on as labels."""
