@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint check-wheel check-git lock
+.PHONY: setup demo test scoreboard lint check-wheel check-git lock
 
 setup: $(READY)
 
@@ -23,6 +23,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n auto --dist worksteal
+
+# The quick tier. `make scoreboard BESIDE=main` sets it beside another commit.
+scoreboard: $(READY)
+	$(BIN)/python -m benchmarks $(if $(BESIDE),--beside $(BESIDE))
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""The scoreboard. `python -m benchmarks --help` and docs/benchmarks.md say how to use it."""

@@ -1,85 +1,89 @@
-"""Do intervals hold the true lift, and are verdicts right? The default run takes half an hour."""
+"""Does the verdict's interval hold the true lift, and how narrow is it?
 
-import argparse
+Widths and errors are in standard errors of the log's mean return, so that logs can be averaged.
+The interval score (Gneiting and Raftery, 2007) is the width, plus 40 times any miss. Lower is
+better, and no interval lowers its mean by claiming more or less than 95%.
+"""
 
-import numpy as np
+from functools import lru_cache
+
 import polars as pl
 
 import nextbest
-from benchmarks.calibration_worlds import POLICIES, WORLDS
-from benchmarks.common import DATA, print_table
-from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.targets.kinds import chosen
+from benchmarks import studies
+from benchmarks.families import FAMILIES, rows_of, trained, world_of
+from benchmarks.worlds import ROUNDING, Rule
 
-HEADER = [
-    "world",
-    "episodes",
-    "logs",
-    "intervals given",
-    "hold the truth (good, same, worse)",
-    "hold, in all",
-    "`better`: good",
-    "`better`: same, worse",
-    "mean width over DR's",
-]
+HEADLINE = (
+    "gave an interval",
+    "held the truth",
+    "false verdict",
+    "right verdict",
+    "interval score",
+)
+Z, MISSES = 1.96, 0.05
 
 
-def judge_logs(world, seeds, episodes):
-    """For each policy, its evaluation on each log."""
-    found = {policy: [] for policy in POLICIES}
-    for seed in seeds:
-        labels = pl.col(POLICIES).cast(pl.String).cast(pl.Categorical)
-        log = nextbest.read_log(
-            world.simulate(episodes, seed).with_columns(labels), **world.columns
-        )
-        judge = Judge(log, world.gamma, hidden=POLICIES)
-        for policy in POLICIES:
-            found[policy].append(judge.evaluate(chosen(policy, log)))
-    return found
+def measure(job, folder):
+    world, rows, judged = world_of(job), rows_of(job), FAMILIES[job.name].judged
+    if judged:
+        policy, value = fixed(world, judged)
+        evaluation = evaluated(world, rows, policy)
+    else:
+        run, policy = trained(job, folder)
+        evaluation, value = run.evaluation, world.value(policy)
+    lift, least = evaluation.lift, world.least_error(policy, job.size)
+    found = figures(evaluation.verdict, lift, value - world.old, unit_of(rows, world.columns))
+    if least and lift.low is not None:
+        found["half-width over the efficiency bound"] = (lift.high - lift.low) / 2 / (Z * least)
+    return found | ({} if judged else {"gain": world.figures(policy, value)["gain"]})
 
 
-def share(flags):
-    return f"{sum(flags) / len(flags):.1%}" if flags else "-"
+@lru_cache(maxsize=32)
+def fixed(world, judged):
+    return (policy := judged(world)), world.value(policy)
 
 
-def summary(world, found):
-    holds = {
-        policy: [
-            each.lift.low <= world.lift(policy) <= each.lift.high
-            for each in evaluations
-            if each.lift.low is not None
-        ]
-        for policy, evaluations in found.items()
+def evaluated(world, rows, policy):
+    asked = {"policy": policy}
+    if isinstance(policy, Rule):
+        rows, asked = rows.with_columns(pick=policy.predict(rows)["action"]), {"choice": "pick"}
+    return nextbest.evaluate(nextbest.read_log(rows, **world.columns), gamma=world.gamma, **asked)
+
+
+def unit_of(rows, columns):
+    """The standard error of the mean return, without discounts, weights or clusters."""
+    returns = rows[columns["reward"]]
+    if episode := columns.get("episode"):
+        returns = rows.group_by(episode).agg(pl.sum(returns.name))[returns.name]
+    return returns.std() / len(returns) ** 0.5
+
+
+def figures(verdict, lift, truth, unit):
+    """Of one verdict, and its estimate of a lift whose true value is `truth`."""
+    right = {"better": truth > ROUNDING, "worse": truth < -ROUNDING}.get(verdict)
+    found = {"gave an interval": lift.low is not None}
+    if lift.low is not None:
+        miss = max(lift.low - truth, truth - lift.high, 0)
+        found |= {
+            "held the truth": bool(miss <= ROUNDING),
+            "interval score": (lift.high - lift.low + 2 / MISSES * miss) / unit,
+            "half-width": (lift.high - lift.low) / 2 / unit,
+            "error": abs(lift.value - truth) / unit,
+            "lower end": lift.low,
+            "upper end": lift.high,
+        }
+    return found | {
+        "false verdict": verdict != "unclear" and not right,
+        "right verdict": bool(right),
+        "better": verdict == "better",
+        "falsely better": verdict == "better" and not right,
+        "true lift": truth,
     }
-    better = {policy: [each.verdict == "better" for each in found[policy]] for policy in POLICIES}
-    pairs = ((each.policy, each.estimates["dr"]) for each in found["good"])
-    widths = [(a.high - a.low, b.high - b.low) for a, b in pairs if None not in (a.low, b.low)]
-    return [
-        share([each.lift.low is not None for policy in POLICIES for each in found[policy]]),
-        ", ".join(share(holds[policy]) for policy in POLICIES),
-        share([held for policy in POLICIES for held in holds[policy]]),
-        share(better["good"]),
-        f"{share(better['same'])}, {share(better['worse'])}",
-        f"{np.divide(*np.mean(widths, axis=0)):.2f}" if widths else "-",
-    ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--worlds", nargs="+", choices=WORLDS, default=list(WORLDS))
-    parser.add_argument("--logs", type=int, default=200)
-    parser.add_argument("--episodes", type=int, help="instead of each world's own number")
-    options = parser.parse_args()
-
-    def rows():
-        for name in options.worlds:
-            if name != "sepsis" or DATA.is_dir():
-                world, episodes = WORLDS[name], options.episodes or WORLDS[name].episodes
-                found = judge_logs(world, range(1, 1 + options.logs), episodes)
-                yield [name, f"{episodes:,}", options.logs, *summary(world, found)]
-
-    print_table(HEADER, rows())
-
-
-if __name__ == "__main__":
-    main()
+CASES = {
+    name: family.case(measure, family.calibration)
+    for name, family in FAMILIES.items()
+    if family.calibration is not None
+} | studies.CALIBRATION

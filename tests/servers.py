@@ -2,65 +2,20 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
-LOOPBACK, USER, PASSWORD = "127.0.0.1", "tester", "opensesame"
+from harness.postgres import LOOPBACK, PASSWORD, USER, free_ports, program, running_postgres
+
 KEYS = {"AWS_ACCESS_KEY_ID": "testkey", "AWS_SECRET_ACCESS_KEY": "testsecret"}
 START_SECONDS = 120
-# Debian keeps PostgreSQL off the path, and .ci/run puts SeaweedFS in .tools.
-PLACES = [
-    *Path("/usr/lib/postgresql").glob("*/bin"),
-    Path("/usr/sbin"),
-    Path(__file__).parents[1] / ".tools/seaweedfs/bin",
-]
-
-
-def program(name):
-    return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, PLACES)]))
-
-
-def free_ports(count):
-    with ExitStack() as held:
-        listeners = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in listeners]
-
-
-@contextmanager
-def running_postgres():
-    """Gives its URL. PostgreSQL refuses to run as root."""
-    (port,), user = free_ports(1), "nobody" if os.geteuid() == 0 else None
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "password").write_text(PASSWORD)
-        if user:
-            shutil.chown(folder, user)
-
-        def run(name, *arguments):
-            command = [program(name), "-D", "data", *arguments]
-            subprocess.run(command, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
-
-        run("initdb", "-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-N", "-E", "UTF8")
-        run("pg_ctl", "-o", f"-F -h {LOOPBACK} -p {port} -k {folder}", "-l", "log", "start")
-        try:
-            yield f"postgresql://{USER}:{PASSWORD}@{LOOPBACK}:{port}/postgres"
-        finally:
-            run("pg_ctl", "-m", "immediate", "stop")
-
-
-def execute(url, *statements):
-    from adbc_driver_postgresql import dbapi
-
-    with dbapi.connect(url, autocommit=True) as link, link.cursor() as cursor:
-        for statement in statements:
-            cursor.execute(statement)
 
 
 @pytest.fixture(scope="session")

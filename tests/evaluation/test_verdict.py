@@ -7,7 +7,8 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.calibration_worlds import POLICIES, WORLDS
+from benchmarks.worlds.builtin import Lending
+from benchmarks.worlds.designs import Subscribers
 from nextbest import memory
 from nextbest.evaluation.estimators.doubly_robust import DR
 from nextbest.evaluation.judge import Judge
@@ -228,12 +229,23 @@ def test_weights_that_overflow_leave_strict_json():
     assert (found.verdict, found.estimates["ips"].value) == ("unclear", None)
 
 
-@pytest.mark.parametrize("name", ["lending", "hidden", "cut-off", "estimated"])
-def test_worlds_with_a_known_lift(name):
-    # From each world's own `lift`, which takes seconds to work out.
-    truth = {"lending": 17.9, "hidden": 15.8, "cut-off": 16.6, "estimated": 17.9}[name]
-    world = WORLDS[name]
-    log = nextbest.read_log(world.simulate(2500, 0).drop("same", "worse"), **world.columns)
+def with_good_choices(world, episodes):
+    rows = world.log(0, episodes)
+    return rows.with_columns(good=world.good().predict(rows)["action"])
+
+
+# Each lift is from the world's own values, which take seconds to work out.
+@pytest.mark.parametrize(
+    ("world", "truth"),
+    [
+        (Lending(), 17.9),
+        (Subscribers(hidden=True), 15.8),
+        (Lending(cut_off=True), 16.6),
+        (Lending(propensities=False), 17.9),
+    ],
+)
+def test_worlds_with_a_known_lift(world, truth):
+    log = nextbest.read_log(with_good_choices(world, 2500), **world.columns)
     found = nextbest.evaluate(log, choice="good")
     assert (found.verdict, found.estimator) == ("better", "marginal_dr")
     assert holds(found.lift, truth)
@@ -250,15 +262,14 @@ class Elsewhere(Executor):
 
 
 def test_a_log_in_parts_gives_the_same_answer_and_covers_every_row(monkeypatch):
-    world = WORLDS["offers"]
-    rows = world.simulate(500, 0)
+    rows = with_good_choices(world := Subscribers(), 500)
     whole = nextbest.read_log(rows, **world.columns)
     monkeypatch.setattr(memory, "PART", 15_000)
     cut = nextbest.read_log(rows, **world.columns)
     assert len(cut.parts) > 2
 
     def judge(log, **settings):
-        return Judge(log, 0.99, hidden=POLICIES, **settings).evaluate(chosen("good", log))
+        return Judge(log, 0.99, hidden=["good"], **settings).evaluate(chosen("good", log))
 
     everything, sampled = judge(whole), judge(whole, rows=800)
     streamed = judge(cut, rows=800, executor=Elsewhere())

@@ -6,9 +6,7 @@ import pytest
 from scipy.optimize import linprog
 
 import nextbest
-from benchmarks.verdict_calibration import outcome
-from benchmarks.verdict_widths import FewStates, confounded, half_width
-from benchmarks.verdict_worlds import FAMILIES
+from benchmarks.worlds.designs import Doses, FewStates, confounded
 from nextbest.api import holdout
 from nextbest.api.holdout import hold_out
 from nextbest.evaluation.figures import Lead, caught_up, real_lead, within
@@ -22,6 +20,10 @@ from tests.evaluation.test_verdict import ROLES, holds, judged, said, shop, step
 
 def read(rows, **columns):
     return nextbest.read_log(pl.DataFrame(rows), **ROLES | columns)
+
+
+def half_width(found):
+    return (found.high - found.low) / 2
 
 
 def members(log, condition, column="@episode"):
@@ -223,11 +225,11 @@ def test_the_balance_table_finds_the_column_that_moved_the_odds():
 
 def test_few_states_that_hold_the_past_give_an_interval_near_the_efficiency_bound():
     world = FewStates(0, 6)
-    truth, variance = world.exact()
-    roles = {"action": "action", "reward": "reward", "episode": "id", "propensity": "chance"}
-    found = nextbest.evaluate(world.log(1500, 0), choice="pick", **roles)
-    assert holds(found.lift, truth)
-    assert 0.8 < half_width(found.lift) / (1.96 * (variance / 1500) ** 0.5) < 1.3
+    policy, rows = world.good(), world.log(0, 1500)
+    rows = rows.with_columns(pick=policy.predict(rows)["action"])
+    found = nextbest.evaluate(rows, choice="pick", **world.columns)
+    assert holds(found.lift, world.value(policy) - world.old)
+    assert 0.8 < half_width(found.lift) / (1.96 * world.least_error(policy, 1500)) < 1.3
 
 
 @pytest.mark.parametrize("cost", [0.0, 0.2])
@@ -238,7 +240,7 @@ def test_history_is_dropped_only_where_it_tells_nothing(cost):
     assert Judge(read(rows | {"r": reward.ravel()}, episode="id"), 1).sample.markov == (cost == 0)
 
 
-def test_the_interval_holds_where_only_the_whole_log_finds_a_moving_peak():
-    case = FAMILIES["amounts"](4017, 3000)
-    found, truth = outcome(case)
-    assert holds(found.lift, truth)
+def test_the_interval_holds_where_only_the_whole_log_finds_a_moving_peak(tmp_path):
+    world = Doses(4017)
+    run = nextbest.train(world.log(4017, 3000), tmp_path, **world.columns)
+    assert holds(run.evaluation.lift, world.value(run.policy) - world.old)

@@ -3,11 +3,29 @@ import json
 import polars as pl
 
 import nextbest
-from benchmarks.public_amounts import LOAN_COLUMNS, PENDULUM_COLUMNS, strays
 from nextbest.worlds import pricing
 
 FLAGS = ["--action", "price", "--reward", "profit", "--propensity", "density", "--continuous"]
 BRIEF = {"name": "ddpg", "hidden": [], "updates": 250, "learning_rate": 0.05}
+LOAN_COLUMNS = {"action": "offer4", "reward": "grossinterest", "features": "risk,wave,age"}
+PENDULUM_COLUMNS = {
+    "episode": "mdp_id",
+    "time": "sequence_number",
+    "action": "action",
+    "reward": "reward",
+    "features": "state_features",
+    "max_steps": 200,
+    "bounds": "-2,2",
+}
+
+
+def strays(policy, path):
+    """How many offers lie outside the logged range of their risk group and wave."""
+    offers = pl.read_csv(path, columns=["risk", "wave", "offer4"])
+    offers = offers.with_columns(policy.predict(path)["action"])
+    rate = pl.col("offer4")
+    inside = pl.col("action").is_between(rate.min() - 1e-5, rate.max() + 1e-5).over("risk", "wave")
+    return len(offers.filter(~inside))
 
 
 def test_a_price_is_learned_judged_and_served(command, tmp_path):
@@ -25,7 +43,7 @@ def test_a_price_is_learned_judged_and_served(command, tmp_path):
 
 def test_offered_rates_stay_within_each_risk_groups_range(public_data, tmp_path):
     path = public_data / "karlan_zinman/offers.csv.gz"
-    log = nextbest.read_log(path, continuous=True, **LOAN_COLUMNS | {"features": "risk,wave,age"})
+    log = nextbest.read_log(path, continuous=True, **LOAN_COLUMNS)
     # A linear critic drives rates to an end.
     run = nextbest.train(log, tmp_path, learner=BRIEF, holdout=0.3)
     assert strays(run.policy, path) == 0

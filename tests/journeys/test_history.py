@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.service import Server
+from harness.service import Server
 from nextbest import InputError
 from nextbest.training.history import choose_history, history_hint
 from nextbest.worlds import lending

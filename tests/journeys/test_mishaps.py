@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.service import Server
+from harness.service import Server
 from nextbest import InputError, evaluate, load, read_log, train
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.wording import figure

@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.service import Server
+from harness.service import Server
 
 ROLES = {"action": "sms,coupon", "reward": "paid"}
 

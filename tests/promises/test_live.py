@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import nextbest
-from benchmarks.shop import Shop
+from harness.shop import Shop
 from tests.promises.runs import STORED
 
 

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.service import Server
+from harness.service import Server
 from nextbest.learners.baselines import Single
 from nextbest.policies.amounts import plain_amounts_to_onnx
 from nextbest.policies.limits import Limit

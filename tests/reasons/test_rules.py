@@ -6,11 +6,11 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.rules import exhaustive, noisy_scores, searching
+from harness.postgres import execute
+from harness.trees import exhaustive, noisy_scores, searching
 from nextbest.reasons.rules import as_text, rules_of
 from nextbest.reasons.tree import Condition, Tree
 from nextbest.sources.registry import open_table
-from tests.servers import execute
 
 SCORE, REGION = 'the "score"', "owner's region"
 REGIONS = ["O'Hare", 'the "east"', "north", "50%; --", "North", None]

@@ -10,9 +10,9 @@ import polars as pl
 import pytest
 
 import nextbest
+from harness.postgres import execute
 from nextbest.reasons.sql import literal
 from nextbest.sources.registry import open_table
-from tests.servers import execute
 
 ROLES = {"action": "a", "reward": "r", "learner": "rules", "holdout": 0}
 

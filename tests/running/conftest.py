@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import nextbest
-from benchmarks.shop import COLUMNS, simulate
+from harness.shop import COLUMNS, simulate
 
 
 @pytest.fixture(scope="session")

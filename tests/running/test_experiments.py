@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.shop import Shop, customers, worth
+from harness.shop import Shop, customers, worth
 from nextbest import InputError, evaluate, load, monitor, read_log
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.sequential import live_episodes, standard_errors

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.shop import COLUMNS, Shop, simulate
+from harness.shop import COLUMNS, Shop, simulate
 from nextbest import InputError, load, promote, retrain
 
 

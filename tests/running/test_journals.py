@@ -9,7 +9,7 @@ from contextlib import closing
 import polars as pl
 import pytest
 
-from benchmarks.shop import Shop
+from harness.shop import Shop
 from nextbest import InputError, archive, monitor, read_log
 from nextbest.journal import archive as archiving
 from nextbest.journal import rows as journal_rows

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from prometheus_client import generate_latest
 
-from benchmarks.shop import COLUMNS, Shop, customers, simulate, worth
+from harness.shop import COLUMNS, Shop, customers, simulate, worth
 from nextbest import load, monitor, train
 from nextbest.monitoring.change import largest_shift
 from nextbest.policies.limits import Limit

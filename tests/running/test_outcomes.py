@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.shop import Shop
+from harness.shop import Shop
 from nextbest import read_log
 from nextbest.serving.messages import Outcome, RefusalError, parse
 from tests.serving.runs import at_random

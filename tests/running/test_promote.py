@@ -11,7 +11,7 @@ import pytest
 from scipy.stats import norm
 
 import nextbest
-from benchmarks.shop import COLUMNS, Shop, simulate, worth
+from harness.shop import COLUMNS, Shop, simulate, worth
 from nextbest import InputError, load, promote, rollback
 from nextbest.api.gate import Showing, decide, errors_needed
 from nextbest.evaluation.result import Estimate

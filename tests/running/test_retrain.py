@@ -4,7 +4,7 @@ import tomllib
 import polars as pl
 import pytest
 
-from benchmarks.shop import COLUMNS, Shop, simulate, worth
+from harness.shop import COLUMNS, Shop, simulate, worth
 from nextbest import load, promote, retrain, train
 from nextbest.files import locked
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.shop import Shop
+from harness.shop import Shop
 from nextbest import load, promote, read_log, retrain, rollback, train
 from nextbest.journal.arms import propensities
 from nextbest.runs.live_folder import LiveFolder

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from benchmarks.running import kill_with_workers, workers_of
-from benchmarks.service import Client, Server, until
+from harness.service import Client, Server, until
+from harness.strain import kill_with_workers, workers_of
 
 
 def test_workers_decide_once_add_up_and_end_with_the_service(good):

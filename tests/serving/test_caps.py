@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.caps import capped_under_load
-from benchmarks.service import Server
+from harness.service import Server
+from harness.strain import capped_under_load
 from nextbest import InputError
 from nextbest.serving import caps
 from tests.serving.runs import Step, at_random, journal, offers, shop

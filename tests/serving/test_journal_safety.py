@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.shop import Shop
+from harness.shop import Shop
 from nextbest import InputError, archive, read_log, retrain
 from nextbest.journal import format as journal_format
 from nextbest.journal.clock import corrected

@@ -10,8 +10,8 @@ from threading import Event
 
 import pytest
 
-from benchmarks.service import Client, Server, until
-from benchmarks.serving_faults import kill_under_load
+from harness.service import Client, Server, until
+from harness.strain import kill_under_load
 from nextbest import read_log
 from tests.policies.tanh_run import save_tanh_run
 from tests.serving.runs import offers, shop

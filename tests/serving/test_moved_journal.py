@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.service import Server, until
+from harness.service import Server, until
 from tests.serving.runs import offers
 
 

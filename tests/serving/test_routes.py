@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.service import Client, Server
+from harness.service import Client, Server
 from nextbest import read_log
 from tests.serving.runs import offers
 
@@ -186,7 +186,7 @@ def test_openapi_describes_this_policy(server):
 
 
 def test_schemathesis_finds_no_fault(server, tmp_path):
-    from benchmarks.serving_faults import fuzz
+    from harness.strain import fuzz
 
     before = counts(server)
     fuzz(server, tmp_path, examples=15, phases="fuzzing")

@@ -9,9 +9,10 @@ import polars as pl
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
+from harness.postgres import LOOPBACK, free_ports
 from nextbest import InputError, read_log
 from nextbest.sources.registry import open_table
-from tests.servers import LOOPBACK, free_ports, pointed_at
+from tests.servers import pointed_at
 from tests.sources.same import ROLES, assert_same_log
 
 

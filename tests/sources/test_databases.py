@@ -10,11 +10,11 @@ from pathlib import Path
 import polars as pl
 import pytest
 
+from harness.postgres import LOOPBACK, PASSWORD, USER, execute, free_ports
 from nextbest import InputError, archive, extras, memory, read_log
 from nextbest.sources import postgres as reader
 from nextbest.sources.opening import shown
 from nextbest.sources.registry import open_table
-from tests.servers import LOOPBACK, PASSWORD, USER, execute, free_ports
 from tests.serving.runs import indifferent
 from tests.sources.same import ROLES, assert_same_log
 

@@ -9,7 +9,7 @@ import polars as pl
 import xlsxwriter
 from pydantic_core import to_jsonable_python
 
-from benchmarks.service import Server
+from harness.service import Server
 from nextbest import read_log
 from nextbest.api.read import read_for
 from nextbest.sources.write import write_table

@@ -1,7 +1,7 @@
 import pytest
 
 import nextbest
-from benchmarks.shop import COLUMNS, Shop, simulate
+from harness.shop import COLUMNS, Shop, simulate
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.shop import Shop
+from harness.shop import Shop
 from nextbest import InputError
 from nextbest.cli import main
 from tests.writing.conftest import contents

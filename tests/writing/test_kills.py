@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import nextbest
-from benchmarks.shop import COLUMNS
+from harness.shop import COLUMNS
 from nextbest.runs.first import parse_actions, random_policy, start_run
 from tests.writing.conftest import contents
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import nextbest
-from benchmarks.lspi_quality import first_opening
+from benchmarks.worlds.control import first_opening
 from nextbest import InputError
 from nextbest.live import saved
 from nextbest.worlds.chain import Chain

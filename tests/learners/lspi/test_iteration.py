@@ -3,8 +3,15 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.lspi_quality import balanced, exact_chain_samples, right_positions
-from benchmarks.lspi_tasks import CHAIN_BASIS, PENDULUM_BASIS, chain_samples, pendulum_samples
+from benchmarks.worlds.control import (
+    CHAIN_BASIS,
+    PENDULUM_BASIS,
+    balanced,
+    chain_samples,
+    exact_chain_samples,
+    pendulum_samples,
+    right_positions,
+)
 from nextbest import InputError
 from nextbest.lspi import Custom, OneHot, RMax, Samples, Tiles, Tracker, fit, lstdq
 from nextbest.worlds.chain import Chain

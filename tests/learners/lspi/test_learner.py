@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from benchmarks.lspi_quality import balanced, pushes_of
+from benchmarks.worlds.control import balanced, pushes_of
 from nextbest import InputError, memory, read_log
 from nextbest.learners.lspi.learner import LSPI
 from nextbest.parallel import INLINE

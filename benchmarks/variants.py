@@ -1,0 +1,257 @@
+"""Variants of nextbest, each with one part switched off, to show whether that part pays.
+
+A variant replaces names in the source, in the worker, for the length of one job. Name each where it
+is looked up, which for an imported function is the module that imports it. A name that has moved is
+an error. A patch that nothing reaches shows in the table as a difference of "none".
+"""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from unittest.mock import patch
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Around:
+    """Stands for a function or a method. `call` gets the real one, and then its arguments."""
+
+    call: Callable
+
+    def __repr__(self):
+        return inspect.getsource(self.call) if inspect.isfunction(self.call) else repr(self.call)
+
+
+@dataclass(frozen=True)
+class Giving:
+    """Stands for a function, and gives this value whatever it is asked."""
+
+    value: object
+
+    def __call__(self, *_, **__):
+        return self.value
+
+
+@dataclass(frozen=True)
+class Variant:
+    says: str
+    cases: tuple[str, ...]  # patterns of those on which it is meant to matter
+    patches: dict  # from each dotted name to what stands for it
+
+    def fingerprint(self):
+        return repr(self.patches)
+
+    @contextmanager
+    def applied(self):
+        with ExitStack() as stack:
+            for target, stand_in in self.patches.items():
+                try:
+                    real = resolve_name(target)
+                except (ImportError, AttributeError):
+                    raise LookupError(f"{target} has moved. Mend it in variants.py.") from None
+                stack.enter_context(patch(target, _in_place_of(real, stand_in)))
+            yield
+
+
+def _in_place_of(real, stand_in):
+    if isinstance(stand_in, Around):
+        return lambda *arguments, **keywords: stand_in.call(real, *arguments, **keywords)
+    return stand_in
+
+
+@dataclass(frozen=True)
+class StackWithout:
+    """Leaves a member out of the mix. It is still fitted, so no time is saved."""
+
+    member: str
+
+    def __call__(self, real, sample, target, members):
+        return real(sample, target, {k: v for k, v in members.items() if k != self.member})
+
+
+def without_member(name):
+    return {"nextbest.learners.blend.learner.stacked": Around(StackWithout(name))}
+
+
+def first_argument(_, first, *__):
+    return first
+
+
+def every_column(_, sample, *__):
+    return np.arange(sample.state.shape[1])
+
+
+def no_freaks(_, data):
+    return data, 0
+
+
+def veto_alone(real, pessimism, graph, probability, values, size):
+    return real(pessimism, graph, probability, values, 1e-9 * size)
+
+
+def unlowered(_, pessimism, graph, probability, values, size):
+    return values
+
+
+def level_ratios(_, model, seen, outlook):
+    return np.ones(len(seen))
+
+
+def skip_marginal(real, sums, one_step, estimated):
+    return real(sums, True, estimated)
+
+
+def no_jumps(real, weights, surprises):
+    return type(real(weights, surprises))()
+
+
+def symmetric(real, sums, counts, jumps, level):
+    return real(sums, counts, None, level)
+
+
+def normal_quantile(real, freedom, level):
+    return real(1e9, level)
+
+
+ONE_STEP = ("generated/one-step", "outside/acic", "outside/warfarin")
+STEPS = ("generated/steps", "lending")
+BLENDED = (*ONE_STEP, *STEPS)
+NARROW = (*BLENDED, "small/narrow", "small/never-varied")
+RACED = ("generated/steps", "outside/letters*", "outside/sepsis-*", "outside/icu-sepsis")
+SEQUENTIAL = tuple(
+    f"fixed/{name}"
+    for name in ("lending", "hidden", "generated", "few-states-[36l]*", "sepsis-*", "icu-sepsis")
+)
+FIXED = (*SEQUENTIAL, "fixed/rare", "fixed/plain", "fixed/tails", "fixed/units", "fixed/overlap")
+
+NO_VETO = {
+    "nextbest.learners.pessimism.never_taken": Giving(0.0),
+    "nextbest.learners.pessimism.NEVER": 0.0,
+}
+SYMMETRIC = {"nextbest.evaluation.estimators.sums.interval": Around(symmetric)}
+NORMAL = {"nextbest.evaluation.intervals.stdtrit": Around(normal_quantile)}
+NO_BIAS_ROOM = {
+    "nextbest.evaluation.ladder.SUSPECTED_BIAS": 0,
+    "nextbest.evaluation.ladder.SHOWN_BIAS": 0,
+}
+NO_UNTRIED_ROOM = {"nextbest.evaluation.verdict.Assessment.untried": Giving({})}
+
+VARIANTS = {
+    "blend/no-lines": Variant("no lines on the telling columns", BLENDED, without_member("lines")),
+    "blend/no-wide-lines": Variant(
+        "no lines on all columns", BLENDED, without_member("lines on all columns")
+    ),
+    "blend/no-boosting": Variant("no boosted trees", BLENDED, without_member("boosted trees")),
+    "blend/no-network": Variant("no network in the mix", BLENDED, without_member("network")),
+    "blend/no-forest": Variant(
+        "no forest", ONE_STEP, {"nextbest.learners.blend.learner.FORESTED_ROWS": 0}
+    ),
+    "blend/no-mediators": Variant(
+        "no model of what actions do next",
+        STEPS,
+        {"nextbest.learners.blend.learner.fit_mediated": Giving(None)},
+    ),
+    "blend/no-later-effects": Variant(
+        "no effects from later errors",
+        (*STEPS, "generated/hidden"),
+        {"nextbest.learners.blend.learner._later_effects": Giving(None)},
+    ),
+    "blend/no-noise-weights": Variant(
+        "noisy rows count in full",
+        BLENDED,
+        {
+            "nextbest.learners.blend.learner.by_noise": Around(first_argument),
+            "nextbest.learners.blend.mediators.by_noise": Around(first_argument),
+        },
+    ),
+    "blend/no-column-filter": Variant(
+        "lines and trees get every column",
+        BLENDED,
+        {"nextbest.models.stack._telling": Around(every_column)},
+    ),
+    "blend/no-clipping": Variant(
+        "extreme rewards stay as they are",
+        BLENDED,
+        {"nextbest.learners.blend.learner.winsorised": Around(no_freaks)},
+    ),
+    "blend/no-pessimism": Variant(
+        "rare actions lose nothing, but the veto stays",
+        NARROW,
+        {"nextbest.learners.pessimism.Pessimism.lowered": Around(veto_alone)},
+    ),
+    "blend/no-veto": Variant("no action counts as never tried", NARROW, NO_VETO),
+    "blend/no-pessimism-or-veto": Variant(
+        "neither",
+        NARROW,
+        NO_VETO | {"nextbest.learners.pessimism.Pessimism.lowered": Around(unlowered)},
+    ),
+    "auto/no-race": Variant(
+        "the favourite is always taken",
+        RACED,
+        {"nextbest.auto.chooser._obstacle": Giving("it is switched off")},
+    ),
+    "nuisances/no-state-ratios": Variant(
+        "the model of state ratios always gives 1",
+        SEQUENTIAL,
+        {"nextbest.evaluation.nuisances.StateRatioModel.__call__": Around(level_ratios)},
+    ),
+    "nuisances/no-outlook": Variant(
+        "that model does not see what the policy would do",
+        SEQUENTIAL,
+        {"nextbest.evaluation.nuisances.MOST_OUTLOOK": 0},
+    ),
+    "nuisances/no-ratio-memory": Variant(
+        "a weight keeps none of the last action's ratio",
+        SEQUENTIAL,
+        {"nextbest.evaluation.judge.ratio_memory": Giving(0.0)},
+    ),
+    "nuisances/fixed-ratio-memory": Variant(
+        "it always keeps 0.4 of it",
+        SEQUENTIAL,
+        {"nextbest.evaluation.judge.ratio_memory": Giving(0.4)},
+    ),
+    "nuisances/no-markov-test": Variant(
+        "the models always see the history",
+        SEQUENTIAL,
+        {"nextbest.evaluation.judge.is_markov": Giving(False)},
+    ),
+    "nuisances/plain-dr": Variant(
+        "products of ratios, in place of marginal ratios",
+        SEQUENTIAL,
+        {"nextbest.evaluation.verdict.pick_estimator": Around(skip_marginal)},
+    ),
+    "interval/no-heavy-tails": Variant(
+        "no room for a reward larger than any seen",
+        FIXED,
+        {"nextbest.evaluation.intervals.NEXT_LARGE": (0, 0)},
+    ),
+    "interval/no-jumps": Variant(
+        "no room for any missed event, but skew counts",
+        FIXED,
+        {"nextbest.evaluation.estimators.sums.jump_sizes": Around(no_jumps)},
+    ),
+    "interval/symmetric": Variant("no room for missed events or skew", FIXED, SYMMETRIC),
+    "interval/normal": Variant("normal quantiles in place of Student's", FIXED, NORMAL),
+    "interval/no-bias-room": Variant("no room for marginal DR's bias", SEQUENTIAL, NO_BIAS_ROOM),
+    "interval/no-untried-room": Variant(
+        "no room for actions that the log never tried", FIXED, NO_UNTRIED_ROOM
+    ),
+    "interval/plain": Variant(
+        "the mean and 1.96 standard errors",
+        FIXED,
+        SYMMETRIC | NORMAL | NO_BIAS_ROOM | NO_UNTRIED_ROOM,
+    ),
+    "interval/no-window-room": Variant(
+        "no room for the bias of a window around an amount",
+        ("fixed/amounts", "fixed/prices"),
+        {"nextbest.evaluation.smoothing.BIAS_LEFT": 0},
+    ),
+    "interval/no-lead": Variant(
+        "the stages' interval, with no shift to the saved policy",
+        ("trained/plain", "trained/episodes", "trained/amounts"),
+        {"nextbest.evaluation.verdict.caught_up": Around(first_argument)},
+    ),
+}

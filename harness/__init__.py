@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: real services on loopback, and ways to strain them."""
