@@ -2,20 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from nextbest.serving.caps import Caps
+from nextbest.journal.caps import Caps
+from nextbest.journal.journal import Journal
+from nextbest.journal.records import Outcome, Question
+from nextbest.runs.deployment import Deployment
 from nextbest.serving.decider import Decider
-from nextbest.serving.experiment import Experiment
-from nextbest.serving.messages import Outcome, Question
-from nextbest.serving.metrics import Metrics
-from nextbest.serving.run import ServedRun
-from nextbest.serving.trial import ServedTrial, usual_share
-from nextbest.serving.writer import Writer
 
 OFFERS = ("call", "email", "none")
 COLUMNS = {"action": "offer", "reward": "paid", "propensity": 1 / 3}
@@ -60,28 +58,21 @@ class Shop:
         """Runs `work(decider)`, with the policy that the folder holds now."""
 
         async def run():
-            seed, experiment = int(self.random.integers(2**31)), None
-            if self.control:
-                control = None if self.control == "caller" else ServedRun(self.control, 0, seed + 1)
-                experiment = Experiment(control, self.share)
-            writer = Writer(self.live / "journal.sqlite")
-            served, metrics = ServedRun(self.live, self.explore, seed), Metrics(self.live / "none")
-            trial = ServedTrial(self.live, usual_share(self.explore), seed + 2)
-            decider = Decider(served, writer, metrics, experiment, Caps(self.caps), trial)
-            try:
-                return await work(decider)
-            finally:
-                writer.close()
+            seed, share = int(self.random.integers(2**31)), self.share if self.control else None
+            deployment = Deployment(self.live, self.explore, self.control, share, seed=seed)
+            path = self.live / "journal.sqlite"
+            with closing(Journal(path, Caps(self.caps), patience=0)) as journal:
+                return await work(Decider(deployment, journal))
 
         return asyncio.run(run())
 
     def decide(self, requests):
         questions = [Question(**request) for request in requests]
-        return self.serve(lambda d: asyncio.gather(*(d.answer(q, False) for q in questions)))
+        return self.serve(lambda d: asyncio.gather(*map(d.answer, questions)))
 
     def reward(self, outcomes):
         sent = [Outcome(**outcome) for outcome in outcomes]
-        return self.serve(lambda d: asyncio.gather(*map(d.journal.add_reward, sent)))
+        return self.serve(lambda d: asyncio.gather(*map(d.reward, sent)))
 
     def week(self, count, worth=worth, change=lambda rows: rows, **fields):
         """So many customers come, and pay. `change` alters what is sent about them."""

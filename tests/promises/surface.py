@@ -10,12 +10,12 @@ import typer
 import nextbest
 from nextbest import cli, lspi
 from nextbest.api.online import LiveRun
+from nextbest.journal.records import Outcome, Question
 from nextbest.learners.registry import LEARNERS, parse_learner
 from nextbest.live.config import Exploration, Live, Outline
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.config import Config
 from nextbest.serving.app import App
-from nextbest.serving.messages import Outcome, Question
 from nextbest.tables.columns import Columns
 
 RECORD = Path(__file__).parents[1] / "stored" / "surface.txt"

@@ -11,7 +11,6 @@ from nextbest import InputError, evaluate, load, monitor, read_log
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.sequential import live_episodes, standard_errors
 from nextbest.journal.arms import propensities
-from nextbest.serving.messages import RefusalError
 from tests.serving.runs import at_random
 
 
@@ -81,7 +80,7 @@ def test_a_certain_control_of_amounts_is_left_out_of_the_log(tmp_path):
 )
 def test_a_bad_control_is_refused_in_both_arms(good, fields, words):
     for share in (0.001, 0.999):
-        with pytest.raises((RefusalError, InputError), match=words):
+        with pytest.raises(InputError, match=words):
             Shop(good, 0, "caller", share).decide([{"features": {}, **fields}])
 
 

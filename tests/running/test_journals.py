@@ -14,7 +14,7 @@ from nextbest import InputError, archive, monitor, read_log
 from nextbest.journal import archive as archiving
 from nextbest.journal import rows as journal_rows
 from nextbest.journal.format import open_to_write
-from nextbest.serving.messages import RefusalError
+from nextbest.journal.records import UnknownIdError
 from tests.promises.runs import STORED
 from tests.serving.runs import at_random
 
@@ -93,7 +93,7 @@ def test_an_archived_journal_reads_as_it_did(shop, command):
     assert vars(monitor(shop.live).experiment) == pytest.approx(vars(compared))
     revisions = pl.read_parquet(shop.live / "journal-archive")["revisions"].drop_nulls()
     assert [each["reward"] for each in json.loads(revisions.item())] == [5, 50]
-    with pytest.raises(RefusalError, match="Archived decisions take no more"):
+    with pytest.raises(UnknownIdError, match="Archived decisions take no more"):
         shop.reward([{"id": 5, "reward": 1}])
 
     assert archive(shop.live, 0) == 19  # the newest stays, so that numbers go on

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.shop import Shop
-from nextbest import read_log
-from nextbest.serving.messages import Outcome, RefusalError, parse
+from nextbest import InputError, read_log
+from nextbest.journal.records import Outcome
+from nextbest.serving.messages import RefusalError, parse, status_of
 from tests.serving.runs import at_random
 
 
@@ -31,9 +32,9 @@ def stands(shop, name):
 
 
 def refusal(act, *arguments):
-    with pytest.raises(RefusalError) as refused:
+    with pytest.raises((RefusalError, InputError)) as refused:
         act(*arguments)
-    return refused.value.status, str(refused.value)
+    return status_of(refused.value), str(refused.value)
 
 
 def test_a_repeat_gets_the_stored_answer_and_decides_nothing(shop):

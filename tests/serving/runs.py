@@ -1,6 +1,6 @@
 """Small policies whose decisions can be worked out by hand, and journals written without HTTP."""
 
-import asyncio
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,11 +9,12 @@ import polars as pl
 from nextbest import read_log
 from nextbest.features.graph import ROWS
 from nextbest.features.items import CANDIDATES, ENCODED
+from nextbest.journal.journal import Journal
+from nextbest.journal.records import Outcome, Question
 from nextbest.learners.baselines import Single
+from nextbest.policies.mixture import Component, Mixture, ScoredRow
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.first import parse_actions, random_policy
-from nextbest.serving.messages import Outcome, Question
-from nextbest.serving.writer import Writer
 from nextbest.training.dataset import prepare
 from nextbest.training.fit import to_policy
 from nextbest.training.learner import Fitted
@@ -99,28 +100,26 @@ class Step:
     click: int | None = None  # the place in the slate
 
 
+def entry(mixture, **fields):
+    """The live policy's decision for a request with these fields."""
+    question, policy = Question(**{"features": {}} | fields), mixture.live.policy
+    offer = policy.offered(question.features, question.available, question.candidates)
+    row = ScoredRow(mixture.live, policy.read(question.features), *offer, None)
+    return mixture.assign(question, row).decide(row.available)
+
+
 def journal(path, steps, policy=None):
     """Add these decisions and their rewards, and give the decisions."""
-    policy = policy or at_random()
-    questions = [
-        Question(
-            features=s.features, episode=s.episode, available=s.available, candidates=s.candidates
-        )
-        for s in steps
-    ]
-    decisions = [policy.decide(q.features, q.available, q.candidates) for q in questions]
+    mixture = Mixture(Component.of(policy or at_random()))
+    asked = "features", "episode", "available", "candidates"
+    entries = [entry(mixture, **{name: getattr(step, name) for name in asked}) for step in steps]
 
-    def outcome(name, step, decision):
-        clicked = None if step.click is None else decision.action[step.click]
-        return Outcome(id=name, reward=step.reward, terminal=step.terminal, clicked=clicked)
+    def outcome(step, answer):
+        clicked = None if step.click is None else answer["action"][step.click]
+        return Outcome(id=answer["id"], reward=step.reward, terminal=step.terminal, clicked=clicked)
 
-    async def write(writer):
-        pairs = zip(questions, decisions, strict=True)
-        names = await asyncio.gather(*(writer.add_decision(policy, *pair) for pair in pairs))
-        each = zip(names, steps, decisions, strict=True)
-        rewarded = [outcome(*one) for one in each if one[1].reward is not None]
-        await asyncio.gather(*map(writer.add_reward, reversed(rewarded)))
-        writer.close()
-
-    asyncio.run(write(Writer(path)))
-    return decisions
+    with closing(Journal(path)) as written:
+        pairs = zip(steps, written.add_decisions(entries), strict=True)
+        outcomes = [outcome(step, each.answer) for step, each in pairs if step.reward is not None]
+        written.add_outcomes(reversed(outcomes))
+    return entries

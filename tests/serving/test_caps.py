@@ -8,8 +8,10 @@ import pytest
 from harness.service import Server
 from harness.strain import capped_under_load
 from nextbest import InputError
-from nextbest.serving import caps
-from tests.serving.runs import Step, at_random, journal, offers, shop
+from nextbest.journal import caps
+from nextbest.journal.journal import Journal
+from nextbest.policies.mixture import Component, Mixture
+from tests.serving.runs import Step, at_random, entry, journal, offers, shop
 
 
 def test_a_full_action_is_closed_and_the_journal_says_so(tmp_path):
@@ -41,11 +43,16 @@ def test_a_cap_opens_again_in_the_next_period(tmp_path, monkeypatch):
     monkeypatch.setattr(caps.time, "time", lambda: now)
     for now in (monday - 1, monday, monday + 6 * 86_400):  # noqa: B007
         journal(tmp_path / "journal", [Step(available=["a"])], policy)
-    with closing(sqlite3.connect(tmp_path / "journal")) as sql:
-        assert caps.Caps(["a=2/1w"]).narrowed(sql, (policy,), None) == ["b"]
-        assert caps.Caps(["a=3/1w", "a=2/1d"]).narrowed(sql, (policy,), None) is None
-        now += 86_400
-        assert caps.Caps(["a=2/1w"]).narrowed(sql, (policy,), None) is None
+
+    def open_under(*texts):
+        with closing(Journal(tmp_path / "journal", caps.Caps(texts))) as capped:
+            [(answer, _)] = capped.add_decisions([entry(Mixture(Component.of(policy)))])
+        return list(answer["scores"])
+
+    assert open_under("a=2/1w") == ["b"]
+    assert open_under("a=3/1w", "a=2/1d") == ["a", "b"]
+    now += 86_400
+    assert open_under("a=2/1w") == ["a", "b"]
 
 
 def test_a_cap_holds_across_workers_and_kills(tmp_path):
@@ -64,9 +71,9 @@ def test_a_cap_that_cannot_be_read(text):
 
 def test_a_cap_must_name_an_action():
     with pytest.raises(InputError, match='Did you mean "call"'):
-        caps.Caps(["cal=5/1d"]).check((offers(),))
+        caps.Caps(["cal=5/1d"]).check(offers().manifest.actions)
     with pytest.raises(InputError, match="--cap is for a few named actions"):
-        caps.Caps(["1=5/1d"]).check((shop(),))
+        caps.Caps(["1=5/1d"]).check(shop().manifest.actions)
 
 
 def test_a_period_that_no_calendar_holds_is_refused():

@@ -17,9 +17,10 @@ from harness.shop import Shop
 from nextbest import InputError, archive, read_log, retrain
 from nextbest.journal import format as journal_format
 from nextbest.journal.clock import corrected
+from nextbest.journal.journal import Journal
+from nextbest.journal.records import Question
 from nextbest.serving import server
-from nextbest.serving.messages import Question, RefusalError, parse
-from nextbest.serving.writer import Writer
+from nextbest.serving.messages import RefusalError, parse
 from tests.serving.runs import Step, journal, offers
 
 DAY, YEAR = 86_400, 365 * 86_400
@@ -53,7 +54,7 @@ def test_a_journal_and_all_its_copies_are_private(path, tmp_path):
     assert archive(path, "10d") == 10
     for file in contents(tmp_path):  # as the last release left them
         file.chmod(0o644)
-    with closing(Writer(path)):
+    with closing(Journal(path)):
         assert len(contents(tmp_path)) == 5  # with its pin, two side files and an archive
         assert modes(tmp_path) == {0o600, 0o700}
         path.unlink()
@@ -187,7 +188,7 @@ def test_a_cap_holds_whatever_the_clock_does(tmp_path, monkeypatch, moments, cal
         found = []
         for seconds, count in moments:
             monkeypatch.setattr(time, "time", lambda seconds=seconds: MIDNIGHT + seconds)
-            asked = (decider.answer(Question(features={"x": 130}), False) for _ in range(count))
+            asked = (decider.answer(Question(features={"x": 130})) for _ in range(count))
             found.append(sum(each["action"] == "call" for each in await asyncio.gather(*asked)))
         return found
 

@@ -18,7 +18,7 @@ from nextbest.api.unseen import FEWEST_UNSEEN, begun
 from nextbest.auto.cautious import SELDOM
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets.staged import Stage
-from nextbest.journal.format import ON_TRIAL
+from nextbest.journal.format import ServedId
 from nextbest.logs.log import Log
 from nextbest.runs.config import Config
 from nextbest.runs.folder import stored_request
@@ -59,7 +59,7 @@ def tried_stages(
     decisions = dict(journal.table.collect(served).iter_rows())
     found, followed = [], 0
     for event, start, end in zip(trials, starts, [*starts[1:], math.inf], strict=True):
-        own = decisions.get(f"{event.previous}{ON_TRIAL}{event.policy}", 0)
+        own = decisions.get(str(ServedId(str(event.previous), candidate=event.policy)), 0)
         judged = begun(log, start, end)
         if own and _is_current(folder, event, period, settings) and (size := _count(log, judged)):
             found.append((~begun(log, start), judged, size, event.policy))

@@ -4,8 +4,7 @@ import math
 
 import polars as pl
 
-from nextbest.journal.format import EXPLORING
-from nextbest.journal.table import Journal
+from nextbest.journal.table import JournalTable
 from nextbest.logs.log import Log
 from nextbest.outputs import MANIFEST
 from nextbest.policies.policy import Policy
@@ -48,7 +47,7 @@ def unseen_by(policy: Policy, log: Log) -> pl.Expr:
     return unseen
 
 
-def read_until(policy: Policy, journal: Journal) -> float:
+def read_until(policy: Policy, journal: JournalTable) -> float:
     """The time of the last decision in any journal that it may have learned from."""
     if (learned := learned_by(policy)) and learned.journal_until is not None:
         return learned.journal_until
@@ -63,8 +62,8 @@ def served_since(policy: Policy, log: Log) -> pl.Expr:
     return begun(log, since=_before_serving(policy, journal)) if journal else pl.lit(False)
 
 
-def _before_serving(policy: Policy, journal: Journal) -> float:
+def _before_serving(policy: Policy, journal: JournalTable) -> float:
     """A moment just before the policy's first decision."""
-    its = journal.column("policy").str.split(EXPLORING).list.first() == policy.id
-    first = journal.table.collect(journal.table.frame.select(journal.seconds.filter(its).min()))
+    times = journal.seconds.filter(journal.decided_by(policy.id))
+    first = journal.table.collect(journal.table.frame.select(times.min()))
     return float((first.item() or math.inf) - 1e-6)

@@ -1,1 +1,1 @@
-"""A service's journal: its stored format, and how it is read as a log."""
+"""The journal of decisions and outcomes: its format, its writing, and its reading as a log."""

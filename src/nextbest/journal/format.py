@@ -4,11 +4,11 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 from pydantic import BaseModel
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
@@ -23,8 +23,6 @@ FILE_NAME = "journal.sqlite"
 PATIENCE = 2.0  # seconds to wait for a lock that another program holds
 
 POLICY, CONTROL = "policy", "control"  # the arms of an experiment
-EXPLORING = "-explore-"  # in a served id, between the run's own and the share of --explore
-ON_TRIAL = "-trial-"  # in a served id, between the live run's and that of a candidate on trial
 CALLER = "caller"  # as a control: the rule of whoever sends the requests
 
 # Times are seconds since 1970, UTC.
@@ -106,6 +104,29 @@ SIDE_TABLES = {
 }
 
 
+class ServedId(NamedTuple):
+    """The id that a decision is stored under: RUN, RUN-explore-SHARE or RUN-trial-CANDIDATE."""
+
+    run: str  # the id of the policy in the live or control folder, as its report gives it
+    explore: float = 0.0  # the share of --explore
+    candidate: str | None = None  # the policy that decided in that run's place, on trial
+
+    def __str__(self) -> str:
+        if self.candidate:
+            return f"{self.run}-trial-{self.candidate}"
+        return f"{self.run}-explore-{self.explore:g}" if self.explore else self.run
+
+    def is_of(self, run: str) -> bool:
+        """Whether this run decided, and not a candidate in its place."""
+        return self.run == run and self.candidate is None
+
+    @classmethod
+    def parse(cls, text: str) -> "ServedId":
+        served, _, candidate = text.partition("-trial-")
+        run, _, explore = served.partition("-explore-")
+        return cls(run, float(explore or 0), candidate or None)
+
+
 class Description(BaseModel):
     """The part of a policy's manifest that its decisions are read back with."""
 
@@ -120,8 +141,12 @@ class Description(BaseModel):
         return self.actions.column_in(self.columns.action)
 
 
+def as_json(value: Any) -> str:
+    return to_json(value, inf_nan_mode="null").decode()
+
+
 def parsed(texts: pl.Series) -> list[Any]:
-    """A column of JSON texts, in one call."""
+    """Parse a column of JSON texts, in one call."""
     return list(from_json("[" + texts.fill_null("null").str.join(",").item() + "]"))
 
 

@@ -10,7 +10,7 @@ import polars as pl
 from nextbest.actions.catalogue import matches
 from nextbest.errors import InputError, counted
 from nextbest.journal.roles import LASTING, LAYOUT, NAMING, SINGLE, carried, carried_notes, within
-from nextbest.journal.table import Journal
+from nextbest.journal.table import JournalTable
 from nextbest.journal.waiting import Settlement, settle
 from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
@@ -39,7 +39,7 @@ class JournalRows:
 
 
 def read_journal(
-    journal: Journal,
+    journal: JournalTable,
     given: Columns,
     kinds: Mapping[str, Kind],
     spellings: Mapping[str, str],
@@ -65,7 +65,7 @@ def read_journal(
 
 
 def journal_rows(
-    journal: Journal,
+    journal: JournalTable,
     given: Columns,
     kinds: Mapping[str, Kind],
     spellings: Mapping[str, str],
@@ -95,7 +95,7 @@ def journal_rows(
     return JournalRows(table, columns, known, items, counts, (*settled.notes,), (*warnings,))
 
 
-def _settled_rows(journal: Journal, settled: Settlement) -> Table:
+def _settled_rows(journal: JournalTable, settled: Settlement) -> Table:
     """Decisions that have their reward, each stretch closed by the state that followed it."""
     beside = settled.rows.select(pl.all().name.prefix("@journal "))
     reward = pl.col("@journal reward")
@@ -125,7 +125,7 @@ def _with_maps(table: Table, kinds: Mapping[str, Kind]) -> Table:
     return table
 
 
-def _roles(journal: Journal, table: Table, given: Columns) -> tuple[dict[str, Any], list[str]]:
+def _roles(journal: JournalTable, table: Table, given: Columns) -> tuple[dict[str, Any], list[str]]:
     names, warnings = journal.names, []
     roles = {role: getattr(Columns(), role) for role in LAYOUT}
     roles |= {role: names[role] for role in ("action", "reward", "episode", "time", "terminal")}
@@ -152,7 +152,7 @@ def _roles(journal: Journal, table: Table, given: Columns) -> tuple[dict[str, An
 
 
 def _without_spare_columns(
-    journal: Journal, table: Table, columns: Columns, kinds: Mapping[str, Kind]
+    journal: JournalTable, table: Table, columns: Columns, kinds: Mapping[str, Kind]
 ) -> Table:
     """Drop the journal's own columns that have no role, and blank ones that no flag names."""
     flagged = [name for role in NAMING for name in getattr(columns, role) or ()]
@@ -163,7 +163,7 @@ def _without_spare_columns(
     return replace(table, frame=table.frame.drop(spare, strict=False))
 
 
-def _served_labels(journal: Journal, table: Table, given: Columns) -> list[str]:
+def _served_labels(journal: JournalTable, table: Table, given: Columns) -> list[str]:
     """Features are read as the latest policy read them, unless a flag says otherwise."""
     last = list(journal.policies.values())[-1]
     lists = matches(table, given.lists)
@@ -175,7 +175,7 @@ def _served_labels(journal: Journal, table: Table, given: Columns) -> list[str]:
 
 
 def _with_sound_text(
-    journal: Journal,
+    journal: JournalTable,
     table: Table,
     columns: Columns,
     kinds: Mapping[str, Kind],

@@ -5,7 +5,7 @@ from typing import Any
 
 from nextbest.actions.catalogue import matches
 from nextbest.errors import listing
-from nextbest.journal.table import Journal
+from nextbest.journal.table import JournalTable
 from nextbest.logs.log import Log
 from nextbest.tables.columns import Columns, flag
 from nextbest.tables.table import Table, fold
@@ -19,7 +19,7 @@ NAMING = (*LASTING, "categorical", "lists", "metrics")
 SINGLE = ("weight", "unit")
 
 
-def carried(journal: Journal, given: Columns) -> Columns:
+def carried(journal: JournalTable, given: Columns) -> Columns:
     """The flags, with what the served policies were kept from, unless a flag names it now.
 
     The next policy is trained with these, so they pass from one to the next, whatever is sent.
@@ -75,7 +75,7 @@ def carried_notes(log: Log, given: Columns, lasting: Columns) -> list[str]:
     return notes
 
 
-def _unseen_by(columns: Columns, journal: Journal) -> list[str]:
+def _unseen_by(columns: Columns, journal: JournalTable) -> list[str]:
     """The columns that a policy's log had, but for another purpose than as features."""
     roles = [getattr(columns, role) for role in (*ROLES, "clicked", "next_action", *SINGLE)]
     names = [name for role in roles if isinstance(role, str) for name in role.split(",")]
@@ -97,7 +97,7 @@ def _covers(patterns: tuple[str, ...], name: str) -> bool:
     )
 
 
-def within(columns: Columns, journal: Journal, table: Table, items: Table | None) -> Columns:
+def within(columns: Columns, journal: JournalTable, table: Table, items: Table | None) -> Columns:
     """Without the names that a served policy's log had and this table lacks.
 
     So a run's config.toml works on its journal, while a misspelt flag is still refused.

@@ -16,7 +16,7 @@ from nextbest.errors import NotYetError
 from nextbest.journal import arms
 from nextbest.journal.actions import ActionCells, AmountCells, ChoiceCells, LeverCells
 from nextbest.journal.features import Census
-from nextbest.journal.format import CONTROL, Description, opened_to_read, parsed
+from nextbest.journal.format import CONTROL, Description, ServedId, opened_to_read, parsed
 from nextbest.journal.items import ItemCells
 from nextbest.journal.metrics import MetricCells
 from nextbest.journal.rows import stored_batches
@@ -32,7 +32,7 @@ OWN = (
 
 
 @dataclass(frozen=True)
-class Journal:
+class JournalTable:
     table: Table
     names: dict[str, str]  # what the table calls each of the journal's own columns
     policies: dict[str, Description]  # by id; the live one that decided last is at the end
@@ -49,14 +49,20 @@ class Journal:
         """Each decision's time, as it is stored."""
         return self.column("time").dt.epoch("us") / 1e6
 
-    def with_action_named(self, name: str) -> "Journal":
+    def decided_by(self, run: str) -> pl.Expr:
+        """Whether this run made a decision, exploring or not."""
+        ids = {text: ServedId.parse(text) for text in self.policies}
+        texts = [text for text, served in ids.items() if served.is_of(run)]
+        return self.column("policy").is_in(texts)
+
+    def with_action_named(self, name: str) -> "JournalTable":
         if name in self.table.schema:
             return self
         table = replace(self.table, frame=self.table.frame.rename({self.names["action"]: name}))
         return replace(self, table=table, names=self.names | {"action": name})
 
 
-def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
+def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTable:
     """`after` leaves out the decisions up to that number."""
     scratch, copies, pieces = Scratch(), [], []
     policies: dict[str, Description] = {}
@@ -118,7 +124,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> Journal:
         copy.unlink()
     frame = pl.scan_ipc(typed, glob=False).with_row_index(ROW).cast({ROW: pl.Int64})
     table = Table(name, frame, tuple(pieces), scratch)
-    return Journal(table, names, policies, census, actions, metrics)
+    return JournalTable(table, names, policies, census, actions, metrics)
 
 
 def _own_columns(batch: pl.DataFrame, actions: ActionCells, alone: bool) -> pl.DataFrame:

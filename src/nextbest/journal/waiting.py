@@ -7,7 +7,7 @@ import polars as pl
 from nextbest.errors import NotYetError, counted
 from nextbest.journal.actions import ChoiceCells
 from nextbest.journal.format import CONTROL
-from nextbest.journal.table import Journal
+from nextbest.journal.table import JournalTable
 from nextbest.logs.waiting import uneven_warning
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ROW
@@ -25,7 +25,7 @@ class Settlement:
     warnings: list[str]
 
 
-def settle(journal: Journal, columns: Columns) -> Settlement:
+def settle(journal: JournalTable, columns: Columns) -> Settlement:
     own = ("time", "episode", "reward", "delay", "terminal")
     # The arm was drawn at random, so leaving one out biases nothing.
     certain = journal.column("arm").eq_missing(CONTROL) & journal.column("probability").is_null()
@@ -123,7 +123,7 @@ def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> l
     return found
 
 
-def _uneven(journal: Journal, rows: pl.DataFrame) -> list[str]:
+def _uneven(journal: JournalTable, rows: pl.DataFrame) -> list[str]:
     """Of the decisions up to the last that has its reward: a new policy's latest ones all wait."""
     actions = journal.table.collect(journal.table.frame.select(action=journal.column("action")))
     due = pl.col("time") <= pl.col("time").filter("settled").max()

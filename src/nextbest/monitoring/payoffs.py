@@ -50,7 +50,7 @@ def latest_change(recent: Recent, since: float = 0) -> Change | None:
         rows = recent.rows.with_row_index().with_columns(y=recent.reward(name), ripe=ripe)
         rows = rows.filter("ripe", pl.col("y").is_not_null(), pl.col("time") >= since)
         if not recent.policy.manifest.features:  # then nothing tells other policies' cases apart
-            rows = rows.filter(recent.own)
+            rows = rows.filter("own")
         if len(rows) >= 2 * FEWEST_ON_A_SIDE and rows["y"].n_unique() > 1:
             found += _changes(rows.with_columns(residual=_residuals(recent, rows)), len(views))
     return max(found, key=lambda change: (change.alone, change.time), default=None)

@@ -7,7 +7,6 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from pydantic_core import from_json, to_json
 from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats
 from nextbest.errors import InputError
-from nextbest.journal.format import CONTROL, EXPLORING, opened_to_read, parsed
+from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import last_number, narrow_batches, stored_batches
 from nextbest.monitoring.change import largest_shift
 from nextbest.monitoring.result import ALARM
@@ -36,7 +35,14 @@ KEYS_FROM = 200  # the latest requests, whose keys tell what a column was rename
 
 @dataclass(frozen=True)
 class Recent:
-    """`rows` are as stored, plus `start`, `at_random` and `step` (null in an older episode)."""
+    """The latest decisions. `rows` has the stored columns, and these:
+
+    own: whether the policy in service decided, and not a control, a candidate or an earlier one.
+    explore: the share of --explore under which it was decided.
+    at_random: the probability that a random decision would have taken the action.
+    start: the first row of its episode.
+    step: its place in that episode, or null if the episode began before these rows.
+    """
 
     policy: Policy
     columns: Columns  # the policy's, with what the caller says of late rewards
@@ -44,12 +50,6 @@ class Recent:
     features: pl.DataFrame
     keys: Counter[str]
     decisions: int  # in the whole journal
-
-    @cached_property
-    def own(self) -> pl.Expr:
-        """Whether the policy in service made the decision."""
-        its = pl.col("policy").str.split(EXPLORING).list.first() == self.policy.id
-        return its & pl.col("arm").ne_missing(CONTROL)
 
     def reward(self, name: str = "reward") -> pl.Expr:
         return earned(self.policy, self.columns, name)
@@ -109,11 +109,19 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
             )
         if not stored:
             return None
-        rows = pl.concat(stored)
+        rows = _with_served_ids(pl.concat(stored), policy)
         if policy.takes_one_step:  # then an episode's id only keeps a customer in one arm
             rows = rows.with_columns(episode=pl.lit(None, pl.String))
         begun = _begun_earlier(journal, path, rows["episode"].drop_nulls().unique(), after)
     return Recent(policy, columns, _in_episodes(rows, begun), pl.concat(typed), keys, last)
+
+
+def _with_served_ids(rows: pl.DataFrame, policy: Policy) -> pl.DataFrame:
+    """Add `own` and `explore`."""
+    ids = {text: ServedId.parse(text) for text in rows["policy"].unique()}
+    own = pl.col("policy").is_in([text for text, served in ids.items() if served.is_of(policy.id)])
+    explore = pl.col("policy").replace_strict({text: each.explore for text, each in ids.items()})
+    return rows.with_columns(own=own & pl.col("arm").ne_missing(CONTROL), explore=explore)
 
 
 def _random_probabilities(policy: Policy, batch: pl.DataFrame) -> list[float]:

@@ -7,7 +7,6 @@ from nextbest.arrays import Floats
 from nextbest.evaluation.intervals import plain_interval
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.wording import figure
-from nextbest.journal.format import EXPLORING
 from nextbest.monitoring.change import largest_shift
 from nextbest.monitoring.recent import Recent, stamp
 from nextbest.monitoring.result import ALARM, Alert, Point
@@ -72,7 +71,7 @@ def over_time(recent: Recent) -> list[Point]:
 
 def in_episodes(recent: Recent, ripe: pl.Expr, **each: pl.Expr) -> pl.DataFrame:
     """Whole episodes in order, with the total of `each`, which is null if any decision's is."""
-    rows = recent.rows.with_columns(own=recent.own, ripe=ripe, ratio=_unexplored(), **each)
+    rows = recent.rows.with_columns(ripe=ripe, ratio=_unexplored(), **each)
     episodes = rows.group_by("start", maintain_order=True).agg(
         *(pl.when(pl.col(name).null_count() == 0).then(pl.sum(name)).alias(name) for name in each),
         pl.col("own", "ripe").all(),
@@ -98,9 +97,10 @@ def ratio_interval(above: Floats, below: Floats) -> Estimate:
 
 def _unexplored() -> pl.Expr:
     """An action's probability without --explore, over the one that it was served with."""
-    share = pl.col("policy").str.split(EXPLORING).list.get(1, null_on_oob=True).cast(pl.Float64)
+    share = pl.col("explore")
     ratio = (1 - share * pl.col("at_random") / pl.col("probability")) / (1 - share)
-    return pl.when(share == 1).then(0).otherwise(ratio.round(9).clip(0)).fill_null(1)
+    ratio = pl.when(share == 1).then(0).when(share > 0).then(ratio.round(9).clip(0))
+    return ratio.fill_null(1)
 
 
 def _discounted(recent: Recent) -> pl.Expr:

@@ -12,7 +12,7 @@ import polars as pl
 from pydantic import BaseModel, ValidationError
 
 from nextbest.files import write_whole
-from nextbest.journal.table import Journal
+from nextbest.journal.table import JournalTable
 from nextbest.logs.log import Log
 from nextbest.outputs import LEARNED
 from nextbest.policies.policy import Policy
@@ -65,8 +65,8 @@ def _fingerprinted(whole: Log, learned: Log, policy: Policy, rewarded: bool) -> 
     )
 
 
-def journal_of(log: Log) -> Journal | None:
-    journal: Journal | None = getattr(log.table.origin, "journal", None)
+def journal_of(log: Log) -> JournalTable | None:
+    journal: JournalTable | None = getattr(log.table.origin, "journal", None)
     return journal
 
 

@@ -1,1 +1,1 @@
-"""The HTTP service: it decides, journals, and takes up new runs while it works."""
+"""The HTTP service: its routes, and the scoring and commits that requests share."""

@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -17,17 +18,15 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nextbest.errors import InputError
+from nextbest.journal.records import Outcome, Question
 from nextbest.serving.access import admit
 from nextbest.serving.decider import Decider
-from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question, RefusalError, parse
-from nextbest.serving.metrics import Metrics
+from nextbest.serving.messages import MOST_BODY_BYTES, RefusalError, parse, status_of
 from nextbest.serving.openapi import openapi_document
-from nextbest.serving.run import ServedRun
-from nextbest.serving.writer import Writer
 
 Handler = Callable[[bytes], Awaitable[Response]]
 SHORT_BYTES = 20_000  # a longer request is scored alone, or its lists would widen every row
-ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 @dataclass(frozen=True)
@@ -35,43 +34,34 @@ class Service:
     decider: Decider
     token: bytes | None
 
-    @property
-    def run(self) -> ServedRun:
-        return self.decider.run
-
-    @property
-    def journal(self) -> Writer:
-        return self.decider.journal
-
-    @property
-    def metrics(self) -> Metrics:
-        return self.decider.metrics
-
     async def decide(self, body: bytes) -> Response:
         return _answer(await self.decider.answer(parse(Question, body), len(body) >= SHORT_BYTES))
 
     async def reward(self, body: bytes) -> Response:
         outcome = parse(Outcome, body)
-        duplicate = await self.journal.add_reward(outcome)
-        return _answer({"id": str(outcome.id), "duplicate": duplicate})
+        return _answer({"id": str(outcome.id), "duplicate": await self.decider.reward(outcome)})
 
     async def health(self, _: bytes) -> Response:
-        if self.journal.fault:
-            await self.journal.recover()
-        if self.journal.fault:
-            raise RefusalError(503, f"The journal cannot be written ({self.journal.fault}).")
-        broken = bool(self.run.fault)
-        health = {"status": "ok", "policy": self.run.policy.id, "run_broken": broken}
-        if notice := self.journal.notice:
-            health |= {"journal": str(self.journal.whereabouts), "journal_notice": notice}
+        commits, journal = self.decider.commits, self.decider.journal
+        if commits.fault:
+            await commits.probe()
+        if commits.fault:
+            raise RefusalError(503, f"The journal cannot be written ({commits.fault}).")
+        deployment = self.decider.deployment
+        policy, broken = str(deployment.mixture.live.id), bool(deployment.live.fault)
+        health = {"status": "ok", "policy": policy, "run_broken": broken}
+        if journal.notice:
+            health |= {"journal": str(journal.location), "journal_notice": journal.notice}
         return _answer(health)
 
     async def counts(self, _: bytes) -> Response:
-        self.metrics.stale.set(bool(self.run.fault))
-        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        metrics = self.decider.metrics
+        metrics.stale.set(bool(self.decider.deployment.live.fault))
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def openapi(self, _: bytes) -> Response:
-        return _answer(openapi_document(self.run.policy, guarded=bool(self.token)))
+        live = self.decider.deployment.mixture.live
+        return _answer(openapi_document(live.policy, bool(self.token), str(live.id)))
 
 
 @dataclass(frozen=True)
@@ -89,10 +79,12 @@ class Endpoint:
                 admit(scope, self.service.token)
             response = await self.handler(await _body(receive))
         except (RefusalError, InputError) as error:
-            response = _answer({"detail": str(error)}, getattr(error, "status", 422))
+            response = _answer({"detail": str(error)}, status_of(error))
+        except sqlite3.Error as error:  # a failed write is a RefusalError by now
+            response = _answer({"detail": f"The journal cannot be read ({error}). Try again."}, 503)
         await response(scope, receive, send)
         seconds = time.perf_counter() - started
-        self.service.metrics.answered(self.path, response.status_code, seconds)
+        self.service.decider.metrics.answered(self.path, response.status_code, seconds)
 
 
 class App(Starlette):
@@ -112,7 +104,7 @@ class App(Starlette):
         }
         super().__init__(
             routes=[Route(path, to, methods=[verb]) for (verb, path), to in self._direct.items()],
-            exception_handlers={HTTPException: _astray},
+            exception_handlers={HTTPException: _no_route},
             lifespan=lambda _: _watching(service),
         )
 
@@ -123,14 +115,15 @@ class App(Starlette):
 
 @asynccontextmanager
 async def _watching(service: Service) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(each.watch()) for each in service.decider.watched]
+    decider = service.decider
+    tasks = [asyncio.create_task(each.watch()) for each in (decider, decider.commits)]
     yield
     for task in tasks:
         task.cancel()
-    service.journal.close()
+    decider.journal.close()
 
 
-async def _astray(_: Request, error: Exception) -> Response:
+async def _no_route(_: Request, error: Exception) -> Response:
     """For an unknown path, or a wrong method."""
     assert isinstance(error, HTTPException)
     return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
@@ -153,4 +146,4 @@ async def _body(receive: Receive) -> bytes:
 
 def _answer(content: Any, status: int = 200) -> Response:
     body = to_json(content, inf_nan_mode="null")
-    return Response(body, status, ADVICE.get(status), "application/json")
+    return Response(body, status, HEADERS.get(status), "application/json")

@@ -1,92 +1,75 @@
-"""The way of one decision: a repeat is answered, the row is scored, an action chosen and stored."""
+"""The path of one request: score it with others, let the mixture decide, and commit with others."""
 
-import sqlite3
+import asyncio
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from nextbest.errors import InputError
-from nextbest.policies.policy import Policy
-from nextbest.serving.caps import Caps
-from nextbest.serving.decisions import Choose, Entry
-from nextbest.serving.experiment import Experiment
-from nextbest.serving.history import history_of
-from nextbest.serving.messages import Question
+from nextbest.journal.journal import Journal
+from nextbest.journal.records import Answer, Outcome, Question
+from nextbest.outputs import MONITOR
+from nextbest.policies.mixture import Component, ScoredRow
+from nextbest.runs.deployment import Deployment
+from nextbest.serving.commits import GroupCommit
 from nextbest.serving.metrics import Metrics
-from nextbest.serving.run import ServedRun
-from nextbest.serving.scoring import ScoredRow, Scorer
-from nextbest.serving.trial import ServedTrial
-from nextbest.serving.writer import Writer
+from nextbest.serving.scoring import Scorer
+
+RELOAD_SECONDS = 0.2  # between checks of the run folders
 
 
-@dataclass(frozen=True)
 class Decider:
-    run: ServedRun
-    journal: Writer
-    metrics: Metrics
-    experiment: Experiment | None = None
-    caps: Caps = field(default_factory=Caps)
-    trial: ServedTrial | None = None
-    scorer: Scorer = field(default_factory=Scorer)
+    def __init__(self, deployment: Deployment, journal: Journal) -> None:
+        self.deployment, self.journal = deployment, journal
+        self.commits = GroupCommit(journal)
+        self.metrics = Metrics(deployment.live.folder / MONITOR)
+        self._scorer = Scorer()
 
-    @property
-    def watched(self) -> list[ServedRun | Writer | ServedTrial]:
-        control = self.experiment and self.experiment.run
-        return [each for each in (self.run, self.journal, control, self.trial) if each]
-
-    async def answer(self, question: Question, alone: bool) -> dict[str, Any]:
-        """`alone` keeps a long request out of the others' batch."""
-        if repeat := self.journal.answered(question):
+    async def answer(self, question: Question, alone: bool = False) -> Answer:
+        """Decide, and return once that is committed. `alone` scores the request by itself."""
+        if repeat := self.journal.answer_to(question):
             return repeat
-        live = acting = await self._scored(self.run.policy, question, alone)
-        tried = None
-        if (trial := self.trial) and (candidate := trial.candidate(live.policy, question)):
-            with suppress(InputError):  # a candidate may refuse nothing that the live one takes
-                tried = await self._scored(candidate, question, alone)
-                acting = tried if trial.has(question) else live
-        choose: Choose = acting.entry
-        policies: tuple[Policy, ...] = (live.policy,)
-        if experiment := self.experiment:
-            control, action = None, None
-            if experiment.run:
-                control = await self._scored(experiment.run.policy, question, alone)
-                policies += (control.policy,)
-            else:
-                action = experiment.callers_action(question, live)
-            held = experiment.holds_out(question, live.policy)
-            choose = partial(experiment.entry, held, live, acting, control, action)
-        if trial and tried:
-            choose = partial(trial.entry, choose, live, tried)
-        entry = choose(live.available)  # before the journal is locked, as workers take turns there
-        stored, answer = await self.journal.queued(partial(self._store, entry, choose, policies))
-        if stored:
-            self.metrics.decided(stored, live)
-        if notices := live.policy.notices(live.row, live.cells, live.available, live.candidates):
+        mixture, candidate, control = self.deployment.mixture, None, None
+        live = await self._scored(mixture.live, question, alone)
+        if mixture.candidate and question.episode is not None:
+            with suppress(InputError):  # a request that only the candidate refuses skips the trial
+                candidate = await self._scored(mixture.candidate, question, alone)
+        if mixture.control:
+            control = await self._scored(mixture.control, question, alone)
+        # Decide before the journal is locked, since workers take turns there.
+        entry = mixture.assign(question, live, control, candidate).decide(live.available)
+        [(answer, repeated)] = await self.commits.submit(
+            partial(self.journal.add_decisions, [entry])
+        )
+        policy, row = mixture.live.policy, question.features
+        if not repeated:
+            self.metrics.decided(answer, entry.policy.description.actions)
+            self.metrics.read(policy.manifest, row, live.cells)
+        if notices := policy.notices(row, live.cells, live.available, live.candidates):
             self.metrics.noticed(notices)
             return answer | {"warnings": list(notices.values())}
         return answer
 
-    async def _scored(self, policy: Policy, question: Question, alone: bool) -> ScoredRow:
-        row = question.features
-        cells = policy.read(row, await history_of(question, policy, self.journal))
+    async def reward(self, outcome: Outcome) -> bool:
+        """Store an outcome, and return whether it was a duplicate."""
+        return (await self.commits.submit(partial(self.journal.add_outcomes, [outcome])))[0]
+
+    async def watch(self) -> None:
+        """Take up new policies, loading them in a thread so that requests go on."""
+        while True:
+            await asyncio.sleep(RELOAD_SECONDS)
+            if self.deployment.is_stale:
+                await asyncio.to_thread(self.deployment.reload)
+
+    async def _scored(self, component: Component, question: Question, alone: bool) -> ScoredRow:
+        policy, row, history = component.policy, question.features, None
+        if policy.manifest.history and question.episode is not None:
+            if not self.journal.has_episode_index:
+                await self.commits.submit(self.journal.index_episodes)
+            history = self.journal.history(str(question.episode), policy.manifest.history.steps)
+        cells = policy.read(row, history)
         available, candidates = policy.offered(row, question.available, question.candidates)
         outputs = None
         if policy.scores_rows_alone:
             policy.refuse_candidates(candidates)
-            outputs = await self.scorer.outputs(policy, cells, alone)
-        return ScoredRow(policy, question, row, cells, available, candidates, outputs)
-
-    def _store(
-        self, entry: Entry, choose: Choose, policies: tuple[Policy, ...], sql: sqlite3.Connection
-    ) -> tuple[Entry | None, dict[str, Any]]:
-        """Inside the transaction: no other request, in any worker, comes between these steps."""
-        if repeat := self.journal.answered(entry.question):
-            return None, repeat
-        if not self.caps.each:
-            return entry, self.journal.store(entry)
-        if left := self.caps.narrowed(sql, policies, entry.available):
-            entry = choose(left)  # even if its action is open, since its probability has changed
-        answer = self.journal.store(replace(entry, capped=True) if self.caps.full else entry)
-        self.caps.count(sql, policies)
-        return entry, answer
+            outputs = await self._scorer.outputs(policy, cells, alone)
+        return ScoredRow(component, cells, available, candidates, outputs)

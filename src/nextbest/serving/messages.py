@@ -1,20 +1,16 @@
-"""What requests and answers hold, and how a faulty request is refused."""
+"""Reading a request's body, and the HTTP status of each refusal."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
-from nextbest.actions.space import Label
 from nextbest.errors import suggestion
-from nextbest.journal.metrics import MOST_METRICS
+from nextbest.journal.records import CapError, ConflictError, Message, Question, UnknownIdError
 from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
 
 MOST_BODY_BYTES = 4_000_000
-MOST_REWARD = 1e30  # a log refuses larger ones
-
-Id = Annotated[str, Field(min_length=1, max_length=1000)]
-Earning = Annotated[float, Field(gt=-MOST_REWARD, lt=MOST_REWARD)]
+STATUSES: dict[type, int] = {UnknownIdError: 404, ConflictError: 409, CapError: 429}
 
 
 class RefusalError(Exception):
@@ -25,63 +21,9 @@ class RefusalError(Exception):
         self.status = status
 
 
-class Message(BaseModel):
-    """A misspelt field is refused: an "available" that went unnoticed would allow anything."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-    def check(self) -> None:
-        """Refuse fields that do not go together."""
-
-
-class Question(Message):
-    features: dict[str, Any] = Field(description="an object that maps each column to its value")
-    available: list[Label | dict[str, Label]] | str | None = Field(
-        None, description="a list of the actions that are allowed, or text such as a|b"
-    )
-    episode: Id | int | None = Field(
-        None, description="text or a whole number that the decisions of one episode share"
-    )
-    candidates: list[dict[str, Any]] | None = Field(
-        None, description="a list of objects, each the features of one action"
-    )
-    id: Id | int | None = Field(
-        None, description="text or a whole number of your own, which makes a retry safe"
-    )
-    control: Label | list[Label | dict[str, Any]] | dict[str, Any] | None = Field(
-        None, description="the action that your own rule would take, for --control caller"
-    )
-    explain: bool | None = Field(None, description="true or false: whether to give the reasons")
-
-
-class Outcome(Message):
-    id: Id | int = Field(description="the id that /decide gave")
-    reward: Earning = Field(description="a finite number, between -1e30 and 1e30")
-    terminal: bool | None = Field(None, description="true or false: whether the episode has ended")
-    clicked: Label | None = Field(None, description="the item of the slate that was taken, or null")
-    metrics: dict[Id, Earning | bool] | None = Field(
-        None,
-        max_length=MOST_METRICS,
-        description=f"an object that maps at most {MOST_METRICS} names to finite numbers",
-    )
-    mode: Literal["replace", "add"] | None = Field(
-        None, description='"replace" to correct the stored reward, or "add" to add to it'
-    )
-    event: Id | int | None = Field(
-        None, description="text or a whole number that names this change, so that a retry is safe"
-    )
-
-    def check(self) -> None:
-        if self.mode == "add" and self.event is None:
-            raise RefusalError(
-                422,
-                '"event" is missing, but "add" needs it, or a retry would add twice. Send a key '
-                'that names this change, such as "payment-3".',
-            )
-        if self.mode is None and self.event is not None:
-            raise RefusalError(
-                422, '"event" names a change, so it needs "mode": "add" or "replace".'
-            )
+def status_of(error: Exception) -> int:
+    """The status that answers a `RefusalError` or an `InputError`."""
+    return error.status if isinstance(error, RefusalError) else STATUSES.get(type(error), 422)
 
 
 M = TypeVar("M", bound=Message)

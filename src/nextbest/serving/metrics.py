@@ -1,27 +1,37 @@
-"""What Prometheus is told."""
+"""What Prometheus is told: the service's own counts, and the last result of `monitor`."""
 
+import collections
+import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
 
+from nextbest.actions.space import ActionSpace
+from nextbest.features.block import Cells
+from nextbest.journal.records import Answer
+from nextbest.policies.manifest import Manifest
 from nextbest.policies.notices import Notices
-from nextbest.serving.decisions import Entry
-from nextbest.serving.monitored import Monitored
-from nextbest.serving.scoring import ScoredRow
+from nextbest.policies.policy import Row
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
 SHARED_COUNTS = "PROMETHEUS_MULTIPROC_DIR"  # names the folder where workers keep their counts
 MOST_ACTIONS = 500  # named one by one; a catalogue would make too many series
+ALERT_KINDS = ("drift", "missing", "reward", "limit")
+ESTIMATES = {
+    "reward": "An episode's reward, where the policy does not explore.",
+    "promised": "An episode's reward, as the policy's verdict promised it.",
+    "experiment": "An episode's reward under the policy, less that under the control.",
+}
 
 
 class Metrics:
@@ -69,20 +79,58 @@ class Metrics:
         for kind in notices:
             self._notices(kind).inc()
 
-    def decided(self, entry: Entry, live: ScoredRow) -> None:
-        self._decisions(entry.policy.id).inc()
-        if entry.arm:
-            self._arms(entry.arm.name).inc()
-        for name in entry.policy.manifest.actions.metric_names(entry.decision.action):
+    def decided(self, answer: Answer, actions: ActionSpace) -> None:
+        self._decisions(answer["policy"]).inc()
+        if "arm" in answer:
+            self._arms(answer["arm"]).inc()
+        for name in actions.metric_names(answer["action"]):
             if len(self._named) < MOST_ACTIONS:
                 self._named.add(name)
             self._actions(name if name in self._named else "(other)").inc()
-        vocabularies = live.policy.manifest.encoder.vocabularies
-        for name in live.policy.manifest.features:
-            cell = live.cells[name]
-            if cell != cell or cell == "" or (not cell and live.row.get(name) is None):
+
+    def read(self, manifest: Manifest, row: Row, cells: Cells) -> None:
+        """Count the features that a request lacks, and its labels that the policy never saw."""
+        vocabularies = manifest.encoder.vocabularies
+        for name in manifest.features:
+            cell = cells[name]
+            if cell != cell or cell == "" or (not cell and row.get(name) is None):
                 self._missing(name).inc()
             elif (vocabulary := vocabularies.get(name)) is not None:
                 for label in (cell,) if isinstance(cell, str) else cell:
                     if not vocabulary.code_one(label):
                         self._unseen(name).inc()
+
+
+@dataclass(frozen=True)
+class Monitored(Collector):
+    """The main figures in the file that `monitor` leaves in the live folder."""
+
+    path: Path
+
+    def collect(self) -> list[GaugeMetricFamily]:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # it has not been run
+            return list(_gauges(json.loads(self.path.read_bytes())))
+        return []
+
+
+def _gauges(result: dict[str, Any]) -> Iterator[GaugeMetricFamily]:
+    when = datetime.fromisoformat(result["time"]).timestamp()
+    yield _gauge(
+        "monitor_time_seconds", "When monitor last ran.", "policy", {result["policy"]: when}
+    )
+    counts = collections.Counter(alert["kind"] for alert in result["alerts"])
+    yield _gauge("alerts", "What monitor last raised.", "kind", {k: counts[k] for k in ALERT_KINDS})
+    gaps = {name: column["distance"] for name, column in result["columns"].items()}
+    yield _gauge("drift", "The largest gap from training, as a share of rows.", "feature", gaps)
+    for name, meaning in ESTIMATES.items():
+        yield _gauge(name, meaning, "estimate", result[name] or {})
+    uses = {limit["name"]: limit["policy"]["value"] for limit in result["limits"]}
+    yield _gauge("limit_use", "How much of each limit is really used.", "limit", uses)
+
+
+def _gauge(name: str, meaning: str, label: str, values: dict[str, Any]) -> GaugeMetricFamily:
+    gauge = GaugeMetricFamily(f"nextbest_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        if value is not None:
+            gauge.add_metric([key], value)
+    return gauge

@@ -4,8 +4,9 @@ from importlib.metadata import version
 
 from nextbest.actions.space import Schema
 from nextbest.journal.format import CONTROL, POLICY
+from nextbest.journal.records import Outcome, Question
 from nextbest.policies.policy import Policy
-from nextbest.serving.messages import MOST_BODY_BYTES, Outcome, Question
+from nextbest.serving.messages import MOST_BODY_BYTES
 from nextbest.tables.limits import MOST_NESTING
 
 LABEL = ["string", "number", "boolean"]
@@ -32,7 +33,9 @@ REFUSALS = {
 MOST_EXAMPLES = 20
 
 
-def openapi_document(policy: Policy, guarded: bool) -> Schema:
+def openapi_document(policy: Policy, guarded: bool, served_id: str | None = None) -> Schema:
+    """`guarded` says whether requests need a token."""
+
     def operation(name: str, summary: str, answer: Schema, *statuses: str) -> Schema:
         answers = {status: _response(REFUSALS[status], _ref("Refusal")) for status in statuses}
         return {"operationId": name, "summary": summary, "responses": {"200": answer, **answers}}
@@ -47,7 +50,10 @@ def openapi_document(policy: Policy, guarded: bool) -> Schema:
     text = {"description": "Prometheus text.", "content": {"text/plain": {"schema": TEXT}}}
     document: Schema = {
         "openapi": "3.1.0",
-        "info": {"title": f"nextbest policy {policy.id}", "version": version("nextbest")},
+        "info": {
+            "title": f"nextbest policy {served_id or policy.id}",
+            "version": version("nextbest"),
+        },
         "paths": {
             "/decide": post("decide", "Choose an action", "Question", "Decision", "409", "429"),
             "/reward": post("reward", "Say what it earned", "Outcome", "Receipt", "404", "409"),

@@ -16,20 +16,18 @@ import uvicorn
 from prometheus_client import disable_created_metrics
 
 from nextbest.errors import InputError
-from nextbest.journal.format import CALLER, FILE_NAME, is_journal
-from nextbest.outputs import MONITOR, check_file
+from nextbest.journal.caps import Caps
+from nextbest.journal.format import FILE_NAME, is_journal
+from nextbest.journal.journal import Journal
+from nextbest.outputs import check_file
 from nextbest.progress import note
+from nextbest.runs.deployment import Deployment
 from nextbest.scratch import Scratch
 from nextbest.serving.access import token_for
 from nextbest.serving.app import App, Service
-from nextbest.serving.caps import Caps
 from nextbest.serving.decider import Decider
-from nextbest.serving.experiment import USUAL_SHARE, Experiment
-from nextbest.serving.metrics import SHARED_COUNTS, Metrics
-from nextbest.serving.run import ServedRun
-from nextbest.serving.trial import ServedTrial, usual_share
+from nextbest.serving.metrics import SHARED_COUNTS
 from nextbest.serving.workers import supervise
-from nextbest.serving.writer import Writer
 
 GRACE_SECONDS = 5  # for requests in flight, once the service is told to stop
 IDLE_SECONDS = 75  # longer than proxies and clients keep an idle connection
@@ -51,40 +49,45 @@ class ServeOptions:
     caps: tuple[str, ...] = ()
     trial: float | None = None
 
+    def deployment(self) -> Deployment:
+        return Deployment(
+            self.folder, self.explore, self.control, self.share, self.trial, self.seed
+        )
+
 
 def serve(options: ServeOptions) -> None:
     token_for(options.host)
-    run = ServedRun(options.folder, options.explore, options.seed)
-    experiment, trial = _experiment(options, run), _trial(options, run)
-    control = experiment and experiment.run
-    Caps(options.caps).check((run.policy, control.policy) if control else (run.policy,))
-    journal = options.journal.expanduser() if options.journal else run.folder / FILE_NAME
-    is_new = not journal.exists() or not journal.stat().st_size  # the writer checks any other
-    if is_new and journal.name != FILE_NAME:
-        check_file(journal, is_earlier=is_journal)
+    deployment, caps = options.deployment(), Caps(options.caps)
+    caps.check(deployment.mixture.actions)
+    run = deployment.live
+    path = options.journal.expanduser() if options.journal else run.folder / FILE_NAME
+    is_new = not path.exists() or not path.stat().st_size  # opening checks any other file
+    if is_new and path.name != FILE_NAME:
+        check_file(path, is_earlier=is_journal)
     with _listen(options.host, options.port) as listener:
         # Opened here even for workers, so that it is migrated or refused once.
-        writer = Writer(journal)
+        journal = Journal(path, caps, patience=0)
         run.announce()
         if options.journal is None and run.folder.is_symlink():
             note(
                 f"warning: {run.folder} is a link, so after a restart the journal could be in "
                 "another folder. Name one place for it with --journal."
             )
-        if experiment:
-            note(experiment.description)
-        note(f"The journal is {writer.path}.")
-        options = replace(options, port=listener.getsockname()[1], journal=writer.path)
+        deployment.announce_control()
+        note(f"The journal is {journal.path}.")
+        options = replace(options, port=listener.getsockname()[1], journal=journal.path)
         shown = f"[{options.host}]" if ":" in options.host else options.host
         started = partial(note, f"Listening on http://{shown}:{options.port}")
         if options.workers == 1:
-            _run(options, run, experiment, trial, writer, listener, started)
+            _run(Decider(deployment, journal), options.host, listener, started)
         else:
-            writer.close()
-            _share_out(options, listener, started)
+            journal.close()
+            _run_workers(options, listener, started)
 
 
-def _share_out(options: ServeOptions, listener: socket.socket, started: Callable[[], None]) -> None:
+def _run_workers(
+    options: ServeOptions, listener: socket.socket, started: Callable[[], None]
+) -> None:
     listeners, scratch = [listener] * options.workers, Scratch()
     if sys.platform == "linux":  # it spreads connections evenly, but only over separate sockets
         listener.close()
@@ -95,15 +98,13 @@ def _share_out(options: ServeOptions, listener: socket.socket, started: Callable
 
 
 def _work(options: ServeOptions, listener: socket.socket, started: Callable[[], None]) -> None:
-    """In a worker's process. Its draws must be no other's, nor those of one that it replaces."""
-    journal = options.journal
-    assert journal is not None
-    if options.seed is not None:
-        options = replace(options, seed=options.seed + os.getpid())
+    """Serve in a worker's process, with a seed that no other or earlier worker has."""
+    assert options.journal is not None
     speak()
-    run = ServedRun(options.folder, options.explore, options.seed)
-    experiment, trial = _experiment(options, run), _trial(options, run)
-    _run(options, run, experiment, trial, Writer(journal), listener, started)
+    seed = None if options.seed is None else options.seed + os.getpid()
+    deployment = replace(options, seed=seed).deployment()
+    journal = Journal(options.journal, Caps(options.caps), patience=0)
+    _run(Decider(deployment, journal), options.host, listener, started)
 
 
 def speak() -> None:
@@ -113,19 +114,9 @@ def speak() -> None:
     logging.getLogger("nextbest").setLevel(logging.INFO)
 
 
-def _run(
-    options: ServeOptions,
-    run: ServedRun,
-    experiment: Experiment | None,
-    trial: ServedTrial | None,
-    writer: Writer,
-    listener: socket.socket,
-    started: Callable[[], None],
-) -> None:
-    metrics = Metrics(run.folder / MONITOR)
-    decider = Decider(run, writer, metrics, experiment, Caps(options.caps), trial)
+def _run(decider: Decider, host: str, listener: socket.socket, started: Callable[[], None]) -> None:
     config = uvicorn.Config(
-        App(Service(decider, token_for(options.host))),
+        App(Service(decider, token_for(host))),
         log_level="warning",
         access_log=False,
         proxy_headers=False,
@@ -146,26 +137,6 @@ def _until_stopped(server: uvicorn.Server, listener: socket.socket) -> None:
         server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-def _experiment(options: ServeOptions, live: ServedRun) -> Experiment | None:
-    if options.control is None:
-        if options.share is not None:
-            raise InputError(
-                "--share is the control's share. Add --control RUN or --control caller."
-            )
-        return None
-    seed = None if options.seed is None else options.seed + 2**32  # no worker's own
-    run = None if options.control == CALLER else ServedRun(Path(options.control), 0, seed)
-    experiment = Experiment(run, USUAL_SHARE if options.share is None else options.share)
-    experiment.check(live.policy)
-    return experiment
-
-
-def _trial(options: ServeOptions, live: ServedRun) -> ServedTrial | None:
-    share = usual_share(options.explore) if options.trial is None else options.trial
-    seed = None if options.seed is None else options.seed + 2**33  # nor the control's
-    return ServedTrial(live.folder, share, seed) if share else None
 
 
 def _listen(host: str, port: int, shared: bool = False) -> socket.socket:

@@ -13,7 +13,7 @@ from nextbest.actions.catalogue import matches
 from nextbest.errors import listing
 from nextbest.journal.log import JournalRows, journal_rows
 from nextbest.journal.roles import LASTING, LAYOUT, carried, carried_notes, within
-from nextbest.journal.table import Journal
+from nextbest.journal.table import JournalTable
 from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
 from nextbest.logs.roles import assign_roles
@@ -86,7 +86,7 @@ class JoinedOrigin(JournalOrigin):
         return roles.table, roles.columns
 
 
-def joined(table: Table, journal: Journal) -> Table:
+def joined(table: Table, journal: JournalTable) -> Table:
     return replace(below(table.flattened(), journal.table), origin=JoinedOrigin(journal, table))
 
 

@@ -9,7 +9,7 @@ from nextbest.errors import InputError
 from nextbest.journal.format import FILE_NAME, is_journal
 from nextbest.journal.log import read_journal
 from nextbest.journal.sqlite import SIDE_FILES
-from nextbest.journal.table import Journal, open_journals
+from nextbest.journal.table import JournalTable, open_journals
 from nextbest.logs.log import Log
 from nextbest.sources.files import paths_of
 from nextbest.sources.folders import DELTA_LOG
@@ -20,7 +20,7 @@ from nextbest.tables.layout import Kind
 
 @dataclass(frozen=True)
 class JournalOrigin:
-    journal: Journal
+    journal: JournalTable
     knows_all = True
 
     @property

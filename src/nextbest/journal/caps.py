@@ -15,23 +15,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic_core import from_json
 
 from nextbest.actions.choices import Choices
+from nextbest.actions.space import ActionSpace
 from nextbest.errors import InputError
+from nextbest.journal.records import CapError, Chooser
 from nextbest.journal.rows import last_number
-from nextbest.policies.choices import ChoicePolicy
-from nextbest.policies.policy import Policy
-from nextbest.serving.messages import RefusalError
 from nextbest.tables.spellings import items_of, label_of
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 MONDAY = 4 * 86_400  # periods are counted from the first one in 1970, so weeks start on a Monday
-FULL = 429
 MOST_WEEKS = 5_000  # in a period
 PERIODS_KEPT = 3  # the counts that are kept besides the current one
 LEAP_SECONDS = 30 * 86_400  # a clock that gains this much at once is not believed the first time
@@ -66,69 +63,83 @@ class Cap:
 
     @property
     def key(self) -> str:
-        """Without the number, so that a cap that is raised or lowered keeps its count."""
+        """Its name in the journal. It omits `most`, so raising a cap keeps the count."""
         return f"{'|'.join(self.actions)}/{self.seconds:g}"
 
     def start(self, now: float) -> float:
         return MONDAY + (now - MONDAY) // self.seconds * self.seconds
 
+    def labels(self, choices: Choices) -> set[str]:
+        """The labels that it covers. One name may cover several, as a lever's level does."""
+        texts = set(self.actions)
+        for name in self.actions:
+            with suppress(InputError):  # a policy that was promoted since may lack the action
+                named = zip(choices.labels, choices.named(name, "--cap"), strict=True)
+                texts |= {label_of(label) for label, is_named in named if is_named}
+        return texts
+
 
 class Caps:
     def __init__(self, texts: Sequence[str] = ()) -> None:
         self.each = [Cap.parse(text) for text in texts]
-        self._known: dict[str, Count] = {}  # outlives a journal that is moved away
+        self.counts: dict[str, Count] = {}  # by key; they outlive a journal that is moved away
+        self._choices: Choices | None = None
+        self._labels: dict[Cap, set[str]] = {}  # what each cap covers, among `_choices`
         self._now, self._ticks = time.time(), time.monotonic()
         self._leapt = False
 
-    def check(self, policies: tuple[Policy, ...]) -> None:
-        """`policies` are the live one and any control, here and below."""
+    def check(self, actions: ActionSpace) -> None:
+        """Refuse a cap that names none of these actions."""
         for cap in self.each:
             for name in cap.actions:
-                _choices(policies).named(name, "--cap")
+                self._as_choices(actions).named(name, "--cap")
 
-    def narrowed(
-        self, sql: sqlite3.Connection, policies: tuple[Policy, ...], available: Any
-    ) -> list[str] | None:
-        """The available actions that are not full, or None if that is all of them."""
+    def narrowed(self, sql: sqlite3.Connection, chooser: Chooser) -> list[str] | None:
+        """The request's actions that no full cap closes, or None if that is all of them."""
         self._read_clock()
-        if not (full := self.count(sql, policies)):
+        self.count(sql, chooser.actions)
+        if not (full := self.full):
             return None
-        offered = {
-            label_of(policy.labels[index])
-            for policy in policies
-            if isinstance(policy, ChoicePolicy)
-            for index in policy.open_indices(available)
-        }
-        closed = {text for cap in full for text in _members(cap, policies)}
+        offered = chooser.open_labels()
+        closed = {text for cap in full for text in self._labels[cap]}
         if offered - closed:
             return sorted(offered - closed) if offered & closed else None
-        ends = (self._known[cap.key].start + cap.seconds for cap in full)
+        ends = (self.counts[cap.key].start + cap.seconds for cap in full)
         opens = datetime.fromtimestamp(min(ends), UTC)
-        raise RefusalError(
-            FULL,
+        raise CapError(
             "Every available action has reached its cap, so nothing was decided or stored. "
-            f"The next period starts at {opens:%Y-%m-%d %H:%M:%S} UTC.",
+            f"The next period starts at {opens:%Y-%m-%d %H:%M:%S} UTC."
         )
 
-    def count(self, sql: sqlite3.Connection, policies: tuple[Policy, ...]) -> list[Cap]:
-        """Bring the counts up to date, and give the caps that were full at `narrowed`'s time."""
+    def count(self, sql: sqlite3.Connection, actions: ActionSpace) -> None:
+        """Count the decisions since the last count, in the period that `narrowed` last saw."""
         for cap in self.each:
-            self._known[cap.key] = self._counted(sql, cap, policies)
-        return self.full
+            self.counts[cap.key] = self._counted(sql, cap, self._as_choices(actions))
 
     @property
     def full(self) -> list[Cap]:
-        """As they were last counted."""
-        return [cap for cap in self.each if self._known[cap.key].used >= cap.most]
+        """The caps that were full at the last count."""
+        return [cap for cap in self.each if self.counts[cap.key].used >= cap.most]
+
+    def _as_choices(self, actions: ActionSpace) -> Choices:
+        """Refuse other kinds of action, and match the caps to the labels when these change."""
+        if not isinstance(actions, Choices):
+            raise InputError(
+                f"--cap is for a few named actions, but this policy chooses {actions.noun}. Leave "
+                "it out, and keep what is full out of each request."
+            )
+        if actions is not self._choices:
+            self._choices, self._labels = actions, {cap: cap.labels(actions) for cap in self.each}
+        return actions
 
     def _read_clock(self) -> None:
-        """One request that is dated far ahead counts in the period of the one before it."""
+        """Read the time, but believe a leap far ahead only once a second reading confirms it."""
         now, ticks = time.time(), time.monotonic()
         expected = self._now + ticks - self._ticks
         self._leapt = now - expected > LEAP_SECONDS and not self._leapt
         self._now, self._ticks = expected if self._leapt else now, ticks
 
-    def _counted(self, sql: sqlite3.Connection, cap: Cap, policies: tuple[Policy, ...]) -> Count:
+    def _counted(self, sql: sqlite3.Connection, cap: Cap, choices: Choices) -> Count:
         start = cap.start(self._now)
         count = stored = _stored(sql, cap.key)
         if count is None or count.start != start:
@@ -136,9 +147,9 @@ class Caps:
         query = "SELECT action, count(*), max(number) FROM decisions WHERE number > ? GROUP BY 1"
         number, used = count.number, count.used
         for action, times, last in sql.execute(query, (number,)):
-            used += times * (_text(action, policies) in _members(cap, policies))
+            used += times * (choices.text_of(from_json(action)) in self._labels[cap])
             number = max(number, last)
-        known = self._known.get(cap.key)
+        known = self.counts.get(cap.key)
         if known and known.start == start:
             used = max(used, known.used)
         if (count := Count(start, number, used)) != stored:
@@ -147,7 +158,7 @@ class Caps:
 
 
 def _entered(sql: sqlite3.Connection, cap: Cap, start: float, left: Count | None) -> Count:
-    """The count to go on from, now that the clock is in the period at `start` and not in `left`."""
+    """The count for the period at `start`, which the clock has entered from that of `left`."""
     if left is None:
         return Count(start, _last_before(sql, start), 0)
     earlier = _stored(sql, f"{cap.key} {start}")
@@ -177,7 +188,7 @@ def _store(sql: sqlite3.Connection, key: str, count: Count) -> None:
 def _last_before(sql: sqlite3.Connection, start: float) -> int:
     """The number of the last decision before this time.
 
-    Times have no index, but they rise. The median of a few passes over one that is wrongly dated.
+    Times have no index, but they rise, so this bisects. A median of three ignores one wrong date.
     """
 
     def time_of(number: int) -> float:
@@ -188,29 +199,3 @@ def _last_before(sql: sqlite3.Connection, start: float) -> int:
     query = "SELECT min(number) - 1 FROM decisions WHERE number >= ? AND time >= ? AND time <= ?"
     before = sql.execute(query, (near, start, time.time() + LEAP_SECONDS)).fetchone()[0]
     return int(last_number(sql) if before is None else before)
-
-
-@lru_cache(maxsize=2)
-def _choices(policies: tuple[Policy, ...]) -> Choices:
-    """The actions of the live policy and of any control."""
-    own, *others = (policy.manifest.actions for policy in policies)
-    if not isinstance(own, Choices):
-        raise InputError(
-            f"--cap is for a few named actions, but this policy chooses {own.noun}. Leave it out, "
-            "and keep what is full out of each request."
-        )
-    return own.including(others[0]) if others and isinstance(others[0], Choices) else own
-
-
-@lru_cache(maxsize=256)
-def _members(cap: Cap, policies: tuple[Policy, ...]) -> frozenset[str]:
-    choices, texts = _choices(policies), set(cap.actions)
-    for name in cap.actions:
-        with suppress(InputError):  # a policy that was promoted since may lack the action
-            named = zip(choices.labels, choices.named(name, "--cap"), strict=True)
-            texts |= {label_of(label) for label, is_named in named if is_named}
-    return frozenset(texts)
-
-
-def _text(action: str, policies: tuple[Policy, ...]) -> str:
-    return _choices(policies).text_of(from_json(action))

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from nextbest.errors import listing
+from nextbest.errors import InputError, listing
+from nextbest.journal.format import as_json
 from nextbest.journal.metrics import MOST_METRICS
-from nextbest.serving.decisions import as_json
-from nextbest.serving.messages import MOST_REWARD, Outcome, RefusalError
+from nextbest.journal.records import MOST_REWARD, ConflictError, Outcome
 from nextbest.tables.spellings import label_of
 
 FIRST = "first"  # in `revisions`, the mode of a reward that was sent without one
 
 
 class Earned(NamedTuple):
-    """What stands for a decision, or what one request says of it."""
+    """A decision's outcome, either as it is stored or as one request states it."""
 
     reward: float
     terminal: bool | None
@@ -25,8 +25,8 @@ class Earned(NamedTuple):
 
 
 def store_reward(sql: sqlite3.Connection, number: int, outcome: Outcome) -> bool:
-    """Gives whether it was there already. Whatever is refused is refused before any write."""
-    action, since, *held = sql.execute(
+    """Store an outcome, and return whether it was a duplicate. A refusal comes before any write."""
+    action, first_time, *stored = sql.execute(
         "SELECT action, rewards.time, reward, terminal, clicked, metrics FROM decisions "
         "LEFT JOIN rewards USING (number) LEFT JOIN metrics USING (number) WHERE number = ?",
         (number,),
@@ -34,12 +34,12 @@ def store_reward(sql: sqlite3.Connection, number: int, outcome: Outcome) -> bool
     metrics = {name: float(value) for name, value in (outcome.metrics or {}).items()}
     sent = Earned(outcome.reward, outcome.terminal, _click(outcome, action), metrics)
     key = None if outcome.event is None else str(outcome.event)
-    if since is None:
+    if first_time is None:
         if outcome.mode:
-            _record(sql, number, time.time(), outcome.mode, key, sent)
+            _add_revision(sql, number, time.time(), outcome.mode, key, sent)
         _write(sql, number, time.time(), sent)
         return False
-    stands = _earned(*held)
+    current = _earned(*stored)
     revisions = [
         (mode, event, _earned(*values))
         for mode, event, *values in sql.execute(
@@ -49,51 +49,50 @@ def store_reward(sql: sqlite3.Connection, number: int, outcome: Outcome) -> bool
         )
     ]
     if outcome.mode is None:
-        return _store_again(sql, number, since, sent, stands, revisions)
+        return _store_again(sql, number, first_time, sent, current, revisions)
     for mode, event, earlier in revisions:
         if event is not None and event == key:
             if (mode, earlier) != (outcome.mode, sent):
-                raise RefusalError(
-                    409,
+                raise ConflictError(
                     f'"event" is {event!r:.80}, which is stored for this decision with other '
                     "values. Give each change a key of its own.",
                 )
             return True
-    revised = _sound(_added(stands, sent) if outcome.mode == "add" else _replaced(stands, sent))
-    if revised == stands and key is None:
+    revised = _checked(_added(current, sent) if outcome.mode == "add" else _replaced(current, sent))
+    if revised == current and key is None:
         return True
     if not sql.execute("SELECT 1 FROM revisions WHERE number = ?", (number,)).fetchone():
-        _record(sql, number, since, FIRST, None, stands)
-    _record(sql, number, time.time(), outcome.mode, key, sent)
-    _write(sql, number, since, revised)
+        _add_revision(sql, number, first_time, FIRST, None, current)
+    _add_revision(sql, number, time.time(), outcome.mode, key, sent)
+    _write(sql, number, first_time, revised)
     return False
 
 
 def _store_again(
     sql: sqlite3.Connection,
     number: int,
-    since: float,
+    first_time: float,
     sent: Earned,
-    stands: Earned,
+    current: Earned,
     revisions: list[tuple[str, str | None, Earned]],
 ) -> bool:
-    """A reward with no mode, for a decision that has one. It may bring an ending or a metric."""
-    if revisions and all(mode == "add" for mode, _, _ in revisions):  # they overtook it
-        total = _sound(_added(stands, sent))
-        _record(sql, number, time.time(), FIRST, None, sent)
-        _write(sql, number, since, total)
+    """Handle a second reward with no mode. It must agree, but may add an ending or a metric."""
+    if revisions and all(mode == "add" for mode, _, _ in revisions):  # the additions came first
+        total = _checked(_added(current, sent))
+        _add_revision(sql, number, time.time(), FIRST, None, sent)
+        _write(sql, number, first_time, total)
         return False
-    first = next((earlier for mode, _, earlier in revisions if mode == FIRST), stands)
-    if _clash(sent, first) and (clash := _clash(sent, stands)):
-        raise RefusalError(409, clash)
-    terminal = sent.terminal if stands.terminal is None else stands.terminal
-    known = _sound(stands._replace(terminal=terminal, metrics=sent.metrics | stands.metrics))
-    if known != stands:
-        _write(sql, number, since, known)
+    first = next((earlier for mode, _, earlier in revisions if mode == FIRST), current)
+    if _conflict(sent, first) and (conflict := _conflict(sent, current)):
+        raise ConflictError(conflict)
+    terminal = sent.terminal if current.terminal is None else current.terminal
+    known = _checked(current._replace(terminal=terminal, metrics=sent.metrics | current.metrics))
+    if known != current:
+        _write(sql, number, first_time, known)
     return True
 
 
-def _clash(sent: Earned, stored: Earned) -> str | None:
+def _conflict(sent: Earned, stored: Earned) -> str | None:
     pairs: dict[str, tuple[Any, Any]] = {
         "reward": (sent.reward, stored.reward),
         "clicked": (sent.clicked, stored.clicked),
@@ -111,24 +110,24 @@ def _clash(sent: Earned, stored: Earned) -> str | None:
     return None
 
 
-def _replaced(stands: Earned, sent: Earned) -> Earned:
-    """What the request does not mention stays."""
-    terminal = stands.terminal if sent.terminal is None else sent.terminal
-    metrics = stands.metrics | sent.metrics
-    return Earned(sent.reward, terminal, sent.clicked or stands.clicked, metrics)
+def _replaced(current: Earned, sent: Earned) -> Earned:
+    """Fields that the request leaves out keep their stored values."""
+    terminal = current.terminal if sent.terminal is None else sent.terminal
+    metrics = current.metrics | sent.metrics
+    return Earned(sent.reward, terminal, sent.clicked or current.clicked, metrics)
 
 
-def _added(stands: Earned, sent: Earned) -> Earned:
-    totals = {name: stands.metrics.get(name, 0) + value for name, value in sent.metrics.items()}
-    return _replaced(stands, sent._replace(reward=stands.reward + sent.reward, metrics=totals))
+def _added(current: Earned, sent: Earned) -> Earned:
+    totals = {name: current.metrics.get(name, 0) + value for name, value in sent.metrics.items()}
+    return _replaced(current, sent._replace(reward=current.reward + sent.reward, metrics=totals))
 
 
-def _sound(earned: Earned) -> Earned:
-    """A journal cannot be corrected as a file can, so nothing goes in that a log would refuse."""
+def _checked(earned: Earned) -> Earned:
+    """Refuse totals past a log's limits, which would make the journal unreadable."""
     if max(map(abs, [earned.reward, *earned.metrics.values()])) >= MOST_REWARD:
-        raise RefusalError(422, '"reward" or a metric would add up to 1e30 or more.')
+        raise InputError('"reward" or a metric would add up to 1e30 or more.')
     if len(earned.metrics) > MOST_METRICS:
-        raise RefusalError(422, f'"metrics" would give this decision more than {MOST_METRICS}.')
+        raise InputError(f'"metrics" would give this decision more than {MOST_METRICS}.')
     return earned
 
 
@@ -137,15 +136,15 @@ def _earned(reward: float, terminal: int | None, clicked: str | None, text: str 
     return Earned(reward, ended, clicked, from_json(text) if text else {})
 
 
-def _write(sql: sqlite3.Connection, number: int, since: float, earned: Earned) -> None:
-    row = number, since, earned.reward, earned.terminal, earned.clicked
+def _write(sql: sqlite3.Connection, number: int, first_time: float, earned: Earned) -> None:
+    row = number, first_time, earned.reward, earned.terminal, earned.clicked
     sql.execute("INSERT OR REPLACE INTO rewards VALUES (?, ?, ?, ?, ?)", row)
     if earned.metrics:
         metrics = number, as_json(earned.metrics)
         sql.execute("INSERT OR REPLACE INTO metrics VALUES (?, ?)", metrics)
 
 
-def _record(
+def _add_revision(
     sql: sqlite3.Connection, number: int, when: float, mode: str, event: str | None, sent: Earned
 ) -> None:
     metrics = as_json(sent.metrics) if sent.metrics else None
@@ -158,7 +157,7 @@ def _click(outcome: Outcome, action: str) -> str | None:
         return None
     slate = from_json(action)
     if not isinstance(slate, list):
-        raise RefusalError(422, '"clicked" is for slates, but this decision was one action.')
+        raise InputError('"clicked" is for slates, but this decision was one action.')
     if clicked not in map(label_of, slate):
-        raise RefusalError(422, f'"clicked" is "{clicked[:80]}", but {listing(slate)} were shown.')
+        raise InputError(f'"clicked" is "{clicked[:80]}", but {listing(slate)} were shown.')
     return clicked

@@ -44,8 +44,8 @@ class Pin:
         return self._is_at(self.path)
 
     @property
-    def whereabouts(self) -> Path | None:
-        """Where it is now, if it has a name still and the system tells."""
+    def location(self) -> Path | None:
+        """The file's current path, if it still has one and the system can say."""
         with suppress(OSError):
             found = Path(f"/proc/self/fd/{self._handle}").readlink()
             return found if self._is_at(found) else None
@@ -56,20 +56,20 @@ class Pin:
         return os.fstat(self._handle).st_nlink <= self._is_at(self._link)
 
     def release(self) -> str:
-        """Let go, once SQLite has emptied the side file and closed. Says what befell the file."""
-        befell = ""
+        """Remove the pin, once SQLite has closed. Returns what happened to the file."""
+        fate = ""
         if self.in_place:
             self._link.unlink(missing_ok=True)
         elif self._is_at(self._link):
-            befell = _settle(self._link, self.path)
+            fate = _rescue(self._link, self.path)
         elif self.deleted:
-            befell = "was deleted or replaced"
+            fate = "was deleted or replaced"
         else:
-            befell = "was moved"
-            if found := self.whereabouts:  # with its folder, and so with its link
+            fate = "was moved"
+            if found := self.location:  # with its folder, and so with its link
                 found.with_name(self._link.name).unlink(missing_ok=True)
         os.close(self._handle)
-        return befell
+        return fate
 
     def _is_at(self, path: Path) -> bool:
         try:
@@ -87,23 +87,23 @@ def recover(path: Path) -> None:
             if not link.name.endswith(f"-{link.stat().st_ino}"):
                 link.unlink()  # the folder is a copy, and the side file is the copied journal's
             elif not (path.exists() and path.samefile(link)):
-                note(f"warning: {path} {_settle(link, path)}.")
+                note(f"warning: {path} {_rescue(link, path)}.")
 
 
-def _settle(link: Path, path: Path) -> str:
-    """One worker at a time: a late one would take the side file of the journal that came next."""
-    lock, befell = Path(f"{link}-lock"), "was moved"
+def _rescue(link: Path, path: Path) -> str:
+    """Merge under a lock, or a late worker would take the side file of the next journal."""
+    lock, fate = Path(f"{link}-lock"), "was moved"
     with suppress(FileNotFoundError):
         lock.touch()
         with locked(lock):
             if link.exists():
-                befell = _fold(link, path)
+                fate = _merge_wal(link, path)
             lock.unlink()
-    return befell
+    return fate
 
 
-def _fold(link: Path, path: Path) -> str:
-    """Fold the side file into the linked journal, and keep that if it has no other name."""
+def _merge_wal(link: Path, path: Path) -> str:
+    """Merge the side file into the linked journal, and keep that if it has no other name."""
     wal, own_wal = Path(f"{path}-wal"), Path(f"{link}-wal")
     if wal.exists() and not own_wal.exists():
         wal.rename(own_wal)
@@ -130,7 +130,7 @@ def _fold(link: Path, path: Path) -> str:
 
 
 def _copy(journal: Path, copy: Path) -> None:
-    """Page for page, without any side file."""
+    """Copy the database alone, without the commits in any side file."""
     create_private(copy)
     with closing(connect(journal, "immutable=1")) as old, closing(connect(copy, "mode=rw")) as new:
         old.backup(new)
