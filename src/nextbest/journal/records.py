@@ -103,7 +103,7 @@ class Arm(NamedTuple):
     other: float | None  # the other arm's probability of the action
 
 
-class Trial(NamedTuple):
+class TrialRecord(NamedTuple):
     """The candidate's share, and both policies' probabilities of the action, as in `trials`."""
 
     share: float
@@ -136,7 +136,7 @@ class Entry(NamedTuple):
     available: Any  # the actions that were open, or None for all
     candidates: Any
     arm: Arm | None = None
-    trial: Trial | None = None
+    trial: TrialRecord | None = None
 
 
 class Receipt(NamedTuple):

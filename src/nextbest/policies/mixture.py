@@ -17,7 +17,7 @@ from nextbest.errors import InputError
 from nextbest.features.block import Cells
 from nextbest.features.graph import Feed
 from nextbest.journal.format import CALLER, CONTROL, POLICY, Description, ServedId
-from nextbest.journal.records import Arm, Entry, PolicyRecord, Question, Trial
+from nextbest.journal.records import Arm, Entry, PolicyRecord, Question, TrialRecord
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.policy import Decision, Policy
 from nextbest.tables.spellings import items_of, label_of
@@ -171,7 +171,7 @@ class Assignment(NamedTuple):
             arm = Arm(name, control_id, mixture.control_share, other.probability(action, available))
         if candidate:
             probabilities = (row.probability(action, available) for row in (live, candidate))
-            trial = Trial(mixture.trial_share, *probabilities)
+            trial = TrialRecord(mixture.trial_share, *probabilities)
         row = acting if isinstance(acting, ScoredRow) else live
         return Entry(
             question,
