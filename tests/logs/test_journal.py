@@ -2,6 +2,7 @@ import json
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from random import Random
 
 import polars as pl
 import pytest
@@ -345,3 +346,14 @@ def test_a_journal_of_slates_of_format_version_1_opens_whole(tmp_path):
     prices, rows = log.items["price"], rows_of(log)
     assert [prices[slate].to_list() for slate in rows[ACTION]] == [[30, 20], [90, 10]]
     assert [None if item is None else prices[item] for item in rows[CLICKED]] == [20, None]
+
+
+def test_episodes_start_where_a_plain_walk_finds_them():
+    random = Random(0)
+    ids, ends = (random.choices(each, k=500) for each in (["a", "b", "c", None], [0, 0, 1, None]))
+    under_way, expected = {}, []
+    for place, (name, ended) in enumerate(zip(ids, ends, strict=True)):
+        expected.append(under_way.setdefault(name, place))
+        if ended or name is None:
+            del under_way[name]
+    assert journal_rows.episode_starts(pl.Series(ids), pl.Series(ends)).to_list() == expected

@@ -16,9 +16,9 @@ import pytest
 from harness.shop import Shop
 from nextbest import InputError, archive, read_log, retrain
 from nextbest.journal import format as journal_format
-from nextbest.journal.clock import corrected
 from nextbest.journal.journal import Journal
 from nextbest.journal.records import Question
+from nextbest.journal.rows import corrected_times
 from nextbest.serving import server
 from nextbest.serving.messages import RefusalError, parse
 from tests.serving.runs import Step, journal, offers
@@ -166,7 +166,7 @@ def test_corrected_times_rise_and_keep_all_that_were_right():
         wrong = random.choice(np.arange(5, 95, 5), 4, replace=False)
         stored = true.copy()
         stored[wrong] += random.choice([-500, -20, 20, 500], 4)
-        found = corrected(pl.Series(stored), now=100).to_numpy()
+        found = corrected_times(pl.Series(stored), now=100).to_numpy()
         assert (np.diff(found) >= 0).all()
         assert (abs(found - true) <= np.isin(true, wrong)).all()
 

@@ -78,7 +78,7 @@ def monitor(
 def _silence(
     found: Monitoring, recent: Recent | None, folder: LiveFolder, journal: Path
 ) -> str | None:
-    """Words for a journal that has nothing new to check."""
+    """A message if the journal has nothing new to check."""
     way_out = "Check that the service is running, and name its journal with --journal."
     if recent is None:
         state = "holds no decisions" if journal.exists() else "is not there"

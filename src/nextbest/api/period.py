@@ -1,4 +1,4 @@
-"""The stretch of a journal that speaks of the world as it is now."""
+"""The period of a journal that is fit to learn from and to judge by."""
 
 import math
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ from nextbest.tables.layout import EPISODE
 
 @dataclass(frozen=True)
 class Period:
-    """From the last change in the world, to where rewards are still coming in or being revised."""
+    """From the last change in what actions earn, until rewards are still coming or changing."""
 
     since: float = 0
     until: float = math.inf
 
     def of(self, log: Log) -> Log:
-        """Tables are older than the journal, so a change leaves them out."""
+        """The log's episodes in this period. Tables predate the journal, so a change drops them."""
         if self == Period():
             return log
         tables = (pl.col(EPISODE) < journal_start(log)) & pl.lit(not self.since)
@@ -44,7 +44,7 @@ def current_period(
             f'What "{change.action[:80]}" earns changed at {stamp(since)}, so only later episodes '
             "count. retrain --keep-old uses them all."
         )
-    young = recent.rows.filter(~recent.ripe("delay", "revised"))
+    young = recent.rows.filter(~recent.matured("delay", "revised"))
     if len(young) and columns.reward_wait is None:
         until = young["time"][0]
         note(

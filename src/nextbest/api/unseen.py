@@ -37,7 +37,11 @@ def rows_until(log: Log, time: float) -> int:
 
 
 def unseen_by(policy: Policy, log: Log) -> pl.Expr:
-    """A journal's episodes are told by their time, since rewards that are revised change them."""
+    """Whether an episode is one that the policy cannot have learned from.
+
+    A table's episodes are recognised by their content. A journal's go by their time, since revised
+    rewards change their content.
+    """
     if not policy.manifest.features and policy.manifest.learner == "random":
         return pl.lit(True)
     tables = pl.col(EPISODE) < journal_start(log)
@@ -48,7 +52,7 @@ def unseen_by(policy: Policy, log: Log) -> pl.Expr:
 
 
 def read_until(policy: Policy, journal: JournalTable) -> float:
-    """The time of the last decision in any journal that it may have learned from."""
+    """The time of the last decision, in any journal, that the policy may have learned from."""
     if (learned := learned_by(policy)) and learned.journal_until is not None:
         return learned.journal_until
     assert policy.folder is not None

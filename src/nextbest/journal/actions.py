@@ -50,7 +50,7 @@ def taken(batch: pl.DataFrame, policies: Mapping[str, Any]) -> list[Any]:
 
 
 def label_series(labels: list[Any], types: Iterable[type]) -> pl.Series:
-    """Of the one type that all labels have, or else as text."""
+    """The labels as a series of the one type that they all have, or else as text."""
     if dtype := DTYPES.get(frozenset(types)):
         return pl.Series(values=labels, dtype=dtype)
     return pl.Series(values=[None if x is None else label_of(x) for x in labels], dtype=pl.String)
@@ -97,7 +97,7 @@ class ChoiceCells:
 
     @cached_property
     def _listed(self) -> bool:
-        """Rows need lists, unless every action was open to every decision and was taken."""
+        """Whether rows must list their actions: one was ruled out somewhere, or never taken."""
         return self.narrowed or any(set(texts) != self.seen for texts in self._texts.values())
 
 

@@ -19,9 +19,8 @@ import polars as pl
 from nextbest.errors import InputError
 from nextbest.files import locked
 from nextbest.journal.format import explained, open_to_write
-from nextbest.journal.private import create_private, share_like
 from nextbest.journal.rows import last_number, narrow_batches, unarchived
-from nextbest.journal.sqlite import TakingTurns
+from nextbest.journal.sqlite import TakingTurns, create_private, share_like
 from nextbest.progress import advance
 
 BY_NUMBER = ("decisions", "rewards", "metrics", "arms", "trials", "capped", "answers", "revisions")
@@ -73,7 +72,7 @@ def _move(journal: TakingTurns, path: Path, folder: Path, until: int) -> int:
         if number > until:
             break
         _write(batch := _oldest(journal, until), file, path)
-        if _hand_over(journal, batch, file):
+        if _replace_rows(journal, batch, file):
             moved += len(batch)
             advance("Archiving", moved)
         time.sleep(PAUSE_SECONDS)
@@ -123,8 +122,8 @@ def _with_revisions(journal: sqlite3.Connection, batch: pl.DataFrame) -> pl.Data
     return batch.with_columns(pl.Series("revisions", map(found.get, batch["number"]), pl.String))
 
 
-def _hand_over(journal: TakingTurns, batch: pl.DataFrame, file: Path) -> bool:
-    """False if a reward came for one of them while the file was written."""
+def _replace_rows(journal: TakingTurns, batch: pl.DataFrame, file: Path) -> bool:
+    """Record the file and delete its rows. False if a reward changed while it was written."""
     last = batch["number"][-1]
     with journal.transaction():
         if not _with_revisions(journal, unarchived(journal, 0, last)).equals(batch):
@@ -139,7 +138,7 @@ def _hand_over(journal: TakingTurns, batch: pl.DataFrame, file: Path) -> bool:
 
 
 def _sync(folder: Path) -> None:
-    """So that the file's name outlives a power cut, as the deletion will."""
+    """Flush a folder to disk, so that a new file's name outlives a power cut."""
     if sys.platform != "win32":
         import fcntl
 

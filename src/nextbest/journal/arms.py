@@ -1,4 +1,4 @@
-"""An experiment's two arms as one behaviour policy, so that its journal is a sound log.
+"""The propensities of the mixture that served: an experiment's arms, and a candidate on trial.
 
 A control that never explores gives every other action a propensity of 0, and importance weights
 would then miss that share of the episodes. But the arm was drawn at random, so together the arms
@@ -14,6 +14,7 @@ A candidate on trial shares the policy's arm with the live policy, and the two m
 import polars as pl
 
 from nextbest.journal.format import CONTROL
+from nextbest.journal.rows import episode_starts
 
 NEEDED = (
     *("episode", "terminal", "probability", "arm", "control", "share", "other"),
@@ -22,11 +23,13 @@ NEEDED = (
 
 
 def propensities(rows: pl.DataFrame) -> pl.Series:
-    """For stored rows in order. Null for a control that was certain and cannot be mixed in."""
+    """The mixture's probability of each action, for stored rows in order.
+
+    It is null for a control that never explored, if the other arm's probability is not known.
+    """
     own, other, share = pl.col("probability"), pl.col("other"), pl.col("share")
     held = pl.col("arm").eq_missing(CONTROL)
-    ends = pl.col("terminal").eq_missing(1).cum_sum().shift(1, fill_value=0)
-    rows = rows.with_columns(ends=ends.over("episode"))
+    rows = rows.with_columns(start=episode_starts(rows["episode"], rows["terminal"]))
     if "tried" in rows.columns and rows["tried"].count():
         both = _mixed(pl.col("live"), pl.col("tried"), pl.col("trial_share"))
         # After an action that neither would take, their arm has no weight left.
@@ -45,9 +48,10 @@ def propensities(rows: pl.DataFrame) -> pl.Series:
 
 
 def _mixed(own: pl.Expr, other: pl.Expr, share: pl.Expr) -> pl.Expr:
-    """Each step's probability, where the `other` rule has this share of the episodes."""
-    # In logarithms: the odds of the other rule, given the episode's earlier actions.
+    """M_t / M_t-1 for two rules, of which `other` has this share of the episodes."""
+    # The log likelihood ratio of the two rules, over the episode's earlier actions.
     evidence = (other / own).log().fill_null(0).cum_sum().shift(1, fill_value=0)
-    single = pl.col("episode").is_null()
-    earlier = pl.when(single).then(0).otherwise(evidence.over("episode", "ends"))
+    # Decisions with no episode id share one group, which is quicker than a group for each.
+    start = pl.when(pl.col("episode").is_not_null()).then("start")
+    earlier = pl.when(start.is_null()).then(0).otherwise(evidence.over(start))
     return own + (other - own) / (1 + (-(share / (1 - share)).log() - earlier).exp())

@@ -54,7 +54,7 @@ def _entries(value: Any) -> list[dict[str, Any]]:
 
 
 def _beside_text(value: Any) -> str:
-    """A number among text such as "1.234,5" gets a fourth decimal, lest it pass for thousands."""
+    """A value as text. 1.234 becomes "1.2340", so that its dot cannot be read as thousands."""
     text = value if isinstance(value, str) else label_of(value)
     return text + "0" * (type(value) is float and text[-4:-3] == "." and "e" not in text)
 
@@ -77,13 +77,13 @@ class SeenFeature:
     sorts: Counter[str] = field(default_factory=Counter)
 
     def share(self, *sorts: str) -> float:
-        """Of the values that say something of the type, which an empty list does not."""
+        """The share of its values that have these types, not counting empty lists."""
         telling = self.sorts.total() - self.sorts["empty"]
         return sum(self.sorts[sort] for sort in sorts) / max(telling, 1)
 
 
 class Census:
-    """Sees every row with `count`, and then gives `columns` for each batch of them.
+    """Infers a column for each key. Pass every row to `count`, then each batch to `columns`.
 
     A struct becomes its fields, and a vector its places. Names match as they do in serving:
     whatever their case, unless a policy or a request has both.
@@ -98,14 +98,14 @@ class Census:
                 self._twins.add(name)
             self.features[self._key(name)] = SeenFeature(name)
         self._known = {self._key(name): kind for name, kind in known.items()}
-        self._wholes = {fold(name).rpartition(".")[0] for name in known} - {"", *self._known}
-        self._vectors = {key for key in self._wholes if f"{key}.0" in self._known}
+        self._structs = {fold(name).rpartition(".")[0] for name in known} - {"", *self._known}
+        self._vectors = {key for key in self._structs if f"{key}.0" in self._known}
         self._maps = {key for key, kind in self._known.items() if kind == "map"}
         self._fields: defaultdict[str, set[str]] = defaultdict(set)
-        self._crowded = False
+        self._truncated = False
 
     def count(self, rows: Rows) -> None:
-        leaves = list(_leaves(dict(enumerate(rows)), self._becomes_map, self._counted_apart))
+        leaves = list(_leaves(dict(enumerate(rows)), self._becomes_map, self._count_and_expand))
         self._find_twins(leaves)
         for name, cells in leaves:
             self.features.setdefault(self._key(name), SeenFeature(name)).sorts.update(_sorts(cells))
@@ -113,7 +113,7 @@ class Census:
         kept = [key for key in self.features if key in self._known or not key.startswith(within)]
         if len(kept) > MOST_FEATURES:
             kept.sort(key=lambda key: (key not in self._known, -self.features[key].sorts.total()))
-            self._crowded = True
+            self._truncated = True
         self.features = {key: self.features[key] for key in kept[:MOST_FEATURES]}
 
     def _key(self, name: str) -> str:
@@ -129,17 +129,17 @@ class Census:
                 # Until now it may have been counted with the other.
                 self.features[self._key(twin)] = SeenFeature(twin, kept.sorts.copy())
 
-    def _counted_apart(self, key: str, cells: Cells) -> Cells:
-        """As in a file, lists of floats are a vector rather than ids."""
+    def _count_and_expand(self, key: str, cells: Cells) -> Cells:
+        """Note whether the key holds vectors, which are lists of floats, and then expand it."""
         if key not in self._vectors and key not in self._known:
             lists = [cell for cell in cells.values() if type(cell) is list and cell]
             if lists and 2 * sum(float in map(type, cell) for cell in lists) >= len(lists):
                 self._vectors.add(key)
-        return self._apart(key, cells)
+        return self._expanded(key, cells)
 
-    def _apart(self, key: str, cells: Cells) -> Cells:
-        """With each vector as a struct, and with JSON text read where a policy would read it."""
-        if key in self._wholes or self._known.get(key) == "map":
+    def _expanded(self, key: str, cells: Cells) -> Cells:
+        """Turn vectors into structs, and parse JSON text where a served policy would."""
+        if key in self._structs or self._known.get(key) == "map":
             cells = {at: unprinted(c) if type(c) is str else c for at, c in cells.items()}
         return {at: _places(c) for at, c in cells.items()} if key in self._vectors else cells
 
@@ -157,7 +157,7 @@ class Census:
         return key in self._maps
 
     def forms(self) -> dict[str, Form]:
-        """Of the features that can be columns."""
+        """The form of each feature that can be a column."""
         rare = self._too_rare()
         chosen = {key: self._form(key, f) for key, f in self.features.items() if key not in rare}
         return {key: FORMS[form] for key, form in chosen.items() if form}
@@ -191,7 +191,7 @@ class Census:
     def columns(self, rows: Rows, forms: Mapping[str, Form]) -> list[pl.Series]:
         found: defaultdict[str, Cells] = defaultdict(dict)
         for name, cells in _leaves(
-            dict(enumerate(rows)), lambda key, _: key in self._maps, self._apart
+            dict(enumerate(rows)), lambda key, _: key in self._maps, self._expanded
         ):
             found[self._key(name)].update(cells)
         return [
@@ -222,7 +222,7 @@ class Census:
                 f"Left out: {counted(len(rare), 'rare key')}. Of those that fewer than {OFTEN} "
                 f"decisions have, only {MOST_RARE} are read."
             )
-        if self._crowded:
+        if self._truncated:
             found.append(f"Only the {MOST_FEATURES:,} commonest features are read.")
         return found
 
@@ -230,7 +230,7 @@ class Census:
 def _leaves(
     rows: Cells,
     is_map: Callable[[str, Cells], bool],
-    apart: Callable[[str, Cells], Cells],
+    expand: Callable[[str, Cells], Cells],
     prefix: str = "",
 ) -> Iterator[tuple[str, Cells]]:
     """The cells under each name, and then under each of its fields if it is a struct."""
@@ -240,12 +240,12 @@ def _leaves(
             by_key[key][place] = value
     for key, cells in by_key.items():
         name = prefix + key.strip()
-        cells = apart(fold(name), cells)
+        cells = expand(fold(name), cells)
         yield name, cells
         if dict in set(map(type, cells.values())):
             structs = {place: cell for place, cell in cells.items() if type(cell) is dict}
             if not is_map(fold(name), structs):
-                yield from _leaves(structs, is_map, apart, name + ".")
+                yield from _leaves(structs, is_map, expand, name + ".")
 
 
 def _places(value: Any) -> Any:
@@ -297,7 +297,7 @@ def _series(feature: SeenFeature, form: Form, cells: Cells, rows: int) -> pl.Ser
 
 
 def _is_ready(values: list[Any], dtype: Any) -> bool:
-    """Whether Polars can take them as they are, which is most often so and much quicker."""
+    """Whether Polars can take the values without conversion, which is usual and much quicker."""
     types = set(map(type, values)) - {type(None)}
     if dtype == TEXTS and types == {list}:
         return set(map(type, chain.from_iterable(filter(None, values)))) <= {str}

@@ -12,8 +12,15 @@ from pydantic_core import from_json, to_json
 
 from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
-from nextbest.journal.private import close_to_others, create_private
-from nextbest.journal.sqlite import TakingTurns, application_id, connect, is_locked, is_side_file
+from nextbest.journal.sqlite import (
+    TakingTurns,
+    application_id,
+    close_to_others,
+    connect,
+    create_private,
+    is_locked,
+    is_side_file,
+)
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import Kind
 
@@ -170,7 +177,7 @@ def open_to_write(path: Path) -> TakingTurns:
 
 
 def _refuse_foreign(path: Path) -> None:
-    """Before SQLite locks the file, or clears away what it takes for its own side files."""
+    """Refuse other files before SQLite can lock them, or delete them as stale side files."""
     if (_is_filled(path) and not is_journal(path)) or is_side_file(path):
         raise _not_a_journal(path)
     for side in (Path(f"{path}-wal"), Path(f"{path}-journal")):
@@ -279,6 +286,7 @@ def _not_a_journal(path: Path) -> InputError:
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
+    """Turn SQLite's errors into an `InputError` with a way out."""
     try:
         yield
     except sqlite3.Error as error:

@@ -100,7 +100,7 @@ class ItemCells:
         }
 
     def items(self) -> pl.DataFrame | None:
-        """Each item as the latest policy that knew it had it."""
+        """The table of items, each described as in the latest policy that knew it."""
         if (key := self._last.key) is None:
             return None
         catalogues = [
@@ -113,7 +113,7 @@ class ItemCells:
 
 
 def _as_logged(catalogue: pl.DataFrame, actions: Items | Slates) -> pl.DataFrame:
-    """With types that a log's reader takes for the same kinds again."""
+    """Cast a catalogue's columns so that a log's reader finds the same kinds as in training."""
     labels = [name for name, kind in actions.features.items() if kind == "label"]
     typed = catalogue.with_columns(as_given(catalogue, actions.features).get_columns())
     return typed.cast(dict.fromkeys(labels, pl.Categorical))
@@ -130,7 +130,7 @@ def _key_of(record: Mapping[str, Any], key: str) -> str:
 
 
 def _lists(flat: pl.Series, rows: list[Any]) -> pl.Series:
-    """The values again in lists as long as these, and null for an empty one."""
+    """Split `flat` into lists with the lengths of `rows`. An empty list becomes null."""
     lengths = pl.Series([len(row or ()) for row in rows], dtype=pl.Int64)
     places = pl.DataFrame({"row": range(len(rows))})
     owners = places.select(pl.col("row").repeat_by(lengths).explode(empty_as_null=False))

@@ -9,7 +9,15 @@ import polars as pl
 
 from nextbest.actions.catalogue import matches
 from nextbest.errors import InputError, counted
-from nextbest.journal.roles import LASTING, LAYOUT, NAMING, SINGLE, carried, carried_notes, within
+from nextbest.journal.roles import (
+    LASTING,
+    LAYOUT,
+    NAMING,
+    SINGLE,
+    inherited_flags,
+    inherited_notes,
+    without_absent,
+)
 from nextbest.journal.table import JournalTable
 from nextbest.journal.waiting import Settlement, settle
 from nextbest.logs.log import Log
@@ -27,7 +35,7 @@ SCALARS = ("number", "boolean", "date")
 
 @dataclass(frozen=True)
 class JournalRows:
-    """The decisions that have their reward, with all that `read_table` takes."""
+    """The decisions that have their reward, and the arguments that `read_table` needs for them."""
 
     table: Table
     columns: Columns
@@ -45,13 +53,13 @@ def read_journal(
     spellings: Mapping[str, str],
     items: Table | None,
 ) -> Log:
-    """Takes what `read_table` does."""
-    lasting = carried(journal, given)
+    """Read a journal as a log. The other arguments are those of `read_table`."""
+    lasting = inherited_flags(journal, given)
     rows = journal_rows(journal, lasting, kinds, spellings, items)
-    columns = within(rows.columns, journal, rows.table, rows.items)
+    columns = without_absent(rows.columns, journal, rows.table, rows.items)
     log = read_table(rows.table, columns, kinds, rows.spellings, rows.items)
 
-    notes = [*rows.notes, *carried_notes(log, given, lasting)]
+    notes = [*rows.notes, *inherited_notes(log, given, lasting)]
     moved = [r for r in LAYOUT if getattr(given, r) and getattr(given, r) != getattr(columns, r)]
     if moved:
         notes.append(f"A journal has its own columns in place of {', '.join(map(flag, moved))}.")
@@ -88,7 +96,7 @@ def journal_rows(
     table = _without_spare_columns(journal, table, columns, kinds)
     known = {n: how for each in journal.policies.values() for n, how in each.spellings.items()}
     known |= spellings
-    table, columns, odd = _with_sound_text(journal, table, columns, kinds, known)
+    table, columns, odd = _with_readable_text(journal, table, columns, kinds, known)
     warnings = [*settled.warnings, *role_warnings, *journal.census.warnings()]
     warnings += [*journal.metrics.warnings(), *odd]
     counts = {name: settled.counts[name] for name in ("rows", "waiting")}
@@ -116,7 +124,7 @@ def _settled_rows(journal: JournalTable, settled: Settlement) -> Table:
 
 
 def _with_maps(table: Table, kinds: Mapping[str, Kind]) -> Table:
-    """A policy's map may have had so few ids here that they became columns."""
+    """Rebuild a policy's map feature, if it had so few ids here that they became columns."""
     for name in (name for name, kind in kinds.items() if kind == "map"):
         fields = [field for field in table.schema if fold(field).startswith(fold(name) + ".")]
         if fields:
@@ -174,14 +182,17 @@ def _served_labels(journal: JournalTable, table: Table, given: Columns) -> list[
     ]
 
 
-def _with_sound_text(
+def _with_readable_text(
     journal: JournalTable,
     table: Table,
     columns: Columns,
     kinds: Mapping[str, Kind],
     spellings: Mapping[str, str],
 ) -> tuple[Table, Columns, list[str]]:
-    """Where a file would be refused for a few odd cells, they are missing, or all are labels."""
+    """Make every text column readable, since a journal cannot be corrected as a file can.
+
+    Cells that do not fit their column's kind become missing, or else the column is read as labels.
+    """
     settled = matches(table, (*columns.categorical, *columns.lists, *columns.ignore))
     wanted = {table.find(name): kind for name, kind in kinds.items()}
     if columns.features is not None:
@@ -197,7 +208,7 @@ def _with_sound_text(
             if _reads_as(part, name, wanted.get(name), kind, spellings):
                 continue
             if kind or journal.census.features[fold(name)].share("int", "float") >= 0.5:
-                table, lost = _read_singly(table, name, kind or "number", spellings)
+                table, lost = _read_by_cell(table, name, kind or "number", spellings)
                 if not lost:
                     continue
                 outcome = f'so they count as missing. Pass --categorical "{name}" if all are labels'
@@ -224,10 +235,10 @@ def _reads_as(
     )
 
 
-def _read_singly(
+def _read_by_cell(
     table: Table, name: str, kind: Kind, spellings: Mapping[str, str]
 ) -> tuple[Table, bool]:
-    """Each cell as the service read it, and whether there are any that it could not have."""
+    """Read a column cell by cell, as the service did. Also says whether any was unreadable."""
     texts = table.collect(table.frame.select(name).drop_nulls().unique()).to_series()
     reader, read = CellReader({name: kind}, spellings), {}
     for text in texts:

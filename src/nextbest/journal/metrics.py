@@ -26,7 +26,7 @@ class MetricCells:
         self.seen.update(name for each in parsed(batch["metrics"].drop_nulls()) for name in each)
 
     def settle_names(self, census: Census, own: Iterable[str]) -> None:
-        """A metric gives way to a feature of its name, and to the journal's own columns."""
+        """Name each metric's column, with a prefix if another column has its name."""
         taken = {*map(fold, own), *(fold(each.name) for each in census.features.values())}
         for name, _ in self.seen.most_common(MOST_METRICS):
             column = name.replace("\0", "").strip()

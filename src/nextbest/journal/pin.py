@@ -15,8 +15,7 @@ from secrets import token_hex
 
 from nextbest.files import locked
 from nextbest.journal.format import PATIENCE
-from nextbest.journal.private import close_to_others, create_private
-from nextbest.journal.sqlite import TakingTurns, connect
+from nextbest.journal.sqlite import TakingTurns, close_to_others, connect, create_private
 from nextbest.progress import note
 
 CHECKPOINT_SECONDS = 30  # a service changes the journal no later than this after its side file

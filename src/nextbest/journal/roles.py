@@ -13,16 +13,17 @@ from nextbest.tables.table import Table, fold
 # The flags that describe a file's layout. A journal has its own.
 ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
 LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "continuous")
-# The other flags that name columns. The first few last, even while no request has those columns.
+# The other flags that name columns. Those in LASTING are kept even if no request has the columns.
 LASTING = ("features", "ignore", "confounders", "protected", "segments")
 NAMING = (*LASTING, "categorical", "lists", "metrics")
 SINGLE = ("weight", "unit")
 
 
-def carried(journal: JournalTable, given: Columns) -> Columns:
-    """The flags, with what the served policies were kept from, unless a flag names it now.
+def inherited_flags(journal: JournalTable, given: Columns) -> Columns:
+    """The given flags, completed with those that the served policies were trained under.
 
-    The next policy is trained with these, so they pass from one to the next, whatever is sent.
+    A column that a served policy was not allowed to use stays out, unless a flag names it now. The
+    next policy is trained with the result, so these flags pass on whatever the requests hold.
     """
     policies = list(journal.policies.values())
     last, wanted = policies[-1], (*(given.features or ()), *given.confounders)
@@ -36,7 +37,7 @@ def carried(journal: JournalTable, given: Columns) -> Columns:
         name for name in last.columns.confounders if not _covers(wanted, name)
     )
     asked = (*wanted, *confounders, *last.features, *getattr(last.actions, "features", ()))
-    barred = [name for policy in policies for name in _unseen_by(policy.columns, journal)]
+    barred = [name for policy in policies for name in _non_features(policy.columns, journal)]
     barred += [name for policy in policies[:-1] for name in policy.columns.confounders]
     ignore = dict.fromkeys(given.ignore)
     for pattern in barred:
@@ -55,7 +56,7 @@ def carried(journal: JournalTable, given: Columns) -> Columns:
     return given.model_copy(update=kept | {"minimize": given.minimize or last.columns.minimize})
 
 
-def carried_notes(log: Log, given: Columns, lasting: Columns) -> list[str]:
+def inherited_notes(log: Log, given: Columns, lasting: Columns) -> list[str]:
     """Name the columns that are no features only because of a served policy."""
     table, columns, notes = log.table, log.columns, []
     used = {*log.features, *log.confounders, *columns.metrics, *matches(table, given.ignore)}
@@ -75,7 +76,7 @@ def carried_notes(log: Log, given: Columns, lasting: Columns) -> list[str]:
     return notes
 
 
-def _unseen_by(columns: Columns, journal: JournalTable) -> list[str]:
+def _non_features(columns: Columns, journal: JournalTable) -> list[str]:
     """The columns that a policy's log had, but for another purpose than as features."""
     roles = [getattr(columns, role) for role in (*ROLES, "clicked", "next_action", *SINGLE)]
     names = [name for role in roles if isinstance(role, str) for name in role.split(",")]
@@ -97,13 +98,15 @@ def _covers(patterns: tuple[str, ...], name: str) -> bool:
     )
 
 
-def within(columns: Columns, journal: JournalTable, table: Table, items: Table | None) -> Columns:
-    """Without the names that a served policy's log had and this table lacks.
+def without_absent(
+    columns: Columns, journal: JournalTable, table: Table, items: Table | None
+) -> Columns:
+    """The flags, less the names of columns that a served policy's log had and this table lacks.
 
-    So a run's config.toml works on its journal, while a misspelt flag is still refused.
+    This lets a run's config.toml work on its journal, while a misspelt name is still refused.
     """
     served = [policy.columns for policy in journal.policies.values()]
-    known = {name for own in served for name in _unseen_by(own, journal)}
+    known = {name for own in served for name in _non_features(own, journal)}
     known |= set(journal.table.schema)
     known |= {name for own in served for role in NAMING for name in getattr(own, role) or ()}
     known |= {name for policy in journal.policies.values() for name in policy.features}

@@ -2,13 +2,14 @@
 
 import sqlite3
 import time
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.journal.clock import corrected
 
 BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
 NARROW_ROWS = 200_000  # the same, where only a few short columns are read
@@ -56,14 +57,17 @@ SELECT = f"SELECT {', '.join(sql for _, sql in COLUMNS.values())} FROM {JOINED}"
 
 
 def last_number(journal: sqlite3.Connection) -> int:
-    """The newest decision is never archived, so numbers never start again."""
+    """The newest decision's number, or 0. That one is never archived, so numbers only rise."""
     return int(journal.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0)
 
 
 def stored_batches(
     journal: sqlite3.Connection, path: Path, after: int = 0
 ) -> Iterator[pl.DataFrame]:
-    """Each in a transaction of its own: a long one would make a busy service's log file grow."""
+    """Every column of the decisions that follow number `after`, with their times corrected.
+
+    Each batch is read in its own transaction, since a long one makes a service's log file grow.
+    """
     last = last_number(journal)
     corrections = time_corrections(journal, path, after, last)
     while after < last:
@@ -83,12 +87,25 @@ def stored_batches(
 def narrow_batches(
     journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
 ) -> Iterator[pl.DataFrame]:
-    """A few columns of very many rows."""
+    """Only these columns, for numbers above `after` and up to `last`. It is much faster."""
     if "time" not in names:
         return _narrow(journal, path, names, after, last)
     corrections = time_corrections(journal, path, after, last)
     batches = _narrow(journal, path, list({*names, "number"}), after, last)
     return (_retimed(batch, corrections).select(names) for batch in batches)
+
+
+def episode_starts(episodes: pl.Series, terminal: pl.Series) -> pl.Series:
+    """For decisions in order, the place of the first decision of each one's episode.
+
+    A decision with no episode id is an episode by itself, and an id that is used again after a
+    terminal decision starts a new episode.
+    """
+    rows = pl.DataFrame({"id": episodes, "terminal": terminal.cast(pl.Boolean).fill_null(False)})
+    rows = rows.with_row_index("place").sort("id", maintain_order=True)
+    continues = (pl.col("id") == pl.col("id").shift(1)) & ~pl.col("terminal").shift(1)
+    start = pl.when(~continues.fill_null(False)).then("place").forward_fill()
+    return rows.select(start=start.sort_by("place")).to_series()
 
 
 def time_corrections(
@@ -100,9 +117,42 @@ def time_corrections(
         times = pl.concat([pl.Series([latest]), batch["time"]])
         if not times.is_sorted() or (latest := times[-1]) > now:
             rows = pl.concat(_narrow(journal, path, ["number", "time"], after, last))
-            right = corrected(rows["time"], now)
+            right = corrected_times(rows["time"], now)
             return rows.with_columns(right).filter(right != rows["time"])
     return pl.DataFrame(schema={name: STORED[name] for name in ("number", "time")})
+
+
+def corrected_times(times: pl.Series, now: float) -> pl.Series:
+    """Correct the times, in seconds since 1970, that a wrong clock gave to decisions in order.
+
+    True times never fall, and none is in the future. The longest sequence of stored times that fits
+    this is trusted. Every other time is moved just far enough to lie between trusted neighbours.
+    """
+    stored = times.to_numpy()
+    past = np.flatnonzero(stored <= now)
+    # Only the times that are out of order with some other one need the slow search.
+    disputed = np.maximum.accumulate(stored[past]) > np.minimum.accumulate(stored[past][::-1])[::-1]
+    trusted = np.zeros(len(stored), bool)
+    trusted[past[~disputed]] = True
+    trusted[past[disputed][_longest_rise(stored[past[disputed]].tolist())]] = True
+    next_trusted = np.minimum.accumulate(np.where(trusted, stored, now)[::-1])[::-1]
+    return pl.Series(times.name, np.maximum.accumulate(np.minimum(stored, next_trusted)))
+
+
+def _longest_rise(values: list[float]) -> list[int]:
+    """The places of a longest subsequence that never falls, found by patience sorting."""
+    ends: list[float] = []  # for each length, the lowest value that such a subsequence ends on
+    places: list[int] = []  # where that value is
+    previous: list[int] = []  # for each value, the place before it in its subsequence
+    for place, value in enumerate(values):
+        length = bisect_right(ends, value)
+        previous.append(places[length - 1] if length else -1)
+        ends[length : length + 1], places[length : length + 1] = [value], [place]
+    rise, place = [], places[-1] if places else -1
+    while place >= 0:
+        rise.append(place)
+        place = previous[place]
+    return rise
 
 
 def _retimed(batch: pl.DataFrame, corrections: pl.DataFrame) -> pl.DataFrame:
@@ -119,7 +169,7 @@ def _with_possible_delays(batch: pl.DataFrame) -> pl.DataFrame:
 def _narrow(
     journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
 ) -> Iterator[pl.DataFrame]:
-    """Columns as they are stored. They come several times faster as JSON arrays."""
+    """Read columns as they are stored. SQLite gives them several times faster as JSON arrays."""
     arrays = ", ".join(f"json_group_array({COLUMNS[name][1]})" for name in names)
     while after < last:
         until = min(after + NARROW_ROWS, last)

@@ -1,4 +1,4 @@
-"""Using an SQLite file safely beside other connections to it.
+"""Using an SQLite file safely beside other connections to it, and keeping it private.
 
 Two hazards shape this module. Closing any descriptor of a file drops all the POSIX locks that the
 process holds on it, so a database and its -shm file are never opened except through SQLite. And
@@ -9,13 +9,15 @@ checkpoint (sqlite.org/wal.html#walresetbug), so writers take turns at both.
 import errno
 import os
 import sqlite3
+import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 HEADER_BYTES = 100
+PRIVATE = 0o600  # a journal holds every request, so it and its copies are closed to other users
 SIDE_FILES = ("-wal", "-shm", "-journal")  # the endings that SQLite adds to a database's name
 RETRY_SECONDS = 0.001  # about as long as another writer's commit takes
 
@@ -119,3 +121,28 @@ class TakingTurns(sqlite3.Connection):
             yield
         finally:
             fcntl.flock(self._wal, fcntl.LOCK_UN)
+
+
+def create_private(path: Path) -> None:
+    """Make an empty file that only its owner can use. One that exists is not even opened."""
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, PRIVATE))
+
+
+def close_to_others(path: Path) -> None:
+    """Make a file private if every user could read it. One that only a group shares stays so."""
+    with suppress(OSError):  # it is absent, or another user's
+        if (mode := path.stat().st_mode) & stat.S_IRWXO:
+            path.chmod(mode & stat.S_IRWXU)
+
+
+def share_like(journal: Path, path: Path) -> None:
+    """Give a new file or folder the journal's owner, group and permissions, where allowed."""
+    model = journal.stat()
+    mode = stat.S_IMODE(model.st_mode)
+    if path.is_dir():
+        mode |= (mode & 0o444) >> 2  # whoever may read it may enter it
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(path, model.st_uid, model.st_gid)
+            path.chmod(mode)

@@ -33,15 +33,18 @@ OWN = (
 
 @dataclass(frozen=True)
 class JournalTable:
+    """A row for every decision, with what was learned about the columns while reading."""
+
     table: Table
     names: dict[str, str]  # what the table calls each of the journal's own columns
     policies: dict[str, Description]  # by id; the live one that decided last is at the end
     census: Census
     actions: ActionCells
     metrics: MetricCells
-    opened: float = field(default_factory=time.time)  # so that a second reading agrees
+    opened: float = field(default_factory=time.time)  # ages are counted up to this time
 
     def column(self, own: str) -> pl.Expr:
+        """One of the journal's own columns, by its name in OWN."""
         return pl.col(self.names[own])
 
     @property
@@ -63,7 +66,11 @@ class JournalTable:
 
 
 def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTable:
-    """`after` leaves out the decisions up to that number."""
+    """Read journals as one table, leaving out the decisions up to number `after`.
+
+    It takes three passes, through scratch files: copy the stored rows, find the type of each
+    feature, action and metric, and convert the rows to those types.
+    """
     scratch, copies, pieces = Scratch(), [], []
     policies: dict[str, Description] = {}
     items: dict[str, str] = {}
@@ -75,8 +82,10 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTa
             for batch in stored_batches(journal, path, after):
                 copies.append(scratch.file(".arrow"))
                 batch.write_ipc(copies[-1], compression="lz4")
-                led = pl.col("time").filter(pl.col("arm").ne_missing(CONTROL)).max().fill_null(0)
-                for policy, when in batch.group_by("policy").agg(led).iter_rows():
+                last_time = (
+                    pl.col("time").filter(pl.col("arm").ne_missing(CONTROL)).max().fill_null(0)
+                )
+                for policy, when in batch.group_by("policy").agg(last_time).iter_rows():
                     latest[policy] = max(when, latest.get(policy, 0))
                 experimented |= batch["arm"].count() > 0
                 tried |= batch["tried"].count() > 0
@@ -103,21 +112,24 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTa
     forms = census.forms()
     metrics.settle_names(census, names.values())
 
-    mixed = None
+    propensities = None
     if experimented or tried:
         stored = pl.scan_ipc(copies, glob=False).select(arms.NEEDED).collect()
-        mixed = arms.propensities(stored)
+        propensities = arms.propensities(stored)
     # Beside a policy of single decisions, an episode's id may only keep a customer in one arm.
     single = any(each.features and not each.columns.episode for each in policies.values())
-    alone = experimented and single and not ended
+    one_step = experimented and single and not ended
 
     typed, size = [], max(1, memory.SMALL_BATCH // (len(forms) + actions.width))
     for done, copy in enumerate(copies):
         advance("Typing the journal's features", done, len(copies))
         for batch in pl.read_ipc(copy.read_bytes()).iter_slices(size):
-            if mixed is not None:
-                batch, mixed = batch.with_columns(mixed[: len(batch)]), mixed[len(batch) :]
-            own = _own_columns(batch, actions, alone).rename(names, strict=False)
+            if propensities is not None:
+                batch, propensities = (
+                    batch.with_columns(propensities[: len(batch)]),
+                    propensities[len(batch) :],
+                )
+            own = _own_columns(batch, actions, one_step).rename(names, strict=False)
             typed.append(scratch.file(".arrow"))
             features = census.columns(parsed(batch["features"]), forms)
             own.hstack([*features, *metrics.columns(batch)]).write_ipc(typed[-1], compression="lz4")
@@ -127,11 +139,11 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTa
     return JournalTable(table, names, policies, census, actions, metrics)
 
 
-def _own_columns(batch: pl.DataFrame, actions: ActionCells, alone: bool) -> pl.DataFrame:
+def _own_columns(batch: pl.DataFrame, actions: ActionCells, one_step: bool) -> pl.DataFrame:
     rows = batch.drop("available").with_columns(
         *actions.columns(batch),
         time=(pl.col("time") * 1e6).cast(pl.Int64).cast(pl.Datetime("us")),
-        terminal=pl.col("episode").is_null() | pl.col("terminal").eq_missing(1) | alone,
+        terminal=pl.col("episode").is_null() | pl.col("terminal").eq_missing(1) | one_step,
     )
     return rows.select(name for name in OWN if name in rows.columns)
 
@@ -151,10 +163,10 @@ def _action_cells(policies: Mapping[str, Description], items: Mapping[str, str])
 
 
 def _own_names(policies: list[Description], features: Mapping[str, Any]) -> dict[str, str]:
-    """A feature may be called "action" or "reward"; then the journal's own column gives way.
+    """Name the journal's own columns. One gets a prefix if a feature has its name.
 
-    Requests may hold the column of available actions, and candidates hold the action's column. So
-    those keep the names that the policies knew, and the next policy takes the same requests.
+    The columns of the action and of the available actions keep the names that the policies knew,
+    since requests may use those names, and the next policy must take the same requests.
     """
     taken = {part for key in features for part in key.split(".")}
     names = {}

@@ -1,4 +1,8 @@
-"""Which decisions have their reward, and what the others do to their episodes."""
+"""Which of a journal's decisions have their reward, and how the others cut their episodes short.
+
+A decision is settled once its reward is known. A stretch is a run of an episode's decisions up to
+and including the first that still waits. The log treats each stretch as an episode.
+"""
 
 from dataclasses import dataclass
 
@@ -7,18 +11,19 @@ import polars as pl
 from nextbest.errors import NotYetError, counted
 from nextbest.journal.actions import ChoiceCells
 from nextbest.journal.format import CONTROL
+from nextbest.journal.rows import episode_starts
 from nextbest.journal.table import JournalTable
-from nextbest.logs.waiting import uneven_warning
+from nextbest.logs.waiting import default_note, is_young, known_reward, uneven_warning
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ROW
 
-FEW, SILENT_SHARE = 5, 0.1  # so many overdue decisions suggest that failures are never reported
+FEWEST_OVERDUE, OVERDUE_SHARE = 5, 0.1  # so many suggest that failures are never reported
 
 
 @dataclass(frozen=True)
 class Settlement:
-    # For each decision, in order: its `reward` if it is settled, whether it is `kept`, and the
-    # `stretch` of its episode, between gaps, that it belongs to.
+    # For each decision, in order: its `reward` if it is settled, whether it is `kept` in the log,
+    # and the first row of its `stretch`.
     rows: pl.DataFrame
     counts: dict[str, int]
     notes: list[str]
@@ -27,7 +32,7 @@ class Settlement:
 
 def settle(journal: JournalTable, columns: Columns) -> Settlement:
     own = ("time", "episode", "reward", "delay", "terminal")
-    # The arm was drawn at random, so leaving one out biases nothing.
+    # A control that never explored has no propensity. Arms are random, so dropping it is unbiased.
     certain = journal.column("arm").eq_missing(CONTROL) & journal.column("probability").is_null()
     readable = journal.column("action").is_not_null() & ~certain
     query = journal.table.frame.select(
@@ -37,12 +42,8 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
         age=journal.opened - pl.col("time").dt.epoch("us") / 1e6,
         reported=pl.col("reward").is_not_null(),
     )
-    reward = pl.col("reward")
-    if columns.default_reward is not None:
-        reward = reward.fill_null(columns.default_reward)
-    if columns.reward_wait is not None:
-        # Young successes wait too, or the newest decisions would all look like successes.
-        reward = pl.when(pl.col("age") >= columns.reward_wait).then(reward)
+    young = is_young(pl.col("age"), columns.reward_wait)
+    reward = known_reward(pl.col("reward"), young, columns.default_reward)
     rows = _in_stretches(rows.with_columns(reward=pl.when("readable").then(reward)))
     counts = rows.select(
         rows=pl.col("settled").sum(),
@@ -61,12 +62,7 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
             f"{journal.table.name} holds {counted(counts['waiting'], 'decision')}, all still "
             f"waiting for a reward. {way_out}."
         )
-    notes = []
-    if counts["defaulted"]:
-        notes.append(
-            f"{counted(counts['defaulted'], 'decision')} got the default reward of "
-            f"{columns.default_reward:g}."
-        )
+    notes = default_note(counts["defaulted"], columns.default_reward)
     if counts["certain"]:
         notes.append(
             f"Left out: {counted(counts['certain'], 'decision')} of a control that never explored."
@@ -78,15 +74,15 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
 
 
 def _in_stretches(rows: pl.DataFrame) -> pl.DataFrame:
-    """A waiting decision is only the state at which its episode is cut off."""
-    rows = rows.with_columns(settled=pl.col("reward").is_not_null()).sort("episode", "time", ROW)
-    settled, ended = pl.col("settled"), pl.col("terminal")
-    same = (pl.col("episode") == pl.col("episode").shift(1)).fill_null(False)
-    follows = same & (settled & ~ended).shift(1, fill_value=False)
+    """Cut each episode off at a waiting decision, which is kept only as the last state."""
+    rows = rows.with_columns(settled=pl.col("reward").is_not_null()).sort("time", ROW)
+    episode = episode_starts(rows["episode"], rows["terminal"])
+    stretch = episode_starts(rows["episode"], rows["terminal"] | ~rows["settled"])
+    place = pl.int_range(pl.len())
     return rows.with_columns(
-        kept=settled | follows,
-        stretch=pl.when(~follows).then(ROW).forward_fill(),
-        resumed=settled & same & ~(settled | ended).shift(1, fill_value=True),
+        kept=pl.col("settled") | (place != stretch),
+        stretch=pl.col(ROW).gather(stretch),
+        resumed=pl.col("settled") & (place == stretch) & (place != episode),
     ).sort(ROW)
 
 
@@ -124,7 +120,7 @@ def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> l
 
 
 def _uneven(journal: JournalTable, rows: pl.DataFrame) -> list[str]:
-    """Of the decisions up to the last that has its reward: a new policy's latest ones all wait."""
+    """Test only up to the last settled decision, since a new policy's latest ones all wait."""
     actions = journal.table.collect(journal.table.frame.select(action=journal.column("action")))
     due = pl.col("time") <= pl.col("time").filter("settled").max()
     each = rows.hstack(actions).filter("readable", due).group_by("action")
@@ -134,9 +130,12 @@ def _uneven(journal: JournalTable, rows: pl.DataFrame) -> list[str]:
 
 
 def _only_successes(rows: pl.DataFrame) -> bool:
-    """Overdue is waiting longer than any reward took, or while later decisions got theirs."""
+    """Whether no reward is 0 and many are overdue, as when failures are never reported.
+
+    A decision is overdue if it has waited longer than any reward took, or a later one has its own.
+    """
     reward, reported, age = pl.col("reward"), pl.col("reported"), pl.col("age")
     late = (age > pl.col("delay").max()) | (age > age.filter(reported).min())
     overdue = (~reported & late).sum()
-    many = (overdue >= FEW) & (overdue >= SILENT_SHARE * (overdue + reported.sum()))
+    many = (overdue >= FEWEST_OVERDUE) & (overdue >= OVERDUE_SHARE * (overdue + reported.sum()))
     return bool(rows.select(many & ((reward.min() > 0) | (reward.max() < 0))).item())

@@ -125,7 +125,7 @@ def _step() -> pl.Expr:
 
 
 def _without_waiting(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
-    """A waiting decision is only the state at which its episode is cut off."""
+    """Cut each episode off at a waiting decision, which is kept only as the last state."""
     follows = ~_first & _decided.shift(1, fill_value=False)
     counts.add(rows, resumed=_decided & ~_first & ~follows)
     outcomes = [name for name in rows.columns if name == REWARD or name.startswith(METRIC)]
@@ -178,7 +178,7 @@ def _with_endings(rows: pl.DataFrame, columns: Columns) -> pl.DataFrame:
 
 
 def _with_own_action(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
-    """What was done was evidently available; a closing row that lists nothing allows anything."""
+    """Add each logged action to its available ones. A closing row that lists none allows all."""
     listed, action = pl.col(AVAILABLE), pl.col(ACTION)
     if rows[AVAILABLE].null_count() == len(rows):
         return rows

@@ -28,6 +28,20 @@ class Waiting:
     warnings: list[str]
 
 
+def is_young(age: pl.Expr, wait: float | None) -> pl.Expr:
+    """Whether a decision is younger than --reward-wait, given in the same units as its age."""
+    return (age < wait).fill_null(False) if wait else pl.lit(False)
+
+
+def known_reward(reported: pl.Expr, young: pl.Expr, default: float | None) -> pl.Expr:
+    """A decision's reward, or null while it waits. Tables, journals and `monitor` all use this.
+
+    A young decision waits even if a reward was reported, since the outcomes that come early are a
+    biased sample. An older one with no reward gets the default, if there is one.
+    """
+    return pl.when(~young).then(reported if default is None else reported.fill_null(default))
+
+
 def mark_waiting(
     table: Table,
     columns: Columns,
@@ -35,7 +49,7 @@ def mark_waiting(
     dated: bool,
     reader: ActionReader,
 ) -> Waiting:
-    """`dated` says whether --time holds dates."""
+    """Add WAITING to a table's rows. `dated` says whether --time holds dates."""
     if not columns.may_wait:
         return Waiting(rows.with_columns(pl.lit(False).alias(WAITING)), [], [])
     young, notes = _young(table, columns, rows, dated)
@@ -52,26 +66,30 @@ def mark_waiting(
         raise InputError(
             f"{table.name}: every decision is still waiting for its reward. {way_out.rstrip('. ')}."
         )
-    reward, warnings = _reward, []
-    if columns.default_reward is not None and count["blank"]:
-        default = 0 - columns.default_reward if columns.minimize else columns.default_reward
-        reward = pl.when(blank).then(default).otherwise(_reward)
-        given = counted(count["blank"], "decision")
-        notes.append(f"{given} got the default reward of {columns.default_reward:g}.")
+    default, warnings = columns.default_reward, []
+    notes += default_note(count["blank"], default)
+    if default is not None and columns.minimize:  # REWARD has been negated already
+        default = 0 - default
     causes = {"young": "younger than --reward-wait", "skipped": f'with a blank "{columns.reward}"'}
     if left := [f"{counted(count[n], 'decision')} {why}" for n, why in causes.items() if count[n]]:
         warnings.append(f"Left out as still waiting: {' and '.join(left)}.")
-    waiting = young | skipped
-    rows = rows.with_columns(waiting.alias(WAITING), pl.when(~waiting).then(reward).alias(REWARD))
+    reward = pl.when(_acted).then(known_reward(_reward, young, default)).otherwise(_reward)
+    rows = rows.with_columns((young | skipped).alias(WAITING), reward.alias(REWARD))
     if left:
         warnings += uneven_warning(_by_action(table, rows.filter(_acted), reader))
     return Waiting(rows, notes, warnings)
 
 
+def default_note(count: int, default: float | None) -> list[str]:
+    if default is None or not count:
+        return []
+    return [f"{counted(count, 'decision')} got the default reward of {default:g}."]
+
+
 def _young(
     table: Table, columns: Columns, rows: pl.LazyFrame, dated: bool
 ) -> tuple[pl.Expr, list[str]]:
-    """Young successes wait too, or the newest decisions would all look like failures or successes.
+    """Which of a table's decisions are younger than --reward-wait, and any notes about that.
 
     Age counts from the latest row, since a table does not say when it was exported.
     """
@@ -90,19 +108,21 @@ def _young(
     if isinstance(dtype := table.schema[columns.time], pl.Datetime):
         wait *= TICKS_A_SECOND[dtype.time_unit]
     elif dated:
-        wait = (
-            wait * 1e6 - 1
-        ) / MICROSECONDS_A_DAY  # a float of days is off by under 1 microsecond
+        # Dates are floats of days, which may be off by up to a microsecond.
+        wait = (wait * 1e6 - 1) / MICROSECONDS_A_DAY
     else:
         notes.append(
             f'"{columns.time}" holds numbers, so --reward-wait is {wait:,.10g} of its units. '
             "Unless those are seconds, give the wait as a bare number."
         )
-    return _acted & unsettled & (latest - pl.col(TIME) < wait).fill_null(False), notes
+    return _acted & unsettled & is_young(latest - pl.col(TIME), wait), notes
 
 
 def _by_action(table: Table, rows: pl.LazyFrame, reader: ActionReader) -> pl.DataFrame:
-    """Each amount is cut in two at its mean. A slate counts for each of its items."""
+    """Count each action's rows, and those that wait.
+
+    Each amount is split in two at its mean, and a slate counts for each of its items.
+    """
     action, actions = pl.col(ACTION), reader.actions
     if isinstance(actions, Choices):
         names = list(map(str, actions.labels))
@@ -129,9 +149,10 @@ def _by_action(table: Table, rows: pl.LazyFrame, reader: ActionReader) -> pl.Dat
 
 
 def uneven_warning(counts: pl.DataFrame) -> list[str]:
-    """From each action's name, and how many of its `rows` are `waiting`.
+    """Warn if rewards are unknown more often for one action than for the others.
 
-    Each action is tested against the others, with Bonferroni's correction.
+    `counts` has each action's name, `rows` and `waiting`. Each action is tested against the others,
+    with Bonferroni's correction.
     """
     waiting, rows = pl.col("waiting").cast(pl.Float64), pl.col("rows").cast(pl.Float64)
     pooled, rest = waiting.sum() / rows.sum(), rows.sum() - rows

@@ -1,7 +1,8 @@
 """An experiment's arms compared, by the total reward of an episode.
 
 Episodes are compared only with those that had the same --share, so a share that was raised as the
-rewards rose does not pass for an effect.
+rewards rose does not pass for an effect. All decisions with one episode id count as one episode,
+even past an ending, because the id is what was randomised.
 """
 
 import math
@@ -16,13 +17,13 @@ from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.sequential import FEWEST_IN_ARM, anytime_interval
 from nextbest.journal.format import CONTROL, POLICY, opened_to_read
 from nextbest.journal.rows import last_number, narrow_batches
-from nextbest.monitoring.recent import earned, stamp
+from nextbest.monitoring.recent import net_reward, stamp
 from nextbest.monitoring.result import ALARM, ArmTotal, Point
 from nextbest.policies.policy import Policy
 from nextbest.tables.columns import Columns
 
-LOOKS = 26  # in the chart
-PILES = 8  # episodes are totalled a pile at a time, which bounds the memory of grouping
+LOOKS = 26  # the times at which the chart shows the estimate so far
+PARTITIONS = 8  # episodes are totalled one partition at a time, to bound the memory
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,16 @@ class ArmComparison:
 
 
 def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison | None:
-    """Of the latest experiment, which began when its control did. None if there was none."""
+    """Compare the arms since the control last changed, or give None if there never was one."""
     with opened_to_read(path) as journal:
         found = journal.execute("SELECT control FROM arms ORDER BY number DESC LIMIT 1").fetchone()
         if found is None:
             return None
-        pieces = _pieces(journal, path, found[0], policy, columns)
-        first, last = pieces[0]["number"].to_numpy().min(), pieces[-1]["number"].to_numpy().max()
+        batches = _batch_totals(journal, path, found[0], policy, columns)
+        first, last = batches[0]["number"].to_numpy().min(), batches[-1]["number"].to_numpy().max()
         ends = np.unique(np.linspace(first, last, LOOKS + 1)[1:].round().astype(int))
         times = [_time_of(journal, path, int(end)) for end in ends]
-    cells = pl.concat(_cells(pieces, pile, ends) for pile in range(PILES))
+    cells = pl.concat(_cells(batches, partition, ends) for partition in range(PARTITIONS))
     so_far = [
         Point(stamp(time), difference(cells.filter(pl.col("look") <= look)))
         for look, time in enumerate(times)
@@ -54,29 +55,29 @@ def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison 
     return ArmComparison(found[0], arms, so_far, _notes(arms))
 
 
-def _pieces(
+def _batch_totals(
     journal: sqlite3.Connection, path: Path, control: str, policy: Policy, columns: Columns
 ) -> list[pl.DataFrame]:
     """For each batch of decisions, its episodes' totals. An episode may span several."""
     names = ["number", "episode", "reward", "arm", "control", "share"]
-    names += ["action"] * bool(policy.manifest.costs) + ["time"] * (columns.reward_wait is not None)
+    names += ["action"] * bool(policy.manifest.costs) + ["time"] * bool(columns.reward_wait)
     archived = journal.execute("SELECT count(*) FROM archives").fetchone()[0]
     start = 0 if archived else journal.execute("SELECT min(number) - 1 FROM arms").fetchone()[0]
-    pieces: list[pl.DataFrame] = []
+    batches: list[pl.DataFrame] = []
     for batch in narrow_batches(journal, path, names, start, last_number(journal)):
         if len(other := batch.filter(pl.col("control") != control)):
-            batch, pieces = batch.filter(pl.col("number") > other["number"][-1]), []
+            batch, batches = batch.filter(pl.col("number") > other["number"][-1]), []
         key = pl.when(pl.col("episode").is_null()).then(pl.col("number").hash())
         rows = batch.drop_nulls("arm").select(
             pl.col("number").cast(pl.UInt32),
             pl.col("share").cast(pl.Float32),
             key=key.otherwise(pl.col("episode").hash()),
             held=pl.col("arm") == CONTROL,
-            reward=earned(policy, columns).fill_null(math.nan),
+            reward=net_reward(policy, columns).fill_null(math.nan),
         )
         if len(rows):
-            pieces.append(_by_episode(rows))
-    return pieces
+            batches.append(_by_episode(rows))
+    return batches
 
 
 def _by_episode(rows: pl.DataFrame) -> pl.DataFrame:
@@ -84,14 +85,17 @@ def _by_episode(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.group_by("key").agg(first, pl.sum("reward"))
 
 
-def _cells(pieces: list[pl.DataFrame], pile: int, ends: np.ndarray) -> pl.DataFrame:
-    """The moments of one pile's episodes, by share, arm and the look at which they had begun."""
-    episodes = _by_episode(pl.concat(p.filter(pl.col("key") % PILES == pile) for p in pieces))
+def _cells(batches: list[pl.DataFrame], partition: int, ends: np.ndarray) -> pl.DataFrame:
+    """The moments of one partition's episodes, by share, arm and the first look they are in."""
+    episodes = _by_episode(
+        pl.concat(p.filter(pl.col("key") % PARTITIONS == partition) for p in batches)
+    )
     look = pl.Series("look", np.searchsorted(ends, episodes["number"].to_numpy()))
     return moments_of(episodes.with_columns(look))
 
 
 def moments_of(episodes: pl.DataFrame) -> pl.DataFrame:
+    """Cells: the count, mean and sum of squares of the rewards, by share, arm and look."""
     reward = pl.col("reward").fill_nan(None)
     return episodes.group_by("share", "held", "look").agg(
         count=reward.count().cast(pl.Int64),
@@ -110,13 +114,14 @@ def _moments(cells: pl.DataFrame) -> tuple[int, float, float]:
 
 
 def difference(cells: pl.DataFrame) -> Estimate:
+    """The policy's mean less the control's, stratified by share, as a confidence sequence."""
     strata = []
     for alike in cells.partition_by("share"):
         (n, mean, variance), (m, other, its) = (
             _moments(alike.filter(pl.col("held") == held)) for held in (False, True)
         )
         if n and m:
-            # A small arm may have missed the rare large rewards, so it is not taken to be calmer.
+            # A small arm may have missed the rare large rewards, so the pooled variance is a floor.
             pooled = (n * variance + m * its) / (n + m)
             error = max(variance / n + its / m, pooled * (1 / n + 1 / m))
             strata.append((n + m, mean - other, error, min(n, m)))

@@ -23,7 +23,7 @@ from nextbest.monitoring.recent import Recent
 from nextbest.monitoring.result import Alert, ColumnDrift
 from nextbest.tables.layout import EPISODE, ROW, Kind
 
-WINDOWS = (1_000, 250, 5_000)  # the latest rows: a short one is quick, and a long one is keen
+WINDOWS = (1_000, 250, 5_000)  # the latest rows: short ones react fast, long ones see small gaps
 FEWEST_ROWS = 30
 FALSE_ALARMS = 0.01  # of runs of `monitor`, over all columns and windows
 LEAST_GAP = 0.1  # in the share of rows under some value, or with some label
@@ -35,7 +35,7 @@ BINS = 10  # in a chart
 def drift(
     recent: Recent, ignore: Sequence[str]
 ) -> tuple[list[Alert], dict[str, ColumnDrift], list[str]]:
-    """The alerts, every column's figures, and notes."""
+    """Check each feature for drift. Returns the alerts, every column's figures, and notes."""
     own = recent.policy.manifest
     kinds = {n: k for n, k in own.features.items() if not any(fnmatch(n, p) for p in ignore)}
     rows = recent.features.filter(recent.rows["step"] == 0)
@@ -82,7 +82,7 @@ def _common(recent: Recent) -> dict[str, frozenset[str]]:
 
 
 class _Check:
-    """One column in one window."""
+    """The tests of one column, in one window of the latest rows, against its profile."""
 
     def __init__(
         self,
@@ -128,12 +128,12 @@ class _Check:
             return
         error = math.sqrt(1 / len(now) + 1 / (self.was_size * (1 - self.was.missing)))
         bound = error * math.sqrt(2 * math.log(2 / self.chance))  # in deviations
-        # Both are cut at the same points, which tames their tails alike.
+        # Winsorise both samples at the same points.
         ends = was[[len(was) // 50, -1 - len(was) // 50]]
-        tamed, tamed_now = np.clip(was, *ends), np.clip(now, *ends)
-        moved = abs(tamed_now.mean() - tamed.mean())
+        clipped, clipped_now = np.clip(was, *ends), np.clip(now, *ends)
+        moved = abs(clipped_now.mean() - clipped.mean())
         if moved > max(
-            bound * max(tamed.std(), tamed_now.std()), LEAST_MOVE * was.std(), self._noise()
+            bound * max(clipped.std(), clipped_now.std()), LEAST_MOVE * was.std(), self._noise()
         ):
             yield f"its mean is {now.mean():.4g}, against {was.mean():.4g} in training"
         # Kolmogorov and Smirnov's distance, which the profile knows only to within a slice.
@@ -209,7 +209,7 @@ class _Check:
 
 
 def _respelled(held: pl.DataFrame, vocabulary: Vocabulary) -> pl.DataFrame:
-    """With each label that the policy knows under its own name for it."""
+    """Spell each label that the policy knows as its vocabulary does."""
     names = pl.Series([None, *vocabulary.names, None], dtype=pl.String)
     known = names.gather(vocabulary.code(held["label"]).clip(max=len(names) - 1))
     return held.with_columns(label=known.fill_null(held["label"])).unique()

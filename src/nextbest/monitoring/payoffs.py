@@ -39,16 +39,19 @@ class Change:
 
 
 def latest_change(recent: Recent, since: float = 0) -> Change | None:
-    """Of labelled actions. Revisions come late, so rewards are also scanned as they first came."""
+    """The latest change in what an action earns, if the actions are labels and there is one.
+
+    Revisions come late, so rewards are also scanned as they were first reported.
+    """
     if not isinstance(recent.policy.manifest.actions, Choices):
         return None
-    views = [("reward", recent.ripe("delay", "revised"))]
+    views = [("reward", recent.matured("delay", "revised"))]
     if recent.rows["revised"].count():
-        views.append(("first", recent.ripe("delay")))
+        views.append(("first", recent.matured("delay")))
     found = []
-    for name, ripe in views:
-        rows = recent.rows.with_row_index().with_columns(y=recent.reward(name), ripe=ripe)
-        rows = rows.filter("ripe", pl.col("y").is_not_null(), pl.col("time") >= since)
+    for name, matured in views:
+        rows = recent.rows.with_row_index().with_columns(y=recent.reward(name), matured=matured)
+        rows = rows.filter("matured", pl.col("y").is_not_null(), pl.col("time") >= since)
         if not recent.policy.manifest.features:  # then nothing tells other policies' cases apart
             rows = rows.filter("own")
         if len(rows) >= 2 * FEWEST_ON_A_SIDE and rows["y"].n_unique() > 1:
@@ -57,7 +60,7 @@ def latest_change(recent: Recent, since: float = 0) -> Change | None:
 
 
 def _changes(rows: pl.DataFrame, scans: int) -> list[Change]:
-    """The clearest, and then the clearest in what follows it, and so on."""
+    """Binary segmentation: the clearest change, then the clearest after that, and so on."""
     groups = rows.partition_by("action")
     alarm = -ndtri(FALSE_ALARMS / (2 * LOOKS * scans * max(len(groups), 1)))
     clear = []
@@ -88,7 +91,10 @@ def _difference(rows: pl.DataFrame, later: pl.Expr) -> tuple[float, float]:
 
 
 def _residuals(recent: Recent, rows: pl.DataFrame) -> Floats:
-    """Dates are left out of the model, which could learn the change from them."""
+    """Each reward less its cross-fitted prediction.
+
+    Dates are left out of the model, which could otherwise learn the change from them.
+    """
     columns = [_codes(rows["action"], len(rows))]
     history = recent.policy.manifest.history
     if history and history.steps:  # then cases are alike only if their pasts are

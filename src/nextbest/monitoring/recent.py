@@ -18,7 +18,8 @@ from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats
 from nextbest.errors import InputError
 from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
-from nextbest.journal.rows import last_number, narrow_batches, stored_batches
+from nextbest.journal.rows import episode_starts, last_number, narrow_batches, stored_batches
+from nextbest.logs.waiting import is_young, known_reward
 from nextbest.monitoring.change import largest_shift
 from nextbest.monitoring.result import ALARM
 from nextbest.policies.choices import ChoicePolicy
@@ -52,16 +53,16 @@ class Recent:
     decisions: int  # in the whole journal
 
     def reward(self, name: str = "reward") -> pl.Expr:
-        return earned(self.policy, self.columns, name)
+        return net_reward(self.policy, self.columns, name)
 
-    def ripe(self, *awaited: str) -> pl.Expr:
-        """Whether a decision is old enough for what is awaited to have come, if it ever will.
+    def matured(self, *awaited: str) -> pl.Expr:
+        """Whether a decision is old enough that its outcome has come, if it ever will.
 
-        Each of `awaited` is a column of delays. Where fewer of the latest decisions have one, and
-        they are younger than the longest, their outcomes so far would be a biased sample.
+        --reward-wait settles this. Without it, each column of delays in `awaited` is scanned for a
+        recent fall in the share of decisions that have one. Those after the fall are too young.
         """
         if self.columns.reward_wait is not None:
-            return pl.col("time") <= time.time() - self.columns.reward_wait
+            return ~_is_young(self.columns)
         end = len(self.rows)
         for name in awaited:
             came = self.rows[name].is_not_null().to_numpy()
@@ -72,28 +73,28 @@ class Recent:
         return pl.int_range(pl.len()) < end
 
 
-def earned(policy: Policy, columns: Columns, name: str = "reward") -> pl.Expr:
+def net_reward(policy: Policy, columns: Columns, name: str = "reward") -> pl.Expr:
     """A decision's reward with its cost counted, or null while it waits."""
-    reward = pl.col(name)
-    if columns.reward_wait is not None:
-        if columns.default_reward is not None:
-            reward = reward.fill_null(columns.default_reward)
-        reward = pl.when(pl.col("time") <= time.time() - columns.reward_wait).then(reward)
+    reward = known_reward(pl.col(name), _is_young(columns), columns.default_reward)
     if not policy.manifest.costs:
         return reward
     cost = by_action(policy, cost_of(policy.manifest.actions, policy.manifest.costs))
     return reward + cost if columns.minimize else reward - cost
 
 
+def _is_young(columns: Columns) -> pl.Expr:
+    return is_young(time.time() - pl.col("time"), columns.reward_wait)
+
+
 def by_action(policy: Policy, values: Floats) -> pl.Expr:
-    """From a value for each of the policy's actions, that of each stored row."""
+    """Look up each row's action in `values`, which has one for each of the policy's actions."""
     choices = labelled(policy.manifest.actions, "Costs and counts are for actions that have names")
     texts = [to_json(choices.served(index)).decode() for index in range(choices.count)]
     return pl.col("action").replace_strict(texts, values, default=0, return_dtype=pl.Float64)
 
 
 def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
-    """None if the journal holds no decision."""
+    """Read as many of the latest decisions as a few seconds allow, or None if there are none."""
     kinds = policy.manifest.features
     size = int(np.clip(MOST_CELLS // max(len(kinds), 1), FEWEST_ROWS, MOST_ROWS))
     stored, typed, keys = [], [], Counter[str]()
@@ -145,7 +146,7 @@ def _random_probabilities(policy: Policy, batch: pl.DataFrame) -> list[float]:
 
 
 def _at_random(policy: ChoicePolicy, available: str | None, action: str) -> float:
-    """Under limits, it draws by odds that keep them."""
+    """The probability of a stored action under exploring, which is uneven under limits."""
     with suppress(InputError):  # another policy's decision, among actions that this one lacks
         return policy.random_probability(from_json(available or "null"), from_json(action))
     return 0.0
@@ -178,17 +179,13 @@ def _begun_earlier(
 
 
 def _in_episodes(rows: pl.DataFrame, begun: pl.Series) -> pl.DataFrame:
-    """`start` is the number of the episode's first decision here. An id may be used again."""
-    single = pl.col("episode").is_null()
-    rows = rows.with_columns(terminal=single | pl.col("terminal").eq_missing(1))
-    ends = pl.col("terminal").cum_sum().shift(1, fill_value=0).over("episode")
-    rows = rows.with_columns(ends=ends)
-    rows = rows.with_columns(
-        start=pl.when(single).then("number").otherwise(pl.min("number").over("episode", "ends"))
+    """Add `start` and `step`. `begun` are the ids of episodes that began before these rows."""
+    episode, start = pl.col("episode"), episode_starts(rows["episode"], rows["terminal"])
+    resumed = (episode.is_in(begun.implode()) & episode.is_first_distinct()).fill_null(False)
+    return rows.with_columns(start=start).with_columns(
+        terminal=episode.is_null() | pl.col("terminal").eq_missing(1),
+        step=pl.when(~resumed.gather("start")).then(pl.int_range(pl.len()).over("start")),
     )
-    resumed = (pl.col("episode").is_in(begun.implode()) & (pl.col("ends") == 0)).fill_null(False)
-    step = pl.when(~resumed).then(pl.int_range(pl.len()).over("start"))
-    return rows.with_columns(step=step).drop("ends")
 
 
 def stamp(seconds: float) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from nextbest.evaluation.result import Estimate, LimitUse
 from nextbest.files import strict_json
 
-# Standard errors. A check is repeated every week, and must seldom cry wolf: this is 1 in 1,000.
+# Standard errors. A check is repeated every week, so a false alarm is held to 1 in 1,000.
 ALARM = 3.1
 
 

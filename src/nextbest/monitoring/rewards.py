@@ -23,11 +23,12 @@ FEW_FREE = "too few begin while no cap is full to judge the policy by them."
 def against_promise(
     recent: Recent, promised: Estimate
 ) -> tuple[Estimate | None, list[Alert], list[str]]:
-    """The verdict judged the policy without --explore, so episodes are weighted back to that.
+    """The reward of an episode, an alert if it is below the verdict's promise, and notes.
 
-    What a full cap costs was asked for, and no retrain would mend it, so that is only a note.
+    The verdict judged the policy without --explore, so importance weights take exploring out. A
+    shortfall that a full cap explains is only a note, since no retrain would mend it.
     """
-    episodes = in_episodes(recent, recent.ripe("delay", "revised"), value=_discounted(recent))
+    episodes = episode_totals(recent, recent.matured("delay", "revised"), value=_discounted(recent))
     episodes = episodes.filter("own", pl.col("weight") > 0)
     found, short = _shortfall(recent, episodes, promised)
     if short and len(free := episodes.filter(pl.col("capped") == 0)) < len(episodes):
@@ -62,40 +63,40 @@ def _shortfall(
 
 
 def over_time(recent: Recent) -> list[Point]:
-    """As served, by whichever policy or arm."""
-    episodes = in_episodes(recent, recent.ripe("delay"), value=_discounted(recent))
+    """The mean reward of an episode over time, whichever policy or arm decided."""
+    episodes = episode_totals(recent, recent.matured("delay"), value=_discounted(recent))
     count = min(POINTS, len(episodes) // FEWEST_EPISODES)
     parts = np.array_split(episodes.select("time", "value").to_numpy(), count) if count else []
     return [Point(stamp(part[-1, 0]), plain_interval(part[:, 1])) for part in parts]
 
 
-def in_episodes(recent: Recent, ripe: pl.Expr, **each: pl.Expr) -> pl.DataFrame:
+def episode_totals(recent: Recent, matured: pl.Expr, **each: pl.Expr) -> pl.DataFrame:
     """Whole episodes in order, with the total of `each`, which is null if any decision's is."""
-    rows = recent.rows.with_columns(ripe=ripe, ratio=_unexplored(), **each)
+    rows = recent.rows.with_columns(matured=matured, ratio=_importance_ratio(), **each)
     episodes = rows.group_by("start", maintain_order=True).agg(
         *(pl.when(pl.col(name).null_count() == 0).then(pl.sum(name)).alias(name) for name in each),
-        pl.col("own", "ripe").all(),
+        pl.col("own", "matured").all(),
         pl.col("time", "step", "capped").first(),
         ended=pl.col("terminal").last(),
         weight=pl.col("ratio").product(),
     )
-    episodes = episodes.filter("ripe", pl.col("step") == 0)
-    # Among the latest, only the short ones have ended.
+    episodes = episodes.filter("matured", pl.col("step") == 0)
+    # Leave out the latest episodes if only the short ones among them have ended.
     end, ended = len(episodes), episodes["ended"].to_numpy()
     while (shift := largest_shift(ended[:end])) and shift.z < -ALARM:
         end = shift.at
     return episodes.head(end).filter("ended").drop_nulls(list(each))
 
 
-def ratio_interval(above: Floats, below: Floats) -> Estimate:
-    """Of two totals over episodes, by the delta method."""
-    if not (mean := below.mean()):
+def ratio_interval(numerator: Floats, denominator: Floats) -> Estimate:
+    """The ratio of two totals over episodes, with its interval by the delta method."""
+    if not (mean := denominator.mean()):
         return Estimate()
-    value = above.mean() / mean
-    return plain_interval(value + (above - value * below) / mean)
+    value = numerator.mean() / mean
+    return plain_interval(value + (numerator - value * denominator) / mean)
 
 
-def _unexplored() -> pl.Expr:
+def _importance_ratio() -> pl.Expr:
     """An action's probability without --explore, over the one that it was served with."""
     share = pl.col("explore")
     ratio = (1 - share * pl.col("at_random") / pl.col("probability")) / (1 - share)

@@ -11,7 +11,7 @@ from nextbest.monitoring.rewards import (
     FEWEST_EPISODES,
     LEAST_SHORTFALL,
     WINDOWS,
-    in_episodes,
+    episode_totals,
     ratio_interval,
 )
 from nextbest.policies.limits import COST, Limit, cost_of
@@ -46,9 +46,11 @@ def limits_use(recent: Recent) -> tuple[list[LimitUse], list[Alert]]:
 
 
 def _use(recent: Recent, limit: Limit, bound: float, metrics: Metrics) -> LimitUse | None:
-    ripe = recent.ripe("delay", "revised") if limit.columns else pl.lit(True)
+    matured = recent.matured("delay", "revised") if limit.columns else pl.lit(True)
     of, per = (_used(recent, limit, name, metrics) for name in (limit.of, limit.per))
-    episodes = in_episodes(recent, ripe, of=of, per=per if limit.per else pl.col("step").eq(0))
+    episodes = episode_totals(
+        recent, matured, of=of, per=per if limit.per else pl.col("step").eq(0)
+    )
     episodes = episodes.filter("own").select(pl.col("of", "per").cast(pl.Float64))
     if len(episodes) < FEWEST_EPISODES:
         return None
@@ -69,7 +71,7 @@ def _is_broken(limit: Limit, bound: float, used: Estimate) -> bool:
 
 
 def _used(recent: Recent, limit: Limit, of: str | None, metrics: Metrics) -> pl.Expr:
-    """By each decision. An outcome is null while the decision waits."""
+    """How much each decision used of the quantity `of`. An outcome is null while it waits."""
     policy, own = recent.policy, recent.policy.manifest
     counted = by_action(policy, limit.counted(own.actions)) if limit.actions else pl.lit(1.0)
     if of is None:

@@ -22,7 +22,7 @@ def is_loopback(host: str) -> bool:
 
 
 def token_for(host: str) -> bytes | None:
-    """It comes from the environment, because anyone can read a command line."""
+    """The token that requests need. It is in the environment, since command lines are public."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not token and not is_loopback(host):
         raise InputError(

@@ -12,7 +12,7 @@ import polars as pl
 from nextbest.actions.catalogue import matches
 from nextbest.errors import listing
 from nextbest.journal.log import JournalRows, journal_rows
-from nextbest.journal.roles import LASTING, LAYOUT, carried, carried_notes, within
+from nextbest.journal.roles import LASTING, LAYOUT, inherited_flags, inherited_notes, without_absent
 from nextbest.journal.table import JournalTable
 from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
@@ -32,15 +32,15 @@ class JoinedOrigin(JournalOrigin):
     def read_log(
         self, given: Columns, kinds: Mapping[str, Kind], known: Mapping[str, str], items: Any
     ) -> Log:
-        given = carried(self.journal, asked := self._with_layout(given))
+        given = inherited_flags(self.journal, asked := self._with_layout(given))
         table, layout = self._resolved(given, kinds)
         later = journal_rows(self.journal, given, kinds, known, items)
         both, inner = in_one_layout(table, layout, later)
-        columns = within(given.model_copy(update=inner), self.journal, both, later.items)
+        columns = without_absent(given.model_copy(update=inner), self.journal, both, later.items)
         log = read_table(both, columns, kinds, later.spellings, later.items)
 
         if layout.propensity is None and later.columns.propensity:
-            log = _with_chances(log, later, table.rows)
+            log = _with_propensities(log, later, table.rows)
         lost = isinstance(layout.propensity, str) and not log.columns.propensity
         outer = {role: getattr(layout, role) for role in LAYOUT if role != "propensity" or not lost}
         outer |= {role: getattr(given, role) for role in (*LASTING, "reward_wait")}
@@ -51,12 +51,12 @@ class JoinedOrigin(JournalOrigin):
             table=replace(log.table, origin=self),
             columns=log.columns.model_copy(update=outer),
             counts=log.counts | _counts(log, later),
-            notes=(*later.notes, *carried_notes(log, asked, given), *log.notes),
+            notes=(*later.notes, *inherited_notes(log, asked, given), *log.notes),
             warnings=(*later.warnings, *_differences(log, table, layout, later), *log.warnings),
         )
 
     def _with_layout(self, given: Columns) -> Columns:
-        """Flags that do not fit the table give way to those of a served policy that do."""
+        """If the flags do not fit the table, take the layout of a served policy that does."""
         flat = self.table.flattened()
 
         def fits(columns: Columns) -> bool:
@@ -90,16 +90,16 @@ def joined(table: Table, journal: JournalTable) -> Table:
     return replace(below(table.flattened(), journal.table), origin=JoinedOrigin(journal, table))
 
 
-def _with_chances(log: Log, later: JournalRows, start: int) -> Log:
-    """The journal's rows keep theirs, so a verdict on those rows alone need estimate nothing."""
+def _with_propensities(log: Log, later: JournalRows, start: int) -> Log:
+    """Give the journal's rows their logged propensities, although the table has none."""
     own = {ROW: pl.col(ROW) + start, PROPENSITY: pl.col(str(later.columns.propensity))}
-    rows, chances = later.table.collect(later.table.frame.select(**own))
-    known = pl.col(ROW).replace_strict(rows, chances, default=None).alias(PROPENSITY)
+    rows, logged = later.table.collect(later.table.frame.select(**own))
+    known = pl.col(ROW).replace_strict(rows, logged, default=None).alias(PROPENSITY)
     return log.with_parts(lambda part: part.with_columns(known))
 
 
 def _counts(log: Log, later: JournalRows) -> dict[str, int]:
-    """The state that closes a stretch of the journal is a waiting decision, and no row."""
+    """Count rows and waiting decisions. One that is kept only as a last state is no row."""
     states = later.table.collect(later.table.frame.select(pl.len())).item() - later.counts["rows"]
     waiting = log.counts.get("waiting", 0) + later.counts["waiting"]
     return {"rows": log.counts["rows"] - states, "waiting": waiting}

@@ -21,12 +21,12 @@ from nextbest.tables.layout import ROW
 from nextbest.tables.survey import MAP, survey
 from nextbest.tables.table import Table, fold, reading
 
-OWN = "@journal "  # and a role: a column that the table had no need of
+OWN = "@journal "  # the prefix of a column for a role that the table has no column for
 Cells = dict[str, tuple[pl.Expr, pl.Expr]]  # for a role, the table's cells and the journal's
 
 
 def below(table: Table, journal: Table) -> Table:
-    """A column that only one of them has is blank in the other's rows."""
+    """Put a journal's rows below a table's. A column that one lacks is blank in its rows."""
     spare = {fold(name): name for name in table.schema if name not in journal.schema}
     names = {
         n: spare.pop(fold(n)) for n in journal.schema if n not in table.schema and fold(n) in spare
@@ -53,7 +53,7 @@ def in_one_layout(
             "or describe the table's with --continuous or --clicked."
         )
     cells = _episodes(table, layout, own) | _order(table, layout, journal, own)
-    cells |= _chances(table, layout, own) | _offers(table, layout, later)
+    cells |= _propensities(table, layout, own) | _available(table, layout, later)
     for role in ("reward", "clicked"):
         if name := getattr(layout, role):
             cells[role] = pl.col(name), pl.col(getattr(own, role))
@@ -128,7 +128,7 @@ def _actions(table: Table, layout: Columns, journal: Table, own: Columns) -> dic
 
 
 def _episodes(table: Table, layout: Columns, own: Columns) -> Cells:
-    """No episode runs on from the table into the journal, and each ends as its source says."""
+    """Episode ids and endings. No episode runs on from the table into the journal."""
     if not layout.episode and has_endings(layout):
         raise InputError(
             f"{table.name} marks endings, but names no episodes, which it must beside a journal. "
@@ -154,7 +154,7 @@ def _episodes(table: Table, layout: Columns, own: Columns) -> Cells:
 
 
 def _order(table: Table, layout: Columns, journal: Table, own: Columns) -> Cells:
-    """Dates stay dates. Where the table only counts, the journal goes on from its highest count."""
+    """The times. If the table's are numbers, the journal's count on from its highest."""
     readings = survey(table, {layout.time: "order"}) if layout.time else {}
     theirs = pl.col(str(own.time))
     if layout.time and readings[layout.time].kind == "date":
@@ -165,7 +165,7 @@ def _order(table: Table, layout: Columns, journal: Table, own: Columns) -> Cells
     return {"time": (mine, theirs.rank("ordinal").cast(pl.Int64) + highest)}
 
 
-def _chances(table: Table, layout: Columns, own: Columns) -> Cells:
+def _propensities(table: Table, layout: Columns, own: Columns) -> Cells:
     """Propensities are logged for every row, or estimated for every row."""
     if layout.propensity is None or own.propensity is None:
         return {}
@@ -174,7 +174,7 @@ def _chances(table: Table, layout: Columns, own: Columns) -> Cells:
     return {"propensity": (cell, pl.col(str(own.propensity)))}
 
 
-def _offers(table: Table, layout: Columns, later: JournalRows) -> Cells:
+def _available(table: Table, layout: Columns, later: JournalRows) -> Cells:
     """Where only one lists what was available, the other's rows list all its own actions."""
     own, sides = later.columns, ((table, layout), (later.table, later.columns))
     if layout.continuous or (later.items is not None and not (layout.available or own.available)):
