@@ -13,7 +13,7 @@ from nextbest.evaluation.figures import Lead, caught_up, real_lead, within
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.sensitivity import breaking_point, pinball
-from nextbest.runs.config import Config
+from nextbest.runs.config import Spec
 from tests.evaluation.test_traps import share_of, stores, trained
 from tests.evaluation.test_verdict import ROLES, holds, judged, said, shop, steps
 
@@ -35,7 +35,7 @@ def members(log, condition, column="@episode"):
 )
 def test_each_stage_is_judged_once_by_what_it_did_not_learn_from(rows, unit, sizes):
     log, column = read(rows, unit=unit), "@unit" if unit else "@episode"
-    split = hold_out(log, Config())
+    split = hold_out(log, Spec())
     learned, judged = (
         [members(log, getattr(stage, side), column) for stage in split.stages]
         for side in ("learned", "judged")
@@ -50,19 +50,19 @@ def test_each_stage_is_judged_once_by_what_it_did_not_learn_from(rows, unit, siz
 
 def test_only_fresh_episodes_judge():
     log, fresh = read(shop(400)), pl.col("@episode") >= 300
-    split = hold_out(log, Config(), fresh)
+    split = hold_out(log, Spec(), fresh)
     assert members(split.held, pl.lit(True)) == set(range(300, 400))
     assert members(log, split.stages[0].learned) == set(range(300))
 
 
 def test_a_large_log_and_a_given_share_are_held_out_plainly(monkeypatch):
     log = read(shop(400))
-    assert hold_out(log, Config(holdout=0.5)).learned.size.episodes == 200
-    assert hold_out(log, Config(holdout_by="time")).held.size.episodes == 120
+    assert hold_out(log, Spec(holdout=0.5)).learned.size.episodes == 200
+    assert hold_out(log, Spec(holdout_by="time")).held.size.episodes == 120
     for name in ("LARGE_ROWS", "LARGE_UNITS", "LARGE_EARNING"):
-        assert hold_out(log, Config()).stages
+        assert hold_out(log, Spec()).stages
         monkeypatch.setattr(holdout, name, 100)
-    assert hold_out(log, Config()).learned.size.episodes == 280
+    assert hold_out(log, Spec()).learned.size.episodes == 280
 
 
 def halves(count, seed=0):

@@ -16,6 +16,7 @@ from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.wording import figure
 from nextbest.live.environment import Environment, opened
 from nextbest.live.play import _observed
+from nextbest.progress import listening
 from nextbest.runs.fingerprints import content_digest
 from tests.serving.runs import OFFERS, at_random, offers, shop
 
@@ -31,16 +32,16 @@ def run(tmp_path):
     return train(ROWS, tmp_path / "run", holdout=0.3, **FLAGS).folder
 
 
-def test_an_interrupted_overwrite_leaves_no_verdict_of_the_policy_before(run, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def test_an_interrupted_overwrite_leaves_the_run_before(run):
+    def interrupt(phase, *_):
+        if phase == "Preparing the verdict":
+            raise KeyboardInterrupt
 
-    before = load(run).id
-    monkeypatch.setattr("nextbest.api.train.judge_run", interrupt)
-    with pytest.raises(KeyboardInterrupt):
+    before = open_run(run)
+    with pytest.raises(KeyboardInterrupt), listening(interrupt):
         train(ROWS.with_columns(x=pl.col("x") + 1), run, overwrite=True, **FLAGS)
-    assert load(run).id != before
-    assert not {"evaluation.json", "report.html"} & {file.name for file in run.iterdir()}
+    after = open_run(run)
+    assert (after.policy.id, after.evaluation) == (before.policy.id, before.evaluation)
 
 
 def test_a_corrected_log_cannot_be_resumed(run):

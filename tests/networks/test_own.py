@@ -34,8 +34,8 @@ def test_a_learner_trains_a_users_module_on_a_users_loss_and_serves_without_them
 
 def test_no_other_fit_runs_while_a_users_module_may_be_exported():
     """The exporter swaps JAX's functions, and a fit on another thread then dies of recursion."""
-    assert DQN.parse({"module": smooth}).likely_understudy(None) is None
-    assert DQN().likely_understudy(None) == DQN()
+    assert DQN.parse({"module": smooth}).likely_stage_learner(None) is None
+    assert DQN().likely_stage_learner(None) == DQN()
 
 
 def test_a_config_file_names_code_by_its_module():

@@ -14,7 +14,7 @@ from nextbest.journal.records import Outcome, Question
 from nextbest.learners.registry import LEARNERS, parse_learner
 from nextbest.live.config import Exploration, Live, Outline
 from nextbest.policies.samplers import Sampler
-from nextbest.runs.config import Config
+from nextbest.runs.config import Spec
 from nextbest.serving.app import App
 from nextbest.tables.columns import Columns
 
@@ -69,7 +69,7 @@ def _lines():
         yield from (f"nextbest {name} {flag}" for each in command.params for flag in each.opts)
     for route in App(MagicMock()).routes:
         yield from (f"{method} {route.path}" for method in route.methods - {"HEAD"})
-    sections = {"train": Config, "online": Outline, "[columns]": Columns, "[sampler]": Sampler}
+    sections = {"train": Spec, "online": Outline, "[columns]": Columns, "[sampler]": Sampler}
     sections |= {"[live]": Live, "[exploration]": Exploration}
     sections |= {"POST /decide": Question, "POST /reward": Outcome}
     sections |= {f"[learner] {name}": type(parse_learner({"name": name})) for name in LEARNERS}

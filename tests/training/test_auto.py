@@ -60,7 +60,7 @@ def test_a_challenger_that_is_clearly_ahead_wins_and_gets_more_rows(log, monkeyp
     assert outcomes(fitted) == {"single": "behind", "trees": "chosen"}
     assert [entry["rows"] for entry in fitted.details["race"]] == [900, 900]
     assert "1,200 rows" in fitted.stopped
-    assert fitted.understudy == Trees()
+    assert fitted.stage_learner == Trees()
     trees = fitted.details["race"][1]
     assert trees["low"] < 0.5 < trees["high"]
 

@@ -6,7 +6,7 @@ import pytest
 
 import nextbest
 from nextbest import InputError
-from nextbest.auto.cautious import Leanings, boldest, pointing_to_caution, promising
+from nextbest.auto.cautious import Leanings, boldest, promising
 from nextbest.evaluation.result import Estimate, Evaluation
 from nextbest.features.graph import PACKED, ROWS, Graph, Session
 from nextbest.models.behaviour.imitation import imitate
@@ -97,12 +97,11 @@ def test_the_boldest_promising_step_is_taken(provable, size, wanted):
     assert boldest(rehearsed, 1, 1)[0] == wanted
 
 
-@pytest.mark.parametrize(
-    ("verdict", "size", "pointed"), [("unclear", 25, 1), ("unclear", 600, 0), ("better", 50, 0)]
-)
-def test_only_a_lack_of_overlap_points_to_it(verdict, size, pointed):
-    evaluation = Evaluation(verdict=verdict, episodes=1000, effective_sample_size=size, reason="A.")
-    assert pointing_to_caution(evaluation).reason.count("--cautious") == pointed
+def test_a_verdict_that_is_unclear_for_its_noise_does_not_point_to_it():
+    rows = scripted(200, straying=0.5).gather_every(STEPS)
+    rows = rows.with_columns(paid=np.random.default_rng(1).normal(size=200))
+    found = nextbest.train(rows, learner="table", **ROLES).evaluation
+    assert (found.verdict, "--cautious" in found.reason) == ("unclear", False)
 
 
 def test_a_log_that_seldom_acts_as_the_policy_points_to_it(tmp_path):

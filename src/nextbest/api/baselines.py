@@ -11,7 +11,7 @@ from nextbest.logs.history import History
 from nextbest.logs.log import Log
 from nextbest.logs.past import with_history
 from nextbest.policies.policy import Policy
-from nextbest.runs.config import Config
+from nextbest.runs.config import Spec
 from nextbest.runs.loading import load
 from nextbest.sources.opening import is_path
 
@@ -25,10 +25,10 @@ class Baseline:
     choice: str | None = None
 
     @classmethod
-    def asked(cls, config: Config, run: Any = None) -> "Baseline":
+    def asked(cls, spec: Spec, run: Any = None) -> "Baseline":
         """`run` is a policy or its folder, and overrides the one that the settings name."""
-        run = config.against if run is None else run
-        given = (None if run is None else loaded(run), config.against_always, config.against_choice)
+        run = spec.against if run is None else run
+        given = (None if run is None else loaded(run), spec.against_always, spec.against_choice)
         if sum(each is not None for each in given) > 1:
             raise InputError(
                 "Name one baseline: --against RUN, --against-always ACTION or "

@@ -1,13 +1,12 @@
 """`evaluate`: judge a run, a function or a simple rule on a log."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from nextbest.api.baselines import Baseline, loaded, with_choices
-from nextbest.api.findings import findings, with_warnings
 from nextbest.api.inputs import paths_read
 from nextbest.api.read import noted, read_for, refuse_columns, with_outcomes
+from nextbest.api.verdict import verdict
 from nextbest.errors import InputError
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
@@ -22,7 +21,7 @@ from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.policy import Policy
 from nextbest.report.page import write_report
 from nextbest.report.portrait import Portrait
-from nextbest.runs.config import merged, parse_config, read_toml
+from nextbest.runs.config import merged, parse_spec, read_toml
 from nextbest.runs.folder import read_metrics
 from nextbest.runs.learned import overlap_warning
 
@@ -68,7 +67,7 @@ def evaluate(
     if against is None and not merged(given):
         given = {key: file.get(key) for key in ("against", *given)}
     stated = {"gamma": file.get("gamma"), "hidden_bias": file.get("hidden_bias")}
-    settings = parse_config(merged(stated, given, {"gamma": gamma, "hidden_bias": hidden_bias}))
+    settings = parse_spec(merged(stated, given, {"gamma": gamma, "hidden_bias": hidden_bias}))
     asked = {"costs": costs, "budget": budget, "limit": limit, "limits": limits}
     terms = Terms.parse(merged({key: file.get(key) for key in asked}, asked))
     baseline = Baseline.asked(settings, against)
@@ -98,14 +97,14 @@ def evaluate(
     other = baseline.target(log)
 
     accounts = _accounts(log, terms, runs, own)
+    overlaps = [warning for each in runs if (warning := overlap_warning(log, each))]
     with connect(cluster) as executor:
-        judge = Judge(
-            net := accounts.net(log), gamma, 0, executor, [*hidden, *baseline.hidden(log)]
+        net = accounts.net(log)
+        judge = Judge(net, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
+        evaluation = verdict(
+            judge, accounts, target, other, hidden_bias=settings.hidden_bias, remarks=overlaps
         )
-        evaluation = findings(judge, accounts, target, other, settings.hidden_bias)
         portrait = path and Portrait.of(net, "episodes", target, other, (judge, evaluation))
-    seen = [warning for each in runs if (warning := overlap_warning(log, each))]
-    evaluation = replace(with_warnings(evaluation, log, seen), policy_id=run.id if run else None)
     if path and portrait:
         records = read_metrics(run.folder) if run and run.folder else []
         write_report(path, evaluation, portrait, records)

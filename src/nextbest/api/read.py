@@ -13,7 +13,7 @@ from nextbest.logs.read import read_table
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note
-from nextbest.runs.config import merged, parse_config, read_toml
+from nextbest.runs.config import merged, parse_spec, read_toml
 from nextbest.sources.databases import is_sql_source
 from nextbest.sources.opening import is_path
 from nextbest.sources.registry import each_of, open_table
@@ -30,7 +30,7 @@ def read_log(source: Any, *, config: PathLike | None = None, **columns: Any) -> 
     The keywords are the column flags. They override the [columns] of a `config` file.
     """
     flags, items = _without_item_frame(columns)
-    given = parse_config(merged(read_toml(config), {"columns": flags})).columns
+    given = parse_spec(merged(read_toml(config), {"columns": flags})).columns
     advance("Reading")
     return _read(_opened(source, given), given, {}, {}, items)
 

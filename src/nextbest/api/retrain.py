@@ -12,10 +12,12 @@ from nextbest.api.gate import TO_CHANGE, Promotion, Showing, obstacles
 from nextbest.api.period import current_period
 from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log
+from nextbest.api.recipe import Recipe, Succession
 from nextbest.api.terms import LiveTerms, live_settings
-from nextbest.api.train import train_log
-from nextbest.api.trials import can_be_tried, is_out_of_reach, tried_stages
+from nextbest.api.train import fit_into
+from nextbest.api.trials import can_be_tried, tried_stages
 from nextbest.api.unseen import FEWEST_UNSEEN, begun, served_since, unseen_by
+from nextbest.auto.cautious import is_out_of_reach
 from nextbest.errors import InputError, NotYetError
 from nextbest.files import PathLike, locked
 from nextbest.learners.own import learner_section, own_learner
@@ -27,7 +29,7 @@ from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.config import Config, merged, parse_config, read_toml
+from nextbest.runs.config import Spec, merged, parse_spec, read_toml
 from nextbest.runs.folder import check_free
 from nextbest.runs.learned import journal_of
 from nextbest.runs.live_folder import LiveFolder
@@ -76,7 +78,7 @@ def retrain(
         asked, own = learner_section(learner)
         file, terms = read_toml(config), LiveTerms.of(folder, rival)
         values = _settings(folder, rival, {"learner": asked}, file, columns)
-        settings = parse_config(values | {"columns": {}})
+        settings = parse_spec(values | {"columns": {}})
         if terms.costs and settings.costs != terms.costs:
             raise InputError(f"--config {config} has other costs than the live policy. {TO_CHANGE}")
         new_items = "action_features" in merged(file.get("columns", {}), columns)
@@ -101,10 +103,9 @@ def retrain(
         tried = tried_stages(folder, learned, period, settings, method)
         for stage in tried:
             learned = Baseline(stage.policy).read(learned)
-        items_of = None if new_items else rival
-        run = train_log(
-            learned, out, settings, method, False, True, None, baseline, unseen, tried, items_of
-        )
+        succession = Succession(unseen, tried, None if new_items else rival)
+        recipe = Recipe.of(settings, learned, method, baseline, succession)
+        run = fit_into(out, recipe, resume=False, overwrite=True)
         if run.policy.id == rival.id:
             return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
         found = run.evaluation
@@ -173,7 +174,7 @@ def _read(log: Any, journal: Path, columns: dict[str, Any]) -> Log:
     return read_log(sources, **columns)
 
 
-def _with_reward_renamed(settings: Config, name: str | None, log: Log) -> Config:
+def _with_reward_renamed(settings: Spec, name: str | None, log: Log) -> Spec:
     """A limit may be on the reward, which a journal and a table call by different names."""
 
     def renamed(limit: Limit) -> Limit:

@@ -1,6 +1,6 @@
 """A finished run, and `open_run`, which gives one back from its folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,14 @@ from pydantic import TypeAdapter, ValidationError
 from nextbest.display import Output, as_html, as_tables
 from nextbest.errors import InputError
 from nextbest.evaluation.result import Evaluation
-from nextbest.files import PathLike
-from nextbest.outputs import EVALUATION
+from nextbest.evaluation.targets.target import describe
+from nextbest.files import PathLike, strict_json, write_whole
+from nextbest.outputs import EVALUATION, METRICS, REPORT
 from nextbest.policies.policy import Policy
 from nextbest.policies.rulebook import rules_of_run
-from nextbest.runs.folder import read_metrics
+from nextbest.report.page import write_report
+from nextbest.report.portrait import Portrait
+from nextbest.runs.folder import claim, copy_run, publish, read_metrics
 from nextbest.runs.loading import load
 from nextbest.runs.verdicts import stored_verdict
 
@@ -21,23 +24,48 @@ UNJUDGED = "This run holds no verdict. Judge it with nextbest evaluate."
 
 
 @dataclass(frozen=True)
-class Run:
-    """A finished run: its folder, its policy, and the verdict on it."""
+class Record:
+    """What a run folder holds beside the policy and the verdict."""
 
-    folder: Path
+    request: dict[str, Any]  # what the run was asked, and on which log
+    settings: dict[str, Any]  # those that give its policy again, for config.toml
+    metrics: list[dict[str, Any]]
+    portrait: Portrait
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its folder, if it has been saved, its policy, and the verdict on it."""
+
+    folder: Path | None
     policy: Policy
     evaluation: Evaluation
+    _record: Record | None = field(default=None, repr=False, compare=False)  # or in its folder
+
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> "Run":
+        """Write the run folder that `train` would have, and give the run that is in it."""
+        folder, record = Path(folder).expanduser(), self._record
+        if record is None:
+            assert self.folder is not None
+            copy_run(self.folder, folder, overwrite)
+            return open_run(folder)
+        with claim(folder, record.request, resume=False, overwrite=overwrite):
+            write_whole(folder / METRICS, "".join(strict_json(m) + "\n" for m in record.metrics))
+            return write_run(self, folder)
 
     def tables(self, output: Output = "polars") -> dict[str, Any]:
         """Those of its evaluation, with any "rules" and the "updates" of a network."""
-        updates = [each for each in read_metrics(self.folder) if each.get("event") == "update"]
+        metrics = self._record.metrics if self._record else read_metrics(self.folder or Path())
+        updates = [each for each in metrics if each.get("event") == "update"]
         own = as_tables({"rules": self._rules(), "updates": updates}, output)
         return self.evaluation.tables(output) | own
 
     def _repr_html_(self) -> str:
         said = f"Policy {self.policy.id}, learned by {self.policy.manifest.learner}."
         own = as_html(
-            f"Run in {self.folder}", [said], as_tables({"rules": self._rules()}, "polars")
+            f"Run in {self.folder or 'memory'}",
+            [said],
+            as_tables({"rules": self._rules()}, "polars"),
         )
         return own + self.evaluation._repr_html_()
 
@@ -46,6 +74,17 @@ class Run:
             {"if": " and ".join(rule.conditions), "then": rule.actions[0], "share": rule.share}
             for rule in rules_of_run(self.policy.manifest)
         ]
+
+
+def write_run(run: Run, folder: Path) -> Run:
+    """Into a folder that has been claimed. The report comes last, and marks the run as finished."""
+    record = run._record
+    assert record is not None
+    publish(run.policy, folder, record.settings)
+    write_whole(folder / EVALUATION, strict_json(run.evaluation.to_dict(), indent=1) + "\n")
+    portrait = replace(record.portrait, policy=describe(run.policy))  # with its folder's name
+    write_report(folder / REPORT, run.evaluation, portrait, record.metrics)
+    return replace(run, folder=folder)
 
 
 def open_run(folder: PathLike) -> Run:

@@ -15,12 +15,10 @@ from nextbest.actions.choices import Choices
 from nextbest.api.gate import Showing
 from nextbest.api.period import Period
 from nextbest.api.unseen import FEWEST_UNSEEN, begun
-from nextbest.auto.cautious import SELDOM
-from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets.staged import Stage
 from nextbest.journal.format import ServedId
 from nextbest.logs.log import Log
-from nextbest.runs.config import Config
+from nextbest.runs.config import Spec
 from nextbest.runs.folder import stored_request
 from nextbest.runs.learned import journal_of
 from nextbest.runs.live_folder import Event, LiveFolder
@@ -33,25 +31,20 @@ MOST_STAGES = 12  # the latest; older candidates are too unlike the new one to s
 AFTER_THE_CHANGE = 0.75
 
 
-def is_out_of_reach(found: Evaluation) -> bool:
-    """Whether the log so seldom acts as the policy would that more of it would hardly help."""
-    return (found.effective_sample_size or 0) < SELDOM * found.episodes
-
-
-def can_be_tried(log: Log, config: Config, showing: Showing) -> bool:
+def can_be_tried(log: Log, spec: Spec, showing: Showing) -> bool:
     """Random exploration serves single steps, and a cautious step is proved in its own way."""
     several = isinstance(log.actions, Choices) and log.size.longest > 1
     unsafe = showing.broken or showing.unchecked
-    return several and not (config.cautious or unsafe or showing.verdict == "worse")
+    return several and not (spec.cautious or unsafe or showing.verdict == "worse")
 
 
 def tried_stages(
-    folder: LiveFolder, log: Log, period: Period, config: Config, learner: Learner
+    folder: LiveFolder, log: Log, period: Period, spec: Spec, learner: Learner
 ) -> tuple[Stage, ...]:
     """The candidates that were learned with these settings, and then followed in this log."""
     if not (trials := folder.trials()[-MOST_STAGES:]) or (journal := journal_of(log)) is None:
         return ()
-    settings = config.model_dump(mode="json", exclude={"columns"})
+    settings = spec.model_dump(mode="json", exclude={"columns"})
     settings["learner"] = learner.model_dump(mode="json")
     starts = [each.time.timestamp() for each in trials]
     within = journal.seconds.is_between(period.since, period.until)

@@ -18,9 +18,10 @@ from nextbest import memory
 from nextbest.actions.choices import Choices, availability
 from nextbest.actions.kinds import Actions
 from nextbest.arrays import Flags, Floats, Indices
+from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
-from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.result import Evaluation, Verdict
 from nextbest.evaluation.support import MOST_UNSUPPORTED
 from nextbest.evaluation.targets.kinds import served
 from nextbest.evaluation.targets.target import ChoiceTarget, Target
@@ -32,7 +33,7 @@ from nextbest.models.behaviour.imitation import imitate
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.progress import advance
-from nextbest.runs.config import Config
+from nextbest.runs.config import Spec
 from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
 from nextbest.training.behaviour import as_decisions
 from nextbest.training.learner import Fitted, Learner
@@ -105,16 +106,16 @@ class CautiousStep(ChoiceTarget):
         return self._chances.take(self._rows.search_sorted(rows[ROW]).to_numpy(), axis=0)
 
 
-def cautious_obstacle(config: Config, learner: Learner, actions: Actions) -> str | None:
+def cautious_obstacle(spec: Spec, learner: Learner, actions: Actions) -> str | None:
     """Why these settings allow no cautious policy, with the way out."""
     if not isinstance(actions, Choices):
         return (
             f"shifts the chances of a few named actions, but this log has {actions.noun}. "
             "Leave it out"
         )
-    if config.sampler:
+    if spec.sampler:
         return "sets each action's chance itself. Leave out [sampler]; serve --explore still works"
-    if config.all_limits:
+    if spec.all_limits:
         return (
             "cannot keep limits, which may demand a larger step than the log can prove. "
             "Leave out one of the two; --costs alone works"
@@ -124,17 +125,20 @@ def cautious_obstacle(config: Config, learner: Learner, actions: Actions) -> str
     return None
 
 
-def pointing_to_caution(evaluation: Evaluation) -> Evaluation:
-    """Where the verdict is unclear because the log seldom acts as the policy would."""
-    size = evaluation.effective_sample_size
-    lopsided = size is not None and size < SELDOM * evaluation.episodes
-    lacking = lopsided or (evaluation.unsupported or 0) > MOST_UNSUPPORTED
-    if evaluation.verdict != "unclear" or evaluation.episodes < FEWEST_POINTED or not lacking:
-        return evaluation
-    said = "" if "seldom acts" in evaluation.reason else " The log seldom acts as the policy would."
-    reason = f"{evaluation.reason}{said} Train with --cautious for a smaller, provable step."
-    warnings = [reason if each == evaluation.reason else each for each in evaluation.warnings]
-    return replace(evaluation, reason=reason, warnings=warnings)
+def is_out_of_reach(found: Evaluation) -> bool:
+    """Whether the log so seldom acts as the policy would that more of it would hardly help."""
+    return (found.effective_sample_size or 0) < SELDOM * found.episodes
+
+
+def advice_on_caution(verdict: Verdict, scores: Comparison) -> str:
+    """Sentences to add to the reason, where it is unclear for want of actions like the policy's."""
+    found, doubts = scores.evaluation, scores.assessment.doubts
+    lacking = is_out_of_reach(found) or (found.unsupported or 0) > MOST_UNSUPPORTED
+    if verdict != "unclear" or found.episodes < FEWEST_POINTED or not lacking:
+        return ""
+    said = bool(doubts) and doubts[0].kind == "lopsided"
+    cause = "" if said else " The log seldom acts as the policy would."
+    return f"{cause} Train with --cautious for a smaller, provable step."
 
 
 def cautious(

@@ -68,12 +68,12 @@ class Auto(Learner):
         note(said)
         details = fitted.details | {"race": standings, "rule": said}
         clear = taken == favourite or faults or rule.won_outright(results, taken)
-        understudy = parse_learner(field.entries[taken if clear else favourite])
-        return replace(fitted, details=details, understudy=understudy)
+        stage_learner = parse_learner(field.entries[taken if clear else favourite])
+        return replace(fitted, details=details, stage_learner=stage_learner)
 
-    def likely_understudy(self, data: Dataset) -> Learner | None:
+    def likely_stage_learner(self, data: Dataset) -> Learner | None:
         entries = self._field(data).entries.values()
-        each = [parse_learner(entry).likely_understudy(data) for entry in entries]
+        each = [parse_learner(entry).likely_stage_learner(data) for entry in entries]
         return None if None in each else each[0]
 
     def _field(self, data: Dataset) -> Entrants:

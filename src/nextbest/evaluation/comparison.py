@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import TypeVar
 
@@ -11,11 +11,12 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Flags
+from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.estimators.sums import added
 from nextbest.evaluation.facts import Facts
 from nextbest.evaluation.figures import Room, caught_up, real_lead, widened
 from nextbest.evaluation.nuisances import ValueModel, fit_outcome
-from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes
+from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes, terms
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.evaluation.result import Effect, Estimate, Evaluation
 from nextbest.evaluation.scoring import FittedTarget, Scored, Scorekeeper
@@ -25,9 +26,9 @@ from nextbest.evaluation.verdict import Assessment
 from nextbest.logs.log import Log
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions
-from nextbest.parallel import stream
+from nextbest.parallel import INLINE, stream
 from nextbest.progress import advance, tracked
-from nextbest.tables.layout import METRIC
+from nextbest.tables.layout import EPISODE, METRIC, ROW
 
 S = TypeVar("S")
 K = TypeVar("K", bound=Hashable)
@@ -59,6 +60,21 @@ class Comparison:
     def evaluation(self) -> Evaluation:
         with np.errstate(all="ignore"):
             return self.assessment.conclude()
+
+    def by_episode(self) -> pl.DataFrame:
+        """Each episode's scores by the estimator that decides, in the user's sign and ids."""
+        local = replace(self, executor=INLINE)  # a cluster may have been closed by now
+        found = pl.concat(local.summed(partial(_by_episode, self.assessment.pick.estimator)))
+        found, columns = found.sort(ROW), self.log.columns
+
+        def ids(name: str | None, otherwise: pl.Series) -> pl.Series:
+            named = name and self.log.table.find(name)
+            return self.log.cells([named], found).to_series() if named else otherwise
+
+        episode = ids(columns.episode, found[EPISODE])
+        unit = ids(columns.unit or self.log.diagnosis.grouping, episode)
+        signed = pl.col("baseline", "policy") * self.log.sign
+        return found.select(episode.alias("episode"), unit.alias("unit"), "weight", signed)
 
     def metrics(self) -> dict[str, Effect]:
         """The log's --metrics, discounted as the reward is."""
@@ -126,6 +142,15 @@ class Comparison:
 
         fit = partial(fit_outcome, gamma=gamma, categorical=self.keeper.ratios.categorical)
         return cross_fit(fit, subset, seen.fold, self.executor)
+
+
+def _by_episode(estimator: MeanEstimator, sides: Mapping[str, Scored]) -> list[pl.DataFrame]:
+    """A list, so that adding those of two parts of a log puts one after the other."""
+    tables = {name: sides[name].table for name in SIDES if name in sides}
+    seen, each = tables["policy"].seen, terms(tables, estimator)
+    rows = seen.rows.select(ROW, EPISODE).filter(seen.first)
+    baseline, policy = each.get("against", each["logged"]).values, each["policy"].values
+    return [rows.with_columns(weight=seen.weight[seen.first], baseline=baseline, policy=policy)]
 
 
 def _usual(seen: Decisions) -> float:

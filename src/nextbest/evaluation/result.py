@@ -1,10 +1,14 @@
 """The result of judging a policy."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from nextbest.display import Output, as_html, as_tables
+from pydantic import SkipValidation
+
+from nextbest.display import Output, as_html, as_output, as_tables
+from nextbest.errors import InputError
 from nextbest.files import strict_json
 from nextbest.logs.groups import Proxy
 
@@ -143,6 +147,26 @@ class Evaluation:
     policy_id: str | None = None  # of the run that was judged, if it is a run
     against_policy: str | None = None  # the id of the run that the lift is over, if it is a run
     live_episodes: int | None = None  # roughly how many a live test with equal arms would need
+    scorer: SkipValidation[Callable[[], Any] | None] = field(
+        default=None, repr=False, compare=False
+    )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves the log and its models behind."""
+        return vars(self) | {"scorer": None}
+
+    def scores(self, output: Output = "polars") -> Any:
+        """A row for each judged episode: `episode`, `unit`, `weight`, `baseline` and `policy`.
+
+        The last two are doubly robust scores of the episode's return. The weighted mean of
+        `policy - baseline` is the lift before any allowance.
+        """
+        if self.scorer is None:
+            raise InputError(
+                "This verdict has no scores, since a run folder keeps nothing about single "
+                "episodes. They come with a verdict that train or evaluate has just given."
+            )
+        return as_output(self.scorer(), output)
 
     @property
     def is_provisional(self) -> bool:
@@ -151,7 +175,9 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it."""
-        return dict(json.loads(strict_json(asdict(self))))
+        fields = asdict(replace(self, scorer=None))
+        del fields["scorer"]
+        return dict(json.loads(strict_json(fields)))
 
     @property
     def headline(self) -> str:

@@ -12,6 +12,7 @@ from nextbest.evaluation.intervals import SURE
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, LIKELY
 from nextbest.evaluation.ratios.model import RatioModel
 from nextbest.evaluation.totals import Totals
+from nextbest.findings import Finding
 
 FEWEST_EARNING = 10  # episodes
 FEWEST_JUDGING = 20  # units; with fewer, intervals that cluster by them are known to be too short
@@ -20,10 +21,9 @@ MOST_EXCESS = 0.1  # how far ratios may average from 1 by rounding, or by a mode
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Doubt(Finding):
     """A reason to give no interval."""
 
-    reason: str
     growth: float | None = None  # how many times larger a log would remove it, if any would
 
 
@@ -43,25 +43,30 @@ def doubts(sums: Totals, facts: Facts, gaps: dict[str, float], size: float) -> l
     """`size` is the effective one."""
     ratios, constant = facts.ratios, np.ptp(facts.returns) == 0 and np.ptp(facts.rewards) == 0
     growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
-    found = [Doubt(facts.misfit)] if facts.misfit else []
+    found = [Doubt("misfit", facts.misfit)] if facts.misfit else []
     for side, gap in gaps.items():
         if gap > MOST_UNSUPPORTED:
-            found.append(Doubt(wording.leaves(side, gap, ratios.estimated)))
+            found.append(Doubt("unsupported", wording.leaves(side, gap, ratios.estimated)))
         if (excess := sums.sides[side].excess).surely(SURE) > MOST_EXCESS * sums.length:
-            found.append(Doubt(wording.too_alike(side, 1 + excess.value / sums.length)))
+            found.append(
+                Doubt("too_alike", wording.too_alike(side, 1 + excess.value / sums.length))
+            )
     if sums.episodes < FEWEST_EFFECTIVE:
         reason = f"The log has only {counted(sums.episodes, 'episode')}, too few to judge."
-        return [Doubt(reason, growth), *found]
+        return [Doubt("few_episodes", reason, growth=growth), *found]
     if facts.unit and (facts.units < FEWEST_JUDGING or not sums.logged.is_ample):
         reason = wording.few_units(facts.unit, facts.units, sums.logged.units)
-        found.insert(0, Doubt(reason, 2 * FEWEST_JUDGING / sums.logged.units))
+        found.insert(0, Doubt("few_units", reason, growth=2 * FEWEST_JUDGING / sums.logged.units))
     elif (weighed := sums.weighed_size) < FEWEST_EFFECTIVE:
-        found.insert(0, Doubt(wording.few_weights(weighed, sums.episodes), growth))
+        reason = wording.few_weights(weighed, sums.episodes)
+        found.insert(0, Doubt("few_weights", reason, growth=growth))
     elif size < FEWEST_EFFECTIVE:
-        found.append(Doubt(wording.lopsided(size, sums.episodes), growth if size > 1 else None))
+        reason = wording.lopsided(size, sums.episodes)
+        found.append(Doubt("lopsided", reason, growth=growth if size > 1 else None))
     if sums.differs() and constant:
-        found.append(Doubt("Every episode earned the same, so no action shows an effect."))
+        reason = "Every episode earned the same, so no action shows an effect."
+        found.append(Doubt("constant", reason))
     elif sums.differs() and sums.earning < FEWEST_EARNING:
         reason = f"Only {counted(sums.earning, 'episode')} earned anything, too few to judge."
-        found.append(Doubt(reason, 3 * FEWEST_EARNING / max(sums.earning, 1)))
+        found.append(Doubt("few_rewards", reason, growth=3 * FEWEST_EARNING / max(sums.earning, 1)))
     return found

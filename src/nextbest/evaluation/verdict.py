@@ -56,7 +56,7 @@ class Assessment:
     def doubts(self) -> list[Doubt]:
         size = self.sums.effective_size(self.pick.estimator)
         found = support.doubts(self.sums, self.facts, self.gaps, size)
-        return [*found, Doubt(self.refusal)] if self.refusal else found
+        return [*found, Doubt("no_bound", self.refusal)] if self.refusal else found
 
     def untried(self, span: Room) -> dict[str, Room]:
         """What the log never tried may earn as little, or as much, as anything in it."""
@@ -96,7 +96,7 @@ class Assessment:
         logged = logged if sums.episodes >= FEWEST_SHOWN else Estimate(logged.value)
         shown = {name: found.times(facts.sign) for name, found in figures.items()}
 
-        reasons = [*(doubt.reason for doubt in self.doubts), *objections]
+        reasons = [*(doubt.message for doubt in self.doubts), *objections]
         reason = (
             reasons[0] if reasons else wording.finding(shown["lift"], facts.other, facts.sign < 0)
         )

@@ -59,7 +59,7 @@ class OwnLearner(Learner):
     allows_for_confounding = True  # it is given the log's own weights and propensities
     _own: Any = PrivateAttr()
 
-    def likely_understudy(self, data: Dataset) -> None:
+    def likely_stage_learner(self, data: Dataset) -> None:
         """The user's object may keep what it fitted."""
 
     def fit(self, task: Task) -> Fitted:

@@ -1,7 +1,7 @@
 """What a verdict says of limits, and of the volumes that a policy without any assumes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from nextbest.actions.choices import Choices
 from nextbest.errors import listing
 from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.judge import Judge
-from nextbest.evaluation.result import Evaluation, LimitUse, OverSingle
+from nextbest.evaluation.result import CurvePoint, LimitUse, OverSingle
 from nextbest.evaluation.targets.staged import Staged
 from nextbest.evaluation.targets.target import AT_RANDOM, Target
 from nextbest.evaluation.wording import figure, span
@@ -29,28 +29,32 @@ OVER_RANDOM = {
 }
 
 
-def with_limits(
-    evaluation: Evaluation, judge: Judge, comparison: Comparison, accounts: Accounts
-) -> Evaluation:
-    target = comparison.sides["policy"].target
+@dataclass(frozen=True)
+class JudgedLimits:
+    uses: list[LimitUse] = field(default_factory=list)
+    curve: list[CurvePoint] = field(default_factory=list)
+    objections: list[str] = field(default_factory=list)  # any one rules out the verdict `better`
+    warnings: list[str] = field(default_factory=list)
+
+
+def judge_limits(judge: Judge, comparison: Comparison, accounts: Accounts) -> JudgedLimits:
     if not accounts.limits:
-        return replace(evaluation, warnings=[*evaluation.warnings, *_multiplied(judge, comparison)])
-    run = _manifest(target)
+        return JudgedLimits(warnings=_multiplied(judge, comparison))
+    run = _manifest(comparison.sides["policy"].target)
     uses = [limit_use(comparison, accounts, limit, run) for limit in accounts.limits]
-    unkept = [] if "against" in comparison.sides else _unkept(uses)
-    evaluation = replace(evaluation, limits=uses, warnings=[*evaluation.warnings, *unkept])
-    own = run and run.limits == tuple(accounts.limits) and run.prices
-    if own and not any(map(accounts.lacks, accounts.limits)):
-        evaluation = replace(evaluation, curve=curve(judge, comparison, accounts, uses))
+    absent = list(map(accounts.lacks, accounts.limits))
+    priced = run and run.limits == tuple(accounts.limits) and run.prices
     broken = [_breach(use) for use in uses if use.holds is False]
     # A later log need not have a run's outcomes at all, and then says nothing of that limit.
-    pairs = zip(uses, accounts.limits, strict=True)
-    unknown = [use.note for use, limit in pairs if not (use.checked or accounts.lacks(limit))]
-    warnings = [*broken, *unknown, *evaluation.warnings]
-    if evaluation.verdict != "better" or not (broken or unknown):
-        return replace(evaluation, warnings=warnings)
-    reason = f"{broken[0]} So its lift is not one that can be had." if broken else unknown[0]
-    return replace(evaluation, verdict="unclear", reason=reason, warnings=[reason, *warnings[1:]])
+    unknown = [
+        use.note for use, name in zip(uses, absent, strict=True) if not (use.checked or name)
+    ]
+    return JudgedLimits(
+        uses,
+        curve(judge, comparison, accounts, uses) if priced and not any(absent) else [],
+        [*broken, *unknown],
+        [] if "against" in comparison.sides else _unkept(uses),
+    )
 
 
 def over_random(judge: Judge, comparison: Comparison) -> OverSingle | None:
@@ -91,7 +95,10 @@ def _unkept(uses: Sequence[LimitUse]) -> list[str]:
 def _breach(use: LimitUse) -> str:
     side, bound = ("most", use.at_most) if use.at_least is None else ("least", use.at_least)
     used = f"{figure(use.policy.value, use.policy)} ({span(use.policy)})"
-    return f'The policy breaks the limit "{use.name}" of at {side} {bound:.4g}: it comes to {used}.'
+    return (
+        f'The policy breaks the limit "{use.name}" of at {side} {bound:.4g}: it comes to {used}. '
+        "So its lift is not one that can be had."
+    )
 
 
 def _multiplied(judge: Judge, comparison: Comparison) -> list[str]:

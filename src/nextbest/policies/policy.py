@@ -60,6 +60,7 @@ class Policy(ABC):
         self.manifest = manifest.model_copy(update={"model_sha256": sha256(model).hexdigest()})
         self.model = model
         self.folder: Path | None = None  # where it was loaded from
+        self.learned = b""  # learned.json: fingerprints of the episodes that it learned from
         self.random = np.random.default_rng(seed)
         self._seeded = seed is not None
         self._notice_log = NoticeLog()
@@ -76,7 +77,7 @@ class Policy(ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a seeded policy goes on with the same draws. Others draw their own."""
-        state: dict[str, Any] = {"folder": self.folder, "_seeded": self._seeded}
+        state: dict[str, Any] = {n: vars(self)[n] for n in ("folder", "learned", "_seeded")}
         state |= {"random": self.random} if self._seeded else {}
         return type(self), (self.manifest, self.model), (None, state)
 
@@ -432,6 +433,7 @@ class Policy(ABC):
         """The same model, with these fields of its manifest changed."""
         other = type(self)(self.manifest.model_copy(update=fields), self.model)
         other.folder, other.random, other._seeded = self.folder, self.random, self._seeded
+        other.learned = self.learned
         return other
 
     def save(self, folder: PathLike) -> None:
@@ -440,5 +442,5 @@ class Policy(ABC):
         A verdict and a report in that folder are removed if they were about another policy.
         """
         folder = Path(folder).expanduser()
-        save_policy(folder, self.manifest, self.model, self.folder)
+        save_policy(folder, self.manifest, self.model, self.learned)
         self.folder = folder

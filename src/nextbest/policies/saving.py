@@ -7,7 +7,7 @@ own, where `load` finds it until it has taken the place of policy.onnx.
 from contextlib import suppress
 from pathlib import Path
 
-from nextbest.files import copy_whole, write_whole
+from nextbest.files import write_whole
 from nextbest.outputs import (
     CONFIG,
     EVALUATION,
@@ -18,7 +18,6 @@ from nextbest.outputs import (
     RULES_SQL,
     RULES_TEXT,
     check_folder,
-    is_own,
     remove_own,
     write_own,
 )
@@ -30,14 +29,13 @@ def staged_model(folder: Path, model_sha256: str) -> Path:
     return folder / f".nextbest-{model_sha256[:16]}.onnx"
 
 
-def save_policy(folder: Path, manifest: Manifest, model: bytes, origin: Path | None = None) -> None:
+def save_policy(folder: Path, manifest: Manifest, model: bytes, learned: bytes) -> None:
     """What described another policy is removed first, so that it never stands beside this one.
 
-    `origin` is the folder that the model was loaded from. Its record of the episodes that the
-    model learned from comes along, so that the copy is not judged on them either.
+    `learned` is the record of the episodes that the model learned from, if there is one. It comes
+    along, so that a copy is not judged on them either.
     """
     rules = rule_files(manifest)
-    learned = origin / LEARNED if origin and is_own(origin / LEARNED) else None
     check_folder(folder, [MANIFEST, MODEL, *rules, *[LEARNED] * bool(learned)])
     before = _manifest_in(folder)
     if before is None or before.id != manifest.id:
@@ -45,8 +43,8 @@ def save_policy(folder: Path, manifest: Manifest, model: bytes, origin: Path | N
     remove_own(folder, [RULES_SQL, RULES_TEXT])
     if before is None or before.model_sha256 != manifest.model_sha256:
         remove_own(folder, [CONFIG, LEARNED])
-        if learned and learned.exists():
-            copy_whole(learned, folder / LEARNED)
+    if learned:
+        write_whole(folder / LEARNED, learned)
 
     write_whole(staged := staged_model(folder, manifest.model_sha256), model)
     write_whole(folder / MANIFEST, manifest.model_dump_json(indent=1) + "\n")

@@ -26,7 +26,9 @@ def _action(value: Any) -> str | None:
     return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-class Config(Terms):
+class Spec(Terms):
+    """The whole statement of a run. Flags, keywords and config.toml are views of it."""
+
     gamma: float = Field(0.99, ge=0, le=1)
     holdout: float | None = Field(None, ge=0, lt=1)
     holdout_by: Literal["random", "time"] = "random"
@@ -42,7 +44,7 @@ class Config(Terms):
     sampler: Sampler | None = None
 
 
-def parse_config(values: Layer) -> Config:
+def parse_spec(values: Layer) -> Spec:
     """Sections first, so that a message can name the one at fault."""
     sections = {"columns": Columns, "sampler": Sampler}
     parsed = {
@@ -50,7 +52,7 @@ def parse_config(values: Layer) -> Config:
         for name, kind in sections.items()
         if isinstance(values.get(name), Mapping)
     }
-    return Config.parse({**values, **parsed})
+    return Spec.parse({**values, **parsed})
 
 
 def read_toml(path: PathLike | None) -> dict[str, Any]:

@@ -10,33 +10,37 @@ from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError
-from nextbest.files import check_version, locked, strict_json, sweep_drafts, write_whole
+from nextbest.files import check_version, copy_whole, locked, strict_json, sweep_drafts, write_whole
 from nextbest.outputs import (
     CHECKPOINTS,
     CONFIG,
     EVALUATION,
+    MANIFEST,
     METRICS,
     REPORT,
     REQUEST,
     RUN_FILES,
     check_folder,
     checkpoint_files,
+    is_own,
     remove_own,
     write_own,
 )
 from nextbest.policies.policy import Policy
 from nextbest.runs.config import to_toml
+from nextbest.runs.loading import load
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Workspace:
-    """Where one fit keeps its checkpoint and metrics. Without a folder, it keeps nothing."""
+    """Where one fit keeps its checkpoint and metrics. Without a folder, it writes nothing."""
 
     folder: Path | None = None
     name: str = "model"
     started: float = field(default_factory=time.monotonic)
+    lines: list[str] = field(default_factory=list)  # the metrics, where there is no folder
 
     def named(self, name: str) -> "Workspace":
         return replace(self, name=name)
@@ -45,11 +49,17 @@ class Workspace:
         return self.folder and self.folder / CHECKPOINTS / (self.name + suffix)
 
     def record(self, event: str, **figures: Any) -> None:
-        if self.folder:
-            seconds = round(time.monotonic() - self.started, 3)
-            line = strict_json({"event": event, "fit": self.name, "seconds": seconds, **figures})
-            with (self.folder / METRICS).open("a", encoding="utf-8") as file:
-                file.write(line + "\n")
+        seconds = round(time.monotonic() - self.started, 3)
+        line = strict_json({"event": event, "fit": self.name, "seconds": seconds, **figures})
+        if self.folder is None:
+            self.lines.append(line)
+            return
+        with (self.folder / METRICS).open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+
+    def read(self) -> list[dict[str, Any]]:
+        """Every record so far, with those from before a run was resumed."""
+        return read_metrics(self.folder) if self.folder else list(map(json.loads, self.lines))
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -143,6 +153,19 @@ def publish(policy: Policy, folder: Path, settings: Mapping[str, Any]) -> None:
     remove_own(folder, (REPORT, EVALUATION, CONFIG))
     policy.save(folder)
     write_own(folder, CONFIG, to_toml(settings))
+
+
+def copy_run(source: Path, folder: Path, overwrite: bool) -> None:
+    """A finished run's files, without its checkpoints."""
+    check_free(folder, False, overwrite, [source / MANIFEST])
+    forget_training(folder)
+    remove_own(folder, (REPORT, EVALUATION, CONFIG))
+    load(source).save(folder)
+    if (source / CONFIG).exists():
+        write_own(folder, CONFIG, (source / CONFIG).read_bytes())
+    for name in (REQUEST, METRICS, EVALUATION, REPORT):
+        if is_own(source / name):
+            copy_whole(source / name, folder / name)
 
 
 def forget_training(folder: Path) -> None:

@@ -11,10 +11,9 @@ import numpy as np
 import polars as pl
 from pydantic import BaseModel, ValidationError
 
-from nextbest.files import write_whole
 from nextbest.journal.table import JournalTable
 from nextbest.logs.log import Log
-from nextbest.outputs import LEARNED
+from nextbest.outputs import LEARNED, is_own
 from nextbest.policies.policy import Policy
 from nextbest.runs.fingerprints import Hashes, episode_prints, mixed
 from nextbest.tables.layout import EPISODE, REWARD
@@ -38,7 +37,8 @@ class Learned(BaseModel):
     unrewarded: "Learned | None" = None  # the same without the reward, for when another is judged
 
 
-def remember(whole: Log, learned: Log, policy: Policy, folder: Path) -> None:
+def remembered(whole: Log, learned: Log, policy: Policy) -> bytes:
+    """The content of learned.json."""
     name = whole.table.name
     more = {
         "source": str(Path(name).resolve()) if os.path.exists(name) else None,  # noqa: PTH110 (any text)
@@ -46,7 +46,7 @@ def remember(whole: Log, learned: Log, policy: Policy, folder: Path) -> None:
         "unrewarded": _fingerprinted(whole, learned, policy, rewarded=False),
     }
     stored = _fingerprinted(whole, learned, policy, rewarded=True).model_copy(update=more)
-    write_whole(folder / LEARNED, stored.model_dump_json() + "\n")
+    return stored.model_dump_json().encode() + b"\n"
 
 
 def _fingerprinted(whole: Log, learned: Log, policy: Policy, rewarded: bool) -> Learned:
@@ -77,15 +77,19 @@ def _journal_until(log: Log) -> float:
 
 
 def read_learned(folder: Path) -> Learned | None:
+    return _parsed((folder / LEARNED).read_bytes()) if is_own(folder / LEARNED) else None
+
+
+def _parsed(content: bytes) -> Learned | None:
     try:
-        stored = Learned.model_validate_json((folder / LEARNED).read_bytes())
-    except (OSError, ValidationError):  # the file is optional
+        stored = Learned.model_validate_json(content)
+    except ValidationError:  # the file is optional
         return None
     return stored if stored.format_version == 1 else None
 
 
 def learned_by(policy: Policy) -> Learned | None:
-    stored = read_learned(policy.folder) if policy.folder else None
+    stored = _parsed(policy.learned)
     return stored if stored and stored.model_sha256 == policy.manifest.model_sha256 else None
 
 
@@ -117,7 +121,7 @@ def unlearned(log: Log, policy: Policy) -> pl.Expr:
 
 def overlap_warning(log: Log, policy: Policy) -> str | None:
     stored, names = _comparable(log, policy)
-    if policy.folder is None or stored is None:
+    if stored is None:
         return None
     if is_own_log(log, policy):
         shared = float(stored.episodes)
@@ -128,8 +132,9 @@ def overlap_warning(log: Log, policy: Policy) -> str | None:
         if found <= 1.3 * by_chance + 4 * math.sqrt(by_chance) + min(3, len(stored.prints) / 2):
             return None
         shared = stored.episodes * (found - by_chance) / (len(stored.prints) - by_chance)
+    name = f' "{policy.folder.resolve().name}"' if policy.folder else ""
     return (
-        f'The run "{policy.folder.resolve().name}" learned from about '
+        f"The run{name} learned from about "
         f"{min(shared / log.size.episodes, 1):.0%} of these episodes, which flatters it. Judge it "
         "on a new log, or see its evaluation.json, which allows for that."
     )

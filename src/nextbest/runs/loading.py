@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike, check_version
-from nextbest.outputs import KEPT, MANIFEST, MODEL, REQUEST, is_own
+from nextbest.outputs import KEPT, LEARNED, MANIFEST, MODEL, REQUEST, is_own
 from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.items import ItemPolicy
@@ -40,6 +40,8 @@ def load(run: PathLike, seed: int | None = None) -> Policy:
     except Exception as error:  # ONNX and its runtime share no narrower base
         raise InputError(f"{folder / MODEL} cannot be loaded: {error}. {MEND}") from None
     policy.folder = folder
+    with suppress(OSError):  # a policy can serve without it
+        policy.learned = (folder / LEARNED).read_bytes() if is_own(folder / LEARNED) else b""
     return policy
 
 

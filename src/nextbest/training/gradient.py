@@ -41,7 +41,7 @@ class GradientLearner(Learner, Adam, ABC):
         """About how many updates a reward needs to reach the values one step before it."""
         return 100
 
-    def likely_understudy(self, data: Dataset) -> Learner | None:
+    def likely_stage_learner(self, data: Dataset) -> Learner | None:
         """While jax2onnx exports a user's module, it replaces JAX's functions for every thread."""
         return None if self.module else self
 

@@ -26,8 +26,8 @@ class Learner(Settings, ABC):
     @abstractmethod
     def fit(self, task: Task) -> "Fitted": ...
 
-    def likely_understudy(self, data: Dataset) -> "Learner | None":
-        """What `Fitted.understudy` will probably be, so that it can learn while this one does.
+    def likely_stage_learner(self, data: Dataset) -> "Learner | None":
+        """What `Fitted.stage_learner` will probably be, so that it can learn while this one does.
 
         None where two fits cannot share a process.
         """
@@ -43,7 +43,7 @@ class Fitted:
     details: dict[str, Any] = field(default_factory=dict)  # JSON, for metrics and the report
     # What learns from parts of the log for the verdict, if not the learner that was asked for.
     # It should be cheap, and owe nothing to this log's noise.
-    understudy: Learner | None = None
+    stage_learner: Learner | None = None
     rules: Tree | None = None  # where the model is that tree, and nothing more
 
     def manifest(self, problem: Problem, sampler: Sampler | None, **read: Any) -> Manifest:

@@ -25,7 +25,7 @@ UNSETTLED = "LSPI did not settle, so the policy takes one step of improvement on
 class LSPI(LSPISettings, LiveLearner):
     """Least-squares policy iteration (Lagoudakis and Parr, 2003)."""
 
-    def likely_understudy(self, data: Dataset) -> None:
+    def likely_stage_learner(self, data: Dataset) -> None:
         """One fit already uses every core."""
 
     def fit(self, task: Task) -> Fitted:

@@ -8,7 +8,7 @@ import polars as pl
 from nextbest.evaluation.targets.staged import Stage
 from nextbest.logs.log import Log
 from nextbest.progress import note
-from nextbest.runs.config import Config
+from nextbest.runs.config import Spec
 from nextbest.tables.layout import REWARD
 
 HOLDOUT = 0.3  # of a large log, or of one that is split by time
@@ -35,20 +35,20 @@ class Split:
 
 
 def hold_out(
-    log: Log, config: Config, fresh: pl.Expr | None = None, tried: tuple[Stage, ...] = ()
+    log: Log, spec: Spec, fresh: pl.Expr | None = None, tried: tuple[Stage, ...] = ()
 ) -> Split:
     """Only `fresh` episodes may judge, if some are marked so. `tried` stages replace the usual."""
     log = log.diagnosed()
     if tried:
         judged = pl.any_horizontal(stage.judged for stage in tried)
         return Split(log, log, log.where(judged), stages=tried)
-    if config.holdout == 0:
+    if spec.holdout == 0:
         return Split(log, log, reason=f"No episode was held out, since --holdout is 0. {WAY_OUT}")
-    if config.holdout_by == "time" and not log.columns.time:
+    if spec.holdout_by == "time" and not log.columns.time:
         note("With no --time column, the latest episodes are the last in the file.")
     pool = log if fresh is None else log.where(fresh)
-    holdout = config.holdout or (CAUTIOUS_HOLDOUT if config.cautious else None)
-    in_stages = holdout is None and config.holdout_by == "random" and not _is_large(pool)
+    holdout = spec.holdout or (CAUTIOUS_HOLDOUT if spec.cautious else None)
+    in_stages = holdout is None and spec.holdout_by == "random" and not _is_large(pool)
     # Episodes that cannot judge come first, so that the stages learn from them.
     spent = 1 - pool.size.episodes / log.size.episodes
     share = min((1 - STAGES[0]) / (1 - spent or 1), 1) if in_stages else holdout or HOLDOUT
@@ -59,7 +59,7 @@ def hold_out(
         return Split(log, log, reason=reason)
 
     def last(part: float) -> pl.Expr:
-        marked = pl.lit(True) if part == 1 else pool.last(part, config.holdout_by, config.seed)
+        marked = pl.lit(True) if part == 1 else pool.last(part, spec.holdout_by, spec.seed)
         return marked if fresh is None else marked & fresh
 
     held = last(share)

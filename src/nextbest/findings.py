@@ -1,0 +1,12 @@
+"""Something that nextbest noticed about a log or a policy."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Code goes by the `kind`, such as "leak" or "unit". The `message` is for people alone."""
+
+    kind: str
+    message: str
+    column: str | None = None
