@@ -8,6 +8,7 @@ from nextbest.errors import InputError
 if TYPE_CHECKING:
     from nextbest.api.archive import archive as archive
     from nextbest.api.evaluate import evaluate as evaluate
+    from nextbest.api.log import Log as Log
     from nextbest.api.monitor import monitor as monitor
     from nextbest.api.online import online as online
     from nextbest.api.promote import promote as promote
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from nextbest.api.train import train as train
     from nextbest.evaluation.result import Evaluation as Evaluation
     from nextbest.learners.own import TrainingData as TrainingData
-    from nextbest.logs.log import Log as Log
     from nextbest.networks.approximator import Approximator as Approximator
     from nextbest.policies.policy import Decision as Decision
     from nextbest.policies.policy import Policy as Policy
@@ -31,7 +31,7 @@ _HOMES = {
     "Approximator": "networks.approximator",
     "Decision": "policies.policy",
     "Evaluation": "evaluation.result",
-    "Log": "logs.log",
+    "Log": "api.log",
     "Policy": "policies.policy",
     "Run": "api.run",
     "TrainingData": "learners.own",

@@ -149,7 +149,10 @@ def test_an_even_chance_where_the_rule_went_by_a_column_is_noticed():
 def test_true_propensities_draw_no_warning_when_rounded(seed):
     rows = shop(3000, seed, lambda x: expit(x).clip(0.1, 0.9))
     rows |= {"p": rows["p"].round(2), "z": rows["x"] ** 2, "t": np.arange(3000)}
-    assert nextbest.read_log(pl.DataFrame(rows), **ROLES, ignore="z", time="t").suspicions == []
+    assert (
+        nextbest.read_log(pl.DataFrame(rows), **ROLES, ignore="z", time="t").summary()["warnings"]
+        == []
+    )
 
 
 def keen_calls(count=6000, seed=0):

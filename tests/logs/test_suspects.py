@@ -107,12 +107,12 @@ def test_a_column_that_merely_predicts_well_is_not_accused(reward, propensity):
 
 @pytest.mark.parametrize("world", [lending, chain])
 def test_the_worlds_draw_no_warning(world):
-    assert nextbest.read_log(world.simulate(800), **world.COLUMNS).suspicions == []
+    assert nextbest.read_log(world.simulate(800), **world.COLUMNS).summary()["warnings"] == []
 
 
 def test_a_leak_is_found_in_episodes_too():
     frame = lending.simulate(800).with_columns(accepted=pl.col("margin") > 0, case="applicant")
-    leak, identifier = nextbest.read_log(frame, **lending.COLUMNS).suspicions
+    leak, identifier = nextbest.read_log(frame, **lending.COLUMNS).summary()["warnings"]
     assert '"accepted" gives away the reward' in leak
     assert '"case" looks like an id: each episode' in identifier
 

@@ -7,6 +7,7 @@ from nextbest.api.baselines import Baseline, loaded, with_choices
 from nextbest.api.inputs import paths_read
 from nextbest.api.read import noted, read_for, refuse_columns, with_outcomes
 from nextbest.api.verdict import verdict
+from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Evaluation
@@ -96,6 +97,7 @@ def evaluate(
         target = targets.uniform(log) if uniform else targets.always(always, log)
     other = baseline.target(log)
 
+    log = diagnosed(log)
     accounts = _accounts(log, terms, runs, own)
     overlaps = [warning for each in runs if (warning := overlap_warning(log, each))]
     with connect(cluster) as executor:

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from nextbest.actions.catalogue import PATTERNS, matches
+from nextbest.api import log as public
 from nextbest.errors import InputError
 from nextbest.files import PathLike
-from nextbest.logs.log import Diagnosis, Log
+from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
@@ -24,7 +25,7 @@ from nextbest.tables.table import Table
 ACCESS = {"encoding", "query", "date_format"}  # the flags that a source is opened with
 
 
-def read_log(source: Any, *, config: PathLike | None = None, **columns: Any) -> Log:
+def read_log(source: Any, *, config: PathLike | None = None, **columns: Any) -> public.Log:
     """Read a file, folder, glob, database, s3:// path, journal or frame, or a list of them.
 
     The keywords are the column flags. They override the [columns] of a `config` file.
@@ -129,16 +130,8 @@ def _read(
     kinds: Mapping[str, Kind],
     spellings: Mapping[str, str],
     items: Table | None,
-) -> Log:
+) -> public.Log:
     if items is None and given.action_features:
         items = open_table(given.action_features, given.encoding, date_format=given.date_format)
     read = table.origin.read_log if table.origin else partial(read_table, table)
-    log: Log = read(given, kinds, spellings, items)
-    return replace(log, diagnose=_diagnosis)
-
-
-def _diagnosis(log: Log) -> Diagnosis:
-    from nextbest.diagnostics.proxies import proxies  # reading alone needs no LightGBM
-    from nextbest.diagnostics.warnings import diagnosis
-
-    return replace(diagnosis(log), proxies=tuple(proxies(log)))
+    return public.Log.of(read(given, kinds, spellings, items))

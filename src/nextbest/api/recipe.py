@@ -10,6 +10,7 @@ from nextbest.api.baselines import Baseline
 from nextbest.api.read import with_outcomes
 from nextbest.api.split import Split, hold_out
 from nextbest.auto.cautious import cautious_obstacle
+from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError
 from nextbest.evaluation.targets.staged import Stage
 from nextbest.learners.registry import check_fits
@@ -63,7 +64,7 @@ class Recipe:
         check_fits(learner.name, log.actions)
         if spec.cautious and (obstacle := cautious_obstacle(spec, learner, log.actions)):
             raise InputError(f"--cautious {obstacle}.")
-        split = hold_out(log, spec, succession.fresh, succession.trials)
+        split = hold_out(diagnosed(log), spec, succession.fresh, succession.trials)
         check_learnable(split.learned, spec.gamma, spec.sampler)
         if spec.history:
             split = _with_history(split, spec.gamma, baseline.run)

@@ -38,7 +38,6 @@ def hold_out(
     log: Log, spec: Spec, fresh: pl.Expr | None = None, tried: tuple[Stage, ...] = ()
 ) -> Split:
     """Only `fresh` episodes may judge, if some are marked so. `tried` stages replace the usual."""
-    log = log.diagnosed()
     if tried:
         judged = pl.any_horizontal(stage.judged for stage in tried)
         return Split(log, log, log.where(judged), stages=tried)

@@ -94,7 +94,7 @@ def _metrics(scores: Comparison) -> dict[str, Effect]:
 
 
 def _with_the_logs(warnings: Sequence[str], log: Log) -> list[str]:
-    return list(dict.fromkeys([*warnings, *log.warnings, *log.suspicions]))
+    return list(dict.fromkeys([*warnings, *log.warnings, *log.diagnosis.warnings]))
 
 
 def _id_of(target: Target) -> str | None:

@@ -5,6 +5,7 @@ import numpy as np
 from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats, Indices
 from nextbest.diagnostics.evidence import Evidence, codes_of
+from nextbest.findings import Finding
 from nextbest.logs.log import Log
 from nextbest.tables.layout import STEP, TIME
 
@@ -14,7 +15,7 @@ LEAST_SHIFT = 0.15  # standard deviations of a row
 MOST_COMPARED = 8  # actions
 
 
-def drifts(evidence: Evidence, log: Log) -> list[str]:
+def drifts(evidence: Evidence, log: Log) -> list[Finding]:
     """By episodes' first rows, since later ones also differ by how long an episode has run."""
     first = (evidence.rows[STEP] == 0).to_numpy()
     if not log.columns.time or not first.any():
@@ -27,18 +28,20 @@ def drifts(evidence: Evidence, log: Log) -> list[str]:
     for each in np.argsort(-np.bincount(action))[:MOST_COMPARED]:
         if shift := _shift(1.0 * (action == each), period, weight, unit):
             named = isinstance(log.actions, Choices) and f'"{log.actions.labels[each]}"'
-            found.append(
+            message = (
                 f"The old rule changed {when}: the share of {named or 'some actions'} went from "
                 f"{shift[0]:.0%} to {shift[1]:.0%}. The verdict allows for when a row was logged, "
                 "and its lift is over the old rule as it was on average."
             )
+            found.append(Finding("rule_changed", message, log.columns.time))
             break
     if shift := _shift(log.sign * evidence.reward.cells.to_numpy()[first], period, weight, unit):
-        found.append(
+        message = (
             f'"{log.columns.reward}" drifted {when}: the mean of an episode\'s first row went from '
             f"{shift[0]:.3g} to {shift[1]:.3g}. The verdict allows for that, and is about the "
             "whole period. To judge on the latest episodes alone, train with --holdout-by time."
         )
+        found.append(Finding("reward_drifted", message, log.columns.reward))
     return found
 
 

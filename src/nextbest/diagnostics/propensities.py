@@ -40,14 +40,14 @@ class Excess(NamedTuple):
     group: str = ""
 
 
-class Finding(NamedTuple):
-    said: str
+class Misfit(NamedTuple):
+    message: str
     sure: bool = True  # whether the verdict must be withheld
     explains: bool = False  # whether it accounts for every column that differs by action
     column: Feature | None = None  # where it shows most
 
 
-def check_propensities(evidence: Evidence, log: Log) -> Finding | None:
+def check_propensities(evidence: Evidence, log: Log) -> Misfit | None:
     if (propensity := evidence.propensity) is None:
         return None
     names = _Names(log, customers_of(evidence.rows))
@@ -59,9 +59,9 @@ def check_propensities(evidence: Evidence, log: Log) -> Finding | None:
     for reading, said in _mistakes(evidence, propensity, names):
         wrong = worst.errors > LIKELY or _miscalibration(evidence, propensity) > LIKELY
         if wrong and _fits(evidence, reading, [None, worst.column]):
-            return Finding(f"The logged propensities do not fit: {said}", True, True, worst.column)
+            return Misfit(f"The logged propensities do not fit: {said}", True, True, worst.column)
     if found := next((each for each in own if each.column is None and each.errors > SURE), None):
-        return Finding(_overall(found, names), explains=True)
+        return Misfit(_overall(found, names), explains=True)
     if (found := max(own, key=_errors, default=Excess(0))).errors > SURE:
         return _by_column(found, names, log)
     unseen = [each for each in left_out if each.errors > SURE and not _is_outcome(each, evidence)]
@@ -149,25 +149,25 @@ def _overall(found: Excess, names: "_Names") -> str:
     )
 
 
-def _by_column(found: Excess, names: "_Names", log: Log, sure: bool = True) -> Finding:
+def _by_column(found: Excess, names: "_Names", log: Log, sure: bool = True) -> Misfit:
     assert found.column is not None
     often = names.often(found)
     if (name := found.column.name) == log.columns.time:
         said = f"in a part of the log's period, {often}. The old rule seems to have changed."
-        return Finding(f"The logged propensities do not fit: {said} {WAY_OUT}", explains=True)
+        return Misfit(f"The logged propensities do not fit: {said} {WAY_OUT}", explains=True)
     group = found.group
     if not found.column.ordered and group not in (BLANK, OTHERS):
         held = pl.DataFrame([found.column.cells.cast(pl.String), names.customers.alias(EPISODE)])
         group = group if group in common_labels(held)[name] else "one of its rare labels"
     said = f'Where "{name}" is {group}, {often}.'
     if not sure:
-        return Finding(
+        return Misfit(
             f"{said} That is as it should be if the column was recorded after the decision. If it "
             "was known before, the propensities are wrong, and so is the verdict: name it in "
             f"--confounders. {WAY_OUT}",
             sure=False,
         )
-    return Finding(
+    return Misfit(
         f'The logged propensities do not fit the column "{name}". {said} If it was known before '
         f"the decision, they are wrong, and leaving it out would only hide that. {WAY_OUT} Only "
         f"if it was recorded afterwards, leave it out with --ignore {shlex.quote(name)}.",

@@ -72,7 +72,8 @@ class Comparison:
             return self.log.cells([named], found).to_series() if named else otherwise
 
         episode = ids(columns.episode, found[EPISODE])
-        unit = ids(columns.unit or self.log.diagnosis.grouping, episode)
+        seeming = self.log.diagnosis.first("unit")
+        unit = ids(columns.unit or (seeming.column if seeming else None), episode)
         signed = pl.col("baseline", "policy") * self.log.sign
         return found.select(episode.alias("episode"), unit.alias("unit"), "weight", signed)
 

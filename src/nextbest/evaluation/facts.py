@@ -33,6 +33,7 @@ class Facts:
 
 def facts_of(log: Log, ratios: RatioModel[Any], sample: Decisions, gamma: float) -> Facts:
     returns = sample.per_episode(gamma**sample.step * sample.reward)
+    misfit = log.diagnosis.first("wrong_propensities")
     return Facts(
         gamma=gamma,
         longest=log.size.longest,
@@ -43,5 +44,5 @@ def facts_of(log: Log, ratios: RatioModel[Any], sample: Decisions, gamma: float)
         sign=log.sign,
         unit=log.columns.unit,
         units=log.units,
-        misfit=log.diagnosis.misfit or ratios.misfit,
+        misfit=misfit.message if misfit else ratios.misfit,
     )

@@ -56,7 +56,7 @@ class Judge:
     ) -> None:
         advance("Modelling the logging rule")
         model = RATIO_MODELS[log.actions.kind]
-        log = model.affordable(log.diagnosed())
+        log = model.affordable(log)
         self.log, self.gamma, self.executor = log, gamma, executor
         kinds = {n: k for n, k in (log.features | log.confounders).items() if n not in hidden}
         self.kinds, sequential = kinds, log.size.longest > 1

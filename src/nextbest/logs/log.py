@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, Literal
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from nextbest import memory
 from nextbest.actions.catalogue import matches
 from nextbest.actions.kinds import Actions
-from nextbest.display import Output, as_html, as_tables
-from nextbest.errors import counted
+from nextbest.findings import Finding
 from nextbest.logs.groups import Proxy
 from nextbest.logs.history import History
 from nextbest.logs.privacy import CommonLabels, common_labels, common_offers, holds_labels
@@ -88,15 +87,20 @@ class Size:
 class Diagnosis:
     """What seems to be wrong with a log, whatever policy is judged on it."""
 
-    warnings: tuple[str, ...] = ()
-    misfit: str | None = None  # why the logged propensities cannot be right, if they cannot
-    grouping: str | None = None  # a column that seems to be a unit, though nobody named it
+    findings: tuple[Finding, ...] = ()
     proxies: tuple[Proxy, ...] = ()
+
+    def first(self, kind: str) -> Finding | None:
+        return next((each for each in self.findings if each.kind == kind), None)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [each.message for each in self.findings] + [each.warning for each in self.proxies]
 
 
 @dataclass(frozen=True, repr=False)
 class Log:
-    """What `read_log` returns. Only `summary()` and `tables()` are public."""
+    """Typed rows in whole episodes, with the roles of their columns."""
 
     table: Table
     columns: Columns
@@ -111,7 +115,7 @@ class Log:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     history: History | None = None  # which of the features were worked out from earlier rows
-    diagnose: Callable[["Log"], Diagnosis] | None = None  # `read_log` supplies it
+    diagnosis: Diagnosis = Diagnosis()  # empty until `diagnosed` has looked; subsets keep it
 
     def __repr__(self) -> str:
         return f"<Log of {self.table.name}: {self.size.episodes:,} episodes>"
@@ -203,27 +207,16 @@ class Log:
         rows = self.sample(memory.SMALL_SAMPLE // (len(self.features) + 10))
         return common_offers(rows, len(self.items))
 
-    @cached_property
-    def diagnosis(self) -> Diagnosis:
-        return self.diagnose(self) if self.diagnose else Diagnosis()
-
-    @property
-    def suspicions(self) -> list[str]:
-        return [*self.diagnosis.warnings, *(each.warning for each in self.diagnosis.proxies)]
-
-    def diagnosed(self) -> "Log":
-        """Its subsets keep its diagnosis, and a column that seems to be a unit counts as one."""
-        log = replace(self, diagnose=partial(_known, self.diagnosis))
-        if self.has_units or (name := self.diagnosis.grouping) is None:
-            return log
+    def with_units(self, name: str) -> "Log":
+        """The rows that share a value of this column of the source count as one unit."""
         lowest = pl.when(pl.col(name).is_null()).then(ROW).otherwise(pl.col(ROW).min().over(name))
         units = self.table.collect(self.table.frame.select(ROW, lowest.alias(UNIT)))
 
-        def with_units(part: pl.DataFrame) -> pl.DataFrame:
+        def numbered(part: pl.DataFrame) -> pl.DataFrame:
             joined = part.join(units, ROW, "left", maintain_order="left")
             return joined.with_columns(pl.col(UNIT).first().over(EPISODE))
 
-        return log.with_parts(with_units)
+        return self.with_parts(numbered)
 
     def cells(self, names: Sequence[str], rows: pl.DataFrame) -> pl.DataFrame:
         """The source's own cells in some of the log's rows, also of columns that were left out."""
@@ -233,40 +226,6 @@ class Log:
             .join(self.table.collect(own), ROW, "left", maintain_order="left")
             .drop(ROW)
         )
-
-    def summary(self) -> dict[str, Any]:
-        """How the log was understood, as `nextbest inspect --json` prints it."""
-        return {
-            "rows": self.counts["rows"],
-            "episodes": self.size.episodes,
-            "transitions": self.size.transitions,
-            "terminal": self.size.terminal,
-            "cut_off": self.size.episodes - self.size.terminal,
-            "broken_links": self.counts.get("broken_links", 0),
-            **({"waiting": self.counts["waiting"]} if "waiting" in self.counts else {}),
-            "actions": self.actions.summary(self.parts.times_taken, self.items),
-            "features": dict(self.features),
-            "notes": list(self.notes),
-            "warnings": [*self.warnings, *self.suspicions],
-        }
-
-    def tables(self, output: Output = "polars") -> dict[str, Any]:
-        """Frames: "columns", with the role that each was given, and "actions"."""
-        kinds, actions = (
-            self.features | self.confounders,
-            self.actions.summary(self.parts.times_taken, self.items),
-        )
-        columns = [{"column": n, "role": r, "kind": kinds.get(n)} for n, r in self.roles().items()]
-        taken = [
-            {"action": name, **(own if isinstance(own, dict) else {"taken": own})}
-            for name, own in actions.items()
-        ]
-        return as_tables({"columns": columns, "actions": taken}, output)
-
-    def _repr_html_(self) -> str:
-        sizes = counted(self.size.decisions, "decision"), counted(self.size.episodes, "episode")
-        said = ["{} in {}.".format(*sizes), *self.notes, *self.warnings, *self.suspicions]
-        return as_html(f"Log of {self.table.name}", said, self.tables())
 
     def roles(self) -> dict[str, str]:
         """What each of the source's columns is used as, by its flag. The rest are "left out"."""
@@ -357,10 +316,6 @@ class Log:
 
     def _per_episode(self, value: pl.Expr) -> np.ndarray:
         return self.parts.select(value.filter(pl.col(STEP) == 0)).to_series().to_numpy()
-
-
-def _known(diagnosis: Diagnosis, _: Log) -> Diagnosis:
-    return diagnosis
 
 
 def episode_uniform(seed: int, purpose: int = 0) -> pl.Expr:

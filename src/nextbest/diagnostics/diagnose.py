@@ -1,8 +1,8 @@
-"""The warnings, each with its column and the flag that mends it."""
+"""What seems to be wrong with a log: findings, each with its kind and the flag that mends it."""
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -15,8 +15,10 @@ from nextbest.diagnostics.evidence import Evidence, Feature, codes_of
 from nextbest.diagnostics.exploration import deciding_columns
 from nextbest.diagnostics.leaks import follows_action, shows_action, shows_reward
 from nextbest.diagnostics.propensities import check_propensities
+from nextbest.diagnostics.proxies import proxies
 from nextbest.diagnostics.units import advice, groupings
 from nextbest.errors import listing
+from nextbest.findings import Finding
 from nextbest.logs.log import Diagnosis, Log
 from nextbest.logs.past import own_features
 from nextbest.tables.layout import ACTION, EPISODE, ROW, TIME, UNIT
@@ -28,35 +30,47 @@ MOST_UNUSED = 60  # columns that are read again, only to be checked
 TEXTS = (pl.String, pl.Categorical, pl.Enum, pl.Boolean)
 ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|guid|key|no|number|index)$|[a-z](Id|ID)$")
 EXPLORE = "Log some decisions made at random: `nextbest serve` does with --explore 0.1."
+# Checks that depend on no other. A new one is a function, and its name here.
+CHECKS: tuple[Callable[[Evidence, Log], list[Finding]], ...] = (drifts,)
 
 
-def diagnosis(log: Log) -> Diagnosis:
+def diagnosed(log: Log) -> Log:
+    """The log with its diagnosis, in which a column that seems to be a unit counts as one."""
+    log = replace(log, diagnosis=(diagnosis := diagnose(log)))
+    unit = diagnosis.first("unit")
+    return log.with_units(unit.column) if unit and unit.column and not log.has_units else log
+
+
+def diagnose(log: Log) -> Diagnosis:
     """From a sample of bounded size, so this takes about a second on any log."""
-    log = replace(log, features=own_features(log))
-    if (evidence := _evidence(log)) is None:
-        return Diagnosis()
-    grouped, design = groupings(evidence), []
-    if grouped:
-        evidence = replace(evidence, unit=grouped[0].codes)
-        design.append(advice(grouped[0]))
+    own = replace(log, features=own_features(log))
+    found: list[Finding] = []
+    if evidence := _evidence(own):
+        if grouped := groupings(evidence):
+            evidence = replace(evidence, unit=grouped[0].codes)
+            found.append(Finding("unit", advice(grouped[0]), grouped[0].name))
+        found += _of_columns(evidence, own, {each.name for each in grouped})
+        found += [finding for check in CHECKS for finding in check(evidence, own)]
+    return Diagnosis(tuple(found), tuple(proxies(log)))
+
+
+def _of_columns(evidence: Evidence, log: Log, units: set[str]) -> list[Finding]:
+    """Wrong propensities, leaks and a rule that never varied, each of which can mimic another."""
     # What describes a whole unit goes with the action by the design, and not by a leak.
-    clustered = bool(grouped or log.columns.unit)
-    spared = {f.name for f in evidence.features if clustered and f.is_steady(evidence.unit)}
-    spared |= {each.name for each in grouped}
+    clustered = bool(units or log.columns.unit)
+    spared = units | {f.name for f in evidence.features if clustered and f.is_steady(evidence.unit)}
     misfit = check_propensities(evidence, log)
     explained, column = (misfit.explains, misfit.column) if misfit else (False, None)
     spared |= {column.name} if column and explained else set()
     suspects = [each for each in evidence.features if each.name not in spared]
-    charges = side_by_side(partial(_accusation, evidence, log, explained), suspects)
-    accused = {each.name: said for each, said in zip(suspects, charges, strict=True) if said}
-    if misfit and not (column and column.name in accused):
-        design.append(misfit.said)
-    fixed = _never_varied(evidence, {*accused, *spared}, log)
-    return Diagnosis(
-        warnings=(*design, *accused.values(), *fixed, *drifts(evidence, log)),
-        misfit=misfit.said if misfit and misfit.sure else None,
-        grouping=grouped[0].name if grouped else None,
-    )
+    each = side_by_side(partial(_of_feature, evidence, log, explained), suspects)
+    leaks = {finding.column: finding for finding in each if finding and finding.column}
+    found = list(leaks.values())
+    if misfit and not (column and column.name in leaks):
+        kind = "wrong_propensities" if misfit.sure else "doubtful_propensities"
+        found.insert(0, Finding(kind, misfit.message, column.name if column else None))
+    fixed = _never_varied(evidence, {*leaks, *spared}, log)
+    return [*found, *(Finding("fixed_rule", message) for message in fixed)]
 
 
 def _evidence(log: Log) -> Evidence | None:
@@ -113,7 +127,7 @@ def _typed(cells: pl.Series) -> pl.Series:
     return numbers.fill_nan(None) if numbers.null_count() == texts.null_count() else texts
 
 
-def _accusation(evidence: Evidence, log: Log, explained: bool, feature: Feature) -> str:
+def _of_feature(evidence: Evidence, log: Log, explained: bool, feature: Feature) -> Finding | None:
     """`explained` says that wrong propensities account for what differs by action."""
     name, ignore = f'"{feature.name}"', f"--ignore {shlex.quote(feature.name)}"
     afterwards = f"If it was recorded after the decision, leave it out with {ignore}."
@@ -121,27 +135,30 @@ def _accusation(evidence: Evidence, log: Log, explained: bool, feature: Feature)
         # Ids that count up tell when a row was logged, and the verdict may need that.
         counts = feature.ordered and feature.cells.is_sorted() and not log.columns.time
         timing = "" if not counts else " If it counts up with time, make it --time instead."
-        return (
+        message = (
             f"{name} looks like an id: each {unit} has a value of its own, which says nothing "
             f"about new ones. Leave it out with {ignore}.{timing}"
         )
+        return Finding("id", message, feature.name)
     if shows_action(feature, evidence):
-        otherwise = " If the old rule went by it alone, that rule never varied."
-        return f"{name} gives away the action. {afterwards}" + otherwise * (
-            evidence.propensity is None
-        )
+        message = f"{name} gives away the action. {afterwards}"
+        if evidence.propensity is None:
+            message += " If the old rule went by it alone, that rule never varied."
+        return Finding("leaks_action", message, feature.name)
     # A process with one column has no other state to go by.
     if evidence.sequential and len(evidence.features) == 1:
-        return ""
+        return None
     if how := shows_reward(feature, evidence):
-        return f"{name} gives away the reward: {how}. {afterwards}"
+        message = f"{name} gives away the reward: {how}. {afterwards}"
+        return Finding("leaks_reward", message, feature.name)
     if not explained and follows_action(feature, evidence):
-        return (
+        message = (
             f"{name} gives away part of the reward: it differs by action in a way that the "
             "propensities cannot explain. If it was known before the decision, they are wrong, and "
             f"leaving it out would only hide that: correct --propensity. {afterwards}"
         )
-    return ""
+        return Finding("follows_action", message, feature.name)
+    return None
 
 
 def _identifies(feature: Feature, evidence: Evidence) -> str:

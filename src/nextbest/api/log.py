@@ -1,0 +1,57 @@
+"""The Log that users hold: one that can also say how it was understood."""
+
+from dataclasses import fields
+from functools import cached_property
+from typing import Any, Self
+
+from nextbest.display import Output, as_html, as_tables
+from nextbest.errors import counted
+from nextbest.logs import log
+
+
+class Log(log.Log):
+    """What `read_log` returns. Only `summary()` and `tables()` are public."""
+
+    @classmethod
+    def of(cls, read: log.Log) -> Self:
+        return cls(**{each.name: getattr(read, each.name) for each in fields(read)})
+
+    def summary(self) -> dict[str, Any]:
+        """How the log was understood, as `nextbest inspect --json` prints it."""
+        return {
+            "rows": self.counts["rows"],
+            "episodes": self.size.episodes,
+            "transitions": self.size.transitions,
+            "terminal": self.size.terminal,
+            "cut_off": self.size.episodes - self.size.terminal,
+            "broken_links": self.counts.get("broken_links", 0),
+            **({"waiting": self.counts["waiting"]} if "waiting" in self.counts else {}),
+            "actions": self.actions.summary(self.parts.times_taken, self.items),
+            "features": dict(self.features),
+            "notes": list(self.notes),
+            "warnings": list(self._warnings),
+        }
+
+    def tables(self, output: Output = "polars") -> dict[str, Any]:
+        """Frames: "columns", with the role that each was given, and "actions"."""
+        kinds, actions = (
+            self.features | self.confounders,
+            self.actions.summary(self.parts.times_taken, self.items),
+        )
+        columns = [{"column": n, "role": r, "kind": kinds.get(n)} for n, r in self.roles().items()]
+        taken = [
+            {"action": name, **(own if isinstance(own, dict) else {"taken": own})}
+            for name, own in actions.items()
+        ]
+        return as_tables({"columns": columns, "actions": taken}, output)
+
+    def _repr_html_(self) -> str:
+        sizes = counted(self.size.decisions, "decision"), counted(self.size.episodes, "episode")
+        said = ["{} in {}.".format(*sizes), *self.notes, *self._warnings]
+        return as_html(f"Log of {self.table.name}", said, self.tables())
+
+    @cached_property
+    def _warnings(self) -> list[str]:
+        from nextbest.diagnostics.diagnose import diagnose  # reading alone needs no LightGBM
+
+        return [*self.warnings, *diagnose(self).warnings]
