@@ -8,7 +8,7 @@ from scipy import stats
 from nextbest.evaluation import intervals
 from nextbest.evaluation.estimators.doubly_robust import DR, FQE, WDR, MarginalDR, TwoStepDR
 from nextbest.evaluation.estimators.importance import IPS, SNIPS
-from nextbest.evaluation.estimators.table import DecisionTable, Nuisances, products
+from nextbest.evaluation.estimators.table import DecisionTable, Predictions, products
 from nextbest.evaluation.ratios.choices import repeats
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.models.decisions import Decisions, history
@@ -23,7 +23,7 @@ def decisions(episodes, rewards=None, actions=None):
 
 # One episode of two steps and one of a single step, with gamma 0.5.
 SEEN = decisions([0, 0, 2], [1, 4, 2])
-NUISANCES = Nuisances(
+NUISANCES = Predictions(
     ratio=np.array([2.0, 3.0, 0.5]),
     value=np.array([5.0, 2.0, 1.0]),
     taken=np.array([3.0, 1.0, 6.0]),

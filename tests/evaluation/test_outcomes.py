@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.targets.kinds import always
 from tests.evaluation.test_verdict import ROLES, Elsewhere, holds, judged, shop, steps
 
@@ -34,8 +34,8 @@ def test_groups_and_undiscounted_totals_cover_every_episode(sampled):
     keen = np.repeat(np.arange(1000) < 250, 3)
     rows |= {"keen": keen, "r": offer.ravel() * keen * 4.0}
     log = nextbest.read_log(pl.DataFrame(rows), **ROLES, episode="id")
-    judge = Judge(log, 0.5, rows=sampled, executor=Elsewhere())
-    comparison = judge.compare(always("offer", log))
+    judge = Nuisances(log, 0.5, rows=sampled, executor=Elsewhere())
+    comparison = judge.scores(always("offer", log))
     groups = comparison.groups({"keen": pl.col("keen") == 1, "not": pl.col("keen") == 0})
     assert [share for share, _ in groups.values()] == [0.25, 0.75]
     assert holds(groups["keen"][1].lift, 2 * 1.75)

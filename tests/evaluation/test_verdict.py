@@ -11,7 +11,7 @@ from benchmarks.worlds.builtin import Lending
 from benchmarks.worlds.designs import Subscribers
 from nextbest import memory
 from nextbest.evaluation.estimators.doubly_robust import DR
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.targets.kinds import always, chosen
 
@@ -279,7 +279,7 @@ def test_a_log_in_parts_gives_the_same_answer_and_covers_every_row(monkeypatch):
 
 
 def test_lifts_pair_episodes_and_average_to_the_verdicts():
-    judge = Judge(nextbest.read_log(pl.DataFrame(shop(500)), **ROLES), 0.99)
+    judge = Nuisances(nextbest.read_log(pl.DataFrame(shop(500)), **ROLES), 0.99)
     lifts = judge.lifts(always("B", judge.log), DR())
     assert len(lifts) == 500
     assert lifts.mean() == pytest.approx(judge.evaluate(always("B", judge.log)).lift.value)
@@ -303,7 +303,9 @@ def test_open_bandit(public_data, name, ips, snips, size):
 def test_hillstrom(public_data):
     roles = {"action": "segment", "reward": "visit", "propensity": 1 / 3}
     path = public_data / "hillstrom/hillstrom.csv.gz"
-    judge = Judge(nextbest.read_log(path, **roles, ignore="conversion,spend"), 0.99, rows=10_000)
+    judge = Nuisances(
+        nextbest.read_log(path, **roles, ignore="conversion,spend"), 0.99, rows=10_000
+    )
     for action, visits, verdict in (
         ("No E-Mail", 0.106167, "worse"),
         ("Mens E-Mail", 0.182757, "better"),

@@ -13,7 +13,7 @@ from nextbest.evaluation.figures import Lead, caught_up, real_lead, within
 from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.sensitivity import breaking_point, pinball
-from nextbest.runs.config import Spec
+from nextbest.runs.spec import Spec
 from tests.evaluation.test_traps import share_of, stores, trained
 from tests.evaluation.test_verdict import ROLES, holds, judged, said, shop, steps
 
@@ -121,19 +121,23 @@ def test_a_baseline_that_cannot_be_judged_is_refused_before_learning(given, word
 
 
 def test_a_lead_on_learned_episodes_counts_in_part_and_never_makes_a_verdict():
-    assert real_lead(1, 0.4, gained=10) == (0.4, 0.4, 1)
-    assert real_lead(1, 0.4, gained=0.5) == (0.1, 0.4, 1)
-    assert real_lead(1, 0.4, gained=0) == (0, 0.4, 1)
-    assert caught_up(Estimate(1, -0.5, 1.5), Lead(5, 10, 15)) == Estimate(1, -0.5, 1.5 + 7)
-    assert caught_up(Estimate(0, -1, 1), Lead(0, 10, 15)) == Estimate(0, -1, 1 + 4)
-    assert caught_up(Estimate(5, 4, 6), Lead(10, 12, 30)) == Estimate(9, 8, 18)
-    assert caught_up(Estimate(5, 4, 6), real_lead(-10, 0.4, gained=0)) == Estimate(-2, -6, 6)
+    assert stage_gap(1, 0.4, gained=10) == (0.4, 0.4, 1)
+    assert stage_gap(1, 0.4, gained=0.5) == (0.1, 0.4, 1)
+    assert stage_gap(1, 0.4, gained=0) == (0, 0.4, 1)
+    assert for_served_policy(Estimate(1, -0.5, 1.5), StageGap(5, 10, 15)) == Estimate(
+        1, -0.5, 1.5 + 7
+    )
+    assert for_served_policy(Estimate(0, -1, 1), StageGap(0, 10, 15)) == Estimate(0, -1, 1 + 4)
+    assert for_served_policy(Estimate(5, 4, 6), StageGap(10, 12, 30)) == Estimate(9, 8, 18)
+    assert for_served_policy(Estimate(5, 4, 6), stage_gap(-10, 0.4, gained=0)) == Estimate(
+        -2, -6, 6
+    )
 
 
 def test_stages_that_learned_nothing_do_not_make_the_saved_policy_worse():
     stages = Estimate(-10, -11, -9)
-    assert caught_up(stages, real_lead(10, 0.4, gained=0)) == Estimate(-10, -11, 1)
-    assert caught_up(stages, real_lead(2, 0.4, gained=0)) == Estimate(-10, -11, -7)
+    assert for_served_policy(stages, stage_gap(10, 0.4, gained=0)) == Estimate(-10, -11, 1)
+    assert for_served_policy(stages, stage_gap(2, 0.4, gained=0)) == Estimate(-10, -11, -7)
 
 
 def test_what_the_rewards_rule_out_is_not_shown():
@@ -237,7 +241,9 @@ def test_history_is_dropped_only_where_it_tells_nothing(cost):
     offer, rows = steps(1500, 4)
     reward = offer - cost * np.pad(offer[:, :-1], ((0, 0), (1, 0)))
     reward += np.random.default_rng(1).normal(size=reward.shape)
-    assert Judge(read(rows | {"r": reward.ravel()}, episode="id"), 1).sample.markov == (cost == 0)
+    assert Nuisances(read(rows | {"r": reward.ravel()}, episode="id"), 1).sample.markov == (
+        cost == 0
+    )
 
 
 def test_the_interval_holds_where_only_the_whole_log_finds_a_moving_peak(tmp_path):

@@ -181,6 +181,8 @@ def test_a_few_freak_rewards_do_not_drown_an_effect():
 )
 def test_only_a_few_rewards_beyond_the_range_of_the_rest_are_drawn_in(usual, large, highest):
     rows = pl.DataFrame({"action": "a", "reward": usual * 50 + [50] * large})
-    data, freaks = winsorised(prepare(nextbest.read_log(rows, action="action", reward="reward"), 1))
+    data, outliers = winsorised(
+        prepare(nextbest.read_log(rows, action="action", reward="reward"), 1)
+    )
     assert data.sample().done["reward"].max() == highest
-    assert freaks == large * (highest < 50)
+    assert outliers == large * (highest < 50)

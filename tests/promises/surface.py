@@ -14,7 +14,7 @@ from nextbest.journal.records import Outcome, Question
 from nextbest.learners.registry import LEARNERS, parse_learner
 from nextbest.live.config import Exploration, Live, Outline
 from nextbest.policies.samplers import Sampler
-from nextbest.runs.config import Spec
+from nextbest.runs.spec import Spec
 from nextbest.serving.app import App
 from nextbest.tables.columns import Columns
 

@@ -9,12 +9,12 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Balance, CurvePoint, Estimate, LimitUse
 from nextbest.evaluation.targets.kinds import chosen, served
+from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
 from nextbest.report.plain import concerns, plain
-from nextbest.report.portrait import Portrait
 from tests.serving.runs import by_first_feature, policy_for
 
 QUIET = [
@@ -80,9 +80,9 @@ def labels():
 @pytest.fixture(scope="module")
 def portrayed(labels):
     log, policy = labels
-    judge, target = Judge(log, 0.99), served(policy, log)
+    judge, target = Nuisances(log, 0.99), served(policy, log)
     found = nextbest.evaluate(log, policy)
-    return found, Portrait.of(log, "episodes", target, None, (judge, found))
+    return found, ReportContents.of(log, "episodes", target, None, (judge, found))
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +129,7 @@ def test_the_contrast_finds_what_changes():
     rows = customers().with_columns(pick=pl.when(pl.col(COLUMN) >= 1500).then(1).otherwise(0))
     rows = rows.with_columns(a=pl.col(COLUMN) % 2, r=pl.col("noise"))
     log = nextbest.read_log(rows, action="a", reward="r", propensity=0.5, categorical="pick")
-    found = Judge(log, 0.99, hidden=["pick"]).contrast(chosen("pick", log))
+    found = Nuisances(log, 0.99, hidden=["pick"]).contrast(chosen("pick", log))
     assert (found.old, found.new, found.changed) == ([0.5, 0.5], [0.75, 0.25], 0.5)
     assert found.moves == [("1", "0", 0.375), ("0", "1", 0.125)]
 

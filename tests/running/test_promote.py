@@ -13,7 +13,7 @@ from scipy.stats import norm
 import nextbest
 from harness.shop import COLUMNS, Shop, simulate, worth
 from nextbest import InputError, load, promote, rollback
-from nextbest.api.gate import Showing, decide, errors_needed
+from nextbest.api.gate import GateEvidence, decide, errors_needed
 from nextbest.evaluation.result import Estimate
 
 
@@ -116,12 +116,14 @@ def test_the_verdict_of_another_policy_approves_nothing(runs, tmp_path):
 def test_all_tries_together_pass_an_equal_policy_one_time_in_twenty():
     assert errors_needed(1) == pytest.approx(1.96, abs=0.001)
     assert sum(norm.sf(errors_needed(k)) for k in range(1, 2000)) == pytest.approx(0.05, abs=1e-4)
-    lead = Showing("better", Estimate(2.5, 0.54, 4.46), 100, "", [])  # 2.5 standard errors
+    lead = GateEvidence("better", Estimate(2.5, 0.54, 4.46), 100, "", [])  # 2.5 standard errors
     assert [decide(lead, "it", tries)[0] for tries in (1, 2, 3)] == [True, True, False]
 
     def passes_in_a_year(lifts):
         showings = (
-            Showing("better" if z > 1.96 else "unclear", Estimate(z, z - 1.96, z + 1.96), 9, "", [])
+            GateEvidence(
+                "better" if z > 1.96 else "unclear", Estimate(z, z - 1.96, z + 1.96), 9, "", []
+            )
             for z in lifts
         )
         return any(decide(each, "it", tries)[0] for tries, each in enumerate(showings, 1))

@@ -6,7 +6,7 @@ import pytest
 
 import nextbest
 from nextbest import InputError
-from nextbest.auto.cautious import Leanings, boldest, promising
+from nextbest.auto.cautious import TiltedPolicies, boldest, promising
 from nextbest.evaluation.result import Estimate, Evaluation
 from nextbest.features.graph import PACKED, ROWS, Graph, Session
 from nextbest.models.behaviour.imitation import imitate
@@ -54,7 +54,7 @@ def test_a_step_is_proved_and_serves_its_true_chances(tmp_path, minimize):
 def test_a_step_is_its_share_of_the_expected_gain():
     """From 20% on the better action, half of the way is 60%: its odds go from 1/4 to 3/2."""
     scores, usual = np.array([[2.0, 0.0, 9.0]]), np.log([[0.1, 0.4, 0.5]])
-    leanings = Leanings(pl.Series([0]), scores, usual, np.array([[True, True, False]]), [1])
+    leanings = TiltedPolicies(pl.Series([0]), scores, usual, np.array([[True, True, False]]), [1])
     temperature = leanings.temperature(0.5)
     assert temperature == pytest.approx(2 / np.log(6), rel=0.01)
     np.testing.assert_allclose(leanings.probabilities(temperature), [[0.6, 0.4, 0]], atol=0.005)

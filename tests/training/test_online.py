@@ -6,8 +6,8 @@ import pytest
 
 import nextbest
 from nextbest import InputError
-from nextbest.runs.config import to_toml
 from nextbest.runs.folder import read_metrics
+from nextbest.runs.spec import to_toml
 from tests.training.live.toys import Corridor, Dial, Pension, Scripted
 
 CORRIDOR = "tests.training.live.toys:Corridor"

@@ -11,8 +11,8 @@ from nextbest.logs.history import History
 from nextbest.logs.log import Log
 from nextbest.logs.past import with_history
 from nextbest.policies.policy import Policy
-from nextbest.runs.config import Spec
 from nextbest.runs.loading import load
+from nextbest.runs.spec import Spec
 from nextbest.sources.opening import is_path
 
 

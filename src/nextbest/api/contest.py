@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from nextbest.api.evaluate import evaluate
-from nextbest.api.gate import Showing
+from nextbest.api.gate import GateEvidence
 from nextbest.api.period import Period
 from nextbest.api.read import noted, read_for
 from nextbest.api.terms import LiveTerms
@@ -36,7 +36,7 @@ NO_INTERVAL = "The log cannot say what the live policy is worth."
 
 def contest(
     run: Policy, terms: LiveTerms, source: Any, journal: Path, period: Period, page: Path
-) -> Showing:
+) -> GateEvidence:
     """If it is judged on unseen episodes, the report goes to `page`. `period` is the journal's.
 
     Both are judged on the live policy's costs, or on the run's where the live policy has none.
@@ -44,7 +44,9 @@ def contest(
     live, stored = terms.live, _verdict(run)
     costs = dict(terms.costs or run.manifest.costs)
     own = stored if costs == run.manifest.costs else {}
-    paired = Showing.of(own) if own.get("against_policy") == live.id and source is None else None
+    paired = (
+        GateEvidence.of(own) if own.get("against_policy") == live.id and source is None else None
+    )
     learned = None if paired else learned_by(run)  # then its own log has had its say
     paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
     logs, faults = _logs(run, live, source, paths)
@@ -57,9 +59,11 @@ def contest(
     if found and (count < FEWEST_UNSEEN or (found.verdict != "unclear" and not paired)):
         return found
     if most and count >= FEWEST_UNSEEN:
-        later = Showing.of(evaluate(most, run, against=live, costs=costs, report=page).to_dict())
+        later = GateEvidence.of(
+            evaluate(most, run, against=live, costs=costs, report=page).to_dict()
+        )
         if stored:  # its own log may have shown what these episodes cannot
-            first = Showing.of(stored)
+            first = GateEvidence.of(stored)
             unchecked = tuple(name for name in later.unchecked if name in first.unchecked)
             later = replace(later, broken=later.broken or first.broken, unchecked=unchecked)
         if paired is None:
@@ -70,7 +74,7 @@ def contest(
         return replace(later, earlier=paired.episodes)
     if stored and not own and learned and (log := _own_log(run, logs)):
         # Its own log flatters it, so that can show it to be worse, but never better.
-        flattered = Showing.of(evaluate(log, run, against=live, costs=costs).to_dict())
+        flattered = GateEvidence.of(evaluate(log, run, against=live, costs=costs).to_dict())
         if flattered.verdict == "worse":
             return flattered
     return _unjudged(
@@ -84,18 +88,18 @@ def contest(
     )
 
 
-def over_old_rule(run: Policy, source: Any) -> Showing:
+def over_old_rule(run: Policy, source: Any) -> GateEvidence:
     """By the run's own verdict, or where it has none, on the episodes of `source` that are new."""
     if not (own := _verdict(run)):
         log = None if source is None else noted(read_for([run], each_of(source), {}))
         if log and (unseen := log.where(unseen_by(run, log))).size.episodes >= FEWEST_UNSEEN:
-            return Showing.of(evaluate(unseen, run).to_dict())
+            return GateEvidence.of(evaluate(unseen, run).to_dict())
         return _unjudged(
             "It has no verdict of its own. After LIVE, name a log that it did not learn from; or "
             "train it again, or pass --force."
         )
     if own.get("against") is None:
-        return Showing.of(own)
+        return GateEvidence.of(own)
     return _between(own, Estimate(**own["policy"]), Estimate(**own["logged"]), run)
 
 
@@ -119,7 +123,7 @@ def _logs(run: Policy, live: Policy, source: Any, paths: list[Path]) -> tuple[li
     return logs, faults
 
 
-def _indirect(run: Policy, live: Policy, logs: list[Log]) -> Showing | None:
+def _indirect(run: Policy, live: Policy, logs: list[Log]) -> GateEvidence | None:
     """If the live policy learned from a part of that log, that only raises the bar."""
     own, its, learned = _verdict(run), _verdict(live), learned_by(run)
     if not own or learned is None:
@@ -153,22 +157,22 @@ def _own_log(run: Policy, logs: list[Log]) -> Log | None:
     return None
 
 
-def _between(own: dict[str, Any], mine: Estimate, other: Estimate, run: Policy) -> Showing:
+def _between(own: dict[str, Any], mine: Estimate, other: Estimate, run: Policy) -> GateEvidence:
     """Two intervals' difference, which holds however their errors are related."""
-    showing = Showing.of(own)
+    evidence = GateEvidence.of(own)
     ends = mine.value, mine.low, mine.high, other.value, other.high, other.low
-    doubted = showing.verdict == "unclear" and showing.lift.sign  # for more than its width
+    doubted = evidence.verdict == "unclear" and evidence.lift.sign  # for more than its width
     if doubted or any(end is None for end in ends):
-        reason = showing.reason if doubted or mine.low is None else NO_INTERVAL
-        return replace(_unjudged(reason), broken=showing.broken)
+        reason = evidence.reason if doubted or mine.low is None else NO_INTERVAL
+        return replace(_unjudged(reason), broken=evidence.broken)
     lift = Estimate(*(a - b for a, b in zip(ends[:3], ends[3:], strict=True)))  # type: ignore[operator]
     sign = -lift.sign if run.manifest.columns.minimize else lift.sign
-    return replace(showing, verdict=VERDICTS[sign], lift=lift, reason=APART)
+    return replace(evidence, verdict=VERDICTS[sign], lift=lift, reason=APART)
 
 
 def _verdict(policy: Policy) -> dict[str, Any]:
     return stored_verdict(policy.folder) if policy.folder else {}
 
 
-def _unjudged(reason: str) -> Showing:
-    return Showing("unclear", Estimate(), 0, reason, [])
+def _unjudged(reason: str) -> GateEvidence:
+    return GateEvidence("unclear", Estimate(), 0, reason, [])

@@ -9,7 +9,7 @@ from nextbest.api.read import noted, read_for, refuse_columns, with_outcomes
 from nextbest.api.verdict import verdict
 from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets import kinds as targets
 from nextbest.evaluation.targets.function import Function, answered
@@ -20,11 +20,11 @@ from nextbest.outputs import check_report
 from nextbest.parallel import connect
 from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.policy import Policy
+from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
-from nextbest.report.portrait import Portrait
-from nextbest.runs.config import merged, parse_spec, read_toml
 from nextbest.runs.folder import read_metrics
 from nextbest.runs.learned import overlap_warning
+from nextbest.runs.spec import merged, parse_spec, read_toml
 
 
 def evaluate(
@@ -102,14 +102,16 @@ def evaluate(
     overlaps = [warning for each in runs if (warning := overlap_warning(log, each))]
     with connect(cluster) as executor:
         net = accounts.net(log)
-        judge = Judge(net, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
+        nuisances = Nuisances(net, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
         evaluation = verdict(
-            judge, accounts, target, other, hidden_bias=settings.hidden_bias, remarks=overlaps
+            nuisances, accounts, target, other, hidden_bias=settings.hidden_bias, remarks=overlaps
         )
-        portrait = path and Portrait.of(net, "episodes", target, other, (judge, evaluation))
-    if path and portrait:
+        contents = path and ReportContents.of(
+            net, "episodes", target, other, (nuisances, evaluation)
+        )
+    if path and contents:
         records = read_metrics(run.folder) if run and run.folder else []
-        write_report(path, evaluation, portrait, records)
+        write_report(path, evaluation, contents, records)
     return evaluation
 
 

@@ -14,7 +14,7 @@ from nextbest.api.split import WAY_OUT
 from nextbest.api.verdict import no_verdict, verdict
 from nextbest.auto.cautious import cautious, cautious_obstacle
 from nextbest.errors import InputError
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets import kinds as targets
 from nextbest.limited.learn import learn_within
@@ -22,7 +22,7 @@ from nextbest.logs.log import Log
 from nextbest.parallel import INLINE
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note, quietly
-from nextbest.report.portrait import Portrait
+from nextbest.report.contents import ReportContents
 from nextbest.runs.folder import Workspace
 from nextbest.runs.learned import overlap_warning, remembered
 from nextbest.threads import both
@@ -62,12 +62,12 @@ def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor =
         lambda: remembered(split.whole, split.learned, policy),
         lambda: history_hint(split.whole, recipe.spec.gamma),
     )
-    evaluation, portrait = _judge(recipe, policy, stages, executor, [hint] if hint else [])
+    evaluation, contents = _judge(recipe, policy, stages, executor, [hint] if hint else [])
     settings = recipe.settings | {"learner": fitted.learner.model_dump(mode="json")}
     if not recipe.spec.cautious:  # which sets its own sampler anew for each log
         settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
     return Run(
-        None, policy, evaluation, Record(recipe.request, settings, workspace.read(), portrait)
+        None, policy, evaluation, Record(recipe.request, settings, workspace.read(), contents)
     )
 
 
@@ -113,23 +113,23 @@ def _learn_stages(recipe: Recipe, learner: Learner, executor: Executor) -> Stage
 
 def _judge(
     recipe: Recipe, policy: Policy, stages: Stages, executor: Executor, remarks: list[str]
-) -> tuple[Evaluation, Portrait]:
+) -> tuple[Evaluation, ReportContents]:
     spec, split, accounts, baseline = recipe.spec, recipe.split, recipe.accounts, recipe.baseline
     log, held, against = split.whole, split.held, baseline.target(split.whole)
     if held and baseline.run and (overlap := overlap_warning(held, baseline.run)):
         remarks = [overlap, *remarks]
     if held is None or stages.failure:
         evaluation = no_verdict(split.reason or stages.failure, log, policy, remarks)
-        return evaluation, Portrait.of(log, "", targets.served(policy, log), against)
+        return evaluation, ReportContents.of(log, "", targets.served(policy, log), against)
 
     target = targets.served(policy, held)
     if split.stages:
         each = (targets.served(own, held) for own in stages.policies)
         target = targets.staged(target, list(zip(split.stages, each, strict=True)), held)
-    judge = Judge(accounts.net(held), spec.gamma, spec.seed, executor, baseline.hidden(log))
+    nuisances = Nuisances(accounts.net(held), spec.gamma, spec.seed, executor, baseline.hidden(log))
     caution = not (spec.cautious or cautious_obstacle(spec, recipe.learner, log.actions))
     evaluation = verdict(
-        judge,
+        nuisances,
         accounts,
         target,
         against,
@@ -138,4 +138,6 @@ def _judge(
         suggests_caution=caution,
     )
     scope = IN_STAGES if split.stages else HELD_OUT
-    return evaluation, Portrait.of(accounts.net(log), scope, target, against, (judge, evaluation))
+    return evaluation, ReportContents.of(
+        accounts.net(log), scope, target, against, (nuisances, evaluation)
+    )

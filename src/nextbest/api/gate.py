@@ -42,7 +42,7 @@ class Promotion:
 
 
 @dataclass(frozen=True)
-class Showing:
+class GateEvidence:
     """How a run fared against the policy in service, or against the old rule where none is."""
 
     verdict: str
@@ -55,7 +55,7 @@ class Showing:
     earlier: int | None = None  # the episodes of a verdict that was tried first, and is a try too
 
     @classmethod
-    def of(cls, evaluation: dict[str, Any]) -> "Showing":
+    def of(cls, evaluation: dict[str, Any]) -> "GateEvidence":
         """From an evaluation as it is stored."""
         limits = evaluation.get("limits", [])
         broken = [each["name"] for each in limits if each["holds"] is False]
@@ -79,24 +79,24 @@ def errors_needed(tries: int) -> float:
     return float(-ndtri(LUCK / max(tries * (tries - 1), 1)))
 
 
-def decide(showing: Showing, rival: str, tries: int) -> tuple[bool, str]:
+def decide(evidence: GateEvidence, rival: str, tries: int) -> tuple[bool, str]:
     """Whether it passes, and why."""
-    lift = showing.lift
-    if showing.broken:
-        return False, f"It would break the limit {listing(showing.broken)}."
-    if showing.unchecked:
+    lift = evidence.lift
+    if evidence.broken:
+        return False, f"It would break the limit {listing(evidence.broken)}."
+    if evidence.unchecked:
         return False, (
-            f"The limit {listing(showing.unchecked)} could not be checked, since its outcome is "
+            f"The limit {listing(evidence.unchecked)} could not be checked, since its outcome is "
             'too often unknown. Send it in "metrics" with every reward, as 0 where there is none; '
             "if it comes late, set --reward-wait."
         )
     if lift.value is None or lift.low is None or lift.high is None:
-        return False, f"Its verdict against {rival} is unclear. {showing.reason}"
+        return False, f"Its verdict against {rival} is unclear. {evidence.reason}"
     found = f"{figure(lift.value, lift, '+')} an episode ({span(lift, '+')})"
-    if showing.verdict == "worse":
+    if evidence.verdict == "worse":
         return False, f"It is worse than {rival}, by {found}."
-    if showing.verdict != "better":
-        why = f" {showing.reason}" if lift.sign else ""
+    if evidence.verdict != "better":
+        why = f" {evidence.reason}" if lift.sign else ""
         return False, f"It is not clearly better than {rival}: the lift is {found}.{why}"
     error = abs(lift.value - (lift.low if lift.sign > 0 else lift.high)) / USUAL_ERRORS
     if tries > 1 and abs(lift.value) < errors_needed(tries) * error:
@@ -105,8 +105,8 @@ def decide(showing: Showing, rival: str, tries: int) -> tuple[bool, str]:
             f"It leads {rival} by {found}, which could be luck after {tries} tries. It needs "
             f"{figure(needed, lift, '+')}, or more episodes."
         )
-    won = f"It is better than {rival}, by {found}, on {showing.episodes:,} episodes."
-    return True, f"{won} {showing.proviso}".rstrip()
+    won = f"It is better than {rival}, by {found}, on {evidence.episodes:,} episodes."
+    return True, f"{won} {evidence.proviso}".rstrip()
 
 
 def obstacles(run: Policy, terms: LiveTerms, journal: Path, new_items: bool = False) -> list[str]:

@@ -19,8 +19,8 @@ from nextbest.live.loop import Loop
 from nextbest.live.replay_agent import ReplayAgent
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.config import merged, read_toml, section
 from nextbest.runs.folder import check_free, claim, publish, stored_request, write_request
+from nextbest.runs.spec import merged, read_toml, section
 from nextbest.training.agent import Agent, LiveLearner
 from nextbest.training.gradient import GradientLearner
 from nextbest.training.learner import Learner

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from nextbest.api.contest import contest, over_old_rule, waits
-from nextbest.api.gate import Promotion, Showing, decide, obstacles
+from nextbest.api.gate import GateEvidence, Promotion, decide, obstacles
 from nextbest.api.period import current_period
 from nextbest.api.terms import LiveTerms
 from nextbest.errors import InputError
@@ -47,8 +47,8 @@ def promote(
                     return _result(folder, finished)
         return Promotion(False, "It is in service already.", candidate.id, candidate.id)
     if not (serving := folder.serving):
-        showing = None if force else over_old_rule(candidate, log)
-        return settle(folder, candidate, None, showing, force=force)
+        evidence = None if force else over_old_rule(candidate, log)
+        return settle(folder, candidate, None, evidence, force=force)
     rival = load(folder.run_of(serving))
     if force:
         return settle(folder, candidate, rival, None, force=True)
@@ -59,11 +59,11 @@ def promote(
         page = Path(scratch) / f"against-{rival.id}.html"
         columns = rival.manifest.columns.model_copy(update=waits(candidate, rival))
         period = current_period(folder, rival, path, columns)
-        showing = contest(candidate, terms, log, path, period, page)
+        evidence = contest(candidate, terms, log, path, period, page)
         shown = page if page.exists() else None
         costs = dict(terms.costs) if terms.costs != candidate.manifest.costs else None
         return settle(
-            folder, candidate, rival, showing, page=shown, since=period.since, costs=costs or None
+            folder, candidate, rival, evidence, page=shown, since=period.since, costs=costs or None
         )
 
 
@@ -99,7 +99,7 @@ def settle(
     folder: LiveFolder,
     candidate: Policy,
     rival: Policy | None,
-    showing: Showing | None,
+    evidence: GateEvidence | None,
     unlike: list[str] | None = None,
     *,
     force: bool = False,
@@ -114,8 +114,8 @@ def settle(
     `costs` are those that it was judged on, where they are not its own.
     """
     assert candidate.folder is not None
-    if rival is None and showing and not (first := decide(showing, "the old rule", 1))[0]:
-        return _result(folder, _event(candidate, None, showing, *first))  # and no folder is made
+    if rival is None and evidence and not (first := decide(evidence, "the old rule", 1))[0]:
+        return _result(folder, _event(candidate, None, evidence, *first))  # and no folder is made
     rehearse(candidate)
     with folder.changing():
         serving = folder.serving
@@ -123,13 +123,13 @@ def settle(
             passed, reason = True, "It was forced, with no verdict."
         elif serving != (rival and rival.id):
             passed, reason = False, f"Policy {serving} went into service meanwhile. Try again."
-        elif showing is None or unlike:
+        elif evidence is None or unlike:
             passed, reason = False, " ".join(unlike or ())
         else:
             name = f"the live policy {serving}" if serving else "the old rule"
-            passed, reason = decide(showing, name, _tries(folder, candidate, showing, since))
+            passed, reason = decide(evidence, name, _tries(folder, candidate, evidence, since))
             reason += ON_LIVE_COSTS * bool(costs)
-        event = _event(candidate, serving, showing, passed, reason)
+        event = _event(candidate, serving, evidence, passed, reason)
         event.since, event.costs = since or None, costs
         if not passed:
             event.trial = trial and not unlike and serving == (rival and rival.id)
@@ -146,7 +146,7 @@ def settle(
     return _result(folder, event)
 
 
-def _tries(folder: LiveFolder, candidate: Policy, showing: Showing, since: float) -> int:
+def _tries(folder: LiveFolder, candidate: Policy, evidence: GateEvidence, since: float) -> int:
     """Against the policy in service, with this one. The same run on the same evidence is one.
 
     Those before a change in the world asked another question, on other episodes.
@@ -158,12 +158,12 @@ def _tries(folder: LiveFolder, candidate: Policy, showing: Showing, since: float
         for each in events
         if each.previous == serving and each.lift and each.lift.get("low") is not None
     }
-    looks = {showing.episodes, showing.earlier or showing.episodes}
+    looks = {evidence.episodes, evidence.earlier or evidence.episodes}
     return len(earlier | {(candidate.id, episodes) for episodes in looks})
 
 
 def _event(
-    candidate: Policy, serving: str | None, showing: Showing | None, passed: bool, reason: str
+    candidate: Policy, serving: str | None, evidence: GateEvidence | None, passed: bool, reason: str
 ) -> Event:
     event = Event(
         event="promoted" if passed else "refused",
@@ -171,9 +171,9 @@ def _event(
         previous=serving,
         reason=reason,
     )
-    if showing:
-        event.verdict, event.lift = showing.verdict, asdict(showing.lift)
-        event.episodes = showing.episodes
+    if evidence:
+        event.verdict, event.lift = evidence.verdict, asdict(evidence.lift)
+        event.episodes = evidence.episodes
     return event
 
 

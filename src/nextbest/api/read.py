@@ -14,7 +14,7 @@ from nextbest.logs.read import read_table
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note
-from nextbest.runs.config import merged, parse_spec, read_toml
+from nextbest.runs.spec import merged, parse_spec, read_toml
 from nextbest.sources.databases import is_sql_source
 from nextbest.sources.opening import is_path
 from nextbest.sources.registry import each_of, open_table

@@ -20,8 +20,8 @@ from nextbest.logs.log import Log
 from nextbest.logs.past import succeeding, with_history
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.config import Spec
 from nextbest.runs.fingerprints import content_digest
+from nextbest.runs.spec import Spec
 from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import check_learnable
 from nextbest.training.history import choose_history

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from nextbest.api.baselines import Baseline
-from nextbest.api.gate import TO_CHANGE, Promotion, Showing, obstacles
+from nextbest.api.gate import TO_CHANGE, GateEvidence, Promotion, obstacles
 from nextbest.api.period import current_period
 from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log
@@ -29,11 +29,11 @@ from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.config import Spec, merged, parse_spec, read_toml
 from nextbest.runs.folder import check_free
 from nextbest.runs.learned import journal_of
 from nextbest.runs.live_folder import LiveFolder
 from nextbest.runs.loading import load
+from nextbest.runs.spec import Spec, merged, parse_spec, read_toml
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
 from nextbest.tables.columns import Columns
@@ -109,10 +109,15 @@ def retrain(
         if run.policy.id == rival.id:
             return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
         found = run.evaluation
-        unlike, showing = obstacles(run.policy, terms, path, new_items), Showing.of(found.to_dict())
+        unlike, evidence = (
+            obstacles(run.policy, terms, path, new_items),
+            GateEvidence.of(found.to_dict()),
+        )
         far = is_out_of_reach(found)
-        trial = (far or bool(tried)) and can_be_tried(learned, settings, showing)
-        result = settle(folder, run.policy, rival, showing, unlike, since=period.since, trial=trial)
+        trial = (far or bool(tried)) and can_be_tried(learned, settings, evidence)
+        result = settle(
+            folder, run.policy, rival, evidence, unlike, since=period.since, trial=trial
+        )
         if result.promoted:
             return result
         ahead = found.verdict == "unclear" and (found.lift.value or 0) * learned.sign > 0

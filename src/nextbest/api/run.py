@@ -14,8 +14,8 @@ from nextbest.files import PathLike, strict_json, write_whole
 from nextbest.outputs import EVALUATION, METRICS, REPORT
 from nextbest.policies.policy import Policy
 from nextbest.policies.rulebook import rules_of_run
+from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
-from nextbest.report.portrait import Portrait
 from nextbest.runs.folder import claim, copy_run, publish, read_metrics
 from nextbest.runs.loading import load
 from nextbest.runs.verdicts import stored_verdict
@@ -30,7 +30,7 @@ class Record:
     request: dict[str, Any]  # what the run was asked, and on which log
     settings: dict[str, Any]  # those that give its policy again, for config.toml
     metrics: list[dict[str, Any]]
-    portrait: Portrait
+    contents: ReportContents
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ def write_run(run: Run, folder: Path) -> Run:
     assert record is not None
     publish(run.policy, folder, record.settings)
     write_whole(folder / EVALUATION, strict_json(run.evaluation.to_dict(), indent=1) + "\n")
-    portrait = replace(record.portrait, policy=describe(run.policy))  # with its folder's name
-    write_report(folder / REPORT, run.evaluation, portrait, record.metrics)
+    contents = replace(record.contents, policy=describe(run.policy))  # with its folder's name
+    write_report(folder / REPORT, run.evaluation, contents, record.metrics)
     return replace(run, folder=folder)
 
 

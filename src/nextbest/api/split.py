@@ -8,7 +8,7 @@ import polars as pl
 from nextbest.evaluation.targets.staged import Stage
 from nextbest.logs.log import Log
 from nextbest.progress import note
-from nextbest.runs.config import Spec
+from nextbest.runs.spec import Spec
 from nextbest.tables.layout import REWARD
 
 HOLDOUT = 0.3  # of a large log, or of one that is split by time
@@ -37,7 +37,12 @@ class Split:
 def hold_out(
     log: Log, spec: Spec, fresh: pl.Expr | None = None, tried: tuple[Stage, ...] = ()
 ) -> Split:
-    """Only `fresh` episodes may judge, if some are marked so. `tried` stages replace the usual."""
+    """Choose the episodes that the policy learns from, and those that judge it.
+
+    With `spec.holdout`, or on a large log, a share is kept for judging alone. Otherwise the policy
+    learns from all, and forward validation judges it. If `fresh` is given, only the episodes that
+    it selects may judge. `tried` are stages that exist already, and replace the usual ones.
+    """
     if tried:
         judged = pl.any_horizontal(stage.judged for stage in tried)
         return Split(log, log, log.where(judged), stages=tried)

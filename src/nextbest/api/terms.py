@@ -11,9 +11,9 @@ from nextbest.outputs import CONFIG, LEARNED, UNEDITED
 from nextbest.policies.limits import COST, Limit, Terms, labelled
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Policy
-from nextbest.runs.config import merged, read_toml
 from nextbest.runs.folder import stored_request
 from nextbest.runs.live_folder import LiveFolder
+from nextbest.runs.spec import merged, read_toml
 from nextbest.tables.columns import Columns
 from nextbest.tables.spellings import label_of
 from nextbest.tables.table import fold

@@ -19,8 +19,8 @@ from nextbest.logs.log import Log
 from nextbest.outputs import RULE_FILES, check_folder
 from nextbest.parallel import INLINE, connect
 from nextbest.policies.policy import Policy
-from nextbest.runs.config import merged, parse_spec, read_toml, section
 from nextbest.runs.folder import check_free, claim, stored_request
+from nextbest.runs.spec import merged, parse_spec, read_toml, section
 from nextbest.sources.opening import is_path
 
 

@@ -12,17 +12,17 @@ from typing import Any
 import polars as pl
 
 from nextbest.actions.choices import Choices
-from nextbest.api.gate import Showing
+from nextbest.api.gate import GateEvidence
 from nextbest.api.period import Period
 from nextbest.api.unseen import FEWEST_UNSEEN, begun
 from nextbest.evaluation.targets.staged import Stage
 from nextbest.journal.format import ServedId
 from nextbest.logs.log import Log
-from nextbest.runs.config import Spec
 from nextbest.runs.folder import stored_request
 from nextbest.runs.learned import journal_of
 from nextbest.runs.live_folder import Event, LiveFolder
 from nextbest.runs.loading import load
+from nextbest.runs.spec import Spec
 from nextbest.tables.layout import STEP
 from nextbest.training.learner import Learner
 
@@ -31,11 +31,11 @@ MOST_STAGES = 12  # the latest; older candidates are too unlike the new one to s
 AFTER_THE_CHANGE = 0.75
 
 
-def can_be_tried(log: Log, spec: Spec, showing: Showing) -> bool:
+def can_be_tried(log: Log, spec: Spec, evidence: GateEvidence) -> bool:
     """Random exploration serves single steps, and a cautious step is proved in its own way."""
     several = isinstance(log.actions, Choices) and log.size.longest > 1
-    unsafe = showing.broken or showing.unchecked
-    return several and not (spec.cautious or unsafe or showing.verdict == "worse")
+    unsafe = evidence.broken or evidence.unchecked
+    return several and not (spec.cautious or unsafe or evidence.verdict == "worse")
 
 
 def tried_stages(

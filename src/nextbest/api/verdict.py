@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from nextbest.auto.cautious import advice_on_caution
 from nextbest.evaluation import wording
-from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.hidden_bias import with_hidden_bias
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Effect, Evaluation
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.segments import seen_protected, segments, unnamed_groups
 from nextbest.evaluation.sequential import live_episodes
 from nextbest.evaluation.single import over_single
@@ -25,7 +25,7 @@ from nextbest.policies.policy import Policy
 
 
 def verdict(
-    judge: Judge,
+    nuisances: Nuisances,
     accounts: Accounts,
     target: Target,
     against: Target | None = None,
@@ -39,15 +39,15 @@ def verdict(
     `remarks` are the caller's own warnings. `suggests_caution` says whether --cautious is a way
     out that an unclear verdict may name.
     """
-    scores = judge.compare(target, against)
-    lift = with_hidden_bias(scores, judge.kinds, hidden_bias)
-    limits = judge_limits(judge, scores, accounts)
+    scores = nuisances.scores(target, against)
+    lift = with_hidden_bias(scores, nuisances.kinds, hidden_bias)
+    limits = judge_limits(nuisances, scores, accounts)
     if target.is_single:
         single = None
     elif any(use.price for use in limits.uses):
-        single = over_random(judge, scores)
+        single = over_random(nuisances, scores)
     else:
-        single = over_single(judge, scores, hidden_bias)
+        single = over_single(nuisances, scores, hidden_bias)
     metrics, groups = _metrics(scores), segments(scores)
 
     outcome, reason, objections = lift.verdict, lift.reason, [*limits.objections]
@@ -58,8 +58,8 @@ def verdict(
     warnings = [
         *objections,
         *lift.warnings,
-        *seen_protected(judge.log, target),
-        *unnamed_groups(judge.log),
+        *seen_protected(nuisances.log, target),
+        *unnamed_groups(nuisances.log),
         *limits.warnings,
         *[wording.UNWIDENED] * unwidened,
         *remarks,
@@ -88,7 +88,7 @@ def no_verdict(reason: str, log: Log, policy: Policy, remarks: Sequence[str]) ->
     return Evaluation(warnings=warnings, reason=reason, proxies=proxies, policy_id=policy.id)
 
 
-def _metrics(scores: Comparison) -> dict[str, Effect]:
+def _metrics(scores: Scores) -> dict[str, Effect]:
     """Where most of a metric is unknown, its figures would be those of the rows that stand in."""
     return {n: each for n, each in scores.metrics().items() if unknown_share(scores.log, n) <= 0.5}
 

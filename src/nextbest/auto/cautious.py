@@ -18,10 +18,10 @@ from nextbest import memory
 from nextbest.actions.choices import Choices, availability
 from nextbest.actions.kinds import Actions
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.evaluation.comparison import Comparison
-from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation, Verdict
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.support import MOST_UNSUPPORTED
 from nextbest.evaluation.targets.kinds import served
 from nextbest.evaluation.targets.target import ChoiceTarget, Target
@@ -33,7 +33,7 @@ from nextbest.models.behaviour.imitation import imitate
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.progress import advance
-from nextbest.runs.config import Spec
+from nextbest.runs.spec import Spec
 from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
 from nextbest.training.behaviour import as_decisions
 from nextbest.training.learner import Fitted, Learner
@@ -55,7 +55,7 @@ OldRule = Callable[[Graph, str], str]  # from the encoded state to log mu, less 
 
 
 @dataclass(frozen=True)
-class Leanings:
+class TiltedPolicies:
     """The learner's scores and log mu, for some rows. Every step lies between the two."""
 
     rows: pl.Series  # in order
@@ -98,9 +98,9 @@ class Leanings:
 class CautiousStep(ChoiceTarget):
     description = "a cautious step"
 
-    def __init__(self, leanings: Leanings, share: float) -> None:
-        self._rows = leanings.rows
-        self._chances = leanings.probabilities(leanings.temperature(share))
+    def __init__(self, tilts: TiltedPolicies, share: float) -> None:
+        self._rows = tilts.rows
+        self._chances = tilts.probabilities(tilts.temperature(share))
 
     def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
         return self._chances.take(self._rows.search_sorted(rows[ROW]).to_numpy(), axis=0)
@@ -130,7 +130,7 @@ def is_out_of_reach(found: Evaluation) -> bool:
     return (found.effective_sample_size or 0) < SELDOM * found.episodes
 
 
-def advice_on_caution(verdict: Verdict, scores: Comparison) -> str:
+def advice_on_caution(verdict: Verdict, scores: Scores) -> str:
     """Sentences to add to the reason, where it is unclear for want of actions like the policy's."""
     found, doubts = scores.evaluation, scores.assessment.doubts
     lacking = is_out_of_reach(found) or (found.unsupported or 0) > MOST_UNSUPPORTED
@@ -154,17 +154,17 @@ def cautious(
     against = served(rival, like) if rival else None
     start = against if rival and rival.manifest.sampler.explores else None
     old_rule = _old_rule(like, encoder, task.seed, start)
-    judge = Judge(like, gamma, task.seed, task.data.executor)
-    leanings = _leanings(like, encoder, fitted, old_rule)
+    nuisances = Nuisances(like, gamma, task.seed, task.data.executor)
+    tilts = _tilts(like, encoder, fitted, old_rule)
     growth = (judged or like.size.episodes) / like.size.episodes
 
     @cache
     def rehearsed(share: float) -> Evaluation:
         advance("Rehearsing the verdict")
-        return judge.evaluate(CautiousStep(leanings, share), against)
+        return nuisances.evaluate(CautiousStep(tilts, share), against)
 
     share, why = boldest(rehearsed, like.sign, growth)
-    temperature = leanings.temperature(share)
+    temperature = tilts.temperature(share)
 
     def to_onnx(graph: Graph, state: str) -> Outputs:
         outputs = fitted.to_onnx(graph, state)
@@ -219,7 +219,7 @@ def _old_rule(log: Log, encoder: Encoder, seed: int, known: Target | None) -> Ol
     return imitate(seen.state, seen.categorical, available, taken, chance, propensity).to_onnx
 
 
-def _leanings(log: Log, encoder: Encoder, fitted: Fitted, old_rule: OldRule) -> Leanings:
+def _tilts(log: Log, encoder: Encoder, fitted: Fitted, old_rule: OldRule) -> TiltedPolicies:
     rows, graph = pl.concat(log.parts).drop_nulls(ACTION).sort(ROW), Graph()
     state = encoder.to_onnx(graph)
     scores, shape = fitted.to_onnx(graph, state)["scores"]
@@ -227,4 +227,4 @@ def _leanings(log: Log, encoder: Encoder, fitted: Fitted, old_rule: OldRule) -> 
     found = run_rows(Session(model), encoder.pack, rows)
     available = availability(rows[AVAILABLE], log.actions.count)
     learned, usual = (each.astype(float) for each in found.values())
-    return Leanings(rows[ROW], learned, usual, available, rows[ACTION].to_numpy())
+    return TiltedPolicies(rows[ROW], learned, usual, available, rows[ACTION].to_numpy())

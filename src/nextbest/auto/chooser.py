@@ -16,7 +16,7 @@ from nextbest.errors import InputError, TrainingError
 from nextbest.learners.examples import has_long_episodes
 from nextbest.learners.registry import LEARNERS, check_fits, parse_learner
 from nextbest.progress import note
-from nextbest.runs.config import section
+from nextbest.runs.spec import section
 from nextbest.tables.layout import LEARNED, REWARD
 from nextbest.training.dataset import Dataset
 from nextbest.training.fit import fit

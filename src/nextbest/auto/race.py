@@ -12,7 +12,7 @@ from nextbest.auto.field import Entry
 from nextbest.auto.results import Result, grouped, load_results, save_results
 from nextbest.errors import InputError
 from nextbest.evaluation.estimators.doubly_robust import MarginalDR
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.targets.kinds import served
 from nextbest.learners.registry import parse_learner
 from nextbest.logs.log import Log, Parts
@@ -69,10 +69,10 @@ class Race:
         self.deadline = min(task.deadline, time.monotonic() + seconds - spent)
 
     @cached_property
-    def judge(self) -> Judge:
+    def nuisances(self) -> Nuisances:
         data = self.task.data
         rows = rows_for(data, JUDGED_ROWS)
-        return Judge(self.judged, data.problem.gamma, self.task.seed, data.executor, rows=rows)
+        return Nuisances(self.judged, data.problem.gamma, self.task.seed, data.executor, rows=rows)
 
     def heat(self, number: int, names: Sequence[str], rows: int) -> list[Result]:
         """A result for each name. Those that an earlier run finished are not run again."""
@@ -100,8 +100,8 @@ class Race:
         try:
             with listening(lambda *_: None):
                 target = served(policy, self.judged)
-                lifts = self.judge.lifts(target, MarginalDR())
-                unsupported = float(self.judge.actions(target).unsupported.mean())
+                lifts = self.nuisances.lifts(target, MarginalDR())
+                unsupported = float(self.nuisances.actions(target).unsupported.mean())
         except Exception as error:
             return replace(result, fault=failure(error))
         result = replace(result, seconds=result.seconds + time.monotonic() - started)

@@ -5,8 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.evaluation.nuisances import return_bounds
 from nextbest.evaluation.ratios.model import RatioModel
+from nextbest.evaluation.value_models import return_bounds
 from nextbest.logs.log import Log
 from nextbest.models.decisions import Decisions
 from nextbest.tables.layout import ACTION, REWARD

@@ -1,4 +1,4 @@
-"""From a mean and its noise to the figure that is shown, with room for all that is not noise."""
+"""Allowances: how an interval is widened or shifted for errors that are not sampling noise."""
 
 from typing import NamedTuple
 
@@ -15,28 +15,28 @@ SURE_LEAD = 0.7  # the share of a likely lead that moves the whole interval
 UNPROVEN_LEAD = 0.4
 
 
-class Room(NamedTuple):
+class Allowance(NamedTuple):
     """How much further down and up the truth may lie."""
 
     down: float = 0.0
     up: float = 0.0
 
     @classmethod
-    def towards(cls, bias: float) -> "Room":
+    def towards(cls, bias: float) -> "Allowance":
         return cls(max(-bias, 0), max(bias, 0))
 
-    def turned(self) -> "Room":
-        return Room(self.up, self.down)
+    def turned(self) -> "Allowance":
+        return Allowance(self.up, self.down)
 
 
-def widened(found: Estimate, *rooms: Room) -> Estimate:
+def widened(found: Estimate, *allowances: Allowance) -> Estimate:
     if found.low is None or found.high is None:
         return found
-    down, up = map(sum, zip(Room(), *rooms, strict=True))
+    down, up = map(sum, zip(Allowance(), *allowances, strict=True))
     return Estimate(found.value, float(found.low - down), float(found.high + up))
 
 
-class Lead(NamedTuple):
+class StageGap(NamedTuple):
     """How far the served policy is truly ahead of its stages."""
 
     likely: float
@@ -44,18 +44,19 @@ class Lead(NamedTuple):
     seeming: float  # on its own episodes, which no real lead passes
 
 
-def real_lead(lead: float, carried: float, gained: float) -> Lead:
-    """`lead` is that on its own episodes, and `gained` the stages' lift over the old rule.
+def stage_gap(lead: float, carried: float, gained: float) -> StageGap:
+    """Estimate how much better the served policy is than the stages that were judged for it.
 
-    Those episodes flatter it, so only the `carried` share may be real, while falling behind there
-    counts in full.
+    `lead` is its estimated advantage over them on episodes that it learned from, and `gained` is
+    the stages' lift over the old rule. Those episodes flatter it, so only the `carried` share of a
+    positive lead may be real, while a negative one counts in full.
     """
     if lead < 0:
-        return Lead(lead, 0, 0)
-    return Lead(min(carried * lead, LIKELY_LEAD * abs(gained)), carried * lead, lead)
+        return StageGap(lead, 0, 0)
+    return StageGap(min(carried * lead, LIKELY_LEAD * abs(gained)), carried * lead, lead)
 
 
-def caught_up(found: Estimate, lead: Lead, baseline: float = 0.0) -> Estimate:
+def for_served_policy(found: Estimate, lead: StageGap, baseline: float = 0.0) -> Estimate:
     """From the estimate of the stages to that of the served policy.
 
     The lower end is never lifted past the `baseline`, so a lead cannot make a verdict `better`.

@@ -9,33 +9,31 @@ import numpy as np
 from nextbest.arrays import Floats
 from nextbest.evaluation import wording
 from nextbest.evaluation.balance import balance
-from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.estimators.doubly_robust import DR
 from nextbest.evaluation.estimators.sums import Term
-from nextbest.evaluation.figures import Room
+from nextbest.evaluation.figures import Allowance
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
 from nextbest.evaluation.outcomes import terms
 from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.sensitivity import LONGEST, Exposure, breaking_point
 from nextbest.evaluation.totals import SIDES
 from nextbest.tables.layout import Kind
 
 
 @np.errstate(all="ignore")
-def with_hidden_bias(
-    comparison: Comparison, kinds: Mapping[str, Kind], odds: float | None
-) -> Evaluation:
+def with_hidden_bias(scores: Scores, kinds: Mapping[str, Kind], odds: float | None) -> Evaluation:
     """The verdict at these odds. With estimated propensities, it also says what it rests on."""
-    ratios, found = comparison.facts.ratios, comparison.evaluation
+    ratios, found = scores.facts.ratios, scores.evaluation
     widen = odds is not None and odds > 1
     if not (ratios.estimated or widen):
         return found
-    propensity = ratios.propensities(comparison.seen)
-    bias = HiddenBias(comparison, propensity)
+    propensity = ratios.propensities(scores.seen)
+    bias = HiddenBias(scores, propensity)
     if odds and widen:
         found = replace(bias.allowing(odds), hidden_bias=odds)
     if ratios.estimated:
-        table = [] if propensity is None else balance(comparison.seen, kinds, propensity)
+        table = [] if propensity is None else balance(scores.seen, kinds, propensity)
         # Where ranges of amounts differ by row, no weights balance them, and windows need none.
         weighed = table if ratios.discrete else []
         found = replace(found, breaks_at=bias.breaks_at(), balance=table)
@@ -46,26 +44,26 @@ def with_hidden_bias(
 
 
 @np.errstate(all="ignore")
-def allowing_for(comparison: Comparison, odds: float | None) -> Evaluation:
+def allowing_for(scores: Scores, odds: float | None) -> Evaluation:
     """Only the verdict."""
     if odds is None or odds == 1:
-        return comparison.evaluation
-    propensity = comparison.facts.ratios.propensities(comparison.seen)
-    return HiddenBias(comparison, propensity).allowing(odds)
+        return scores.evaluation
+    propensity = scores.facts.ratios.propensities(scores.seen)
+    return HiddenBias(scores, propensity).allowing(odds)
 
 
 class HiddenBias:
-    """Bounds are worked out on the sample, and their room is added to the whole log's figures."""
+    """Bounds are worked out on the sample, and widen the whole log's figures."""
 
-    def __init__(self, comparison: Comparison, propensity: Floats | None) -> None:
-        self.comparison, self.assessment = comparison, comparison.assessment
-        self.tables = {n: comparison.sample[n].table for n in SIDES if n in comparison.sample}
+    def __init__(self, scores: Scores, propensity: Floats | None) -> None:
+        self.scores, self.assessment = scores, scores.assessment
+        self.tables = {n: scores.sample[n].table for n in SIDES if n in scores.sample}
         self.propensity = propensity
 
     @cached_property
     def obstacle(self) -> str | None:
         """Why no bound is available, if none is."""
-        facts = self.comparison.facts
+        facts = self.scores.facts
         if self.propensity is None:
             return "for slates"
         if facts.longest > 1 and not facts.ratios.discrete:
@@ -79,30 +77,30 @@ class HiddenBias:
     def allowing(self, odds: float) -> Evaluation:
         if self.obstacle:
             return replace(self.assessment, refusal=wording.no_bound(self.obstacle)).conclude()
-        rooms = {name: self._room(name, odds, (-1, 1)) for name in ("lift", *self.tables)}
-        return self.assessment.conclude(rooms)
+        allowances = {name: self._allowance(name, odds, (-1, 1)) for name in ("lift", *self.tables)}
+        return self.assessment.conclude(allowances)
 
     def breaks_at(self) -> float | None:
         sign = self.assessment.figure("lift").sign
 
         def stands(odds: float) -> bool:
-            room = self._room("lift", odds, (-sign,))
-            return self.assessment.figure("lift", {"lift": room}).sign == sign
+            allowance = self._allowance("lift", odds, (-sign,))
+            return self.assessment.figure("lift", {"lift": allowance}).sign == sign
 
-        if self.comparison.evaluation.verdict == "unclear":
+        if self.scores.evaluation.verdict == "unclear":
             return 1.0
         return None if self.obstacle else breaking_point(stands)
 
-    def _room(self, name: str, odds: float, ways: tuple[int, ...]) -> Room:
+    def _allowance(self, name: str, odds: float, ways: tuple[int, ...]) -> Allowance:
         """How much further each end of the bound's own interval lies than the estimate's."""
-        seen, term, room = self.comparison.seen, self._terms[name], {}
+        seen, term, allowance = self.scores.seen, self._terms[name], {}
         plain = term.summed(seen).estimate()
         for way in ways:
             most = sum(each.most(odds, way * sign) for sign, each in self._exposures[name])
             bound = replace(term, values=term.values + way * most).summed(seen).estimate()
             far, near = (bound.high, plain.high) if way > 0 else (bound.low, plain.low)
-            room[way] = np.inf if far is None or near is None else max(way * (far - near), 0)
-        return Room(room.get(-1, 0), room.get(1, 0))
+            allowance[way] = np.inf if far is None or near is None else max(way * (far - near), 0)
+        return Allowance(allowance.get(-1, 0), allowance.get(1, 0))
 
     @cached_property
     def _terms(self) -> dict[str, Term]:
@@ -112,13 +110,13 @@ class HiddenBias:
     def _exposures(self) -> dict[str, list[tuple[int, Exposure]]]:
         """What each figure is made of, with the sign of each part."""
         assert self.propensity is not None
-        propensity = self.propensity * self.comparison.facts.ratios.discrete
+        propensity = self.propensity * self.scores.facts.ratios.discrete
         sides = {
-            name: Exposure(table, table.nuisances.tilt * table.nuisances.ratio, propensity)
+            name: Exposure(table, table.predictions.tilt * table.predictions.ratio, propensity)
             for name, table in self.tables.items()
         }
         lift = [(1, sides["policy"])]
-        if (other := sides.get("against")) and self.comparison.facts.longest == 1:
+        if (other := sides.get("against")) and self.scores.facts.longest == 1:
             # Where both policies agree, the same bias meets both, and cancels.
             lift = [(1, replace(sides["policy"], weights=sides["policy"].weights - other.weights))]
         elif other:

@@ -1,223 +1,163 @@
-"""The nuisance models of a target policy: its values Q(s, a), and its state ratios w(s)."""
+"""The nuisance models of one set of episodes, from which any policy's scores follow.
 
-from dataclasses import dataclass
+They are cross-fitted on a sample of the log: the behaviour policy mu(a | s) once, and for each
+target policy its action values Q(s, a) and its state ratios w(s).
+"""
+
+from collections.abc import Collection
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
 from nextbest import memory
-from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.arrays import Flags, Floats
+from nextbest.errors import InputError
+from nextbest.evaluation.contrast import Contrast, contrast
+from nextbest.evaluation.estimators.estimator import MeanEstimator
+from nextbest.evaluation.estimators.table import DecisionTable
+from nextbest.evaluation.facts import Facts, facts_of
+from nextbest.evaluation.markov import is_markov
+from nextbest.evaluation.ratios.kinds import RATIO_MODELS
 from nextbest.evaluation.ratios.model import TargetActions
-from nextbest.maths.returns import returns_to_go
-from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
-from nextbest.models.decisions import Decisions, carried
+from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.scores import Scores
+from nextbest.evaluation.scoring import FittedTarget, Scored, Scorer
+from nextbest.evaluation.targets.staged import Staged
+from nextbest.evaluation.targets.target import Target
+from nextbest.evaluation.totals import logged_term
+from nextbest.evaluation.value_models import fit_nuisances, ratio_memory
+from nextbest.evaluation.wording import OTHER_RUN
+from nextbest.logs.log import Log
+from nextbest.models.crossfit import CrossFit, cross_fit
+from nextbest.models.decisions import Decisions, Describer, clock_of
+from nextbest.parallel import INLINE
+from nextbest.progress import advance
+from nextbest.tables.layout import ACTION
 
-FITTED_OPTIONS = 2  # the same, for targets
-ROUNDS_A_SWEEP = 4  # between updates of the targets
-MOST_OUTLOOK = 8  # columns; the first describe an action best
-MARKOV_GAIN = 0.5  # of a split, as a chi-squared statistic
+T = TypeVar("T")
 
-LEVEL_PRIOR = 10  # episodes; a step with fewer takes its rate of endings from the log
-MEMORY_ROWS, MEMORY_MARKS = 3000, 4  # a rough figure is enough
-# Where rows tell little of the last action, the next weight still keeps this much of its ratio.
-# It keeps all of it as the share of the action's variance that they tell rises across TOLD.
-LEAST_MEMORY, TOLD = 0.4, (0.4, 0.7)
-
-
-@dataclass(frozen=True)
-class ValueModel:
-    """Q(s, a): what the policy earns after this action, up to where the log stops."""
-
-    by_step: Floats
-    scale: float
-    trees: BoostedTrees
-    bounds: tuple[float, float]
-
-    def __call__(self, seen: Decisions, row: Indices, actions: Matrix) -> Floats:
-        size = memory.BATCH // (seen.state.shape[1] + actions.shape[1])
-        lifts = [
-            self.trees(np.hstack([actions[at : at + size], seen.state[row[at : at + size]]]))
-            for at in range(0, len(row) + 1, size)
-        ]
-        usual = self.by_step.take(seen.step[row], mode="clip")
-        return np.clip(usual + self.scale * np.concatenate(lifts), *self.bounds)
+SAMPLE_ROWS = 200_000  # with more, the models' errors are already small beside the noise
+REMEMBERED = 4  # targets: a policy, its rival, the run that it stands for and a single action
 
 
-@dataclass(frozen=True)
-class StateRatioModel:
-    """w(s): how much more often the policy reaches a state than the behaviour policy did."""
+class Nuisances:
+    """Fits the behaviour model at once, and a target's own models when it is first scored.
 
-    by_step: Floats
-    trees: BoostedTrees
-
-    def __call__(self, seen: Decisions, outlook: Matrix) -> Floats:
-        weights, later = np.ones(len(seen)), ~seen.first
-        level = self.by_step.take(seen.step[later], mode="clip")
-        weights[later] = np.exp(level + self.trees(_with_outlook(seen, outlook)))
-        return weights
-
-
-def fit_nuisances(
-    task: tuple[Decisions, TargetActions], gamma: float, categorical: tuple[int, ...]
-) -> tuple[ValueModel, StateRatioModel]:
-    seen, policy = task
-    values, value = fit_values(seen, policy.thinned(FITTED_OPTIONS, seen.dice), gamma, categorical)
-    return values, fit_state_ratios(seen, policy.ratio, outlook(policy, value), gamma)
-
-
-def fit_outcome(
-    task: tuple[Decisions, TargetActions], gamma: float, categorical: tuple[int, ...]
-) -> ValueModel:
-    seen, policy = task
-    return fit_values(seen, policy.thinned(FITTED_OPTIONS, seen.dice), gamma, categorical)[0]
-
-
-def return_bounds(lowest: float, highest: float, steps: int, gamma: float) -> tuple[float, float]:
-    """What an episode of up to this many steps can return, given the range of one reward."""
-    horizon = float(np.sum(gamma ** np.arange(steps)))
-    return min(lowest, lowest * horizon), max(highest, highest * horizon)
-
-
-def fit_values(
-    seen: Decisions, policy: TargetActions, gamma: float, categorical: tuple[int, ...]
-) -> tuple[ValueModel, Floats]:
-    """Fitted Q evaluation inside one boosting run, and V of every row that follows another.
-
-    The first targets are the logged returns. Later ones are Retrace's (Munos and others, 2016),
-    which follow the log for as long as the policy would have. So values travel down long
-    episodes in a few sweeps.
+    The log must have each target's features. The models do not see the `hidden` columns, and are
+    fitted on at most `rows` rows.
     """
-    codes = [*categorical, *(policy.taken.shape[1] + column for column in seen.categorical)]
-    trees = BoostedTrees.start(
-        np.hstack([policy.taken, seen.state]),
-        codes,
-        min_gain_to_split=_least_gain(seen, LEAST_GAIN),
-    )
-    bounds = return_bounds(seen.reward.min(), seen.reward.max(), seen.step.max() + 1, gamma)
-    discount, weight = np.where(seen.last, 0.0, gamma), seen.relative_weight + 1e-12
 
-    def step_means(values: Floats) -> Floats:
-        return np.bincount(seen.step, weight * values) / np.bincount(seen.step, weight)
+    def __init__(
+        self,
+        log: Log,
+        gamma: float,
+        seed: int = 0,
+        executor: Executor = INLINE,
+        hidden: Collection[str] = (),
+        rows: int = SAMPLE_ROWS,
+    ) -> None:
+        advance("Modelling the logging rule")
+        model = RATIO_MODELS[log.actions.kind]
+        log = model.affordable(log)
+        self.log, self.gamma, self.executor = log, gamma, executor
+        kinds = {n: k for n, k in (log.features | log.confounders).items() if n not in hidden}
+        self.kinds, sequential = kinds, log.size.longest > 1
+        self._actions: dict[Target, TargetActions] = {}
+        self._known: dict[Target, tuple[object, Scored]] = {}  # with the models that gave it
+        self._fitted: dict[Target, FittedTarget] = {}
+        width = len(kinds) + 10 + 20 * sequential  # with the log's own columns, and a history
+        sample = log.sample(min(rows, memory.SAMPLE // width), seed)
+        self.whole, sample = len(sample) == log.size.rows, sample.drop_nulls(ACTION)
+        if sample.is_empty():
+            raise InputError(f"{log.table.name} holds no decision to judge. Check --action.")
+        self.ratios, describer = model(log, sample), Describer(sample, kinds, sequential)
+        clock = clock_of(log)
+        self._scorer = Scorer(self.ratios, describer, seed, gamma, log.size.longest, clock)
+        self.sample = self._scorer.decisions(sample)
+        self._memory = 1.0
+        if sequential:
+            columns = describer.encoder.plain + self.ratios.context(sample[:1]).shape[1]
+            if is_markov(self.sample, columns, gamma):
+                self._scorer, self._memory = replace(self._scorer, markov=columns), 0.0
+                self.sample = self.sample.forgetting(columns)
+            else:
+                self._memory = ratio_memory(self.sample, self.ratios.marks(sample), columns)
+        self.ratios.fit(self.sample, executor)
 
-    trace = discount * np.minimum(np.roll(policy.ratio, -1), 1)
-    returns = returns_to_go(seen.reward, discount)
-    by_step = step_means(returns)
-    missed = returns - by_step[seen.step]
-    scale = float(np.std(missed)) or 1.0
+    def scores(self, target: Target, against: Target | None = None) -> Scores:
+        """The scores of `target`, beside those of `against` or else the logged returns."""
+        sides = {"policy": self._fit(target)} | ({"against": self._fit(against)} if against else {})
+        if isinstance(target, Staged):
+            # The served policy is near its stages, so their models are as good for it.
+            sides["served"] = replace(sides["policy"], target=target.served)
+        sample = {name: self._scored(side) for name, side in sides.items()}
+        facts = self._facts
+        if against:
+            facts = replace(facts, other=OTHER_RUN if against.policies else against.description)
+        return Scores(self.log, facts, self._scorer, self.executor, sides, sample)
 
-    later = ~seen.first[policy.row]
-    options = np.hstack([policy.options[later], seen.state[policy.row[later]]])
-    lifts, value = np.zeros(len(policy.row)), np.zeros(len(seen))
-    # No first split shows an effect that hangs on both state and action. Only the policy's own
-    # actions count, and among those the state alone shows it, so they go on when the rest stall.
-    focuses = np.ones(len(seen)), 1.0 * (policy.ratio > 0)
-    for sweep in range(_sweeps(seen, gamma)):
-        since, wanted = trees.rounds, trees.fitted + missed / scale
-        noise = (np.average((missed / scale) ** 2, weights=weight) + 1e-4) / weight
-        for _ in range(ROUNDS_A_SWEEP):
-            missing = trees.fitted - wanted
-            if not any(trees.grow(own * missing / noise, own / noise) for own in focuses):
-                break
-        if sweep and trees.rounds == since:
-            break
-        lifts[later] += trees(options, since)
-        value, taken = scale * policy.expected(lifts), scale * trees.fitted
-        # Each step's mean is solved for exactly, and the trees learn the rest.
-        rest = seen.reward + discount * np.roll(value, -1) - taken
-        by_step = returns_to_go(step_means(rest), step_means(discount))
-        value = np.clip(value + by_step[seen.step], *bounds)
-        errors = seen.reward + discount * np.roll(value, -1) - taken - by_step[seen.step]
-        missed = returns_to_go(errors, trace)
-    return ValueModel(by_step, scale, trees.finish(), bounds), value
+    def evaluate(self, target: Target, against: Target | None = None) -> Evaluation:
+        return self.scores(target, against).evaluation
 
+    def lend(self, models_of: Target, target: Target) -> None:
+        """With one step no model depends on the target, so those of another will do."""
+        if self.log.size.longest == 1:
+            _kept(self._fitted, target, replace(self._fit(models_of), target=target))
 
-def fit_state_ratios(
-    seen: Decisions, ratio: Floats, outlook: Matrix, gamma: float
-) -> StateRatioModel:
-    """Poisson regression of the weight that arrives in each state, with traces run forwards."""
-    later = ~seen.first
-    rows = _with_outlook(seen, outlook)
-    trees = BoostedTrees.start(
-        rows,
-        seen.categorical,
-        max_delta_step=1.5,
-        lambda_l2=5,
-        min_gain_to_split=_least_gain(seen, 15),
-    )
-    if not later.any() or (noise := float(np.mean((np.roll(ratio, 1)[later] - 1) ** 2))) < 1e-9:
-        return StateRatioModel(np.zeros(1), trees.finish())
-    shape, by_step = np.ones(len(seen)), _levels(seen, np.ones(len(seen)), ratio, noise)
-    for _ in range(_sweeps(seen, gamma)):
-        since, weights = trees.rounds, np.exp(by_step[seen.step]) * shape
-        # Ratios average 1. Left alone, their chance excess would compound from step to step.
-        held, passed = (np.bincount(seen.step, w) + noise for w in (weights, weights * ratio))
-        before = np.roll(ratio * (held / passed)[seen.step], 1) * later
-        trace = np.minimum(before, 1)
-        arriving = carried(seen.first + (before - trace) * np.roll(weights, 1), trace)[later]
-        # Large weights are noisy in proportion to their square, and must not pass for signal.
-        spread = np.maximum(weights[later], 1)
-        spread *= max(noise, np.mean((arriving - weights[later]) ** 2 / spread**2))
-        for _ in range(ROUNDS_A_SWEEP):
-            fitted = np.exp(by_step[seen.step[later]] + trees.fitted)
-            if not trees.grow((fitted - arriving) / spread, fitted / spread):
-                break
-        if trees.rounds == since:
-            break
-        shape[later] = np.exp(trees.fitted)
-        by_step = _levels(seen, shape, np.exp(by_step[seen.step]) * shape * ratio, noise)
-    return StateRatioModel(by_step, trees.finish())
+    def table(self, target: Target) -> DecisionTable:
+        """Of the sample."""
+        return self._scored(self._fit(target)).table
 
+    def lifts(self, target: Target, estimator: MeanEstimator) -> Floats:
+        """The lift over the log in each episode of the sample, times its relative weight."""
+        table, weight = self.table(target), self.sample.weight[self.sample.first]
+        with np.errstate(all="ignore"):
+            lifts = (estimator.term(table) - logged_term(table)).values
+        return np.asarray(lifts * weight / weight.mean())
 
-def _levels(seen: Decisions, shape: Floats, flow: Floats, noise: float) -> Floats:
-    """Each step's log factor on `shape`, so that weight is lost only where episodes end."""
-    counts, prior = np.bincount(seen.step), LEVEL_PRIOR * (1 + noise)
-    usual = np.bincount(seen.step, ~seen.last) / counts
-    going, total = (np.bincount(seen.step, x) for x in (flow * ~seen.last, flow))
-    kept = ((going + prior * usual) / (total + prior))[:-1] / usual[:-1]
-    levels = np.cumsum(np.log(kept)) - np.log(np.bincount(seen.step, shape) / counts)[1:]
-    return np.append(0, levels)
+    def contrast(self, target: Target, against: Target | None = None) -> Contrast:
+        """Where the target departs from the log or from the other target, in the sample."""
+        other = None if against is None else self.actions(against)
+        return contrast(self.ratios.bars, self.actions(target), other, self.sample.weight)
 
+    def actions(self, target: Target) -> TargetActions:
+        """What the target would do in the sample. That of the last few targets is kept."""
+        if target not in self._actions:
+            _kept(self._actions, target, self._scorer.actions(self.sample, target))
+        return self._actions[target]
 
-def ratio_memory(seen: Decisions, marks: Matrix, columns: int) -> float:
-    """How much of a decision's ratio the next decision's weight keeps as it is, up to all of it.
+    @cached_property
+    def _facts(self) -> Facts:
+        return facts_of(self.log, self.ratios, self.sample, self.gamma)
 
-    A ratio averages out only as far as the next row forgets the action. Where the row tells what
-    was done, as a list of funders who refused does, the true weight holds the ratio in full, and
-    trees are too coarse to learn that. So this follows how well the row's own `columns` tell it.
-    """
-    later = np.flatnonzero(~seen.first)
-    later = later[:: len(later) // MEMORY_ROWS + 1]
-    done = marks[later - 1, :MEMORY_MARKS]
-    done = done[:, np.ptp(done, axis=0) > 0] if len(later) else done
-    if not done.size:
-        return 1.0
-    done = ((done - done.mean(axis=0)) / done.std(axis=0)).squeeze()
-    own = seen.state[later, :columns]
-    trees = BoostedTrees.start(own, seen.categorical, done.size // len(later), learning_rate=0.5)
-    for _ in range(10):
-        trees.grow(trees.fitted - done, np.ones(done.shape))
-    explained = 1 - np.mean((trees.fitted - done) ** 2)
-    return float(np.interp(explained, TOLD, (LEAST_MEMORY, 1)))
+    def _scored(self, side: FittedTarget) -> Scored:
+        known = self._known.get(side.target)
+        if known is None or known[0] is not side.values:
+            scored = self._scorer.scored(self.sample, side, self.actions(side.target))
+            known = _kept(self._known, side.target, (side.values, scored))
+        return known[1]
+
+    def _fit(self, target: Target) -> FittedTarget:
+        if target in self._fitted:
+            return self._fitted[target]
+        actions = self.actions(target)
+        advance("Modelling the policy's values")
+
+        def subset(kept: Flags) -> tuple[Decisions, TargetActions]:
+            return self.sample.where(kept), actions.where(kept)
+
+        fit = partial(fit_nuisances, gamma=self.gamma, categorical=self.ratios.categorical)
+        both = cross_fit(fit, subset, self.sample.fold, self.executor).models
+        values, state_ratios = map(CrossFit, zip(*both, strict=True))
+        return _kept(self._fitted, target, FittedTarget(target, values, state_ratios, self._memory))
 
 
-def outlook(policy: TargetActions, value: Floats) -> Matrix:
-    """An error in the weights does harm only where it lines up with an error in the values.
-
-    So their model also sees each state's value, and the mean of what the policy would do there.
-    """
-    means = [policy.expected(column) for column in policy.options.T[:MOST_OUTLOOK]]
-    return np.column_stack([value, *means]).astype(np.float32)
-
-
-def _with_outlook(seen: Decisions, outlook: Matrix) -> Matrix:
-    return np.hstack([seen.state[~seen.first], outlook[~seen.first]])
-
-
-def _least_gain(seen: Decisions, usual: float) -> float:
-    """A few states leave little noise to fit, and a model that is cautious there stays biased."""
-    return MARKOV_GAIN if seen.markov else usual
-
-
-def _sweeps(seen: Decisions, gamma: float) -> int:
-    """More for a large sample, and for long episodes, since a sweep reaches about one step."""
-    horizon = min(2 * seen.step.mean(), 1 / (1 - gamma + 1e-9))
-    return int(np.clip(np.sqrt(len(seen)) / 10, 7, 16) + min(horizon, 60))
+def _kept(recent: dict[Target, T], target: Target, found: T) -> T:
+    """Only the last few are kept, as each is about as large as the sample."""
+    recent[target] = found
+    if len(recent) > REMEMBERED:
+        del recent[next(iter(recent))]
+    return found

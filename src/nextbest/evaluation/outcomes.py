@@ -9,10 +9,10 @@ import polars as pl
 from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.estimators.sums import Mean, Term
 from nextbest.evaluation.estimators.table import DecisionTable
-from nextbest.evaluation.figures import Room
-from nextbest.evaluation.nuisances import ValueModel
+from nextbest.evaluation.figures import Allowance
 from nextbest.evaluation.scoring import Scored
 from nextbest.evaluation.totals import logged_term
+from nextbest.evaluation.value_models import ValueModel
 from nextbest.models.crossfit import CrossFit
 
 K = TypeVar("K", bound=Hashable)
@@ -27,8 +27,8 @@ class Extremes:
     def __add__(self, other: "Extremes") -> "Extremes":
         return Extremes(min(self.low, other.low), max(self.high, other.high))
 
-    def about(self, usual: float) -> Room:
-        return Room(usual - self.low, self.high - usual)
+    def about(self, usual: float) -> Allowance:
+        return Allowance(usual - self.low, self.high - usual)
 
 
 @dataclass(frozen=True)

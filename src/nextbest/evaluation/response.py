@@ -6,7 +6,7 @@ import numpy as np
 
 from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats, Indices
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.targets.kinds import uniform
 from nextbest.evaluation.targets.target import AmountTarget, Target
@@ -26,13 +26,13 @@ class DoseResponse:
     new: list[float]
 
 
-def responses(judge: Judge, target: Target) -> list[DoseResponse]:
+def responses(nuisances: Nuisances, target: Target) -> list[DoseResponse]:
     """Logged decisions are weighted as if amounts had been drawn evenly, whatever the state."""
-    actions, seen = judge.log.actions, judge.sample
+    actions, seen = nuisances.log.actions, nuisances.sample
     if not isinstance(actions, Amounts) or not isinstance(target, AmountTarget):
         return []
-    weight = seen.weight * judge.actions(uniform(judge.log)).ratio
-    logged, reward = seen.rows[ACTION].to_numpy(), seen.reward * judge.log.sign
+    weight = seen.weight * nuisances.actions(uniform(nuisances.log)).ratio
+    logged, reward = seen.rows[ACTION].to_numpy(), seen.reward * nuisances.log.sign
     own = target.amounts(seen.rows, np.random.default_rng(0))
     found = []
     for at, (name, low, high) in enumerate(actions.bounds):

@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats
-from nextbest.evaluation.estimators.table import DecisionTable, Nuisances, arriving, products
-from nextbest.evaluation.nuisances import StateRatioModel, ValueModel, outlook
+from nextbest.evaluation.estimators.table import DecisionTable, Predictions, arriving, products
 from nextbest.evaluation.ratios.model import MOST_OPTIONS, RatioModel, TargetActions
 from nextbest.evaluation.targets.target import Target
+from nextbest.evaluation.value_models import StateRatioModel, ValueModel, policy_summary
 from nextbest.models.crossfit import CrossFit
 from nextbest.models.decisions import Decisions, Describer
 from nextbest.tables.layout import ACTION
@@ -31,8 +31,8 @@ class Scored(NamedTuple):
         """The table of another outcome. Only the values differ, so the ratios are shared."""
         seen = self.table.seen
         value, taken, _ = predicted(values, seen, self.actions)
-        nuisances = replace(self.table.nuisances, value=value, taken=taken)
-        return DecisionTable(seen.earning(outcome), nuisances, gamma, self.table.longest)
+        predictions = replace(self.table.predictions, value=value, taken=taken)
+        return DecisionTable(seen.earning(outcome), predictions, gamma, self.table.longest)
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class FittedTarget:
     state_ratios: CrossFit[StateRatioModel]
     memory: float  # as `ratio_memory` gives it
 
-    def nuisances(self, seen: Decisions, actions: TargetActions) -> Nuisances:
+    def predictions(self, seen: Decisions, actions: TargetActions) -> Predictions:
         value, taken, expected = predicted(self.values, seen, actions)
         state_ratio = np.ones(len(seen))
         if not seen.first.all():
-            ahead = outlook(actions, expected)
+            ahead = policy_summary(actions, expected)
             for model, own in self.state_ratios.out_of_fold(seen.fold):
                 state_ratio[own] = model(seen.where(own), ahead[own])
         state_ratio += self.memory * (arriving(seen, state_ratio * actions.ratio) - state_ratio)
@@ -59,7 +59,7 @@ class FittedTarget:
                 state_ratio = arriving(seen, products(seen, actions.ratio))
                 tilt = products(seen, tilt)
         narrower = actions.narrower if actions.narrower.size else None
-        return Nuisances(
+        return Predictions(
             actions.ratio, value, taken, state_ratio, actions.unsupported, tilt, narrower
         )
 
@@ -81,7 +81,7 @@ def predicted(
 
 
 @dataclass(frozen=True)
-class Scorekeeper:
+class Scorer:
     """All that a worker needs to turn rows into sums."""
 
     ratios: RatioModel[Any]
@@ -102,10 +102,10 @@ class Scorekeeper:
         return seen if self.markov is None else seen.forgetting(self.markov)
 
     def actions(self, seen: Decisions, target: Target) -> TargetActions:
-        return self.ratios.target_actions(seen, target).thinned(MOST_OPTIONS, seen.dice)
+        return self.ratios.target_actions(seen, target).thinned(MOST_OPTIONS, seen.uniforms)
 
     def scored(self, seen: Decisions, side: FittedTarget, actions: TargetActions) -> Scored:
-        table = DecisionTable(seen, side.nuisances(seen, actions), self.gamma, self.longest)
+        table = DecisionTable(seen, side.predictions(seen, actions), self.gamma, self.longest)
         return Scored(table, actions)
 
     def summed(

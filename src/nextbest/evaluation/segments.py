@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.contrast import action_shares
 from nextbest.evaluation.result import Segment
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.targets.target import Target
 from nextbest.logs.groups import groups_of
 from nextbest.logs.log import Log
@@ -41,9 +41,9 @@ def unnamed_groups(log: Log) -> list[str]:
     ]
 
 
-def segments(comparison: Comparison) -> dict[str, dict[str, Segment]]:
+def segments(scores: Scores) -> dict[str, dict[str, Segment]]:
     """An episode belongs to the group of its first row, which no action can have changed."""
-    log, sides = comparison.log, comparison.sample
+    log, sides = scores.log, scores.sample
     if not (names := dict.fromkeys([*log.grouped("segments"), *log.grouped("protected")])):
         return {}
     seen = sides["policy"].table.seen
@@ -60,9 +60,9 @@ def segments(comparison: Comparison) -> dict[str, dict[str, Segment]]:
         for title, member in groups_of(first[GROUP + name], common=common(GROUP + name)).items()
     }
     served = sides.get("served", sides["policy"]).actions
-    bars, old, new = action_shares(comparison.keeper.ratios.bars, served)
+    bars, old, new = action_shares(scores.scorer.ratios.bars, served)
     found: dict[str, dict[str, Segment]] = {name: {} for name in names}
-    for (name, title), (share, effect) in comparison.groups(groups).items():
+    for (name, title), (share, effect) in scores.groups(groups).items():
         member = first.select(groups[name, title].fill_null(pl.lit(False))).to_series()
         weight = seen.weight * member.to_numpy()[seen.episode]
         if weight.any():

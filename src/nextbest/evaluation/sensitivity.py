@@ -44,7 +44,7 @@ class Exposure:
             error, going = turned[rows] * self.table.td_error[rows], gamma * ~seen.last[rows]
             outcome = error + going * bound[rows + 1]
             doubt = size[rows] * (1 - self.propensity[rows])
-            level = turned[rows] * self.table.nuisances.taken[rows]
+            level = turned[rows] * self.table.predictions.taken[rows]
             loss = _least_loss([outcome, outcome + level], doubt * seen.weight[rows], cells, odds)
             bound[rows] = size[rows] * outcome + doubt * loss
             plain[rows] = size[rows] * (error + going * plain[rows + 1])
@@ -60,7 +60,7 @@ class Exposure:
             spreads = int(np.clip(count**0.5, 1, MOST_SPREADS))
             levels = int(np.clip(count // spreads, 1, MOST_LEVELS))
             cells = [np.flatnonzero(self.weights[rows] * sign > 0) for sign in (1, -1)]
-            for values, parts in ((spread, spreads), (self.table.nuisances.taken, levels)):
+            for values, parts in ((spread, spreads), (self.table.predictions.taken, levels)):
                 cells = [own[at] for own in cells for at in _parted(values[rows][own], parts)]
             found.append((rows, cells))
         return found

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from nextbest import memory
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate, Evaluation
 from nextbest.evaluation.targets import kinds as targets
 from nextbest.evaluation.targets.staged import Staged
@@ -38,7 +38,7 @@ class Sketch:
 def sketch(
     log: Log,
     target: Target,
-    judged: tuple[Judge, Evaluation] | None = None,
+    judged: tuple[Nuisances, Evaluation] | None = None,
     against: Target | None = None,
 ) -> Sketch:
     """Where stages stand for the policy in its verdict, the tree is fitted again to each."""
@@ -60,7 +60,7 @@ def sketch(
     found = Sketch(imitator.rules(tree), False, agreement, drivers)
     if judged is None or judged[1].verdict != "better":
         return found
-    (judge, evaluation), small = judged, imitator.target(tree)
+    (nuisances, evaluation), small = judged, imitator.target(tree)
     if isinstance(target, Staged):
         trees = (
             imitator.tree(imitator.choices(own, imitator.rows), tree) for _, own in target.stages
@@ -69,8 +69,8 @@ def sketch(
             (stage, imitator.target(t)) for (stage, _), t in zip(target.stages, trees, strict=True)
         ]
         small = targets.staged(small, stages, log)
-    judge.lend(target, small)
-    lift = judge.evaluate(small, against).lift
+    nuisances.lend(target, small)
+    lift = nuisances.evaluate(small, against).lift
     if lift.low is None or lift.value is None or not evaluation.lift.value:
         return found
     return replace(found, lift=lift, kept=lift.value / evaluation.lift.value)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.estimators.sums import Mean
-from nextbest.evaluation.figures import Room
+from nextbest.evaluation.figures import Allowance
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.totals import Totals
 
@@ -23,18 +23,18 @@ class Smoothing:
     def sharp(self) -> bool:
         return self.halvings > 0
 
-    def of(self, sums: Totals, name: str, estimator: MeanEstimator) -> tuple[Estimate, Room]:
-        """The lift or a side's value by this window, and the room for the bias that is left."""
+    def of(self, sums: Totals, name: str, estimator: MeanEstimator) -> tuple[Estimate, Allowance]:
+        """The lift or a side's value by this window, and the allowance for its bias."""
         widest = sums.lifts[estimator] if name == "lift" else sums.sides[name].estimates[estimator]
         if not (steps := _steps(sums, name)):
-            return widest.estimate(), Room()
+            return widest.estimate(), Allowance()
         assert isinstance(widest, Mean)
         own = (widest + steps[self.halvings]).estimate()
         if self.halvings + 1 < len(steps):
             left = steps[self.halvings + 1] - steps[self.halvings]
         else:
             left = steps[-1] - steps[-2]
-        return own, Room.towards(BIAS_LEFT * left.value)
+        return own, Allowance.towards(BIAS_LEFT * left.value)
 
 
 def pick_smoothing(sums: Totals) -> Smoothing:

@@ -30,7 +30,7 @@ class PolicyTotals:
     @classmethod
     def of(cls, table: DecisionTable) -> Self:
         seen, ones = table.seen, np.ones(len(table.seen))
-        ratio, unsupported = table.nuisances.ratio, table.nuisances.unsupported
+        ratio, unsupported = table.predictions.ratio, table.predictions.unsupported
 
         def spread(weights: Floats) -> Floats:
             return np.array([table.discount @ (seen.weight * weights) ** n for n in range(3)])
@@ -46,7 +46,7 @@ class PolicyTotals:
 
 def _narrower(table: DecisionTable) -> Iterator[Term]:
     """Each window's weights average 1, so the state's value only steadies the difference."""
-    seen, own = table.seen, table.nuisances
+    seen, own = table.seen, table.predictions
     if own.narrower is None:
         return
     arrived = table.discount * arriving(seen, table.cumulative_ratio * own.tilt)

@@ -10,7 +10,7 @@ import numpy as np
 from nextbest.evaluation import support, wording
 from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.facts import Facts
-from nextbest.evaluation.figures import Room, caught_up, real_lead, widened, within
+from nextbest.evaluation.figures import Allowance, for_served_policy, stage_gap, widened, within
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, FEWEST_SHOWN, LIKELY, Pick, pick_estimator
 from nextbest.evaluation.result import Estimate, Evaluation, Verdict
 from nextbest.evaluation.smoothing import Smoothing, pick_smoothing
@@ -23,7 +23,7 @@ POWER = (2.8 / 1.96) ** 2  # a log this many times the bare minimum settles it f
 PROMISING = 0.66
 VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "unclear"}
 
-Rooms = Mapping[str, Room]  # by figure: "lift", "policy" or "against"
+Allowances = Mapping[str, Allowance]  # by figure: "lift", "policy" or "against"
 
 
 @dataclass(frozen=True)
@@ -58,33 +58,35 @@ class Assessment:
         found = support.doubts(self.sums, self.facts, self.gaps, size)
         return [*found, Doubt("no_bound", self.refusal)] if self.refusal else found
 
-    def untried(self, span: Room) -> dict[str, Room]:
+    def untried(self, span: Allowance) -> dict[str, Allowance]:
         """What the log never tried may earn as little, or as much, as anything in it."""
         length = self.sums.length
-        rooms = {side: Room(*(gap * length * x for x in span)) for side, gap in self.gaps.items()}
-        both = np.add(rooms["policy"], rooms.get("against", Room()).turned())
-        return rooms | {"lift": Room(*(self.sums.differs() * both))}
+        allowances = {
+            side: Allowance(*(gap * length * x for x in span)) for side, gap in self.gaps.items()
+        }
+        both = np.add(allowances["policy"], allowances.get("against", Allowance()).turned())
+        return allowances | {"lift": Allowance(*(self.sums.differs() * both))}
 
-    def figure(self, name: str, hidden: Rooms | None = None) -> Estimate:
-        """The lift or a side's value. `hidden` is the room for hidden bias."""
+    def figure(self, name: str, hidden: Allowances | None = None) -> Estimate:
+        """The lift or a side's value. `hidden` is the allowance for hidden bias."""
         sums, pick, usual = self.sums, self.pick, self.sums.logged.value
         found, smoothing = self.smoothing.of(sums, name, pick.estimator)
-        untried = self.untried(Room(*np.abs(np.subtract(self.facts.returns, usual))))
-        rooms = [each.get(name, Room()) for each in (untried, hidden or {})]
-        found = widened(found, smoothing, *rooms)
+        untried = self.untried(Allowance(*np.abs(np.subtract(self.facts.returns, usual))))
+        allowances = [each.get(name, Allowance()) for each in (untried, hidden or {})]
+        found = widened(found, smoothing, *allowances)
         if self.doubts:
             found = Estimate(found.value)
         if name != "against":
-            found = widened(found, Room.towards(pick.bias))
+            found = widened(found, Allowance.towards(pick.bias))
         if name != "against" and sums.leads:
             gained = (sums.sides["policy"].estimates[pick.estimator].estimate().value or 0) - usual
-            lead = real_lead(sums.leads[pick.estimator].value, self.carried, gained)
+            lead = stage_gap(sums.leads[pick.estimator].value, self.carried, gained)
             if sums.sides["policy"].narrower:  # a window blurs a lead as much as it is flattered
                 lead = lead._replace(most=lead.seeming)
-            found = caught_up(found, lead, 0 if name == "lift" else usual)
+            found = for_served_policy(found, lead, 0 if name == "lift" else usual)
         return self._possible(found, name)
 
-    def conclude(self, hidden: Rooms | None = None) -> Evaluation:
+    def conclude(self, hidden: Allowances | None = None) -> Evaluation:
         sums, facts, pick, ratios = self.sums, self.facts, self.pick, self.facts.ratios
         figures = {name: self.figure(name, hidden) for name in ("lift", *sums.sides)}
         objections = self._objections(figures["lift"])

@@ -113,9 +113,11 @@ class QLearner(GroupLasso, Prioritised, GradientLearner):
         """The atoms of the best action in each next state."""
         if state.target is None:  # all zeros; XLA would take seconds to fold constant ones
             return jnp.outer(batch.discount, jnp.ones(self.width))
-        judge = state.target(batch.next_state, batch.next_candidates)
-        chooser = state.network(batch.next_state, batch.next_candidates) if self.double else judge
-        return jax.vmap(next_value)(self.score(chooser), judge, batch.next_available)
+        nuisances = state.target(batch.next_state, batch.next_candidates)
+        chooser = (
+            state.network(batch.next_state, batch.next_candidates) if self.double else nuisances
+        )
+        return jax.vmap(next_value)(self.score(chooser), nuisances, batch.next_available)
 
     def batch_loss(
         self, network: Any, batch: Transitions, following: Rows, updates: Rows

@@ -19,7 +19,7 @@ from nextbest.features.graph import OPSETS, ROWS, Graph, Outputs, Session
 from nextbest.models.tree_onnx import trees_to_onnx
 from nextbest.plugins import import_own, name_of
 from nextbest.policies.amounts import plain_amounts_to_onnx
-from nextbest.runs.config import section
+from nextbest.runs.spec import section
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.task import Task

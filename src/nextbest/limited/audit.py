@@ -9,10 +9,10 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Floats
-from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.estimators.sums import Mean, Term
-from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.ladder import ONE_ERROR
+from nextbest.evaluation.nuisances import Nuisances
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.scoring import Scored
 from nextbest.evaluation.targets.kinds import served
 from nextbest.limited.accounts import Accounts
@@ -69,20 +69,20 @@ class Auditor:
     noise: Noise
 
     @cached_property
-    def judge(self) -> Judge:
+    def nuisances(self) -> Nuisances:
         data = self.task.data
         cells = data.log.actions.count * len(self.accounts.limits)
         rows = min(MODELLED_ROWS, memory.SAMPLE // cells)
-        return Judge(data.log, data.problem.gamma, self.task.seed, data.executor, rows=rows)
+        return Nuisances(data.log, data.problem.gamma, self.task.seed, data.executor, rows=rows)
 
     def converge(self, policy: Policy, step: Step) -> Policy:
         """The last policy, which notes how well each use was measured."""
         sizes, rooms = self.accounts.sizes, self.accounts.ledger.rooms
         for _ in range(MOST_AUDITS):
-            comparison = self.judge.compare(served(policy, self.judge.log))
-            used, error = np.transpose([self._use(comparison, k) for k in range(len(sizes))])
-            table = comparison.sample["policy"].table
-            visits = table.seen.weight * table.nuisances.state_ratio.clip(1e-3)
+            scores = self.nuisances.scores(served(policy, self.nuisances.log))
+            used, error = np.transpose([self._use(scores, k) for k in range(len(sizes))])
+            table = scores.sample["policy"].table
+            visits = table.seen.weight * table.predictions.state_ratio.clip(1e-3)
             policy, moved = step(Audit(used, error, rooms - sizes * margin(error / sizes), visits))
             if (np.abs(moved) < np.maximum(AGREED * sizes, error)).all():
                 break
@@ -90,7 +90,7 @@ class Auditor:
         assert prices is not None
         return policy.revised(prices=prices.model_copy(update={"errors": errors}))
 
-    def _use(self, comparison: Comparison, place: int) -> tuple[float, float]:
+    def _use(self, scores: Scores, place: int) -> tuple[float, float]:
         """An estimate and its standard error.
 
         The linear model's fitted values pool many rows, so they are far steadier than a rare
@@ -99,12 +99,12 @@ class Auditor:
         accounts, noise = self.accounts, self.noise
         if accounts.is_certain(accounts.limits[place]):
             known = np.append(accounts.ledger.known[0, place], 0)
-            return counted(comparison, known).policy.value, 0
-        sums = comparison.outcomes({"": noise.fitted[place]}, gamma=1)[""]
+            return counted(scores, known).policy.value, 0
+        sums = scores.outcomes({"": noise.fitted[place]}, gamma=1)[""]
         fitted, error = _with_error(sums.policy)
         if not (hidden := noise.hidden[place]):
             return fitted, error
-        left, spread = _with_error(comparison.summed(partial(_reweighed, noise.unlearned[place])))
+        left, spread = _with_error(scores.summed(partial(_reweighed, noise.unlearned[place])))
         chance = max(spread**2 - hidden**2, hidden**2)  # the fit has taken some of their noise
         real = max(noise.roughness[place] ** 2, left**2 - CLEAR**2 * chance)
         believed = real / (real + chance)
@@ -114,7 +114,7 @@ class Auditor:
 def _reweighed(residual: pl.Expr, sides: Mapping[str, Scored]) -> Mean:
     """The policy's total of what no model would predict."""
     table = sides["policy"].table
-    seen, weights = table.seen.earning(residual), table.marginal_ratio * table.nuisances.tilt
+    seen, weights = table.seen.earning(residual), table.marginal_ratio * table.predictions.tilt
     return Term(seen.per_episode(weights * seen.reward), weights, seen.reward).summed(seen)
 
 

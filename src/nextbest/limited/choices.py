@@ -64,7 +64,7 @@ def with_uses(fitted: Fitted, policy: Policy, plan: Plan) -> Fitted:
 
 def settle(policy: Policy, plan: Plan, auditor: Auditor) -> Policy:
     """Newton's method on the prices: the audit gives each use, and the model gives its slopes."""
-    seen, ledger, sampler = auditor.judge.sample, plan.accounts.ledger, policy.manifest.sampler
+    seen, ledger, sampler = auditor.nuisances.sample, plan.accounts.ledger, policy.manifest.sampler
     outputs, episodes = policy.outputs(seen.rows), seen.weight[seen.first].sum()
     available = availability(seen.rows[AVAILABLE], ledger.actions.count)
     whole = Market(outputs["scores"], available, ledger.uses(outputs), ledger.rooms, seen.weight)

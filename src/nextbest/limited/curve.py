@@ -14,13 +14,13 @@ from nextbest import memory
 from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import availability
 from nextbest.arrays import Flags, Floats
-from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.estimators.doubly_robust import DR
 from nextbest.evaluation.estimators.sums import Term
-from nextbest.evaluation.judge import Judge
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.ratios.choices import as_options
 from nextbest.evaluation.result import CurvePoint, Estimate, LimitUse
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.support import MOST_EXCESS
 from nextbest.evaluation.targets.choices import ServedChoices
 from nextbest.evaluation.targets.target import ChoiceTarget, Target
@@ -93,30 +93,30 @@ class Family:
 
 
 def curve(
-    judge: Judge, comparison: Comparison, accounts: Accounts, uses: Sequence[LimitUse]
+    nuisances: Nuisances, scores: Scores, accounts: Accounts, uses: Sequence[LimitUse]
 ) -> list[CurvePoint]:
     """In order of spend. `uses` are those at the run's own level, whose point wins any tie."""
-    actions, limit = judge.log.actions, accounts.limits[0]
-    if len(comparison.seen) * actions.count * len(accounts.limits) > memory.BLOCK:
+    actions, limit = nuisances.log.actions, accounts.limits[0]
+    if len(scores.seen) * actions.count * len(accounts.limits) > memory.BLOCK:
         return []
     if isinstance(actions, Amounts):
-        points = _judged(judge, comparison, accounts, _stretched(comparison, accounts), uses[0])
-    elif not (families := _families(comparison, accounts, uses)):
+        points = _judged(nuisances, scores, accounts, _stretched(scores, accounts), uses[0])
+    elif not (families := _families(scores, accounts, uses)):
         return []
     elif accounts.is_certain(limit) and not limit.per:
-        points = _swept(judge, comparison, limit.sign, families)
+        points = _swept(nuisances, scores, limit.sign, families)
     else:
-        points = _judged(judge, comparison, accounts, _repriced(families, judge.log), uses[0])
+        points = _judged(nuisances, scores, accounts, _repriced(families, nuisances.log), uses[0])
     return sorted({point.spend: point for point in points}.values(), key=lambda each: each.spend)
 
 
-def _families(comparison: Comparison, accounts: Accounts, uses: Sequence[LimitUse]) -> list[Family]:
-    seen, stages = comparison.seen, comparison.sides["policy"].target.policies
-    if any(policy.manifest.actions != comparison.log.actions for _, policy in stages):
+def _families(scores: Scores, accounts: Accounts, uses: Sequence[LimitUse]) -> list[Family]:
+    seen, stages = scores.seen, scores.sides["policy"].target.policies
+    if any(policy.manifest.actions != scores.log.actions for _, policy in stages):
         return []  # another log's actions are numbered otherwise
     slack = accounts.sizes * list(map(_unused, uses))
     return [
-        Family.of(policy, rows, seen, visits(comparison), slack)
+        Family.of(policy, rows, seen, visits(scores), slack)
         for rows, policy in stages
         if isinstance(policy, ChoicePolicy) and len(seen.rows.filter(rows))
     ]
@@ -131,21 +131,21 @@ def _unused(use: LimitUse) -> float:
 
 
 def _swept(
-    judge: Judge, comparison: Comparison, sign: int, families: Sequence[Family]
+    nuisances: Nuisances, scores: Scores, sign: int, families: Sequence[Family]
 ) -> Iterator[CurvePoint]:
-    seen = comparison.sample["policy"].table.seen
+    seen = scores.sample["policy"].table.seen
     episodes = [family.market.weight.sum() for family in families]
     least, most = np.transpose([family.ends() for family in families]) / episodes
     levels = [float(f"{level:.3g}") for level in np.linspace(least.max(), most[-1], LEVELS)]
     own = float(f"{families[-1].market.rooms[0] / episodes[-1]:.12g}")
-    available = availability(seen.rows[AVAILABLE], judge.log.actions.count)
-    lift = OneStepLifts.of(judge, comparison, available)
+    available = availability(seen.rows[AVAILABLE], nuisances.log.actions.count)
+    lift = OneStepLifts.of(nuisances, scores, available)
     for level in tracked("Drawing the curve", [*levels, own]):
         chances = np.zeros(available.shape)
         for family, count in zip(families, episodes, strict=True):
             chances[family.own] = family.probabilities(level * count)
         random = Untargeted(seen.weight @ chances).probabilities(seen.rows, available)
-        found = comparison.evaluation.lift if level == own else lift(chances)
+        found = scores.evaluation.lift if level == own else lift(chances)
         yield CurvePoint(sign * level + 0, found, lift(random))
 
 
@@ -162,13 +162,13 @@ def _repriced(families: Sequence[Family], log: Log) -> list[Target]:
     ]
 
 
-def _stretched(comparison: Comparison, accounts: Accounts) -> list[Target]:
+def _stretched(scores: Scores, accounts: Accounts) -> list[Target]:
     """Amounts have no scores to price. Each moves the way that the log ties it to the use."""
-    rows, actions = comparison.seen.rows, comparison.log.actions
+    rows, actions = scores.seen.rows, scores.log.actions
     assert isinstance(actions, Amounts)
     policies = [
         (answered, policy)
-        for answered, policy in comparison.sides["policy"].target.policies
+        for answered, policy in scores.sides["policy"].target.policies
         if isinstance(policy, AmountPolicy) and policy.amounts.names == actions.names
     ]
     taken, used = rows[ACTION].to_numpy(), rows.select(accounts.uses[0]).to_series().to_numpy()
@@ -177,25 +177,25 @@ def _stretched(comparison: Comparison, accounts: Accounts) -> list[Target]:
 
 
 def _judged(
-    judge: Judge,
-    comparison: Comparison,
+    nuisances: Nuisances,
+    scores: Scores,
     accounts: Accounts,
     levels: Sequence[Target],
     used: LimitUse,
 ) -> Iterator[CurvePoint]:
     """No model's word is taken, so each point's spend is estimated, as its lift is."""
-    rival = comparison.sides.get("against")
+    rival = scores.sides.get("against")
     against = rival.target if rival else None
 
-    def point(judged: Comparison, spend: float | None) -> Iterator[CurvePoint]:
+    def point(judged: Scores, spend: float | None) -> Iterator[CurvePoint]:
         if spend is not None:
-            judge.lend(judged.sides["policy"].target, lottery := untargeted(judged))
-            random = judge.compare(lottery, against)
+            nuisances.lend(judged.sides["policy"].target, lottery := untargeted(judged))
+            random = nuisances.scores(lottery, against)
             yield CurvePoint(spend, judged.evaluation.lift, random.evaluation.lift)
 
-    own = list(point(comparison, used.policy.value))  # while the judge still has its models
+    own = list(point(scores, used.policy.value))  # while the judge still has its models
     for target in tracked("Drawing the curve", levels):
-        judged = judge.compare(target, against)
+        judged = nuisances.scores(target, against)
         yield from point(judged, limit_use(judged, accounts, accounts.limits[0]).policy.value)
     yield from own
 
@@ -204,25 +204,25 @@ def _judged(
 class OneStepLifts:
     """The doubly robust lift of any policy, from the verdict's own models."""
 
-    comparison: Comparison
+    scores: Scores
     values: Floats  # [row, action]
     inverse: Floats  # 1 / the propensity
 
     @classmethod
-    def of(cls, judge: Judge, comparison: Comparison, available: Flags) -> "OneStepLifts":
-        side, seen = comparison.sides["policy"], comparison.sample["policy"].table.seen
+    def of(cls, nuisances: Nuisances, scores: Scores, available: Flags) -> "OneStepLifts":
+        side, seen = scores.sides["policy"], scores.sample["policy"].table.seen
         assert isinstance(side.target, ChoiceTarget)
         chances, values = side.target.probabilities(seen.rows, available), np.zeros(available.shape)
         for model, own in side.values.out_of_fold(seen.fold):
             row, action = np.nonzero(available[own])
             place = np.flatnonzero(own)[row], action
             values[place] = model(seen.where(own), row, as_options(action, chances[place]))
-        propensities = judge.ratios.propensities(seen)
+        propensities = nuisances.ratios.propensities(seen)
         assert propensities is not None
-        return cls(comparison, values, 1 / propensities)
+        return cls(scores, values, 1 / propensities)
 
     def __call__(self, chances: Floats) -> Estimate:
-        sides = self.comparison.sample
+        sides = self.scores.sample
         seen = sides["policy"].table.seen
         taken = np.arange(len(seen)), seen.rows[ACTION].to_numpy()
         ratio, surprise = chances[taken] * self.inverse, seen.reward - self.values[taken]
@@ -236,6 +236,6 @@ class OneStepLifts:
         # As for the verdict: the log must hold enough of what this policy would do.
         size, covered = weight.sum() ** 2 / (weight @ weight or 1), weight.sum() / seen.weight.sum()
         thin = size < FEWEST_EFFECTIVE or covered < 1 - MOST_EXCESS - 3 / np.sqrt(size)
-        if thin or self.comparison.evaluation.lift.low is None:
+        if thin or self.scores.evaluation.lift.low is None:
             found = Estimate(found.value)
-        return found.times(self.comparison.log.sign)
+        return found.times(self.scores.log.sign)

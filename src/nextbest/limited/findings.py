@@ -7,9 +7,9 @@ import numpy as np
 
 from nextbest.actions.choices import Choices
 from nextbest.errors import listing
-from nextbest.evaluation.comparison import Comparison
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import CurvePoint, LimitUse, OverSingle
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.targets.staged import Staged
 from nextbest.evaluation.targets.target import AT_RANDOM, Target
 from nextbest.evaluation.wording import figure, span
@@ -37,11 +37,11 @@ class JudgedLimits:
     warnings: list[str] = field(default_factory=list)
 
 
-def judge_limits(judge: Judge, comparison: Comparison, accounts: Accounts) -> JudgedLimits:
+def judge_limits(nuisances: Nuisances, scores: Scores, accounts: Accounts) -> JudgedLimits:
     if not accounts.limits:
-        return JudgedLimits(warnings=_multiplied(judge, comparison))
-    run = _manifest(comparison.sides["policy"].target)
-    uses = [limit_use(comparison, accounts, limit, run) for limit in accounts.limits]
+        return JudgedLimits(warnings=_multiplied(nuisances, scores))
+    run = _manifest(scores.sides["policy"].target)
+    uses = [limit_use(scores, accounts, limit, run) for limit in accounts.limits]
     absent = list(map(accounts.lacks, accounts.limits))
     priced = run and run.limits == tuple(accounts.limits) and run.prices
     broken = [_breach(use) for use in uses if use.holds is False]
@@ -51,16 +51,16 @@ def judge_limits(judge: Judge, comparison: Comparison, accounts: Accounts) -> Ju
     ]
     return JudgedLimits(
         uses,
-        curve(judge, comparison, accounts, uses) if priced and not any(absent) else [],
+        curve(nuisances, scores, accounts, uses) if priced and not any(absent) else [],
         [*broken, *unknown],
-        [] if "against" in comparison.sides else _unkept(uses),
+        [] if "against" in scores.sides else _unkept(uses),
     )
 
 
-def over_random(judge: Judge, comparison: Comparison) -> OverSingle | None:
+def over_random(nuisances: Nuisances, scores: Scores) -> OverSingle | None:
     """Under limits, no single action may be allowed. What needs no model is then a lottery."""
-    judge.lend(policy := comparison.sides["policy"].target, lottery := untargeted(comparison))
-    found = judge.compare(policy, lottery).evaluation
+    nuisances.lend(policy := scores.sides["policy"].target, lottery := untargeted(scores))
+    found = nuisances.scores(policy, lottery).evaluation
     if (lift := found.lift).low is None:
         return None
     said = OVER_RANDOM[found.verdict].format(f"{figure(lift.value, lift, '+')} ({span(lift, '+')})")
@@ -101,17 +101,17 @@ def _breach(use: LimitUse) -> str:
     )
 
 
-def _multiplied(judge: Judge, comparison: Comparison) -> list[str]:
-    target, actions = comparison.sides["policy"].target, judge.log.actions
+def _multiplied(nuisances: Nuisances, scores: Scores) -> list[str]:
+    target, actions = scores.sides["policy"].target, nuisances.log.actions
     if not isinstance(actions, Choices) or target.is_single or target.description == AT_RANDOM:
         return []
-    seen, side = comparison.seen, "served" if "served" in comparison.sample else "policy"
-    taken, new = comparison.sample[side].actions.taken_bar, volumes(comparison, side)
+    seen, side = scores.seen, "served" if "served" in scores.sample else "policy"
+    taken, new = scores.sample[side].actions.taken_bar, volumes(scores, side)
     old, rows = (np.bincount(taken, each, len(new)) for each in (seen.weight, None))
     # The old count is itself noisy, by about its square root.
     clear = (rows > 0) & (new > MULTIPLIED * old * (1 + 3 / np.sqrt(np.maximum(rows, 1))))
     grown = np.flatnonzero(clear & (new - old > FEWEST_MORE * old.sum()))
-    episodes, names = seen.weight[seen.first].sum(), judge.ratios.bars
+    episodes, names = seen.weight[seen.first].sum(), nuisances.ratios.bars
     return [
         f'The lift assumes that "{names[index]}" can be taken {new[index] / old[index]:.1f} times '
         f"as often as the old rule took it ({new[index] / episodes:.2g} times an episode, from "

@@ -27,7 +27,7 @@ SEED = 7919  # not a usual one, whose draws a simulated log would share
 
 
 @dataclass(frozen=True)
-class Luck:
+class BootstrapErrors:
     """Errors that the linear model might as well have made."""
 
     scores: Floats  # [row, action]
@@ -59,7 +59,7 @@ class Noise:
         self.fitted = self._uses_less(plain)
         self.unlearned = list(map(self._of_rows, ((2 - half) * plain).T))
 
-    def luck(self, rows: pl.DataFrame) -> Luck:
+    def luck(self, rows: pl.DataFrame) -> BootstrapErrors:
         """For labels. Residuals are dealt anew among an action's rows, as lucky ones show none."""
         flow, ridge, random = self._plan.flow, self._plan.flow.ridge, np.random.default_rng(SEED)
         hinges, carried = flow.hinges_of(rows), self._plan.forecast.carried
@@ -73,7 +73,9 @@ class Noise:
             learned = trust * plain + (1 - trust) * ridge.shrunk(plain)
             for found, errors in ((decided, learned), (audited, plain)):
                 found[own] = np.tensordot(hinges[own], flow.by_action(carried @ errors), 1)
-        return Luck(decided[:, 0], decided[:, flow.uses], self._share * audited[:, flow.uses])
+        return BootstrapErrors(
+            decided[:, 0], decided[:, flow.uses], self._share * audited[:, flow.uses]
+        )
 
     def _uses_less(self, values: Floats) -> list[pl.Expr]:
         pairs = zip(self._plan.accounts.uses, values.T, strict=True)

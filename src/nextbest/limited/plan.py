@@ -9,7 +9,7 @@ from nextbest.errors import InputError
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.flow import Flow, Forecast
 from nextbest.policies.market import Market, refusal
-from nextbest.policies.samplers import Sampler, Scores
+from nextbest.policies.samplers import ActionValues, Sampler
 
 ROUNDS = 8  # each goes half of the way
 SAMPLE_CELLS = 30_000  # of rows and actions, for each round's prices
@@ -19,7 +19,12 @@ NEARLY = 0.02  # of a limit: the linear model's word is not enough to refuse it 
 
 
 def _linearised(
-    flow: Flow, forecast: Forecast, policy: Floats, scores: Scores, uses: Floats, rooms: Floats
+    flow: Flow,
+    forecast: Forecast,
+    policy: Floats,
+    scores: ActionValues,
+    uses: Floats,
+    rooms: Floats,
 ) -> Market:
     """The choice of a policy near this one, whose episodes must keep within `rooms`.
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from nextbest.actions.choices import Choices
 from nextbest.arrays import Flags, Floats
-from nextbest.evaluation.comparison import Comparison
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.targets.target import AmountTarget, ChoiceTarget, Target
 from nextbest.policies.amounts import AmountPolicy
 
@@ -73,25 +73,25 @@ class Shuffled(AmountTarget):
         return random.choice(self._amounts, len(rows), p=self._chances)
 
 
-def visits(comparison: Comparison, side: str = "policy") -> Floats:
+def visits(scores: Scores, side: str = "policy") -> Floats:
     """How many of the policy's decisions each of the sample's rows stands for."""
-    table = comparison.sample[side].table
-    return np.asarray(table.seen.weight * table.nuisances.state_ratio.clip(0))
+    table = scores.sample[side].table
+    return np.asarray(table.seen.weight * table.predictions.state_ratio.clip(0))
 
 
-def volumes(comparison: Comparison, side: str = "policy") -> Floats:
+def volumes(scores: Scores, side: str = "policy") -> Floats:
     """How often the policy would take each of the log's labels, in the sample's episodes."""
-    actions, count = comparison.sample[side].actions, comparison.log.actions.count
-    taken = visits(comparison, side)[actions.row] * actions.probability
+    actions, count = scores.sample[side].actions, scores.log.actions.count
+    taken = visits(scores, side)[actions.row] * actions.probability
     return np.bincount(actions.bar, taken, count + 1)[:count].astype(float)
 
 
-def untargeted(comparison: Comparison) -> Target:
+def untargeted(scores: Scores) -> Target:
     """For labels and for amounts."""
-    if isinstance(comparison.log.actions, Choices):
-        return Untargeted(volumes(comparison))
-    target = comparison.sides["policy"].target
+    if isinstance(scores.log.actions, Choices):
+        return Untargeted(volumes(scores))
+    target = scores.sides["policy"].target
     assert isinstance(target, AmountTarget)
-    amounts = target.amounts(comparison.seen.rows, np.random.default_rng(0))
+    amounts = target.amounts(scores.seen.rows, np.random.default_rng(0))
     assert amounts is not None
-    return Shuffled(amounts, visits(comparison))
+    return Shuffled(amounts, visits(scores))

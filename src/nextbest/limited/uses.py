@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from nextbest.arrays import Floats
-from nextbest.evaluation.comparison import Comparison
 from nextbest.evaluation.estimators.sums import Mean, Term
 from nextbest.evaluation.outcomes import Extremes, OutcomeSums
 from nextbest.evaluation.result import Effect, Estimate, LimitUse
+from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.scoring import Scored
 from nextbest.limited.accounts import Accounts
 from nextbest.logs.metrics import unknown_share
@@ -27,11 +27,11 @@ UNKNOWN = Effect(Estimate(), Estimate(), Estimate())
 
 
 def limit_use(
-    comparison: Comparison, accounts: Accounts, limit: Limit, run: Manifest | None = None
+    scores: Scores, accounts: Accounts, limit: Limit, run: Manifest | None = None
 ) -> LimitUse:
     (price, error), bound = _priced(limit, run), limit.bound
-    unchecked = _why_unchecked(comparison, accounts, limit)
-    effect = UNKNOWN if unchecked else _effect(comparison, accounts, limit)
+    unchecked = _why_unchecked(scores, accounts, limit)
+    effect = UNKNOWN if unchecked else _effect(scores, accounts, limit)
     if bound is None:  # then the two are paired, since both come from the same episodes
         excess, bound = effect.lift, effect.logged.value
     else:
@@ -55,12 +55,12 @@ def limit_use(
     )
 
 
-def _why_unchecked(comparison: Comparison, accounts: Accounts, limit: Limit) -> str:
+def _why_unchecked(scores: Scores, accounts: Accounts, limit: Limit) -> str:
     if absent := accounts.lacks(limit):
         return f'The log has no "{absent}", so this limit was not checked.'
     for name in limit.columns:
         # Other rows may stand in for a few unknown ones, but a limit must not rest on that.
-        if (share := unknown_share(comparison.log, accounts.log.table.need(name, ""))) > TOLERANCE:
+        if (share := unknown_share(scores.log, accounts.log.table.need(name, ""))) > TOLERANCE:
             return (
                 f'"{name}" is unknown in {share:.0%} of the judged episodes, so the limit '
                 f'"{limit.title}" could not be checked. Fill it in, with 0 where there was none; '
@@ -69,14 +69,14 @@ def _why_unchecked(comparison: Comparison, accounts: Accounts, limit: Limit) -> 
     return ""
 
 
-def _effect(comparison: Comparison, accounts: Accounts, limit: Limit) -> Effect:
+def _effect(scores: Scores, accounts: Accounts, limit: Limit) -> Effect:
     """Of the policy that is served, since each stage has prices of its own. The interval reaches
     as far as the stages' use, which no lucky fit to the judged episodes has flattered.
     """
-    above = _sums(comparison, accounts, limit, limit.of)
+    above = _sums(scores, accounts, limit, limit.of)
     means = _sides(above)
     if limit.per:
-        below = _sides(_sums(comparison, accounts, limit, limit.per))
+        below = _sides(_sums(scores, accounts, limit, limit.per))
         if min(each.value for each in below) <= 0:
             old = _ratio(means[0], below[0]).estimate() if below[0].value > 0 else Estimate()
             return replace(UNKNOWN, logged=old)
@@ -85,7 +85,7 @@ def _effect(comparison: Comparison, accounts: Accounts, limit: Limit) -> Effect:
     lift = replace(served - logged, weights=above.lift.weights, beside=logged.by_group)
     if accounts.is_certain(limit):
         return Effect(logged.estimate(), served.estimate(), lift.estimate())
-    return comparison.effect(OutcomeSums(logged, served, lift, above.extremes, staged - served))
+    return scores.effect(OutcomeSums(logged, served, lift, above.extremes, staged - served))
 
 
 def _sides(sums: OutcomeSums) -> list[Mean]:
@@ -94,21 +94,19 @@ def _sides(sums: OutcomeSums) -> list[Mean]:
     return [sums.logged, replace(sums.policy, by_group=sums.policy.by_group + lead), sums.policy]
 
 
-def _sums(
-    comparison: Comparison, accounts: Accounts, limit: Limit, name: str | None
-) -> OutcomeSums:
+def _sums(scores: Scores, accounts: Accounts, limit: Limit, name: str | None) -> OutcomeSums:
     if accounts.log.size.longest > 1 or name not in (None, COST):
-        return comparison.outcomes({"": accounts.amount(limit, name)}, gamma=1)[""]
+        return scores.outcomes({"": accounts.amount(limit, name)}, gamma=1)[""]
     each = limit.per_action(accounts.actions, accounts.costs, name)
     own, lacking = np.split(each, [accounts.log.actions.count])
     # The verdict knows all the actions that the log lacks as one, so take the worst of them.
     worst = limit.sign * max(limit.sign * lacking, default=0)
-    return counted(comparison, np.append(own, worst))
+    return counted(scores, np.append(own, worst))
 
 
-def counted(comparison: Comparison, amounts: Floats) -> OutcomeSums:
+def counted(scores: Scores, amounts: Floats) -> OutcomeSums:
     """With one step, what actions use needs no estimate. The last amount is for unknown ones."""
-    return comparison.summed(partial(_counted, amounts))
+    return scores.summed(partial(_counted, amounts))
 
 
 def _counted(amounts: Floats, sides: Mapping[str, Scored]) -> OutcomeSums:

@@ -22,11 +22,11 @@ def row_at(rows: Float[Array, "action atom"], action: Int[Array, ""]) -> Float[A
 
 def next_value(
     chooser: Float[Array, "action"],
-    judge: Float[Array, "action atom"],
+    nuisances: Float[Array, "action atom"],
     available: Bool[Array, "action"],
 ) -> Float[Array, "atom"]:
     """One network picks the next action and the other values it."""
-    return judge[best_action(chooser, available)]
+    return nuisances[best_action(chooser, available)]
 
 
 def conservative_penalty(

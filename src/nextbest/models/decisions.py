@@ -85,7 +85,7 @@ class Decisions:
         return (self._drawn(unit_uniform(self.seed, _FOLD)) * FOLDS).astype(np.intp)
 
     @cached_property
-    def dice(self) -> Floats:
+    def uniforms(self) -> Floats:
         """A random number in [0, 1) for each row, the same however the log is cut."""
         return (self._drawn(episode_uniform(self.seed, _DICE)) * (1 + 7919 * self.step)) % 1
 

@@ -48,7 +48,7 @@ def fit_pair_trees(
     most = memory.SAMPLE * 2 // (places.shape[1] * (width + seen.state.shape[1]))
 
     def fit(rows: Indices) -> BoostedTrees:
-        rows = rows[np.argsort(seen.dice[rows])[:most]]
+        rows = rows[np.argsort(seen.uniforms[rows])[:most]]
         filled, scores = places[rows] >= 0, np.zeros(places[rows].shape)
         pairs = np.hstack(
             [items.matrix[places[rows][filled]], seen.state[rows[filled.nonzero()[0]]]]

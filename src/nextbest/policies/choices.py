@@ -22,7 +22,7 @@ from nextbest.policies.limits import Limit
 from nextbest.policies.lists import Picks, ScoredTable
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
 from nextbest.policies.prices import USES, Ledger
-from nextbest.policies.samplers import Lottery, Sampler, Scores
+from nextbest.policies.samplers import ActionValues, Lottery, Sampler
 from nextbest.progress import note
 from nextbest.reasons.contest import contest
 from nextbest.reasons.explanation import Explanation, as_texts
@@ -177,7 +177,7 @@ class ChoicePolicy(Policy):
         """The scores, and what each action would use of any limits, where a model must say."""
         return self.outputs(rows) if USES in self.session.outputs else {"scores": self.scores(rows)}
 
-    def priced(self, rows: pl.DataFrame) -> Scores:
+    def priced(self, rows: pl.DataFrame) -> ActionValues:
         """What the policy maximises: the scores, less the price of what each action would use."""
         return self._less_charges(self.scored(rows))
 
@@ -192,11 +192,11 @@ class ChoicePolicy(Policy):
     def _sure_charges(self) -> list[float]:
         return list(self._charges[0][0].tolist())
 
-    def _less_charges(self, outputs: Feed) -> Scores:
+    def _less_charges(self, outputs: Feed) -> ActionValues:
         if not self.manifest.prices:
             return outputs["scores"]
         sure, each = self._charges
-        priced: Scores = outputs["scores"] - sure
+        priced: ActionValues = outputs["scores"] - sure
         if (modelled := outputs.get(USES)) is not None:
             priced -= each[: modelled.shape[1]] @ modelled
         return priced

@@ -25,7 +25,7 @@ from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
 from nextbest.policies.records import RecordReader, is_records
-from nextbest.policies.samplers import Scores
+from nextbest.policies.samplers import ActionValues
 from nextbest.reasons.contest import contest
 from nextbest.reasons.explanation import EXPLANATION, Explanation, as_texts
 from nextbest.sources.registry import open_table
@@ -121,7 +121,7 @@ class ItemPolicy(Policy):
         items: Feed,
         labels: Sequence[Any],
         places: NDArray[np.integer],
-        scores: Scores,
+        scores: ActionValues,
         first: Indices,
     ) -> list[Explanation]:
         """`places` are each row's candidates among `items`, and `first` is a place in that row."""

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.policies.samplers import Sampler, Scores
+from nextbest.policies.samplers import ActionValues, Sampler
 
 TIE = 1e-4  # of the usual gap between a row's two best scores; so little is lost by splitting
 ROUNDING = 4e-6  # of the scores' size: float32's error must not move a tie's shares
@@ -31,7 +31,7 @@ Nearest = Callable[[int, Floats], str]  # words a limit at the level that these 
 class Market:
     """Maximise the weighted sum of scores, while that of each use is at most its room."""
 
-    scores: Scores  # [row, action]
+    scores: ActionValues  # [row, action]
     available: Flags  # at least one in each row
     uses: Floats  # [row, limit, action], with a single row where all are alike
     rooms: Floats

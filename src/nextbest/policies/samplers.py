@@ -16,7 +16,7 @@ from nextbest.tables.limits import MOST_SHOWN
 USUAL_EPSILON = 0.1  # enough for a journal to judge other policies, at a tenth of the gain
 TIED = 14  # ties behind the best; past it, an action's chance would be under one in a million
 
-Scores = NDArray[np.floating]
+ActionValues = NDArray[np.floating]
 SlatePlaces = NDArray[np.intp]  # places in a row's scores, and -1 where too few were available
 
 
@@ -52,7 +52,7 @@ class Sampler(Settings):
         epsilon = share + (1 - share) * self.random_share
         return self.model_copy(update={"name": name, "epsilon": epsilon})
 
-    def probabilities(self, scores: Scores, available: Flags, tie: float = 0.0) -> Floats:
+    def probabilities(self, scores: ActionValues, available: Flags, tie: float = 0.0) -> Floats:
         """One row for each decision. A row with nothing available is all zeros.
 
         Under a price, scores within a few `tie` of the best are tied with it. They are split by a
@@ -77,7 +77,7 @@ class Sampler(Settings):
         return np.asarray(available / np.maximum(available.sum(axis=1, keepdims=True), 1))
 
     def select(
-        self, scores: Scores, available: Flags, random: np.random.Generator, tie: float = 0.0
+        self, scores: ActionValues, available: Flags, random: np.random.Generator, tie: float = 0.0
     ) -> tuple[Indices, Floats]:
         """An action for each row and its probability, which is 0 where none is available."""
         rows = np.arange(len(scores))
@@ -108,7 +108,7 @@ class Sampler(Settings):
         return place, (1 - share) * own + share / len(scores)
 
     def select_slates(
-        self, scores: Scores, available: Flags, size: int, random: np.random.Generator
+        self, scores: ActionValues, available: Flags, size: int, random: np.random.Generator
     ) -> tuple[SlatePlaces, NDArray[np.float64]]:
         """A slate for each row, and its probability.
 
@@ -125,7 +125,7 @@ class Sampler(Settings):
         return slates, self.slate_probabilities(scores, available, slates)
 
     def slate_probabilities(
-        self, scores: Scores, available: Flags, slates: SlatePlaces
+        self, scores: ActionValues, available: Flags, slates: SlatePlaces
     ) -> NDArray[np.float64]:
         """The chance of each row's slate, in that very order."""
         steady = self.model_copy(update={"epsilon": 0.0})
@@ -152,7 +152,7 @@ class Lottery(Sampler):
         return Sampler(name="softmax").probabilities(np.array([self.log_odds]), available)
 
 
-def top(scores: Scores, available: Flags, size: int) -> SlatePlaces:
+def top(scores: ActionValues, available: Flags, size: int) -> SlatePlaces:
     """The best places of each row, in order; the earlier of two that tie comes first."""
     rows, left = np.arange(len(scores)), np.where(available, scores, -np.inf)
     slates = np.empty((len(scores), size), np.intp)

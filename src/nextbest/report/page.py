@@ -14,8 +14,8 @@ from nextbest.evaluation.result import Estimate, Evaluation, Segment
 from nextbest.evaluation.segments import MANY_GROUPS
 from nextbest.files import write_whole
 from nextbest.report import charts
+from nextbest.report.contents import ReportContents
 from nextbest.report.plain import concerns, plain
-from nextbest.report.portrait import Portrait
 from nextbest.report.training import Record, summarise
 from nextbest.tables.columns import flag
 
@@ -23,7 +23,7 @@ MOST_ACTIONS, LEAST_SHARE = 5, 0.005  # in a group's row
 
 
 def write_report(
-    path: Path, found: Evaluation, about: Portrait, records: Sequence[Record] = ()
+    path: Path, found: Evaluation, about: ReportContents, records: Sequence[Record] = ()
 ) -> None:
     """`records` are those of the run's metrics.jsonl."""
     colour = charts.VERDICT_COLOURS["unclear" if found.is_provisional else found.verdict]
@@ -57,7 +57,7 @@ def render(template: str, **values: Any) -> str:
     return pages.get_template(template).render(plotly=get_plotlyjs(), **values)
 
 
-def _charts(found: Evaluation, about: Portrait, colour: str) -> dict[str, Any]:
+def _charts(found: Evaluation, about: ReportContents, colour: str) -> dict[str, Any]:
     reward, contrast, drivers = about.data.flags["reward"], about.contrast, about.sketch.drivers
     estimates = {wording.TITLES[name]: each for name, each in found.estimates.items()}
     colours = [charts.NEW if name == found.estimator else charts.OLD for name in found.estimates]

@@ -27,8 +27,8 @@ from nextbest.outputs import (
     write_own,
 )
 from nextbest.policies.policy import Policy
-from nextbest.runs.config import to_toml
 from nextbest.runs.loading import load
+from nextbest.runs.spec import to_toml
 
 FORMAT_VERSION = 1
 

@@ -28,7 +28,7 @@ from nextbest.training.transitions import Block, Transitions
 ENCODER_CELLS = 5_000_000
 ROUNDING = 1e-12  # of the returns' level; a smaller spread is only that of double precision
 # The mean of so few rewards is at most two standard errors from none, however large they are.
-MOST_FREAKS = 4
+MOST_OUTLIERS = 4
 FEWEST_USUAL = 100  # rewards; of fewer, those at the ends are an ordinary part
 
 
@@ -123,23 +123,23 @@ def _rounded_bounds(log: Log) -> Amounts | None:
 
 
 def winsorised(data: Dataset) -> tuple[Dataset, int]:
-    """With a few freak rewards drawn in, which would drown every other row, and how many.
+    """With a few outlying rewards drawn in, which would drown every other row, and how many.
 
-    A freak lies further from the other rewards than their whole range.
+    An outlier lies further from the other rewards than their whole range.
     """
     if data.log.size.transitions < FEWEST_USUAL:
         return data, 0
-    reward, kept = pl.col(layout.REWARD), MOST_FREAKS + 1
+    reward, kept = pl.col(layout.REWARD), MOST_OUTLIERS + 1
     own = reward.filter(layout.LEARNED)
     ends = data.log.parts.select(own.bottom_k(kept).alias("low"), own.top_k(kept).alias("high"))
     lowest, highest = np.sort(ends["low"])[:kept], np.sort(ends["high"])[-kept:]
     spread = highest[0] - lowest[-1]
     low, high = lowest[-1] - spread, highest[0] + spread
-    if not (spread > 0 and (freaks := int((lowest < low).sum() + (highest > high).sum()))):
+    if not (spread > 0 and (outliers := int((lowest < low).sum() + (highest > high).sum()))):
         return data, 0
     log = data.log.with_parts(lambda part: part.with_columns(reward.clip(low, high)))
     problem = replace(data.problem, **_reward_scale(_encoder_sample(log), data.problem.gamma))
-    return replace(data, log=log, problem=problem), freaks
+    return replace(data, log=log, problem=problem), outliers
 
 
 def _encoder_sample(log: Log) -> pl.DataFrame:

@@ -13,7 +13,7 @@ from nextbest.evaluation.estimators.table import DecisionTable, arriving
 
 def corrected(table: DecisionTable, weights: Floats) -> Term:
     """`weights` include the discount."""
-    seen, start = table.seen, table.nuisances.value[table.seen.first]
+    seen, start = table.seen, table.predictions.value[table.seen.first]
     return Term(start + seen.per_episode(weights * table.td_error), weights, table.td_error)
 
 
@@ -45,8 +45,8 @@ class WDR(Estimator):
     method = "The same, steadied by making the weights average 1."
 
     def sums(self, table: DecisionTable) -> NormalisedMean:
-        weights = table.cumulative_ratio * table.discount * table.nuisances.tilt
-        return NormalisedMean.of(table, weights * table.td_error, table.nuisances.value)
+        weights = table.cumulative_ratio * table.discount * table.predictions.tilt
+        return NormalisedMean.of(table, weights * table.td_error, table.predictions.value)
 
 
 class MarginalDR(MeanEstimator):
@@ -69,4 +69,4 @@ class TwoStepDR(MeanEstimator):
 
     def term(self, table: DecisionTable) -> Term:
         before = arriving(table.seen, table.marginal_ratio)
-        return corrected(table, table.tilted_discount * before * table.nuisances.ratio)
+        return corrected(table, table.tilted_discount * before * table.predictions.ratio)

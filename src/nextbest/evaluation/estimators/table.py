@@ -10,7 +10,7 @@ from nextbest.models.decisions import Decisions, carried
 
 
 @dataclass(frozen=True)
-class Nuisances:
+class Predictions:
     """What the cross-fitted models say of each decision. pi is the target, mu the behaviour."""
 
     ratio: Floats  # pi(a | s) / mu(a | s) of the logged action
@@ -27,7 +27,7 @@ class DecisionTable:
     """For one policy, on some whole episodes."""
 
     seen: Decisions
-    nuisances: Nuisances
+    predictions: Predictions
     gamma: float
     longest: int  # decisions in an episode of the whole log
 
@@ -37,21 +37,21 @@ class DecisionTable:
 
     @cached_property
     def tilted_discount(self) -> Floats:
-        return self.nuisances.tilt * self.discount
+        return self.predictions.tilt * self.discount
 
     @cached_property
     def cumulative_ratio(self) -> Floats:
-        return products(self.seen, self.nuisances.ratio)
+        return products(self.seen, self.predictions.ratio)
 
     @cached_property
     def marginal_ratio(self) -> Floats:
-        return self.nuisances.state_ratio * self.nuisances.ratio
+        return self.predictions.state_ratio * self.predictions.ratio
 
     @cached_property
     def td_error(self) -> Floats:
         """r + gamma V(s') - Q(s, a). Nothing follows the last logged row of an episode."""
-        following = self.gamma * ~self.seen.last * np.roll(self.nuisances.value, -1)
-        return self.seen.reward + following - self.nuisances.taken
+        following = self.gamma * ~self.seen.last * np.roll(self.predictions.value, -1)
+        return self.seen.reward + following - self.predictions.taken
 
 
 def products(seen: Decisions, ratio: Floats) -> Floats:

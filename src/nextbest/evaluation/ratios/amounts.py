@@ -248,7 +248,7 @@ def _fit_support(task: tuple[Matrix, Floats, tuple[int, ...]]) -> AmountSupport:
 
 
 def _random(seen: Decisions, purpose: int) -> np.random.Generator:
-    return np.random.default_rng([purpose, int(seen.dice[0] * 2**53)])
+    return np.random.default_rng([purpose, int(seen.uniforms[0] * 2**53)])
 
 
 def _distance(amounts: Floats, levels: Floats) -> Floats:

@@ -93,8 +93,8 @@ class ChoiceRatios(RatioModel[ChoiceTarget]):
     def target_actions(self, seen: Decisions, target: ChoiceTarget) -> TargetActions:
         policies, done = [], 0
         for part in self._cut(seen):
-            dice = seen.dice[done : (done := done + len(part))]
-            policies.append(self._actions(part, target).thinned(MOST_OPTIONS, dice))
+            uniforms = seen.uniforms[done : (done := done + len(part))]
+            policies.append(self._actions(part, target).thinned(MOST_OPTIONS, uniforms))
         policy = joined(policies)
         if (self.estimated or target.is_logged) and (policy.taken[:, 1] == 1).all():
             # This is the log's own rule, and no model's error may pass for a difference.

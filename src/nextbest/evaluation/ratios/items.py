@@ -39,7 +39,7 @@ class ItemRatios(CatalogueRatios):
         probabilities, scores = np.empty((2, *items.shape))
         for some, places, outputs in target.scored(seen.rows):
             served = sampler.probabilities(outputs["scores"], places >= 0)
-            marks = (np.arange(draws) + seen.dice[some, None]) / draws * (1 - 1e-9)
+            marks = (np.arange(draws) + seen.uniforms[some, None]) / draws * (1 - 1e-9)
             drawn = (served.cumsum(axis=1)[:, None] > marks[..., None]).argmax(axis=2)
             logged = places == offers.shown[some]
             spots = np.column_stack([logged.argmax(axis=1), drawn])

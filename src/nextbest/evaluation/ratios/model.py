@@ -70,13 +70,13 @@ class TargetActions:
             narrower=self.narrower[kept],
         )
 
-    def thinned(self, most: int, dice: Floats) -> "TargetActions":
+    def thinned(self, most: int, uniforms: Floats) -> "TargetActions":
         """At most this many options a decision, by systematic sampling, which biases no mean."""
         counts = np.bincount(self.row, minlength=len(self.ratio))
         if counts.max(initial=0) <= most or self.probability.min() < 0:
             return self
         totals = np.concatenate([[0], np.cumsum(self.probability)])
-        start = totals[np.cumsum(counts) - counts][self.row] - dice[self.row] / most
+        start = totals[np.cumsum(counts) - counts][self.row] - uniforms[self.row] / most
         draws = np.floor((totals[1:] - start) * most) - np.floor((totals[:-1] - start) * most)
         probability = np.where(counts[self.row] > most, draws / most, self.probability)
         return replace(self, probability=probability)._options(probability > 0)

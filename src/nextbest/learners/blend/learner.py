@@ -50,7 +50,7 @@ class Blend(Learner):
             raise InputError("The learner blend sets one amount, and not several. Use auto or td3.")
         if problem.actions.kind == "choices" and data.log.size.transitions < FEWEST_TO_HOLD:
             return fit(Trees(), task)  # which needs no folds
-        data, freaks = winsorised(data)
+        data, outliers = winsorised(data)
         problem = data.problem
         examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), task.seed)
         context = Context.fit(data.log, examples.rows, problem.encoder)
@@ -94,7 +94,7 @@ class Blend(Learner):
         curve = [problem.offset + problem.scale * each for each in values.curve]
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
         details = {"shares": effects.shares, "curves": curves}
-        said = _told(effects.shares, examples.size, later, freaks)
+        said = _told(effects.shares, examples.size, later, outliers)
         return Fitted(self, to_onnx, said, details=details)
 
 
@@ -134,12 +134,12 @@ def _later_effects(
     return found if clear and guess.std() > known.std() else None
 
 
-def _told(shares: dict[str, float], rows: int, later: Member | None, freaks: int) -> str:
+def _told(shares: dict[str, float], rows: int, later: Member | None, outliers: int) -> str:
     names = sorted(shares, key=lambda name: -shares[name])
     mixed = ", ".join(f"{name} {shares[name] / sum(shares.values()):.0%}" for name in names)
     said = f"Mixed these models of what actions change: {mixed}."
     said = said if shares else "No model found that the best action depends on the row."
     said += " Actions also have later effects that no column records." * bool(later)
-    if freaks:
-        said += f" Drew in {counted(freaks, 'reward')} far beyond all others, for learning only."
+    if outliers:
+        said += f" Drew in {counted(outliers, 'reward')} far beyond all others, for learning only."
     return f"Learned from {counted(rows, 'row')}. {said}"

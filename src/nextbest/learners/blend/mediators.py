@@ -70,7 +70,9 @@ def _effect(mediator: Floats, rows: Flags, seen: Sample, sample: Sample) -> Stac
 
 
 def _through(effects: list[Stack], sample: Sample, advantage: Floats) -> Member:
-    """The worths are the effects of an R-learner whose actions are the mediators' shifts."""
+    """Estimate h(s), the value of a unit change in each mediator, by minimising the R-loss with
+    the predicted changes as the treatment.
+    """
     shifts = np.column_stack([sample.predicted(effect.unseen) for effect in effects])
     sizes, exports = shifts.std(axis=0), [effect.mixed.to_onnx for effect in effects]
     worths, export = fit_plainly(replace(sample, design=shifts / sizes, pooled=0), advantage).mixed

@@ -174,7 +174,7 @@ class ChoiceOptions(Options):
         if not self.sees_more and examples.available.all():
             return self._by_state[examples.block.here]
         decisions = encoded_decisions(examples.rows[examples.block.here], seen.state, seen.dense)
-        some = decisions.where(decisions.dice < MOST_ROWS / examples.size)
+        some = decisions.where(decisions.uniforms < MOST_ROWS / examples.size)
         behaviour = fit_choice_behaviour(some, len(self.table), rough=True)
         return behaviour.probabilities(decisions, examples.available)
 

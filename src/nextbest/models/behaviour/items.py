@@ -29,12 +29,12 @@ class Offers:
         stands_for = (self.choices - self.sizes) / np.maximum(rest.sum(axis=1), 1)
         self.weights = self.logged + rest * stands_for[:, None]
 
-    def shifts(self, leanings: Floats, rows: Indices | slice = slice(None)) -> Floats:
+    def shifts(self, tilts: Floats, rows: Indices | slice = slice(None)) -> Floats:
         """What to add to a row's log-odds, so that its chances add up to the number shown."""
         weights, shift = self.weights[rows], logit(self.even[rows].clip(max=1 - 1e-9))
-        shift -= (weights * leanings).sum(axis=1) / weights.sum(axis=1)
+        shift -= (weights * tilts).sum(axis=1) / weights.sum(axis=1)
         for _ in range(6):  # Newton's method
-            probabilities = expit(leanings + shift[:, None])
+            probabilities = expit(tilts + shift[:, None])
             slope = (weights * probabilities * (1 - probabilities)).sum(axis=1) + 1e-9
             shift += ((self.sizes[rows] - (weights * probabilities).sum(axis=1)) / slope).clip(
                 -2, 2
@@ -46,9 +46,9 @@ def fit_item_behaviour(seen: Decisions, items: Descriptions, rounds: int) -> Pai
     """The behaviour policy, item by item: the log-odds of being shown, up to `Offers.shifts`."""
     offers = Offers(seen, len(items.matrix))
 
-    def slopes(rows: Indices, leanings: Floats) -> tuple[Floats, Floats]:
+    def slopes(rows: Indices, tilts: Floats) -> tuple[Floats, Floats]:
         probabilities, weights = (
-            expit(leanings + offers.shifts(leanings, rows)),
+            expit(tilts + offers.shifts(tilts, rows)),
             offers.weights[rows],
         )
         return weights * (probabilities - offers.logged[rows]), weights * probabilities * (

@@ -1,4 +1,9 @@
-"""One policy set against the log or another policy, and all that can be asked about that."""
+"""Each episode's doubly robust scores, for a policy and its baseline.
+
+A score is an unbiased, noisy estimate of what the episode would have returned under a policy. The
+verdict, other outcomes, segments and limits are all means of scores. A log may not fit in memory,
+so `summed` works them out a part at a time, and keeps only what a function of them adds up to.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Executor
@@ -14,14 +19,14 @@ from nextbest.arrays import Flags
 from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.estimators.sums import added
 from nextbest.evaluation.facts import Facts
-from nextbest.evaluation.figures import Room, caught_up, real_lead, widened
-from nextbest.evaluation.nuisances import ValueModel, fit_outcome
+from nextbest.evaluation.figures import Allowance, for_served_policy, stage_gap, widened
 from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes, terms
 from nextbest.evaluation.ratios.model import TargetActions
 from nextbest.evaluation.result import Effect, Estimate, Evaluation
-from nextbest.evaluation.scoring import FittedTarget, Scored, Scorekeeper
+from nextbest.evaluation.scoring import FittedTarget, Scored, Scorer
 from nextbest.evaluation.targets.staged import Staged
 from nextbest.evaluation.totals import SIDES, add_up
+from nextbest.evaluation.value_models import ValueModel, fit_outcome
 from nextbest.evaluation.verdict import Assessment
 from nextbest.logs.log import Log
 from nextbest.models.crossfit import CrossFit, cross_fit
@@ -35,12 +40,12 @@ K = TypeVar("K", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """`Judge.compare` makes one. Sums cover every episode of the log, and models its sample."""
+class Scores:
+    """`Nuisances.scores` makes these. Sums cover every episode of the log."""
 
     log: Log
     facts: Facts
-    keeper: Scorekeeper
+    scorer: Scorer
     executor: Executor
     # "policy"; "against", if there is one; and "served", where the policy's stages stand for it.
     sides: Mapping[str, FittedTarget]
@@ -86,7 +91,7 @@ class Comparison:
         self, outcomes: Mapping[str, pl.Expr], gamma: float | None = None
     ) -> dict[str, OutcomeSums]:
         """An episode's total of each outcome, which is a number for each of the log's rows."""
-        gamma = self.keeper.gamma if gamma is None else gamma
+        gamma = self.scorer.gamma if gamma is None else gamma
         models = {}
         for name, outcome in tracked("Modelling other outcomes", outcomes.items()):
             seen = self.seen.earning(outcome)
@@ -122,10 +127,12 @@ class Comparison:
         lead, carried = sums.lead.value, self.assessment.carried
         if reward:
             usual = sums.logged.value
-            real = real_lead(lead, carried, sums.policy.value - usual)
-            return Effect(logged, caught_up(policy, real, usual), caught_up(lift, real))
+            real = stage_gap(lead, carried, sums.policy.value - usual)
+            return Effect(
+                logged, for_served_policy(policy, real, usual), for_served_policy(lift, real)
+            )
         # Nothing tells how far another outcome is flattered, so all of the lead may be real.
-        return Effect(logged, *(widened(each, Room.towards(lead)) for each in (policy, lift)))
+        return Effect(logged, *(widened(each, Allowance.towards(lead)) for each in (policy, lift)))
 
     def summed(self, sums: Callable[[Mapping[str, Scored]], S]) -> S:
         """Over every episode of the log."""
@@ -134,14 +141,14 @@ class Comparison:
                 return sums(self.sample)
         chunks = self.log.chunks(memory.BATCH // (self.seen.state.shape[1] + 30))
         advance("Judging episodes")
-        task = partial(self.keeper.summed, sums, self.sides)
+        task = partial(self.scorer.summed, sums, self.sides)
         return reduce(added, stream(self.executor, task, chunks))
 
     def _fit(self, seen: Decisions, side: Scored, gamma: float) -> CrossFit[ValueModel]:
         def subset(kept: Flags) -> tuple[Decisions, TargetActions]:
             return seen.where(kept), side.actions.where(kept)
 
-        fit = partial(fit_outcome, gamma=gamma, categorical=self.keeper.ratios.categorical)
+        fit = partial(fit_outcome, gamma=gamma, categorical=self.scorer.ratios.categorical)
         return cross_fit(fit, subset, seen.fold, self.executor)
 
 

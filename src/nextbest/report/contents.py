@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from nextbest.evaluation.contrast import Contrast
-from nextbest.evaluation.judge import Judge
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.response import DoseResponse, responses
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.sketch import Sketch, sketch
@@ -16,7 +16,7 @@ from nextbest.report.provenance import Provenance
 
 
 @dataclass(frozen=True)
-class Portrait:
+class ReportContents:
     policy: str
     against: str | None
     scope: str  # which episodes were judged
@@ -35,7 +35,7 @@ class Portrait:
         scope: str,
         target: Target,
         against: Target | None = None,
-        judged: tuple[Judge, Evaluation] | None = None,
+        judged: tuple[Nuisances, Evaluation] | None = None,
     ) -> Self:
         """`log` is the whole of it, of which the judge may have had a part."""
         advance("Writing the report")
