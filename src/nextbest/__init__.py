@@ -1,4 +1,23 @@
-"""Turn a table of past decisions into a better policy, a verdict on it, and a service."""
+"""Turn a table of past decisions into a better policy, a verdict on it, and a service.
+
+Here members answer e-mail, and others a call. The old rule tossed a coin.
+
+>>> import nextbest
+>>> import polars as pl
+>>> offers = pl.DataFrame({
+...     "member": [True, True, False, False] * 100,
+...     "offer": ["email", "call", "email", "call"] * 100,
+...     "paid": [2, 0, 0, 2] * 100,
+... })
+>>> columns = {"action": "offer", "reward": "paid", "propensity": 0.5}
+>>> run = nextbest.train(offers, "run", learner="table", **columns)
+>>> run.evaluation.verdict
+'better'
+>>> run.policy.decide({"member": True}).action
+'email'
+
+The example on each public name goes on from this one.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -5,7 +5,15 @@ from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """Bad input or usage. The message gives the place, the cause and the way out."""
+    """Bad input or usage. The message gives the place, the cause and the way out.
+
+    Example:
+        >>> try:
+        ...     nextbest.load("nowhere")
+        ... except nextbest.InputError as error:
+        ...     print(error)
+        nowhere is not a folder. Name the folder that was given as --out.
+    """
 
 
 class TrainingError(InputError):

@@ -1,4 +1,4 @@
-"""Everything public, a line each. Run as a module, it adds what is new to the record."""
+"""What the user docs promise, a line each. Run as a module, it adds what is new to the record."""
 
 import inspect
 from dataclasses import fields, is_dataclass
@@ -19,8 +19,14 @@ from nextbest.serving.app import App
 from nextbest.tables.columns import Columns
 
 RECORD = Path(__file__).parents[1] / "stored" / "surface.txt"
-# These classes are made by nextbest, and have further members that are its own.
-ONLY = {"Log": ["summary"], "Policy": ["decide", "id", "predict", "save", "with_items"]}
+# The docs show only these members of these classes.
+ONLY = {
+    "Log": ["summary", "tables"],
+    "Policy": ["decide", "id", "predict", "save", "with_items", "with_limits"],
+    "InputError": [],
+    "RMax": ["__init__"],
+    "Tiles": ["__init__"],
+}
 RESULTS = {
     "Decision",
     "Evaluation",
@@ -29,7 +35,7 @@ RESULTS = {
     "Solution",
     "TrainingData",
 }  # users do not construct these
-INTERNAL = {"cells", "to_onnx"}
+INTERNAL = {"cells", "to_onnx", "headline", "is_provisional", "scorer", "slices", "_record"}
 
 
 def _arguments(name, function):
@@ -52,7 +58,7 @@ def _python(name, thing):
         members = [member for member in vars(thing) if member[0] != "_" and member not in INTERNAL]
         members += ["__init__"] * (thing.__name__ not in RESULTS)
         if is_dataclass(thing):
-            members += [field.name for field in fields(thing)]
+            members += [field.name for field in fields(thing) if field.name not in INTERNAL]
     for member in members:
         found = getattr(thing, member, None)
         yield from _python(

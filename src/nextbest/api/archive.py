@@ -12,10 +12,20 @@ from nextbest.tables.columns import seconds_in
 
 
 def archive(live: PathLike, older_than: str | float | timedelta) -> int:
-    """Move old decisions to Parquet files beside the journal, and give how many.
+    """Move old decisions from a journal to Parquet files beside it.
 
-    `live` is a live folder or a journal, and `older_than` a time such as "90d". The journal still
-    reads as one log, but what is archived takes no more rewards.
+    The journal still reads as one log, but what is archived takes no more rewards.
+
+    Args:
+        live: A live folder, or a journal.
+        older_than: The age from which decisions are moved, such as "90d".
+
+    Returns:
+        How many decisions were moved.
+
+    Example:
+        >>> nextbest.archive("served", "90d")  # a live folder with only recent decisions
+        0
     """
     path = Path(live).expanduser()
     if not (path := path / FILE_NAME if path.is_dir() else path).is_file():

@@ -48,13 +48,43 @@ def evaluate(
     cluster: str | None = None,
     **columns: Any,
 ) -> Evaluation:
-    """Say whether a policy beats the rule that made the log, or another baseline.
+    """Say whether a policy beats the rule that made a log, or another baseline.
 
-    `log` is a Log, or a source to read with the run's columns and any column flags. Give one of: a
-    policy, its run folder or a function; a `choice` column that holds an action for each row; one
-    action to take `always`; or `uniform`. The baseline may be a run, one action or a column of
-    choices. Costs and limits are the run's, unless others are given. `report` names an HTML file
-    to write.
+    Name one thing to judge: `policy`, `choice`, `always` or `uniform`. A run brings its own
+    columns, costs, limits and gamma, unless others are given.
+
+    Args:
+        log: A `Log`, or a source as `read_log` takes it.
+        policy: A policy, its run folder, or a function from a frame of features to actions.
+        choice: The name of a column that holds an action for each row.
+        always: One action, taken in every row.
+        uniform: Whether to judge choosing among the available actions at random.
+        against: A policy or run folder to take the lift over, in place of the old rule.
+        against_always: Or one action, taken in every row.
+        against_choice: Or the name of a column that holds an action for each row.
+        hidden_bias: The most that something unlogged may have changed the odds of an action, as a
+            factor. The interval is widened to allow for it.
+        costs: What each action costs in the reward's units, as a mapping or as "email=0.25,call=4".
+        budget: The most that an episode may cost, on average.
+        limit: The most times that actions may be taken in an episode, on average, as "call=0.3" or
+            a list of such texts.
+        limits: Limits in their general form: mappings with `actions`, `of`, `per`, and `at_most`
+            or `at_least`.
+        gamma: What a reward one step later is worth; 0.99 by default.
+        report: An HTML file to write.
+        config: A TOML file of settings, which the keywords override.
+        cluster: The address of a Dask scheduler to share the work with.
+        **columns: The roles of a source's columns, as `read_log` takes them.
+
+    Returns:
+        An `Evaluation`.
+
+    Example:
+        >>> def by_membership(rows):
+        ...     return ["email" if member else "call" for member in rows["member"]]
+        >>> found = nextbest.evaluate(offers, by_membership, **columns)
+        >>> found.verdict, round(found.lift.value, 1)
+        ('better', 1.0)
     """
     if sum(each is not None for each in (policy, choice, always)) + uniform != 1:
         raise InputError(

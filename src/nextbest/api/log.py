@@ -10,7 +10,13 @@ from nextbest.logs import log
 
 
 class Log(log.Log):
-    """What `read_log` returns. Only `summary()` and `tables()` are public."""
+    """A table of past decisions whose columns have their roles. `read_log` makes one.
+
+    Example:
+        >>> summary = nextbest.read_log(offers, **columns).summary()
+        >>> summary["actions"], summary["features"]
+        ({'call': 200, 'email': 200}, {'member': 'boolean'})
+    """
 
     @classmethod
     def of(cls, read: log.Log) -> Self:
@@ -33,7 +39,14 @@ class Log(log.Log):
         }
 
     def tables(self, output: Output = "polars") -> dict[str, Any]:
-        """Frames: "columns", with the role that each was given, and "actions"."""
+        """Describe the log in frames.
+
+        Args:
+            output: "polars" or "pandas".
+
+        Returns:
+            "columns", with the role of each, and "actions", with how often each was taken.
+        """
         kinds, actions = (
             self.features | self.confounders,
             self.actions.summary(self.parts.times_taken, self.items),

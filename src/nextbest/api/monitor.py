@@ -41,8 +41,23 @@ def monitor(
 ) -> Monitoring:
     """Check the latest decisions for drift, for a fall in reward and for limits that are not kept.
 
-    `report` names an HTML file to write. Columns in `ignore` are not checked for drift. The result
-    is also left in the folder, where the service finds it for /metrics.
+    The result is also left in the folder, where the service finds it for /metrics.
+
+    Args:
+        live: The folder that is served.
+        report: An HTML file to write.
+        journal: The journal, if it is not in the live folder.
+        ignore: Columns that are expected to drift.
+        default_reward: The reward that silence stands for, once `reward_wait` has passed.
+        reward_wait: How long a reward may take to come, such as "2h".
+
+    Returns:
+        The findings: `alerts`, each with a `kind`, a `column` and a `message`, and the figures
+        that the reference lists.
+
+    Example:
+        >>> [alert.kind for alert in nextbest.monitor("run").alerts]  # it was never served
+        ['unchecked']
     """
     folder = LiveFolder(Path(live).expanduser())
     policy, path = load(folder.path), folder.journal(journal)

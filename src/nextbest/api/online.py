@@ -61,10 +61,30 @@ def online(
     resume: bool = False,
     overwrite: bool = False,
 ) -> LiveRun:
-    """Learn in an environment, and save the best policy in the folder `out`.
+    """Learn in an environment, and save the best policy.
 
-    `env` is an id, an environment, or a function that makes one. `learner`, `live`,
-    `exploration` and `sampler` are those sections of a config file.
+    Args:
+        env: A Gymnasium id, an environment, or a function that makes one.
+        out: The run folder to write.
+        learner: A learner's name, or a mapping of its settings.
+        steps: How many steps to take in the environment.
+        gamma: What a reward one step later is worth.
+        seed: Makes the result repeatable; 0 by default.
+        live: Settings of the replay, the updates and the evaluations, as under `[live]`.
+        exploration: How exploring falls over the run, as under `[exploration]`.
+        sampler: How the saved policy's scores become a choice.
+        config: A TOML file of settings, which the keywords override.
+        resume: Whether to go on from the checkpoint in `out`.
+        overwrite: Whether to replace a run in `out`.
+
+    Returns:
+        The run: its `folder`, `policy`, `steps`, `episodes` and `best_step`, and the `returns`
+        and `mean_return` of fresh episodes.
+
+    Example:
+        >>> walk = nextbest.online("nextbest/Chain4-v0", "walk", learner="lspi", steps=200)
+        >>> walk.steps
+        200
     """
     folder = Path(out).expanduser()
     check_free(folder, resume, overwrite, [config])

@@ -32,10 +32,22 @@ def promote(
     force: bool = False,
     journal: PathLike | None = None,
 ) -> Promotion:
-    """Make `run` the policy that `live` serves, if it is better and its limits hold.
+    """Put a run in service, if it beats the live policy on that policy's terms.
 
-    It is judged on the journal, and on `log` if one is given. With no policy in `live` yet, it
-    must have beaten the old rule. `force` promotes it whatever the verdict.
+    Args:
+        run: The run folder.
+        live: The folder that is served. If it holds no policy, the run must beat the old rule.
+        log: Episodes to judge it on, beside those of the journal.
+        force: Whether to promote it whatever the verdict.
+        journal: The journal, if it is not in the live folder.
+
+    Returns:
+        The outcome: whether it was `promoted`, the `reason`, the id of the `policy` in service,
+        and the `candidate`, `verdict`, `lift` and `report`.
+
+    Example:
+        >>> nextbest.promote("run", "live").promoted
+        True
     """
     folder, candidate = live_folder(live), load(run)
     path = folder.journal(journal)
@@ -68,7 +80,21 @@ def promote(
 
 
 def rollback(live: PathLike) -> Promotion:
-    """Go back to the policy that `live` served before. Each call goes one further back."""
+    """Go back to the policy that was served before. Each call goes one further back.
+
+    Args:
+        live: The folder that is served.
+
+    Returns:
+        The outcome, as `promote` gives it.
+
+    Example:
+        >>> _ = nextbest.promote("run", "live")
+        >>> _ = nextbest.train(offers, "plain", learner="single", holdout=0, **columns)
+        >>> _ = nextbest.promote("plain", "live", force=True)
+        >>> nextbest.rollback("live").policy == run.policy.id
+        True
+    """
     folder = live_folder(live)
     read_manifest(folder.path)  # what is no live folder is refused, and not made into one
     with folder.changing() as finished:

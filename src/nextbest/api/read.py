@@ -26,9 +26,21 @@ ACCESS = {"encoding", "query", "date_format"}  # the flags that a source is open
 
 
 def read_log(source: Any, *, config: PathLike | None = None, **columns: Any) -> public.Log:
-    """Read a file, folder, glob, database, s3:// path, journal or frame, or a list of them.
+    """Read a table of past decisions, and give each column its role.
 
-    The keywords are the column flags. They override the [columns] of a `config` file.
+    Args:
+        source: A Polars or pandas frame; the path of a file, folder, glob, database or journal; a
+            `postgresql://` or `s3://` URL; or a list of these.
+        config: A TOML file, whose `[columns]` give the roles that the keywords do not.
+        **columns: The column flags, such as `action`, `reward`, `episode` and `propensity`, with
+            `_` for `-`.
+
+    Returns:
+        A `Log`, which `train` and `evaluate` take in place of a source.
+
+    Example:
+        >>> nextbest.read_log(offers, action="offer", reward="paid")
+        <Log of the frame: 400 episodes>
     """
     flags, items = _without_item_frame(columns)
     given = parse_spec(merged(read_toml(config), {"columns": flags})).columns

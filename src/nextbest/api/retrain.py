@@ -57,11 +57,27 @@ def retrain(
     keep_old: bool = False,
     **columns: Any,
 ) -> Promotion:
-    """Train with the live policy's settings on its journal and any other `log`, and promote the
-    result if it beats the live policy on episodes that the live policy did not learn from.
+    """Train again with the live policy's settings and journal, and promote what is better.
 
-    After an action's rewards have changed, only later episodes are learned from, unless `keep_old`.
-    `learner`, a `config` file and the column flags override the settings.
+    Only episodes that the live policy did not learn from judge the result.
+
+    Args:
+        live: The folder that is served.
+        log: Other logs to learn from too.
+        journal: The journal, if it is not in the live folder.
+        learner: In place of the live policy's, as `train` takes it.
+        config: A TOML file that overrides the live policy's settings.
+        keep_old: Whether to learn also from before a change in the rewards.
+        **columns: Column flags that override the live policy's.
+
+    Returns:
+        The outcome, as `promote` gives it.
+
+    Example:
+        >>> _ = nextbest.promote("run", "live")
+        >>> reversed_tastes = offers.with_columns(paid=3 - pl.col("paid"))
+        >>> nextbest.retrain("live", reversed_tastes).promoted
+        True
     """
     folder = live_folder(live)
     serving = load(folder.path).id

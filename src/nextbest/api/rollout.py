@@ -49,10 +49,27 @@ def rollout(
     max_steps: int | None = None,
     log: PathLike | None = None,
 ) -> Rollout:
-    """Play a run folder's policy. Episode i starts from `reset(seed=seed + i)`.
+    """Play a policy in an environment.
 
-    For a policy learned from a log, `observation` and `actions` list its columns and its actions
-    in the environment's order.
+    Args:
+        run: A policy or its run folder.
+        env: A Gymnasium id, an environment, or a function that makes one.
+        observation: For a policy from a log, its columns in the environment's order.
+        actions: Likewise its actions, unless they are the environment's numbers.
+        episodes: How many to play.
+        seed: Episode i starts from `reset(seed=seed + i)`.
+        explore: The share of decisions made at random.
+        max_steps: Cuts episodes off after this many steps.
+        log: A file to write the episodes to, as a log that `train` reads.
+
+    Returns:
+        Each episode's undiscounted return in `returns`, their `mean_return`, and in `columns` the
+        keywords that read the log.
+
+    Example:
+        >>> walk = nextbest.online("nextbest/Chain4-v0", "walk", learner="lspi", steps=200)
+        >>> len(nextbest.rollout(walk.policy, "nextbest/Chain4-v0", episodes=3).returns)
+        3
     """
     _Request.parse({"episodes": episodes, "seed": seed, "max_steps": max_steps})
     path = check_table(log, bool) if log else None  # its columns are known only afterwards

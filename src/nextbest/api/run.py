@@ -35,7 +35,17 @@ class Record:
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run: its folder, if it has been saved, its policy, and the verdict on it."""
+    """What `train` gives.
+
+    Attributes:
+        folder: Where it is saved, or None if it is only in memory.
+        policy: The `Policy` that was learned.
+        evaluation: The verdict on it.
+
+    Example:
+        >>> run.save("copy").folder.name
+        'copy'
+    """
 
     folder: Path | None
     policy: Policy
@@ -43,7 +53,15 @@ class Run:
     _record: Record | None = field(default=None, repr=False, compare=False)  # or in its folder
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> "Run":
-        """Write the run folder that `train` would have, and give the run that is in it."""
+        """Write the run folder that `train` would have written.
+
+        Args:
+            folder: Where to write it.
+            overwrite: Whether to replace a run that is there.
+
+        Returns:
+            The run in that folder.
+        """
         folder, record = Path(folder).expanduser(), self._record
         if record is None:
             assert self.folder is not None
@@ -54,7 +72,14 @@ class Run:
             return write_run(self, folder)
 
     def tables(self, output: Output = "polars") -> dict[str, Any]:
-        """Those of its evaluation, with any "rules" and the "updates" of a network."""
+        """Give the run's figures as frames.
+
+        Args:
+            output: "polars" or "pandas".
+
+        Returns:
+            Those of its evaluation, with any "rules", and the "updates" of a network.
+        """
         metrics = self._record.metrics if self._record else read_metrics(self.folder or Path())
         updates = [each for each in metrics if each.get("event") == "update"]
         own = as_tables({"rules": self._rules(), "updates": updates}, output)
@@ -88,7 +113,18 @@ def write_run(run: Run, folder: Path) -> Run:
 
 
 def open_run(folder: PathLike) -> Run:
-    """The Run that `train` gave when it wrote this folder."""
+    """Open a run folder with its verdict.
+
+    Args:
+        folder: The run folder.
+
+    Returns:
+        The `Run` that `train` gave. Its verdict is "unclear" if the policy has changed since.
+
+    Example:
+        >>> nextbest.open_run("run").evaluation == run.evaluation
+        True
+    """
     policy, folder = load(folder), Path(folder).expanduser()
     if not (stored := stored_verdict(folder)):
         return Run(folder, policy, Evaluation(warnings=[UNJUDGED], reason=UNJUDGED))

@@ -50,11 +50,46 @@ def train(
     cluster: str | None = None,
     **columns: Any,
 ) -> Run:
-    """Fit a policy and judge it. With `out`, the run is saved in that folder.
+    """Learn a policy from a log, and judge whether it is better than the rule that made the log.
 
-    `log` is a Log, or a source to read with the column flags. `learner` and `sampler` are a name,
-    or the settings of that section of a config file. `learner` may also be one of your own.
-    Without a `holdout`, the policy learns from every episode, and most of them also judge.
+    Args:
+        log: A `Log`, or a source as `read_log` takes it.
+        out: The run folder to write. Without one, the run is only in memory until it is saved.
+        learner: A learner's name, a mapping of its settings, or an object of your own with a
+            method `fit`. By default, `auto` picks one.
+        sampler: How scores become a choice: "greedy", "epsilon", "softmax" or "top-k", or a
+            mapping of settings.
+        gamma: What a reward one step later is worth; 0.99 by default.
+        holdout: The share of episodes kept for evaluation. By default the policy learns from all
+            of them, and forward validation judges it.
+        holdout_by: "random", or "time" to keep the latest episodes.
+        history: Whether the policy also goes by an episode's earlier actions and rewards.
+        cautious: Whether to leave the old rule only as far as the log can prove.
+        costs: What each action costs in the reward's units, as a mapping or as "email=0.25,call=4".
+        budget: The most that an episode may cost, on average.
+        limit: The most times that actions may be taken in an episode, on average, as "call=0.3" or
+            a list of such texts.
+        limits: Limits in their general form: mappings with `actions`, `of`, `per`, and `at_most`
+            or `at_least`.
+        against: A policy or run folder to take the lift over, in place of the old rule.
+        against_always: Or one action, taken in every row.
+        against_choice: Or the name of a column that holds an action for each row.
+        hidden_bias: The most that something unlogged may have changed the odds of an action, as a
+            factor. The interval is widened to allow for it.
+        seed: Makes the result repeatable; 0 by default.
+        config: A TOML file of settings, which the keywords override.
+        resume: Whether to go on from the checkpoint in `out`.
+        overwrite: Whether to replace a run in `out`.
+        cluster: The address of a Dask scheduler to share the work with.
+        **columns: The roles of a source's columns, as `read_log` takes them.
+
+    Returns:
+        A `Run`, with the policy and the verdict on it.
+
+    Example:
+        >>> dear = nextbest.train(offers, learner="table", costs={"call": 3}, **columns)
+        >>> dear.policy.decide({"member": False}).action
+        'email'
     """
     folder = None if out is None else Path(out).expanduser()
     if folder:

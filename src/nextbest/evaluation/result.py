@@ -114,7 +114,26 @@ class Segment:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Values are mean discounted returns of an episode."""
+    """The verdict on a policy, with the figures behind it.
+
+    Its fields are those of the JSON that the reference describes. Values are mean discounted
+    returns of an episode, and each estimate has a `value` and the `low` and `high` of its 95%
+    interval.
+
+    Attributes:
+        verdict: "better", "worse" or "unclear".
+        reason: Why, in plain words.
+        logged: What the old rule earned.
+        policy: What the policy would earn.
+        lift: What it would earn over the baseline, which is the old rule unless one was named.
+        warnings: What to know before acting on the verdict.
+
+    Example:
+        >>> run.evaluation.lift.low > 0
+        True
+        >>> run.evaluation.scores().columns
+        ['episode', 'unit', 'weight', 'baseline', 'policy']
+    """
 
     verdict: Verdict = "unclear"
     logged: Estimate = Estimate()
@@ -156,10 +175,15 @@ class Evaluation:
         return vars(self) | {"scorer": None}
 
     def scores(self, output: Output = "polars") -> Any:
-        """A row for each judged episode: `episode`, `unit`, `weight`, `baseline` and `policy`.
+        """Give each judged episode's doubly robust scores.
 
-        The last two are doubly robust scores of the episode's return. The weighted mean of
-        `policy - baseline` is the lift before any allowance.
+        Args:
+            output: "polars" or "pandas".
+
+        Returns:
+            A frame of `episode`, `unit`, `weight`, `baseline` and `policy`. The weighted mean of
+            `policy - baseline` is the lift before any allowance. Without an episode column,
+            `episode` is the row's place in the source, from 0.
         """
         if self.scorer is None:
             raise InputError(
@@ -184,7 +208,14 @@ class Evaluation:
         return self.verdict + ", on an assumption" * self.is_provisional
 
     def tables(self, output: Output = "polars") -> dict[str, Any]:
-        """Frames of the figures, and of any metrics, limits, segments and curve."""
+        """Give the figures as frames.
+
+        Args:
+            output: "polars" or "pandas".
+
+        Returns:
+            By name: "figures" and "estimates", and any metrics, limits, segments and curve.
+        """
         own = {name: getattr(self, name) for name in ("logged", "against", "policy", "lift")}
         groups = [
             ({"column": column, "group": title}, segment)

@@ -36,7 +36,22 @@ LINKS = {  # of LightGBM's objectives
 
 @dataclass(frozen=True)
 class TrainingData:
-    """NumPy arrays with a row for each logged decision. Rewards and amounts keep their units."""
+    """What the method `fit` of your own learner is given: arrays with a row for each decision.
+
+    Rewards and amounts keep their units. `fit` returns an ONNX model, an `Approximator`, or a list
+    with a LightGBM model for each action.
+
+    Example:
+        >>> class Regression:
+        ...     def fit(self, data):
+        ...         size = len(data.inputs), len(data.actions)
+        ...         q = nextbest.Approximator(*size, hidden=[], learning_rate=0.1)
+        ...         q.fit(data.state, data.reward, data.action, epochs=20)
+        ...         return q
+        >>> own = nextbest.train(offers, learner=Regression(), holdout=0, **columns)
+        >>> own.policy.decide({"member": True}).action
+        'email'
+    """
 
     state: NDArray[Any]  # [row, input]: the features, encoded as they will be when served
     action: NDArray[Any]  # a place in `actions`; for amounts, [row, amount]

@@ -31,11 +31,24 @@ Optional = ArrayLike | None
 
 
 class Approximator:
-    """Takes and gives NumPy arrays: one state, or a row for each.
+    """A network with its loss and optimiser, behind NumPy arrays.
 
-    `actions` pick one output for each row, or with `action_inputs` are amounts that enter beside
-    the state. The settings are `action_inputs`, `hidden`, `loss`, `learning_rate`, `half_life`,
-    `betas`, `max_gradient_norm` and `seed`.
+    Its methods take `states`: one state, or a row for each. `actions` pick one output for each
+    row, or with `action_inputs` are amounts that enter beside the state. `targets` are what the
+    outputs should be, and `weights` multiply each row's loss.
+
+    Args:
+        inputs: How many numbers a state has.
+        outputs: How many numbers the network gives.
+        module: Your own Equinox module, or a function from (inputs, outputs, key) to one.
+        **settings: `action_inputs`, `hidden`, `loss`, `learning_rate`, `half_life`, `betas`,
+            `max_gradient_norm` and `seed`.
+
+    Example:
+        >>> line = nextbest.Approximator(inputs=1, hidden=[])
+        >>> line.set_weights([2, 1])
+        >>> line.predict([3]).tolist()
+        [7.0]
     """
 
     def __init__(self, inputs: int, outputs: int = 1, *, module: Any = None, **settings: Any):
@@ -57,6 +70,7 @@ class Approximator:
         )
 
     def predict(self, states: ArrayLike, actions: Optional = None) -> Matrix:
+        """Give the outputs for `states`, or only the one that each of `actions` picks."""
         return self._answer(regression.outputs, states, actions)
 
     def update(
@@ -80,7 +94,11 @@ class Approximator:
         epochs: int = 1,
         batch_size: int = 128,
     ) -> list[float]:
-        """Go on from the present weights, in shuffled batches. Gives each epoch's mean loss."""
+        """Go on from the present weights, for `epochs` passes in shuffled batches of `batch_size`.
+
+        Returns:
+            Each epoch's mean loss.
+        """
         if not all(isinstance(n, int | np.integer) and n > 0 for n in (epochs, batch_size)):
             raise InputError("epochs and batch_size must be whole numbers, 1 or more.")
         rows, history = lesson(self._settings, states, targets, actions, weights), []
@@ -98,16 +116,16 @@ class Approximator:
         actions: Optional = None,
         weights: Optional = None,
     ) -> Matrix:
-        """Of the loss that `update` descends, in the order of `get_weights`."""
+        """Give the slope of the loss that `update` descends, in the order of `get_weights`."""
         batch = lesson(self._settings, states, targets, actions, weights)
         return np.array(regression.loss_by_weights(self._settings, self._network, batch))
 
     def output_gradient(self, states: ArrayLike, actions: Optional = None) -> Matrix:
-        """Of each number that `predict` gives, along a further axis of weights."""
+        """Give the slope of each number that `predict` gives, along a further axis of weights."""
         return self._answer(regression.outputs_by_weights, states, actions)
 
     def action_gradient(self, states: ArrayLike, actions: ArrayLike) -> Matrix:
-        """Of each number that `predict` gives, along a further axis of amounts."""
+        """Give the slope of each number that `predict` gives, along a further axis of amounts."""
         if not self._settings.action_inputs:
             raise InputError("Only amounts have a gradient. Set action_inputs to their number.")
         slopes = self._answer(regression.outputs_by_inputs, states, actions)
@@ -118,6 +136,7 @@ class Approximator:
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(self._network)])
 
     def set_weights(self, weights: ArrayLike) -> None:
+        """Replace all `weights`, from a vector in the order of `get_weights`."""
         flat, shaped = ravel_pytree(self._network)
         self._network = shaped(jax.device_put(numbers("weights", weights, flat.shape)))
 

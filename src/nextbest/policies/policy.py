@@ -39,19 +39,46 @@ Chooser = Callable[[pl.DataFrame, bool], pl.DataFrame]  # as `Policy.choose`
 
 @dataclass(frozen=True)
 class Decision:
-    """What to do, the chance that this was picked, and each available action's score."""
+    """What `Policy.decide` gives.
+
+    Attributes:
+        action: What to do: a label, an amount, an item or a slate.
+        probability: The chance that this was picked. It is None for an amount that is certain.
+        scores: What each available action is expected to earn.
+        distributions: From `c51` and `qr-dqn`, each available action's "returns", lowest first,
+            and their "chances".
+        explanation: The reasons, if they were asked for.
+        warnings: What was probably not meant in the row or its available actions.
+
+    Example:
+        >>> decision = run.policy.decide({"member": False})
+        >>> decision.action, decision.probability
+        ('call', 1.0)
+    """
 
     action: Any
     probability: float | None
     scores: dict[Any, float]
-    # From c51 and qr-dqn: each available action's "returns", lowest first, and their "chances".
     distributions: dict[Any, dict[str, list[float]]] | None = None
-    explanation: dict[str, Any] | None = None  # if it was asked for
-    warnings: tuple[str, ...] = ()  # about the row or its available actions
+    explanation: dict[str, Any] | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Policy(ABC):
-    """A scorer times a sampler. `decide`, `predict`, `with_*`, `save` and `id` are public."""
+    """A model that scores actions, and a sampler that picks one. `train` and `load` make one.
+
+    `decide`, `predict`, `with_items`, `with_limits`, `save` and `id` are public.
+
+    Example:
+        >>> policy = nextbest.load("run")
+        >>> policy.decide({"member": True}, available=["call"]).action
+        'call'
+        >>> policy.predict(offers.head(4))["action"].to_list()
+        ['email', 'email', 'call', 'call']
+        >>> thrifty = policy.with_limits(offers, limit="call=0.1")
+        >>> thrifty.predict(offers)["action"].to_list().count("call")
+        40
+    """
 
     scores_rows_alone: ClassVar[bool] = True  # else its model also needs each row's candidates
     explained_output: ClassVar[str] = "scores"
@@ -99,9 +126,17 @@ class Policy(ABC):
         explain: bool = False,
         history: Iterable[Row] | None = None,
     ) -> Decision:
-        """Choose for one row, given as the log had it. `candidates` are rows of action features.
+        """Choose for one row.
 
-        `history` has the "action" and "reward" of the episode's earlier decisions, oldest first.
+        Args:
+            row: The features by name, written as the log had them.
+            available: The actions that are open. By default, those that the row lists, or all.
+            candidates: For items, a row of features for each one to choose from.
+            explain: Whether to give the reasons.
+            history: The "action" and "reward" of the episode's earlier decisions, oldest first.
+
+        Returns:
+            A `Decision`.
         """
         if isinstance(available, Iterator):
             available = list(available)
@@ -227,7 +262,15 @@ class Policy(ABC):
         return None
 
     def with_items(self, table: Any, encoding: str = "utf-8") -> Self:
-        """The same policy, choosing from the items of this frame or file in place of its own."""
+        """Change the items to choose from, without learning again.
+
+        Args:
+            table: A frame or file with a row for each item, under the key that the log had.
+            encoding: That of a text file.
+
+        Returns:
+            A policy with the same model and these items.
+        """
         raise InputError(
             "This policy was trained without --action-features, so it cannot take new items. "
             "Train it again with a table that describes them."
@@ -250,9 +293,19 @@ class Policy(ABC):
         limit: str | Sequence[str] | None = None,
         limits: Sequence[Row] | None = None,
     ) -> Self:
-        """The same scores, priced so that these limits hold over rows like this table's.
+        """Set new limits, without learning again.
 
-        A limit replaces the policy's own on the same thing, and its others stay.
+        Each replaces the policy's limit on the same thing, and its others stay.
+
+        Args:
+            table: Rows like those that the limits are to hold over.
+            encoding: That of a text file.
+            budget: The most that a row may cost, on average.
+            limit: The most times that actions may be taken in a row, on average, as "call=0.3".
+            limits: Limits in their general form, as `train` takes them.
+
+        Returns:
+            A policy with the same scores, and with prices that keep the limits.
         """
         asked = Terms.parse({"budget": budget, "limit": limit, "limits": limits}).all_limits
         if not asked:
@@ -302,13 +355,26 @@ class Policy(ABC):
         date_format: str | None = None,
         **limits: Any,
     ) -> Any:
-        """One row of `action` and `probability` for each row of any source, in order.
+        """Choose for each row of a table.
 
-        A one-step policy keeps its limits over the table. With `allocate=True` it always fills them
-        exactly, and with `allocate=False` it decides each row alone, as the service does.
-        `available` names the column of open actions if that is not the log's; "" opens them all.
-        Columns in `drifting` may be unlike the log's. Other keywords are those of `with_limits`.
-        A pandas `output` keeps the index of a pandas frame.
+        Args:
+            table: A source, as `read_log` takes it.
+            keep: Columns to copy beside the answers.
+            encoding: That of a text file.
+            action_features: The items to choose from, in place of the policy's own.
+            explain: Whether to add each decision's main reasons.
+            scores: Whether to add each action's score.
+            allocate: By default, a one-step list is adjusted where it could pass a limit. True
+                always gives the best list within the limits, and False decides each row alone.
+            available: The column of open actions, if it is not the log's. "" opens them all.
+            drifting: Columns that may be unlike the log's.
+            output: "polars", or "pandas", which keeps the index of a pandas table.
+            query: Selects the rows of a database.
+            date_format: Settles dates such as 03/04/2025.
+            **limits: As `with_limits` takes them.
+
+        Returns:
+            A frame with `action` and `probability` for each row, in order.
         """
         check_output(output)
         policy = self if action_features is None else self.with_items(action_features, encoding)
@@ -439,7 +505,8 @@ class Policy(ABC):
     def save(self, folder: PathLike) -> None:
         """Write policy.onnx and policy.json, which are enough to serve, and any rules.
 
-        A verdict and a report in that folder are removed if they were about another policy.
+        Args:
+            folder: Where to write. A verdict there is removed if it was about another policy.
         """
         folder = Path(folder).expanduser()
         save_policy(folder, self.manifest, self.model, self.learned)

@@ -29,7 +29,19 @@ MEND = "Restore the run folder from a copy, or train again."
 
 
 def load(run: PathLike, seed: int | None = None) -> Policy:
-    """The policy in a run folder. A seed makes its random choices repeatable."""
+    """Open the policy in a run folder or a live folder. This imports no library for learning.
+
+    Args:
+        run: The folder.
+        seed: Makes the policy's random choices repeatable.
+
+    Returns:
+        A `Policy`.
+
+    Example:
+        >>> nextbest.load("run").id == run.policy.id
+        True
+    """
     folder = Path(run).expanduser()
     manifest = read_manifest(folder)
     model = _model(folder, manifest)

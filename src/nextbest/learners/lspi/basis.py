@@ -49,7 +49,18 @@ class Basis(ABC):
 
 
 class Custom(Basis):
-    """`function` takes many states, and gives an array or sparse matrix with `size` columns."""
+    """A basis of your own. It is not exported.
+
+    Args:
+        function: Takes many states, and gives an array or a sparse matrix of their features.
+        size: How many features it gives.
+
+    Example:
+        >>> import numpy as np
+        >>> line = lspi.Custom(lambda states: np.column_stack([np.ones(len(states)), states]), 2)
+        >>> lspi.fit(samples, line, 2).act([0, 1]).tolist()
+        [1, 1]
+    """
 
     def __init__(self, function: Callable[[States], Any], size: int) -> None:
         self.function, self.size = function, checked_size(whole("size", size))

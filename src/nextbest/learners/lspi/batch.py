@@ -37,15 +37,28 @@ Status = Literal["converged", "cycle", "limit"]
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """The result of policy iteration. `weights` has a row for each action."""
+    """What `fit` gives.
+
+    Attributes:
+        weights: A row for each action.
+        status: "converged", "cycle", or "limit" where the iterations ran out.
+        iterations: How many were made.
+        residual: That of the last solve.
+        cycle: How many policies follow one another round, or 0.
+        changes: The most that a weight moved in each iteration.
+
+    Example:
+        >>> lspi.fit(samples, basis, 2).act([0, 1]).tolist()
+        [1, 1]
+    """
 
     basis: Basis = field(repr=False)
     weights: Floats = field(repr=False)
     status: Status
     iterations: int
-    residual: float  # of the last solve
-    cycle: int  # how many policies follow one another round, or 0
-    changes: list[float] = field(repr=False)  # the most that a weight moved in each iteration
+    residual: float
+    cycle: int
+    changes: list[float] = field(repr=False)
 
     def values(self, states: States) -> Floats:
         """Q, with a row for each state and a column for each action."""
@@ -76,10 +89,26 @@ def lstdq(
     executor: Executor | None = None,
     chunk_rows: int | None = None,
 ) -> Solution:
-    """Value the policy that is greedy for the weights `policy`, which are zeros by default.
+    """Value one policy, by least-squares temporal differences.
 
-    `damping` is one number, or one for each feature. `workers` defaults to the cores; they are
-    threads, unless an `executor` is given. The result is the same for any number of them.
+    Args:
+        samples: The transitions.
+        basis: Turns states into features.
+        actions: How many actions there are.
+        policy: Weights, for which the policy is greedy; zeros by default.
+        damping: What is added to the diagonal of A: one number, or one for each feature.
+        rmax: An `RMax`, which makes the system optimistic about what was seldom tried.
+        solver: "auto", "dense", "direct" or "iterative".
+        workers: How many build the system; the cores by default. No result depends on it.
+        executor: Runs those workers, in place of threads.
+        chunk_rows: How many samples a worker takes at a time.
+
+    Returns:
+        A `Solution`.
+
+    Example:
+        >>> lspi.lstdq(samples, basis, 2).w.round(3).ravel().tolist()  # of always taking action 0
+        [1.0, 1.0, 0.5, 4.0]
     """
     check_solver(solver)
     chunks = split(samples, basis, actions, tracked(samples, basis, actions, rmax), chunk_rows)
@@ -103,7 +132,28 @@ def fit(
     executor: Executor | None = None,
     chunk_rows: int | None = None,
 ) -> Model:
-    """Repeat `lstdq` from `policy` on, until the policy stops changing or comes round again."""
+    """Repeat `lstdq` until the policy stops changing, or comes round again.
+
+    Args:
+        samples: The transitions.
+        basis: Turns states into features.
+        actions: How many actions there are.
+        policy: The weights to start from; zeros by default.
+        iterations: The most that are made.
+        damping: What is added to the diagonal of A: one number, or one for each feature.
+        rmax: An `RMax`, which makes the system optimistic about what was seldom tried.
+        solver: "auto", "dense", "direct" or "iterative".
+        workers: How many build the system; the cores by default. No result depends on it.
+        executor: Runs those workers, in place of threads.
+        chunk_rows: How many samples a worker takes at a time.
+
+    Returns:
+        A `Model`.
+
+    Example:
+        >>> lspi.fit(samples, basis, 2).status
+        'converged'
+    """
     check_solver(solver)
     tracker = tracked(samples, basis, actions, rmax)
     chunks = split(samples, basis, actions, tracker, chunk_rows, keep=True)

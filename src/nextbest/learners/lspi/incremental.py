@@ -36,10 +36,19 @@ def woodbury(inverse: Floats, u: Floats, v: Floats) -> Floats:
 
 
 class Incremental:
-    """After every `add`, `w` is what `lstdq` gives on all the samples so far.
+    """`lstdq`, kept up to date: after every `add`, `w` is what it gives on all samples so far.
 
-    The arguments are those of `lstdq`, and `samples` may be None. To update a fitted model,
-    give the samples that it was fitted on, and its weights as `policy`.
+    Args:
+        samples: The first transitions, or None.
+        basis: Turns states into features.
+        actions: How many actions there are.
+        policy: Weights, for which the policy is greedy. To update a fitted model, give its own.
+        damping: What is added to the diagonal of A: one number, or one for each feature.
+        rmax: An `RMax`, which makes the system optimistic about what was seldom tried.
+
+    Example:
+        >>> lspi.Incremental(samples[:2], basis, 2).add(samples[2:]).round(3).ravel().tolist()
+        [1.0, 1.0, 0.5, 4.0]
     """
 
     def __init__(

@@ -13,7 +13,15 @@ from nextbest.learners.lspi.samples import States
 
 
 class OneHot(Basis):
-    """States are whole numbers from 0: `OneHot(20)` for one column, `OneHot(5, 5)` for two."""
+    """A feature for each state, where states are whole numbers from 0.
+
+    Args:
+        *counts: How many values each column has.
+
+    Example:
+        >>> lspi.fit(samples, lspi.OneHot(2), 2).weights.shape
+        (2, 2)
+    """
 
     def __init__(self, *counts: int) -> None:
         self.counts = [whole("A count of states", count) for count in counts or [0]]

@@ -62,7 +62,17 @@ class Products(Basis):
 
 
 class Polynomial(Products):
-    """Every product of up to `degree` columns, by rising degree. Columns are mapped to [-1, 1]."""
+    """Products of the columns, by rising degree, once each is mapped to [-1, 1].
+
+    Args:
+        low: The lowest value of each column.
+        high: The highest.
+        degree: The most columns in a product.
+
+    Example:
+        >>> lspi.fit(samples, lspi.Polynomial(0, 1, degree=1), 2).act([0, 1]).tolist()
+        [1, 1]
+    """
 
     def __init__(self, low: Any, high: Any, degree: int = 2) -> None:
         low, high = _bounds(low, high)
@@ -74,9 +84,17 @@ class Polynomial(Products):
 
 
 class Radial(Basis):
-    """A constant, then Gaussians on a grid of `count` centres a column, from `low` to `high`.
+    """A constant, and then Gaussians on a grid.
 
-    `width` is their standard deviation: by default, the distance between centres.
+    Args:
+        low: The lowest value of each column.
+        high: The highest.
+        count: How many centres each column has.
+        width: Their standard deviation; by default, the distance between centres.
+
+    Example:
+        >>> lspi.fit(samples, lspi.Radial(0, 1, count=3), 2).weights.shape
+        (2, 4)
     """
 
     def __init__(self, low: Any, high: Any, count: Any = 3, width: Any = None) -> None:
@@ -122,7 +140,18 @@ class Radial(Basis):
 
 
 class Tiles(Basis):
-    """`tilings` shifted grids of `count` tiles a column. A state lies in one tile of each."""
+    """Shifted grids. A state lies in one tile of each.
+
+    Args:
+        low: The lowest value of each column.
+        high: The highest.
+        count: How many tiles each column has.
+        tilings: How many grids there are.
+
+    Example:
+        >>> lspi.fit(samples, lspi.Tiles(0, 1, count=4, tilings=2), 2).act([0, 1]).tolist()
+        [1, 1]
+    """
 
     def __init__(self, low: Any, high: Any, count: Any = 8, tilings: int = 8) -> None:
         self.low, self.high = _bounds(low, high)

@@ -15,9 +15,18 @@ COUNTED_ROWS = 20_000  # at a time, since finding a cell may take a row of featu
 
 @dataclass(frozen=True)
 class RMax:
-    """No reward passes `rmax`. A state and action are known after `visits` samples.
+    """Optimism (Brafman and Tennenholtz, 2002): what was seldom tried is taken to earn the most.
 
-    Visits are counted in the `cells` of a basis: by default, the one that is fitted.
+    Args:
+        rmax: The highest reward.
+        gamma: The discount.
+        visits: How many samples make a state and an action known.
+        cells: The basis in whose cells visits are counted; by default, the one that is fitted.
+
+    Example:
+        >>> hopeful = lspi.fit(samples[:3], basis, 2, rmax=lspi.RMax(rmax=5, gamma=0.5))
+        >>> hopeful.values([1]).round(3).tolist()  # action 1 was never tried there
+        [[1.0, 10.0]]
     """
 
     rmax: float
@@ -41,13 +50,26 @@ class RMax:
 
 
 class Tracker:
-    """Counts visits, and so tells what is known."""
+    """Counts visits, and so tells which states and actions are known.
+
+    Args:
+        rmax: Says how many visits are needed.
+        basis: Its cells are counted, unless `rmax` has its own.
+        actions: How many actions there are.
+
+    Example:
+        >>> tracker = lspi.Tracker(lspi.RMax(rmax=5, gamma=0.5), basis, 2)
+        >>> tracker.observe(samples[:3])
+        >>> tracker.known_states([0, 1]).tolist()
+        [True, False]
+    """
 
     def __init__(self, rmax: RMax, basis: Basis, actions: int) -> None:
         self.rmax, self._basis = rmax, rmax.cells or basis
         self.counts = np.zeros((self._basis.size, actions), np.int64)
 
     def observe(self, samples: Samples) -> None:
+        """Count the visits in these `samples`."""
         check_rewards(samples, self.rmax)
         self.counts = self.counts + visits_of(samples, self._basis, self.counts.shape[1])
 

@@ -18,10 +18,21 @@ States = Any  # an array or a Polars frame, with one row for each state
 
 
 class Samples:
-    """One row for each transition. A single number stands for every row.
+    """Transitions to learn from, a row each. A single number stands for every row.
 
-    `action` counts from 0. `discount` is gamma, or 0 after a true ending, or gamma^k after k
-    steps. `available` and `next_available` are masks with a column for each action.
+    Args:
+        state: What the basis takes.
+        action: The action's number, from 0.
+        reward: What it earned.
+        discount: Gamma, or 0 after a true ending, or gamma^k after k steps.
+        next_state: The state that followed.
+        weight: How much the row counts.
+        available: A flag for each action, in `state`.
+        next_available: The same in `next_state`.
+
+    Example:
+        >>> len(samples[:3])
+        3
     """
 
     def __init__(
@@ -50,7 +61,10 @@ class Samples:
 
     @classmethod
     def from_log(cls, log: Log, gamma: float) -> Self:
-        """States are Polars frames of the features. Actions are numbered in sorted order."""
+        """Take the transitions of a `log`, with the discount `gamma`.
+
+        States are Polars frames of the features. Actions are numbered in sorted order.
+        """
         if not isinstance(log.actions, Choices):
             raise InputError(f"LSPI chooses among a few actions, and not {log.actions.kind}.")
         needed = 24 * log.size.rows * (len(log.features) + 10)

@@ -28,14 +28,29 @@ SINGULAR = 1e14  # a condition number at which rounding swamps the weights
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """A w = b, and how the solve went. A is sparse and holds the damping."""
+    """What `lstdq` gives: the system A w = b, and how its solve went.
+
+    Attributes:
+        A: A sparse matrix, which holds the damping.
+        b: The right-hand side.
+        w: The weights, one action's after another's.
+        method: The solver that was used.
+        residual: |A w - b| / |b|.
+        iterations: Products with A; 0 for a direct method.
+        converged: Whether the solver reached its tolerance.
+
+    Example:
+        >>> solution = lspi.lstdq(samples, basis, 2)
+        >>> solution.A.shape, solution.converged
+        ((4, 4), True)
+    """
 
     A: Any
     b: Floats
     w: Floats
     method: str
-    residual: float  # |A w - b| / |b|
-    iterations: int  # products with A; 0 for a direct method
+    residual: float
+    iterations: int
     converged: bool
 
 
