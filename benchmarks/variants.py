@@ -84,7 +84,7 @@ def every_column(_, sample, *__):
     return np.arange(sample.state.shape[1])
 
 
-def no_freaks(_, data):
+def no_outliers(_, data):
     return data, 0
 
 
@@ -96,7 +96,7 @@ def unlowered(_, pessimism, graph, probability, values, size):
     return values
 
 
-def level_ratios(_, model, seen, outlook):
+def level_ratios(_, model, seen, policy_summary):
     return np.ones(len(seen))
 
 
@@ -175,7 +175,7 @@ VARIANTS = {
     "blend/no-clipping": Variant(
         "extreme rewards stay as they are",
         BLENDED,
-        {"nextbest.learners.blend.learner.winsorised": Around(no_freaks)},
+        {"nextbest.learners.blend.learner.winsorised": Around(no_outliers)},
     ),
     "blend/no-pessimism": Variant(
         "rare actions lose nothing, but the veto stays",
@@ -196,27 +196,27 @@ VARIANTS = {
     "nuisances/no-state-ratios": Variant(
         "the model of state ratios always gives 1",
         SEQUENTIAL,
-        {"nextbest.evaluation.nuisances.StateRatioModel.__call__": Around(level_ratios)},
+        {"nextbest.evaluation.value_models.StateRatioModel.__call__": Around(level_ratios)},
     ),
     "nuisances/no-outlook": Variant(
         "that model does not see what the policy would do",
         SEQUENTIAL,
-        {"nextbest.evaluation.nuisances.MOST_OUTLOOK": 0},
+        {"nextbest.evaluation.value_models.MOST_SUMMARISED": 0},
     ),
     "nuisances/no-ratio-memory": Variant(
         "a weight keeps none of the last action's ratio",
         SEQUENTIAL,
-        {"nextbest.evaluation.judge.ratio_memory": Giving(0.0)},
+        {"nextbest.evaluation.nuisances.ratio_memory": Giving(0.0)},
     ),
     "nuisances/fixed-ratio-memory": Variant(
         "it always keeps 0.4 of it",
         SEQUENTIAL,
-        {"nextbest.evaluation.judge.ratio_memory": Giving(0.4)},
+        {"nextbest.evaluation.nuisances.ratio_memory": Giving(0.4)},
     ),
     "nuisances/no-markov-test": Variant(
         "the models always see the history",
         SEQUENTIAL,
-        {"nextbest.evaluation.judge.is_markov": Giving(False)},
+        {"nextbest.evaluation.nuisances.is_markov": Giving(False)},
     ),
     "nuisances/plain-dr": Variant(
         "products of ratios, in place of marginal ratios",
@@ -252,6 +252,6 @@ VARIANTS = {
     "interval/no-lead": Variant(
         "the stages' interval, with no shift to the saved policy",
         ("trained/plain", "trained/episodes", "trained/amounts"),
-        {"nextbest.evaluation.verdict.caught_up": Around(first_argument)},
+        {"nextbest.evaluation.verdict.for_served_policy": Around(first_argument)},
     ),
 }

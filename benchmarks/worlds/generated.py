@@ -190,20 +190,20 @@ class Generated(World):
         memory, alive, past = np.zeros_like(level), np.ones(len(level), bool), []
         for step in range(self.horizon):
             rows = self.table(people, step, level, memory, random).filter(alive)
-            chances, uniforms = self.old_rule(people, level), random.random((4, len(level)))
-            action = (chances.cumsum(axis=1) > uniforms[0, :, None] * (1 - 1e-9)).argmax(axis=1)
+            chances, dice = self.old_rule(people, level), random.random((4, len(level)))
+            action = (chances.cumsum(axis=1) > dice[0, :, None] * (1 - 1e-9)).argmax(axis=1)
             chance = chances[everyone, action]
             if choose:
                 action[alive], chance[alive] = choose(past, rows)
             after = np.clip(
-                level + np.where(uniforms[1] < rise[everyone, memory, action], 1, -1), 0, LEVELS - 1
+                level + np.where(dice[1] < rise[everyone, memory, action], 1, -1), 0, LEVELS - 1
             )
-            stays = uniforms[2] < self.staying(after, step)
+            stays = dice[2] < self.staying(after, step)
             mean = self.paid(reward[everyone, memory, action], after, ~stays)
             noise = {"heavy": random.standard_t(3, len(level)) / 3**0.5}.get(self.tails)
             noise = random.normal(size=len(level)) if noise is None else noise
             drawn = mean + self.noise * noise * (~stays | (not self.late))
-            drawn = 1.0 * (uniforms[3] < mean) if self.tails == "rare" else drawn
+            drawn = 1.0 * (dice[3] < mean) if self.tails == "rare" else drawn
             past.append(
                 rows.with_columns(action=action[alive], chance=chance[alive], reward=drawn[alive])
             )

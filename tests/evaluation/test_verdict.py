@@ -269,7 +269,7 @@ def test_a_log_in_parts_gives_the_same_answer_and_covers_every_row(monkeypatch):
     assert len(cut.parts) > 2
 
     def judge(log, **settings):
-        return Judge(log, 0.99, hidden=["good"], **settings).evaluate(chosen("good", log))
+        return Nuisances(log, 0.99, hidden=["good"], **settings).evaluate(chosen("good", log))
 
     everything, sampled = judge(whole), judge(whole, rows=800)
     streamed = judge(cut, rows=800, executor=Elsewhere())

@@ -7,10 +7,10 @@ from scipy.optimize import linprog
 
 import nextbest
 from benchmarks.worlds.designs import Doses, FewStates, confounded
-from nextbest.api import holdout
-from nextbest.api.holdout import hold_out
-from nextbest.evaluation.figures import Lead, caught_up, real_lead, within
-from nextbest.evaluation.judge import Judge
+from nextbest.api import split as holdout
+from nextbest.api.split import hold_out
+from nextbest.evaluation.figures import StageGap, for_served_policy, stage_gap, within
+from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.sensitivity import breaking_point, pinball
 from nextbest.runs.spec import Spec

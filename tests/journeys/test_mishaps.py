@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 from harness.service import Server
-from nextbest import InputError, evaluate, load, read_log, train
+from nextbest import InputError, evaluate, load, open_run, read_log, train
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.wording import figure
 from nextbest.live.environment import Environment, opened

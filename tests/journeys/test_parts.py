@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.shop import COLUMNS, simulate
+from harness.shop import COLUMNS, simulate
 from nextbest import InputError
 from nextbest.worlds import lending
 

@@ -17,14 +17,14 @@ def mailing(seed, rows, gains, risks):
     """
     random = np.random.default_rng(seed)
     kind, mailed = random.integers(len(gains), size=rows), random.random(rows) < 0.5
-    uniforms = np.ones(rows)
-    uniforms[mailed] = random.permutation(np.linspace(0, 1, mailed.sum()))
+    dice = np.ones(rows)
+    dice[mailed] = random.permutation(np.linspace(0, 1, mailed.sum()))
     return pl.DataFrame(
         {
             "kind": [f"k{each}" for each in kind],
             "offer": np.where(mailed, "mail", "none"),
             "paid": mailed * gains[kind] + random.normal(0, 0.1, rows),
-            "complained": 1 * (uniforms < risks[kind]),
+            "complained": 1 * (dice < risks[kind]),
         }
     )
 

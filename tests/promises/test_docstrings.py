@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import nextbest
-from benchmarks.shop import Shop
+from harness.shop import Shop
 from nextbest import lspi
 from tests.promises.surface import ONLY, RESULTS
 

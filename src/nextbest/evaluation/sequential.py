@@ -6,11 +6,11 @@ normal mixture (1970) with an estimated variance.
 
 import math
 
+from nextbest.evaluation.power import growth_needed
 from nextbest.evaluation.result import Estimate
 
 ALPHA = 0.05
 TIGHTEST_AT = 3_000  # episodes. From a tenth to a hundred times that, it is within a sixth of this
-POWER = 0.84  # standard errors: a test of the stated size then settles four times in five
 FEWEST_IN_ARM = 30  # episodes; a variance from fewer cannot be trusted
 
 
@@ -30,9 +30,10 @@ def live_episodes(lift: Estimate, logged: Estimate, episodes: int) -> int | None
     """To two figures, how many a test with equal arms would need if the lift is what it seems."""
     if not lift.value or not (error := logged.standard_error):
         return None
-    one_error = 4 * episodes * min(error / abs(lift.value), 1e6) ** 2  # as large as the lift
+    # A difference of two halves of these episodes has twice the standard error of their mean.
+    errors = max(abs(lift.value) / error, 1e-6) / 2
     needed = TIGHTEST_AT
     for _ in range(20):  # the width depends a little on the size
-        errors = standard_errors(needed) + POWER
-        needed = math.ceil(math.sqrt(needed * max(one_error * errors**2, 2 * FEWEST_IN_ARM)))
+        enough = episodes * growth_needed(errors, standard_errors(needed))
+        needed = math.ceil(math.sqrt(needed * max(enough, 2 * FEWEST_IN_ARM)))
     return int(float(f"{needed:.2g}"))

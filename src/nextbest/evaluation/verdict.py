@@ -12,12 +12,12 @@ from nextbest.evaluation.estimators.estimator import MeanEstimator
 from nextbest.evaluation.facts import Facts
 from nextbest.evaluation.figures import Allowance, for_served_policy, stage_gap, widened, within
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, FEWEST_SHOWN, LIKELY, Pick, pick_estimator
-from nextbest.evaluation.result import Estimate, Evaluation, Verdict
+from nextbest.evaluation.power import growth_needed
+from nextbest.evaluation.result import USUAL_ERRORS, Estimate, Evaluation, Verdict
 from nextbest.evaluation.smoothing import Smoothing, pick_smoothing
 from nextbest.evaluation.support import MOST_EXCESS, MOST_UNSUPPORTED, Doubt
 from nextbest.evaluation.totals import Totals
 
-POWER = (2.8 / 1.96) ** 2  # a log this many times the bare minimum settles it four times in five
 # Of the way from the estimate to the near end of its interval. With 0 closer than this, about 1.3
 # standard errors, the lift may well be 0, and then no number of episodes settles it.
 PROMISING = 0.66
@@ -200,7 +200,7 @@ class Assessment:
             growth = max(doubt.growth or math.inf for doubt in self.doubts)
         elif lift.value and lift.low is not None and lift.high is not None and not lift.sign:
             way = abs(lift.value / (lift.value - (lift.low if lift.value > 0 else lift.high)))
-            growth = POWER / way**2 if way >= PROMISING else math.inf
+            growth = growth_needed(way * USUAL_ERRORS) if way >= PROMISING else math.inf
         else:
             return None
         more = self.sums.episodes * (growth - 1)

@@ -15,7 +15,7 @@ def test_nested_observations_become_named_columns():
     space = spaces.Dict(
         stock=spaces.Box(0, 9, (2,)),
         hand=spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(1)]),
-        uniforms=spaces.MultiDiscrete([6, 6]),
+        dice=spaces.MultiDiscrete([6, 6]),
     )
     columns, read = columns_of(space)
     values = read({"stock": [1.5, 2], "hand": (3, [1]), "dice": [4, 5]})
