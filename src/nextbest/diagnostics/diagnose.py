@@ -66,7 +66,7 @@ def _of_columns(evidence: Evidence, log: Log, units: set[str]) -> list[Finding]:
     each = side_by_side(partial(_of_feature, evidence, log, explained), suspects)
     leaks = {finding.column: finding for finding in each if finding and finding.column}
     found = list(leaks.values())
-    if misfit and not (column and column.name in leaks):
+    if misfit:
         kind = "wrong_propensities" if misfit.sure else "doubtful_propensities"
         found.insert(0, Finding(kind, misfit.message, column.name if column else None))
     fixed = _never_varied(evidence, {*leaks, *spared}, log)

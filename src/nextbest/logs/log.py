@@ -33,6 +33,8 @@ from nextbest.tables.layout import (
 )
 from nextbest.tables.table import Table, fold
 
+LEAKS = {"id", "leaks_action", "leaks_reward", "follows_action"}  # kinds of finding
+MISFITS = {"wrong_propensities", "doubtful_propensities"}
 NAMING_ROLES = {"action", "reward", "episode", "time", "propensity", "available", "weight", "unit"}
 NAMING_ROLES |= {"terminal", "truncated", "next_action", "clicked"}
 MOST_IDS = 20  # ignored columns, and numbers, that are tried as customers' ids
@@ -95,7 +97,10 @@ class Diagnosis:
 
     @property
     def warnings(self) -> list[str]:
-        return [each.message for each in self.findings] + [each.warning for each in self.proxies]
+        """Where a column is both a leak and a sign of wrong propensities, the leak speaks."""
+        leaking = {each.column for each in self.findings if each.kind in LEAKS}
+        said = (x for x in self.findings if not (x.kind in MISFITS and x.column in leaking))
+        return [each.message for each in said] + [each.warning for each in self.proxies]
 
 
 @dataclass(frozen=True, repr=False)
