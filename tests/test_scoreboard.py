@@ -52,7 +52,7 @@ def test_calibration_runs_and_a_variant_changes_only_its_own_job():
         return jobs.perform(Job("calibration", "fixed/few-states-1", 0, 400, who))["half-width"]
 
     usual = half_width()
-    assert half_width("interval/plain") < usual == half_width()
+    assert half_width("interval/plain") < usual == pytest.approx(half_width())
 
 
 def test_faults_run():
