@@ -152,7 +152,7 @@ def run(jobs, workers):
     undone = {(job.name, job.seed) for job in jobs if job.runner == "speed" and not job.result()}
     for job in (job for job in jobs if job.runner == "speed" and (job.name, job.seed) in undone):
         job.path.unlink(missing_ok=True)
-    waiting = [job for job in jobs if not job.path.exists()]
+    waiting = [job for path, job in {job.path: job for job in jobs}.items() if not path.exists()]
     together = deque(job for job in waiting if job.runner not in ALONE)
     with ThreadPoolExecutor(workers) as pool:
         try:

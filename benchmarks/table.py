@@ -1,6 +1,7 @@
 """One table of all results, with each contender's difference from the first on the same seeds."""
 
 from collections import defaultdict
+from dataclasses import replace
 from importlib import import_module
 from itertools import chain
 
@@ -109,6 +110,10 @@ def notes(jobs):
     """Which seeds the figures rest on, and what is missing from them."""
     marks = {"report" if job.seed >= job.case.report else "design" for job in jobs}
     yield f"These are {' and '.join(sorted(marks))} seeds."
+    own = jobs[0].who
+    for who in {job.who for job in jobs}:
+        if who != own and replace(who, label=own.label) == own:
+            yield f"{who.label} has the same source as {own.label}, so they share their results."
     absent = [job for job in jobs if not job.path.exists()]
     failed = defaultdict(list)
     for job in filter(lambda job: job.failure(), absent):

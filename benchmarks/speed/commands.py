@@ -164,8 +164,8 @@ def sources(job, folder):
     with running_postgres() as url:
         execute(url, TABLE.format(rows=job.size))
         with dbapi.connect(url) as link, link.cursor() as cursor:
-            cursor.execute(query)
-            cursor.fetch_polars().cast({"spend": float}).write_parquet(path)
+            cursor.execute("SELECT *, spend::float AS plain FROM mailing")  # Polars lacks numeric
+            cursor.fetch_polars().drop("spend").rename({"plain": "spend"}).write_parquet(path)
         file, database = (
             timed("inspect", path, *flags),
             timed("inspect", url, "--query", query, *flags),
