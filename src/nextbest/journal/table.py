@@ -76,15 +76,13 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTa
     items: dict[str, str] = {}
     latest: dict[str, float] = {}
     experimented = tried = ended = False
+    last_time = pl.col("time").filter(pl.col("arm").ne_missing(CONTROL)).max().fill_null(0)
     for path in paths:
         rows = 0
         with opened_to_read(path) as journal:
             for batch in stored_batches(journal, path, after):
                 copies.append(scratch.file(".arrow"))
                 batch.write_ipc(copies[-1], compression="lz4")
-                last_time = (
-                    pl.col("time").filter(pl.col("arm").ne_missing(CONTROL)).max().fill_null(0)
-                )
                 for policy, when in batch.group_by("policy").agg(last_time).iter_rows():
                     latest[policy] = max(when, latest.get(policy, 0))
                 experimented |= batch["arm"].count() > 0
@@ -125,10 +123,8 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTa
         advance("Typing the journal's features", done, len(copies))
         for batch in pl.read_ipc(copy.read_bytes()).iter_slices(size):
             if propensities is not None:
-                batch, propensities = (
-                    batch.with_columns(propensities[: len(batch)]),
-                    propensities[len(batch) :],
-                )
+                batch = batch.with_columns(propensities[: len(batch)])
+                propensities = propensities[len(batch) :]
             own = _own_columns(batch, actions, one_step).rename(names, strict=False)
             typed.append(scratch.file(".arrow"))
             features = census.columns(parsed(batch["features"]), forms)

@@ -29,10 +29,39 @@ SHORT_BYTES = 20_000  # a longer request is scored alone, or its lists would wid
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
-@dataclass(frozen=True)
-class Service:
-    decider: Decider
-    token: bytes | None
+class App(Starlette):
+    """The routes. A request that names one exactly skips Starlette's slow middleware."""
+
+    def __init__(self, decider: Decider, token: bytes | None = None) -> None:
+        self.decider, self.token = decider, token
+        handlers = {
+            ("POST", "/decide"): self.decide,
+            ("POST", "/reward"): self.reward,
+            ("GET", "/health"): self.health,
+            ("GET", "/metrics"): self.counts,
+            ("GET", "/openapi.json"): self.openapi,
+        }
+        self._direct: dict[tuple[Any, Any], ASGIApp] = {
+            (method, path): Endpoint(path, handler, self)
+            for (method, path), handler in handlers.items()
+        }
+        super().__init__(
+            routes=[Route(path, to, methods=[verb]) for (verb, path), to in self._direct.items()],
+            exception_handlers={HTTPException: _no_route},
+            lifespan=lambda _: self._watching(),
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        direct = self._direct.get((scope.get("method"), scope.get("path")))
+        await (direct or super().__call__)(scope, receive, send)
+
+    @asynccontextmanager
+    async def _watching(self) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(each.watch()) for each in (self.decider, self.decider.commits)]
+        yield
+        for task in tasks:
+            task.cancel()
+        self.decider.journal.close()
 
     async def decide(self, body: bytes) -> Response:
         return _answer(await self.decider.answer(parse(Question, body), len(body) >= SHORT_BYTES))
@@ -70,13 +99,13 @@ class Endpoint:
 
     path: str
     handler: Handler
-    service: Service
+    app: App
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         try:
-            if self.path != "/health" or not self.service.token:  # a load balancer has no token
-                admit(scope, self.service.token)
+            if self.path != "/health" or not self.app.token:  # a load balancer has no token
+                admit(scope, self.app.token)
             response = await self.handler(await _body(receive))
         except (RefusalError, InputError) as error:
             response = _answer({"detail": str(error)}, status_of(error))
@@ -84,43 +113,7 @@ class Endpoint:
             response = _answer({"detail": f"The journal cannot be read ({error}). Try again."}, 503)
         await response(scope, receive, send)
         seconds = time.perf_counter() - started
-        self.service.decider.metrics.answered(self.path, response.status_code, seconds)
-
-
-class App(Starlette):
-    """A request that names a route exactly skips the middleware, which is slow beside it."""
-
-    def __init__(self, service: Service) -> None:
-        handlers = {
-            ("POST", "/decide"): service.decide,
-            ("POST", "/reward"): service.reward,
-            ("GET", "/health"): service.health,
-            ("GET", "/metrics"): service.counts,
-            ("GET", "/openapi.json"): service.openapi,
-        }
-        self._direct: dict[tuple[Any, Any], ASGIApp] = {
-            (method, path): Endpoint(path, handler, service)
-            for (method, path), handler in handlers.items()
-        }
-        super().__init__(
-            routes=[Route(path, to, methods=[verb]) for (verb, path), to in self._direct.items()],
-            exception_handlers={HTTPException: _no_route},
-            lifespan=lambda _: _watching(service),
-        )
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        direct = self._direct.get((scope.get("method"), scope.get("path")))
-        await (direct or super().__call__)(scope, receive, send)
-
-
-@asynccontextmanager
-async def _watching(service: Service) -> AsyncIterator[None]:
-    decider = service.decider
-    tasks = [asyncio.create_task(each.watch()) for each in (decider, decider.commits)]
-    yield
-    for task in tasks:
-        task.cancel()
-    decider.journal.close()
+        self.app.decider.metrics.answered(self.path, response.status_code, seconds)
 
 
 async def _no_route(_: Request, error: Exception) -> Response:

@@ -37,9 +37,8 @@ class Decider:
             control = await self._scored(mixture.control, question, alone)
         # Decide before the journal is locked, since workers take turns there.
         entry = mixture.assign(question, live, control, candidate).decide(live.available)
-        [(answer, repeated)] = await self.commits.submit(
-            partial(self.journal.add_decisions, [entry])
-        )
+        store = partial(self.journal.add_decisions, [entry])
+        [(answer, repeated)] = await self.commits.submit(store)
         policy, row = mixture.live.policy, question.features
         if not repeated:
             self.metrics.decided(answer, entry.policy.description.actions)

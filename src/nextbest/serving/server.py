@@ -24,7 +24,7 @@ from nextbest.progress import note
 from nextbest.runs.deployment import Deployment
 from nextbest.scratch import Scratch
 from nextbest.serving.access import token_for
-from nextbest.serving.app import App, Service
+from nextbest.serving.app import App
 from nextbest.serving.decider import Decider
 from nextbest.serving.metrics import SHARED_COUNTS
 from nextbest.serving.workers import supervise
@@ -116,7 +116,7 @@ def speak() -> None:
 
 def _run(decider: Decider, host: str, listener: socket.socket, started: Callable[[], None]) -> None:
     config = uvicorn.Config(
-        App(Service(decider, token_for(host))),
+        App(decider, token_for(host)),
         log_level="warning",
         access_log=False,
         proxy_headers=False,
