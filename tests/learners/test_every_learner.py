@@ -28,6 +28,7 @@ from nextbest.training.dataset import prepare
 from nextbest.training.gradient import GradientLearner
 from nextbest.training.state import restored
 from tests.hasty import jit
+from tests.serving.runs import row_outputs
 
 GAMMA, LOW, HIGH = 0.9, 10, 30
 PAIR = ["first", "second"]
@@ -77,7 +78,7 @@ class Trained(NamedTuple):
 
     def choice(self, case, available=PAIR):
         if self.kind == "amounts":  # the middle of a random policy
-            return PAIR[int(self.policy.row_outputs({"case": case})["action"].item() < 20)]
+            return PAIR[int(row_outputs(self.policy, {"case": case})["action"].item() < 20)]
         action = self.decide(case, available).action
         return action[0] if self.kind == "slates" else action
 

@@ -10,6 +10,7 @@ from nextbest.maths.policy_gradient import (
     reinforce_loss,
     truncated_ratio,
 )
+from tests.serving.runs import row_outputs
 
 OPEN = np.array([True, False, True])
 
@@ -47,4 +48,4 @@ def test_a_rare_large_reward_wins_though_the_old_rule_avoided_it(tmp_path, prope
     assert decision.action == "gamble"
     assert np.exp(decision.scores["gamble"]) > 0.8
     # Without the ratios, the baseline would be the old rule's 6.8.
-    assert policy.row_outputs({})["value"][0] == pytest.approx(10, abs=1.2)
+    assert row_outputs(policy, {})["value"][0] == pytest.approx(10, abs=1.2)

@@ -8,6 +8,7 @@ import nextbest
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.loading import assemble
 from tests.policies.tanh_run import save_tanh_run, tanh_policy
+from tests.serving.runs import row_outputs
 
 DRAWS = 20_000
 
@@ -19,7 +20,7 @@ def with_sampler(policy, **sampler):
 
 def density_at(policy, x, amounts):
     amounts = np.array(amounts, float).reshape(len(amounts), -1)
-    return policy.density(policy.row_outputs({"x": x}), amounts)
+    return policy.density(row_outputs(policy, {"x": x}), amounts)
 
 
 def test_a_raw_row_gives_an_amount_in_the_users_units(tmp_path):

@@ -41,6 +41,11 @@ def policy_for(log, scores, **sampler):
     return to_policy(Fitted(Single(name="by hand"), to_onnx), prepare(log, 0.9), Sampler(**sampler))
 
 
+def row_outputs(policy, row):
+    """All that its model gives for one row."""
+    return policy.session.run(policy.manifest.encoder.pack_row(policy.read(row)))
+
+
 def offers(none=0.25, **sampler):
     """With z = (x - 100) / 10, call scores z and email -z. The other columns change nothing."""
     log = read_log(pl.DataFrame(OFFERS), action="offer", reward="paid", available="open")

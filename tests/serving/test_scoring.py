@@ -5,7 +5,7 @@ import polars as pl
 
 from nextbest import read_log
 from nextbest.serving.scoring import Scorer
-from tests.serving.runs import OFFERS, offers, policy_for
+from tests.serving.runs import OFFERS, offers, policy_for, row_outputs
 
 
 def test_rows_that_are_scored_together_get_their_own_scores():
@@ -29,4 +29,4 @@ def test_rows_that_are_scored_together_get_their_own_scores():
         return await asyncio.gather(*(scorer.outputs(p, p.cells.read(row)) for p, row in asked))
 
     for outputs, (each, row) in zip(asyncio.run(together()), asked, strict=True):
-        np.testing.assert_allclose(outputs["scores"], each.row_outputs(row)["scores"], atol=1e-5)
+        np.testing.assert_allclose(outputs["scores"], row_outputs(each, row)["scores"], atol=1e-5)

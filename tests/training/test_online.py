@@ -8,6 +8,7 @@ from nextbest.runs.config import to_toml
 import nextbest
 from nextbest import InputError
 from nextbest.runs.folder import read_metrics
+from tests.serving.runs import row_outputs
 from tests.training.live.toys import Corridor, Dial, Pension, Scripted
 
 CORRIDOR = "tests.training.live.toys:Corridor"
@@ -147,7 +148,7 @@ def test_reinforce_learns_live_and_resumes(tmp_path, monkeypatch):
     policy = nextbest.online(env := Corridor(), tmp_path / "whole", **settings).policy
     assert set(env.taken) == {5, 6}
     assert [policy.decide({"state": room}, [5, 6]).action for room in (1, 2, 3)] == [6, 6, 6]
-    assert policy.row_outputs({"state": 2})["value"][0] == pytest.approx(0.5, abs=0.1)
+    assert row_outputs(policy, {"state": 2})["value"][0] == pytest.approx(0.5, abs=0.1)
 
     monkeypatch.setenv("FAULT", "step 203")
     with pytest.raises(InputError, match="step 203"):

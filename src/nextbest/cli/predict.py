@@ -55,6 +55,7 @@ def predict(
 ) -> None:
     """Choose an action for each row of a table."""
     from nextbest.cli.terminal import working
+    from nextbest.policies.predicting import predictions
     from nextbest.runs.loading import load
     from nextbest.sources.registry import open_table
     from nextbest.sources.write import check_table, write_table
@@ -66,7 +67,8 @@ def predict(
     kept = [name.strip() for name in keep.split(",") if name.strip()]
     with working():
         source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
-        answers = policy.predictions(
+        answers = predictions(
+            policy,
             source,
             kept,
             explain=explain,

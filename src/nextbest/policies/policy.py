@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -13,24 +12,23 @@ import numpy as np
 import polars as pl
 
 from nextbest.display import Output, as_output, check_output
-from nextbest.errors import InputError, listing, suggestion
+from nextbest.errors import InputError, listing
 from nextbest.features.block import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed, Session
 from nextbest.files import PathLike
 from nextbest.forks import Draws
-from nextbest.logs.past import recalled
-from nextbest.policies.likeness import RowCheck, checked
+from nextbest.policies.likeness import RowCheck
 from nextbest.policies.limits import Limit, Terms
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.notices import NoticeLog, Notices
+from nextbest.policies.predicting import predictions, typed_query
 from nextbest.policies.saving import save_policy
 from nextbest.reasons.explainer import Explainer
 from nextbest.sources.registry import open_table
 from nextbest.tables.cells import CellReader, flattened
-from nextbest.tables.columns import Columns
-from nextbest.tables.features import noting_blanks, typed_features
-from nextbest.tables.layout import AVAILABLE, EVERY_ACTION, ROW
+from nextbest.tables.features import typed_features
+from nextbest.tables.layout import EVERY_ACTION, ROW
 from nextbest.tables.table import Table, fold
 
 Row = Mapping[str, Any]
@@ -152,7 +150,7 @@ class Policy(ABC):
     ) -> Notices:
         """What was probably not meant in a request, which `cells` were read from. It is logged."""
         found: Notices = {}
-        if available is None and candidates is None and self._closes_actions:
+        if available is None and candidates is None and self.closes_actions:
             found["no_available"] = (
                 'The log said which actions were open, but this request has no "available", so '
                 "all count as open."
@@ -185,7 +183,7 @@ class Policy(ABC):
         return found
 
     @cached_property
-    def _closes_actions(self) -> bool:
+    def closes_actions(self) -> bool:
         """Whether its log had rows in which an action was not available."""
         own = self.manifest
         return bool(own.columns.available) and not (own.profile and own.profile.all_open)
@@ -310,7 +308,7 @@ class Policy(ABC):
         asked = Terms.parse({"budget": budget, "limit": limit, "limits": limits}).all_limits
         if not asked:
             return self
-        source, query, _ = self._query(open_table(table, encoding, blank_rows=True))
+        source, query, _ = typed_query(self, open_table(table, encoding, blank_rows=True))
         return self.repriced(source.batches(query, "Pricing"), asked)
 
     def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
@@ -379,7 +377,8 @@ class Policy(ABC):
         check_output(output)
         policy = self if action_features is None else self.with_items(action_features, encoding)
         source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
-        batches = policy.predictions(
+        batches = predictions(
+            policy,
             source,
             keep,
             explain=explain,
@@ -391,70 +390,6 @@ class Policy(ABC):
         )
         return as_output(pl.concat(batches), output, table)
 
-    def predictions(
-        self,
-        source: Table,
-        keep: Sequence[str] = (),
-        *,
-        explain: bool = False,
-        scores: bool = False,
-        allocate: bool | None = None,
-        available: str | None = None,
-        drifting: str | Sequence[str] = (),
-        **limits: Any,
-    ) -> Iterator[pl.DataFrame]:
-        """`predict`, a batch at a time. There is always a first batch, if only an empty one."""
-        policy, own = self._with_available(source, available), self.manifest
-        policy = policy.with_limits(source, **limits)
-        moving = Columns.parse({"ignore": drifting}, "--drifting").ignore
-        moving = tuple(
-            n for n in own.features if any(fnmatchcase(fold(n), fold(p)) for p in moving)
-        )
-        kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
-        # The table's own "action" is the logged one.
-        answered = ["action", "probability", *["explanation"] * explain]
-        shown = {name: name for name in kept}
-        for name in (n for n in kept if n in answered or (scores and n.startswith("score."))):
-            while shown[name] in kept:
-                shown[name] = f"logged_{shown[name]}"
-        source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
-        table, query, choose = policy._query(source)
-        batches = checked(table.batches(query, "Predicting"), table.name, own, moving)
-        choose = policy.list_chooser(table.batches(query, "Scoring"), scores, allocate) or choose
-        for batch in noting_blanks(batches, table, own.features):
-            beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
-            yield pl.DataFrame([*beside, *choose(batch, explain)])
-
-    def _with_available(self, table: Table, column: str | None) -> Self:
-        if column is None:
-            return self
-        named = table.need(column, "--available") if column else None
-        return self.revised(columns=self.manifest.columns.model_copy(update={"available": named}))
-
-    def _query(self, source: Table) -> tuple[Table, pl.LazyFrame, Chooser]:
-        """A table's rows as its chooser takes them."""
-        table, features = typed_features(
-            source, self.manifest.features, self.manifest.spellings, self.available_in(source)
-        )
-        available, choose = self.chooser(table)
-        if self._closes_actions and not table.origin and not self.available_in(table):
-            listed = str(self.manifest.columns.available)
-            spare = [n for n in table.schema if n not in self.manifest.features and n[0] != "@"]
-            hint = suggestion(listed, spare)
-            raise InputError(
-                f'{table.name} lacks "{listed}", which lists the open actions in each row. '
-                + f"{hint} " * hint.startswith("Did")
-                + 'Name that column with --available, or pass --available "" if all are open.'
-            )
-        kept = pl.col("^@(keep (?s:.*)|row)$")
-        query = table.frame.select(kept, *features, available.alias(AVAILABLE))
-        if (own := self.manifest).history:
-            columns = recalled(own.history, source, own.columns, own.actions)
-            query = pl.concat(
-                [query, *(each.to_frame().lazy() for each in columns)], how="horizontal"
-            )
-        return table, query, choose
-
     def typed(self, table: Any) -> pl.DataFrame:
         """A small table's features, read as this policy's log was."""
         source, features = typed_features(
@@ -465,9 +400,6 @@ class Policy(ABC):
     def outputs(self, rows: pl.DataFrame) -> Feed:
         """The model's outputs, for rows with typed features."""
         return run_rows(self.session, self.manifest.encoder.pack, rows)
-
-    def row_outputs(self, row: Mapping[str, Any]) -> Feed:
-        return self.session.run(self.manifest.encoder.pack_row(self.read(row)))
 
     def listed_in(self, row: Mapping[str, Any]) -> Any:
         """What a row's --available column lists, or None if the row has no such column."""
