@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """Code goes by the `kind`, such as "leak" or "unit". The `message` is for people alone."""
+    """Code goes by the `kind`, such as "leaks_reward". The `message` is for people alone."""
 
     kind: str
     message: str

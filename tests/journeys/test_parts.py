@@ -69,3 +69,16 @@ def test_scores_have_the_users_ids_weights_and_sign():
 def test_a_stored_verdict_has_no_scores(run, tmp_path):
     with pytest.raises(InputError, match="no scores"):
         nextbest.open_run(run.save(tmp_path / "run").folder).evaluation.scores()
+
+
+def test_saving_an_opened_run_loses_nothing(run, tmp_path):
+    first, second = (run.save(tmp_path / name).folder for name in ("first", "second"))
+    opened = nextbest.open_run(first)
+    assert opened.save(first) is opened
+    (first / "config.toml").write_text("gamma = 0.5")
+    with pytest.raises(InputError, match=r"config\.toml"):  # the copy knows that it is an edit
+        run.save(opened.save(tmp_path / "copy").folder, overwrite=True)
+    opened.policy.exploring(0.5).save(first)
+    with pytest.raises(InputError, match="has changed"):
+        opened.save(second, overwrite=True)
+    assert nextbest.open_run(second).evaluation == run.evaluation

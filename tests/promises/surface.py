@@ -35,7 +35,7 @@ RESULTS = {
     "Solution",
     "TrainingData",
 }  # users do not construct these
-INTERNAL = {"cells", "to_onnx", "headline", "is_provisional", "scorer", "slices", "_record"}
+INTERNAL = {"cells", "to_onnx", "headline", "is_provisional", "episode_scores", "slices", "_record"}
 
 
 def _arguments(name, function):

@@ -169,3 +169,19 @@ def test_retraining_leaves_out_a_copy_of_what_has_become_protected(tmp_path):
     live = serving(run.folder, tmp_path / "live")
     retrain(live, titled(simulate(200, seed=1)), protected="member")
     assert set(load(live / "candidate").manifest.features) == {"spend", "age", "city"}
+
+
+def test_retraining_follows_an_edited_list_of_features(tmp_path):
+    run = train(simulate(200), tmp_path / "run", holdout=0, features="member,age")
+    config = serving(run.folder, tmp_path / "live") / "config.toml"
+    config.write_text(config.read_text().replace('"age"', '"city"'))
+    retrain(config.parent, simulate(200, seed=1))
+    assert set(load(config.parent / "candidate").manifest.features) == {"member", "city"}
+
+
+def test_the_share_that_is_unknown_is_one_of_episodes():
+    step = pl.int_range(pl.len())
+    log = simulate(400).with_columns(who=step // 10, bad=pl.when(step >= 40).then(step % 2))
+    limits = [{"of": "bad", "at_most": 9}]
+    found = nextbest.evaluate(log, uniform=True, episode="who", limits=limits, **COLUMNS)
+    assert "unknown in 10% of the judged episodes" in found.limits[0].note

@@ -1,4 +1,4 @@
-"""From a Spec and a Log to a Run: split the episodes, learn a policy, and judge it.
+"""From a Recipe to a Run: learn a policy, and judge it.
 
 By default the policy learns from every episode, so none is left to judge it. Policies that are
 learned in the same way from parts of the log stand in for it. Each is a stage of forward
@@ -45,7 +45,7 @@ def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor =
     """The run, in memory. Only a `workspace` with a folder writes anything, to resume from."""
     workspace, split = workspace or Workspace(), recipe.split
     data = _dataset(recipe, split.learned, executor)
-    # A spare core learns the stages meanwhile, if it is clear how, and memory holds two fits.
+    # A spare core learns the stages meanwhile, if their learner is known and memory holds two fits.
     likely = recipe.learner.likely_stage_learner(data) if len(data.log.parts) == 1 else None
     learned, stages = both(
         lambda: _learn(recipe, recipe.learner, data, workspace),

@@ -16,6 +16,7 @@ from nextbest.outputs import REPORT
 from nextbest.policies.policy import Policy
 from nextbest.runs.live_folder import Event, LiveFolder
 from nextbest.runs.loading import load, read_manifest, rehearse
+from nextbest.sources.opening import is_path
 
 ON_LIVE_COSTS = " Both were judged on the live policy's costs, which stay in force."
 TRIED = (
@@ -49,6 +50,11 @@ def promote(
         >>> nextbest.promote("run", "live").promoted
         True
     """
+    if not is_path(run):
+        raise InputError(
+            f"promote takes a run's folder, not a {type(run).__name__}. Name run.folder, after "
+            "run.save(folder) if it is only in memory."
+        )
     folder, candidate = live_folder(live), load(run)
     path = folder.journal(journal)
     folder.check([log, journal])
@@ -65,8 +71,8 @@ def promote(
     if force:
         return settle(folder, candidate, rival, None, force=True)
     terms = LiveTerms.of(folder, rival)
-    if unlike := obstacles(candidate, terms, path):
-        return settle(folder, candidate, rival, None, unlike)
+    if objections := obstacles(candidate, terms, path):
+        return settle(folder, candidate, rival, None, objections)
     with TemporaryDirectory() as scratch:
         page = Path(scratch) / f"against-{rival.id}.html"
         columns = rival.manifest.columns.model_copy(update=waits(candidate, rival))
@@ -126,7 +132,7 @@ def settle(
     candidate: Policy,
     rival: Policy | None,
     evidence: GateEvidence | None,
-    unlike: list[str] | None = None,
+    objections: list[str] | None = None,
     *,
     force: bool = False,
     page: Path | None = None,
@@ -149,8 +155,8 @@ def settle(
             passed, reason = True, "It was forced, with no verdict."
         elif serving != (rival and rival.id):
             passed, reason = False, f"Policy {serving} went into service meanwhile. Try again."
-        elif evidence is None or unlike:
-            passed, reason = False, " ".join(unlike or ())
+        elif evidence is None or objections:
+            passed, reason = False, " ".join(objections or ())
         else:
             name = f"the live policy {serving}" if serving else "the old rule"
             passed, reason = decide(evidence, name, _tries(folder, candidate, evidence, since))
@@ -158,7 +164,7 @@ def settle(
         event = _event(candidate, serving, evidence, passed, reason)
         event.since, event.costs = since or None, costs
         if not passed:
-            event.trial = trial and not unlike and serving == (rival and rival.id)
+            event.trial = trial and not objections and serving == (rival and rival.id)
             if event.trial:
                 folder.keep(candidate.folder, candidate.id)
                 event.reason, event.report = reason + TRIED, folder.report_of(candidate.id)

@@ -81,12 +81,13 @@ def retrain(
     """
     folder = live_folder(live)
     serving = load(folder.path).id
-    out, turn = folder.path / CANDIDATE, folder.path / KEPT  # any folder will do to take turns on
+    out, lock = folder.path / CANDIDATE, folder.path / KEPT
     reads = [log, journal, config, columns.get("action_features")]
     folder.check(reads)
     check_free(out, False, True, reads)
-    turn.mkdir(exist_ok=True)
-    with locked(turn, wait=False) as free:
+    lock.mkdir(exist_ok=True)
+    # Retrains take turns on policies/, since `changing` locks the live folder itself.
+    with locked(lock, wait=False) as free:
         if not free:
             return Promotion(False, "Another retrain of this folder is running.", serving)
         with folder.changing():
@@ -109,9 +110,10 @@ def retrain(
         settings = _with_reward_renamed(settings, rival.manifest.columns.reward, whole)
         period = current_period(folder, rival, path, whole.columns, keep_old)
         learned, unseen = period.of(whole), unseen_by(rival, whole)
-        if not whole.has_propensities and _is_mostly_logged(learned.where(unseen)):
+        if not whole.has_propensities and _mostly_has_propensities(learned.where(unseen)):
             unseen &= begun(whole)
-        if not new_items and _has_withdrawn(whole, rival):  # only then did the rows lack them too
+        if not new_items and _has_withdrawn(whole, rival):
+            # Judge only on decisions that were made after those items were withdrawn.
             unseen &= served_since(rival, whole)
         if (count := learned.where(unseen).size.episodes) < FEWEST_UNSEEN:
             reason = f"Only {count} episodes with rewards are new to the live policy. Try later."
@@ -125,19 +127,19 @@ def retrain(
         if run.policy.id == rival.id:
             return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
         found = run.evaluation
-        unlike, evidence = (
+        objections, evidence = (
             obstacles(run.policy, terms, path, new_items),
             GateEvidence.of(found.to_dict()),
         )
-        far = is_out_of_reach(found)
-        trial = (far or bool(tried)) and can_be_tried(learned, settings, evidence)
+        out_of_reach = is_out_of_reach(found)
+        trial = (out_of_reach or bool(tried)) and can_be_tried(learned, settings, evidence)
         result = settle(
-            folder, run.policy, rival, evidence, unlike, since=period.since, trial=trial
+            folder, run.policy, rival, evidence, objections, since=period.since, trial=trial
         )
         if result.promoted:
             return result
-        ahead = found.verdict == "unclear" and (found.lift.value or 0) * learned.sign > 0
-        advice = TRY_IT.format(out) if far and ahead and not trial else ""
+        looks_better = found.verdict == "unclear" and (found.lift.value or 0) * learned.sign > 0
+        advice = TRY_IT.format(out) if out_of_reach and looks_better and not trial else ""
         return replace(result, reason=result.reason + advice, report=str(out / REPORT))
 
 
@@ -158,8 +160,8 @@ def _has_withdrawn(log: Log, live: Policy) -> bool:
     return served is not None and any(own.label(k) not in own.indices for k in served.to_series())
 
 
-def _is_mostly_logged(log: Log) -> bool:
-    """Then a few rows of a table with no propensities would only weaken the verdict."""
+def _mostly_has_propensities(log: Log) -> bool:
+    """If it has, a few rows of a table with no propensities would only weaken the verdict."""
     logged = log.parts.select(pl.col(PROPENSITY).count()).sum().item()
     return bool(2 * logged >= log.size.rows)
 
@@ -175,7 +177,8 @@ def _settings(
     if "name" in overriding.get("learner", {}):  # another learner has other settings
         stored.pop("learner", None)
     # A column that callers have begun to send becomes no feature unasked.
-    features = {"columns": {"features": list(own.features) or None}}
+    stated = stored.get("columns", {}).get("features") if folder.is_edited else None
+    features = {"columns": {"features": stated or list(own.features) or None}}
     values = merged({"columns": {}}, stored, features, overriding)
     return {name: value for name, value in values.items() if name not in BASELINES}
 

@@ -11,13 +11,13 @@ from nextbest.errors import InputError
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets.target import describe
 from nextbest.files import PathLike, strict_json, write_whole
-from nextbest.outputs import EVALUATION, METRICS, REPORT
+from nextbest.outputs import EVALUATION, MANIFEST, METRICS, REPORT, is_own
 from nextbest.policies.policy import Policy
 from nextbest.policies.rulebook import rules_of_run
 from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
-from nextbest.runs.folder import claim, copy_run, publish, read_metrics
-from nextbest.runs.loading import load
+from nextbest.runs.folder import check_free, claim, copy_run, publish, read_metrics
+from nextbest.runs.loading import load, read_manifest
 from nextbest.runs.verdicts import stored_verdict
 
 UNJUDGED = "This run holds no verdict. Judge it with nextbest evaluate."
@@ -50,7 +50,8 @@ class Run:
     folder: Path | None
     policy: Policy
     evaluation: Evaluation
-    _record: Record | None = field(default=None, repr=False, compare=False)  # or in its folder
+    # None for an opened run, whose folder holds it.
+    _record: Record | None = field(default=None, repr=False, compare=False)
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> "Run":
         """Write the run folder that `train` would have written.
@@ -63,9 +64,18 @@ class Run:
             The run in that folder.
         """
         folder, record = Path(folder).expanduser(), self._record
+        if is_own(folder / MANIFEST):
+            there = read_manifest(folder).id == self.policy.id
+            if there and self.folder and folder.resolve() == self.folder.resolve():
+                return self
+            if not overwrite:
+                raise InputError(
+                    f"{folder} already holds a run. Pass overwrite=True, or name another folder."
+                )
         if record is None:
             assert self.folder is not None
-            copy_run(self.folder, folder, overwrite)
+            check_free(folder, False, overwrite)
+            copy_run(self.folder, self.policy, folder)
             return open_run(folder)
         with claim(folder, record.request, resume=False, overwrite=overwrite):
             write_whole(folder / METRICS, "".join(strict_json(m) + "\n" for m in record.metrics))

@@ -22,7 +22,7 @@ LIMIT_KEYS = ("budget", "limit", "limits")
 
 
 def live_settings(folder: LiveFolder, live: Policy) -> dict[str, Any]:
-    """Those that the live policy was asked for, or those of an edited config.toml as it stands.
+    """The settings that the live policy was asked for, or those of an edited config.toml.
 
     Limits and protected columns that came with a later policy hold too, since the file's owner
     cannot have meant to drop them.
@@ -34,8 +34,8 @@ def live_settings(folder: LiveFolder, live: Policy) -> dict[str, Any]:
     if not folder.is_edited:
         return merged(trained | {"learner": asked, "costs": _costs(folder, own) or None})
     edited, before = read_toml(folder.path / CONFIG), tomllib.loads(folder.unedited().decode())
-    races = asked.get("name") == "auto" and edited.get("learner") == before.get("learner")
-    if races or edited.get("learner") in (None, trained.get("learner")):
+    keeps_auto = asked.get("name") == "auto" and edited.get("learner") == before.get("learner")
+    if keeps_auto or edited.get("learner") in (None, trained.get("learner")):
         edited["learner"] = asked  # the file names only the winner of a race
     seen = [_subject(x, own) for each in (before, edited) for x in _terms(each).all_limits]
     later = [each.model_dump(mode="json") for each in own.limits if _subject(each, own) not in seen]
@@ -70,7 +70,7 @@ def _protected(settings: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _costs(folder: LiveFolder, live: Manifest) -> dict[str, float]:
-    """Those that the last promotion was judged on outlast a policy that lacks them."""
+    """The costs that the last promotion was judged on outlast a policy that lacks them."""
     for each in reversed(folder.lineage()):
         if each.event == "promoted":
             stand = each.policy == live.id or not live.costs

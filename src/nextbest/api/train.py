@@ -61,7 +61,8 @@ def train(
             mapping of settings.
         gamma: What a reward one step later is worth; 0.99 by default.
         holdout: The share of episodes kept for evaluation. By default the policy learns from all
-            of them, and forward validation judges it.
+            of them, and forward validation judges it; but a large log, a split by time and
+            `cautious` each keep a share.
         holdout_by: "random", or "time" to keep the latest episodes.
         history: Whether the policy also goes by an episode's earlier actions and rewards.
         cautious: Whether to leave the old rule only as far as the log can prove.
@@ -135,7 +136,7 @@ def train(
 def fit_into(
     folder: Path, recipe: Recipe, resume: bool, overwrite: bool, executor: Executor = INLINE
 ) -> Run:
-    """`fit`, with checkpoints in the folder. An earlier run there stays until this is done."""
+    """`fit`, with checkpoints in the folder. An earlier policy stays until this is judged."""
     check_free(folder, resume, overwrite, paths_read(recipe.log, recipe.baseline.run))
     if recipe.learner.name == "rules":
         check_folder(folder, RULE_FILES)

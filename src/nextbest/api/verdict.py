@@ -78,7 +78,7 @@ def verdict(
         policy_id=_id_of(target.served if isinstance(target, Staged) else target),
         against_policy=_id_of(against) if against else None,
         live_episodes=live_episodes(lift.lift, lift.logged, lift.episodes),
-        scorer=scores.by_episode,
+        episode_scores=scores.by_episode,
     )
 
 

@@ -166,13 +166,13 @@ class Evaluation:
     policy_id: str | None = None  # of the run that was judged, if it is a run
     against_policy: str | None = None  # the id of the run that the lift is over, if it is a run
     live_episodes: int | None = None  # roughly how many a live test with equal arms would need
-    scorer: SkipValidation[Callable[[], Any] | None] = field(
+    episode_scores: SkipValidation[Callable[[], Any] | None] = field(
         default=None, repr=False, compare=False
     )
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves the log and its models behind."""
-        return vars(self) | {"scorer": None}
+        return vars(self) | {"episode_scores": None}
 
     def scores(self, output: Output = "polars") -> Any:
         """Give each judged episode's doubly robust scores.
@@ -185,12 +185,14 @@ class Evaluation:
             `policy - baseline` is the lift before any allowance. Without an episode column,
             `episode` is the row's place in the source, from 0.
         """
-        if self.scorer is None:
+        if not self.episodes:
+            raise InputError(f"There are no scores, since no episode was judged. {self.reason}")
+        if self.episode_scores is None:
             raise InputError(
                 "This verdict has no scores, since a run folder keeps nothing about single "
                 "episodes. They come with a verdict that train or evaluate has just given."
             )
-        return as_output(self.scorer(), output)
+        return as_output(self.episode_scores(), output)
 
     @property
     def is_provisional(self) -> bool:
@@ -199,8 +201,8 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it."""
-        fields = asdict(replace(self, scorer=None))
-        del fields["scorer"]
+        fields = asdict(replace(self, episode_scores=None))
+        del fields["episode_scores"]
         return dict(json.loads(strict_json(fields)))
 
     @property

@@ -56,7 +56,8 @@ def unknown_share(log: Log, name: str) -> float:
     """The share of a log's episodes in which this metric is unknown."""
     if UNKNOWN + name not in log.parts.queries[0].collect_schema():
         return 0.0
-    return min(_count(log.parts, pl.col(UNKNOWN + name)) / max(log.size.episodes, 1), 1.0)
+    episodes = log.parts.select(pl.col(EPISODE).filter(pl.col(UNKNOWN + name)).n_unique())
+    return int(episodes.to_series().sum()) / max(log.size.episodes, 1)
 
 
 def _means_none(parts: Parts, name: str, names: Sequence[str], journal: pl.Expr) -> pl.Expr:

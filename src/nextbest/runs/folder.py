@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from nextbest.outputs import (
     CHECKPOINTS,
     CONFIG,
     EVALUATION,
-    MANIFEST,
     METRICS,
     REPORT,
     REQUEST,
     RUN_FILES,
+    UNEDITED,
     check_folder,
     checkpoint_files,
     is_own,
@@ -27,7 +28,7 @@ from nextbest.outputs import (
     write_own,
 )
 from nextbest.policies.policy import Policy
-from nextbest.runs.loading import load
+from nextbest.runs.loading import read_manifest
 from nextbest.runs.spec import to_toml
 
 FORMAT_VERSION = 1
@@ -155,17 +156,18 @@ def publish(policy: Policy, folder: Path, settings: Mapping[str, Any]) -> None:
     write_own(folder, CONFIG, to_toml(settings))
 
 
-def copy_run(source: Path, folder: Path, overwrite: bool) -> None:
-    """A finished run's files, without its checkpoints."""
-    check_free(folder, False, overwrite, [source / MANIFEST])
-    forget_training(folder)
-    remove_own(folder, (REPORT, EVALUATION, CONFIG))
-    load(source).save(folder)
-    if (source / CONFIG).exists():
-        write_own(folder, CONFIG, (source / CONFIG).read_bytes())
-    for name in (REQUEST, METRICS, EVALUATION, REPORT):
-        if is_own(source / name):
-            copy_whole(source / name, folder / name)
+def copy_run(source: Path, policy: Policy, folder: Path) -> None:
+    """Copy the run that holds this policy into a free folder, without its checkpoints."""
+    if read_manifest(source).id != policy.id:
+        raise InputError(f"{source} has changed since this run was opened. Open it again.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder):
+        forget_training(folder)
+        remove_own(folder, (REPORT, EVALUATION, CONFIG))
+        copy(policy).save(folder)
+        for name in (UNEDITED, CONFIG, REQUEST, METRICS, EVALUATION, REPORT):
+            if (source / name).exists() and (name in (UNEDITED, CONFIG) or is_own(source / name)):
+                copy_whole(source / name, folder / name)
 
 
 def forget_training(folder: Path) -> None:

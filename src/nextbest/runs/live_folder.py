@@ -110,7 +110,7 @@ class LiveFolder:
         return [*self._history().events, *filter(None, [self.unfinished()])]
 
     def trials(self) -> list[Event]:
-        """Of the candidates that have been on trial without a break. The last one is on it now."""
+        """The events that put candidates on trial since the last break. The last is on it now."""
         found: list[Event] = []
         for each in self.events():
             if each.event != "refused" or each.trial is False:

@@ -1,4 +1,4 @@
-"""The path of one request: score it with others, let the mixture decide, and commit with others."""
+"""One request: score it in a batch, let the mixture decide, and store it in a shared commit."""
 
 import asyncio
 from contextlib import suppress
