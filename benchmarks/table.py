@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 HEADER = ["case", "figure", "contender", "runs", "mean", "lowest", "highest", "difference"]
+ROUNDING = 1e-12
 BEST_PEER = "the best peer on each log"
 
 
@@ -42,7 +43,7 @@ def difference(own, base):
     A star marks one that a paired t-test finds at the 5% level.
     """
     gaps = np.array([float(own[run]) - float(base[run]) for run in own if run in base])
-    if not gaps.any():
+    if np.allclose(gaps, 0, atol=ROUNDING):
         return "none" if len(gaps) else ""
     if len(gaps) == 1:
         return number(gaps[0], "+")

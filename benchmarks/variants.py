@@ -76,6 +76,15 @@ def without_member(name):
     return {"nextbest.learners.blend.learner.stacked": Around(StackWithout(name))}
 
 
+def stack_lines(real, sample, target, members):
+    return real(sample, target, {"lines": members["lines"]})
+
+
+def stack_lines_and_trees(real, sample, target, members):
+    kept = ("lines", "boosted trees", "next steps")
+    return real(sample, target, {name: members[name] for name in kept if name in members})
+
+
 def first_argument(_, first, *__):
     return first
 
@@ -176,6 +185,23 @@ VARIANTS = {
         "extreme rewards stay as they are",
         BLENDED,
         {"nextbest.learners.blend.learner.winsorised": Around(no_outliers)},
+    ),
+    # Members stand in for each other, so leaving out one at a time does not show what all add.
+    "blend/lines-alone": Variant(
+        "lines are the only member",
+        BLENDED,
+        {"nextbest.learners.blend.learner.stacked": Around(stack_lines)},
+    ),
+    "blend/lean": Variant(
+        "lines, boosted trees and mediators alone, with no noise weights or later effects",
+        BLENDED,
+        {
+            "nextbest.learners.blend.learner.stacked": Around(stack_lines_and_trees),
+            "nextbest.learners.blend.learner.FORESTED_ROWS": 0,
+            "nextbest.learners.blend.learner._later_effects": Giving(None),
+            "nextbest.learners.blend.learner.by_noise": Around(first_argument),
+            "nextbest.learners.blend.mediators.by_noise": Around(first_argument),
+        },
     ),
     "blend/no-pessimism": Variant(
         "rare actions lose nothing, but the veto stays",

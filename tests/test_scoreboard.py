@@ -165,7 +165,7 @@ def test_differences_are_paired_by_seed():
     # Gaps of 1, 2 and 3 have a deviation of 1, and t with two degrees of freedom needs 4.3.
     assert table.difference({0: 11.0, 1: 52.0, 2: 93.0, 9: 0.0}, base) == "+2 ± 0.58"
     assert table.difference({0: 12.0, 1: 53.0, 2: 94.0}, base) == "+3 ± 0.58 *"
-    assert table.difference(base, base) == "none"
+    assert table.difference({run: x + 1e-14 for run, x in base.items()}, base) == "none"
     assert table.summary([True, False, True])[0] == "2 of 3"
     assert table.summary([float(n) for n in range(20)]) == ["9.5 ± 1.3", "0.5", "18.5"]
 
