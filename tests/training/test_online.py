@@ -3,11 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nextbest.runs.config import to_toml
 
 import nextbest
 from nextbest import InputError
 from nextbest.runs.folder import read_metrics
+from nextbest.runs.spec import to_toml
 from tests.serving.runs import row_outputs
 from tests.training.live.toys import Corridor, Dial, Pension, Scripted
 

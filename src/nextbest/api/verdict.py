@@ -78,7 +78,8 @@ def verdict(
         policy_id=_id_of(target.served if isinstance(target, Staged) else target),
         against_policy=_id_of(against) if against else None,
         live_episodes=live_episodes(lift.lift, lift.logged, lift.episodes),
-        episode_scores=scores.by_episode,
+        # Those of a small log are worked out now, so that the verdict need not keep its models.
+        episode_scores=scores.by_episode().clone if nuisances.whole else scores.by_episode,
     )
 
 
