@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from nextbest.errors import InputError, listing
-from nextbest.files import PathLike, write_whole
+from nextbest.files import PathLike, sweep_drafts, write_whole
 from nextbest.journal.sqlite import SIDE_FILES, is_database, is_side_file
 
 MANIFEST, MODEL = "policy.json", "policy.onnx"
@@ -113,6 +113,14 @@ def remove_own(folder: Path, names: Iterable[str]) -> None:
             (folder / name).unlink()
         if name in COPIES and not (folder / name).exists():
             (folder / COPIES[name]).unlink(missing_ok=True)
+
+
+def forget_training(folder: Path) -> None:
+    """Remove a run's checkpoints and metrics."""
+    remove_own(folder, [METRICS, *checkpoint_files(folder)])
+    sweep_drafts(folder / CHECKPOINTS)
+    with suppress(OSError):  # it stays if it holds a user's files
+        (folder / CHECKPOINTS).rmdir()
 
 
 def write_own(folder: Path, name: str, content: bytes | str) -> None:

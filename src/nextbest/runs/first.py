@@ -10,13 +10,12 @@ from nextbest.actions.choices import Choices, typed_labels
 from nextbest.errors import InputError
 from nextbest.features.encoder import fit_encoder
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.outputs import MANIFEST, MODEL, RUN_FILES, check_folder, is_own
+from nextbest.outputs import MANIFEST, MODEL, RUN_FILES, check_folder, forget_training, is_own
 from nextbest.policies.amounts import amounts_to_onnx
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.export import export
-from nextbest.runs.folder import forget_training
 from nextbest.runs.loading import read_manifest
 from nextbest.tables.columns import Columns
 from nextbest.tables.limits import MOST_ACTIONS

@@ -23,6 +23,7 @@ from nextbest.outputs import (
     UNEDITED,
     check_folder,
     checkpoint_files,
+    forget_training,
     is_own,
     remove_own,
     write_own,
@@ -168,14 +169,6 @@ def copy_run(source: Path, policy: Policy, folder: Path) -> None:
         for name in (UNEDITED, CONFIG, REQUEST, METRICS, EVALUATION, REPORT):
             if (source / name).exists() and (name in (UNEDITED, CONFIG) or is_own(source / name)):
                 copy_whole(source / name, folder / name)
-
-
-def forget_training(folder: Path) -> None:
-    """Remove a run's checkpoints and metrics."""
-    remove_own(folder, [METRICS, *checkpoint_files(folder)])
-    sweep_drafts(folder / CHECKPOINTS)
-    with suppress(OSError):  # it stays if it holds a user's files
-        (folder / CHECKPOINTS).rmdir()
 
 
 def _drop_torn_line(path: Path) -> None:

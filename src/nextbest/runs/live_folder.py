@@ -33,11 +33,11 @@ from nextbest.outputs import (
     RULES_TEXT,
     UNEDITED,
     check_folder,
+    forget_training,
     is_own,
     remove_own,
     write_own,
 )
-from nextbest.runs.folder import forget_training
 from nextbest.runs.loading import load, read_manifest
 from nextbest.runs.verdicts import is_whole, stored_verdict
 
