@@ -18,14 +18,12 @@ leads to state 1, where it ends the episode with a reward of 4.
 The example on each name in this module goes on from this one.
 """
 
-from nextbest.learners.lspi.basis import Custom
-from nextbest.learners.lspi.batch import Model, fit, lstdq
-from nextbest.learners.lspi.incremental import Incremental
-from nextbest.learners.lspi.labels import OneHot
+from nextbest.learners.lspi.basis import Custom, OneHot
+from nextbest.learners.lspi.batch import Incremental, Model, fit, lstdq
 from nextbest.learners.lspi.numbers import Polynomial, Radial, Tiles
 from nextbest.learners.lspi.rmax import RMax, Tracker
 from nextbest.learners.lspi.samples import Samples
-from nextbest.learners.lspi.solve import Solution
+from nextbest.learners.lspi.system import Solution
 
 __all__ = [
     "Custom",

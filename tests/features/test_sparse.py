@@ -9,7 +9,7 @@ from nextbest.features import labels
 from nextbest.features.encoder import fit_encoder
 from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.features.hashing import buckets
-from nextbest.networks.stem import Stem, shrinking
+from nextbest.networks.layers import Stem, shrinking
 from nextbest.tables.cells import CellReader
 
 IDS = [f"id{n:03}" for n in range(400)]

@@ -25,8 +25,7 @@ from nextbest.progress import listening
 from nextbest.runs.checkpoints import opened_checkpoint
 from nextbest.training import logged
 from nextbest.training.dataset import prepare
-from nextbest.training.gradient import GradientLearner
-from nextbest.training.state import restored
+from nextbest.training.gradient import GradientLearner, restored
 from tests.hasty import jit
 from tests.serving.runs import row_outputs
 

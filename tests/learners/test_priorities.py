@@ -2,15 +2,14 @@ import jax
 import numpy as np
 import pytest
 
-from nextbest.maths import sum_tree
-from nextbest.training.priorities import Prioritised
+from nextbest.training.priorities import Prioritised, sum_tree
 
 
 def drawn(priorities, progress, **settings):
     method = Prioritised(priorities=True, **settings)
 
     def draw(priorities):
-        tree = method.reprioritised(sum_tree.build(np.ones(4)), np.arange(4), priorities)
+        tree = method.reprioritised(sum_tree(np.ones(4)), np.arange(4), priorities)
         return method.sample_rows(tree, 1500, progress, jax.random.key(0))
 
     rows, weights = map(np.asarray, jax.jit(draw)(np.array(priorities, np.float32)))

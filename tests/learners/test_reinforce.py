@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.maths.policy_gradient import (
+from nextbest.maths.losses import (
     entropy,
     log_probabilities,
     reinforce_loss,

@@ -14,8 +14,8 @@ from nextbest.features.block import Slot
 from nextbest.features.graph import Graph, Session
 from nextbest.learners.distributional import C51, QRDQN
 from nextbest.learners.dqn import DQN, QState
-from nextbest.maths.distributions import tilted_loss
-from nextbest.networks.q import QNetwork
+from nextbest.maths.losses import tilted_loss
+from nextbest.networks.heads import QNetwork
 from nextbest.training.problem import Problem
 from nextbest.training.transitions import Transitions
 from tests.hasty import jit

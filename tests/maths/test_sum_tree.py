@@ -3,9 +3,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nextbest.maths import sum_tree
+from nextbest.training.priorities import find_leaves, sum_tree, with_masses
 
-build, write, find = map(jax.jit, (sum_tree.build, sum_tree.write, sum_tree.find))
+build, write, find = map(jax.jit, (sum_tree, with_masses, find_leaves))
 MASSES = st.lists(st.integers(0, 9), min_size=11, max_size=11).filter(any)
 
 
@@ -30,8 +30,8 @@ def test_work_grows_with_the_depth_alone():
     """No operation but the updates in place yields an array as large as the tree."""
 
     def both(tree):
-        at = sum_tree.find(tree, np.ones(4) / 2)
-        return sum_tree.write(tree, at, np.ones(4))
+        at = find_leaves(tree, np.ones(4) / 2)
+        return with_masses(tree, at, np.ones(4))
 
     tree = jax.ShapeDtypeStruct((2**21,), np.float32)
     compiled = jax.jit(both, donate_argnums=0).lower(tree).compile()

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from nextbest.networks.mlp import product
+from nextbest.networks.layers import product
 from tests.hasty import jit
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from nextbest import evaluate, memory, read_log, train
 from nextbest.logs import partition
-from nextbest.training import dataset, feed
+from nextbest.training import dataset, logged
 from nextbest.worlds import lending
 
 LEARNER = {"name": "dqn", "updates": 1000}
@@ -66,7 +66,7 @@ def test_streaming_gives_the_same_answers_and_cleans_up(folder, shrink, tmp_path
 def test_shards_hold_every_transition_once(folder, shrink):
     shrink()
     log = read_log(folder, **lending.COLUMNS)
-    shards = feed.BlockFeed(dataset.prepare(log, 0.9), 1, seed=0)
+    shards = logged.BlockFeed(dataset.prepare(log, 0.9), 1, seed=0)
     turns = (shards.at(turn) for turn in range(len(shards.sizes)))
     steps = np.concatenate([np.asarray(block.done["step"])[:size] for block, size in turns])
     rounds = pl.read_parquet(folder)["round"].to_numpy()

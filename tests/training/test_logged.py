@@ -18,8 +18,7 @@ from nextbest.runs.folder import Workspace, read_metrics
 from nextbest.training import logged
 from nextbest.training.dataset import Dataset, prepare
 from nextbest.training.fit import to_policy
-from nextbest.training.rounds import schedule_round
-from nextbest.training.stopping import Progress, converged, reviewed
+from nextbest.training.logged import Progress, converged, reviewed, schedule_round
 from nextbest.training.task import Task
 
 SMALL = {"name": "dqn", "hidden": [16], "batch_size": 32, "learning_rate": 0.003, "lasso": 0}

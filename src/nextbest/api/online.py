@@ -12,11 +12,10 @@ import jax
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.learners.registry import LEARNERS, learner_names, parse_learner
+from nextbest.live.agents import EpisodeAgent, ReplayAgent
 from nextbest.live.config import LiveConfig, Outline, with_defaults
 from nextbest.live.environment import Environment, Source, opened
-from nextbest.live.episode_agent import EpisodeAgent
 from nextbest.live.loop import Loop
-from nextbest.live.replay_agent import ReplayAgent
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
 from nextbest.runs.folder import check_free, claim, publish, stored_request, write_request

@@ -10,8 +10,7 @@ from pydantic import Field
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.live.environment import EnvironmentFaultError, Source, opened
-from nextbest.live.play import Player
-from nextbest.live.record import Recorder
+from nextbest.live.play import Player, Recorder
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance
 from nextbest.runs.loading import load

@@ -18,12 +18,20 @@ from pydantic import Field
 from nextbest.actions.amounts import Amounts
 from nextbest.features.graph import Graph, Outputs
 from nextbest.learners.lasso import GroupLasso
-from nextbest.maths import actors
-from nextbest.maths.actors import LOG_DEVIATIONS
-from nextbest.maths.values import LOSSES, Scalar
-from nextbest.networks.actor import Actor, Critic
+from nextbest.maths.losses import (
+    LOG_DEVIATIONS,
+    LOSSES,
+    Scalar,
+    amount_at,
+    jittered,
+    position_of,
+    restraint,
+    soft_target,
+    squashed_log_density,
+)
+from nextbest.networks.heads import Actor, Critic
+from nextbest.networks.layers import Code
 from nextbest.networks.optimiser import Moments
-from nextbest.networks.own import Code
 from nextbest.policies.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policies.samplers import Sampler
 from nextbest.training.gradient import GradientLearner, Stats
@@ -133,7 +141,7 @@ class ActorCritic(GroupLasso, Prioritised, GradientLearner):
         action = _described(following.position, batch.next_ranges)
         values = _values(state.targets.critics, batch.next_state, action)
         bonus = -jnp.exp(state.log_temperature) * following.log_density
-        return jax.vmap(actors.soft_target)(batch.reward, batch.discount, values, bonus)
+        return jax.vmap(soft_target)(batch.reward, batch.discount, values, bonus)
 
     def critic_loss(
         self, critics: Any, batch: Transitions, target: Rows, updates: Rows
@@ -163,7 +171,7 @@ class ActorCritic(GroupLasso, Prioritised, GradientLearner):
         proposal = self.propose(actor, batch.state, draws)
         slope = jax.grad(value)(jax.lax.stop_gradient(proposal.position))
         logged = _logged(batch)[:, : slope.shape[1]]
-        held = jax.vmap(actors.restraint, (0, 0, 0, None))(
+        held = jax.vmap(restraint, (0, 0, 0, None))(
             proposal.mean, proposal.position, logged, self.cloning or 0.0
         )
         losses = (
@@ -245,13 +253,13 @@ def _described(position: Rows, ranges: Rows) -> Rows:
     """On a log, critics see the position too: the amount itself may nearly follow the state."""
     if ranges is None:
         return position
-    return jnp.concatenate([position, jax.vmap(actors.amount_at)(position, ranges)], axis=1)
+    return jnp.concatenate([position, jax.vmap(amount_at)(position, ranges)], axis=1)
 
 
 def _logged(batch: Transitions) -> Rows:
     if batch.ranges is None:
         return batch.action
-    position = jax.vmap(actors.position_of)(batch.action, batch.ranges)
+    position = jax.vmap(position_of)(batch.action, batch.ranges)
     return jnp.concatenate([jnp.clip(position, -3, 3), batch.action], axis=1)
 
 
@@ -268,7 +276,7 @@ class SteadyActorCritic(ActorCritic):
     def propose_next(self, state: ActorState, observed: Rows, draws: Rows) -> Proposal:
         assert state.targets is not None
         proposal = self.propose(state.targets.actor, observed, draws)
-        position = actors.jittered(proposal.position, self.target_noise * draws, self.noise_clip)
+        position = jittered(proposal.position, self.target_noise * draws, self.noise_clip)
         return proposal._replace(position=position)
 
     def explore(self, proposal: Proposal, noise: Rows, draws: Rows) -> Rows:
@@ -303,7 +311,7 @@ class SAC(ActorCritic):
         mean, log_deviation = jnp.split(actor(observed), 2, axis=1)
         log_deviation = jnp.clip(log_deviation, *LOG_DEVIATIONS)
         sample = mean + jnp.exp(log_deviation) * draws
-        log_density = jax.vmap(actors.squashed_log_density)(sample, mean, log_deviation)
+        log_density = jax.vmap(squashed_log_density)(sample, mean, log_deviation)
         return Proposal(mean, jnp.tanh(sample), log_density)
 
     def propose_next(self, state: ActorState, observed: Rows, draws: Rows) -> Proposal:

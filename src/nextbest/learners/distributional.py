@@ -12,16 +12,16 @@ from pydantic import Field, PrivateAttr, field_validator
 
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.dqn import QLearner
-from nextbest.maths.distributions import (
+from nextbest.maths.losses import (
     Atoms,
+    Scalar,
     cross_entropy,
     divergence,
     projected,
     tilted_loss,
     worst_probabilities,
 )
-from nextbest.maths.values import Scalar
-from nextbest.networks.own import Code
+from nextbest.networks.layers import Code
 from nextbest.training.problem import Problem
 
 MARGIN = 0.1  # of the range of logged returns, since a better policy may pass them

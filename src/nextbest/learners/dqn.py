@@ -16,19 +16,18 @@ from pydantic import Field
 
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.lasso import GroupLasso
-from nextbest.maths.distributions import Atoms
-from nextbest.maths.values import (
+from nextbest.maths.losses import (
     LOSSES,
+    Atoms,
     Scalar,
     best_action,
     conservative_penalty,
     next_value,
     row_at,
 )
+from nextbest.networks.heads import PairNetwork, QNetwork
+from nextbest.networks.layers import Code
 from nextbest.networks.optimiser import Adam
-from nextbest.networks.own import Code
-from nextbest.networks.pairs import PairNetwork
-from nextbest.networks.q import QNetwork
 from nextbest.training.gradient import GradientLearner, Stats
 from nextbest.training.learner import Fitted
 from nextbest.training.logged import fit_on_log

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 from pydantic import Field, model_validator
 
-from nextbest.networks.own import OwnModule
+from nextbest.networks.layers import OwnModule
 from nextbest.settings import Settings
 
 USUAL = 4.0  # over the root of a log's size, as the noise in a useless column's gradient is

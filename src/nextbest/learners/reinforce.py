@@ -16,14 +16,15 @@ from jaxtyping import PRNGKeyArray
 from pydantic import Field
 
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.maths.policy_gradient import (
+from nextbest.maths.losses import (
+    Scalar,
+    best_action,
     entropy,
     log_probabilities,
     reinforce_loss,
     truncated_ratio,
 )
-from nextbest.maths.values import Scalar, best_action
-from nextbest.networks.q import QNetwork
+from nextbest.networks.heads import QNetwork
 from nextbest.training.gradient import GradientLearner, Stats
 from nextbest.training.learner import Fitted
 from nextbest.training.logged import fit_on_log

@@ -19,9 +19,8 @@ from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.features.items import CANDIDATES
 from nextbest.learners.dqn import QState
 from nextbest.learners.lasso import GroupLasso
-from nextbest.maths.slates import REFINEMENTS, best_slate, click_loss, slate_value
-from nextbest.maths.values import Scalar
-from nextbest.networks.pairs import PairNetwork
+from nextbest.maths.losses import REFINEMENTS, Scalar, best_slate, click_loss, slate_value
+from nextbest.networks.heads import PairNetwork
 from nextbest.policies.samplers import Sampler
 from nextbest.training.gradient import GradientLearner, Stats
 from nextbest.training.learner import Fitted

@@ -1,26 +1,187 @@
-"""The live loop: a random warm-up, then steps, with trials and checkpoints between them."""
+"""The live loop: a random warm-up, then training steps, with trials and checkpoints between them.
+
+Each training episode has its own seed, so a checkpoint needs only its actions to replay it. A trial
+is some evaluation episodes, played by the exported policy just as it would be served.
+"""
 
 import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nextbest.actions.amounts import Amounts
 from nextbest.errors import InputError
 from nextbest.features.encoder import Encoder
-from nextbest.live import saved
-from nextbest.live.config import LiveConfig
+from nextbest.live.config import Live, LiveConfig
 from nextbest.live.environment import Environment, EnvironmentFaultError, Observation, Reaction
+from nextbest.live.play import Player, log_columns
 from nextbest.live.scales import RewardScale, encoder_for, reward_scale
-from nextbest.live.trials import Trial, exported, play
-from nextbest.live.walk import Trail, Walk
+from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Policy
-from nextbest.progress import advance
+from nextbest.policies.samplers import Sampler
+from nextbest.progress import advance, note
+from nextbest.runs.checkpoints import Arrays, opened_checkpoint, save_checkpoint
+from nextbest.runs.export import export
 from nextbest.runs.folder import Workspace
+from nextbest.runs.loading import assemble
 from nextbest.training.agent import Agent, Step
+from nextbest.training.learner import Fitted
 from nextbest.training.problem import Problem
+
+
+@dataclass
+class Trail:
+    """How far a run has come, as JSON."""
+
+    steps: int = 0
+    episodes: int = 0  # finished
+    actions: list[Any] = field(default_factory=list)  # of the open episode
+    earned: float = 0.0
+    chosen: Any = None  # an action that the environment has not answered yet
+    values: list[Any] = field(default_factory=list)  # the newest observation
+    recent: list[float] = field(default_factory=list)  # returns since the last report
+
+
+class Walk:
+    """Actions are an agent's: an index, or amounts between -1 and 1."""
+
+    def __init__(self, environment: Environment, first_seed: int, trail: Trail) -> None:
+        self.environment, self._first_seed, self.trail = environment, first_seed, trail
+        self.observation: Observation | None = None  # None between episodes
+        actions = environment.actions
+        if isinstance(actions, Amounts):
+            low, half = np.array(actions.low), np.subtract(actions.high, actions.low) / 2
+            self._in_units: Any = lambda amounts: low + half * (np.asarray(amounts, float) + 1)
+            self._everything = None
+        else:
+            self._in_units = actions.labels.__getitem__
+            self._everything = np.ones(len(actions.labels), bool)
+
+    def available(self, observation: Observation) -> Any:
+        return self._everything if observation.mask is None else observation.mask
+
+    def begin(self) -> Observation:
+        """Start an episode, or come back to where a checkpoint left it."""
+        trail = self.trail
+        observation, ended = self.environment.reset(self._first_seed + trail.episodes), False
+        for action in trail.actions:
+            if not ended:
+                observation, _, _, ended = self.environment.step(self._in_units(action))
+        if (trail.actions or trail.chosen is not None) and (
+            ended or observation.values != trail.values
+        ):
+            note(f"{self.environment.name} does not repeat itself, so a new episode starts.")
+            trail.actions, trail.earned, trail.chosen = [], 0.0, None
+            return self.begin()
+        self.observation, trail.values = observation, observation.values
+        return observation
+
+    def choose(self, action: Any) -> None:
+        self.trail.chosen = action.tolist() if self._everything is None else int(action)
+
+    def take(self) -> Reaction:
+        return self.environment.step(self._in_units(self.trail.chosen))
+
+    def count(self, outcome: Reaction) -> None:
+        trail = self.trail
+        trail.steps += 1
+        trail.earned += outcome.reward
+        trail.actions.append(trail.chosen)
+        self.observation, trail.values, trail.chosen = (
+            outcome.observation,
+            outcome.observation.values,
+            None,
+        )
+        if outcome.last:
+            trail.recent.append(trail.earned)
+            trail.episodes += 1
+            self.observation, trail.actions, trail.earned = None, [], 0.0
+
+
+USUAL_EPISODES = 10
+FEWEST_STEPS = 2_000  # short episodes are noisy, and cheap
+MOST_STEPS = 20_000
+
+
+class Trial(NamedTuple):
+    policy: Policy
+    step: int
+    score: float
+
+
+def exported(
+    fitted: Fitted, problem: Problem, environment: Environment, sampler: Sampler
+) -> Policy:
+    """Its columns are those of the logs that `rollout` writes."""
+    columns = log_columns(environment, environment.names, problem.actions, environment.masks)
+    features = {c.name: "label" if c.label else "number" for c in environment.columns}
+    manifest = fitted.manifest(problem, sampler, columns=columns, features=features)
+    return export(manifest, fitted.to_onnx)
+
+
+def play_trial(
+    policy: Policy, environment: Environment, first_seed: int, live: Live
+) -> list[float]:
+    """Every trial meets the same episodes, so that luck favours none."""
+    player = Player(policy, environment, first_seed)
+    returns: list[float] = []
+    steps = 0
+    while not _enough(len(returns), steps, live):
+        rewards = [move.outcome.reward for move in player.episode(first_seed + len(returns))]
+        returns.append(sum(rewards))
+        steps += len(rewards)
+    return returns
+
+
+def _enough(episodes: int, steps: int, live: Live) -> bool:
+    if live.evaluate_episodes:
+        return episodes >= live.evaluate_episodes
+    fewest = min(FEWEST_STEPS, live.evaluate_every)
+    return steps >= MOST_STEPS or (episodes >= USUAL_EPISODES and steps >= fewest)
+
+
+AGENT, BEST = "['agent']", "['best']"  # how the names of their arrays start
+
+
+class Saved(NamedTuple):
+    trail: Trail
+    encoder: Encoder
+    scale: RewardScale
+    agent: Arrays
+    evaluated: int  # the step of the last trial
+    best: Trial | None
+
+
+def save_live(path: Path, saved: Saved) -> None:
+    arrays = {f"{AGENT}[{name!r}]": array for name, array in saved.agent.items()}
+    note: dict[str, Any] = {
+        "trail": asdict(saved.trail),
+        "encoder": saved.encoder.model_dump(mode="json"),
+        "scale": saved.scale._asdict(),
+        "evaluated": saved.evaluated,
+        "shapes": {name: np.shape(array) for name, array in saved.agent.items()},
+    }
+    if best := saved.best:
+        arrays[BEST] = np.frombuffer(best.policy.model, np.uint8)
+        manifest = best.policy.manifest.model_dump(mode="json")
+        note["best"] = {"step": best.step, "score": best.score, "manifest": manifest}
+    save_checkpoint(path, arrays, note)
+
+
+def load_live(path: Path) -> Saved:
+    with opened_checkpoint(path) as (arrays, note):
+        agent = {name: arrays[f"{AGENT}[{name!r}]"] for name in note["shapes"]}
+        if best := note.get("best"):
+            policy = assemble(Manifest.model_validate(best["manifest"]), arrays[BEST].tobytes())
+            best = Trial(policy, best["step"], best["score"])
+        encoder, scale = Encoder.model_validate(note["encoder"]), RewardScale(**note["scale"])
+        return Saved(Trail(**note["trail"]), encoder, scale, agent, note["evaluated"], best)
+
 
 REPORTS = 100  # lines of metrics in a run
 CHECKPOINT_SECONDS = 5.0
@@ -71,7 +232,7 @@ class Loop:
 
     def _start(self) -> None:
         if (path := self._workspace.checkpoint()) and path.exists():
-            kept = saved.load(path)
+            kept = load_live(path)
             if kept.trail.steps > self.config.steps:
                 raise InputError(
                     f"--steps is {self.config.steps:,}, but the run has made {kept.trail.steps:,}. "
@@ -178,7 +339,7 @@ class Loop:
 
     def _play(self, policy: Policy, first_seed: int) -> list[float]:
         self._place = f"in an evaluation episode after step {self.walk.trail.steps:,}"
-        returns = play(policy, self.environment, first_seed, self.config.live)
+        returns = play_trial(policy, self.environment, first_seed, self.config.live)
         self._place = ""
         return returns
 
@@ -202,5 +363,5 @@ class Loop:
             self._whole = False  # a diverged agent refuses, and must not be asked again
             agent = self.agent.snapshot()
             kept = self.walk.trail, self.problem.encoder, self._scale, agent
-            saved.save(path, saved.Saved(*kept, self._evaluated, self.best))
+            save_live(path, Saved(*kept, self._evaluated, self.best))
             self._whole = True

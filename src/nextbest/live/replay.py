@@ -8,13 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from numpy.typing import NDArray
 
-from nextbest.maths import sum_tree
 from nextbest.maths.returns import n_step, scaled_reward
 from nextbest.training.agent import Step
-from nextbest.training.gradient import GradientLearner, State
-from nextbest.training.priorities import Prioritised
+from nextbest.training.gradient import GradientLearner, Schedule, State, run_updates
+from nextbest.training.priorities import Prioritised, Tree, with_masses
 from nextbest.training.transitions import Rows, Transitions
-from nextbest.training.updates import Schedule, run_updates
 
 REWARD, TERMINAL, LAST = range(3)
 
@@ -60,7 +58,7 @@ class Layout(NamedTuple):
 class Replay(NamedTuple):
     rows: Float[Array, "row column"]
     stored: Int[Array, ""]  # steps, ever
-    tree: sum_tree.Tree | None = None  # with priorities
+    tree: Tree | None = None  # with priorities
     peak: Float[Array, ""] | None = None  # the largest mass so far, which new rows get
 
 
@@ -68,7 +66,7 @@ def store(replay: Replay, fresh: Float[Array, "step column"]) -> Replay:
     places = (replay.stored + jnp.arange(len(fresh))) % len(replay.rows)
     tree = replay.tree
     if tree is not None and replay.peak is not None:
-        tree = sum_tree.write(tree, places, jnp.full(len(fresh), replay.peak))
+        tree = with_masses(tree, places, jnp.full(len(fresh), replay.peak))
     return Replay(replay.rows.at[places].set(fresh), replay.stored + len(fresh), tree, replay.peak)
 
 

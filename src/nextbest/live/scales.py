@@ -11,7 +11,7 @@ from nextbest.arrays import Flags, Floats
 from nextbest.features.encoder import AnyBlock, Encoder
 from nextbest.features.labels import MOST_ONE_HOT, Labels, Vocabulary
 from nextbest.features.numbers import Numbers, Scaling, fit_scaling
-from nextbest.live.spaces import Column
+from nextbest.live.environment import Column
 from nextbest.maths.returns import returns_to_go
 
 LOOSE = 5.0  # bounds that are wider than this many times what was seen say little

@@ -1,28 +1,179 @@
-"""A network with its loss and optimiser, for people who write their own agents."""
+"""A network with its loss and optimiser, for people who write their own agents.
+
+The pure, compiled functions come first, then the checks of a user's arrays, which broadcast nothing
+in silence, and then the public class.
+"""
 
 import copy
 import json
 import zipfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from numpy.typing import ArrayLike
+from jaxtyping import Array, Float
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field, PositiveInt
 
 from nextbest.arrays import Matrix
 from nextbest.errors import InputError, TrainingError
 from nextbest.features.graph import ROWS, Graph
 from nextbest.files import PathLike, check_version, replacing, write_whole
-from nextbest.networks import regression
-from nextbest.networks.batches import lesson, numbers, question, shuffled
-from nextbest.networks.own import Body, Own, make_body
-from nextbest.networks.regression import Batch, Regression
+from nextbest.maths.losses import LOSSES
+from nextbest.networks.layers import Body, Own, make_body
+from nextbest.networks.optimiser import Adam, Moments
 from nextbest.outputs import MODEL, begins_as, check_file
 from nextbest.plugins import name_of
+
+Loss = Literal["squared", "huber"] | Callable[[Any, Any], Any]
+
+
+class Regression(Adam):
+    inputs: PositiveInt
+    outputs: PositiveInt = 1
+    action_inputs: int = Field(0, ge=0)  # amounts that enter beside the state
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    loss: Loss = "squared"
+    half_life: float | None = Field(None, gt=0)  # updates in which the learning rate halves
+    seed: int = Field(0, ge=0, lt=2**31)
+
+    def rate_factor(self, updates: Any) -> Any:
+        return 0.5 ** (updates / self.half_life) if self.half_life else 1.0
+
+
+class Batch(NamedTuple):
+    inputs: Any  # [row, input], with any amounts last
+    picked: Any = None  # [row]: the one output that counts
+    targets: Any = None  # [row, output that counts]
+    weights: Any = None
+
+
+@jax.jit
+def outputs(network: Body, batch: Batch) -> Float[Array, "*row output"]:
+    every = network(batch.inputs)
+    return (
+        every if batch.picked is None else jnp.take_along_axis(every, batch.picked[..., None], -1)
+    )
+
+
+def mean_loss(settings: Regression, network: Body, batch: Batch) -> Float[Array, ""]:
+    def row_loss(prediction: Array, target: Array) -> Array:
+        if callable(settings.loss):
+            return jnp.mean(settings.loss(prediction, target))
+        return jnp.mean(LOSSES[settings.loss](target - prediction))
+
+    return jnp.mean(batch.weights * jax.vmap(row_loss)(outputs(network, batch), batch.targets))
+
+
+@partial(jax.jit, static_argnames="settings")
+def descend(
+    settings: Regression, network: Body, moments: Moments, batches: Batch
+) -> tuple[Body, Moments, Float[Array, "batch"]]:
+    """One update for each of a stack of batches, and the loss before each."""
+
+    def step(carry: tuple[Body, Moments], batch: Batch) -> tuple[tuple[Body, Moments], Array]:
+        network, moments = carry
+        loss, gradients = jax.value_and_grad(mean_loss, argnums=1)(settings, network, batch)
+        return settings.descend(
+            network, gradients, moments, settings.rate_factor(moments[1].count)
+        ), loss
+
+    (network, moments), losses = jax.lax.scan(step, (network, moments), batches)
+    # A slope can be NaN where the loss is not.
+    return network, moments, jnp.where(jnp.isfinite(moments[1].nu).all(), losses, jnp.nan)
+
+
+@partial(jax.jit, static_argnames="settings")
+def loss_by_weights(settings: Regression, network: Body, batch: Batch) -> Float[Array, "weight"]:
+    return ravel_pytree(jax.grad(mean_loss, argnums=1)(settings, network, batch))[0]
+
+
+@jax.jit
+def outputs_by_weights(network: Body, batch: Batch) -> Float[Array, "row output weight"]:
+    flat, shaped = ravel_pytree(network)
+    slopes = jax.jacrev(lambda weights, row: outputs(shaped(weights), row))
+    return jnp.asarray(jax.vmap(slopes, in_axes=(None, 0))(flat, batch))
+
+
+@jax.jit
+def outputs_by_inputs(network: Body, batch: Batch) -> Float[Array, "row output input"]:
+    return jnp.asarray(jax.vmap(jax.jacrev(network))(batch.inputs))
+
+
+def numbers(name: str, given: ArrayLike, *shapes: tuple[int, ...]) -> NDArray[np.float32]:
+    """Finite numbers, in any of these shapes, and given back in the first."""
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(given, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}.") from None
+    if shapes and array.shape not in shapes:
+        raise InputError(f"{name} has the shape {array.shape}, but it must be {shapes[0]}.")
+    if not np.isfinite(array).all():
+        place = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise InputError(f"{name}{place} is not a finite 32-bit number. Correct it, or rescale.")
+    return array.reshape(shapes[0]) if shapes else array
+
+
+def _rows(name: str, given: ArrayLike, rows: tuple[int, ...], width: int) -> NDArray[np.float32]:
+    """Rows of one number may come flat."""
+    return numbers(name, given, (*rows, width), *[rows] * (width == 1)).reshape(-1, width)
+
+
+def question(
+    settings: Regression, states: ArrayLike, actions: ArrayLike | None
+) -> tuple[Batch, tuple[int, ...]]:
+    """The batch, and the shape of its rows, which is () for a lone state."""
+    states = numbers("states", states)
+    flat = settings.inputs == 1 and states.ndim == 1 and len(states) != 1
+    rows = states.shape[: 1 if flat or states.ndim > 1 else 0]
+    inputs = _rows("states", states, rows, settings.inputs)
+    if settings.action_inputs:
+        if actions is None:
+            raise InputError("This Approximator has action_inputs, so it needs actions=.")
+        amounts = _rows("actions", actions, rows, settings.action_inputs)
+        return Batch(np.hstack([inputs, amounts])), rows
+    if actions is None:
+        return Batch(inputs), rows
+    picked = _rows("actions", actions, rows, 1).ravel()
+    if not np.isin(picked, range(settings.outputs)).all():
+        raise InputError(
+            f"actions pick among the outputs, so each is a whole number from 0 to "
+            f"{settings.outputs - 1}. For amounts, set action_inputs."
+        )
+    return Batch(inputs, picked.astype(np.int32)), rows
+
+
+def lesson(
+    settings: Regression,
+    states: ArrayLike,
+    targets: ArrayLike,
+    actions: ArrayLike | None,
+    weights: ArrayLike | None,
+) -> Batch:
+    batch, rows = question(settings, states, actions)
+    if not len(batch.inputs):
+        raise InputError("states has no rows, so there is nothing to learn from.")
+    width = settings.outputs if batch.picked is None else 1
+    shares = _rows("weights", np.ones(rows) if weights is None else weights, rows, 1).ravel()
+    return batch._replace(targets=_rows("targets", targets, rows, width), weights=shares)
+
+
+def shuffled(rows: Batch, size: int, random: np.random.Generator) -> Batch:
+    """A stack of batches that holds each row once. Rows without weight fill up the last."""
+    count = len(rows.inputs)
+    size = min(size, count)
+    places = np.arange(-(-count // size) * size).reshape(-1, size)
+    order: Any = random.permutation(count)[places % count]
+    stack: Batch = jax.tree.map(lambda column: column[order], rows)
+    return stack._replace(weights=stack.weights * (places < count))
+
 
 FORMAT_VERSION = 1
 
@@ -71,7 +222,7 @@ class Approximator:
 
     def predict(self, states: ArrayLike, actions: Optional = None) -> Matrix:
         """Give the outputs for `states`, or only the one that each of `actions` picks."""
-        return self._answer(regression.outputs, states, actions)
+        return self._answer(outputs, states, actions)
 
     def update(
         self,
@@ -118,17 +269,17 @@ class Approximator:
     ) -> Matrix:
         """Give the slope of the loss that `update` descends, in the order of `get_weights`."""
         batch = lesson(self._settings, states, targets, actions, weights)
-        return np.array(regression.loss_by_weights(self._settings, self._network, batch))
+        return np.array(loss_by_weights(self._settings, self._network, batch))
 
     def output_gradient(self, states: ArrayLike, actions: Optional = None) -> Matrix:
         """Give the slope of each number that `predict` gives, along a further axis of weights."""
-        return self._answer(regression.outputs_by_weights, states, actions)
+        return self._answer(outputs_by_weights, states, actions)
 
     def action_gradient(self, states: ArrayLike, actions: ArrayLike) -> Matrix:
         """Give the slope of each number that `predict` gives, along a further axis of amounts."""
         if not self._settings.action_inputs:
             raise InputError("Only amounts have a gradient. Set action_inputs to their number.")
-        slopes = self._answer(regression.outputs_by_inputs, states, actions)
+        slopes = self._answer(outputs_by_inputs, states, actions)
         return slopes[..., self._settings.inputs :]
 
     def get_weights(self) -> Matrix:
@@ -201,7 +352,7 @@ class Approximator:
         return answers.reshape(rows + answers.shape[1 if batch.picked is None else 2 :])
 
     def _descend(self, batches: Batch) -> Matrix:
-        *after, losses = regression.descend(self._settings, self._network, self._moments, batches)
+        *after, losses = descend(self._settings, self._network, self._moments, batches)
         if not np.isfinite(losses := np.asarray(losses)).all():
             raise TrainingError(
                 "The loss or its gradient is not finite, so the weights stay as they were. "

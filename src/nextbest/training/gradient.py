@@ -1,15 +1,26 @@
-"""Learners that improve by small updates. The logged and the live loop call the same ones."""
+"""Learners that improve by gradient updates, and the one compiled scan that runs those updates.
 
+A log's block and a live replay each give the scan their batches. A checkpoint holds the learner's
+state, with each array named by its place in that state.
+"""
+
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import Field, PositiveInt
 
+from nextbest.networks.layers import OwnModule
 from nextbest.networks.optimiser import Adam
-from nextbest.networks.own import OwnModule
+from nextbest.runs.checkpoints import Arrays
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
+from nextbest.training.priorities import Prioritised, Tree
 from nextbest.training.problem import Problem
 from nextbest.training.transitions import Rows, Transitions
 
@@ -70,3 +81,93 @@ class GradientLearner(Learner, Adam, ABC):
 
     @abstractmethod
     def export(self, state: State, problem: Problem) -> Fitted: ...
+
+
+class Schedule(NamedTuple):
+    """What each of a stretch of updates needs, along the first axis."""
+
+    picks: Rows  # [update, row]; priorities overrule them
+    rate_factor: Rows  # the share of the learning rate
+    annealed: Rows  # how far the weights of priorities have come, from 0 to 1
+    key: Rows
+
+
+def run_updates(
+    learner: GradientLearner,
+    state: State,
+    tree: Tree | None,
+    take: Callable[[Rows], Transitions],
+    schedule: Schedule,
+) -> tuple[State, Tree | None, Stats]:
+    """Each update's stats hold its largest priority. With a tree, rows are drawn by priority."""
+
+    def step(carry: tuple[State, Tree | None], now: Schedule) -> tuple[Any, Stats]:
+        state, tree = carry
+        if tree is None:
+            state, stats = learner.update(state, take(now.picks), now.rate_factor, now.key)
+        else:
+            assert isinstance(learner, Prioritised)
+            sampling, key = jax.random.split(now.key)
+            picks, weight = learner.sample_rows(tree, learner.batch_size, now.annealed, sampling)
+            batch = take(picks)
+            batch = batch._replace(weight=batch.weight * weight)
+            state, stats = learner.update(state, batch, now.rate_factor, key)
+            tree = learner.reprioritised(tree, picks, stats.priority)
+        return (state, tree), stats._replace(priority=stats.priority.max())
+
+    (state, tree), stats = jax.lax.scan(step, (state, tree), schedule)
+    return state, tree, stats
+
+
+def first_state(learner: GradientLearner, problem: Problem, seed: int) -> State:
+    """This runs once, so optimising it would take far longer than it saves."""
+    init = jax.jit(
+        lambda seed: learner.init(problem, jax.random.key(seed)),
+        compiler_options={"xla_backend_optimization_level": 0},
+    )
+    return init(seed)
+
+
+# Checkpoints of version 1 held Adam's moments under names of their own.
+OLD_MOMENTS = re.compile(r"(.*moments(?:\.actor|\.critics)?)\.(first|second|steps)")
+OPTAX_NAMES = {"first": "mu", "second": "nu", "steps": "count"}
+
+
+def named(state: State) -> Arrays:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in leaves}
+
+
+def restored(arrays: Arrays, like: State) -> State:
+    """`like` is a fresh state, which gives the structure. Raises KeyError or ValueError."""
+    fresh = named(like)
+    if any(map(OLD_MOMENTS.fullmatch, arrays)):
+        arrays = _from_version_1(arrays, fresh)
+    for name, leaf in fresh.items():
+        if arrays[name].shape != leaf.shape:
+            raise ValueError(f"{name} has another shape")
+    leaves = [arrays[name].astype(leaf.dtype) for name, leaf in fresh.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _from_version_1(arrays: Arrays, fresh: Arrays) -> Arrays:
+    def renamed(name: str) -> str:
+        old = OLD_MOMENTS.fullmatch(name)
+        return f"{old[1]}[1].{OPTAX_NAMES[old[2]]}" if old else name
+
+    arrays = {renamed(name): array for name, array in arrays.items()}
+    if not any(".networks.critic." in name for name in fresh):
+        return arrays
+    # The critic of `reinforce` had further outputs after its first, for the behaviour policy.
+    weights = [name for name in fresh if ".networks." in name]
+    kept = {name: tuple(map(slice, fresh[name].shape)) for name in weights}
+    places = np.cumsum([0, *(arrays[name].size for name in weights)])
+    among_moments = np.concatenate(
+        [
+            np.arange(start, stop).reshape(arrays[name].shape)[kept[name]].ravel()
+            for name, (start, stop) in zip(weights, pairwise(places), strict=True)
+        ]
+    )
+    moments = [name for name in fresh if name.endswith((".mu", ".nu"))]
+    arrays |= {name: arrays[name][among_moments] for name in moments}
+    return arrays | {name: arrays[name][kept[name]] for name in weights}

@@ -5,7 +5,7 @@ import pytest
 import nextbest
 from benchmarks.worlds.control import first_opening
 from nextbest import InputError
-from nextbest.live import saved
+from nextbest.live.loop import load_live
 from nextbest.worlds.chain import Chain
 
 QUICK = {"evaluate_episodes": 1, "max_steps": 30, "warmup": 50}
@@ -33,7 +33,7 @@ def test_a_resumed_run_goes_on_exactly(env, explore, tmp_path):
         live, schedule = QUICK | {"evaluate_every": 1000}, {"steps": 100}
         given = {"learner": learner, "live": live, "exploration": schedule, **more}
         nextbest.online(env, tmp_path / name, steps=steps, **given)
-        return saved.load(tmp_path / name / "checkpoints/model.npz").agent
+        return load_live(tmp_path / name / "checkpoints/model.npz").agent
 
     unbroken = run("whole", 200)
     run("parts", 130)

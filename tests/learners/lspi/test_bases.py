@@ -4,8 +4,7 @@ from scipy import sparse
 
 from nextbest import InputError
 from nextbest.features.graph import ROWS, Graph, Session
-from nextbest.learners.lspi.basis import Joined
-from nextbest.learners.lspi.labels import Lookup
+from nextbest.learners.lspi.basis import Joined, Lookup
 from nextbest.lspi import Custom, OneHot, Polynomial, Radial, Tiles
 
 KNOWN = np.array([[0.0, 1], [0.5, 1], [0.5, 3], [2, 2]])

@@ -6,8 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from nextbest import InputError
-from nextbest.live.environment import opened
-from nextbest.live.spaces import columns_of
+from nextbest.live.environment import columns_of, opened
 from tests.training.live.toys import Scripted
 
 

@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 from nextbest.live.config import Exploration
+from nextbest.live.environment import Column
 from nextbest.live.scales import encoder_for, reward_scale
-from nextbest.live.spaces import Column
 
 
 def scale_of(rewards, ends=(), gamma=0.99):

@@ -10,8 +10,7 @@ from nextbest.errors import InputError
 from nextbest.features.dates import Date
 from nextbest.features.encoder import Encoder
 from nextbest.features.labels import Labels
-from nextbest.learners.lspi.basis import Basis, Features, Joined
-from nextbest.learners.lspi.labels import Lookup, OneHot
+from nextbest.learners.lspi.basis import Basis, Features, Joined, Lookup, OneHot
 from nextbest.learners.lspi.numbers import Polynomial, Products, Radial, Ramp, Tiles
 from nextbest.learners.lspi.samples import States
 from nextbest.logs.privacy import rounded_states

@@ -11,8 +11,7 @@ from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError
 from nextbest.features.graph import Graph
 from nextbest.learners.lspi.basis import Basis, Features, as_matrix, checked_size, double, ones_at
-from nextbest.learners.lspi.checks import numbers, whole
-from nextbest.learners.lspi.samples import States
+from nextbest.learners.lspi.samples import States, numbers, whole
 
 
 class Ramp(NamedTuple):

@@ -7,8 +7,7 @@ import numpy as np
 from nextbest.arrays import Flags, Indices
 from nextbest.errors import InputError
 from nextbest.learners.lspi.basis import Basis
-from nextbest.learners.lspi.checks import numbers, whole
-from nextbest.learners.lspi.samples import Samples, States, as_states
+from nextbest.learners.lspi.samples import Samples, States, as_states, numbers, whole
 
 COUNTED_ROWS = 20_000  # at a time, since finding a cell may take a row of features
 

@@ -1,18 +1,68 @@
-"""Transitions as LSPI takes them."""
+"""Transitions as LSPI takes them: checked, and cut into chunks that fit in memory.
 
-from collections.abc import Iterator
+Chunks run on threads, since SciPy's and NumPy's kernels release the interpreter's lock.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from copy import copy
-from typing import Any, Self
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Integral
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import polars as pl
 
 from nextbest.actions.choices import Choices, availability
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.errors import InputError
-from nextbest.learners.lspi.checks import check_room
+from nextbest.errors import InputError, TrainingError
 from nextbest.logs.log import Log
+from nextbest.parallel import INLINE, stream
 from nextbest.tables import layout
+from nextbest.threads import cores
+
+BYTES_PER_ENTRY = 48  # of A: a value and an index, in the few copies that a sum or a solve holds
+BYTES_PER_WEIGHT = 1000  # mostly the vectors that an iterative solve keeps
+
+
+def machine_bytes() -> int:
+    if sys.platform == "win32":  # has no sysconf
+        return 8 * 10**9
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def check_room(needed: int, what: str, way_out: str) -> None:
+    if needed > machine_bytes() // 2:
+        raise InputError(
+            f"{what} would take {figure(-(-needed // 10**9))} GB, which is more than half of this "
+            f"machine's {machine_bytes() / 1e9:,.0f} GB. {way_out}"
+        )
+
+
+def figure(count: int) -> str:
+    """A grid over many columns has more cells than a float can count."""
+    return f"{count:,}" if count < 10**15 else f"{Decimal(count):.1e}"
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}, but must be a whole number of at least {least}.")
+    return int(value)
+
+
+def numbers(name: str, values: Any) -> Floats:
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be numbers, equally many in each row.") from None
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds {array[~np.isfinite(array)][0]}. Give finite numbers.")
+    return array
+
 
 States = Any  # an array or a Polars frame, with one row for each state
 
@@ -158,3 +208,46 @@ def _check_rows(name: str, values: Any, right: Flags, wanted: str) -> None:
     if not right.all():
         row = right.argmin()
         raise InputError(f"{name}[{row}] is {values[row]:g}, but must be {wanted}.")
+
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Workers:
+    executor: Executor
+    count: int
+
+    def map(self, task: Callable[[Any], R], chunks: Iterable[Any]) -> Iterator[R]:
+        """Results in order, so that their sum does not depend on who finished first."""
+        spare = self.executor is not INLINE  # queued, so that no worker waits for the sum
+        done = 0
+        try:
+            for result in stream(self.executor, task, chunks, self.count + spare):
+                done += 1
+                yield result
+        except InputError:
+            raise
+        except Exception as error:
+            raise TrainingError(
+                f"A worker failed on chunk {done + 1} of the samples: {error!r}. Nothing was "
+                "fitted. Check the basis on a few states; if memory ran out, use fewer workers."
+            ) from error
+
+
+@contextmanager
+def worker_pool(
+    executor: Executor | None, workers: int | None, tasks: int | None = None
+) -> Iterator[Workers]:
+    """A caller's executor is left open. Our own threads have ended when the block does."""
+    if workers is None:
+        workers = getattr(executor, "width", None) or cores()
+    workers = whole("workers", workers)
+    if executor is not None or 1 in (workers, tasks):
+        yield Workers(executor or INLINE, workers)
+        return
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="lstdq")
+    try:
+        yield Workers(pool, workers)
+    finally:
+        pool.shutdown(cancel_futures=True)

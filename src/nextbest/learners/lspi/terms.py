@@ -10,9 +10,8 @@ import numpy as np
 from scipy.special import chdtri
 
 from nextbest.arrays import Floats, Indices
-from nextbest.learners.lspi.basis import Basis, Joined
+from nextbest.learners.lspi.basis import Basis, Joined, Lookup
 from nextbest.learners.lspi.batch import DAMPING, Model
-from nextbest.learners.lspi.labels import Lookup
 from nextbest.learners.lspi.numbers import Products, Ramp
 from nextbest.learners.lspi.samples import Samples
 from nextbest.logs.privacy import is_count, rounded_among
