@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +12,13 @@ from nextbest.errors import InputError
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
 from nextbest.tables.counting import Wanted
-from nextbest.tables.features import find_features
-from nextbest.tables.layout import ROW, Kind
+from nextbest.tables.features import declared_kinds, find_features
+from nextbest.tables.kinds import KIND_FLAGS, Kind
+from nextbest.tables.layout import ROW
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table
 
-PATTERNS = ("features", "ignore", "categorical", "lists")  # the flags that reach item tables
+PATTERNS = ("features", "ignore", *KIND_FLAGS)  # the flags that reach item tables
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,10 @@ def keyed_items(table: Table, key: str) -> Table:
 def survey_catalogue(table: Table, key: str, columns: Columns) -> Catalogue:
     """Every column beside the key is a feature, unless the flags say otherwise."""
     table = find_features(table, {}, key, *columns.lists)
-    named = {role: matches(table, getattr(columns, role) or ()) for role in PATTERNS}
-    chosen = [name for name in named["features"] if name != key] or table.schema
-    wanted: dict[str, Wanted] = {n: None for n in chosen if n != key and n not in named["ignore"]}
-    for kind, role in (("label", "categorical"), ("list", "lists")):
-        wanted |= {name: kind for name in named[role] if name in wanted}
-    return _read(table, key, wanted, {})
+    chosen = [name for name in table.matches(columns.features or ()) if name != key] or table.schema
+    unused = {key, *table.matches(columns.ignore)}
+    declared = declared_kinds(table, columns, strict=False)
+    return _read(table, key, {n: declared.get(n) for n in chosen if n not in unused}, {})
 
 
 def read_catalogue(
@@ -75,21 +73,12 @@ def _read(
     )
 
 
-def matches(table: Table, patterns: tuple[str, ...]) -> list[str]:
-    """The columns that the patterns name. A pattern may be meant for another table."""
-    found = []
-    for pattern in patterns:
-        with suppress(InputError):
-            found += table.matching([pattern], "")
-    return found
-
-
 def log_patterns(columns: Columns, log: Table, items: list[Table]) -> dict[str, Any]:
     """The flags' patterns, without those that name only features of items."""
     log, items = log.flattened(), [table.flattened() for table in items]
 
     def of_items(pattern: str) -> bool:
-        return not matches(log, (pattern,)) and any(matches(each, (pattern,)) for each in items)
+        return not log.matches((pattern,)) and any(each.matches((pattern,)) for each in items)
 
     given = {role: getattr(columns, role) for role in PATTERNS if getattr(columns, role)}
     return {role: tuple(p for p in patterns if not of_items(p)) for role, patterns in given.items()}

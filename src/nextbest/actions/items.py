@@ -16,7 +16,8 @@ from nextbest.actions.space import ActionSpace, Schema, TimesTaken, counts_by_na
 from nextbest.errors import InputError
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, AVAILABLE, CLICKED, ITEM, Kind
+from nextbest.tables.kinds import Kind
+from nextbest.tables.layout import ACTION, AVAILABLE, CLICKED, ITEM
 from nextbest.tables.spellings import label_of
 from nextbest.tables.table import Table
 

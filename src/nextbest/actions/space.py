@@ -10,7 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.settings import Settings
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 from nextbest.tables.spellings import label_of
 
 Label = bool | int | float | str

@@ -16,6 +16,7 @@ from nextbest.journal.features import Census
 from nextbest.journal.format import opened_to_read, parsed
 from nextbest.journal.rows import last_number, stored_batches
 from nextbest.policies.policy import Policy
+from nextbest.tables.kinds import interchangeable
 from nextbest.tables.spellings import label_of
 from nextbest.tables.table import fold
 
@@ -148,7 +149,7 @@ def _differences(run: Policy, live: Policy, journal: Path) -> list[str]:
             f"{listing(unsent)}."
         )
     for name, kind in new.features.items():
-        if (was := old.features.get(name, kind)) != kind and {kind, was} != {"number", "boolean"}:
+        if not interchangeable(was := old.features.get(name, kind), kind):
             found.append(f'It reads "{name}" as a {kind}, but the live policy as a {was}.')
     if old.features and new.columns.minimize != old.columns.minimize:
         found.append("One of the two lowers its reward, with --minimize, and the other raises it.")

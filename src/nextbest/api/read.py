@@ -2,24 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from nextbest.actions.catalogue import PATTERNS, matches
+from nextbest.actions.catalogue import PATTERNS
 from nextbest.api import log as public
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.logs.log import Log
-from nextbest.logs.read import read_table
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note
 from nextbest.runs.spec import merged, parse_spec, read_toml
 from nextbest.sources.databases import is_sql_source
+from nextbest.sources.journals import origin_of
 from nextbest.sources.opening import is_path
-from nextbest.sources.registry import each_of, open_table
+from nextbest.sources.registry import each_of, log_of, open_table
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind, interchangeable
 from nextbest.tables.table import Table
 
 ACCESS = {"encoding", "query", "date_format"}  # the flags that a source is opened with
@@ -58,15 +57,15 @@ def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) ->
     access = {k: v for k, v in (stored | flags).items() if k in ACCESS and v != ""}
     table = _opened(source, Columns.parse(access, "columns"))
     own = runs[0].item_table if runs and "action_features" not in columns else None
-    if table.origin and table.origin.knows_all:
-        stored, own = {}, None if table.origin.has_items else own
+    if (origin := origin_of(table)) and origin.beside is None:  # a journal knows its own columns
+        stored, own = {}, own if origin.journal.actions.items() is None else None
     elif runs and own is None:
         # Only the run's own features are read, so what it left out need not be there.
         stored |= dict.fromkeys(PATTERNS, ())
     # These describe the log that the run learned from, and another log need not have them.
     stored = {k: v for k, v in stored.items() if k not in ("weight", "unit") or table.find(v)}
     for role in ("metrics", "protected", "segments"):
-        stored[role] = [name for name in stored.get(role, ()) if matches(table, (name,))]
+        stored[role] = [name for name in stored.get(role, ()) if table.matches((name,))]
     if runs and runs[0].manifest.columns.minimize:
         stored["minimize"] = True
     given = Columns.parse({k: v for k, v in (stored | flags).items() if v != ""}, "columns")
@@ -105,7 +104,7 @@ def needs(runs: Sequence[Policy]) -> tuple[dict[str, Kind], dict[str, str]]:
     spellings: dict[str, str] = {}
     for run in runs:
         for name, kind in run.manifest.features.items():
-            if {kinds.setdefault(name, kind), kind} not in ({kind}, {"number", "boolean"}):
+            if not interchangeable(kinds.setdefault(name, kind), kind):
                 raise InputError(
                     f'One run reads "{name}" as a {kinds[name]} and the other as a {kind}, so '
                     "they cannot be compared. Train both with the same --categorical and --lists."
@@ -145,5 +144,4 @@ def _read(
 ) -> public.Log:
     if items is None and given.action_features:
         items = open_table(given.action_features, given.encoding, date_format=given.date_format)
-    read = table.origin.read_log if table.origin else partial(read_table, table)
-    return public.Log.of(read(given, kinds, spellings, items))
+    return public.Log.of(log_of(table, given, kinds, spellings, items))

@@ -16,6 +16,7 @@ from nextbest.logs.log import Log
 from nextbest.logs.protected import memberships, one_row_an_episode, value_codes
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.decisions import Describer
+from nextbest.tables.kinds import KINDS
 from nextbest.tables.layout import GROUP
 
 FEWEST_IN_GROUP, FEWEST_FOR_TREES = 20, 500  # episodes
@@ -34,7 +35,7 @@ def proxies(log: Log) -> list[Proxy]:
     if not names:
         return []
     rows = one_row_an_episode(log)
-    single = {name: kind for name, kind in log.features.items() if kind not in ("list", "map")}
+    single = {name: kind for name, kind in log.features.items() if not KINDS[kind].is_nested}
     codes, found = {name: value_codes(rows[name], BINS) for name in single}, []
     for name in names:
         if not len(members := _members(rows[GROUP + name])):

@@ -10,7 +10,8 @@ from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.result import Balance
 from nextbest.logs.groups import strata_of
 from nextbest.models.decisions import Decisions
-from nextbest.tables.layout import ACTION, AVAILABLE, Kind
+from nextbest.tables.kinds import Kind
+from nextbest.tables.layout import ACTION, AVAILABLE
 
 MOST_COMPARED, MOST_LISTED = 6, 20  # actions, and columns
 MOST_ROWS = 40_000

@@ -18,7 +18,7 @@ from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.sensitivity import LONGEST, Exposure, breaking_point
 from nextbest.evaluation.totals import SIDES
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 
 
 @np.errstate(all="ignore")

@@ -19,7 +19,7 @@ from nextbest.features.labels import Labels, Vocabulary, fit_labels
 from nextbest.features.numbers import Numbers, fit_numbers
 from nextbest.logs.privacy import CommonLabels
 from nextbest.settings import Settings
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import KINDS, Encoding, Kind
 
 CHUNK_ROWS = 1024  # small enough for a layer's activations to stay in cache
 BATCH_ROWS = 32 * CHUNK_ROWS  # packed at a time
@@ -182,15 +182,17 @@ def run_rows(session: Session, pack: Callable[[pl.DataFrame], Feed], frame: pl.D
 
 
 def fit_encoder(frame: pl.DataFrame, kinds: Mapping[str, Kind], prefix: str = "") -> Encoder:
-    def of(*wanted: Kind) -> list[str]:
-        return [name for name, kind in kinds.items() if kind in wanted]
+    """Fit a block to each column, or to each group of columns, as its kind's `encoding` says."""
+
+    def of(encoding: Encoding) -> list[str]:
+        return [name for name, kind in kinds.items() if KINDS[kind].encoding == encoding]
 
     blocks: list[AnyBlock] = []
-    if numbers := of("number", "boolean"):
+    if numbers := of("numbers"):
         blocks.append(fit_numbers(frame, numbers))
     blocks += [fit_date(frame[name]) for name in of("date")]
-    blocks += [block for name in of("list", "map") for block in fit_bags(frame[name])]
-    blocks += fit_labels(frame, of("label"))
+    blocks += [block for name in of("bag") for block in fit_bags(frame[name])]
+    blocks += fit_labels(frame, of("labels"))
     return Encoder(blocks=_in_order(blocks) or (Nothing(),), prefix=prefix)
 
 

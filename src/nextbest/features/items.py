@@ -10,7 +10,7 @@ from onnx import helper
 from nextbest.features.encoder import Encoder, fit_encoder
 from nextbest.features.graph import ROWS, Graph
 from nextbest.features.labels import MOST_ONE_HOT, Labels, fit_vocabulary
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import KINDS, Kind
 
 PREFIX = "item/"
 CANDIDATES = "@candidates"  # an input: for each row, positions among the items, or -1 for none
@@ -28,7 +28,11 @@ def fit_item_encoder(
     if key is None:
         return fit_encoder(logged, kinds, PREFIX)
     # A label that no two items share, such as a title, is only the key again.
-    described = {n: k for n, k in kinds.items() if k != "label" or items[n].is_duplicated().any()}
+    described = {
+        n: k
+        for n, k in kinds.items()
+        if not KINDS[k].is_categorical or items[n].is_duplicated().any()
+    }
     times = pl.DataFrame({"key": items[key], "taken": taken}).group_by("key").sum()
     often = times.filter(pl.col("taken") >= (OFTEN if described else 1))
     ranked = often.sort("taken", "key", descending=[True, False])["key"]

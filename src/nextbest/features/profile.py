@@ -21,7 +21,8 @@ from nextbest.logs.privacy import (
     rounded_among,
 )
 from nextbest.settings import Settings
-from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, STEP, Kind
+from nextbest.tables.kinds import KINDS, ColumnKind, Kind
+from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, STEP
 
 PROFILE_ROWS = 50_000  # shares are then known to within half a point
 MOST_QUANTILES, FEWEST_QUANTILES = 100, 10
@@ -73,8 +74,8 @@ def fit_profile(
     slices = int(np.clip(MOST_NUMBERS // max(len(kinds), 1), FEWEST_QUANTILES, MOST_QUANTILES))
     columns = {
         name: _of_numbers(rows[name].to_numpy(), slices)
-        if kind in ("number", "boolean", "date")
-        else _of_labels(rows[name], rows[EPISODE], kind)
+        if KINDS[kind].is_numeric
+        else _of_labels(rows[name], rows[EPISODE], KINDS[kind])
         for name, kind in kinds.items()
     }
     for name, vocabulary in encoder.vocabularies.items() if encoder else ():
@@ -102,11 +103,11 @@ def _of_numbers(cells: Floats, slices: int) -> ColumnProfile:
     return ColumnProfile(missing=missing, quantiles=tuple(middles.tolist()))
 
 
-def _of_labels(cells: pl.Series, episodes: pl.Series, kind: Kind) -> ColumnProfile:
+def _of_labels(cells: pl.Series, episodes: pl.Series, kind: ColumnKind) -> ColumnProfile:
     held = pl.DataFrame({"label": cells, "episode": episodes, "score": 1.0}).with_row_index()
-    if kind != "label":
+    if kind.is_nested:
         held = held.explode("label")
-    if kind == "map":
+    if kind.is_scored:
         entry = pl.col("label").struct
         held = held.with_columns(label=entry["key"], score=entry["value"].fill_nan(None))
     held = held.filter(pl.col("label") != "")
@@ -125,7 +126,7 @@ def _of_labels(cells: pl.Series, episodes: pl.Series, kind: Kind) -> ColumnProfi
     return ColumnProfile(
         missing=_share(1 - held["index"].n_unique() / max(len(cells), 1)),
         shares={label: _share(n / len(cells)) for label, n in common["label", "rows"].iter_rows()},
-        scores=dict(scores) if kind == "map" else {},
+        scores=dict(scores) if kind.is_scored else {},
     )
 
 

@@ -17,10 +17,9 @@ from nextbest.errors import counted, listing
 from nextbest.logs.roles import MAP_FIELDS
 from nextbest.tables.cells import unprinted
 from nextbest.tables.counting import MOSTLY
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import MAP, Kind
 from nextbest.tables.limits import MOST_CELL_BYTES, MOST_COLUMNS
 from nextbest.tables.spellings import items_of, label_of
-from nextbest.tables.survey import MAP
 from nextbest.tables.table import fold
 
 Cells = dict[int, Any]  # one feature's values, by their rows' places in a batch

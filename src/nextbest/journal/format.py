@@ -22,7 +22,7 @@ from nextbest.journal.sqlite import (
     is_side_file,
 )
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 
 FORMAT_VERSION = 2  # kept as SQLite's user_version
 APPLICATION_ID = int.from_bytes(b"NXBT")

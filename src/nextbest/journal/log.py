@@ -7,7 +7,6 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.actions.catalogue import matches
 from nextbest.errors import InputError, counted
 from nextbest.journal.roles import (
     LASTING,
@@ -24,13 +23,11 @@ from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
 from nextbest.tables.cells import CellReader
 from nextbest.tables.columns import Columns, flag
-from nextbest.tables.features import as_given
-from nextbest.tables.layout import Kind
+from nextbest.tables.features import as_given, declared_kinds
+from nextbest.tables.kinds import KIND_FLAGS, KINDS, Kind, interchangeable
 from nextbest.tables.spellings import ZONED
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table, fold
-
-SCALARS = ("number", "boolean", "date")
 
 
 @dataclass(frozen=True)
@@ -87,12 +84,10 @@ def journal_rows(
     settled = settle(journal, given)
     table = _with_maps(_settled_rows(journal, settled), kinds)
     roles, role_warnings = _roles(journal, table, given)
-    labels = (
-        *given.categorical,
-        *_served_labels(journal, table, given),
-        *roles.pop("categorical", ()),
-    )
-    columns = given.model_copy(update=roles | {"categorical": tuple(dict.fromkeys(labels))})
+    for role, kind in KIND_FLAGS.items():
+        served = _served_as(kind, journal, table, given)
+        roles[role] = tuple(dict.fromkeys([*getattr(given, role), *served, *roles.get(role, ())]))
+    columns = given.model_copy(update=roles)
     table = _without_spare_columns(journal, table, columns, kinds)
     known = {n: how for each in journal.policies.values() for n, how in each.spellings.items()}
     known |= spellings
@@ -125,7 +120,7 @@ def _settled_rows(journal: JournalTable, settled: Settlement) -> Table:
 
 def _with_maps(table: Table, kinds: Mapping[str, Kind]) -> Table:
     """Rebuild a policy's map feature, if it had so few ids here that they became columns."""
-    for name in (name for name, kind in kinds.items() if kind == "map"):
+    for name in (name for name, kind in kinds.items() if KINDS[kind].is_scored):
         fields = [field for field in table.schema if fold(field).startswith(fold(name) + ".")]
         if fields:
             entries = pl.struct(pl.col(field).alias(field[len(name) + 1 :]) for field in fields)
@@ -164,21 +159,21 @@ def _without_spare_columns(
 ) -> Table:
     """Drop the journal's own columns that have no role, and blank ones that no flag names."""
     flagged = [name for role in NAMING for name in getattr(columns, role) or ()]
-    asked = matches(table, (*kinds, *flagged, *(getattr(columns, role) or "" for role in SINGLE)))
+    asked = table.matches((*kinds, *flagged, *(getattr(columns, role) or "" for role in SINGLE)))
     spare = {name for name, dtype in table.schema.items() if dtype == pl.Null} - set(asked)
     spare |= {*journal.names.values(), *journal.metrics.names.values()}
-    spare -= {*(getattr(columns, role) for role in LAYOUT), *matches(table, columns.metrics)}
+    spare -= {*(getattr(columns, role) for role in LAYOUT), *table.matches(columns.metrics)}
     return replace(table, frame=table.frame.drop(spare, strict=False))
 
 
-def _served_labels(journal: JournalTable, table: Table, given: Columns) -> list[str]:
-    """Features are read as the latest policy read them, unless a flag says otherwise."""
+def _served_as(kind: Kind, journal: JournalTable, table: Table, given: Columns) -> list[str]:
+    """Name the text columns that the latest policy read as this kind, unless a flag differs."""
     last = list(journal.policies.values())[-1]
-    lists = matches(table, given.lists)
+    declared = declared_kinds(table, given, strict=False)
     return [
         name
-        for name, kind in last.features.items()
-        if kind == "label" and table.schema.get(name) == pl.String and name not in lists
+        for name, served in last.features.items()
+        if served == declared.get(name, kind) == kind and table.schema.get(name) == pl.String
     ]
 
 
@@ -193,10 +188,10 @@ def _with_readable_text(
 
     Cells that do not fit their column's kind become missing, or else the column is read as labels.
     """
-    settled = matches(table, (*columns.categorical, *columns.lists, *columns.ignore))
+    settled = [*declared_kinds(table, columns, strict=False), *table.matches(columns.ignore)]
     wanted = {table.find(name): kind for name, kind in kinds.items()}
     if columns.features is not None:
-        seen = matches(table, (*columns.features, *columns.confounders, *columns.protected, *kinds))
+        seen = table.matches((*columns.features, *columns.confounders, *columns.protected, *kinds))
         settled += [name for name in table.schema if name not in seen]
     served = {n: kind for each in journal.policies.values() for n, kind in each.features.items()}
     warnings = []
@@ -227,12 +222,9 @@ def _reads_as(
         found = survey(table, {name: wanted}, spellings)[name]
     except InputError:
         return False
-    return (
-        found.blank
-        or kind not in SCALARS
-        or found.kind == kind
-        or {found.kind, kind} == {"number", "boolean"}
-    )
+    if found.blank or kind is None or not KINDS[kind].is_numeric:
+        return True
+    return interchangeable(found.kind, kind)
 
 
 def _read_by_cell(

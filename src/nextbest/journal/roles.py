@@ -3,11 +3,11 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from nextbest.actions.catalogue import matches
 from nextbest.errors import listing
 from nextbest.journal.table import JournalTable
 from nextbest.logs.log import Log
 from nextbest.tables.columns import Columns, flag
+from nextbest.tables.kinds import KIND_FLAGS
 from nextbest.tables.table import Table, fold
 
 # The flags that describe a file's layout. A journal has its own.
@@ -15,7 +15,7 @@ ROLES = ("action", "reward", "episode", "time", "propensity", "available", "term
 LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "continuous")
 # The other flags that name columns. Those in LASTING are kept even if no request has the columns.
 LASTING = ("features", "ignore", "confounders", "protected", "segments")
-NAMING = (*LASTING, "categorical", "lists", "metrics")
+NAMING = (*LASTING, *KIND_FLAGS, "metrics")
 SINGLE = ("weight", "unit")
 
 
@@ -44,7 +44,7 @@ def inherited_flags(journal: JournalTable, given: Columns) -> Columns:
         if not _covers(asked, pattern) and not any(_covers((pattern,), name) for name in asked):
             ignore[pattern] = None
         else:  # some of what it covers is wanted now
-            names = matches(journal.table, (pattern,))
+            names = journal.table.matches((pattern,))
             ignore |= dict.fromkeys(name for name in names if not _covers(asked, name))
     kept: dict[str, Any] = {
         "features": features,
@@ -59,9 +59,9 @@ def inherited_flags(journal: JournalTable, given: Columns) -> Columns:
 def inherited_notes(log: Log, given: Columns, lasting: Columns) -> list[str]:
     """Name the columns that are no features only because of a served policy."""
     table, columns, notes = log.table, log.columns, []
-    used = {*log.features, *log.confounders, *columns.metrics, *matches(table, given.ignore)}
+    used = {*log.features, *log.confounders, *columns.metrics, *table.matches(given.ignore)}
     roles = [getattr(columns, role) for role in (*LAYOUT, *SINGLE)]
-    used |= {*matches(table, tuple(",".join(r for r in roles if isinstance(r, str)).split(",")))}
+    used |= {*table.matches(tuple(",".join(r for r in roles if isinstance(r, str)).split(",")))}
     spare = [name for name in table.schema if name not in used and not name.startswith("@")]
     if spare and given.features is None:
         notes.append(
@@ -114,7 +114,7 @@ def without_absent(
     tables = [table.flattened(whole), *([items.flattened()] if items else [])]
 
     def stays(name: str) -> bool:
-        return name not in known or any(matches(each, (name,)) for each in tables)
+        return name not in known or any(each.matches((name,)) for each in tables)
 
     update: dict[str, Any] = {
         role: tuple(filter(stays, names)) for role in NAMING if (names := getattr(columns, role))

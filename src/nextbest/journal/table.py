@@ -92,7 +92,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTa
             for policy, description, catalogue in journal.execute("SELECT * FROM policies"):
                 policies[policy] = Description.model_validate_json(description)
                 items[policy] = catalogue
-        pieces.append(Piece(str(path), pl.LazyFrame(), rows))
+        pieces.append(Piece(str(path), pl.LazyFrame(), rows, settled=True))
     if not copies:
         raise NotYetError(f"{name} holds no decisions yet. Send the service some, at /decide.")
 

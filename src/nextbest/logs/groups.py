@@ -12,7 +12,7 @@ import polars as pl
 from nextbest.arrays import Indices
 from nextbest.errors import listing
 from nextbest.logs.privacy import FEWEST_CUSTOMERS, rounded_among
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import KINDS, Kind
 
 MOST_GROUPS = 20  # labels; the rarer ones are taken together
 MOST_STRATA = 6  # likewise, where each group must be large enough for a check of its own
@@ -62,15 +62,7 @@ def groups_of(
 
 def strata_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
     """The names of a few groups, and each row's group. Dates go by their weekday."""
-    cell = pl.lit(cells)
-    if kind == "date":
-        cell = cell.floor().cast(pl.Int32, strict=False).cast(pl.Date).dt.strftime("%A")
-    elif kind in ("list", "map"):
-        ids = cell.list.eval(pl.element().struct["key"]) if kind == "map" else cell
-        cell = ids.list.sort().list.head(3).list.join(", ")
-    elif kind == "label":
-        cell = cell.cast(pl.String)
-    column = pl.select(value=cell)
+    column = pl.select(value=KINDS[kind].stratum(pl.lit(cells)))
     groups = groups_of(column["value"], MOST_STRATA)
     codes = pl.coalesce(pl.when(held).then(code) for code, held in enumerate(groups.values()))
     return list(groups), column.select(codes).to_series().to_numpy().astype(np.intp)

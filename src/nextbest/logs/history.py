@@ -21,7 +21,7 @@ from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError, counted
 from nextbest.settings import Settings
 from nextbest.tables.cells import CellReader
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 
 MOST_STEPS = 64  # nothing looks further back, so a long episode costs no more than a short one
 HALF_LIVES = 6  # in a fading sum's window; what lies beyond would count for under 2%

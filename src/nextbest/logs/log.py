@@ -10,13 +10,13 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest import memory
-from nextbest.actions.catalogue import matches
 from nextbest.actions.kinds import Actions
 from nextbest.findings import Finding
 from nextbest.logs.groups import Proxy
 from nextbest.logs.history import History
 from nextbest.logs.privacy import CommonLabels, common_labels, common_offers, holds_labels
 from nextbest.tables.columns import Columns
+from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import (
     ACTION,
     EPISODE,
@@ -29,7 +29,6 @@ from nextbest.tables.layout import (
     TERMINAL,
     TIME,
     UNIT,
-    Kind,
 )
 from nextbest.tables.table import Table, fold
 
@@ -187,7 +186,7 @@ class Log:
         # A customer's id is often ignored, or a whole number.
         numbers = [n for n, kind in (self.features | self.confounders).items() if kind == "number"]
         numbers = [n for n in numbers if n in source and not source[n].is_float()][:MOST_IDS]
-        ignored = [n for n in matches(self.table, self.columns.ignore) if n not in schema]
+        ignored = [n for n in self.table.matches(self.columns.ignore) if n not in schema]
         ignored = [n for n in ignored if source[n].is_numeric() or source[n] in TEXTS][:MOST_IDS]
         kept = [name for name in (ROW, UNIT, EPISODE, *names, *numbers) if name in schema]
         narrow = Parts(tuple(query.select(kept) for query in self.parts.queries))
@@ -252,7 +251,7 @@ class Log:
     def grouped(self, role: Literal["segments", "protected"]) -> list[str]:
         """The columns with this role that the log holds."""
         held = self.parts.queries[0].collect_schema()
-        return [n for n in matches(self.table, getattr(self.columns, role)) if GROUP + n in held]
+        return [n for n in self.table.matches(getattr(self.columns, role)) if GROUP + n in held]
 
     def sample(self, rows: int, seed: int = 0) -> pl.DataFrame:
         """Whole episodes at random, about this many rows of them, or all there are."""

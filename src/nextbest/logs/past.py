@@ -16,7 +16,8 @@ from nextbest.logs.rows import CUT, ENDS, KEY, episode_key, time_order
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns, flag
 from nextbest.tables.counting import Wanted
-from nextbest.tables.layout import ACTION, REWARD, ROW, STEP, TIME, Kind
+from nextbest.tables.kinds import Kind
+from nextbest.tables.layout import ACTION, REWARD, ROW, STEP, TIME
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table
 

@@ -11,6 +11,7 @@ from nextbest.arrays import Floats, Indices
 from nextbest.logs.groups import FEW_NUMBERS, OTHERS, groups_of
 from nextbest.logs.log import Log
 from nextbest.logs.privacy import FEWEST_CUSTOMERS
+from nextbest.tables.kinds import KINDS
 from nextbest.tables.layout import ACTION, EPISODE, GROUP, ROW
 from nextbest.tables.table import fold
 
@@ -36,7 +37,7 @@ def without_copies(log: Log, kept: Iterable[str]) -> Log:
     for name in protected:
         filled = rows.drop_nulls(GROUP + name)
         traits, least = _traits(filled[GROUP + name])
-        for column in (n for n, kind in kinds.items() if kind not in ("list", "map")):
+        for column in (n for n, kind in kinds.items() if not KINDS[kind].is_nested):
             codes = value_codes(filled[column], BINS)
             free = len(codes) - codes.max(initial=0)
             if free > FEWEST_FREE and any(explained(codes, each) >= least for each in traits):

@@ -18,7 +18,8 @@ from nextbest.logs.roles import assign_roles
 from nextbest.logs.rows import check_rows, type_rows
 from nextbest.logs.waiting import mark_waiting
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ACTION, LOGGED, WEIGHT, Kind
+from nextbest.tables.kinds import Kind
+from nextbest.tables.layout import ACTION, LOGGED, WEIGHT
 from nextbest.tables.table import Table
 
 FINDINGS = {

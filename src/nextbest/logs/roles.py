@@ -6,13 +6,12 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.actions.catalogue import matches
 from nextbest.actions.levers import lever_columns
 from nextbest.errors import InputError, listing
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns, flag
 from nextbest.tables.features import find_features
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 from nextbest.tables.table import Table, fold
 
 OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", "truncated", "unit")
@@ -105,11 +104,11 @@ def _metrics(table: Table, given: Columns, needed: Mapping[str, Kind]) -> tuple[
 
 def _untouched(table: Table, given: Columns, needed: Mapping[str, Kind]) -> list[str]:
     """Columns not to take apart: labels that look like JSON, and those that nothing is to see."""
-    labels = [name for name in matches(table, given.categorical) if table.schema[name] == pl.String]
+    labels = [name for name in table.matches(given.categorical) if table.schema[name] == pl.String]
     named = [*needed, *(given.features or ()), *given.confounders, *given.categorical]
     named += [*given.protected, *given.segments]
     named += [value for value in given.given().values() if isinstance(value, str)]
-    ignored = matches(table, given.ignore)
+    ignored = table.matches(given.ignore)
     return labels + [n for n in ignored if not any(fold(n) + "." in fold(own) for own in named)]
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from nextbest.actions.catalogue import matches
 from nextbest.actions.kinds import ActionReader
 from nextbest.errors import InputError
 from nextbest.logs.roles import EVERY_EPISODE, Roles
@@ -13,7 +12,8 @@ from nextbest.logs.waiting import WAITING
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
 from nextbest.tables.counting import Wanted
-from nextbest.tables.features import given_cell
+from nextbest.tables.features import declared_kinds
+from nextbest.tables.kinds import KINDS, Kind
 from nextbest.tables.layout import (
     ACTION,
     GROUP,
@@ -24,7 +24,6 @@ from nextbest.tables.layout import (
     TIME,
     UNIT,
     WEIGHT,
-    Kind,
 )
 from nextbest.tables.limits import MOST_EXACT
 from nextbest.tables.survey import Reading, survey
@@ -48,16 +47,13 @@ def type_rows(
 ) -> TypedRows:
     """`kinds` and the `known` spellings come from a policy that is to see these rows."""
     table, columns = roles.table, roles.columns
-    wanted: dict[str, Wanted] = dict.fromkeys([*roles.features, *roles.confounders])
-    seen = list(wanted)
-    for kind, patterns in (("label", columns.categorical), ("list", columns.lists)):
-        purpose = "--categorical" if kind == "label" else "--lists"
-        wanted |= {name: kind for name in table.matching(patterns, purpose) if name in seen}
+    seen, declared = [*roles.features, *roles.confounders], declared_kinds(table, columns)
+    wanted: dict[str, Wanted] = {name: declared.get(name) for name in seen}
     wanted |= kinds
     truncated = None if columns.truncated == EVERY_EPISODE else columns.truncated
-    needs = {"number": (columns.reward, columns.propensity, columns.weight, *columns.metrics)}
-    for kind, names in (needs | {"boolean": (columns.terminal, truncated)}).items():
-        wanted |= {name: kind for name in names if isinstance(name, str)}
+    numbers = (columns.reward, columns.propensity, columns.weight, *columns.metrics)
+    wanted |= {name: "number" for name in numbers if isinstance(name, str)}
+    wanted |= {name: "boolean" for name in (columns.terminal, truncated) if name is not None}
     if columns.time:
         wanted[columns.time] = "order"
     readings = survey(table, wanted, known)
@@ -105,16 +101,16 @@ def type_rows(
 
 
 def _groups(roles: Roles, known: Mapping[str, Reading]) -> dict[str, pl.Expr]:
-    labels = matches(roles.table, roles.columns.categorical)
+    labels = roles.table.matches(roles.columns.categorical)
     others = [name for name in roles.groups if name not in known]
     wanted: dict[str, Wanted] = {name: "label" if name in labels else None for name in others}
     readings = {**known, **(survey(roles.table, wanted) if wanted else {})}
-    for name in (name for name in roles.groups if readings[name].kind in ("list", "map")):
+    for name in (name for name in roles.groups if KINDS[readings[name].kind].is_nested):
         raise InputError(
             f'{roles.table.name}: "{name}" holds lists, but --segments and --protected need one '
             "value in a row. To keep it from the policy, pass it to --ignore."
         )
-    return {GROUP + n: given_cell(readings[n].value, readings[n].kind) for n in roles.groups}
+    return {GROUP + n: KINDS[readings[n].kind].native(readings[n].value) for n in roles.groups}
 
 
 def _successors(roles: Roles, readings: dict[str, Reading], seen: list[str]) -> dict[str, pl.Expr]:

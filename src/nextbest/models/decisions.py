@@ -13,7 +13,8 @@ from nextbest.logs.history import windows
 from nextbest.logs.log import Log, episode_uniform, unit_uniform
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.crossfit import FOLDS
-from nextbest.tables.layout import ACTION, EPISODE, REWARD, STEP, TIME, UNIT, WEIGHT, Kind
+from nextbest.tables.kinds import Kind
+from nextbest.tables.layout import ACTION, EPISODE, REWARD, STEP, TIME, UNIT, WEIGHT
 
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
 # A date is counted from 1970 in days, or in seconds down to nanoseconds. Its size tells which.

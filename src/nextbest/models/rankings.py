@@ -17,7 +17,7 @@ from nextbest.logs.privacy import CommonLabels, rounded_among
 from nextbest.models.policy_tree import TreeSearch
 from nextbest.models.splits import RawColumn
 from nextbest.reasons.tree import Tree
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 
 MOST_OPTIONS = 16  # the search's time grows with them
 MOST_RIVALS = 4  # actions that are also tried in each order of two, where some can be closed

@@ -21,7 +21,8 @@ from nextbest.features.profile import ColumnProfile, Profile, fit_profile
 from nextbest.logs.privacy import ADDRESS, FEWEST_CUSTOMERS, common_labels, labels_by_row
 from nextbest.monitoring.recent import Recent
 from nextbest.monitoring.result import Alert, ColumnDrift
-from nextbest.tables.layout import EPISODE, ROW, Kind
+from nextbest.tables.kinds import KINDS, Kind
+from nextbest.tables.layout import EPISODE, ROW
 
 WINDOWS = (1_000, 250, 5_000)  # the latest rows: short ones react fast, long ones see small gaps
 FEWEST_ROWS = 30
@@ -97,7 +98,7 @@ class _Check:
         self.was: ColumnProfile = profile.columns[cells.name]
         self.was_size, self.chance, self.common = profile.rows, chance, common
         self.was_shares = dict(self.was.shares)
-        if kind in ("number", "boolean", "date"):
+        if KINDS[kind].is_numeric:
             self.values = np.sort(cells.filter(cells.is_finite()).to_numpy())
             self.missing = 1 - len(self.values) / len(cells)
             self.shares: dict[str, float] = {}

@@ -27,10 +27,9 @@ from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import cost_of, labelled
 from nextbest.policies.policy import Policy
 from nextbest.tables.columns import Columns
-from nextbest.tables.survey import MAP
+from nextbest.tables.kinds import KINDS
 
 MOST_ROWS, FEWEST_ROWS, MOST_CELLS = 100_000, 5_000, 3_000_000  # a few seconds of reading
-DTYPES: dict[str, Any] = {"label": pl.String, "list": pl.List(pl.String), "map": MAP}
 KEYS_FROM = 200  # the latest requests, whose keys tell what a column was renamed to
 
 
@@ -158,12 +157,10 @@ def _as_read(policy: Policy, requests: list[dict[str, Any]]) -> pl.DataFrame:
             return policy.cells.read(request)
         return policy.cells.read({})
 
-    rows, columns = list(map(read, requests)), []
-    for name, kind in policy.manifest.features.items():
-        cells = [row[name] for row in rows]
-        if kind == "map":
-            cells = [[{"key": k, "value": v} for k, v in cell.items()] for cell in cells]
-        columns.append(pl.Series(name, cells, DTYPES.get(kind, pl.Float64)))
+    rows, kinds = list(map(read, requests)), policy.manifest.features
+    columns = [
+        KINDS[kind].series(name, (row[name] for row in rows)) for name, kind in kinds.items()
+    ]
     return pl.DataFrame([pl.Series("@row", [None] * len(rows)), *columns])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from nextbest.actions.catalogue import matches, packed
+from nextbest.actions.catalogue import packed
 from nextbest.actions.choices import typed_labels
 from nextbest.actions.items import Described
 from nextbest.features.encoder import Encoder
@@ -116,7 +116,7 @@ def with_catalogue(manifest: Manifest, log: Log, encoder: Encoder) -> Manifest:
         items = _latest_records(items, actions.key)
     held = (cells for cells in items if holds_labels(cells.dtype))
     encoder = encoder.concealed({c.name: frozenset(labels_by_row(c)["label"]) for c in held})
-    ignored = tuple(name for name in log.columns.ignore if matches(log.table, (name,)))
+    ignored = tuple(name for name in log.columns.ignore if log.table.matches((name,)))
     columns = log.columns.model_copy(update={"action_features": None, "ignore": ignored})
     return manifest.model_copy(
         update={"columns": columns, "item_encoder": encoder, "catalogue": packed(items)}

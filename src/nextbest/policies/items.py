@@ -29,7 +29,8 @@ from nextbest.policies.samplers import ActionValues
 from nextbest.reasons.contest import contest
 from nextbest.reasons.explanation import EXPLANATION, Explanation, as_texts
 from nextbest.sources.registry import open_table
-from nextbest.tables.layout import AVAILABLE, Kind
+from nextbest.tables.kinds import Kind
+from nextbest.tables.layout import AVAILABLE
 from nextbest.tables.table import Table
 
 PAIRS = 8192  # of a state and an item, scored at a time

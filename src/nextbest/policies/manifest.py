@@ -18,7 +18,7 @@ from nextbest.reasons.sql import SqlWriter
 from nextbest.reasons.tree import Tree
 from nextbest.settings import Settings
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 
 FORMAT_VERSION = 1
 

@@ -13,11 +13,9 @@ from nextbest.actions.items import Described
 from nextbest.errors import InputError
 from nextbest.policies.catalogue import EncodedCatalogue
 from nextbest.tables.cells import CellReader, flattened
+from nextbest.tables.kinds import KINDS
 from nextbest.tables.spellings import label_of
-from nextbest.tables.survey import MAP
 from nextbest.tables.table import fold
-
-DTYPES: dict[str, Any] = {"label": pl.String, "list": pl.List(pl.String), "map": MAP}
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -76,7 +74,7 @@ class RecordReader:
         columns = []
         with suppress(LookupError, TypeError, OverflowError):
             for name, kind in self._actions.features.items():
-                if kind in ("number", "boolean"):
+                if KINDS[kind].is_quantity:
                     columns.append(_numbers(given, name))
                 elif kind == "label":
                     values = _column(given, name)
@@ -96,14 +94,14 @@ class RecordReader:
                 cells = self._cells.read(record)
             except InputError as error:
                 raise InputError(f"Candidate {place:,}: {error}") from None
-            rows.append({name: _stored(cell) for name, cell in cells.items()})
+            rows.append(cells)
             absent = [name for name in cells if name not in record]
             if absent and self._actions.key and label in self._catalogue.indices:
                 known = self._catalogue.frame.row(self._catalogue.indices[label], named=True)
                 stated = flattened(record)
                 rows[-1] |= {name: known[name] for name in absent if fold(name) not in stated}
         return [
-            pl.Series(name, [row[name] for row in rows], DTYPES.get(kind, pl.Float64))
+            KINDS[kind].series(name, (row[name] for row in rows))
             for name, kind in self._actions.features.items()
         ]
 
@@ -134,10 +132,3 @@ def _numbers(given: Records | pl.DataFrame, name: str) -> pl.Series:
     except TypeError:
         numbers = array("d", [np.nan if value is None else value for value in values])
     return pl.Series(name, np.frombuffer(numbers))
-
-
-def _stored(cell: Any) -> Any:
-    """A cell as CellReader gives it, in the form of layout.py."""
-    if isinstance(cell, dict):
-        return [{"key": key, "value": value} for key, value in cell.items()]
-    return cell

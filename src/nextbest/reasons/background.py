@@ -7,8 +7,7 @@ import polars as pl
 
 from nextbest.arrays import Floats, Indices
 from nextbest.features.profile import ColumnProfile, Profile
-from nextbest.tables.layout import Kind
-from nextbest.tables.survey import MAP
+from nextbest.tables.kinds import KINDS, ColumnKind, Kind
 
 RARE = "(a rare label)"  # an encoder reads it as it does any that it never saw
 MOST_APART, COSINES = 12, 3  # columns that are evened out, and how finely
@@ -27,7 +26,7 @@ def background(
     if 1 < len(apart) <= MOST_APART and len(apart) < rows <= FEW_ROWS:
         ranks[list(apart)] = _least_dependent(len(apart), rows, random)
     return pl.DataFrame(
-        _column(profile.columns[name], kind, (own + 0.5) / rows, random).alias(name)
+        _column(profile.columns[name], KINDS[kind], (own + 0.5) / rows, random).alias(name)
         for (name, kind), own in zip(kinds.items(), ranks, strict=True)
     )
 
@@ -51,19 +50,17 @@ def _least_dependent(columns: int, rows: int, random: np.random.RandomState) -> 
 
 
 def _column(
-    kept: ColumnProfile, kind: Kind, levels: Floats, random: np.random.RandomState
+    kept: ColumnProfile, kind: ColumnKind, levels: Floats, random: np.random.RandomState
 ) -> pl.Series:
     rows = len(levels)
-    if kind == "label":
+    if kind.is_categorical:
         labels = pl.Series([None, *kept.shares, RARE], dtype=pl.String)
         return labels[np.cumsum([kept.missing, *kept.shares.values()]).searchsorted(levels)]
-    if kind in ("list", "map"):
+    if kind.is_nested:
         held = {label: random.permutation(levels) < share for label, share in kept.shares.items()}
         cells = [[label for label in held if held[label][row]] for row in range(rows)]
-        if kind == "list":
-            return pl.Series(cells, dtype=pl.List(pl.String))
-        entries = [[{"key": key, "value": kept.scores[key]} for key in cell] for cell in cells]
-        return pl.Series(entries, dtype=MAP)
+        scored = ({key: kept.scores[key] for key in cell} for cell in cells)
+        return kind.series("", scored if kind.is_scored else cells)
     values, count = np.array([np.nan, *kept.quantiles]), len(kept.quantiles)
     ends = np.linspace(kept.missing, 1, count + 1)[:-1]
     return pl.Series(values[ends.searchsorted(levels)], nan_to_null=True)

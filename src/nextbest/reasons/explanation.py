@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import polars as pl
 
 from nextbest.arrays import Floats
 from nextbest.features.block import Cells
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import KINDS, Kind
 
 EXPLANATION = "explanation"  # a table's column
 LEADING = 3  # reasons in a table's text
@@ -75,18 +74,8 @@ def cells_of(rows: pl.DataFrame, kinds: Kinds) -> Iterator[Cells]:
 
 
 def as_written(cell: Any, kind: Kind) -> Any:
-    """A cell of one row or of a table, as JSON holds it."""
-    if cell is None or cell == "" or (isinstance(cell, float) and not math.isfinite(cell)):
-        return None
-    if kind == "date":
-        moment = datetime(1970, 1, 1) + timedelta(seconds=round(cell * 86_400))
-        return moment.isoformat().removesuffix("T00:00:00")
-    if kind == "map":
-        pairs = cell.items() if isinstance(cell, dict) else (entry.values() for entry in cell)
-        return {key: as_written(score, "number") for key, score in pairs}
-    if kind == "boolean" and cell in (0, 1):
-        return bool(cell)
-    return int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e15 else cell
+    """Return a cell of one row or of a table as JSON holds it. A blank is None."""
+    return None if cell is None or cell == "" else KINDS[kind].to_json(cell)
 
 
 def _text(value: Any) -> str:

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from nextbest.reasons.tree import Condition, Path, Tree
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import KINDS, Kind
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ def _conditions(path: Path, kinds: Mapping[str, Kind], filled: Collection[str]) 
     found = []
     for column, steps in groupby(sorted(path, key=lambda s: order.index(s[0].column)), _column):
         own, kind = tuple(steps), kinds[column]
-        words = _of_labels(own) if kind == "label" else _of_numbers(own, kind, column in filled)
+        words = (
+            _of_numbers(own, kind, column in filled) if KINDS[kind].is_numeric else _of_labels(own)
+        )
         found.append(f"{column} {words}")
     return found
 

@@ -17,7 +17,7 @@ from nextbest.features.encoder import CHUNK_ROWS, Encoder
 from nextbest.features.graph import Feed
 from nextbest.features.profile import Profile
 from nextbest.reasons.background import background
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 
 # Runs of the model for one row, which take a few milliseconds. Each further column that matters
 # gets some more, up to the most.

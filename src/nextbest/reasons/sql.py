@@ -13,8 +13,8 @@ from itertools import permutations
 from nextbest.actions.space import Label
 from nextbest.features.labels import Vocabulary
 from nextbest.reasons.tree import Condition, Tree
+from nextbest.tables.kinds import KINDS, Kind
 from nextbest.tables.labels import KnownLabels, caseless, meaning
-from nextbest.tables.layout import Kind
 from nextbest.tables.spellings import BLANK, TRUTHS, label_of
 
 FINITE = "1e308"  # PostgreSQL orders NaN above every number, and nextbest takes it for a blank
@@ -92,7 +92,7 @@ class SqlWriter:
     def _condition(self, condition: Condition) -> str:
         name, kind = quoted(condition.column), self.kinds[condition.column]
         text = f"TRIM(CAST({name} AS TEXT))"
-        if kind == "label":
+        if KINDS[kind].is_categorical:
             return _is_one_of(text, condition.labels, self.vocabularies[condition.column])
         low, high = condition.ends
         if kind == "boolean":

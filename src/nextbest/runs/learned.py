@@ -16,6 +16,8 @@ from nextbest.logs.log import Log
 from nextbest.outputs import LEARNED, is_own
 from nextbest.policies.policy import Policy
 from nextbest.runs.fingerprints import Hashes, episode_prints, mixed
+from nextbest.sources.journals import origin_of
+from nextbest.tables.kinds import KINDS
 from nextbest.tables.layout import EPISODE, REWARD
 
 MOST_KEPT = 10_000  # fingerprints; beyond that, the lowest stand for all
@@ -66,8 +68,8 @@ def _fingerprinted(whole: Log, learned: Log, policy: Policy, rewarded: bool) -> 
 
 
 def journal_of(log: Log) -> JournalTable | None:
-    journal: JournalTable | None = getattr(log.table.origin, "journal", None)
-    return journal
+    origin = origin_of(log.table)
+    return origin.journal if origin else None
 
 
 def _journal_until(log: Log) -> float:
@@ -151,7 +153,7 @@ def _digest(log: Log, names: list[str], rows: int) -> str:
 
 
 def _columns(policy: Policy, rewarded: bool) -> list[str]:
-    features = sorted(n for n, k in policy.manifest.features.items() if k not in ("list", "map"))
+    features = sorted(n for n, k in policy.manifest.features.items() if not KINDS[k].is_nested)
     return [REWARD, *features] if rewarded else features
 
 

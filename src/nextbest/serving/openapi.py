@@ -7,18 +7,10 @@ from nextbest.journal.format import CONTROL, POLICY
 from nextbest.journal.records import Outcome, Question
 from nextbest.policies.policy import Policy
 from nextbest.serving.messages import MOST_BODY_BYTES
+from nextbest.tables.kinds import KINDS
 from nextbest.tables.limits import MOST_NESTING
 
-LABEL = ["string", "number", "boolean"]
-TEXT, TRUTH, NUMBER = {"type": "string"}, {"type": "boolean"}, {"type": "number"}
-KINDS: dict[str, Schema] = {
-    "number": {"type": ["number", "null"]},
-    "boolean": {"type": ["boolean", "null"]},
-    "label": {"type": [*LABEL, "null"]},
-    "date": {"anyOf": [TEXT | {"format": f} for f in ("date", "date-time")] + [{"type": "null"}]},
-    "list": {"type": ["array", "null"], "items": {"type": LABEL}},
-    "map": {"type": ["object", "null"], "additionalProperties": NUMBER},
-}
+TEXT, TRUTH = {"type": "string"}, {"type": "boolean"}
 REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The token is missing or wrong.",
@@ -103,9 +95,11 @@ def _schemas(policy: Policy) -> Schema:
 
 
 def _features(policy: Policy) -> Schema:
-    columns = {name: dict(KINDS[kind]) for name, kind in policy.manifest.features.items()}
+    columns = {
+        name: dict(KINDS[kind].json_schema) for name, kind in policy.manifest.features.items()
+    }
     for name, kind in policy.manifest.features.items():
-        if kind == "label" and (common := policy.manifest.common_labels(name)):
+        if KINDS[kind].is_categorical and (common := policy.manifest.common_labels(name)):
             columns[name]["examples"] = sorted(common)[:MOST_EXAMPLES]
     return {
         "type": "object",

@@ -4,12 +4,10 @@ The flags describe the table, and layouts.py makes the journal fit them.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import polars as pl
 
-from nextbest.actions.catalogue import matches
 from nextbest.errors import listing
 from nextbest.journal.log import JournalRows, journal_rows
 from nextbest.journal.roles import LASTING, LAYOUT, inherited_flags, inherited_notes, without_absent
@@ -17,77 +15,74 @@ from nextbest.journal.table import JournalTable
 from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
 from nextbest.logs.roles import assign_roles
-from nextbest.sources.journals import JournalOrigin
-from nextbest.sources.layouts import below, in_one_layout
+from nextbest.sources.layouts import in_one_layout
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import PROPENSITY, ROW, Kind
+from nextbest.tables.kinds import KIND_FLAGS, Kind
+from nextbest.tables.layout import PROPENSITY, ROW
 from nextbest.tables.table import Table
 
 
-@dataclass(frozen=True)
-class JoinedOrigin(JournalOrigin):
-    table: Table
-    knows_all = False
+def read_joined(
+    journal: JournalTable,
+    table: Table,
+    given: Columns,
+    kinds: Mapping[str, Kind],
+    known: Mapping[str, str],
+    items: Table | None,
+) -> Log:
+    """Read a table and a journal as one log. The other arguments are those of `read_table`."""
+    given = inherited_flags(journal, asked := _with_layout(journal, table, given))
+    table, layout = _resolved(journal, table, given, kinds)
+    later = journal_rows(journal, given, kinds, known, items)
+    both, inner = in_one_layout(table, layout, later)
+    columns = without_absent(given.model_copy(update=inner), journal, both, later.items)
+    log = read_table(both, columns, kinds, later.spellings, later.items)
 
-    def read_log(
-        self, given: Columns, kinds: Mapping[str, Kind], known: Mapping[str, str], items: Any
-    ) -> Log:
-        given = inherited_flags(self.journal, asked := self._with_layout(given))
-        table, layout = self._resolved(given, kinds)
-        later = journal_rows(self.journal, given, kinds, known, items)
-        both, inner = in_one_layout(table, layout, later)
-        columns = without_absent(given.model_copy(update=inner), self.journal, both, later.items)
-        log = read_table(both, columns, kinds, later.spellings, later.items)
+    if layout.propensity is None and later.columns.propensity:
+        log = _with_propensities(log, later, table.rows)
+    lost = isinstance(layout.propensity, str) and not log.columns.propensity
+    outer = {role: getattr(layout, role) for role in LAYOUT if role != "propensity" or not lost}
+    outer |= {role: getattr(given, role) for role in (*LASTING, "reward_wait")}
+    ignored = [name for name in given.ignore if name not in outer.values()]
+    outer["ignore"] = tuple(dict.fromkeys([*ignored, *[layout.propensity] * lost]))
+    return replace(
+        log,
+        columns=log.columns.model_copy(update=outer),
+        counts=log.counts | _counts(log, later),
+        notes=(*later.notes, *inherited_notes(log, asked, given), *log.notes),
+        warnings=(*later.warnings, *_differences(log, table, layout, later), *log.warnings),
+    )
 
-        if layout.propensity is None and later.columns.propensity:
-            log = _with_propensities(log, later, table.rows)
-        lost = isinstance(layout.propensity, str) and not log.columns.propensity
-        outer = {role: getattr(layout, role) for role in LAYOUT if role != "propensity" or not lost}
-        outer |= {role: getattr(given, role) for role in (*LASTING, "reward_wait")}
-        ignored = [name for name in given.ignore if name not in outer.values()]
-        outer["ignore"] = tuple(dict.fromkeys([*ignored, *[layout.propensity] * lost]))
-        return replace(
-            log,
-            table=replace(log.table, origin=self),
-            columns=log.columns.model_copy(update=outer),
-            counts=log.counts | _counts(log, later),
-            notes=(*later.notes, *inherited_notes(log, asked, given), *log.notes),
-            warnings=(*later.warnings, *_differences(log, table, layout, later), *log.warnings),
-        )
 
-    def _with_layout(self, given: Columns) -> Columns:
-        """If the flags do not fit the table, take the layout of a served policy that does."""
-        flat = self.table.flattened()
+def _with_layout(journal: JournalTable, table: Table, given: Columns) -> Columns:
+    """If the flags do not fit the table, take the layout of a served policy that does."""
+    flat = table.flattened()
 
-        def fits(columns: Columns) -> bool:
-            named = [columns.reward, columns.episode, columns.time, columns.terminal]
-            return bool(columns.reward) and all(flat.find(name) for name in named if name)
+    def fits(columns: Columns) -> bool:
+        named = [columns.reward, columns.episode, columns.time, columns.terminal]
+        return bool(columns.reward) and all(flat.find(name) for name in named if name)
 
-        journals = given.reward in ("reward", self.journal.names["reward"])
-        if fits(given) or (given.reward and not journals):
-            return given
-        for policy in reversed(self.journal.policies.values()):
-            if fits(own := policy.columns):
-                layout = {role: getattr(own, role) for role in (*LAYOUT, "missing_reward")}
-                flags = {} if given.reward else given.model_dump(exclude_defaults=True)
-                return given.model_copy(update=layout | flags)
+    journals = given.reward in ("reward", journal.names["reward"])
+    if fits(given) or (given.reward and not journals):
         return given
-
-    def _resolved(self, given: Columns, kinds: Mapping[str, Kind]) -> tuple[Table, Columns]:
-        """The table with its structs flattened, and its roles as it spells them."""
-        table = self.table
-        whole = {
-            role: tuple(matches(table, getattr(given, role))) for role in ("lists", "categorical")
-        }
-        layout = Columns().model_copy(update={r: getattr(given, r) for r in LAYOUT} | whole)
-        served = {n: k for each in self.journal.policies.values() for n, k in each.features.items()}
-        present = {n: k for n, k in (served | dict(kinds)).items() if table.find(n)}
-        roles = assign_roles(table, layout, present)
-        return roles.table, roles.columns
+    for policy in reversed(journal.policies.values()):
+        if fits(own := policy.columns):
+            layout = {role: getattr(own, role) for role in (*LAYOUT, "missing_reward")}
+            flags = {} if given.reward else given.model_dump(exclude_defaults=True)
+            return given.model_copy(update=layout | flags)
+    return given
 
 
-def joined(table: Table, journal: JournalTable) -> Table:
-    return replace(below(table.flattened(), journal.table), origin=JoinedOrigin(journal, table))
+def _resolved(
+    journal: JournalTable, table: Table, given: Columns, kinds: Mapping[str, Kind]
+) -> tuple[Table, Columns]:
+    """The table with its structs flattened, and its roles as it spells them."""
+    whole = {role: tuple(table.matches(getattr(given, role))) for role in KIND_FLAGS}
+    layout = Columns().model_copy(update={r: getattr(given, r) for r in LAYOUT} | whole)
+    served = {n: k for each in journal.policies.values() for n, k in each.features.items()}
+    present = {n: k for n, k in (served | dict(kinds)).items() if table.find(n)}
+    roles = assign_roles(table, layout, present)
+    return roles.table, roles.columns
 
 
 def _with_propensities(log: Log, later: JournalRows, start: int) -> Log:

@@ -7,35 +7,29 @@ from typing import Any
 
 from nextbest.errors import InputError
 from nextbest.journal.format import FILE_NAME, is_journal
-from nextbest.journal.log import read_journal
 from nextbest.journal.sqlite import SIDE_FILES
 from nextbest.journal.table import JournalTable, open_journals
-from nextbest.logs.log import Log
 from nextbest.sources.files import paths_of
 from nextbest.sources.folders import DELTA_LOG
+from nextbest.sources.layouts import below
 from nextbest.sources.opening import is_path, scheme_of
-from nextbest.tables.columns import Columns
-from nextbest.tables.layout import Kind
+from nextbest.tables.table import Table
 
 
 @dataclass(frozen=True)
 class JournalOrigin:
+    """What a table that holds a journal's rows was made from."""
+
     journal: JournalTable
-    knows_all = True
+    beside: Table | None = None  # the other sources, whose rows come first
 
     @property
     def roles(self) -> Mapping[str, str]:
         return self.journal.names
 
-    @property
-    def has_items(self) -> bool:
-        return self.journal.actions.items() is not None
 
-    def read_log(
-        self, given: Columns, kinds: Mapping[str, Kind], spellings: Mapping[str, str], items: Any
-    ) -> Log:
-        log = read_journal(self.journal, given, kinds, spellings, items)
-        return replace(log, table=replace(log.table, origin=self))
+def origin_of(table: Table) -> JournalOrigin | None:
+    return table.origin if isinstance(table.origin, JournalOrigin) else None
 
 
 def journal_paths(source: Any) -> list[Path]:
@@ -55,8 +49,11 @@ def journal_paths(source: Any) -> list[Path]:
     return journals
 
 
-def open_journal(name: str, paths: Sequence[Path], date_format: str | None) -> JournalOrigin:
+def journal_table(
+    name: str, paths: Sequence[Path], date_format: str | None, beside: Table | None
+) -> Table:
+    """Open journals as one table, below the rows of any other sources."""
     journal = open_journals(name, paths)
-    pieces = tuple(replace(piece, settled=True) for piece in journal.table.pieces)
-    table = replace(journal.table, pieces=pieces, date_format=date_format)
-    return JournalOrigin(replace(journal, table=table))
+    journal = replace(journal, table=replace(journal.table, date_format=date_format))
+    table = journal.table if beside is None else below(beside.flattened(), journal.table)
+    return replace(table, origin=JournalOrigin(journal, beside))

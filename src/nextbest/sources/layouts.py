@@ -6,7 +6,6 @@ from typing import Any
 import polars as pl
 
 from nextbest.actions.candidates import holds_records
-from nextbest.actions.catalogue import matches
 from nextbest.actions.levers import survey_levers
 from nextbest.errors import InputError, listing
 from nextbest.journal.log import JournalRows
@@ -17,8 +16,9 @@ from nextbest.logs.rows import episode_key, time_order
 from nextbest.sources.types import alike
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
+from nextbest.tables.kinds import KIND_FLAGS, MAP, Kind
 from nextbest.tables.layout import ROW
-from nextbest.tables.survey import MAP, survey
+from nextbest.tables.survey import survey
 from nextbest.tables.table import Table, fold, reading
 
 OWN = "@journal "  # the prefix of a column for a role that the table has no column for
@@ -66,7 +66,7 @@ def in_one_layout(
     rewritten = [cell.alias(names[role]) for role, (_, cell) in cells.items()]
     used = {
         *(getattr(own, role) for role in LAYOUT),
-        *matches(journal, tuple(str(own.action).split(","))),
+        *journal.matches(tuple(str(own.action).split(","))),
         *(
             name
             for name in table.schema
@@ -76,7 +76,8 @@ def in_one_layout(
     kept = [name for name in journal.schema if name not in {*used, *names.values(), *actions}]
     frame = journal.frame.select(ROW, *kept, *rewritten, *(c.alias(n) for n, c in actions.items()))
 
-    maps = {name: "map" for name in kept if journal.schema[name] == MAP and name in table.schema}
+    shared = (name for name in kept if name in table.schema)
+    maps: dict[str, Kind] = {name: "map" for name in shared if journal.schema[name] == MAP}
     table = table.with_columns(
         [
             *(cell.alias(names[role]) for role, (cell, _) in cells.items()),
@@ -85,7 +86,7 @@ def in_one_layout(
     )
     both = below(table, replace(journal, frame=frame))
     inner: dict[str, Any] = {role: getattr(layout, role) for role in LAYOUT} | names
-    inner |= {"categorical": own.categorical, "metrics": own.metrics}
+    inner |= {role: getattr(own, role) for role in (*KIND_FLAGS, "metrics")}
     lists = [name for name in kept if journal.schema[name] == pl.List(pl.String)]
     inner["lists"] = tuple(dict.fromkeys([*own.lists, *lists]))
     if "propensity" not in cells:
@@ -112,7 +113,7 @@ def _actions(table: Table, layout: Columns, journal: Table, own: Columns) -> dic
     mine, theirs = str(layout.action), str(own.action)
     if mine in table.schema and not (layout.continuous and journal.schema[theirs] == pl.Struct):
         return {mine: pl.col(theirs)}
-    parts = {name: pl.col(name) for name in matches(journal, tuple(theirs.split(",")))}
+    parts = {name: pl.col(name) for name in journal.matches(tuple(theirs.split(",")))}
     if isinstance(dtype := journal.schema.get(theirs), pl.Struct):
         parts = {field.name: pl.col(theirs).struct[field.name] for field in dtype.fields}
     ends = {fold(name).rpartition(".")[2]: cell for name, cell in parts.items()}

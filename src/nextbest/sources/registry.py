@@ -1,6 +1,6 @@
 """Open any source, or several as one, as a Table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +8,20 @@ from typing import Any
 
 from nextbest.errors import InputError
 from nextbest.forks import check_polars_runs
+from nextbest.journal.log import read_journal
+from nextbest.logs.log import Log
+from nextbest.logs.read import read_table
 from nextbest.sources.buckets import open_bucket
 from nextbest.sources.databases import is_sql_source, open_database, sqlite_path
 from nextbest.sources.delta import open_delta
 from nextbest.sources.files import open_files, shared_root
 from nextbest.sources.frames import NAME, open_frame
-from nextbest.sources.joined import joined
-from nextbest.sources.journals import journal_paths, open_journal
+from nextbest.sources.joined import read_joined
+from nextbest.sources.journals import journal_paths, journal_table, origin_of
 from nextbest.sources.opening import Opening, is_path, scheme_of, shown
 from nextbest.sources.pieces import stacked
+from nextbest.tables.columns import Columns
+from nextbest.tables.kinds import Kind
 from nextbest.tables.spellings import date_spelling
 from nextbest.tables.table import Piece, Table
 
@@ -54,13 +59,30 @@ def open_table(
     opening = Opening(encoding, query, blank_rows, len(others) > 1, shared_root(local))
     pieces = [piece for each in others for piece in _pieces(each, opening)]
     _check_each_once([piece.name for piece in pieces if piece.name != NAME])
+    table = None
     if others:
         table = replace(stacked(_name(others), pieces, opening), date_format=date_format)
         if not journals:
             return table
     paths = {_identity(str(path)): path for each in found for path in each}
-    origin = open_journal(_name(journals), list(paths.values()), date_format)
-    return joined(table, origin.journal) if others else replace(origin.journal.table, origin=origin)
+    return journal_table(_name(journals), list(paths.values()), date_format, table)
+
+
+def log_of(
+    table: Table,
+    given: Columns,
+    kinds: Mapping[str, Kind],
+    spellings: Mapping[str, str],
+    items: Table | None,
+) -> Log:
+    """Read what `open_table` gave as a log. The arguments are those of `read_table`."""
+    if (origin := origin_of(table)) is None:
+        return read_table(table, given, kinds, spellings, items)
+    if origin.beside is None:
+        log = read_journal(origin.journal, given, kinds, spellings, items)
+    else:
+        log = read_joined(origin.journal, origin.beside, given, kinds, spellings, items)
+    return replace(log, table=replace(log.table, origin=origin))
 
 
 def each_of(source: Any) -> list[Any]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import polars as pl
 
 from nextbest.tables import spellings
-from nextbest.tables.layout import Kind
+from nextbest.tables.kinds import Kind
 from nextbest.tables.spellings import (
     BARE_DAYS,
     COMMA,
@@ -26,7 +27,7 @@ DATE_LIKE = r"\d+\D+\w+\W+\d|[A-Za-z]+ \d+\w*,? \d|^\d{4}-\d\d$"
 WITH_UNIT = r"^\s*-?\d[\d.,]* ?[^\d\s]{1,8}\s*$"
 
 # What a column must hold: one kind, a number or a date ("order"), or whatever it does (None).
-Wanted = Kind | None | str
+Wanted = Kind | Literal["order"] | None
 
 
 @dataclass(frozen=True)

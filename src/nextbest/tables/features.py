@@ -6,17 +6,18 @@ import polars as pl
 
 from nextbest.errors import InputError, counted, listing, suggestion
 from nextbest.progress import note
-from nextbest.tables.layout import ROW, Kind
+from nextbest.tables.columns import Columns, flag
+from nextbest.tables.kinds import KIND_FLAGS, KINDS, Kind
+from nextbest.tables.layout import ROW
 from nextbest.tables.limits import MOST_COLUMNS
 from nextbest.tables.printed import decoded, places, printed_columns
-from nextbest.tables.spellings import MICROSECONDS_A_DAY
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table, fold
 
 
 def find_features(table: Table, kinds: Mapping[str, Kind], *whole: str | None) -> Table:
     """The table with its structs flattened, and each feature under the name that it has here."""
-    nested = [name for name, kind in kinds.items() if kind in ("list", "map")]
+    nested = [name for name, kind in kinds.items() if KINDS[kind].is_nested]
     kept = [name for name in (*nested, *whole) if name]
     table = table.flattened(map(table.find, kept))
     needed = [table.find(name) or name for name in kinds]
@@ -101,11 +102,18 @@ def as_given(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> pl.DataFrame:
     """Features in the form of layout.py, with booleans and dates as such again."""
     others = [name for name in rows.columns if name not in kinds]
     return rows.select(
-        *(given_cell(pl.col(name), kind) for name, kind in kinds.items()), *others
+        *(KINDS[kind].native(pl.col(name)) for name, kind in kinds.items()), *others
     ).drop(others)
 
 
-def given_cell(cell: pl.Expr, kind: Kind) -> pl.Expr:
-    if kind == "date":
-        return (cell * MICROSECONDS_A_DAY).round().cast(pl.Int64).cast(pl.Datetime("us"))
-    return cell.cast(pl.Boolean) if kind == "boolean" else cell
+def declared_kinds(table: Table, columns: Columns, strict: bool = True) -> dict[str, Kind]:
+    """Return the kind of each column that --categorical or another flag of a kind names.
+
+    If `strict`, a pattern that matches no column is refused.
+    """
+    kinds: dict[str, Kind] = {}
+    for role, kind in KIND_FLAGS.items():
+        patterns = getattr(columns, role)
+        names = table.matching(patterns, flag(role)) if strict else table.matches(patterns)
+        kinds |= dict.fromkeys(names, kind)
+    return kinds

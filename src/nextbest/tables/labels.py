@@ -12,7 +12,6 @@ from functools import cached_property
 import polars as pl
 
 from nextbest.tables import spellings
-from nextbest.tables.cells import NUMBERS
 from nextbest.tables.table import PREVIEW_ROWS, Table
 
 # No leading zeros: 007 is a code, and not the number 7.
@@ -31,7 +30,7 @@ def meaning(label: str) -> Hashable | None:
         return label.lower()
     if _SPAN.match(label):
         with suppress(ValueError):
-            return timedelta(seconds=NUMBERS["duration"](label))
+            return timedelta(seconds=spellings.parse_duration(label))
     if _MOMENT.match(label):
         with suppress(ValueError):
             moment = datetime.fromisoformat(label)

@@ -5,7 +5,6 @@ A row whose ACTION is null is only a state: it is there to be a successor.
 """
 
 import re
-from typing import Literal
 
 import polars as pl
 
@@ -34,10 +33,5 @@ RESERVED = re.compile(
     r"|waiting"
     r"|(group|journal|keep|metric|next) .*)|\^.*\$|\*"
 )
-
-# How features are held: number and boolean as Float64, label as String, date as Float64 days
-# since 1970, list as List(String), map as List(Struct(key: String, value: Float64)).
-Kind = Literal["number", "boolean", "label", "date", "list", "map"]
-
 
 EVERY_ACTION = pl.lit(None, pl.List(pl.Int32))  # as AVAILABLE holds it

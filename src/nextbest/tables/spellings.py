@@ -1,20 +1,27 @@
-"""The ways that people write values in cells, each as a Polars expression over text.
+"""The ways that people write numbers, dates, labels and lists in cells.
 
-cells.py reads one cell by the same patterns, without Polars.
+Each spelling is read twice, by the same patterns: as a Polars expression for a column, and in plain
+Python for one cell. Polars is far slower for one cell, and does not work in a forked process.
+Property tests hold the two readings equal.
 """
 
 import ast
 import json
+import math
 import re
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.tables.layout import Kind
+
+SpelledKind = Literal["number", "boolean", "date"]  # the kinds of column that have spellings
 
 # Blank in any column. The others are blank among numbers but can be real labels, as "None" is.
 BLANK = ["", "N/A", "n/a", "#N/A", "NULL", "null", "NaN", "\\N", "<NA>"]
@@ -67,6 +74,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 def tidy(cell: pl.Expr, blanks: list[str]) -> pl.Expr:
+    """Strip the spaces around text, and make it null if it is one of the `blanks`."""
     text = cell.str.strip_chars()
     return pl.when(~text.is_in(blanks)).then(text)
 
@@ -136,7 +144,7 @@ def grouping(spelling: str) -> tuple[str, str]:
     return group, rf"^[+-]?{whole}([{decimal}]\d*)?([eE][+-]?\d+)?$"
 
 
-def _dressed(text: pl.Expr, spelling: str) -> pl.Expr:
+def _formatted(text: pl.Expr, spelling: str) -> pl.Expr:
     """A number as a spreadsheet shows it: grouped, with a currency or %, or in accounts' style."""
     group, whole = grouping(spelling)
     bare = text.str.normalize("NFKC").str.replace_all(ORNAMENT, "").str.replace("\u2212", "-")
@@ -195,9 +203,9 @@ def _spreadsheet_days(text: pl.Expr) -> pl.Expr:
 
 
 # In order of preference. Each gives Float64, and null for a cell that is not spelled its way.
-SPELLINGS: dict[str, tuple[Kind, Callable[[pl.Expr], pl.Expr]]] = {
+SPELLINGS: dict[str, tuple[SpelledKind, Callable[[pl.Expr], pl.Expr]]] = {
     "plain": ("number", _plain),
-    **{marks: ("number", partial(_dressed, spelling=marks)) for marks in MARKS},
+    **{marks: ("number", partial(_formatted, spelling=marks)) for marks in MARKS},
     "12:30": ("number", _clock),
     "duration": ("number", _duration),
     "yes/no": ("boolean", _truth),
@@ -207,12 +215,12 @@ SPELLINGS: dict[str, tuple[Kind, Callable[[pl.Expr], pl.Expr]]] = {
 
 
 def spelled(cell: pl.Expr, spelling: str) -> pl.Expr:
-    """Any other spelling than those above is the format of a date."""
+    """Read text as numbers in this spelling. One that SPELLINGS lacks is the format of a date."""
     spelling, text = spelling.removesuffix(ZONED), tidy(cell, NO_VALUE)
     return SPELLINGS[spelling][1](text) if spelling in SPELLINGS else _date(text, spelling)
 
 
-def kind_of(spelling: str) -> Kind:
+def kind_of(spelling: str) -> SpelledKind:
     return SPELLINGS[spelling][0] if spelling in SPELLINGS else "date"
 
 
@@ -240,3 +248,131 @@ def zone_note(name: str, zoned: bool) -> str:
         "zone is moved to UTC, and one without is taken as it stands. Send times as the log had "
         "them."
     )
+
+
+# The rest reads one cell by the same patterns, in plain Python.
+
+_PLAIN = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+_CLOCK = re.compile(
+    r"(?:^| )(\d\d?):([0-5]?\d)(?::([0-5]\d(?:\.\d+)?))? ?([AP]M)? ?(?:([+-])(\d\d):?(\d\d)?)?$",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in NO_VALUE
+    return value is None or type(value).__name__ in ("NAType", "NaTType") or value != value
+
+
+def parse_number(spelling: str | None, value: Any) -> float:
+    """Read one cell as a number, trying the given spelling first. A blank is NaN."""
+    if isinstance(value, float | int):
+        return float(value)
+    if is_blank(value):
+        return math.nan
+    if isinstance(value, np.timedelta64):
+        return float(value / np.timedelta64(1, "s"))
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, time):
+        return 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6
+    if isinstance(value, np.datetime64):
+        raise TypeError(value)
+    if not isinstance(value, str):
+        return float(value)
+    text = value.strip()
+    if spelling in (None, "plain") and _PLAIN.fullmatch(text):
+        return float(text)
+    if (truth := TRUTHS.get(text.lower())) is not None:
+        return truth
+    for way in (spelling, *_NUMBER_PARSERS):
+        if way in _NUMBER_PARSERS:
+            with suppress(ValueError):
+                return _NUMBER_PARSERS[way](text)
+    raise ValueError(text)
+
+
+def _parse_plain(text: str) -> float:
+    if "_" in text or not text.isascii():  # Python alone takes these
+        raise ValueError(text)
+    return float(text)
+
+
+def _parse_formatted(spelling: str, text: str) -> float:
+    group, whole = grouping(spelling)
+    bare = re.sub(ORNAMENT, "", unicodedata.normalize("NFKC", text))
+    bare = re.sub(IN_ACCOUNTS, r"-\1\2", bare.replace("\u2212", "-"))
+    if not re.match(whole, bare):
+        raise ValueError(text)
+    return _parse_plain(re.sub(group, "", bare).replace(",", ".")) / (
+        100 if text.endswith("%") else 1
+    )
+
+
+def _parse_clock(text: str) -> float:
+    """Seconds since midnight, as the clock stands."""
+    if not (found := _CLOCK.fullmatch(text)) or int(found[1]) > (12 if found[4] else 23):
+        raise ValueError(text)
+    hour, minute, second, half = found.groups("0")[:4]
+    hours_in = int(hour) % 12 + 12 * (half.upper() == "PM") if found[4] else int(hour)
+    return 3600 * hours_in + 60 * int(minute) + float(second)
+
+
+def _in_utc(clock: re.Match[str]) -> float:
+    sign, hours, minutes = clock.groups("0")[4:]
+    offset = (3600 * int(hours) + 60 * int(minutes)) * (-1 if sign == "-" else 1)
+    return _parse_clock(clock[0].strip()) - offset
+
+
+def parse_duration(text: str) -> float:
+    for pattern in DURATIONS:
+        if (found := re.match(pattern, text)) and any(found.groups()[1:]):
+            parts = zip(found.groups("0")[1:], SECONDS_IN, strict=True)
+            return sum(float(part) * unit for part, unit in parts) * (-1 if found[1] else 1)
+    raise ValueError(text)
+
+
+# By their names in SPELLINGS.
+_NUMBER_PARSERS: dict[str | None, Callable[[str], float]] = {
+    "plain": _parse_plain,
+    **{marks: partial(_parse_formatted, marks) for marks in MARKS},
+    "12:30": _parse_clock,
+    "duration": parse_duration,
+}
+
+
+def parse_date(spelling: str | None, value: Any) -> float:
+    """Read one cell as days since 1970, trying the given spelling first. A blank is NaN."""
+    if is_blank(value):
+        return math.nan
+    if isinstance(value, date):
+        return _days_of(value if isinstance(value, datetime) else datetime.combine(value, time()))
+    text = str(value).strip()
+    if spelling not in (None, ISO) and (own := _parse_day(text, str(spelling))) is not None:
+        return own
+    with suppress(ValueError):
+        return _days_of(datetime.fromisoformat(text))
+    # As in a table, any other spelling will do, unless it could be read two ways.
+    (found,) = {_parse_day(text, way) for way in (*DAYS, *BARE_DAYS)} - {None}
+    return float(found or 0)
+
+
+def _parse_day(text: str, spelling: str) -> float | None:
+    with suppress(ValueError):
+        if spelling == "spreadsheet days":
+            low, high = SPREADSHEET_DAYS
+            return float(text) - SPREADSHEET_1970 if low <= float(text) <= high else None
+        if re.search("%[HIT]", spelling):
+            return _days_of(datetime.strptime(text, spelling.replace("%T", "%H:%M:%S")))
+        for pattern, tidied in DATE_TIDYING:
+            text = re.sub(pattern, re.sub(r"\$\{(\d)\}", r"\\g<\1>", tidied), text, count=1)
+        clock = _CLOCK.search(text)
+        day = datetime.strptime(text[: clock.start()] if clock else text, spelling)
+        if spelling != "%Y%m%d" or len(text.split()[0]) == 8:
+            return _days_of(day + timedelta(seconds=_in_utc(clock) if clock else 0))
+    return None
+
+
+def _days_of(moment: datetime) -> float:
+    return float(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400)

@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NoReturn
 
 import polars as pl
 
 from nextbest.errors import InputError
 from nextbest.tables import spellings
-from nextbest.tables.cells import CellReader
 from nextbest.tables.counting import MOSTLY, SpellingCounts, Wanted, count_spellings, decimal_mark
-from nextbest.tables.labels import labels_in
-from nextbest.tables.layout import ROW, Kind
+from nextbest.tables.kinds import KINDS, Kind, interchangeable
+from nextbest.tables.layout import ROW
 from nextbest.tables.limits import MOST_CELL_BYTES
 from nextbest.tables.spellings import (
     ISO,
@@ -25,13 +23,11 @@ from nextbest.tables.spellings import (
 )
 from nextbest.tables.table import Piece, Table
 
-MAP = pl.List(pl.Struct({"key": pl.String, "value": pl.Float64}))
-
 
 @dataclass(frozen=True)
 class Reading:
     kind: Kind
-    value: pl.Expr  # in the form that layout.py gives for the kind
+    value: pl.Expr  # as its kind holds it
     spelling: str | None = None
     warning: str | None = None
     blank: bool = False  # whether text had no value at all
@@ -45,7 +41,7 @@ def survey(
     texts = {
         name: kind
         for name, kind in wanted.items()
-        if schema[name] == pl.String and kind not in ("label", "list", "map")
+        if schema[name] == pl.String and any(KINDS[each].is_numeric for each in _allowed(kind))
     }
     _check_sizes(table, [name for name in wanted if schema[name] == pl.String])
     known = known or {}
@@ -57,7 +53,7 @@ def survey(
     else:
         found = _from_texts(table, table.pieces[0], texts, known)
     readings = {
-        name: found[name] if name in texts else _from_type(table, name, schema[name], kind)
+        name: found[name] if name in texts else _from_type(table, name, kind)
         for name, kind in wanted.items()
     }
     return readings | {
@@ -111,8 +107,9 @@ def _from_dialects(
             (piece, rows, found[name]) for piece, rows, found in each if not found[name].blank
         ]
         homes = {reading.kind: piece for piece, _, reading in reversed(filled)}
-        if "label" in homes:  # they all are, or the other files' numbers make them mistakes
-            readings[name] = _from_texts(table, homes["label"], {name: kind}, known)[name]
+        if worded := [piece for held, piece in homes.items() if not KINDS[held].is_numeric]:
+            # Either all the files hold words, or the other files' numbers make these mistakes.
+            readings[name] = _from_texts(table, worded[0], {name: kind}, known)[name]
         elif "date" in homes and len(homes) > 1:
             _refuse_unlike(name, homes.pop("date"), "dates", homes.popitem()[1], "numbers")
         elif filled:
@@ -185,40 +182,14 @@ def _check_sizes(table: Table, names: list[str]) -> None:
             )
 
 
-def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> Reading:
-    cell = pl.col(name)
-    inner = getattr(dtype, "inner", None)
-    scalar = not dtype.is_nested() and dtype not in (pl.Binary, pl.Object)
-    if dtype == pl.Null and wanted not in ("label", "list"):
-        empty = pl.lit(None, MAP if wanted == "map" else pl.Float64)
-        return Reading("map" if wanted == "map" else "number", empty)
-    if dtype == pl.String and wanted == "map":
-        return Reading(
-            "map", cell.map_batches(partial(_printed_maps, name), MAP, is_elementwise=True)
-        )
-    if wanted in (None, "map") and (pairs := _pairs(cell, dtype)) is not None:
-        return Reading("map", pairs)
-    if (wanted == "list" and scalar) or (
-        wanted in (None, "list") and inner and not inner.is_nested()
-    ):
-        return Reading("list", spellings.items(cell, dtype))
-    if wanted in ("number", "boolean", "order") and (codes := _codes(table, name)):
-        return Reading("number", cell.cast(pl.String).replace_strict(codes, default=None))
-    if dtype == pl.Duration and wanted == "label":
-        return Reading("label", cell.dt.to_string())
-    if scalar and (wanted == "label" or (wanted is None and dtype in (pl.Categorical, pl.Enum))):
-        return Reading("label", labels_in(table, name))
-    if dtype in (pl.Date, pl.Datetime) and wanted in (None, "date", "order"):
-        return Reading("date", spellings.days(cell))
-    if dtype == pl.Boolean and wanted in (None, "number", "boolean"):
-        return Reading("boolean", cell.cast(pl.Float64))
-    if wanted in (None, "number", "boolean", "order"):
-        if dtype.is_numeric():
-            return Reading("number", cell.cast(pl.Float64).fill_nan(None))
-        if dtype == pl.Duration:
-            return Reading("number", cell.dt.total_microseconds() / 1e6)
-        if dtype == pl.Time:
-            return Reading("number", cell.cast(pl.Int64) / 1e9)
+def _from_type(table: Table, name: str, wanted: Wanted) -> Reading:
+    """Read a column as the first of the allowed kinds that takes it."""
+    dtype, allowed = table.schema[name], _allowed(wanted)
+    if dtype == pl.Null and any(KINDS[kind].is_numeric for kind in allowed):
+        return Reading("number", pl.lit(None, pl.Float64))
+    for kind in allowed:
+        if (value := KINDS[kind].read(table, name, declared=wanted is not None)) is not None:
+            return Reading(kind, value)
     needed = f"a {wanted} is needed" if wanted else "that cannot be a feature"
     raise InputError(
         f'{table.name}: "{name}" holds {dtype}, but {needed.replace("a order", "an order")}. '
@@ -226,41 +197,10 @@ def _from_type(table: Table, name: str, dtype: pl.DataType, wanted: Wanted) -> R
     )
 
 
-def _codes(table: Table, name: str) -> dict[str, float]:
-    """The numbers behind a column's labels, if every file has them and they agree."""
-    pairs = {pair for piece in table.pieces for pair in piece.codes.get(name, {}).items()}
-    agreed = all(name in piece.codes for piece in table.pieces) and len(dict(pairs)) == len(pairs)
-    return dict(pairs) if agreed else {}
-
-
-def _printed_maps(name: str, texts: pl.Series) -> pl.Series:
-    cells = CellReader({name: "map"}, {})
-    maps = (cells.read({name: text})[name].items() for text in texts)
-    return pl.Series([[{"key": k, "value": v} for k, v in each] for each in maps], dtype=MAP)
-
-
-def _pairs(cell: pl.Expr, dtype: pl.DataType) -> pl.Expr | None:
-    """A map from id to score, however the format stores one."""
-    if isinstance(dtype, pl.Map):
-        return cell.map.entries().cast(MAP)
-    if isinstance(dtype, pl.Struct):
-        entries = [
-            pl.struct(key=pl.lit(field.name), value=cell.struct[field.name].cast(pl.Float64))
-            for field in dtype.fields
-        ]
-        scored = pl.element().struct["value"].is_not_null()
-        return pl.concat_list(entries).list.filter(scored) if entries else pl.lit(None, MAP)
-    entry = getattr(dtype, "inner", None)
-    if isinstance(entry, pl.Struct) and len(entry.fields) == 2:
-        key, value = sorted(entry.fields, key=lambda field: field.dtype != pl.String)
-        fields = pl.element().struct
-        return cell.list.eval(
-            pl.struct(
-                key=spellings.label(fields[key.name]),
-                value=fields[value.name].cast(pl.Float64, strict=False),
-            )
-        )
-    return None
+def _allowed(wanted: Wanted) -> list[Kind]:
+    if wanted == "order":
+        return ["number", "date"]
+    return [kind for kind in KINDS if wanted is None or interchangeable(kind, wanted)]
 
 
 def _from_text(
@@ -303,7 +243,7 @@ def _from_text(
             f'{table.place(row)}: "{name}" is not {needed}, so the whole column is read as '
             f'labels. Correct such cells, or pass --categorical "{name}".'
         )
-    return Reading("label", labels_in(table, name), warning=warning)
+    return replace(_from_type(table, name, None), warning=warning)
 
 
 def _refuse_ambiguous(table: Table, name: str, spelling: str) -> str:

@@ -2,12 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NoReturn, Protocol, Self
+from typing import NoReturn, Protocol, Self
 
 import numpy as np
 import polars as pl
@@ -16,8 +16,7 @@ from nextbest import memory
 from nextbest.errors import InputError, suggestion
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
-from nextbest.tables.columns import Columns
-from nextbest.tables.layout import ROW, Kind
+from nextbest.tables.layout import ROW
 from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
 
 PREVIEW_ROWS = 2_000
@@ -51,19 +50,6 @@ class Origin(Protocol):
     @property
     def roles(self) -> Mapping[str, str]:
         """The column that has each role."""
-
-    @property
-    def knows_all(self) -> bool:
-        """Whether it needs no flag to name a role."""
-
-    @property
-    def has_items(self) -> bool:
-        """Whether it describes its actions, as --action-features would."""
-
-    def read_log(
-        self, given: Columns, kinds: Mapping[str, Kind], spellings: Mapping[str, str], items: Any
-    ) -> Any:
-        """Stands in for `logs.read.read_table`."""
 
 
 @dataclass(frozen=True)
@@ -199,6 +185,14 @@ class Table:
             ]
             found += hits or [self.need(pattern, purpose)]
         return list(dict.fromkeys(found))
+
+    def matches(self, patterns: Iterable[str]) -> list[str]:
+        """As `matching`, but skip any pattern that names no column of this table."""
+        names = []
+        for pattern in patterns:
+            with suppress(InputError):
+                names += self.matching([pattern], "")
+        return names
 
     def with_columns(self, columns: Iterable[pl.Expr]) -> "Table":
         return replace(self, frame=self.frame.with_columns(columns))

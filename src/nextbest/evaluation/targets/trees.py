@@ -22,7 +22,8 @@ from nextbest.models.rankings import MOST_OPTIONS, ScoredRows
 from nextbest.policies.samplers import top
 from nextbest.reasons.rules import Rule, number, rules_of
 from nextbest.reasons.tree import Tree
-from nextbest.tables.layout import AVAILABLE, WEIGHT, Kind
+from nextbest.tables.kinds import Kind
+from nextbest.tables.layout import AVAILABLE, WEIGHT
 from nextbest.tables.spellings import label_of
 
 DESCRIPTION = "the nearest small tree"
