@@ -1,7 +1,6 @@
 """Actions that are amounts, such as prices and doses."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
-from nextbest.actions.space import ActionSpace, Schema, TimesTaken
+from nextbest.actions.space import ActionSpace, LoggedActions, Schema, TimesTaken
 from nextbest.arrays import Floats
 from nextbest.errors import InputError, counted, listing
 from nextbest.tables.columns import Columns
@@ -40,6 +39,10 @@ class Amounts(ActionSpace):
         return len(self.names)
 
     @property
+    def parts(self) -> tuple[str, ...]:
+        return self.names
+
+    @property
     def named(self) -> bool:
         """Whether an action is a mapping, and not a bare number."""
         return self.struct or self.count > 1
@@ -47,6 +50,19 @@ class Amounts(ActionSpace):
     @property
     def bounds(self) -> Iterable[tuple[str, float, float]]:
         return zip(self.names, self.low, self.high, strict=True)
+
+    def strata(
+        self, table: Table, rows: pl.LazyFrame, items: pl.DataFrame | None
+    ) -> tuple[list[str], pl.Expr]:
+        """Each amount is split in two at its mean."""
+        amounts = [pl.col(ACTION).arr.get(at).alias(str(at)) for at in range(self.count)]
+        means = table.collect(rows.select(amounts).mean()).row(0)
+        names = [
+            f"{name} {side} {mean:.4g}"
+            for name, mean in zip(self.names, means, strict=True)
+            for side in ("up to", "above")
+        ]
+        return names, pl.concat_list((amounts[at] > m) + 2 * at for at, m in enumerate(means))
 
     def is_like(self, other: ActionSpace) -> bool:
         """A lone amount may go by any name."""
@@ -101,19 +117,7 @@ class Amounts(ActionSpace):
         return {"type": "object", "properties": each, "required": list(each)}
 
 
-@dataclass(frozen=True)
-class AmountReader:
-    actions: Amounts
-    amounts: list[pl.Expr]
-    warnings: tuple[str, ...] = ()
-    items: None = None
-
-    def read(self) -> list[pl.Expr]:
-        action = pl.when(self.amounts[0].is_not_null()).then(pl.concat_arr(self.amounts))
-        return [action.alias(ACTION), EVERY_ACTION.alias(AVAILABLE)]
-
-
-def survey_amounts(table: Table, columns: Columns) -> AmountReader:
+def survey_amounts(table: Table, columns: Columns) -> LoggedActions[Amounts]:
     """The table's structs are flat by now, so a struct of amounts is several columns."""
     if columns.available:
         raise InputError("--available lists choices, so amounts have none. Use --bounds instead.")
@@ -145,7 +149,9 @@ def survey_amounts(table: Table, columns: Columns) -> AmountReader:
             )
     found = (_finding(table, *each) for each in zip(amounts, low, high, strict=True))
     actions = Amounts(names=tuple(names), low=low, high=high, struct=struct)
-    return AmountReader(actions, amounts, tuple(filter(None, found)))
+    taken = pl.when(amounts[0].is_not_null()).then(pl.concat_arr(amounts))
+    cells = [taken.alias(ACTION), EVERY_ACTION.alias(AVAILABLE)]
+    return LoggedActions(actions, cells, tuple(filter(None, found)))
 
 
 def _finding(table: Table, amount: pl.Expr, low: float, high: float) -> str | None:

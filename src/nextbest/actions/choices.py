@@ -1,7 +1,6 @@
 """Actions that are labels, and the sets of them that were available."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,7 +9,14 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
-from nextbest.actions.space import ActionSpace, Label, Schema, TimesTaken, counts_by_name
+from nextbest.actions.space import (
+    ActionSpace,
+    Label,
+    LoggedActions,
+    Schema,
+    TimesTaken,
+    counts_by_name,
+)
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
@@ -27,6 +33,7 @@ class Choices(ActionSpace):
     labels: tuple[Label, ...] = Field(min_length=1)
 
     noun = "one of a few actions"
+    is_labelled = True
     request_fields = ("available",)
 
     @property
@@ -36,6 +43,9 @@ class Choices(ActionSpace):
     @cached_property
     def known(self) -> KnownLabels:
         return KnownLabels(map(spellings.label_of, self.labels))
+
+    def by_index(self, items: pl.DataFrame | None) -> Sequence[Any]:
+        return self.labels
 
     def text_of(self, action: Any) -> str:
         return self.known.spelling(spellings.label_of(action))
@@ -60,8 +70,9 @@ class Choices(ActionSpace):
     def served_series(self) -> pl.Series:
         return pl.Series(self.labels)
 
-    def including(self, other: "Choices") -> "Choices":
-        """These actions, and after them those that only the other has."""
+    def including(self, other: ActionSpace) -> "Choices":
+        if not isinstance(other, Choices):
+            return self
         return Choices(labels=(*self.labels, *(other.labels[n] for n in self._only_in(other))))
 
     def _only_in(self, other: "Choices") -> list[int]:
@@ -77,19 +88,7 @@ class Choices(ActionSpace):
         return np.array([own == text for own in texts])
 
 
-@dataclass(frozen=True)
-class ChoiceReader:
-    actions: Choices
-    action: pl.Expr
-    available: pl.Expr
-    warnings: tuple[str, ...]
-    items: None = None
-
-    def read(self) -> list[pl.Expr]:
-        return [self.action.alias(ACTION), self.available.alias(AVAILABLE)]
-
-
-def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
+def survey_choices(table: Table, columns: Columns) -> LoggedActions[Choices]:
     name = str(columns.action)
     if table.schema[name].is_nested():
         raise InputError(
@@ -125,8 +124,8 @@ def survey_choices(table: Table, columns: Columns) -> ChoiceReader:
     available = EVERY_ACTION
     if columns.available:
         available = listed_indices(columns.available, table.schema[columns.available], labels)
-    actions = Choices(labels=tuple(labels))
-    return ChoiceReader(actions, index_of(text, labels), available, _case_twins(name, texts))
+    cells = [index_of(text, labels).alias(ACTION), available.alias(AVAILABLE)]
+    return LoggedActions(Choices(labels=tuple(labels)), cells, _case_twins(name, texts))
 
 
 def offered_labels(table: Table, column: str, known: KnownLabels) -> pl.Series:

@@ -1,7 +1,7 @@
 """Actions that are items of a catalogue, one at a time or as slates."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from nextbest.actions import candidates
 from nextbest.actions.candidates import Candidates, entry_of, holds_records
 from nextbest.actions.catalogue import Catalogue, keyed_items, log_patterns, survey_catalogue
 from nextbest.actions.slates import check_slates
-from nextbest.actions.space import ActionSpace, Schema, TimesTaken, counts_by_name
+from nextbest.actions.space import ActionSpace, LoggedActions, Schema, TimesTaken, counts_by_name
 from nextbest.errors import InputError
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
@@ -39,6 +39,18 @@ class Described(ActionSpace):
     def shown(self) -> int:
         """The most items in one logged decision."""
         return 1
+
+    @property
+    def item_key(self) -> str | None:
+        return self.key
+
+    @property
+    def item_features(self) -> Mapping[str, Kind]:
+        return self.features
+
+    def by_index(self, items: pl.DataFrame | None) -> Sequence[Any]:
+        assert items is not None
+        return items.to_series().to_list()
 
     def is_like(self, other: ActionSpace) -> bool:
         return isinstance(other, type(self)) and other.key == self.key
@@ -96,18 +108,9 @@ class Slates(Described):
         return {"type": "array", "items": super().action_schema()}
 
 
-@dataclass(frozen=True)
-class ItemReader:
-    actions: Items | Slates
-    items: pl.DataFrame
-    cells: list[pl.Expr]
-    warnings: tuple[str, ...]
-
-    def read(self) -> list[pl.Expr]:
-        return self.cells
-
-
-def survey_items(table: Table, columns: Columns, items: Table | None) -> ItemReader:
+def survey_items(
+    table: Table, columns: Columns, items: Table | None
+) -> LoggedActions[Items | Slates]:
     name = str(columns.action)
     if isinstance(table.schema[name], pl.List | pl.Array) and not columns.clicked:
         raise InputError(
@@ -149,7 +152,7 @@ def survey_items(table: Table, columns: Columns, items: Table | None) -> ItemRea
     candidates.forbid_unknown(
         table, name, taken, offered.indices(taken, size), columns.available if inline else None
     )
-    return ItemReader(actions, catalogue.frame, cells, catalogue.warnings)
+    return LoggedActions(actions, cells, catalogue.warnings, catalogue.frame)
 
 
 def _whole(table: Table, columns: Columns, items: Table | None) -> Candidates:

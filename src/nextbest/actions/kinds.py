@@ -1,8 +1,7 @@
 """The kinds of action, and which of them a table holds."""
 
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
-import polars as pl
 from pydantic import Discriminator, Tag
 
 from nextbest.actions.amounts import Amounts, survey_amounts
@@ -10,13 +9,14 @@ from nextbest.actions.candidates import holds_records
 from nextbest.actions.choices import Choices, survey_choices
 from nextbest.actions.items import Items, Slates, survey_items
 from nextbest.actions.levers import Levers, survey_levers
+from nextbest.actions.space import LoggedActions
 from nextbest.errors import InputError
 from nextbest.tables.columns import Columns
 from nextbest.tables.table import Table
 
 
 def _class_of(given: Any) -> Any:
-    """Levers are choices to all that asks for the kind."""
+    """Levers are stored with the kind "choices", and are told apart by their fields."""
     fields = given if isinstance(given, dict) else getattr(given, "__dict__", {})
     return "levers" if "levers" in fields else fields.get("kind")
 
@@ -31,25 +31,8 @@ Actions = Annotated[
 ]
 
 
-class ActionReader(Protocol):
-    """Reads one kind of action. It is made after a pass over the whole table."""
-
-    @property
-    def actions(self) -> Actions: ...
-
-    @property
-    def items(self) -> pl.DataFrame | None:
-        """What is known about each action, in the order of their indices."""
-
-    @property
-    def warnings(self) -> tuple[str, ...]: ...
-
-    def read(self) -> list[pl.Expr]:
-        """ACTION and AVAILABLE, and CLICKED for slates, from the table's own columns."""
-
-
-def action_reader(table: Table, columns: Columns, items: Table | None = None) -> ActionReader:
-    """`items` is the table of --action-features."""
+def survey_actions(table: Table, columns: Columns, items: Table | None) -> LoggedActions[Actions]:
+    """Find which kind of action a table holds. `items` is the table of --action-features."""
 
     described = items is not None or columns.clicked
     if columns.continuous and described:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from nextbest.actions.choices import ChoiceReader, Choices, index_of, listed_indices, typed_labels
-from nextbest.actions.space import Label, Schema
+from nextbest.actions.choices import Choices, index_of, listed_indices, typed_labels
+from nextbest.actions.space import ActionSpace, Label, LoggedActions, Schema
 from nextbest.arrays import Flags, Indices
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import EVERY_ACTION
+from nextbest.tables.layout import ACTION, AVAILABLE, EVERY_ACTION
 from nextbest.tables.limits import MOST_ACTIONS
 from nextbest.tables.spellings import label_of
 from nextbest.tables.table import Table
@@ -39,6 +39,10 @@ class Levers(Choices):
     levels: tuple[tuple[Label, ...], ...]  # for each action, each lever's
 
     noun = "several levers at once"
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.levers
 
     def is_like(self, other: Any) -> bool:
         return isinstance(other, Levers) and self.levers == other.levers
@@ -74,7 +78,7 @@ class Levers(Choices):
         joined = answers.join(texts, self.levers, "left", nulls_equal=True, maintain_order="left")
         return joined["@text"]
 
-    def including(self, other: Choices) -> Choices:
+    def including(self, other: ActionSpace) -> Choices:
         if not (isinstance(other, Levers) and self.is_like(other)):
             return self
         levels = (*self.levels, *(other.levels[index] for index in self._only_in(other)))
@@ -133,7 +137,7 @@ def lever_columns(table: Table, action: str) -> list[str]:
     return list(dict.fromkeys(table.need(name, "--action") for name in names))
 
 
-def survey_levers(table: Table, columns: Columns) -> ChoiceReader | None:
+def survey_levers(table: Table, columns: Columns) -> LoggedActions[Levers] | None:
     """For several columns, or a struct of them. None if the action is one plain column."""
     action = str(columns.action)
     if names := lever_columns(table, action):
@@ -173,4 +177,5 @@ def survey_levers(table: Table, columns: Columns) -> ChoiceReader | None:
                 f"Write them as {listing(labels, 3)}, and separate them with |."
             )
     actions = Levers(labels=labels, levers=tuple(names), levels=levels)
-    return ChoiceReader(actions, index_of(_combination(names, cells), labels), available, ())
+    taken = index_of(_combination(names, cells), labels)
+    return LoggedActions(actions, [taken.alias(ACTION), available.alias(AVAILABLE)])

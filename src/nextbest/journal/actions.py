@@ -1,7 +1,6 @@
 """A journal's actions as a log's columns, for each kind of action."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -9,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import Choices
 from nextbest.actions.levers import Levers
-from nextbest.actions.space import Label
 from nextbest.journal.features import TEXTS
 from nextbest.journal.format import parsed
 from nextbest.tables.labels import KnownLabels
@@ -56,11 +55,11 @@ def label_series(labels: list[Any], types: Iterable[type]) -> pl.Series:
     return pl.Series(values=[None if x is None else label_of(x) for x in labels], dtype=pl.String)
 
 
-@dataclass
 class ChoiceCells:
-    labels: dict[str, tuple[Label, ...]]  # of each policy
-    narrowed: bool = False  # whether any request ruled something out
-    seen: set[str] = field(default_factory=set)
+    def __init__(self, actions: Mapping[str, Choices], catalogues: Mapping[str, str]) -> None:
+        self.labels = {policy: choices.labels for policy, choices in actions.items()}
+        self.narrowed = False  # whether any request ruled something out
+        self.seen: set[str] = set()
 
     @property
     def width(self) -> int:
@@ -101,11 +100,12 @@ class ChoiceCells:
         return self.narrowed or any(set(texts) != self.seen for texts in self._texts.values())
 
 
-@dataclass
 class LeverCells(ChoiceCells):
     """An action is a struct, with a field for each lever."""
 
-    levers: list[Levers] = field(default_factory=list)  # of each policy
+    def __init__(self, actions: Mapping[str, Levers], catalogues: Mapping[str, str]) -> None:
+        super().__init__(actions, catalogues)
+        self.levers = list(actions.values())
 
     def _series(self, actions: list[Any]) -> pl.Series:
         levels = zip(*(each for own in self.levers for each in own.levels), strict=True)
@@ -119,20 +119,17 @@ class LeverCells(ChoiceCells):
         return self.levers[-1].text_of(action)
 
 
-@dataclass
 class AmountCells:
-    amounts: dict[str, Amounts]  # of each policy
-    width: int = 1
+    width = 1
+
+    def __init__(self, actions: Mapping[str, Amounts], catalogues: Mapping[str, str]) -> None:
+        self.amounts, self._last = actions, list(actions.values())[-1]
 
     def count(self, batch: pl.DataFrame) -> None:
         pass
 
     def items(self) -> None:
         return None
-
-    @cached_property
-    def _last(self) -> Amounts:
-        return list(self.amounts.values())[-1]
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
         names, actions = self._last.names, taken(batch, self.amounts)

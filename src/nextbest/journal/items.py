@@ -23,6 +23,7 @@ class ItemCells:
         self, actions: Mapping[str, Items | Slates], catalogues: Mapping[str, str]
     ) -> None:
         self._last = list(actions.values())[-1]
+        self._slates = self._last.cell_kind == "list"
         self._catalogues = {p: _as_logged(unpacked(catalogues[p]), a) for p, a in actions.items()}
         self._keys = {
             policy: catalogue.to_series().to_list()
@@ -62,7 +63,7 @@ class ItemCells:
         return {key: form for key, form in self._census.forms().items() if form.dtype != pl.Null}
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
-        actions, slates = taken(batch, self._keys), self._last.kind == "slates"
+        actions, slates = taken(batch, self._keys), self._slates
         each = [action if slates or action is None else [action] for action in actions]
         flat = [item for items in each for item in items or ()]
         items = label_series(flat, self._types) if self._last.key else self._structs(flat)
@@ -95,7 +96,7 @@ class ItemCells:
         stated = [name for name in kinds if self._records and kinds[name] == "label"]
         return {
             "available": names["available"] if self._records or self._listed else None,
-            "clicked": names["clicked"] if self._last.kind == "slates" else None,
+            "clicked": names["clicked"] if self._slates else None,
             "categorical": tuple(stated),
         }
 

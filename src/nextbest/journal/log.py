@@ -168,11 +168,10 @@ def _without_spare_columns(
 
 def _served_as(kind: Kind, journal: JournalTable, table: Table, given: Columns) -> list[str]:
     """Name the text columns that the latest policy read as this kind, unless a flag differs."""
-    last = list(journal.policies.values())[-1]
     declared = declared_kinds(table, given, strict=False)
     return [
         name
-        for name, served in last.features.items()
+        for name, served in journal.latest.features.items()
         if served == declared.get(name, kind) == kind and table.schema.get(name) == pl.String
     ]
 
@@ -193,7 +192,7 @@ def _with_readable_text(
     if columns.features is not None:
         seen = table.matches((*columns.features, *columns.confounders, *columns.protected, *kinds))
         settled += [name for name in table.schema if name not in seen]
-    served = {n: kind for each in journal.policies.values() for n, kind in each.features.items()}
+    served = journal.served_features
     warnings = []
     settled += journal.names.values()
     texts = [n for n, dtype in table.schema.items() if dtype == pl.String and n not in settled]

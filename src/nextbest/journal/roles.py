@@ -36,7 +36,7 @@ def inherited_flags(journal: JournalTable, given: Columns) -> Columns:
     confounders = given.confounders or tuple(
         name for name in last.columns.confounders if not _covers(wanted, name)
     )
-    asked = (*wanted, *confounders, *last.features, *getattr(last.actions, "features", ()))
+    asked = (*wanted, *confounders, *last.features, *last.actions.item_features)
     barred = [name for policy in policies for name in _non_features(policy.columns, journal)]
     barred += [name for policy in policies[:-1] for name in policy.columns.confounders]
     ignore = dict.fromkeys(given.ignore)

@@ -1,7 +1,7 @@
 """One or several journals as a table of every decision, converted a batch at a time."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import polars as pl
 from nextbest import memory
 from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import Choices
+from nextbest.actions.items import Items, Slates
 from nextbest.actions.levers import Levers
 from nextbest.errors import NotYetError
 from nextbest.journal import arms
@@ -22,6 +23,7 @@ from nextbest.journal.metrics import MetricCells
 from nextbest.journal.rows import stored_batches
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
+from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import ROW
 from nextbest.tables.table import Piece, Table, fold
 
@@ -29,6 +31,15 @@ OWN = (
     *("id", "time", "policy", "episode", "action", "probability", "available", "reward"),
     *("delay", "revised", "terminal", "clicked", "arm"),
 )
+
+# How each kind of action is read back. Each takes the policies' action spaces and catalogues.
+CELLS: dict[type, Callable[[dict[str, Any], Mapping[str, str]], ActionCells]] = {
+    Choices: ChoiceCells,
+    Levers: LeverCells,
+    Amounts: AmountCells,
+    Items: ItemCells,
+    Slates: ItemCells,
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,16 @@ class JournalTable:
     actions: ActionCells
     metrics: MetricCells
     opened: float = field(default_factory=time.time)  # ages are counted up to this time
+
+    @property
+    def latest(self) -> Description:
+        """The live policy that decided last."""
+        return list(self.policies.values())[-1]
+
+    @property
+    def served_features(self) -> dict[str, Kind]:
+        """Every feature that a served policy read, as the latest of them read it."""
+        return {n: kind for each in self.policies.values() for n, kind in each.features.items()}
 
     def column(self, own: str) -> pl.Expr:
         """One of the journal's own columns, by its name in OWN."""
@@ -65,8 +86,8 @@ class JournalTable:
         return replace(self, table=table, names=self.names | {"action": name})
 
 
-def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTable:
-    """Read journals as one table, leaving out the decisions up to number `after`.
+def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
+    """Read journals as one table, with a row for every decision, archived or not.
 
     It takes three passes, through scratch files: copy the stored rows, find the type of each
     feature, action and metric, and convert the rows to those types.
@@ -80,7 +101,7 @@ def open_journals(name: str, paths: Sequence[Path], after: int = 0) -> JournalTa
     for path in paths:
         rows = 0
         with opened_to_read(path) as journal:
-            for batch in stored_batches(journal, path, after):
+            for batch in stored_batches(journal, path):
                 copies.append(scratch.file(".arrow"))
                 batch.write_ipc(copies[-1], compression="lz4")
                 for policy, when in batch.group_by("policy").agg(last_time).iter_rows():
@@ -148,14 +169,7 @@ def _action_cells(policies: Mapping[str, Description], items: Mapping[str, str])
     """The policy that decided last says what kind of action the journal is about."""
     last = list(policies.values())[-1].actions
     alike: dict[str, Any] = {p: d.actions for p, d in policies.items() if d.actions.is_like(last)}
-    if isinstance(last, Amounts):
-        return AmountCells(alike)
-    if isinstance(last, Choices):
-        labels = {policy: actions.labels for policy, actions in alike.items()}
-        if isinstance(last, Levers):
-            return LeverCells(labels, levers=list(alike.values()))
-        return ChoiceCells(labels)
-    return ItemCells(alike, items)
+    return CELLS[type(last)](alike, items)
 
 
 def _own_names(policies: list[Description], features: Mapping[str, Any]) -> dict[str, str]:
@@ -178,6 +192,6 @@ def _own_names(policies: list[Description], features: Mapping[str, Any]) -> dict
         ):
             if name and name != own and fold(name) not in {*seen, *names.values()}:
                 names[own] = name
-    if key := getattr(policies[-1].actions, "key", None):
+    if key := policies[-1].actions.item_key:
         names["action"] = key
     return names

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import polars as pl
 
 from nextbest.errors import NotYetError, counted
-from nextbest.journal.actions import ChoiceCells
 from nextbest.journal.format import CONTROL
 from nextbest.journal.rows import episode_starts
 from nextbest.journal.table import JournalTable
@@ -68,7 +67,7 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
             f"Left out: {counted(counts['certain'], 'decision')} of a control that never explored."
         )
     warnings = _warnings(rows, counts, columns)
-    if counts["waiting"] and isinstance(journal.actions, ChoiceCells):
+    if counts["waiting"] and journal.latest.actions.is_labelled:
         warnings += _uneven(journal, rows)
     return Settlement(rows.select("reward", "kept", "stretch"), counts, notes, warnings)
 

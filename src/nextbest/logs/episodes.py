@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from nextbest.logs.roles import EVERY_EPISODE
-from nextbest.logs.rows import CUT, ENDS, KEY, NAMED, NEXT, TAKEN
+from nextbest.logs.rows import CUT, ENDS, KEY, NAMED, NEXT, TAKEN, check_rows
 from nextbest.logs.waiting import WAITING
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import (
@@ -71,8 +71,9 @@ def _follows_an_ending() -> pl.Expr:
 
 
 def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
-    """Whole episodes, in the form that layout.py describes."""
-    rows = _in_episodes(rows, counts)
+    """Check the rows of some whole episodes, and put them in the form that layout.py describes."""
+    check_rows(table, columns, rows)
+    rows = _numbered_and_sorted(rows, counts)
     stray = ~_acted & (~_last if columns.episode or has_endings(columns) else pl.lit(True))
     table.forbid(
         rows,
@@ -109,7 +110,7 @@ def _with_whole_units(table: Table, name: str, rows: pl.DataFrame) -> pl.DataFra
     return rows.with_columns(own)
 
 
-def _in_episodes(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
+def _numbered_and_sorted(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
     rows = rows.with_columns(pl.col(ROW).min().over(KEY).alias(EPISODE))
     order = rows.select(pl.arg_sort_by(EPISODE, TIME, ~_acted, ROW)).to_series()
     if not order.is_sorted():

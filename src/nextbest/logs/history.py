@@ -15,7 +15,6 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
-from nextbest.actions.amounts import Amounts
 from nextbest.actions.kinds import Actions
 from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError, counted
@@ -168,7 +167,7 @@ def _latest(earlier: Any, steps: int) -> dict[int, Any]:
 
 
 def _listed(earlier: Mapping[int, Any], actions: Actions) -> Past:
-    names = actions.names if isinstance(actions, Amounts) else ()
+    names = actions.parts if actions.is_continuous else ()
     reader = CellReader(dict.fromkeys(names, "number"), {})
     labels, amounts, rewards = [], [], []
     for place, step in earlier.items():

@@ -1,36 +1,37 @@
 """Cut a table into parts that fit in memory, keeping each episode whole."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import polars as pl
 
 from nextbest import memory
+from nextbest.logs.episodes import RowCounts, arrange, keyed
 from nextbest.logs.log import Parts
 from nextbest.logs.rows import KEY
 from nextbest.progress import advance
 from nextbest.scratch import Scratch
+from nextbest.tables.columns import Columns
 from nextbest.tables.table import Table
 
 MOST_PILES = 128  # with more, each batch would be cut into crumbs
 
 
-def in_parts(
-    table: Table, rows: pl.LazyFrame, arrange: Callable[[pl.DataFrame], pl.DataFrame]
-) -> Parts:
-    """Arrange the rows, one part at a time. A log of several parts waits on disk."""
+def in_episodes(table: Table, columns: Columns, rows: pl.LazyFrame) -> tuple[Parts, RowCounts]:
+    """Check typed rows and arrange them, a part at a time. A log of several parts waits on disk."""
+    rows, counts = keyed(rows, columns), RowCounts()
     count = math.ceil(table.rows * table.cells_a_row(rows) / memory.PART)
     if count <= 1:
-        return Parts((arrange(table.collect(rows)).lazy(),))
+        return Parts((arrange(table, columns, table.collect(rows), counts).lazy(),)), counts
     batches = table.batches(rows, "Partitioning by episode")
     queries = []
     for done, part in enumerate(_dealt(batches, count, table.scratch)):
         advance("Arranging episodes", done, count)
         path = table.scratch.file(".arrow")
-        arrange(part).write_ipc(path)
+        arrange(table, columns, part, counts).write_ipc(path)
         queries.append(pl.scan_ipc(path))
-    return Parts(tuple(queries))
+    return Parts(tuple(queries)), counts
 
 
 def _dealt(batches: Iterable[pl.DataFrame], count: int, scratch: Scratch) -> Iterator[pl.DataFrame]:

@@ -5,8 +5,6 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from nextbest.actions.amounts import Amounts
-from nextbest.actions.choices import Choices
 from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
 from nextbest.logs.history import History, Past
@@ -49,10 +47,10 @@ def past_of(log: Log, rows: pl.DataFrame) -> Past:
     """For whole episodes in the form of layout.py. A row that is only a state has a past too."""
     acted, actions = rows[ACTION].is_not_null().to_numpy(), log.actions
     taken, labels, amounts = rows[ACTION].drop_nulls().to_numpy(), np.empty(0, object), {}
-    if isinstance(actions, Amounts):
-        amounts = dict(zip(actions.names, taken.T, strict=True))
+    if actions.is_continuous:
+        amounts = dict(zip(actions.parts, taken.T, strict=True))
     else:
-        known = actions.labels if isinstance(actions, Choices) else log.items[:, 0]  # type: ignore[index]
+        known = actions.by_index(log.items)
         labels = np.array([spellings.label_of(label) for label in known], object)[taken]
     reward = log.sign * rows[REWARD].to_numpy()[acted]
     return Past(labels, amounts, reward, acted.cumsum() - acted, rows[STEP].to_numpy())
@@ -68,8 +66,8 @@ def recalled(history: History, table: Table, columns: Columns, actions: Actions)
         columns = former if _has_roles(table, former) else columns
     rows = _in_episodes(table, columns, actions)
     labels, amounts = np.empty(0, object), {}
-    if isinstance(actions, Amounts):
-        amounts = {name: rows[ACTION].struct[name].to_numpy() for name in actions.names}
+    if actions.is_continuous:
+        amounts = {name: rows[ACTION].struct[name].to_numpy() for name in actions.parts}
     else:
         labels = rows[ACTION].to_numpy()
     past = Past(
@@ -101,10 +99,10 @@ def _in_episodes(table: Table, columns: Columns, actions: Actions) -> pl.DataFra
     }
     wanted: dict[str | None, Wanted] = {names["reward"]: "number", names["time"]: "order"}
     wanted |= dict.fromkeys(endings.values(), "boolean")
-    wanted |= dict.fromkeys(sources if isinstance(actions, Amounts) else (), "number")
+    wanted |= dict.fromkeys(sources if actions.is_continuous else (), "number")
     readings = survey(table, {name: kind for name, kind in wanted.items() if name}, {})
-    if isinstance(actions, Amounts):
-        pairs = zip(actions.names, sources, strict=True)
+    if actions.is_continuous:
+        pairs = zip(actions.parts, sources, strict=True)
         action = pl.struct(readings[source].value.alias(name) for name, source in pairs)
     else:
         action = _label(table, sources, actions)
@@ -143,7 +141,7 @@ def _column(table: Table, name: str, role: str) -> str:
 
 def _action_columns(table: Table, columns: Columns, actions: Actions) -> list[str]:
     """One column, or one for each amount or lever."""
-    parts = actions.names if isinstance(actions, Amounts) else getattr(actions, "levers", ())
+    parts = actions.parts
     action = str(columns.action)
     if not parts or (len(parts) == 1 and table.find(action)):
         return [_column(table, action, "action")]
@@ -155,7 +153,7 @@ def _label(table: Table, sources: list[str], actions: Actions) -> pl.Expr:
     for name in (name for name in sources if table.schema[name].is_nested()):
         raise InputError(f'{table.name}: "{name}" holds {table.schema[name]}, not one action.')
     texts = [spellings.label(pl.col(name)).fill_null("") for name in sources]
-    if not (levers := getattr(actions, "levers", ())):
+    if not (levers := actions.parts):
         return texts[0]
     key = pl.concat_str(texts, separator="\0")
     found = table.collect(table.frame.select(key).unique()).to_series()

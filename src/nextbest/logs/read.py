@@ -6,16 +6,16 @@ import polars as pl
 
 from nextbest.actions.catalogue import PATTERNS
 from nextbest.actions.items import for_the_log
-from nextbest.actions.kinds import action_reader
+from nextbest.actions.kinds import survey_actions
 from nextbest.errors import InputError, counted
-from nextbest.logs.episodes import RowCounts, arrange, has_endings, keyed
-from nextbest.logs.log import Log
+from nextbest.logs.episodes import RowCounts, has_endings
+from nextbest.logs.log import Log, Parts
 from nextbest.logs.metrics import settle_blanks
-from nextbest.logs.partition import in_parts
+from nextbest.logs.partition import in_episodes
 from nextbest.logs.protected import without_copies
 from nextbest.logs.rare_fields import without_rare_fields
 from nextbest.logs.roles import assign_roles
-from nextbest.logs.rows import check_rows, type_rows
+from nextbest.logs.rows import type_rows
 from nextbest.logs.waiting import mark_waiting
 from nextbest.tables.columns import Columns
 from nextbest.tables.kinds import Kind
@@ -40,55 +40,65 @@ FINDINGS = {
 def read_table(
     table: Table,
     given: Columns,
-    kinds: Mapping[str, Kind] | None = None,
-    spellings: Mapping[str, str] | None = None,
-    items: Table | None = None,
+    kinds: Mapping[str, Kind],
+    spellings: Mapping[str, str],
+    items: Table | None,
 ) -> Log:
-    """`kinds` and `spellings` are those of a policy's features, if one is to see the log.
+    """Assign the columns' roles, type the rows, and arrange them into episodes.
 
-    `items` is the table of --action-features.
+    Args:
+        table: The source's cells.
+        given: The column flags.
+        kinds: The features of a policy that is to see the log, if there is one.
+        spellings: How that policy's log spelled them, which settles ambiguous text.
+        items: The table of --action-features.
     """
-    roles = assign_roles(table, for_the_log(given, table, items), kinds or {})
+    roles = assign_roles(table, for_the_log(given, table, items), kinds)
     table = roles.table
     columns = roles.columns.model_copy(update={role: getattr(given, role) for role in PATTERNS})
-    reader = action_reader(table, columns, items)
-    rows = type_rows(roles, reader, kinds or {}, spellings or {})
-    waiting = mark_waiting(table, columns, rows.frame, rows.dated, reader)
-    counts = RowCounts()
+    actions = survey_actions(table, columns, items)
+    rows, readings = type_rows(roles, actions.cells, kinds, spellings)
+    dated = columns.time is not None and readings[columns.time].kind == "date"
+    rows, waiting_notes, waiting_warnings = mark_waiting(table, columns, rows, dated, actions)
+    parts, counts = in_episodes(table, columns, rows)
+    _check_weights(table, columns, parts)
+    parts, blanks = settle_blanks(table, columns.metrics, parts, actions.space.is_labelled)
 
-    def checked_and_arranged(part: pl.DataFrame) -> pl.DataFrame:
-        check_rows(table, columns, part)
-        return arrange(table, columns, part, counts)
+    if (catalogue := actions.items) is not None:
+        catalogue = catalogue.with_columns(pl.Series(LOGGED, parts.times_taken(len(catalogue))))
+    spelled = {name: readings[name].spelling for name in (*roles.features, *roles.confounders)}
+    doubts = [reading.warning for reading in readings.values() if reading.warning]
+    log = Log(
+        table=table,
+        columns=columns,
+        actions=actions.space,
+        features={name: readings[name].kind for name in roles.features},
+        confounders={name: readings[name].kind for name in roles.confounders},
+        parts=parts,
+        items=catalogue,
+        item_table=items,
+        spellings={name: how for name, how in spelled.items() if how and how != "plain"},
+        counts=({"waiting": 0} if columns.may_wait else {}) | counts.counts,
+        notes=(*roles.notes, *waiting_notes, *_assumptions(columns)),
+        warnings=(
+            *waiting_warnings,
+            *doubts,
+            *actions.warnings,
+            *blanks,
+            *_findings(table, counts),
+        ),
+    )
+    kept = [*kinds, *(columns.features or ())]
+    return without_copies(without_rare_fields(log, kept), kept)
 
-    parts = in_parts(table, keyed(waiting.rows, columns), checked_and_arranged)
-    if (
-        columns.weight
-        and not parts.extremes(pl.col(WEIGHT).filter(pl.col(ACTION).is_not_null()))[1]
-    ):
+
+def _check_weights(table: Table, columns: Columns, parts: Parts) -> None:
+    weights = pl.col(WEIGHT).filter(pl.col(ACTION).is_not_null())
+    if columns.weight and not parts.extremes(weights)[1]:
         raise InputError(
             f'{table.name}: "{columns.weight}" is 0 for every decision, so none would count. '
             "Correct the column, or leave out --weight."
         )
-    parts, blanks = settle_blanks(table, columns.metrics, parts, reader.actions.kind == "choices")
-    found = (*reader.warnings, *blanks, *_findings(table, counts))
-    if (described := reader.items) is not None:
-        described = described.with_columns(pl.Series(LOGGED, parts.times_taken(len(described))))
-    log = Log(
-        table=table,
-        columns=columns,
-        actions=reader.actions,
-        features={name: rows.kinds[name] for name in roles.features},
-        confounders={name: rows.kinds[name] for name in roles.confounders},
-        parts=parts,
-        items=described,
-        item_table=items,
-        spellings=rows.spellings,
-        counts=({"waiting": 0} if columns.may_wait else {}) | counts.counts,
-        notes=(*roles.notes, *waiting.notes, *_assumptions(columns)),
-        warnings=(*waiting.warnings, *rows.warnings, *found),
-    )
-    kept = [*(kinds or ()), *(columns.features or ())]
-    return without_copies(without_rare_fields(log, kept), kept)
 
 
 def _assumptions(columns: Columns) -> list[str]:

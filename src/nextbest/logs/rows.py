@@ -1,11 +1,9 @@
 """Type each row's cells by their roles, and refuse the values that cannot be right."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import polars as pl
 
-from nextbest.actions.kinds import ActionReader
 from nextbest.errors import InputError
 from nextbest.logs.roles import EVERY_EPISODE, Roles
 from nextbest.logs.waiting import WAITING
@@ -33,19 +31,14 @@ from nextbest.tables.table import Table
 KEY, ENDS, CUT, NAMED, TAKEN, NEXT = "@key", "@ends", "@cut", "@named", "@taken", "@next "
 
 
-@dataclass(frozen=True)
-class TypedRows:
-    frame: pl.LazyFrame
-    kinds: dict[str, Kind]  # of features and confounders
-    spellings: dict[str, str]
-    warnings: list[str]
-    dated: bool  # whether --time holds dates
-
-
 def type_rows(
-    roles: Roles, reader: ActionReader, kinds: Mapping[str, Kind], known: Mapping[str, str]
-) -> TypedRows:
-    """`kinds` and the `known` spellings come from a policy that is to see these rows."""
+    roles: Roles, actions: list[pl.Expr], kinds: Mapping[str, Kind], known: Mapping[str, str]
+) -> tuple[pl.LazyFrame, dict[str, Reading]]:
+    """Return a query for the typed rows, and how each of the table's columns is read.
+
+    `actions` are the cells of `LoggedActions`. `kinds` and the `known` spellings come from a policy
+    that is to see these rows.
+    """
     table, columns = roles.table, roles.columns
     seen, declared = [*roles.features, *roles.confounders], declared_kinds(table, columns)
     wanted: dict[str, Wanted] = {name: declared.get(name) for name in seen}
@@ -90,14 +83,7 @@ def type_rows(
         )
         marker = spellings.label_of(columns.end_marker)
         cells[ENDS] |= cells[NAMED].eq_missing(marker or None)
-    frame = table.frame.select(ROW, *reader.read(), *(e.alias(n) for n, e in cells.items()))
-    return TypedRows(
-        frame,
-        {name: readings[name].kind for name in seen},
-        {name: how for name in seen if (how := readings[name].spelling) not in (None, "plain")},
-        [reading.warning for reading in readings.values() if reading.warning],
-        columns.time is not None and readings[columns.time].kind == "date",
-    )
+    return table.frame.select(ROW, *actions, *(e.alias(n) for n, e in cells.items())), readings
 
 
 def _groups(roles: Roles, known: Mapping[str, Reading]) -> dict[str, pl.Expr]:

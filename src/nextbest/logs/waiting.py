@@ -1,13 +1,10 @@
 """Decisions whose reward is not known: left blank, or too recent to trust."""
 
-from dataclasses import dataclass
 from statistics import NormalDist
 
 import polars as pl
 
-from nextbest.actions.amounts import Amounts
-from nextbest.actions.choices import Choices
-from nextbest.actions.kinds import ActionReader
+from nextbest.actions.space import ActionSpace, LoggedActions
 from nextbest.errors import InputError, counted
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import ACTION, REWARD, TIME
@@ -19,13 +16,6 @@ FALSE_ALARMS = 0.05  # the share of logs that get a warning, where rewards go mi
 TICKS_A_SECOND = {"ms": 1e3, "us": 1e6, "ns": 1e9}
 
 _acted, _reward = pl.col(ACTION).is_not_null(), pl.col(REWARD)
-
-
-@dataclass(frozen=True)
-class Waiting:
-    rows: pl.LazyFrame  # with WAITING, and with a null REWARD there
-    notes: list[str]
-    warnings: list[str]
 
 
 def is_young(age: pl.Expr, wait: float | None) -> pl.Expr:
@@ -47,11 +37,14 @@ def mark_waiting(
     columns: Columns,
     rows: pl.LazyFrame,
     dated: bool,
-    reader: ActionReader,
-) -> Waiting:
-    """Add WAITING to a table's rows. `dated` says whether --time holds dates."""
+    actions: LoggedActions[ActionSpace],
+) -> tuple[pl.LazyFrame, list[str], list[str]]:
+    """Add WAITING to a table's rows, with a null REWARD there. Also return notes and warnings.
+
+    `dated` says whether --time holds dates.
+    """
     if not columns.may_wait:
-        return Waiting(rows.with_columns(pl.lit(False).alias(WAITING)), [], [])
+        return rows.with_columns(pl.lit(False).alias(WAITING)), [], []
     young, notes = _young(table, columns, rows, dated)
     blank = _acted & ~young & _reward.is_null()
     skipped = blank & (columns.default_reward is None) & bool(columns.missing_reward)
@@ -76,8 +69,8 @@ def mark_waiting(
     reward = pl.when(_acted).then(known_reward(_reward, young, default)).otherwise(_reward)
     rows = rows.with_columns((young | skipped).alias(WAITING), reward.alias(REWARD))
     if left:
-        warnings += uneven_warning(_by_action(table, rows.filter(_acted), reader))
-    return Waiting(rows, notes, warnings)
+        warnings += uneven_warning(_by_action(table, rows.filter(_acted), actions))
+    return rows, notes, warnings
 
 
 def default_note(count: int, default: float | None) -> list[str]:
@@ -118,29 +111,11 @@ def _young(
     return _acted & unsettled & is_young(latest - pl.col(TIME), wait), notes
 
 
-def _by_action(table: Table, rows: pl.LazyFrame, reader: ActionReader) -> pl.DataFrame:
-    """Count each action's rows, and those that wait.
-
-    Each amount is split in two at its mean, and a slate counts for each of its items.
-    """
-    action, actions = pl.col(ACTION), reader.actions
-    if isinstance(actions, Choices):
-        names = list(map(str, actions.labels))
-    elif isinstance(actions, Amounts):
-        amounts = [action.arr.get(at) for at in range(actions.count)]
-        means = table.collect(
-            rows.select(a.mean().alias(str(n)) for n, a in enumerate(amounts))
-        ).row(0)
-        halves = enumerate(zip(amounts, means, strict=True))
-        action = pl.concat_list((amount > mean) + 2 * at for at, (amount, mean) in halves)
-        names = [
-            f"{n} {side} {m:.4g}"
-            for n, m in zip(actions.names, means, strict=True)
-            for side in ("up to", "above")
-        ]
-    else:
-        assert reader.items is not None
-        names = reader.items.to_series().to_list()
+def _by_action(
+    table: Table, rows: pl.LazyFrame, actions: LoggedActions[ActionSpace]
+) -> pl.DataFrame:
+    """Count each action's rows, and those that wait. A slate counts for each of its items."""
+    names, action = actions.space.strata(table, rows, actions.items)
     taken = rows.select(WAITING, pl.concat_list(action).alias(ACTION)).explode(ACTION)
     counts = table.collect(taken.group_by(ACTION).agg(waiting=pl.sum(WAITING), rows=pl.len())).sort(
         ACTION

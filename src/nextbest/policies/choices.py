@@ -163,6 +163,9 @@ class ChoicePolicy(Policy):
     def offers(self, action: Any, available: Any) -> bool:
         return self._indices.get(self.choices.text_of(action)) in self.open_indices(available)
 
+    def open_labels(self, available: Any) -> set[str]:
+        return {label_of(self.labels[index]) for index in self.open_indices(available)}
+
     def _among(self, indices: list[int]) -> Sampler:
         """The sampler, for the scores of these actions alone."""
         if not isinstance(sampler := self.sampler, Lottery) or len(indices) == len(self.labels):

@@ -5,7 +5,6 @@ from operator import not_
 
 from pydantic import Field
 
-from nextbest.actions.choices import Choices
 from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
 from nextbest.features.profile import Profile
@@ -49,17 +48,17 @@ class Manifest(Settings):
 
     @property
     def id(self) -> str:
+        """A hash of everything that a decision depends on."""
         return sha256(self.model_dump_json(exclude={"profile"}).encode()).hexdigest()[:12]
 
     def sql(self) -> tuple[str | None, str | None]:
         """The rules as SQL, or else the reason why they have none."""
         assert self.rules is not None
-        assert isinstance(self.actions, Choices)
         writer = SqlWriter(
             self.inputs,
             self.encoder.vocabularies,
             self.spellings,
-            self.actions.labels,
+            self.actions.by_index(None),
             self.columns.available,
             self.dotted,
         )

@@ -11,16 +11,13 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from nextbest.actions.choices import Choices
 from nextbest.actions.space import ActionSpace
 from nextbest.errors import InputError
 from nextbest.features.block import Cells
 from nextbest.features.graph import Feed
 from nextbest.journal.format import CALLER, CONTROL, POLICY, Description, ServedId
 from nextbest.journal.records import Arm, Entry, PolicyRecord, Question, TrialRecord
-from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.policy import Decision, Policy
-from nextbest.tables.spellings import items_of, label_of
 
 
 @dataclass(frozen=True)
@@ -59,10 +56,9 @@ class ScoredRow(NamedTuple):
 
     def probability(self, action: Any, available: Any) -> float | None:
         """The probability of taking this action. It is known only for labelled actions."""
-        policy = self.component.policy
-        if self.outputs is None or not isinstance(policy, ChoicePolicy):
+        if self.outputs is None:
             return None
-        return policy.probability(self.outputs, available, action)
+        return self.component.policy.probability(self.outputs, available, action)
 
 
 class CallersRule(NamedTuple):
@@ -85,13 +81,7 @@ class CallersRule(NamedTuple):
         return live if live is None or not self.is_open(available) else float(action == self.action)
 
     def is_open(self, available: Any) -> bool:
-        """Whether these available actions allow its action, or each item of its slate."""
-        if isinstance(policy := self.live.component.policy, ChoicePolicy):
-            return policy.offers(self.action, available)
-        items = self.action if isinstance(self.action, list) else [self.action]
-        if available is None or isinstance(items[0], dict):
-            return True
-        return set(items_of(items)) <= set(items_of(available))
+        return self.live.component.policy.offers(self.action, available)
 
 
 @dataclass(frozen=True)
@@ -106,10 +96,7 @@ class Mixture:
     def actions(self) -> ActionSpace:
         """The live policy's actions, with any labels that only the control has."""
         live = self.live.policy.manifest.actions
-        control = self.control and self.control.policy.manifest.actions
-        if isinstance(live, Choices) and isinstance(control, Choices):
-            return live.including(control)
-        return live
+        return live.including(self.control.policy.manifest.actions) if self.control else live
 
     def assign(
         self,
@@ -153,12 +140,8 @@ class Assignment(NamedTuple):
 
     def open_labels(self) -> set[str]:
         rows = (row for row in (self.live, self.control) if isinstance(row, ScoredRow))
-        return {
-            label_of(policy.labels[index])
-            for row in rows
-            if isinstance(policy := row.component.policy, ChoicePolicy)
-            for index in policy.open_indices(self.live.available)
-        }
+        available = self.live.available
+        return {label for row in rows for label in row.component.policy.open_labels(available)}
 
     def decide(self, available: Any) -> Entry:
         """Draw an action, and add the other components' probabilities of it."""

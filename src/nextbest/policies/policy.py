@@ -29,6 +29,7 @@ from nextbest.sources.registry import open_table
 from nextbest.tables.cells import CellReader, flattened
 from nextbest.tables.features import typed_features
 from nextbest.tables.layout import EVERY_ACTION, ROW
+from nextbest.tables.spellings import items_of
 from nextbest.tables.table import Table, fold
 
 Row = Mapping[str, Any]
@@ -112,8 +113,7 @@ class Policy(ABC):
     @cached_property
     def id(self) -> str:
         """A short name that changes whenever the decisions could."""
-        deciding = self.manifest.model_dump_json(exclude={"profile"})
-        return sha256(deciding.encode()).hexdigest()[:12]
+        return self.manifest.id
 
     def decide(
         self,
@@ -226,6 +226,21 @@ class Policy(ABC):
     @abstractmethod
     def select(self, outputs: Feed, available: Any) -> Decision:
         """From the model's outputs for one row, and the actions that are open there."""
+
+    def probability(self, outputs: Feed, available: Any, action: Any) -> float | None:
+        """Return the probability that `select` gives this action. Only labels have one."""
+        return None
+
+    def offers(self, action: Any, available: Any) -> bool:
+        """Whether these available actions allow an action, or each item of a slate."""
+        items = action if isinstance(action, list) else [action]
+        if available is None or isinstance(items[0], dict):
+            return True
+        return set(items_of(items)) <= set(items_of(available))
+
+    def open_labels(self, available: Any) -> set[str]:
+        """Return the available labels that this policy knows. Other kinds of action have none."""
+        return set()
 
     def refuse_candidates(self, candidates: Any) -> None:
         """For a policy whose actions have no features."""

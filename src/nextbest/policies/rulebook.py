@@ -1,6 +1,5 @@
 """rules.txt and rules.sql, for a policy that is one small tree."""
 
-from nextbest.actions.choices import Choices
 from nextbest.outputs import RULES_SQL, RULES_TEXT
 from nextbest.policies.manifest import Manifest
 from nextbest.reasons.rules import Rule, as_text, rules_of
@@ -10,15 +9,15 @@ EXPLORES = "\nThe policy also explores: it overrules these rules at random on so
 
 
 def rules_of_run(manifest: Manifest) -> list[Rule]:
-    if manifest.rules is None or not isinstance(manifest.actions, Choices):
+    if manifest.rules is None:
         return []
-    names = [label_of(label) for label in manifest.actions.labels]
+    names = [label_of(label) for label in manifest.actions.by_index(None)]
     return rules_of(manifest.rules, manifest.inputs, names, bool(manifest.columns.available))
 
 
 def rule_files(manifest: Manifest) -> dict[str, str]:
     """The text of each file, by its name."""
-    if manifest.rules is None or not isinstance(manifest.actions, Choices):
+    if manifest.rules is None:
         return {}
     text = as_text(rules_of_run(manifest)) + EXPLORES * manifest.sampler.explores
     sql, reason = manifest.sql()

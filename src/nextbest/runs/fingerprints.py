@@ -9,7 +9,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from nextbest.actions.choices import Choices
 from nextbest.logs.log import Log
 from nextbest.tables.layout import ACTION, EPISODE, ROW, STEP
 from nextbest.tables.spellings import label_of
@@ -21,8 +20,10 @@ def episode_prints(log: Log, names: Sequence[str]) -> Iterator[tuple[Hashes, Has
     """For each part, its episodes' fingerprints by these columns, and their first rows."""
     for part in log.parts:
         columns = [part[name] for name in (STEP, *names)]
-        if isinstance(log.actions, Choices):
-            columns.append(pl.Series([label_of(a) for a in log.actions.labels])[part[ACTION]])
+        if log.actions.is_labelled:
+            columns.append(
+                pl.Series([label_of(a) for a in log.actions.by_index(None)])[part[ACTION]]
+            )
         hashes = np.zeros(len(part), np.uint64)
         for column in columns:
             hashes = mixed(hashes + _bits(column))

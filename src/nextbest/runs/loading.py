@@ -19,7 +19,7 @@ from nextbest.policies.policy import Policy
 from nextbest.policies.saving import staged_model
 from nextbest.policies.slates import SlatePolicy
 
-KINDS: dict[str, type[Policy]] = {
+POLICIES: dict[str, type[Policy]] = {
     "choices": ChoicePolicy,
     "items": ItemPolicy,
     "slates": SlatePolicy,
@@ -66,7 +66,7 @@ def _model(folder: Path, manifest: Manifest) -> bytes:
 
 
 def assemble(manifest: Manifest, model: bytes, seed: int | None = None) -> Policy:
-    return KINDS[manifest.actions.kind](manifest, model, seed)
+    return POLICIES[manifest.actions.kind](manifest, model, seed)
 
 
 def rehearse(policy: Policy) -> None:

@@ -79,8 +79,7 @@ def _resolved(
     """The table with its structs flattened, and its roles as it spells them."""
     whole = {role: tuple(table.matches(getattr(given, role))) for role in KIND_FLAGS}
     layout = Columns().model_copy(update={r: getattr(given, r) for r in LAYOUT} | whole)
-    served = {n: k for each in journal.policies.values() for n, k in each.features.items()}
-    present = {n: k for n, k in (served | dict(kinds)).items() if table.find(n)}
+    present = {n: k for n, k in (journal.served_features | dict(kinds)).items() if table.find(n)}
     roles = assign_roles(table, layout, present)
     return roles.table, roles.columns
 

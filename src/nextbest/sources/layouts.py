@@ -186,7 +186,7 @@ def _available(table: Table, layout: Columns, later: JournalRows) -> Cells:
     def taken(side: Table, columns: Columns) -> list[str]:
         plain = columns.model_copy(update={"available": None})
         if later.items is None and (levers := survey_levers(side, plain)):
-            return list(map(str, levers.actions.labels))
+            return list(map(str, levers.space.labels))
         source, name = (
             (side, str(columns.action))
             if later.items is None
