@@ -111,7 +111,7 @@ def evaluate(
     if isinstance(log, Log):
         refuse_columns("evaluate", columns)
     else:
-        log = noted(read_for(runs, log, merged(file.get("columns", {}), columns)))
+        log = noted(read_for(runs, log, merged(file.get("columns", {}), columns), terms.all_limits))
 
     own = run.manifest.limits if run else ()
     log = with_outcomes(log, terms.all_limits, own)

@@ -18,6 +18,7 @@ from nextbest.sources.journals import origin_of
 from nextbest.sources.opening import is_path
 from nextbest.sources.registry import each_of, log_of, open_table
 from nextbest.tables.columns import Columns
+from nextbest.tables.features import find_features
 from nextbest.tables.kinds import Kind, interchangeable
 from nextbest.tables.table import Table
 
@@ -41,14 +42,30 @@ def read_log(source: Any, *, config: PathLike | None = None, **columns: Any) -> 
         >>> nextbest.read_log(offers, action="offer", reward="paid")
         <Log of the frame: 400 episodes>
     """
+    return read_source(source, columns, config=config)
+
+
+def read_source(
+    source: Any,
+    columns: Mapping[str, Any],
+    limits: Sequence[Limit] = (),
+    config: PathLike | None = None,
+) -> public.Log:
+    """`read_log`, with the outcomes that these limits name among the log's metrics."""
     flags, items = _without_item_frame(columns)
     given = parse_spec(merged(read_toml(config), {"columns": flags})).columns
     advance("Reading")
-    return _read(_opened(source, given), given, {}, {}, items)
+    table = _opened(source, given)
+    return _read(table, _with_outcomes_named(table, given, limits), {}, {}, items)
 
 
-def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) -> Log:
-    """With the first run's columns. A keyword overrides one, and an empty one takes it away."""
+def read_for(
+    runs: Sequence[Policy], source: Any, columns: Mapping[str, Any], limits: Sequence[Limit] = ()
+) -> Log:
+    """Read a source with the first run's column flags, and the features of all the runs.
+
+    A keyword in `columns` overrides a flag, and an empty one takes it away.
+    """
     advance("Reading")
     flags, items = _without_item_frame(columns)
     stored = runs[0].manifest.columns.given() if runs else {}
@@ -71,22 +88,42 @@ def read_for(runs: Sequence[Policy], source: Any, columns: Mapping[str, Any]) ->
     given = Columns.parse({k: v for k, v in (stored | flags).items() if v != ""}, "columns")
     if own is not None:
         items = Table.of_frame("the run's items", own)
-    return _read(table, given, *needs(runs), items)
+    return _read(table, _with_outcomes_named(table, given, limits), *needs(runs), items)
 
 
 def _opened(source: Any, given: Columns) -> Table:
     return open_table(source, **given.model_dump(include=ACCESS))
 
 
+def _with_outcomes_named(table: Table, given: Columns, limits: Sequence[Limit]) -> Columns:
+    """Add the columns that limits name to --metrics, so that one reading serves them too."""
+    named = []
+    for limit in limits:
+        for name in limit.columns:
+            # A field of a struct, or of JSON text, is a column only once the table is flattened.
+            home = table if table.find(name) else find_features(table, {})
+            named.append(home.need(name, f'The limit "{limit.title}"'))
+    if not named:
+        return given
+    metrics = given.metrics
+    if not metrics and (origin := origin_of(table)):  # a journal's are all read by default
+        metrics = tuple(origin.journal.metrics.names.values())
+    return given.model_copy(update={"metrics": (*metrics, *named)})
+
+
 def with_features(log: Log, kinds: Mapping[str, Kind], spellings: Mapping[str, str]) -> Log:
-    """The same log, with these features among its own, named and typed as a policy has them."""
+    """Read a log again, if need be, so that it has these features as a policy reads them."""
     if kinds.items() <= (log.features | log.confounders).items():
         return log
     return _read(log.table, log.columns, kinds, spellings, log.item_table)
 
 
 def with_outcomes(log: Log, limits: Sequence[Limit], own: Sequence[Limit] = ()) -> Log:
-    """The columns that limits name are metrics. A log need not have those of a run's `own`."""
+    """Read a log again if it lacks, among its metrics, an outcome that a limit names.
+
+    That can happen to a `Log` that was read before the limits were known. Without `limits`, those
+    of a run's `own` count, where the log has their columns.
+    """
     table = log.table
     named = [table.need(n, f'The limit "{each.title}"') for each in limits for n in each.columns]
     if not limits:
@@ -99,7 +136,7 @@ def with_outcomes(log: Log, limits: Sequence[Limit], own: Sequence[Limit] = ()) 
 
 
 def needs(runs: Sequence[Policy]) -> tuple[dict[str, Kind], dict[str, str]]:
-    """The features that these runs read, and how their logs spelled them."""
+    """Return the kinds of the features that these runs read, and how their logs spelled them."""
     kinds: dict[str, Kind] = {}
     spellings: dict[str, str] = {}
     for run in runs:
@@ -114,14 +151,15 @@ def needs(runs: Sequence[Policy]) -> tuple[dict[str, Kind], dict[str, str]]:
 
 
 def refuse_columns(function: str, columns: Mapping[str, Any]) -> None:
-    """Beside a Log, whose columns have their roles already."""
-    for name in columns:
+    """Refuse column keywords beside a Log, whose columns have their roles already."""
+    if columns:
         raise InputError(
-            f'{function} takes no "{name}" beside a Log. If it names a column, give it to read_log.'
+            f'{function} takes no "{next(iter(columns))}" beside a Log. If it names a column, give it to read_log.'
         )
 
 
 def noted(log: Log) -> Log:
+    """Show a log's notes to the user, and return the log."""
     for each in log.notes:
         note(f"note: {each}")
     return log

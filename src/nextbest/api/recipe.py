@@ -7,7 +7,6 @@ from typing import Any
 import polars as pl
 
 from nextbest.api.baselines import Baseline
-from nextbest.api.read import with_outcomes
 from nextbest.api.split import Split, hold_out
 from nextbest.auto.cautious import cautious_obstacle
 from nextbest.diagnostics.diagnose import diagnosed
@@ -59,7 +58,7 @@ class Recipe:
         succession: Succession | None = None,
     ) -> "Recipe":
         succession = succession or Succession()
-        log = baseline.read(with_outcomes(log, spec.all_limits))
+        log = baseline.read(log)
         baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
         check_fits(learner.name, log.actions)
         if spec.cautious and (obstacle := cautious_obstacle(spec, learner, log.actions)):

@@ -11,7 +11,7 @@ from nextbest.api.baselines import Baseline
 from nextbest.api.gate import TO_CHANGE, GateEvidence, Promotion, obstacles
 from nextbest.api.period import current_period
 from nextbest.api.promote import live_folder, settle
-from nextbest.api.read import noted, read_log
+from nextbest.api.read import noted, read_log, with_outcomes
 from nextbest.api.recipe import Recipe, Succession
 from nextbest.api.terms import LiveTerms, live_settings
 from nextbest.api.train import fit_into
@@ -122,6 +122,7 @@ def retrain(
         for stage in tried:
             learned = Baseline(stage.policy).read(learned)
         succession = Succession(unseen, tried, None if new_items else rival)
+        learned = with_outcomes(learned, settings.all_limits)
         recipe = Recipe.of(settings, learned, method, baseline, succession)
         run = fit_into(out, recipe, resume=False, overwrite=True)
         if run.policy.id == rival.id:

@@ -8,7 +8,7 @@ from typing import Any
 from nextbest.api.baselines import Baseline
 from nextbest.api.fit import fit
 from nextbest.api.inputs import paths_read
-from nextbest.api.read import noted, read_log, refuse_columns
+from nextbest.api.read import noted, read_source, refuse_columns, with_outcomes
 from nextbest.api.recipe import Recipe
 from nextbest.api.run import Run, write_run
 from nextbest.errors import InputError
@@ -124,8 +124,11 @@ def train(
     baseline = Baseline.asked(spec, against)
     if isinstance(log, Log):
         refuse_columns("train", columns)
+        log = with_outcomes(log, spec.all_limits)
     else:
-        log = noted(read_log(log, **merged(values, {"columns": columns})["columns"]))
+        log = noted(
+            read_source(log, merged(values, {"columns": columns})["columns"], spec.all_limits)
+        )
     recipe = Recipe.of(spec, log, method, baseline)
     with connect(cluster) as executor:
         if folder is None:
