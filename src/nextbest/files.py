@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ _DRAFT = re.compile(r"\..+\.nextbest-(\d{1,9})\.part")
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft to write to; it takes the place of `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    sweep_drafts(path.parent)
+    _sweep_once(path.parent.absolute())
     draft = path.with_name(f".{path.name}.nextbest-{os.getpid()}.part")
     try:
         yield draft
@@ -52,6 +53,9 @@ def sweep_drafts(folder: Path) -> None:
                     draft.unlink()
 
 
+_sweep_once = lru_cache(maxsize=256)(sweep_drafts)  # a listing for each write would be slow
+
+
 def write_whole(path: Path, content: bytes | str) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -65,39 +69,36 @@ def copy_whole(source: Path, target: Path) -> None:
         os.utime(draft, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
-def try_lock(folder: Path) -> int | None:
-    """A handle that holds the folder's lock until it is closed, or None if it cannot be had."""
-    if sys.platform == "win32":
-        return None
+def take_lock(path: Path, wait: bool) -> int | None:
+    """Return a handle that holds the lock on a file or folder until it is closed, or killed.
+
+    Without `wait`, return None if another handle has the lock. Windows has no such lock.
+    """
     import fcntl
 
-    handle = os.open(folder, os.O_RDONLY)
+    handle = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
+        fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BaseException as error:
         os.close(handle)
-        return None
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
     return handle
 
 
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[bool]:
-    """Hold the folder's lock, which a kill frees. Without `wait`, gives whether it was had."""
-    if sys.platform == "win32":  # folders cannot be locked there
+    """Hold a folder's lock during the block. Without `wait`, yield whether it could be taken."""
+    if sys.platform == "win32":
         yield True
         return
-    import fcntl
-
-    handle = os.open(folder, os.O_RDONLY)
+    handle = take_lock(folder, wait)
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            yield False
-        else:
-            yield True
+        yield handle is not None
     finally:
-        os.close(handle)
+        if handle is not None:
+            os.close(handle)
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:

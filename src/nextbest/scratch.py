@@ -12,7 +12,7 @@ from shutil import rmtree
 from tempfile import mkdtemp
 from weakref import finalize
 
-from nextbest.files import try_lock
+from nextbest.files import take_lock
 
 PREFIX, OWNED = "nextbest-", "owned"  # the second marks a folder whose maker has taken its lock
 
@@ -25,7 +25,7 @@ class Scratch:
     def folder(self) -> Path:
         folder = Path(mkdtemp(prefix=PREFIX))
         _sweep(folder.parent)
-        if (lock := try_lock(folder)) is not None:
+        if (lock := _try_lock(folder)) is not None:
             (folder / OWNED).touch()
         finalize(self, _remove, folder, lock, os.getpid())
         return folder
@@ -34,10 +34,16 @@ class Scratch:
         return self.folder / f"{next(self._numbers)}{suffix}"
 
 
+def _try_lock(folder: Path) -> int | None:
+    with suppress(ImportError, OSError):  # Windows and some file systems have no flock
+        return take_lock(folder, wait=False)
+    return None
+
+
 def _sweep(parent: Path) -> None:
     for folder in parent.glob(f"{PREFIX}*"):
         with suppress(OSError):  # another user's, or swept just now
-            if (folder / OWNED).exists() and (lock := try_lock(folder)) is not None:
+            if (folder / OWNED).exists() and (lock := _try_lock(folder)) is not None:
                 _remove(folder, lock, os.getpid())
 
 

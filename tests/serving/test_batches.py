@@ -8,6 +8,7 @@ from nextbest.journal.caps import Caps
 from nextbest.journal.format import ServedId
 from nextbest.journal.journal import Journal
 from nextbest.journal.records import CapError, ConflictError, Outcome, UnknownIdError
+from nextbest.journal.table import open_journals
 from nextbest.policies.mixture import Component, Mixture
 from tests.serving.runs import entry, offers
 
@@ -25,7 +26,7 @@ def entries(ids, x=130, **fields):
 
 
 def stored(journal):
-    table = journal.table().table
+    table = open_journals("the journal", [journal.path]).table
     return table.collect(table.frame.select("id", "offer", "reward")).rows()
 
 

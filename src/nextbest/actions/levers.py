@@ -148,8 +148,9 @@ def survey_levers(table: Table, columns: Columns) -> LoggedActions[Levers] | Non
     else:
         return None
     dtypes = table.frame.select(cells).collect_schema()
-    for name in (name for name in names if dtypes[name].is_nested()):
-        raise InputError(f'{table.name}: the lever "{name}" holds {dtypes[name]}, not one level.')
+    for name in names:
+        if (held := dtypes[name]).is_nested():
+            raise InputError(f'{table.name}: the lever "{name}" holds {held}, not one level.')
     texts = [spellings.label(cell).alias(name) for name, cell in zip(names, cells, strict=True)]
     acted = pl.any_horizontal(text.is_not_null() for text in texts)
     for name, text in zip(names, texts, strict=True):

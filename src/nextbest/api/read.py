@@ -154,7 +154,8 @@ def refuse_columns(function: str, columns: Mapping[str, Any]) -> None:
     """Refuse column keywords beside a Log, whose columns have their roles already."""
     if columns:
         raise InputError(
-            f'{function} takes no "{next(iter(columns))}" beside a Log. If it names a column, give it to read_log.'
+            f'{function} takes no "{next(iter(columns))}" beside a Log. If it names a column, '
+            "give it to read_log."
         )
 
 

@@ -88,7 +88,7 @@ def stored_answer(sql: sqlite3.Connection, question: Question) -> Answer | None:
         "available": _equal(question.available, available),
         "candidates": question.candidates is None or _equal(question.candidates, candidates),
     }
-    for field in (field for field in same if not same[field]):
+    if field := next((field for field in same if not same[field]), None):
         raise ConflictError(
             f'"id" is {name!r:.80}, which was decided with other "{field}". Repeat that request '
             "to get its answer, or give this one a new id.",

@@ -17,7 +17,6 @@ from nextbest.journal.records import Answer, Entry, Outcome, Question, Receipt, 
 from nextbest.journal.rewards import store_reward
 from nextbest.journal.rows import last_number
 from nextbest.journal.sqlite import LockedError
-from nextbest.journal.table import JournalTable, open_journals
 from nextbest.progress import note
 
 WAL_BYTES = 16_000_000  # what SQLite's log file shrinks back to, after a reader made it grow
@@ -31,6 +30,7 @@ class Journal:
 
     Retries, revisions and caps are settled inside the transaction, so they hold across processes.
     A record that cannot be taken raises `InputError`, and a fault of the file `sqlite3.Error`.
+    Reading needs no `Journal`, which would migrate and pin the file: see `table.open_journals`.
 
     path: the file. It is created, or migrated to the current format, if need be.
     caps: hard caps on how often actions are served.
@@ -76,10 +76,6 @@ class Journal:
             raise
         finally:
             self._writing = False
-
-    def table(self) -> JournalTable:
-        """Every committed decision with its outcome, including the archived ones."""
-        return open_journals(str(self.path), [self.location])
 
     def answer_to(self, question: Question) -> Answer | None:
         """The stored answer, if the question repeats one with the caller's own id."""

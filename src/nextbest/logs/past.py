@@ -150,8 +150,9 @@ def _action_columns(table: Table, columns: Columns, actions: Actions) -> list[st
 
 def _label(table: Table, sources: list[str], actions: Actions) -> pl.Expr:
     """The action as text. Each distinct one is spelled once, as `decide` would spell it."""
-    for name in (name for name in sources if table.schema[name].is_nested()):
-        raise InputError(f'{table.name}: "{name}" holds {table.schema[name]}, not one action.')
+    for name in sources:
+        if (dtype := table.schema[name]).is_nested():
+            raise InputError(f'{table.name}: "{name}" holds {dtype}, not one action.')
     texts = [spellings.label(pl.col(name)).fill_null("") for name in sources]
     if not (levers := actions.parts):
         return texts[0]

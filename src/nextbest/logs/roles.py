@@ -82,7 +82,7 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
 def _groups(table: Table, columns: Columns, role: str) -> list[str]:
     names = table.matching(getattr(columns, role), flag(role))
     outcomes = (*str(columns.action).split(","), columns.reward, columns.clicked, *columns.metrics)
-    for name in (name for name in names if name in outcomes):
+    if name := next((name for name in names if name in outcomes), None):
         raise InputError(
             f'{flag(role)} names "{name}", which is known only after the decision. Its groups '
             "would show a lift that the policy cannot have. Name a column that came before."
@@ -94,7 +94,7 @@ def _metrics(table: Table, given: Columns, needed: Mapping[str, Kind]) -> tuple[
     metrics = table.matching(given.metrics, "--metrics")
     # A pattern such as x* passes over columns that have a role, but a name is a contradiction.
     named = {table.find(name) for name in (*(given.features or ()), *given.confounders, *needed)}
-    for name in (name for name in metrics if name in named):
+    if name := next((name for name in metrics if name in named), None):
         raise InputError(
             f'"{name}" is both a metric and a feature. A metric is an outcome, which nothing may '
             "see before the decision. Leave it out of --metrics, or train without it as a feature."

@@ -91,7 +91,7 @@ def _groups(roles: Roles, known: Mapping[str, Reading]) -> dict[str, pl.Expr]:
     others = [name for name in roles.groups if name not in known]
     wanted: dict[str, Wanted] = {name: "label" if name in labels else None for name in others}
     readings = {**known, **(survey(roles.table, wanted) if wanted else {})}
-    for name in (name for name in roles.groups if KINDS[readings[name].kind].is_nested):
+    if name := next((n for n in roles.groups if KINDS[readings[n].kind].is_nested), None):
         raise InputError(
             f'{roles.table.name}: "{name}" holds lists, but --segments and --protected need one '
             "value in a row. To keep it from the policy, pass it to --ignore."

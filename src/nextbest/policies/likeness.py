@@ -51,11 +51,11 @@ def checked(
     if last is None:
         return
     found = list(_differences(pl.concat(samples), run)) if kinds and run.profile else []
-    for each in (each for each in found if each.plain):
+    if plain := next((each for each in found if each.plain), None):
         raise InputError(
-            f'{name}: "{each.column}" is not as it was in the log: {each.how}. Give it in the '
+            f'{name}: "{plain.column}" is not as it was in the log: {plain.how}. Give it in the '
             f"log's units and spelling. If it has really changed, train again, or pass "
-            f'--drifting "{each.column}".'
+            f'--drifting "{plain.column}".'
         )
     for each in found:
         note(f'warning: "{each.column}" is not as it was in the log: {each.how}.')
