@@ -1,6 +1,7 @@
 """The errors that users see, and helpers for wording them."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 
@@ -41,3 +42,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Code goes by the `kind`, such as "leaks_reward". The `message` is for people alone."""
+
+    kind: str
+    message: str
+    column: str | None = None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from nextbest.extras import missing_extra
+from nextbest.plugins import missing_extra
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nextbest import read_log
 from nextbest.features.encoder import fit_encoder
 from nextbest.features.graph import ROWS, Graph, Session
-from nextbest.tables.cells import CellReader
+from nextbest.tables.features import CellReader
 
 
 class Fitted:

@@ -7,10 +7,9 @@ import pytest
 from nextbest import read_log
 from nextbest.features import labels
 from nextbest.features.encoder import fit_encoder
-from nextbest.features.graph import ROWS, Graph, Session
-from nextbest.features.hashing import buckets
+from nextbest.features.graph import ROWS, Graph, Session, buckets
 from nextbest.networks.layers import Stem, shrinking
-from nextbest.tables.cells import CellReader
+from nextbest.tables.features import CellReader
 
 IDS = [f"id{n:03}" for n in range(400)]
 

@@ -151,7 +151,7 @@ def test_a_log_that_does_not_fit_the_run_is_refused(command, run, tmp_path, chan
 
 
 def test_the_demo_sets_the_estimate_beside_the_truth(command, monkeypatch, tmp_path):
-    monkeypatch.setattr("nextbest.cli.demo.EPISODES", 2500)
+    monkeypatch.setattr("nextbest.cli.simulation.EPISODES", 2500)
     quick = partial(nextbest.train, learner="trees")
     monkeypatch.setattr("nextbest.api.train.train", quick)
     printed = command("demo", "--out", "run").stdout.split("the truth is known")[1]

@@ -17,7 +17,7 @@ from nextbest.evaluation.wording import figure
 from nextbest.live.environment import Environment, opened
 from nextbest.live.play import _observed
 from nextbest.progress import listening
-from nextbest.runs.fingerprints import content_digest
+from nextbest.runs.learned import content_digest
 from tests.serving.runs import OFFERS, at_random, offers, shop
 
 RANDOM = np.random.default_rng(0)

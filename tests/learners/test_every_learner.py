@@ -22,7 +22,7 @@ import pytest
 import nextbest
 from nextbest.learners.registry import LEARNERS, parse_learner
 from nextbest.progress import listening
-from nextbest.runs.checkpoints import opened_checkpoint
+from nextbest.runs.folder import opened_checkpoint
 from nextbest.training import logged
 from nextbest.training.dataset import prepare
 from nextbest.training.gradient import GradientLearner, restored

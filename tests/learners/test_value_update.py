@@ -10,7 +10,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 from nextbest import InputError
-from nextbest.features.block import Slot
+from nextbest.features.blocks import Slot
 from nextbest.features.graph import Graph, Session
 from nextbest.learners.distributional import C51, QRDQN
 from nextbest.learners.dqn import DQN, QState

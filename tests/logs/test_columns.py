@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from nextbest import InputError, read_log
-from nextbest.tables.cells import CellReader
+from nextbest.tables.features import CellReader
 
 
 def test_kinds_of_feature(read):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from nextbest import InputError, read_log
 from nextbest.sources.registry import open_table
 from nextbest.sources.write import write_table
-from nextbest.tables import limits
+from nextbest.tables import layout
 from nextbest.tables.features import typed_features
 
 CLEAN = "amount,day,owner,city,a,r\n1234.5,2025-04-25,true,Évora,p,1.5\n,2025-04-03,false,,q,0\n"
@@ -139,10 +139,10 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("wide.csv", "a,r," + ",".join(f"x{n}" for n in range(limits.MOST_COLUMNS)) + "\np,1\n"),
-        ("actions.csv", "a,r\n" + "".join(f"p{n},1\n" for n in range(limits.MOST_ACTIONS + 1))),
-        ("cell.csv", "a,r,x\np,1," + "y" * (limits.MOST_CELL_BYTES + 1)),
-        ("line.csv", "a,r," + "y" * (limits.MOST_LINE_BYTES + 1)),
+        ("wide.csv", "a,r," + ",".join(f"x{n}" for n in range(layout.MOST_COLUMNS)) + "\np,1\n"),
+        ("actions.csv", "a,r\n" + "".join(f"p{n},1\n" for n in range(layout.MOST_ACTIONS + 1))),
+        ("cell.csv", "a,r,x\np,1," + "y" * (layout.MOST_CELL_BYTES + 1)),
+        ("line.csv", "a,r," + "y" * (layout.MOST_LINE_BYTES + 1)),
         ("deep.jsonl", '{"a": 1, "r": 1, "x": ' + '{"y": ' * 20 + "1" + "}" * 21),
         ("lists.jsonl", '{"a": 1, "r": 1, "x": ' + "[" * 100_000 + "]" * 100_000 + "}"),
     ],

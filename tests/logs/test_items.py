@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nextbest import InputError, read_log
-from nextbest.actions.places import Listed, taken_first
+from nextbest.actions.catalogue import Listed, taken_first
 from nextbest.tables.layout import ACTION, AVAILABLE, CLICKED, LOGGED
 
 ITEMS = "a,price,shop\n1,2.5,7\n2,3.5,8\n3,,7\n"

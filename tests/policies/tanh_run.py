@@ -5,9 +5,9 @@ import jax
 import jax.numpy as jnp
 
 from nextbest.actions.amounts import Amounts
+from nextbest.features.blocks import Numbers, Scaling
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
-from nextbest.features.numbers import Numbers, Scaling
 from nextbest.learners.actor_critic import DDPG, SAC
 from nextbest.policies.manifest import Manifest
 from nextbest.runs.loading import assemble

@@ -18,8 +18,8 @@ from prometheus_client import generate_latest
 
 import nextbest
 from nextbest.learners.registry import LEARNERS
+from nextbest.serving.app import openapi_document
 from nextbest.serving.metrics import Metrics
-from nextbest.serving.openapi import openapi_document
 from tests.serving.runs import Step, journal
 
 # Every text that is planted holds MARK. One customer has three rows, and one a sixth of the log.

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 import nextbest
 from nextbest.actions.catalogue import packed
 from nextbest.features.encoder import Encoder
-from nextbest.features.hashing import hashes
+from nextbest.features.graph import hashes
 from nextbest.features.labels import Vocabulary
 from nextbest.logs.privacy import rounded, rounded_among
-from nextbest.serving.openapi import openapi_document
+from nextbest.serving.app import openapi_document
 from tests.privacy.planted import MARK, customers, leaks, logged, produced
 from tests.promises.runs import STORED
 from tests.serving.runs import Step, by_first_feature, indifferent, journal

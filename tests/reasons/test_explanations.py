@@ -11,8 +11,7 @@ import nextbest
 from harness.service import Server
 from nextbest.learners.baselines import Single
 from nextbest.policies.amounts import plain_amounts_to_onnx
-from nextbest.policies.limits import Limit
-from nextbest.policies.prices import Prices
+from nextbest.policies.limits import Limit, Prices
 from nextbest.runs.loading import assemble
 from nextbest.training.dataset import prepare
 from nextbest.training.fit import to_policy

@@ -8,8 +8,7 @@ import pytest
 import nextbest
 from harness.postgres import execute
 from harness.trees import exhaustive, noisy_scores, searching
-from nextbest.reasons.rules import as_text, rules_of
-from nextbest.reasons.tree import Condition, Tree
+from nextbest.reasons.tree import Condition, Tree, as_text, rules_of
 from nextbest.sources.registry import open_table
 
 SCORE, REGION = 'the "score"', "owner's region"

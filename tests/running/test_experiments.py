@@ -10,7 +10,7 @@ from harness.shop import Shop, customers, worth
 from nextbest import InputError, evaluate, load, monitor, read_log
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.sequential import live_episodes, standard_errors
-from nextbest.journal.arms import propensities
+from nextbest.journal.rows import mixture_propensities
 from tests.serving.runs import at_random
 
 
@@ -52,9 +52,9 @@ def test_the_arms_mix_by_what_the_episode_has_shown():
     rows = {"episode": "e", "terminal": None, "arm": "policy", "control": "caller", "share": 0.2}
     rows = pl.DataFrame(rows | {"probability": [0.5] * 3, "other": [1.0, 1.0, 0.0]})
     totals = [1, 0.2 + 0.8 * 0.5, 0.2 + 0.8 * 0.25, 0.8 * 0.125]
-    assert propensities(rows).to_list() == pytest.approx(np.divide(totals[1:], totals[:-1]))
+    assert mixture_propensities(rows).to_list() == pytest.approx(np.divide(totals[1:], totals[:-1]))
     held = rows[:2].with_columns(arm=pl.lit("control"), probability=1.0, other=0.5)
-    assert propensities(held).to_list() == pytest.approx([0.6, 0.4 / 0.6])
+    assert mixture_propensities(held).to_list() == pytest.approx([0.6, 0.4 / 0.6])
 
 
 def test_a_certain_control_of_amounts_is_left_out_of_the_log(tmp_path):

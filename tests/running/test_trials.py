@@ -8,7 +8,7 @@ import pytest
 
 from harness.shop import Shop
 from nextbest import load, promote, read_log, retrain, rollback, train
-from nextbest.journal.arms import propensities
+from nextbest.journal.rows import mixture_propensities
 from nextbest.runs.live_folder import LiveFolder
 
 STEPS = 3
@@ -105,4 +105,4 @@ def test_a_control_may_do_what_neither_policy_would():
     rows = {"episode": "e", "terminal": None, "arm": "control", "control": "caller", "share": 0.2}
     rows |= {"probability": 1.0, "other": 0.0, "trial_share": 0.5}
     rows = pl.DataFrame(rows | {"live": [1.0, 0.0, 1.0], "tried": [0.0, 0.0, 1.0]})
-    assert propensities(rows).to_list() == pytest.approx([0.6, 0.2 / 0.6, 1])
+    assert mixture_propensities(rows).to_list() == pytest.approx([0.6, 0.2 / 0.6, 1])

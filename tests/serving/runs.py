@@ -7,14 +7,14 @@ import numpy as np
 import polars as pl
 
 from nextbest import read_log
+from nextbest.features.encoder import CANDIDATES, ENCODED
 from nextbest.features.graph import ROWS
-from nextbest.features.items import CANDIDATES, ENCODED
 from nextbest.journal.journal import Journal
 from nextbest.journal.records import Outcome, Question
 from nextbest.learners.baselines import Single
 from nextbest.policies.mixture import Component, Mixture, ScoredRow
 from nextbest.policies.samplers import Sampler
-from nextbest.runs.first import parse_actions, random_policy
+from nextbest.runs.export import parse_actions, random_policy
 from nextbest.training.dataset import prepare
 from nextbest.training.fit import to_policy
 from nextbest.training.learner import Fitted

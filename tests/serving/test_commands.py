@@ -8,7 +8,7 @@ import pytest
 
 from nextbest import load
 from nextbest.serving import server
-from nextbest.serving.access import is_loopback
+from nextbest.serving.messages import is_loopback
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from nextbest import read_log
-from nextbest.serving.scoring import Scorer
+from nextbest.serving.decider import Scorer
 from tests.serving.runs import OFFERS, offers, policy_for, row_outputs
 
 

@@ -11,9 +11,9 @@ import polars as pl
 import pytest
 
 from harness.postgres import LOOPBACK, PASSWORD, USER, execute, free_ports
-from nextbest import InputError, archive, extras, memory, read_log
-from nextbest.sources import postgres as reader
-from nextbest.sources.opening import shown
+from nextbest import InputError, archive, memory, plugins, read_log
+from nextbest.sources import databases as reader
+from nextbest.sources.pieces import shown
 from nextbest.sources.registry import open_table
 from tests.serving.runs import indifferent
 from tests.sources.same import ROLES, assert_same_log
@@ -182,14 +182,14 @@ def test_a_missing_extra_names_its_own_library(module, source, extra, monkeypatc
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError) as refusal:
         open_table(source, query="SELECT 1" if extra == "postgres" else None)
-    assert str(refusal.value).endswith(f'pip install "{extras.REQUIREMENTS[extra]}"')
+    assert str(refusal.value).endswith(f'pip install "{plugins.REQUIREMENTS[extra]}"')
     assert "hunter2" not in str(refusal.value)
 
 
 def test_the_advice_installs_what_the_extra_does_and_never_this_name_from_pypi():
     root = Path(__file__).parents[2]
     declared = tomllib.loads((root / "pyproject.toml").read_text())["project"]
-    for extra, requirement in extras.REQUIREMENTS.items():
+    for extra, requirement in plugins.REQUIREMENTS.items():
         assert declared["optional-dependencies"][extra] == [requirement]
     texts = [*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("src/**/*.py")]
     assert not [path for path in texts if 'install "nextbest' in path.read_text()]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from nextbest import InputError, evaluate, read_log
 from nextbest.sources.write import write_table
 from nextbest.tables import spellings
-from nextbest.tables.cells import CellReader
+from nextbest.tables.features import CellReader
 from tests.serving.runs import Step, at_random, indifferent, journal, policy_for
 
 FLAGS = {"action": "a", "reward": "r"}

@@ -11,9 +11,9 @@ import pytest
 import xlsxwriter
 
 from nextbest import InputError, read_log
-from nextbest.scratch import Scratch
+from nextbest.files import Scratch
 from nextbest.sources.write import write_table
-from nextbest.tables import limits
+from nextbest.tables import layout
 from tests.serving.runs import indifferent
 
 FLAGS = {"action": "a", "reward": "r"}
@@ -85,7 +85,7 @@ def test_what_is_not_read_is_named(tmp_path):
     with pytest.raises(InputError, match="row names"):
         read(tmp_path, 'a r\n"1" p 1\n', "log.txt")
     with pytest.raises(InputError, match="a line is longer than the limit"):
-        read(tmp_path, "a,r\np," + "1" * (limits.MOST_LINE_BYTES + 9) + "\np,1\n")
+        read(tmp_path, "a,r\np," + "1" * (layout.MOST_LINE_BYTES + 9) + "\np,1\n")
 
 
 def test_the_public_trials(public_data):
@@ -167,9 +167,7 @@ def test_any_column_can_be_kept(policy, tmp_path):
 
 
 def test_the_scratch_files_of_a_killed_process_are_swept(tmp_path, monkeypatch):
-    script = (
-        "import os, nextbest.scratch as s; (kept := s.Scratch()).folder; os.kill(os.getpid(), 9)"
-    )
+    script = "import os, nextbest.files as s; (kept := s.Scratch()).folder; os.kill(os.getpid(), 9)"
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path)})
     assert len(list(tmp_path.iterdir())) == 1
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -5,7 +5,7 @@ import pytest
 
 from nextbest import InputError, evaluate, read_log, train
 from nextbest.api.read import with_features
-from nextbest.sources.opening import shown
+from nextbest.sources.pieces import shown
 from tests.serving.runs import Step, at_random, indifferent, journal, shop
 from tests.sources.same import ROLES, assert_same_log
 

@@ -9,7 +9,6 @@ import polars as pl
 import pytest
 
 from nextbest import evaluate, memory, read_log, train
-from nextbest.logs import partition
 from nextbest.training import dataset, logged
 from nextbest.worlds import lending
 
@@ -32,7 +31,7 @@ def shrink(monkeypatch, tmp_path):
         (tmp_path / "scratch").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
         monkeypatch.setattr(memory, "PART", 25_000)
-        monkeypatch.setattr(partition, "MOST_PILES", 3)
+        monkeypatch.setattr("nextbest.logs.episodes.MOST_PILES", 3)
         monkeypatch.setattr(memory, "BATCH", 20_000)
         monkeypatch.setattr(memory, "BLOCK", 1)
 

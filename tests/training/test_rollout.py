@@ -11,9 +11,9 @@ import pytest
 import nextbest
 from nextbest import InputError
 from nextbest.actions.choices import Choices
+from nextbest.features.blocks import Numbers, Scaling
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import ROWS, Graph
-from nextbest.features.numbers import Numbers, Scaling
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.loading import assemble

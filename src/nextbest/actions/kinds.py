@@ -5,10 +5,8 @@ from typing import Annotated, Any
 from pydantic import Discriminator, Tag
 
 from nextbest.actions.amounts import Amounts, survey_amounts
-from nextbest.actions.candidates import holds_records
-from nextbest.actions.choices import Choices, survey_choices
-from nextbest.actions.items import Items, Slates, survey_items
-from nextbest.actions.levers import Levers, survey_levers
+from nextbest.actions.choices import Choices, Levers, survey_choices, survey_levers
+from nextbest.actions.items import Items, Slates, holds_records, survey_items
 from nextbest.actions.space import LoggedActions
 from nextbest.errors import InputError
 from nextbest.tables.columns import Columns

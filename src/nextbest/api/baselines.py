@@ -13,7 +13,7 @@ from nextbest.logs.past import with_history
 from nextbest.policies.policy import Policy
 from nextbest.runs.loading import load
 from nextbest.runs.spec import Spec
-from nextbest.sources.opening import is_path
+from nextbest.sources.pieces import is_path
 
 
 @dataclass(frozen=True)

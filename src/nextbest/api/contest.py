@@ -23,7 +23,7 @@ from nextbest.evaluation.verdict import VERDICTS
 from nextbest.logs.log import Log
 from nextbest.policies.policy import Policy
 from nextbest.runs.learned import is_own_log, journal_of, learned_by
-from nextbest.runs.verdicts import stored_verdict
+from nextbest.runs.loading import stored_verdict
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
 from nextbest.tables.layout import EPISODE

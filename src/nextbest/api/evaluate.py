@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nextbest.api.baselines import Baseline, loaded, with_choices
-from nextbest.api.inputs import paths_read
-from nextbest.api.read import noted, read_for, refuse_columns, with_outcomes
+from nextbest.api.read import noted, paths_read, read_for, refuse_columns, with_outcomes
 from nextbest.api.verdict import verdict
 from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError

@@ -16,7 +16,7 @@ from nextbest.outputs import REPORT
 from nextbest.policies.policy import Policy
 from nextbest.runs.live_folder import Event, LiveFolder
 from nextbest.runs.loading import load, read_manifest, rehearse
-from nextbest.sources.opening import is_path
+from nextbest.sources.pieces import is_path
 
 ON_LIVE_COSTS = " Both were judged on the live policy's costs, which stay in force."
 TRIED = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from nextbest.actions.catalogue import PATTERNS
@@ -9,13 +10,14 @@ from nextbest.api import log as public
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.logs.log import Log
+from nextbest.outputs import MANIFEST
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note
 from nextbest.runs.spec import merged, parse_spec, read_toml
 from nextbest.sources.databases import is_sql_source
 from nextbest.sources.journals import origin_of
-from nextbest.sources.opening import is_path
+from nextbest.sources.pieces import is_path
 from nextbest.sources.registry import each_of, log_of, open_table
 from nextbest.tables.columns import Columns
 from nextbest.tables.features import find_features
@@ -184,3 +186,14 @@ def _read(
     if items is None and given.action_features:
         items = open_table(given.action_features, given.encoding, date_format=given.date_format)
     return public.Log.of(log_of(table, given, kinds, spellings, items))
+
+
+def paths_read(log: Any, *runs: Any) -> list[Any]:
+    """`log` is a Log or a source, and each of `runs` is a policy, its folder, or anything else."""
+    folders: list[Any] = [run.folder if isinstance(run, Policy) else run for run in runs]
+    found = [Path(folder) / MANIFEST for folder in folders if is_path(folder)]
+    if not isinstance(log, Log):
+        return [*found, log]
+    tables = [table for table in (log.table, log.item_table) if table]
+    pieces = [piece.name for table in tables for piece in table.pieces]
+    return [*found, *pieces, *(table.name for table in tables)]

@@ -19,7 +19,7 @@ from nextbest.logs.log import Log
 from nextbest.logs.past import succeeding, with_history
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.fingerprints import content_digest
+from nextbest.runs.learned import content_digest
 from nextbest.runs.spec import Spec
 from nextbest.tables.layout import REWARD
 from nextbest.training.dataset import check_learnable

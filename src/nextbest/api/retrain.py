@@ -22,8 +22,8 @@ from nextbest.errors import InputError, NotYetError
 from nextbest.files import PathLike, locked
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import parse_learner
+from nextbest.logs.exclusions import without_copies
 from nextbest.logs.log import Log
-from nextbest.logs.protected import without_copies
 from nextbest.outputs import CANDIDATE, KEPT, REPORT
 from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import Limit

@@ -12,13 +12,12 @@ from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.targets.target import describe
 from nextbest.files import PathLike, strict_json, write_whole
 from nextbest.outputs import EVALUATION, MANIFEST, METRICS, REPORT, is_own
+from nextbest.policies.manifest import rules_of_run
 from nextbest.policies.policy import Policy
-from nextbest.policies.rulebook import rules_of_run
 from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
 from nextbest.runs.folder import check_free, claim, copy_run, publish, read_metrics
-from nextbest.runs.loading import load, read_manifest
-from nextbest.runs.verdicts import stored_verdict
+from nextbest.runs.loading import load, read_manifest, stored_verdict
 
 UNJUDGED = "This run holds no verdict. Judge it with nextbest evaluate."
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from nextbest.api.baselines import Baseline
 from nextbest.api.fit import fit
-from nextbest.api.inputs import paths_read
-from nextbest.api.read import noted, read_source, refuse_columns, with_outcomes
+from nextbest.api.read import noted, paths_read, read_source, refuse_columns, with_outcomes
 from nextbest.api.recipe import Recipe
 from nextbest.api.run import Run, write_run
 from nextbest.errors import InputError
@@ -21,7 +20,7 @@ from nextbest.parallel import INLINE, connect
 from nextbest.policies.policy import Policy
 from nextbest.runs.folder import check_free, claim, stored_request
 from nextbest.runs.spec import merged, parse_spec, read_toml, section
-from nextbest.sources.opening import is_path
+from nextbest.sources.pieces import is_path
 
 
 def train(

@@ -20,7 +20,7 @@ from nextbest.evaluation.targets.target import Target
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.findings import judge_limits, over_random
 from nextbest.logs.log import Log
-from nextbest.logs.metrics import unknown_share
+from nextbest.logs.outcomes import unknown_share
 from nextbest.policies.policy import Policy
 
 

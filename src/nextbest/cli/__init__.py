@@ -5,27 +5,18 @@ import io
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import nextbest
-from nextbest.cli import (
-    catalogue,
-    demo,
-    evaluate,
-    init,
-    inspect,
-    online,
-    predict,
-    rollout,
-    running,
-    serve,
-    simulate,
-    train,
-)
-from nextbest.cli.process import settle_environment
+from nextbest.cli import learning, running, simulation
 from nextbest.errors import InputError
+from nextbest.threads import cores
+
+# OpenMP's (LightGBM), OpenBLAS's, Polars' and XLA's. Not all of them see a container's quota.
+POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS", "NPROC")
 
 app = typer.Typer(
     help="Turn a table of past decisions into a better policy, judge it, and serve it.",
@@ -34,22 +25,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # drawing panels would double the time of --help
 )
-app.command()(inspect.inspect)
-app.command()(train.train)
-app.command()(evaluate.evaluate)
-app.command()(predict.predict)
-app.command()(catalogue.catalogue)
-app.command()(init.init)
-app.command()(serve.serve)
+app.command()(learning.inspect)
+app.command()(learning.train)
+app.command()(learning.evaluate)
+app.command()(running.predict)
+app.command()(running.catalogue)
+app.command()(running.init)
+app.command()(running.serve)
 app.command()(running.promote)
 app.command()(running.rollback)
 app.command()(running.retrain)
 app.command()(running.monitor)
 app.command()(running.archive)
-app.command()(online.online)
-app.command()(rollout.rollout)
-app.command()(simulate.simulate)
-app.command()(demo.demo)
+app.command()(simulation.online)
+app.command()(simulation.rollout)
+app.command()(simulation.simulate)
+app.command()(simulation.demo)
 
 
 def _print_version(asked: bool) -> None:
@@ -84,6 +75,23 @@ def main() -> None:
             scratch = os.environ.get("TMPDIR", "the temporary folder")
             way_out = f"Free some space there or in {scratch}, and run the command again."
         _fail(f"{place}{error.strerror or error}. {way_out}")
+
+
+def settle_environment() -> None:
+    """Set the libraries' variables before they are imported. The user's own settings win."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    settings = dict.fromkeys(POOL_SIZES, str(cores())) | {
+        # A thread that spins while it waits takes the core from the thread that it waits for, as
+        # soon as anything else is running. These make idle threads sleep.
+        "OMP_WAIT_POLICY": "passive",
+        "OPENBLAS_THREAD_TIMEOUT": "4",  # the least: 2^4 cycles
+        # Logs of about one size share a compiled loop, which takes seconds to make.
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+    }
+    if os.access(cache if cache.exists() else cache.parent, os.W_OK):
+        settings["JAX_COMPILATION_CACHE_DIR"] = str(cache / "nextbest" / "jax")
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
 
 
 def _fail(message: str) -> None:

@@ -106,3 +106,18 @@ HiddenBias = Annotated[
     float | None,
     Option(metavar="ODDS", help="Allow for something unlogged that moved an action's odds so far."),
 ]
+
+
+Costs = Annotated[
+    str | None, Option(metavar="ACTION=COST,...", help="Taken off the reward; others are free.")
+]
+Budget = Annotated[
+    str | None, Option(metavar="COST", help="The most that an episode may cost, on average.")
+]
+Limits = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ACTIONS=TIMES",
+        help="'email|call=0.3' takes these at most 0.3 times an episode. May be repeated.",
+    ),
+]

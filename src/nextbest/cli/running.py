@@ -1,11 +1,183 @@
 """The commands that run a policy: promote, rollback, retrain, monitor and archive."""
 
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from nextbest.cli import options
+from nextbest.cli.options import COLUMN_FLAGS, Budget, Limits, Out, Overwrite, RunPath, Seed
+
+
+def predict(
+    run: RunPath,
+    table: Annotated[list[str], Argument(metavar="TABLE...", help="The rows to decide on.")],
+    keep: Annotated[
+        str, Option(metavar="COLUMNS", help="Columns to copy beside the answers.")
+    ] = "",
+    action_features: Annotated[
+        str | None, Option(metavar="FILE", help="The items to choose from, in place of the run's.")
+    ] = None,
+    explain: Annotated[
+        bool, Option("--explain", help="Add each decision's three main reasons.")
+    ] = False,
+    scores: Annotated[
+        bool, Option("--scores", help="Add each action's score, before any limit's price.")
+    ] = False,
+    allocate: Annotated[
+        bool | None,
+        Option(
+            "--allocate/--no-allocate",
+            help="Fill limits exactly over this table, or decide each row alone. By default, a "
+            "one-step list is adjusted only where it would pass a limit.",
+        ),
+    ] = None,
+    available: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help='The open actions, if not as in the log; "" opens all.'),
+    ] = None,
+    drifting: Annotated[
+        str, Option(metavar="COLUMNS", help="Columns that may be unlike those of the log.")
+    ] = "",
+    budget: Budget = None,
+    limit: Limits = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Where to write; CSV is printed by default.")
+    ] = None,
+    encoding: Annotated[
+        str, Option(metavar="NAME", help="Of a text file.", show_default=False)
+    ] = "utf-8",
+    query: Annotated[str | None, Option(metavar="SQL", help=COLUMN_FLAGS["query"][1])] = None,
+    date_format: Annotated[
+        str | None, Option(metavar="FORMAT", help=COLUMN_FLAGS["date_format"][1])
+    ] = None,
+    seed: Seed = None,
+) -> None:
+    """Choose an action for each row of a table."""
+    from nextbest.cli.terminal import working
+    from nextbest.policies.policy import predictions
+    from nextbest.runs.loading import load
+    from nextbest.sources.registry import open_table
+    from nextbest.sources.write import check_table, write_table
+
+    out = out and check_table(out, bool, [table, action_features])
+    policy = load(run, seed or 0)
+    if action_features:
+        policy = policy.with_items(action_features, encoding)
+    kept = [name.strip() for name in keep.split(",") if name.strip()]
+    with working():
+        source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
+        answers = predictions(
+            policy,
+            source,
+            kept,
+            explain=explain,
+            scores=scores,
+            allocate=allocate,
+            available=available,
+            drifting=drifting,
+            budget=budget,
+            limit=limit,
+        )
+        first = next(answers)
+        out = out and check_table(out, partial(_is_earlier_list, first.columns))
+        write_table(chain([first], answers), out)
+
+
+def _is_earlier_list(now: list[str], there: list[str]) -> bool:
+    """By their columns: it ends with the answers, and has no other that the new list lacks."""
+    plain = [name for name in there if name != "explanation" and not name.startswith("score.")]
+    return plain[-2:] == ["action", "probability"] and set(plain) <= set(now)
+
+
+def catalogue(
+    run: RunPath,
+    items: Annotated[str, Argument(metavar="FILE", help="The items to choose from, from now on.")],
+    encoding: Annotated[
+        str, Option(metavar="NAME", help="Of a text file.", show_default=False)
+    ] = "utf-8",
+) -> None:
+    """Replace a run's table of items, without retraining."""
+    from nextbest.cli.terminal import err
+    from nextbest.runs.live_folder import LiveFolder
+    from nextbest.runs.loading import load
+
+    policy, folder = load(run).with_items(items, encoding), LiveFolder(run.expanduser())
+    with folder.changing():  # which keeps the policy before, with its verdict, for a rollback
+        policy.save(folder.path)
+    err.print(f"{run} now chooses from the items in {items}.")
+
+
+def init(
+    actions: Annotated[str, Option(metavar="A,B", help="What there is to choose from.")],
+    out: Out,
+    bounds: Annotated[
+        str | None, Option(metavar="LOW,HIGH", help="Makes --actions the names of amounts.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make a first policy, which picks at random. Serve it to collect a log."""
+    from shlex import quote
+
+    from nextbest.cli.terminal import err
+    from nextbest.runs.export import parse_actions, random_policy, start_run
+
+    start_run(random_policy(parse_actions(actions, bounds)), out.expanduser(), overwrite)
+    err.print(f"Saved a random policy in {out}. Start it with:\n  nextbest serve {quote(str(out))}")
+
+
+def serve(
+    run: RunPath,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any but loopback needs a token in NEXTBEST_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    journal: Annotated[
+        Path | None, Option(metavar="FILE", help="RUN/journal.sqlite by default.")
+    ] = None,
+    explore: Annotated[
+        float, Option(metavar="EPSILON", help="The share of decisions to make at random.")
+    ] = 0.0,
+    seed: Annotated[int | None, Option(min=0, help="Makes the random choices repeatable.")] = None,
+    control: Annotated[
+        str | None,
+        Option(
+            metavar="RUN", help='Hold episodes out for this run, or for your own rule: "caller".'
+        ),
+    ] = None,
+    share: Annotated[
+        float | None, Option(help="The share of episodes that the control gets. 0.1 by default.")
+    ] = None,
+    trial: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="The share of episodes for a candidate that retrain has put on trial. Twice "
+            "--explore by default, and at most 0.5.",
+        ),
+    ] = None,
+    workers: Annotated[
+        int,
+        Option(min=1, max=64, metavar="N", help="Processes that share the port and the journal."),
+    ] = 1,
+    cap: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ACTIONS=N/PERIOD",
+            help="call=500/1d closes an action once it is full for the period. May be repeated.",
+        ),
+    ] = None,
+) -> None:
+    """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
+    from nextbest.serving import server
+
+    server.speak()
+    caps = tuple(cap or ())
+    options = run, host, port, journal, explore, seed, control, share, workers, caps, trial
+    server.serve(server.ServeOptions(*options))
+
 
 if TYPE_CHECKING:
     from nextbest.api.gate import Promotion

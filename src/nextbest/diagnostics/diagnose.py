@@ -17,8 +17,7 @@ from nextbest.diagnostics.leaks import follows_action, shows_action, shows_rewar
 from nextbest.diagnostics.propensities import check_propensities
 from nextbest.diagnostics.proxies import proxies
 from nextbest.diagnostics.units import advice, groupings
-from nextbest.errors import listing
-from nextbest.findings import Finding
+from nextbest.errors import Finding, listing
 from nextbest.logs.log import Diagnosis, Log
 from nextbest.logs.past import own_features
 from nextbest.tables.layout import ACTION, EPISODE, ROW, TIME, UNIT

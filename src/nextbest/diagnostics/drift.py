@@ -5,7 +5,7 @@ import numpy as np
 from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats, Indices
 from nextbest.diagnostics.evidence import Evidence, codes_of
-from nextbest.findings import Finding
+from nextbest.errors import Finding
 from nextbest.logs.log import Log
 from nextbest.tables.layout import STEP, TIME
 

@@ -11,9 +11,9 @@ import polars as pl
 from scipy.special import fdtrc
 
 from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.logs.exclusions import memberships, one_row_an_episode, value_codes
 from nextbest.logs.groups import Proxy
 from nextbest.logs.log import Log
-from nextbest.logs.protected import memberships, one_row_an_episode, value_codes
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.decisions import Describer
 from nextbest.tables.kinds import KINDS

@@ -13,8 +13,8 @@ from nextbest.evaluation.targets.staged import Staged
 from nextbest.evaluation.targets.target import Target
 from nextbest.evaluation.targets.trees import IMITATORS, Imitator
 from nextbest.logs.log import Log
-from nextbest.policies.rulebook import rules_of_run
-from nextbest.reasons.rules import Rule
+from nextbest.policies.manifest import rules_of_run
+from nextbest.reasons.tree import Rule
 from nextbest.tables.layout import ACTION
 
 IMITATED_ROWS = 3_000  # place a threshold to within about a hundredth of the rows

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from nextbest.errors import counted
+from nextbest.errors import Finding, counted
 from nextbest.evaluation import wording
 from nextbest.evaluation.facts import Facts
 from nextbest.evaluation.intervals import SURE
 from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, LIKELY
 from nextbest.evaluation.ratios.model import RatioModel
 from nextbest.evaluation.totals import Totals
-from nextbest.findings import Finding
 
 FEWEST_EARNING = 10  # episodes
 FEWEST_JUDGING = 20  # units; with fewer, intervals that cluster by them are known to be too short

@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
 from nextbest.journal.sqlite import (
+    PATIENCE,
     TakingTurns,
     application_id,
     close_to_others,
@@ -27,7 +28,6 @@ from nextbest.tables.kinds import Kind
 FORMAT_VERSION = 2  # kept as SQLite's user_version
 APPLICATION_ID = int.from_bytes(b"NXBT")
 FILE_NAME = "journal.sqlite"
-PATIENCE = 2.0  # seconds to wait for a lock that another program holds
 
 POLICY, CONTROL = "policy", "control"  # the arms of an experiment
 CALLER = "caller"  # as a control: the rule of whoever sends the requests

@@ -3,28 +3,22 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import polars as pl
 
-from nextbest.errors import InputError, counted
-from nextbest.journal.roles import (
-    LASTING,
-    LAYOUT,
-    NAMING,
-    SINGLE,
-    inherited_flags,
-    inherited_notes,
-    without_absent,
-)
+from nextbest.errors import InputError, NotYetError, counted, listing
+from nextbest.journal.format import CONTROL
+from nextbest.journal.rows import episode_starts
 from nextbest.journal.table import JournalTable
-from nextbest.journal.waiting import Settlement, settle
 from nextbest.logs.log import Log
+from nextbest.logs.outcomes import default_note, is_young, known_reward, uneven_warning
 from nextbest.logs.read import read_table
-from nextbest.tables.cells import CellReader
 from nextbest.tables.columns import Columns, flag
-from nextbest.tables.features import as_given, declared_kinds
+from nextbest.tables.features import CellReader, as_given, declared_kinds
 from nextbest.tables.kinds import KIND_FLAGS, KINDS, Kind, interchangeable
+from nextbest.tables.layout import ROW
 from nextbest.tables.spellings import ZONED
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table, fold
@@ -241,3 +235,242 @@ def _read_by_cell(
         typed = typed.dt.replace_time_zone("UTC")
     cell = pl.col(name).replace_strict(pl.Series(list(read), dtype=pl.String), typed, default=None)
     return table.with_columns([cell]), len(read) < len(texts)
+
+
+FEWEST_OVERDUE, OVERDUE_SHARE = 5, 0.1  # so many suggest that failures are never reported
+
+
+@dataclass(frozen=True)
+class Settlement:
+    # For each decision, in order: its `reward` if it is settled, whether it is `kept` in the log,
+    # and the first row of its `stretch`.
+    rows: pl.DataFrame
+    counts: dict[str, int]
+    notes: list[str]
+    warnings: list[str]
+
+
+def settle(journal: JournalTable, columns: Columns) -> Settlement:
+    own = ("time", "episode", "reward", "delay", "terminal")
+    # A control that never explored has no propensity. Arms are random, so dropping it is unbiased.
+    certain = journal.column("arm").eq_missing(CONTROL) & journal.column("probability").is_null()
+    readable = journal.column("action").is_not_null() & ~certain
+    query = journal.table.frame.select(
+        ROW, *(journal.column(n).alias(n) for n in own), readable=readable, certain=certain
+    )
+    rows = journal.table.collect(query).with_columns(
+        age=journal.opened - pl.col("time").dt.epoch("us") / 1e6,
+        reported=pl.col("reward").is_not_null(),
+    )
+    young = is_young(pl.col("age"), columns.reward_wait)
+    reward = known_reward(pl.col("reward"), young, columns.default_reward)
+    rows = _in_stretches(rows.with_columns(reward=pl.when("readable").then(reward)))
+    counts = rows.select(
+        rows=pl.col("settled").sum(),
+        waiting=(pl.col("readable") & ~pl.col("settled")).sum(),
+        defaulted=(pl.col("settled") & ~pl.col("reported")).sum(),
+        unreadable=(~pl.col("readable") & ~pl.col("certain")).sum(),
+        certain=pl.col("certain").sum(),
+        resumed=pl.col("resumed").sum(),
+        ended=(pl.col("settled") & pl.col("terminal")).sum(),
+    ).row(0, named=True)
+    if not counts["rows"]:
+        way_out = "Send rewards to /reward, or pass --default-reward with --reward-wait"
+        if rows["age"].lt(columns.reward_wait or 0).all():
+            way_out = "None is as old as --reward-wait; wait, or shorten it"
+        raise NotYetError(
+            f"{journal.table.name} holds {counted(counts['waiting'], 'decision')}, all still "
+            f"waiting for a reward. {way_out}."
+        )
+    notes = default_note(counts["defaulted"], columns.default_reward)
+    if counts["certain"]:
+        notes.append(
+            f"Left out: {counted(counts['certain'], 'decision')} of a control that never explored."
+        )
+    warnings = _warnings(rows, counts, columns)
+    if counts["waiting"] and journal.latest.actions.is_labelled:
+        warnings += _uneven(journal, rows)
+    return Settlement(rows.select("reward", "kept", "stretch"), counts, notes, warnings)
+
+
+def _in_stretches(rows: pl.DataFrame) -> pl.DataFrame:
+    """Cut each episode off at a waiting decision, which is kept only as the last state."""
+    rows = rows.with_columns(settled=pl.col("reward").is_not_null()).sort("time", ROW)
+    episode = episode_starts(rows["episode"], rows["terminal"])
+    stretch = episode_starts(rows["episode"], rows["terminal"] | ~rows["settled"])
+    place = pl.int_range(pl.len())
+    return rows.with_columns(
+        kept=pl.col("settled") | (place != stretch),
+        stretch=pl.col(ROW).gather(stretch),
+        resumed=pl.col("settled") & (place == stretch) & (place != episode),
+    ).sort(ROW)
+
+
+def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> list[str]:
+    found = []
+    if waiting := counts["waiting"]:
+        cause = "with no reward yet"
+        if columns.default_reward is not None:
+            cause = "younger than --reward-wait"
+        elif columns.reward_wait:
+            cause += ", or younger than --reward-wait"
+        found.append(f"Left out as still waiting: {counted(waiting, 'decision')} {cause}.")
+    if counts["resumed"]:
+        found.append(
+            f"{counted(counts['resumed'], 'decision')} followed a waiting one in the same episode. "
+            "The episode is cut off at the gap, and what comes after counts as a new one."
+        )
+    if columns.default_reward is None and _only_successes(rows.filter("readable")):
+        found.append(
+            "It seems that only successes are reported: no reward is 0, and many decisions are "
+            "overdue. Without the failures every action looks good. If silence means failure, pass "
+            "--default-reward 0 and the time after which it does, such as --reward-wait 2h."
+        )
+    if not counts["ended"]:
+        found.append(
+            'No reward said "terminal", so every episode is cut off and its last reward teaches '
+            'nothing. Send "terminal": true where one ends, or no "episode" for single decisions.'
+        )
+    if counts["unreadable"]:
+        found.append(
+            f"Left out: {counted(counts['unreadable'], 'decision')} of a policy with another kind "
+            "of action than the latest one's."
+        )
+    return found
+
+
+def _uneven(journal: JournalTable, rows: pl.DataFrame) -> list[str]:
+    """Test only up to the last settled decision, since a new policy's latest ones all wait."""
+    actions = journal.table.collect(journal.table.frame.select(action=journal.column("action")))
+    due = pl.col("time") <= pl.col("time").filter("settled").max()
+    each = rows.hstack(actions).filter("readable", due).group_by("action")
+    return uneven_warning(
+        each.agg(waiting=(~pl.col("settled")).sum(), rows=pl.len()).sort("action")
+    )
+
+
+def _only_successes(rows: pl.DataFrame) -> bool:
+    """Whether no reward is 0 and many are overdue, as when failures are never reported.
+
+    A decision is overdue if it has waited longer than any reward took, or a later one has its own.
+    """
+    reward, reported, age = pl.col("reward"), pl.col("reported"), pl.col("age")
+    late = (age > pl.col("delay").max()) | (age > age.filter(reported).min())
+    overdue = (~reported & late).sum()
+    many = (overdue >= FEWEST_OVERDUE) & (overdue >= OVERDUE_SHARE * (overdue + reported.sum()))
+    return bool(rows.select(many & ((reward.min() > 0) | (reward.max() < 0))).item())
+
+
+# The flags that describe a file's layout. A journal has its own.
+ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
+LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "continuous")
+# The other flags that name columns. Those in LASTING are kept even if no request has the columns.
+LASTING = ("features", "ignore", "confounders", "protected", "segments")
+NAMING = (*LASTING, *KIND_FLAGS, "metrics")
+SINGLE = ("weight", "unit")
+
+
+def inherited_flags(journal: JournalTable, given: Columns) -> Columns:
+    """The given flags, completed with those that the served policies were trained under.
+
+    A column that a served policy was not allowed to use stays out, unless a flag names it now. The
+    next policy is trained with the result, so these flags pass on whatever the requests hold.
+    """
+    policies = list(journal.policies.values())
+    last, wanted = policies[-1], (*(given.features or ()), *given.confounders)
+    features = given.features
+    if features is None and (
+        told := [p.columns.features for p in policies if p.columns.features is not None]
+    ):
+        chosen = dict.fromkeys(pattern for patterns in told for pattern in patterns)
+        features = (*chosen, *(name for name in last.features if not _covers(tuple(chosen), name)))
+    confounders = given.confounders or tuple(
+        name for name in last.columns.confounders if not _covers(wanted, name)
+    )
+    asked = (*wanted, *confounders, *last.features, *last.actions.item_features)
+    barred = [name for policy in policies for name in _non_features(policy.columns, journal)]
+    barred += [name for policy in policies[:-1] for name in policy.columns.confounders]
+    ignore = dict.fromkeys(given.ignore)
+    for pattern in barred:
+        if not _covers(asked, pattern) and not any(_covers((pattern,), name) for name in asked):
+            ignore[pattern] = None
+        else:  # some of what it covers is wanted now
+            names = journal.table.matches((pattern,))
+            ignore |= dict.fromkeys(name for name in names if not _covers(asked, name))
+    kept: dict[str, Any] = {
+        "features": features,
+        "confounders": confounders,
+        "ignore": tuple(ignore),
+    }
+    protected = [*given.protected, *(name for p in policies for name in p.columns.protected)]
+    kept |= {"protected": tuple(dict.fromkeys(protected)), "unit": given.unit or last.columns.unit}
+    return given.model_copy(update=kept | {"minimize": given.minimize or last.columns.minimize})
+
+
+def inherited_notes(log: Log, given: Columns, lasting: Columns) -> list[str]:
+    """Name the columns that are no features only because of a served policy."""
+    table, columns, notes = log.table, log.columns, []
+    used = {*log.features, *log.confounders, *columns.metrics, *table.matches(given.ignore)}
+    roles = [getattr(columns, role) for role in (*LAYOUT, *SINGLE)]
+    used |= {*table.matches(tuple(",".join(r for r in roles if isinstance(r, str)).split(",")))}
+    spare = [name for name in table.schema if name not in used and not name.startswith("@")]
+    if spare and given.features is None:
+        notes.append(
+            f"A served policy was kept from {listing(spare)}, so the next one is too. "
+            "Name a column in --features to use it."
+        )
+    if lasting.minimize and not given.minimize:
+        notes.append("The served policy was trained with --minimize, so a lower reward is better.")
+    for role in SINGLE:
+        if (name := getattr(lasting, role)) and not getattr(columns, role):
+            notes.append(f'No request held "{name}", so {flag(role)} is unused.')
+    return notes
+
+
+def _non_features(columns: Columns, journal: JournalTable) -> list[str]:
+    """The columns that a policy's log had, but for another purpose than as features."""
+    roles = [getattr(columns, role) for role in (*ROLES, "clicked", "next_action", *SINGLE)]
+    names = [name for role in roles if isinstance(role, str) for name in role.split(",")]
+    names = [name for name in names if name not in journal.names.values()]
+    twins = [f"{columns.next_prefix}*"] if columns.next_prefix else []
+    numbers = {str(columns.propensity)} if str(columns.propensity)[0] in ".0123456789" else set()
+    return [
+        *columns.ignore,
+        *columns.metrics,
+        *twins,
+        *(n for n in names if n not in {"all", *numbers}),
+    ]
+
+
+def _covers(patterns: tuple[str, ...], name: str) -> bool:
+    return any(
+        fnmatchcase(fold(name), fold(pattern)) or fold(name).startswith(fold(pattern) + ".")
+        for pattern in patterns
+    )
+
+
+def without_absent(
+    columns: Columns, journal: JournalTable, table: Table, items: Table | None
+) -> Columns:
+    """The flags, less the names of columns that a served policy's log had and this table lacks.
+
+    This lets a run's config.toml work on its journal, while a misspelt name is still refused.
+    """
+    served = [policy.columns for policy in journal.policies.values()]
+    known = {name for own in served for name in _non_features(own, journal)}
+    known |= set(journal.table.schema)
+    known |= {name for own in served for role in NAMING for name in getattr(own, role) or ()}
+    known |= {name for policy in journal.policies.values() for name in policy.features}
+    whole = [] if columns.continuous else [columns.action]  # levers are no columns of their own
+    tables = [table.flattened(whole), *([items.flattened()] if items else [])]
+
+    def stays(name: str) -> bool:
+        return name not in known or any(each.matches((name,)) for each in tables)
+
+    update: dict[str, Any] = {
+        role: tuple(filter(stays, names)) for role in NAMING if (names := getattr(columns, role))
+    }
+    update |= {
+        role: None for role in SINGLE if (name := getattr(columns, role)) and not stays(name)
+    }
+    return columns.model_copy(update=update)

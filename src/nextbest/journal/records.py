@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from nextbest.actions.space import ActionSpace, Label
 from nextbest.errors import InputError
+from nextbest.journal.features import MOST_METRICS
 from nextbest.journal.format import Description
-from nextbest.journal.metrics import MOST_METRICS
 
 MOST_REWARD = 1e30  # a log refuses larger ones
 

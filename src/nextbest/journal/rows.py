@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
+from nextbest.journal.format import CONTROL
 
 BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
 NARROW_ROWS = 200_000  # the same, where only a few short columns are read
@@ -224,3 +225,44 @@ def archive_after(journal: sqlite3.Connection, path: Path, after: int) -> pl.Laz
             "file back: the archive's folder goes wherever the journal does."
         ) from None
     return pl.scan_parquet(file, glob=False)
+
+
+PROPENSITY_COLUMNS = (
+    *("episode", "terminal", "probability", "arm", "control", "share", "other"),
+    *("trial_share", "live", "tried"),
+)
+
+
+def mixture_propensities(rows: pl.DataFrame) -> pl.Series:
+    """The mixture's probability of each action, for stored rows in order.
+
+    It is null for a control that never explored, if the other arm's probability is not known.
+    """
+    own, other, share = pl.col("probability"), pl.col("other"), pl.col("share")
+    held = pl.col("arm").eq_missing(CONTROL)
+    rows = rows.with_columns(start=episode_starts(rows["episode"], rows["terminal"]))
+    if "tried" in rows.columns and rows["tried"].count():
+        both = _mixed(pl.col("live"), pl.col("tried"), pl.col("trial_share"))
+        # After an action that neither would take, their arm has no weight left.
+        rows = rows.with_columns(both=both.fill_nan(0)).with_columns(
+            probability=pl.coalesce(pl.when(~held).then("both"), own),
+            other=pl.coalesce(pl.when(held).then("both"), other),
+        )
+    certain = own.fill_null(1).eq(1).all().over("arm", "control")
+    mixed = (
+        pl.when(other.is_not_null())
+        .then(_mixed(own, other, pl.when(held).then(1 - share).otherwise(share)))
+        .when(~(held & certain))
+        .then(own)
+    )
+    return rows.select(probability=mixed).to_series()
+
+
+def _mixed(own: pl.Expr, other: pl.Expr, share: pl.Expr) -> pl.Expr:
+    """M_t / M_t-1 for two rules, of which `other` has this share of the episodes."""
+    # The log likelihood ratio of the two rules, over the episode's earlier actions.
+    evidence = (other / own).log().fill_null(0).cum_sum().shift(1, fill_value=0)
+    # Decisions with no episode id share one group, which is quicker than a group for each.
+    start = pl.when(pl.col("episode").is_not_null()).then("start")
+    earlier = pl.when(start.is_null()).then(0).otherwise(evidence.over(start))
+    return own + (other - own) / (1 + (-(share / (1 - share)).log() - earlier).exp())

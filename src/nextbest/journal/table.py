@@ -10,19 +10,15 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.actions.amounts import Amounts
-from nextbest.actions.choices import Choices
+from nextbest.actions.choices import Choices, Levers
 from nextbest.actions.items import Items, Slates
-from nextbest.actions.levers import Levers
 from nextbest.errors import NotYetError
-from nextbest.journal import arms
-from nextbest.journal.actions import ActionCells, AmountCells, ChoiceCells, LeverCells
-from nextbest.journal.features import Census
+from nextbest.files import Scratch
+from nextbest.journal.cells import ActionCells, AmountCells, ChoiceCells, ItemCells, LeverCells
+from nextbest.journal.features import Census, MetricCells
 from nextbest.journal.format import CONTROL, Description, ServedId, opened_to_read, parsed
-from nextbest.journal.items import ItemCells
-from nextbest.journal.metrics import MetricCells
-from nextbest.journal.rows import stored_batches
+from nextbest.journal.rows import PROPENSITY_COLUMNS, mixture_propensities, stored_batches
 from nextbest.progress import advance
-from nextbest.scratch import Scratch
 from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import ROW
 from nextbest.tables.table import Piece, Table, fold
@@ -133,8 +129,8 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
 
     propensities = None
     if experimented or tried:
-        stored = pl.scan_ipc(copies, glob=False).select(arms.NEEDED).collect()
-        propensities = arms.propensities(stored)
+        stored = pl.scan_ipc(copies, glob=False).select(PROPENSITY_COLUMNS).collect()
+        propensities = mixture_propensities(stored)
     # Beside a policy of single decisions, an episode's id may only keep a customer in one arm.
     single = any(each.features and not each.columns.episode for each in policies.values())
     one_step = experimented and single and not ended

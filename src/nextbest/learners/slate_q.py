@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import Field
 
 from nextbest.actions.items import Slates
+from nextbest.features.encoder import CANDIDATES
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.features.items import CANDIDATES
 from nextbest.learners.dqn import QState
 from nextbest.learners.lasso import GroupLasso
 from nextbest.maths.losses import REFINEMENTS, Scalar, best_slate, click_loss, slate_value

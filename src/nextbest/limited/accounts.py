@@ -12,8 +12,7 @@ from nextbest.actions.space import ActionSpace
 from nextbest.arrays import Floats
 from nextbest.errors import InputError
 from nextbest.logs.log import Log, Parts
-from nextbest.policies.limits import COST, Limit, check_terms, cost_of
-from nextbest.policies.prices import Ledger
+from nextbest.policies.limits import COST, Ledger, Limit, check_terms, cost_of
 from nextbest.tables.layout import ACTION, METRIC, REWARD, STEP, WEIGHT
 
 

@@ -14,8 +14,8 @@ from nextbest.features.graph import Graph, Outputs
 from nextbest.limited.audit import Audit, Auditor, Strides
 from nextbest.limited.plan import Plan
 from nextbest.policies.amounts import amounts_to_onnx
+from nextbest.policies.limits import Prices
 from nextbest.policies.policy import Policy
-from nextbest.policies.prices import Prices
 from nextbest.tables.layout import ACTION
 from nextbest.training.learner import Fitted
 from nextbest.training.problem import Problem

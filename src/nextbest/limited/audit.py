@@ -18,8 +18,8 @@ from nextbest.evaluation.targets.kinds import served
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.noise import Noise
 from nextbest.limited.uses import counted
+from nextbest.policies.limits import margin
 from nextbest.policies.policy import Policy
-from nextbest.policies.prices import margin
 from nextbest.training.task import Task
 
 MODELLED_ROWS = 50_000  # that the audit's models are fitted on; its sums take every row

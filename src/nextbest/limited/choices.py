@@ -13,11 +13,11 @@ from nextbest.limited.accounts import Accounts
 from nextbest.limited.audit import Audit, Auditor, Strides
 from nextbest.limited.plan import SAMPLE_CELLS, Plan
 from nextbest.logs.log import Log
+from nextbest.policies.allocation import ScoredTable
 from nextbest.policies.choices import ChoicePolicy
-from nextbest.policies.lists import ScoredTable
+from nextbest.policies.limits import USES, Prices
 from nextbest.policies.market import Market
 from nextbest.policies.policy import Policy
-from nextbest.policies.prices import USES, Prices
 from nextbest.tables.layout import ACTION, AVAILABLE, WEIGHT
 from nextbest.training.learner import Fitted
 

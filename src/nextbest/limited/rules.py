@@ -13,8 +13,8 @@ from nextbest.limited.audit import Audit, Auditor, Strides
 from nextbest.limited.plan import Plan
 from nextbest.models.limited_tree import LimitedSearch
 from nextbest.models.rankings import ScoredRows
+from nextbest.policies.limits import Prices
 from nextbest.policies.policy import Policy
-from nextbest.policies.prices import Prices
 from nextbest.reasons.tree import Tree
 from nextbest.training.learner import Fitted
 from nextbest.training.task import Task

@@ -13,10 +13,9 @@ from nextbest.evaluation.result import Effect, Estimate, LimitUse
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.scoring import Scored
 from nextbest.limited.accounts import Accounts
-from nextbest.logs.metrics import unknown_share
-from nextbest.policies.limits import COST, Limit
+from nextbest.logs.outcomes import unknown_share
+from nextbest.policies.limits import COST, MOST_MARGIN, Limit, margin
 from nextbest.policies.manifest import Manifest
-from nextbest.policies.prices import MOST_MARGIN, margin
 
 # A price puts a policy right on its limit, so chance alone would often put it past. For such a
 # policy, a limit holds if the use is within this share of it.

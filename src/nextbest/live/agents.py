@@ -37,7 +37,7 @@ from nextbest.live.replay import (
 from nextbest.live.scales import RewardScale, reward_scale
 from nextbest.maths.returns import n_step_from, scaled_reward
 from nextbest.progress import note
-from nextbest.runs.checkpoints import Arrays
+from nextbest.runs.folder import Arrays
 from nextbest.training.agent import Step
 from nextbest.training.gradient import GradientLearner, State, first_state, named, restored
 from nextbest.training.learner import Fitted

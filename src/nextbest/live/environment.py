@@ -19,7 +19,7 @@ from nextbest.errors import InputError, suggestion
 from nextbest.features.labels import MOST_EMBEDDED
 from nextbest.plugins import import_own
 from nextbest.progress import note
-from nextbest.tables.limits import MOST_ACTIONS
+from nextbest.tables.layout import MOST_ACTIONS
 
 MOST_COLUMNS = 4096
 UNBOUNDED = 1e30  # environments often write the largest float32 for infinity

@@ -25,9 +25,8 @@ from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.progress import advance, note
-from nextbest.runs.checkpoints import Arrays, opened_checkpoint, save_checkpoint
 from nextbest.runs.export import export
-from nextbest.runs.folder import Workspace
+from nextbest.runs.folder import Arrays, Workspace, opened_checkpoint, save_checkpoint
 from nextbest.runs.loading import assemble
 from nextbest.training.agent import Agent, Step
 from nextbest.training.learner import Fitted

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats
+from nextbest.features.blocks import Numbers, Scaling, fit_scaling
 from nextbest.features.encoder import AnyBlock, Encoder
 from nextbest.features.labels import MOST_ONE_HOT, Labels, Vocabulary
-from nextbest.features.numbers import Numbers, Scaling, fit_scaling
 from nextbest.live.environment import Column
 from nextbest.maths.returns import returns_to_go
 

@@ -19,7 +19,7 @@ from nextbest.actions.kinds import Actions
 from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError, counted
 from nextbest.settings import Settings
-from nextbest.tables.cells import CellReader
+from nextbest.tables.features import CellReader
 from nextbest.tables.kinds import Kind
 
 MOST_STEPS = 64  # nothing looks further back, so a long episode costs no more than a short one

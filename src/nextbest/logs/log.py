@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nextbest import memory
 from nextbest.actions.kinds import Actions
-from nextbest.findings import Finding
+from nextbest.errors import Finding
 from nextbest.logs.groups import Proxy
 from nextbest.logs.history import History
 from nextbest.logs.privacy import CommonLabels, common_labels, common_offers, holds_labels

@@ -9,14 +9,12 @@ from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
 from nextbest.logs.history import History, Past
 from nextbest.logs.log import Log
-from nextbest.logs.roles import EVERY_EPISODE
-from nextbest.logs.rows import CUT, ENDS, KEY, episode_key, time_order
+from nextbest.logs.roles import CUT, ENDS, EVERY_EPISODE, KEY, episode_key, time_order
 from nextbest.tables import spellings
 from nextbest.tables.columns import Columns, flag
-from nextbest.tables.counting import Wanted
 from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import ACTION, REWARD, ROW, STEP, TIME
-from nextbest.tables.survey import survey
+from nextbest.tables.survey import Wanted, survey
 from nextbest.tables.table import Table
 
 ROLES = ("episode", "time", "action", "reward", "terminal")  # those that a journal names itself

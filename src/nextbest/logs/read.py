@@ -8,15 +8,11 @@ from nextbest.actions.catalogue import PATTERNS
 from nextbest.actions.items import for_the_log
 from nextbest.actions.kinds import survey_actions
 from nextbest.errors import InputError, counted
-from nextbest.logs.episodes import RowCounts, has_endings
+from nextbest.logs.episodes import RowCounts, has_endings, in_episodes
+from nextbest.logs.exclusions import without_copies, without_rare_fields
 from nextbest.logs.log import Log, Parts
-from nextbest.logs.metrics import settle_blanks
-from nextbest.logs.partition import in_episodes
-from nextbest.logs.protected import without_copies
-from nextbest.logs.rare_fields import without_rare_fields
-from nextbest.logs.roles import assign_roles
-from nextbest.logs.rows import type_rows
-from nextbest.logs.waiting import mark_waiting
+from nextbest.logs.outcomes import mark_waiting, settle_blanks
+from nextbest.logs.roles import assign_roles, type_rows
 from nextbest.tables.columns import Columns
 from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import ACTION, LOGGED, WEIGHT

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nextbest import memory
-from nextbest.actions.places import Places
+from nextbest.actions.catalogue import Places
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.crossfit import CrossFit, cross_fit

@@ -19,7 +19,7 @@ from nextbest.arrays import Floats
 from nextbest.errors import InputError
 from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import episode_starts, last_number, narrow_batches, stored_batches
-from nextbest.logs.waiting import is_young, known_reward
+from nextbest.logs.outcomes import is_young, known_reward
 from nextbest.monitoring.change import largest_shift
 from nextbest.monitoring.result import ALARM
 from nextbest.policies.choices import ChoicePolicy

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nextbest.features.block import Slot
+from nextbest.features.blocks import Slot
+from nextbest.features.encoder import CANDIDATES, ENCODED
 from nextbest.features.graph import Graph
-from nextbest.features.items import CANDIDATES, ENCODED
 from nextbest.maths.losses import dueling, group_lasso
 from nextbest.networks.layers import MLP, Body, Maker, Stem, make_body
 

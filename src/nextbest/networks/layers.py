@@ -17,10 +17,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer
 
 from nextbest.errors import InputError
-from nextbest.extras import missing_extra
-from nextbest.features.block import Slot
+from nextbest.features.blocks import Slot
 from nextbest.features.graph import OPSETS, Graph
-from nextbest.plugins import name_of
+from nextbest.plugins import missing_extra, name_of
 
 
 @jax.custom_vjp

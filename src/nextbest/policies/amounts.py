@@ -10,10 +10,10 @@ import polars as pl
 from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Floats
 from nextbest.errors import InputError
-from nextbest.features.block import Cells
+from nextbest.features.blocks import Cells
 from nextbest.features.graph import ROWS, Feed, Graph, Outputs
 from nextbest.policies.policy import Decision, Policy
-from nextbest.reasons.explanation import EXPLANATION, Explanation, cells_of
+from nextbest.reasons.explainer import EXPLANATION, Explanation, cells_of
 
 # A fixed amount has no density, so a policy that explores spreads even its own choice this wide.
 NUDGE = 0.04  # of the bounds

@@ -14,18 +14,15 @@ from nextbest.actions.choices import Choices, availability, listed_indices, offe
 from nextbest.actions.space import Label
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError, listing
-from nextbest.features.block import Cells
+from nextbest.features.blocks import Cells
 from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
-from nextbest.policies.allocation import ROUNDING
-from nextbest.policies.limits import Limit
-from nextbest.policies.lists import Picks, ScoredTable
+from nextbest.policies.allocation import ROUNDING, Picks, ScoredTable
+from nextbest.policies.limits import USES, Ledger, Limit
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
-from nextbest.policies.prices import USES, Ledger
 from nextbest.policies.samplers import ActionValues, Lottery, Sampler
 from nextbest.progress import note
-from nextbest.reasons.contest import contest
-from nextbest.reasons.explanation import Explanation, as_texts
+from nextbest.reasons.explainer import Explanation, as_texts, contest
 from nextbest.tables.layout import AVAILABLE
 from nextbest.tables.spellings import items_of, label_of
 from nextbest.tables.table import Table

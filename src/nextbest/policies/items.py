@@ -10,24 +10,35 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from nextbest.actions import candidates as columns
-from nextbest.actions.catalogue import Catalogue, keyed_items, packed, read_catalogue, unpacked
-from nextbest.actions.items import Described
-from nextbest.actions.places import Listed, Places
+from nextbest.actions.catalogue import (
+    Catalogue,
+    Listed,
+    Places,
+    keyed_items,
+    packed,
+    read_catalogue,
+    unpacked,
+)
+from nextbest.actions.items import (
+    Described,
+    Slates,
+    holds_records,
+    listed_by_key,
+    listed_whole,
+    listed_with_keys,
+    offered_keys,
+)
 from nextbest.arrays import Indices
 from nextbest.errors import InputError, listing
-from nextbest.features.block import Cells
-from nextbest.features.encoder import Encoder
+from nextbest.features.blocks import Cells
+from nextbest.features.encoder import CANDIDATES, Encoder
 from nextbest.features.graph import Feed
-from nextbest.features.items import CANDIDATES
-from nextbest.policies.catalogue import EncodedCatalogue
+from nextbest.policies.catalogue import EncodedCatalogue, RecordReader, is_records
 from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
 from nextbest.policies.policy import Chooser, Decision, Policy, Row
-from nextbest.policies.records import RecordReader, is_records
 from nextbest.policies.samplers import ActionValues
-from nextbest.reasons.contest import contest
-from nextbest.reasons.explanation import EXPLANATION, Explanation, as_texts
+from nextbest.reasons.explainer import EXPLANATION, Explanation, as_texts, contest
 from nextbest.sources.registry import open_table
 from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import AVAILABLE
@@ -196,12 +207,12 @@ class ItemPolicy(Policy):
     def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
         column, key = self.available_in(table), self.actions.key
         known = Catalogue(self.catalogue.frame, self.actions.features, self.actions.spellings)
-        if column and columns.holds_records(table, column):
+        if column and holds_records(table, column):
             if key is None:
-                listed = columns.listed_whole(table, [column], self._typed_items)
+                listed = listed_whole(table, [column], self._typed_items)
             else:
-                listed = columns.listed_with_keys(table, column, key, self._stated_items, known)
-        elif column and key is None and table.rows and columns.offered_keys(table, column).len():
+                listed = listed_with_keys(table, column, key, self._stated_items, known)
+        elif column and key is None and table.rows and offered_keys(table, column).len():
             raise InputError(f'{table.name}: "{column}" must list a record for each candidate.')
         elif not column and not len(self.catalogue):
             raise InputError(
@@ -210,8 +221,8 @@ class ItemPolicy(Policy):
             )
         else:
             if column and key and not self.actions.features:
-                known = Catalogue(columns.offered_keys(table, column).to_frame(key), {}, {})
-            listed = columns.listed_by_key(table, column, known)
+                known = Catalogue(offered_keys(table, column).to_frame(key), {}, {})
+            listed = listed_by_key(table, column, known)
         frame = listed.catalogue.frame
         catalogue = self.catalogue if frame is self.catalogue.frame else self.encoded(frame)
         return listed.available, partial(self.choose, catalogue=catalogue)
@@ -274,3 +285,19 @@ class ItemPolicy(Policy):
                 own = np.where(places < 0, -1, np.arange(places.size).reshape(places.shape))
                 feed |= catalogue.feed_of(places.ravel()) | {CANDIDATES: own}
             yield some, places, session.run(feed)
+
+
+class SlatePolicy(ItemPolicy):
+    @property
+    def size(self) -> int:
+        assert isinstance(self.actions, Slates)
+        return self.manifest.sampler.k or self.actions.size
+
+    def action_of(self, chosen: list[Any]) -> Any:
+        return chosen
+
+    def actions_of(self, items: pl.Series) -> pl.Series:
+        return items.reshape((len(items) // self.size, self.size)).arr.to_list().list.drop_nulls()
+
+    def leading(self, action: Any) -> Any:
+        return action[0]

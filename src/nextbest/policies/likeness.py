@@ -4,10 +4,13 @@ A narrow table, such as one week or one segment, lies within the log or just bey
 A column in other units, or with other labels, is refused where that is plain, and otherwise named.
 """
 
+import logging
+import math
 import re
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -17,7 +20,7 @@ from nextbest.errors import InputError, listing
 from nextbest.features.profile import ColumnProfile
 from nextbest.policies.manifest import Manifest
 from nextbest.progress import note
-from nextbest.tables.cells import flattened
+from nextbest.tables.features import flattened
 from nextbest.tables.table import fold
 
 SAMPLE = 2_000  # rows of each batch that are looked at
@@ -215,3 +218,27 @@ def _plausible(quantiles: tuple[float, ...]) -> tuple[float, float]:
 def _is_apart_from_0(sizes: Floats) -> bool:
     """Whether sorted sizes keep so clear of 0 that a far smaller one would be a surprise."""
     return bool(sizes[0] * FAR * FAR_ALONE > np.median(sizes))
+
+
+Kind = Literal[
+    "unknown_action",
+    "unknown_history",
+    "no_available",
+    "no_features",
+    "missing_feature",
+    "out_of_range",
+    "time_zone",
+]
+Notices = dict[Kind, str]
+QUIET_SECONDS = 60  # between two lines of the log about one kind of notice
+
+
+class NoticeLog:
+    def __init__(self) -> None:
+        self._logged: dict[str, float] = {}
+
+    def add(self, notices: Notices) -> None:
+        for kind, message in notices.items():
+            if (now := time.monotonic()) - self._logged.get(kind, -math.inf) > QUIET_SECONDS:
+                self._logged[kind] = now
+                logging.getLogger("nextbest").warning("warning: %s", message)

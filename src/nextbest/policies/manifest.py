@@ -1,23 +1,39 @@
 """policy.json: everything that serving needs beside the model."""
 
+from contextlib import suppress
 from hashlib import sha256
 from operator import not_
+from pathlib import Path
 
 from pydantic import Field
 
 from nextbest.actions.kinds import Actions
 from nextbest.features.encoder import Encoder
 from nextbest.features.profile import Profile
+from nextbest.files import write_whole
 from nextbest.logs.history import History
 from nextbest.logs.privacy import showable
-from nextbest.policies.limits import Limit
-from nextbest.policies.prices import Prices
+from nextbest.outputs import (
+    CONFIG,
+    EVALUATION,
+    LEARNED,
+    MANIFEST,
+    MODEL,
+    REPORT,
+    RULES_SQL,
+    RULES_TEXT,
+    check_folder,
+    remove_own,
+    write_own,
+)
+from nextbest.policies.limits import Limit, Prices
 from nextbest.policies.samplers import Sampler
 from nextbest.reasons.sql import SqlWriter
-from nextbest.reasons.tree import Tree
+from nextbest.reasons.tree import Rule, Tree, as_text, rules_of
 from nextbest.settings import Settings
 from nextbest.tables.columns import Columns
 from nextbest.tables.kinds import Kind
+from nextbest.tables.spellings import label_of
 
 FORMAT_VERSION = 1
 
@@ -76,3 +92,60 @@ class Manifest(Settings):
     def inputs(self) -> dict[str, Kind]:
         """What the model sees: the caller's `features`, and what is worked out from a history."""
         return self.features | self.history.kinds if self.history else self.features
+
+
+EXPLORES = "\nThe policy also explores: it overrules these rules at random on some decisions.\n"
+
+
+def rules_of_run(manifest: Manifest) -> list[Rule]:
+    if manifest.rules is None:
+        return []
+    names = [label_of(label) for label in manifest.actions.by_index(None)]
+    return rules_of(manifest.rules, manifest.inputs, names, bool(manifest.columns.available))
+
+
+def rule_files(manifest: Manifest) -> dict[str, str]:
+    """The text of each file, by its name."""
+    if manifest.rules is None:
+        return {}
+    text = as_text(rules_of_run(manifest)) + EXPLORES * manifest.sampler.explores
+    sql, reason = manifest.sql()
+    if sql is None:
+        return {RULES_TEXT: f"{text}\nThere is no {RULES_SQL}: {reason}\n"}
+    return {RULES_TEXT: text, RULES_SQL: sql}
+
+
+def staged_model(folder: Path, model_sha256: str) -> Path:
+    return folder / f".nextbest-{model_sha256[:16]}.onnx"
+
+
+def save_policy(folder: Path, manifest: Manifest, model: bytes, learned: bytes) -> None:
+    """What described another policy is removed first, so that it never stands beside this one.
+
+    `learned` is the record of the episodes that the model learned from, if there is one. It comes
+    along, so that a copy is not judged on them either.
+    """
+    rules = rule_files(manifest)
+    check_folder(folder, [MANIFEST, MODEL, *rules, *[LEARNED] * bool(learned)])
+    before = _manifest_in(folder)
+    if before is None or before.id != manifest.id:
+        remove_own(folder, [REPORT, EVALUATION])
+    remove_own(folder, [RULES_SQL, RULES_TEXT])
+    if before is None or before.model_sha256 != manifest.model_sha256:
+        remove_own(folder, [CONFIG, LEARNED])
+    if learned:
+        write_whole(folder / LEARNED, learned)
+
+    write_whole(staged := staged_model(folder, manifest.model_sha256), model)
+    write_whole(folder / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
+    staged.replace(folder / MODEL)
+    for name, text in rules.items():
+        write_own(folder, name, text)
+    for abandoned in folder.glob(staged_model(folder, "*").name):
+        abandoned.unlink(missing_ok=True)
+
+
+def _manifest_in(folder: Path) -> Manifest | None:
+    with suppress(OSError, ValueError):
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    return None

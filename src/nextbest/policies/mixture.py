@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from nextbest.actions.space import ActionSpace
 from nextbest.errors import InputError
-from nextbest.features.block import Cells
+from nextbest.features.blocks import Cells
 from nextbest.features.graph import Feed
 from nextbest.journal.format import CALLER, CONTROL, POLICY, Description, ServedId
 from nextbest.journal.records import Arm, Entry, PolicyRecord, Question, TrialRecord

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.settings import Settings
-from nextbest.tables.limits import MOST_SHOWN
+from nextbest.tables.layout import MOST_SHOWN
 
 USUAL_EPSILON = 0.1  # enough for a journal to judge other policies, at a tenth of the gain
 TIED = 14  # ties behind the best; past it, an action's chance would be under one in a million

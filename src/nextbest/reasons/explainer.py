@@ -1,22 +1,144 @@
 """Explanations for each way that a model answers: a score for each label or item, or amounts."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
-from nextbest.arrays import Floats, Indices
+from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError
-from nextbest.features.encoder import Encoder
+from nextbest.features.blocks import Cells
+from nextbest.features.encoder import CANDIDATES, Encoder
 from nextbest.features.graph import Feed, Session
-from nextbest.features.items import CANDIDATES
 from nextbest.features.profile import Profile
-from nextbest.reasons.contest import MOVED, Contest
-from nextbest.reasons.explanation import Explanation, Kinds
 from nextbest.reasons.shapley import Baselines, Figures, Walks, planned
 from nextbest.reasons.tree import Tree
+from nextbest.tables.kinds import KINDS, Kind
+
+NOTES = {
+    "exploration": 'Picked at random, to explore. The policy\'s own choice is "{}".',
+    "limit": '"{}" scores as high or higher, but a limit keeps it for rows where it gains more.',
+    "mask": '"{}" scores higher, but was not available.',
+}
+ALONE = "No other action was available."
+MOVED = "Drawn at random, to explore. The reasons are for the policy's own amount."
+
+
+@dataclass(frozen=True)
+class Contest:
+    """For each row. Actions are places among its scores, and -1 is none."""
+
+    chosen: Indices
+    over: Indices  # the best of the other available actions
+    gap: Floats  # the chosen one's score less that one's
+    cause: list[str]  # a key of NOTES, or empty where the highest score won
+    passed: Indices  # the action that the cause ruled out
+
+    def note(self, row: int, passed: Any) -> str:
+        if self.over[row] < 0:
+            return ALONE
+        return self.cause[row] and NOTES[self.cause[row]].format(passed)
+
+
+def contest(
+    scores: NDArray[np.floating],
+    available: Flags,
+    chosen: Indices,
+    explores: bool,
+    priced: NDArray[np.floating] | None = None,
+) -> Contest:
+    """`priced` are the scores less the prices of any limits, which is what a policy maximises."""
+    rows, scores = np.arange(len(scores)), scores.astype(np.float64)
+    priced = scores if priced is None else priced
+    others = available & (np.arange(scores.shape[1]) != chosen[:, None])
+    over = np.where(others.any(axis=1), np.where(others, scores, -np.inf).argmax(axis=1), -1)
+    own, free = np.where(available, priced, -np.inf).argmax(axis=1), priced.argmax(axis=1)
+    gap = np.where(over < 0, 0, scores[rows, chosen] - scores[rows, over])
+    held = [
+        (chosen != own) & explores,
+        (chosen != own) | (gap < 0),
+        (priced[rows, free] > priced[rows, own]) | (over < 0),
+    ]
+    cause = np.select(held, list(NOTES), "")
+    return Contest(chosen, over, gap, cause.tolist(), np.select(held, [own, over, free], -1))
+
+
+EXPLANATION = "explanation"  # a table's column
+LEADING = 3  # reasons in a table's text
+LONGEST_VALUE = 60  # characters, in that text
+
+Kinds = Mapping[str, Kind]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Of one figure: the gap to the action `over`, or an amount."""
+
+    figure: float
+    effects: Floats  # of each column; empty where there was no choice
+    over: Any = None
+    cause: str = ""
+    note: str = ""
+
+    @property
+    def usual(self) -> float:
+        return self.figure - math.fsum(self.effects)
+
+    def to_dict(self, cells: Cells, kinds: Kinds) -> dict[str, Any]:
+        reasons = [
+            {"feature": name, "value": value, "effect": effect}
+            for name, value, effect in self._ranked(cells, kinds)
+        ]
+        made = {"cause": self.cause, "note": self.note} if self.cause else {}
+        return {"over": self.over, "usual": self.usual, "reasons": reasons, **made}
+
+    def to_text(self, cells: Cells, kinds: Kinds, subject: str = "") -> str:
+        """It starts with nextbest's own words, so that no spreadsheet takes it for a formula."""
+        note = f"By {self.cause}: {self.note}" if self.cause else ""
+        if not subject and self.over is None:
+            return note
+        reasons = "; ".join(
+            f"{name} = {_text(value)} ({effect:+.3g})"
+            for name, value, effect in self._ranked(cells, kinds, LEADING)
+            if effect
+        )
+        start = f"From a usual {subject} of {self.usual:.4g}" if subject else f"Over {self.over}"
+        return f"{start}: {reasons or 'no column makes a difference'}. {note}".strip()
+
+    def _ranked(
+        self, cells: Cells, kinds: Kinds, most: int | None = None
+    ) -> Iterator[tuple[str, Any, float]]:
+        names = list(kinds)
+        for place in np.argsort(-np.abs(self.effects), kind="stable")[:most].tolist():
+            name = names[place]
+            yield name, as_written(cells[name], kinds[name]), float(self.effects[place])
+
+
+def as_texts(found: Sequence[Explanation], rows: pl.DataFrame, kinds: Kinds) -> pl.Series:
+    each = zip(found, cells_of(rows, kinds), strict=True)
+    return pl.Series(EXPLANATION, [one.to_text(cells, kinds) for one, cells in each], pl.String)
+
+
+def cells_of(rows: pl.DataFrame, kinds: Kinds) -> Iterator[Cells]:
+    """Rows in the form of layout.py, one by one."""
+    return rows.select(*kinds, pl.first().alias("@row")).iter_rows(named=True)
+
+
+def as_written(cell: Any, kind: Kind) -> Any:
+    """Return a cell of one row or of a table as JSON holds it. A blank is None."""
+    return None if cell is None or cell == "" else KINDS[kind].to_json(cell)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | dict):
+        value = "|".join(value) or None
+    text = f"{value:.6g}" if isinstance(value, float) else "blank" if value is None else str(value)
+    return text if len(text) <= LONGEST_VALUE else text[: LONGEST_VALUE - 1] + "…"
 
 
 class Explainer:

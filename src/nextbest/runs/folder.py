@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -10,8 +11,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nextbest.errors import InputError
-from nextbest.files import check_version, copy_whole, locked, strict_json, sweep_drafts, write_whole
+from nextbest.files import (
+    check_version,
+    copy_whole,
+    locked,
+    replacing,
+    strict_json,
+    sweep_drafts,
+    write_whole,
+)
 from nextbest.outputs import (
     CHECKPOINTS,
     CONFIG,
@@ -186,3 +198,33 @@ def _check_same(folder: Path, stored: Any, asked: Any, name: str = "") -> None:
             f"{folder} was started with{name} = {stored}, not {asked}, so it cannot be resumed. "
             "Give it the same input and settings, or start again with --overwrite."
         )
+
+
+CHECKPOINT_VERSION = 2  # training/state.py migrates the learners' arrays of version 1
+NOTE = "note.json"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def save_checkpoint(path: Path, arrays: Arrays, note: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": CHECKPOINT_VERSION, **note})
+    stored: dict[str, Any] = arrays | {NOTE: np.array(text)}
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, **stored)
+
+
+@contextmanager
+def opened_checkpoint(path: Path) -> Iterator[tuple[Arrays, dict[str, Any]]]:
+    """A name or a shape that the block does not find counts as damage."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            note = json.loads(stored[NOTE].item())
+            check_version(path, note.pop("format_version", None), CHECKPOINT_VERSION)
+            arrays = {name: stored[name] for name in stored if name != NOTE}
+        yield arrays, note
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} is damaged, or belongs to another run ({error}). Start again with --overwrite."
+        ) from None

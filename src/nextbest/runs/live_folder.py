@@ -38,8 +38,7 @@ from nextbest.outputs import (
     remove_own,
     write_own,
 )
-from nextbest.runs.loading import load, read_manifest
-from nextbest.runs.verdicts import is_whole, stored_verdict
+from nextbest.runs.loading import is_whole, load, read_manifest, stored_verdict
 
 FORMAT_VERSION = 1
 ADOPTED = b"\n# config.toml was edited after this, and is no longer nextbest's to replace.\n"

@@ -2,22 +2,23 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike, check_version
-from nextbest.outputs import KEPT, LEARNED, MANIFEST, MODEL, REQUEST, is_own
+from nextbest.outputs import EVALUATION, KEPT, LEARNED, MANIFEST, MODEL, REPORT, REQUEST, is_own
 from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
-from nextbest.policies.items import ItemPolicy
-from nextbest.policies.manifest import FORMAT_VERSION, Manifest
+from nextbest.policies.items import ItemPolicy, SlatePolicy
+from nextbest.policies.manifest import FORMAT_VERSION, Manifest, staged_model
 from nextbest.policies.policy import Policy
-from nextbest.policies.saving import staged_model
-from nextbest.policies.slates import SlatePolicy
+from nextbest.runs.learned import read_learned
 
 POLICIES: dict[str, type[Policy]] = {
     "choices": ChoicePolicy,
@@ -107,3 +108,32 @@ def _content(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. {MEND}") from None
+
+
+def stored_verdict(run: Path) -> dict[str, Any]:
+    """The run's evaluation, or nothing if it has none that is about its policy."""
+    if not ((path := run / EVALUATION).exists() and is_whole(run)):
+        return {}
+    try:
+        stored = dict(json.loads(path.read_bytes()))
+        stored |= {name: stored[name] for name in ("verdict", "lift", "episodes", "reason")}
+    except (OSError, ValueError, TypeError, KeyError):
+        raise InputError(
+            f"{path} is damaged. Restore it from a copy, or open the policy alone with "
+            "nextbest.load."
+        ) from None
+    judged = stored.get("policy_id") or _named_in_report(run)
+    return stored if judged in (None, read_manifest(run).id) else {}
+
+
+def is_whole(run: Path) -> bool:
+    """False where another model was copied in, so that the other files are not about it."""
+    learned = read_learned(run)
+    return learned is None or learned.model_sha256 == read_manifest(run).model_sha256
+
+
+def _named_in_report(run: Path) -> str | None:
+    """Before version 0.2, only the report said which policy was judged."""
+    page = (run / REPORT).read_bytes() if (run / REPORT).exists() else b""
+    named = re.search(rb"\(policy ([0-9a-f]{12}), learned by", page)
+    return named[1].decode() if named else None

@@ -13,13 +13,21 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from nextbest.errors import InputError
-from nextbest.extras import from_extra
+from nextbest.plugins import from_extra
 from nextbest.progress import tracked
-from nextbest.sources import folders
-from nextbest.sources.delta import delta_piece
-from nextbest.sources.files import WILDCARD, open_file, with_folder_columns
-from nextbest.sources.formats import PARQUET_START, READABLE, content_of
-from nextbest.sources.opening import Opening, scheme_of, shown
+from nextbest.sources.files import WILDCARD, delta_piece, open_file, with_folder_columns
+from nextbest.sources.formats import (
+    DELTA_LOG,
+    PARQUET_START,
+    READABLE,
+    check_one_copy,
+    check_unversioned,
+    content_of,
+    is_bookkeeping,
+    table_files,
+    unmatched_folder,
+)
+from nextbest.sources.pieces import Opening, scheme_of, shown
 from nextbest.tables.table import Piece
 
 PATIENCE = 10  # seconds of silence from the server
@@ -126,7 +134,7 @@ def open_bucket(source: Any, opening: Opening) -> list[Piece] | None:
             found = _single(bucket, pattern)
             root = f"{pattern.rstrip('/')}/".lstrip("/")
             keys = [] if found else bucket.keys(root)
-            if any(key.startswith(f"{root}{folders.DELTA_LOG}/") for key in keys):
+            if any(key.startswith(f"{root}{DELTA_LOG}/") for key in keys):
                 return [delta_piece(f"s3://{name}/{pattern}", opening, bucket.storage())]
             found = found or _in_folder(bucket, root, keys) or _single(bucket, pattern, True)
         if not found:
@@ -155,8 +163,8 @@ def _single(bucket: Bucket, key: str, any_name: bool = False) -> Found:
 def _in_folder(bucket: Bucket, root: str, keys: list[str]) -> Found:
     place, paths = f"s3://{bucket.name}/{root}", _below(root, keys)
     _check_unversioned(bucket, root, keys, keys)
-    kept = set(folders.table_files(place, paths.values(), partial(bucket.is_part, root)))
-    folders.check_one_copy(place, sorted(kept))
+    kept = set(table_files(place, paths.values(), partial(bucket.is_part, root)))
+    check_one_copy(place, sorted(kept))
     return {key: path for key, path in paths.items() if path in kept}
 
 
@@ -165,14 +173,14 @@ def _matching(bucket: Bucket, pattern: str) -> Found:
     root, place = start[: start.rfind("/") + 1], f"s3://{bucket.name}/{pattern}"
     keys, fixed, found = bucket.keys(start), not WILDCARD.search(parts[-1]), {}
     for key, path in _below(root, keys).items():
-        if not fixed and folders.is_bookkeeping(path):
+        if not fixed and is_bookkeeping(path):
             continue
         if _fits(key.split("/"), parts):
             found[key] = path
         elif any(_fits(folder.split("/")[:-1], parts) for folder in _folders_of(key)):
-            raise folders.unmatched_folder(place, key.rpartition("/")[0])
+            raise unmatched_folder(place, key.rpartition("/")[0])
     _check_unversioned(bucket, start, keys, list(found))
-    folders.check_one_copy(place, list(found.values()))
+    check_one_copy(place, list(found.values()))
     return found
 
 
@@ -198,7 +206,7 @@ def _check_unversioned(bucket: Bucket, prefix: str, listed: list[str], read: lis
         return names.get(f"{folder}{subfolder}/", [])
 
     for folder in sorted({folder for key in read for folder in _folders_of(key)}):
-        folders.check_unversioned(f"s3://{bucket.name}/{folder}", partial(names_in, folder))
+        check_unversioned(f"s3://{bucket.name}/{folder}", partial(names_in, folder))
 
 
 def _fits(parts: list[str], pattern: list[str]) -> bool:

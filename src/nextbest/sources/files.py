@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -16,12 +16,13 @@ from urllib.parse import unquote
 
 import polars as pl
 
+from nextbest import memory
 from nextbest.errors import InputError, suggestion
 from nextbest.files import PathLike
 from nextbest.journal.sqlite import is_database, is_side_file
-from nextbest.sources import folders, text
-from nextbest.sources.faults import delimited_fault, json_fault
+from nextbest.plugins import from_extra
 from nextbest.sources.formats import (
+    DELTA_LOG,
     FOREIGN,
     JSON_LINES,
     PACKINGS,
@@ -30,13 +31,25 @@ from nextbest.sources.formats import (
     READABLE,
     STATISTICAL,
     WORKBOOKS,
+    check_one_copy,
+    check_unversioned,
     content_of,
+    is_bookkeeping,
+    table_files,
+    unmatched_folder,
 )
-from nextbest.sources.opening import Opening, is_path, scheme_of, shown
-from nextbest.sources.pieces import piece_of
-from nextbest.sources.statistical import statistical_piece
-from nextbest.sources.workbooks import scan_workbook
-from nextbest.tables.limits import MOST_EXACT
+from nextbest.sources.pieces import Opening, alike, column_of, is_path, piece_of, scheme_of, shown
+from nextbest.sources.text import (
+    CHUNK,
+    copy_as_utf8,
+    delimited_fault,
+    empty_lines,
+    is_blank,
+    json_fault,
+    scan_delimited,
+    scan_workbook,
+)
+from nextbest.tables.layout import MOST_EXACT
 from nextbest.tables.table import Fault, Piece, reading
 
 NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -59,7 +72,7 @@ def open_files(source: Any, opening: Opening) -> list[Piece] | None:
         )
     if not whole.is_file() or opening.several:
         _check_unversioned(paths)
-        folders.check_one_copy(str(whole), [p.absolute().relative_to(_root(whole)) for p in paths])
+        check_one_copy(str(whole), [p.absolute().relative_to(_root(whole)) for p in paths])
     root = opening.root or _root(whole)
     return [
         with_folder_columns(open_file(path, str(path), opening), path.absolute().relative_to(root))
@@ -74,7 +87,7 @@ def _belongs_to_sqlite(path: Path) -> bool:
 
 def _check_unversioned(paths: list[Path]) -> None:
     for folder in sorted({parent for path in paths for parent in path.absolute().parents}):
-        folders.check_unversioned(str(folder), partial(_names_in, folder))
+        check_unversioned(str(folder), partial(_names_in, folder))
 
 
 def _names_in(folder: Path, subfolder: str) -> list[str]:
@@ -121,7 +134,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
     files = list(_files_below(folder))
     _check_unversioned([folder / "any", *files])
-    names = folders.table_files(str(folder), (file.relative_to(folder) for file in files), is_part)
+    names = table_files(str(folder), (file.relative_to(folder) for file in files), is_part)
     return [folder / name for name in names]
 
 
@@ -131,7 +144,7 @@ def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         raise InputError(f"{folder} is a link to a folder that holds it. Remove the link.")
     for path in folder.iterdir():
         # A folder is passed over only if a table in it would be.
-        if folders.is_bookkeeping(PurePath(path.name, "any.csv" if path.is_dir() else "")):
+        if is_bookkeeping(PurePath(path.name, "any.csv" if path.is_dir() else "")):
             continue
         if path.is_dir():
             yield from _files_below(path, (*above, real))
@@ -143,13 +156,11 @@ def _matching(pattern: Path) -> list[Path]:
     root, fixed = _root(pattern), not WILDCARD.search(pattern.name)
     found = {Path(name) for name in glob.glob(str(pattern), recursive=True)}  # noqa: PTH207
     found = {
-        path
-        for path in found
-        if fixed or not folders.is_bookkeeping(path.absolute().relative_to(root))
+        path for path in found if fixed or not is_bookkeeping(path.absolute().relative_to(root))
     }
     for folder in sorted(filter(Path.is_dir, found)):
         if not found.issuperset(_files_below(folder)):
-            raise folders.unmatched_folder(str(pattern), folder)
+            raise unmatched_folder(str(pattern), folder)
     return sorted(path for path in found if not path.is_dir())
 
 
@@ -180,20 +191,20 @@ def open_file(path: Path, name: str, opening: Opening) -> Piece:
     if kind in WORKBOOKS:
         sheet = scan_workbook(path, name)
     else:
-        text.copy_as_utf8(path, name, opening.encoding, copy := opening.scratch.file(".txt"))
+        copy_as_utf8(path, name, opening.encoding, copy := opening.scratch.file(".txt"))
         if path.parent == opening.scratch.folder:
             path.unlink()
-        if text.is_blank(copy):
+        if is_blank(copy):
             return Piece(name, pl.LazyFrame(), 0, empty=True)
         if kind in JSON_LINES:
             with reading(name, {name: partial(json_fault, copy)}):
                 return replace(piece_of(name, _scan_json(copy)), sparse=True)
-        sheet = text.scan_delimited(copy, name)
+        sheet = scan_delimited(copy, name)
         fault = partial(delimited_fault, copy, sheet.separator, sheet.above)
     with reading(name, {name: fault}):
         piece = piece_of(name, sheet.rows, sheet.header)
     if opening.blank_rows and fault:
-        piece = replace(piece, gaps=text.empty_lines(copy, sheet))
+        piece = replace(piece, gaps=empty_lines(copy, sheet))
     return replace(piece, above=sheet.above, typed=False, separator=sheet.separator, fault=fault)
 
 
@@ -201,7 +212,7 @@ def _unpacked(path: Path, name: str, copy: Path) -> Path:
     unpack = PACKINGS[PurePath(name).suffix.lower()]
     try:
         with unpack(path) as packed, copy.open("wb") as out:
-            shutil.copyfileobj(packed, out, text.CHUNK)
+            shutil.copyfileobj(packed, out, CHUNK)
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         if getattr(error, "errno", None):  # a fault of the disk rather than of the content
             raise
@@ -236,3 +247,90 @@ def with_folder_columns(piece: Piece, path: PurePath) -> Piece:
 def _folder_cells(folder: PurePath) -> dict[str, str]:
     pairs = (part.split("=", 1) for part in folder.parts if "=" in part)
     return {unquote(name): unquote(value) for name, value in pairs}
+
+
+# How the display formats of dates and of times start. pyreadstat knows only their plainest forms.
+DATES = ("%td", "%-td", "%d", "%-d", "YYMMDD", "DDMMYY", "MMDDYY", "MONYY", "WORDDAT", "WEEKDAT")
+MOMENTS = ("%tc", "%-tc", "%tC", "%-tC")
+
+
+def statistical_piece(path: Path, name: str, kind: str, opening: Opening) -> Piece:
+    """`kind` is the file's ending."""
+    library = from_extra("pyreadstat", "stats", name)
+    read = getattr(library, STATISTICAL[kind])
+    options: dict[str, Any] = {"output_format": "dict"}
+    if opening.encoding != "utf-8" and kind != ".por":  # otherwise, the file's own is used
+        options["encoding"] = opening.encoding
+    try:
+        _, about = read(path, metadataonly=True, **options)
+        copies = []
+        for batch in _batches(read, path, about, options):
+            batch.write_ipc(copy := opening.scratch.file(".arrow"), compression="lz4")
+            copies.append(pl.scan_ipc(copy, glob=False))
+    except (library.ReadstatError, library.PyreadstatError, UnicodeError, OverflowError) as error:
+        raise InputError(
+            f"{name} cannot be read: {str(error).rstrip('.')}. Save it again, or if its text is "
+            "not UTF-8, name the encoding, as in --encoding cp1252."
+        ) from None
+    rows = pl.concat(alike(copies), how="vertical_relaxed")
+    return _labelled(piece_of(name, rows), about.variable_value_labels)
+
+
+def _batches(read: Any, path: Path, about: Any, options: dict[str, Any]) -> Iterator[pl.DataFrame]:
+    formats = set(filter(None, about.original_variable_types.values()))
+    options = options | {
+        "extra_date_formats": [each for each in formats if each.startswith(DATES)],
+        "extra_datetime_formats": [each for each in formats if each.startswith(MOMENTS)],
+        "row_limit": (size := max(1, memory.BATCH // max(len(about.column_names), 1))),
+    }
+    singles = [name for name, kind in about.readstat_variable_types.items() if kind == "float"]
+    done = 0
+    while True:
+        cells, _ = read(path, row_offset=done, **options)
+        batch = pl.DataFrame([column_of(name, column) for name, column in cells.items()])
+        if len(batch) or not done:
+            numbers = pl.selectors.float()
+            batch = batch.with_columns(numbers.fill_nan(None))
+            yield batch.with_columns((numbers & pl.selectors.by_name(singles)).cast(pl.Float32))
+        done += len(batch)
+        if len(batch) < size:
+            return
+
+
+def _labelled(piece: Piece, value_labels: Mapping[str, Mapping[Any, str]]) -> Piece:
+    """A column of codes becomes their labels, if each has one of its own.
+
+    Where only some have, as in an income whose top code is "100,000 or more", it stays numbers.
+    """
+    frame, schema, codes = piece.frame, piece.frame.collect_schema(), {}
+    for name, labels in value_labels.items():
+        if name not in schema or not schema[name].is_numeric():
+            continue
+        texts = {float(code): text for code, text in labels.items() if not isinstance(code, str)}
+        cell = pl.col(name).cast(pl.Float64)
+        held = piece.frame.select(cell.drop_nulls().unique()).collect().to_series()
+        own = {texts[code]: code for code in held if texts.get(code, "").strip()}
+        if len(own) == len(held) > 0:
+            label = cell.replace_strict(list(own.values()), list(own), return_dtype=pl.String)
+            frame, codes[name] = frame.with_columns(label.cast(pl.Categorical)), own
+    return replace(piece, frame=frame, codes=codes)
+
+
+def open_delta(source: Any, opening: Opening) -> list[Piece] | None:
+    if not is_path(source) or not ((folder := Path(source).expanduser()) / DELTA_LOG).is_dir():
+        return None
+    return [delta_piece(str(folder), opening)]
+
+
+def delta_piece(place: str, opening: Opening, storage: dict[str, str] | None = None) -> Piece:
+    """Copied once, so that every pass sees one version, whatever is written meanwhile."""
+    delta = from_extra("deltalake.exceptions", "delta", place)
+    copy = opening.scratch.file(".parquet")
+    try:
+        pl.scan_delta(place, storage_options=storage, credential_provider=None).sink_parquet(copy)
+    except (delta.DeltaError, pl.exceptions.PolarsError, OSError) as error:
+        cause = str(error).strip().splitlines()[0][:200]
+        raise InputError(
+            f"{place} cannot be read as a Delta table: {cause}. Check that it was copied whole."
+        ) from None
+    return piece_of(place, pl.scan_parquet(copy))

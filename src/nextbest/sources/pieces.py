@@ -1,16 +1,160 @@
 """What every source does: tidy each piece's names, and stack the pieces as one table."""
 
+import json
+import os
 import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError, listing
-from nextbest.sources.opening import Opening
-from nextbest.sources.types import alike
-from nextbest.tables.layout import RESERVED, ROW
+from nextbest.files import Scratch
+from nextbest.tables.layout import MOST_EXACT, RESERVED, ROW
 from nextbest.tables.table import Piece, Table, check_width, fold, reading
+
+_SCHEME = re.compile(r"(?:jdbc:)?([a-z][a-z0-9]+)(?:\+\w+)?://", re.IGNORECASE)
+# Up to the last @ before any settings, since people leave / and @ in a password unescaped.
+_IN_ADDRESS = re.compile(
+    r"(?<=:/)(?P<before>/?[^:/]*:)(?P<secret>((?!/[^/?@]*\?\w+=).)*)(?=@)", re.DOTALL
+)
+# A key is a secret only among a URL's settings: store_key=5/ is an ordinary folder.
+_IN_SETTING = re.compile(
+    r"(?P<before>(password|pwd|secret|[?&;][\w-]*(token|signature|sig|key))\s*=\s*)"
+    r"(?P<secret>'[^']*'|[^&\s]*)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Opening:
+    encoding: str = "utf-8"
+    query: str | None = None
+    blank_rows: bool = False  # whether a row of blank cells counts, as it must for `predict`
+    several: bool = False  # whether there are other sources; a shell makes many of one glob
+    root: Path | None = None  # the folder that they all are partitions of
+    scratch: Scratch = field(default_factory=Scratch)
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def scheme_of(source: Any) -> str | None:
+    """Of a URL, without the driver that SQLAlchemy's form names."""
+    found = _SCHEME.match(source) if isinstance(source, str) else None
+    return found[1].lower() if found else None
+
+
+def shown(source: Any) -> str:
+    """A source's name for messages and reports, which never holds a password."""
+    return _IN_ADDRESS.sub(r"\g<before>***", _IN_SETTING.sub(r"\g<before>***", str(source)))
+
+
+def passwords_in(url: str) -> list[str]:
+    found = (match for each in (_IN_ADDRESS, _IN_SETTING) for match in each.finditer(url))
+    return [match["secret"] for match in found if match["secret"]]
+
+
+MOST_INTEGER = 2**127
+
+
+def column_of(name: str, cells: Sequence[Any]) -> pl.Series:
+    """From Python values, where None is missing."""
+    types = set(map(type, cells)) - {type(None)}
+    if any(issubclass(kind, np.ndarray | np.generic | tuple | set) for kind in types):
+        cells = [_plain(cell) for cell in cells]
+        types = set(map(type, cells)) - {type(None)}
+    if types <= {int, float} and int in types:
+        largest = max(abs(cell) for cell in cells if type(cell) is int)
+        if float in types and largest < MOST_EXACT:
+            return pl.Series(name, cells, pl.Float64)
+        if float not in types and largest < MOST_INTEGER:
+            return pl.Series(name, cells, pl.Int64 if largest < 2**63 else pl.Int128)
+    elif len(types) <= 1 and not _mixes_zones(types, cells):
+        with suppress(TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):
+            if (
+                series := pl.Series(name, cells, strict=not types & {list, dict})
+            ).dtype != pl.Object:
+                return series
+    return pl.Series(name, [None if cell is None else _text(cell) for cell in cells], pl.String)
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        return cell.astype(f"{cell.dtype.kind}8[us]").item()
+    if isinstance(cell, np.ndarray | np.generic):
+        return cell.tolist()
+    return list(cell) if isinstance(cell, tuple | set) else cell
+
+
+def _mixes_zones(types: set[type], cells: Sequence[Any]) -> bool:
+    timed = any(issubclass(kind, datetime) for kind in types)
+    return timed and len({cell.tzinfo is None for cell in cells if cell is not None}) > 1
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, list | dict | bool):
+        return json.dumps(cell, default=str, skipkeys=True)
+    return str(cell)
+
+
+def alike(frames: Sequence[pl.LazyFrame]) -> list[pl.LazyFrame]:
+    """Frames with the same names, changed so that stacking them relaxed loses nothing."""
+    schemas = [frame.collect_schema() for frame in frames]
+    changes: list[list[pl.Expr]] = [[] for _ in frames]
+    for name in schemas[0]:
+        dtypes = [schema[name] for schema in schemas]
+        if len(kinds := set(dtypes) - {pl.Null()}) <= 1:
+            continue
+        families = set(map(_family, kinds))
+        as_text = len(families) > 1 or (families == {"number"} and _too_fine(name, frames, dtypes))
+        for change, dtype in zip(changes, dtypes, strict=True):
+            if as_text:
+                change.append(text_of(name, dtype))
+            elif dtype == pl.Float32:  # widened as it prints, or its 9.9 would not be the others'
+                change.append(pl.col(name).cast(pl.String).cast(pl.Float64))
+            elif families == {"zoned"} and dtype != pl.Null:
+                change.append(pl.col(name).dt.convert_time_zone("UTC"))
+    return [frame.with_columns(change) for frame, change in zip(frames, changes, strict=True)]
+
+
+def _family(dtype: pl.DataType) -> object:
+    if dtype.is_numeric() or dtype == pl.Boolean:
+        return "number"
+    if dtype in (pl.Date, pl.Datetime):
+        return "zoned" if getattr(dtype, "time_zone", None) else "naive"
+    if dtype in (pl.List, pl.Array):
+        return "list"
+    return "text" if dtype in (pl.String, pl.Categorical, pl.Enum) else dtype.base_type()
+
+
+def _too_fine(name: str, frames: Sequence[pl.LazyFrame], dtypes: Sequence[pl.DataType]) -> bool:
+    """Whether there are floats beside integers that they cannot hold."""
+    size = pl.col(name).cast(pl.Float64).abs().max()
+    return any(dtype.is_float() for dtype in dtypes) and any(
+        (frame.select(size).collect(engine="streaming").item() or 0) >= MOST_EXACT
+        for frame, dtype in zip(frames, dtypes, strict=True)
+        if dtype.is_integer()
+    )
+
+
+def text_of(name: str, dtype: pl.DataType) -> pl.Expr:
+    """A column as text that reads back as the same values. What is nested becomes JSON."""
+    cell = pl.col(name)
+    if dtype.is_nested():
+        text = pl.struct(cell.alias("_")).struct.json_encode()
+        return pl.when(cell.is_not_null()).then(text.str.slice(5).str.head(-1)).alias(name)
+    if dtype == pl.Binary:
+        return cell.bin.encode("hex")
+    return cell.dt.to_string() if dtype in (pl.Duration, pl.Time) else cell.cast(pl.String)
+
 
 # What pandas calls an index, or a column, that had no name.
 UNNAMED = re.compile(r"|Unnamed: .*|__index_level_\d+__|__null_dask_index__", re.DOTALL)
@@ -86,3 +230,39 @@ def _aligned(pieces: Sequence[Piece]) -> list[pl.LazyFrame]:
         with reading(f"{piece.name}, beside {pieces[0].name},"):
             pl.concat([frames[0], frame], how="vertical_relaxed").collect_schema()
     return frames
+
+
+NAME = "the frame"
+
+
+def open_frame(source: Any, opening: Opening) -> list[Piece] | None:
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
+        source = from_pandas(source)
+    if not isinstance(source, pl.DataFrame | pl.LazyFrame):
+        return None
+    with reading(NAME):
+        return [piece_of(NAME, source.lazy())]
+
+
+def from_pandas(frame: Any) -> pl.DataFrame:
+    for name, count in Counter(map(str, frame.columns)).items():
+        if count > 1:
+            raise InputError(f'{NAME} has two columns named "{name}". Rename one.')
+    columns = [_column(str(name), cells) for name, cells in frame.items()]
+    return pl.DataFrame(columns, height=len(frame))
+
+
+def _column(name: str, cells: Any) -> pl.Series:
+    """Column by column, because pl.from_pandas needs PyArrow for text, a 100 MB install."""
+    if getattr(cells.dtype, "tz", None):
+        return _column(name, cells.dt.tz_convert(None)).dt.replace_time_zone("UTC")
+    if isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "biufmM":
+        values = cells.to_numpy()
+        if values.dtype.name.endswith("[s]"):  # Polars has no unit so coarse
+            values = values.astype(f"{values.dtype.kind}8[ms]")
+        return pl.Series(name, values, nan_to_null=True)
+    # Through Python's integers: with one NA, NumPy would make floats of a whole column.
+    series = column_of(name, cells.astype(object).where(cells.notna(), None).tolist())
+    printable = not series.dtype.is_nested() and series.dtype not in (pl.Duration, pl.Binary)
+    labels = cells.dtype == "category" and printable
+    return series.cast(pl.String).cast(pl.Categorical) if labels else series

@@ -13,13 +13,9 @@ from nextbest.logs.log import Log
 from nextbest.logs.read import read_table
 from nextbest.sources.buckets import open_bucket
 from nextbest.sources.databases import is_sql_source, open_database, sqlite_path
-from nextbest.sources.delta import open_delta
-from nextbest.sources.files import open_files, shared_root
-from nextbest.sources.frames import NAME, open_frame
-from nextbest.sources.joined import read_joined
-from nextbest.sources.journals import journal_paths, journal_table, origin_of
-from nextbest.sources.opening import Opening, is_path, scheme_of, shown
-from nextbest.sources.pieces import stacked
+from nextbest.sources.files import open_delta, open_files, shared_root
+from nextbest.sources.journals import journal_paths, journal_table, origin_of, read_joined
+from nextbest.sources.pieces import NAME, Opening, is_path, open_frame, scheme_of, shown, stacked
 from nextbest.tables.columns import Columns
 from nextbest.tables.kinds import Kind
 from nextbest.tables.spellings import date_spelling

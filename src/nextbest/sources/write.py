@@ -12,11 +12,10 @@ from typing import IO, Any
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.files import PathLike, replacing
+from nextbest.files import PathLike, Scratch, replacing
 from nextbest.outputs import check_file
-from nextbest.scratch import Scratch
 from nextbest.sources.formats import DELIMITED, JSON_LINES, PARQUET, format_of
-from nextbest.sources.types import text_of
+from nextbest.sources.pieces import text_of
 
 MOST_HEADER = 10_000_000  # characters that are read of a file that is in the way
 _NUMBER = r"^ *[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"

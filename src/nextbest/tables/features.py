@@ -1,18 +1,165 @@
 """Read a table's columns as the features that a policy already has."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import polars as pl
 
 from nextbest.errors import InputError, counted, listing, suggestion
 from nextbest.progress import note
+from nextbest.tables import spellings
 from nextbest.tables.columns import Columns, flag
-from nextbest.tables.kinds import KIND_FLAGS, KINDS, Kind
-from nextbest.tables.layout import ROW
-from nextbest.tables.limits import MOST_COLUMNS
-from nextbest.tables.printed import decoded, places, printed_columns
+from nextbest.tables.kinds import KIND_FLAGS, KINDS, UNREADABLE, Kind
+from nextbest.tables.layout import MOST_COLUMNS, MOST_NESTING, ROW
+from nextbest.tables.spellings import NO_VALUE, tidy
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table, fold
+
+ZONE = re.compile(spellings.ZONE)
+
+
+class CellReader:
+    """Gives a float (NaN if missing), a label ("" if missing), a list or a dict for each column."""
+
+    def __init__(self, kinds: Mapping[str, Kind], spelled: Mapping[str, str]) -> None:
+        self._kinds = kinds
+        folded = Counter(map(fold, kinds))
+        # Where x and X are both features, neither stands in for the other.
+        self._twins = {name for name in kinds if folded[fold(name)] > 1}
+        self._keys = {name: "@" + name if name in self._twins else fold(name) for name in kinds}
+        self._zoned = {
+            name: spelled.get(name, "").endswith(spellings.ZONED)
+            for name, kind in kinds.items()
+            if kind == "date"
+        }
+        spelled = {name: how.removesuffix(spellings.ZONED) for name, how in spelled.items()}
+        self._parsers = {n: partial(KINDS[kind].parse, spelled.get(n)) for n, kind in kinds.items()}
+
+    def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A column that the row lacks is a missing value."""
+        if not hasattr(row, "keys"):
+            raise InputError(
+                f"A row maps column names to values; it is not a {type(row).__name__}."
+            )
+        cells, flat = {}, None
+        for name, parse in self._parsers.items():
+            if name in row:
+                value = row[name]
+            else:
+                flat = self._flat(row) if flat is None else flat
+                value = flat.get(self._keys[name])
+            try:
+                cells[name] = parse(value)
+            except UNREADABLE:
+                raise KINDS[self._kinds[name]].refusal(name, value) from None
+        return cells
+
+    def _flat(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        exact = flattened(row, str, "@") if self._twins else {}
+        return flattened(row) | exact
+
+    def lacks_all(self, row: Mapping[str, Any]) -> bool:
+        """Whether a row names none of the features, not even as blank."""
+        if not self._kinds or not self._kinds.keys().isdisjoint(row.keys()):
+            return False
+        flat = self._flat(row)
+        return not any(key in flat or key.partition(".")[0] in flat for key in self._keys.values())
+
+    def zone_notes(self, row: Mapping[str, Any]) -> list[str]:
+        notes = []
+        for name, expected in self._zoned.items():
+            value = row[name] if name in row else self._flat(row).get(self._keys[name])
+            if not spellings.is_blank(value) and bool(ZONE.search(str(value))) != expected:
+                notes.append(spellings.zone_note(name, not expected))
+        return notes
+
+
+def flattened(
+    row: Mapping[str, Any], named: Callable[[str], str] = fold, prefix: str = "", depth: int = 0
+) -> dict[str, Any]:
+    """Every value, structs' fields and vectors' places included, by its folded name."""
+    flat = {}
+    for key, value in row.items():
+        name = prefix + named(str(key))
+        flat[name] = value
+        inner = unprinted(value) if isinstance(value, str) else value
+        if isinstance(inner, Mapping):
+            if depth < MOST_NESTING:
+                flat |= flattened(inner, named, name + ".", depth + 1)
+        elif _is_sequence(inner) and len(inner) <= MOST_COLUMNS:
+            flat |= {f"{name}.{place}": item for place, item in enumerate(inner)}
+    return flat
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or len(getattr(value, "shape", ())) == 1
+
+
+def unprinted(text: str) -> Any:
+    """The struct or the vector that text holds: as JSON, as NumPy prints it, or as 0.5|1.5."""
+    text = text.strip()
+    if text.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+        if text[0] == "[":
+            return re.split(r"[\s,]+", text.strip("[] \n"))
+    return text.removeprefix("'").split("|") if "|" in text else text
+
+
+PREVIEW_ROWS = 1_000
+_NUMBER = r"(-?\d+\.?\d*([eE][+-]?\d+)?|null|nan|NaN|None)"
+VECTOR = rf"^\[\s*({_NUMBER}[\s,]*)*\]$"
+STRUCT = r'^\{\s*["}]'
+
+
+def printed_columns(
+    table: Table, needed: Iterable[str], whole: set[str | None]
+) -> tuple[list[str], list[str]]:
+    """The text columns that hold vectors, and those that hold JSON objects."""
+    needed = set(needed)
+    texts = [n for n, t in table.schema.items() if t == pl.String and n not in whole | needed]
+    if not texts:
+        return [], []
+    preview = table.collect(
+        table.frame.select(tidy(pl.col(n), NO_VALUE) for n in texts).head(PREVIEW_ROWS)
+    )
+    vectors, structs = [], []
+    for cells in map(pl.Series.drop_nulls, preview):
+        if f"{cells.name}.0" in needed:
+            vectors.append(cells.name)
+        elif cells.is_empty() or cells[0][0] not in "[{":
+            continue
+        elif cells.str.contains(VECTOR).all() and cells.str.contains(r"\d[.eE]").any():
+            vectors.append(cells.name)  # whole numbers are ids, as they are in a list
+        elif cells.str.contains(STRUCT).all():
+            structs.append(cells.name)
+    return vectors, structs
+
+
+def places(name: str) -> pl.Expr:
+    """A vector's places as text, from JSON, from NumPy's print, or from 0.5|1.5."""
+    inner = tidy(pl.col(name), NO_VALUE).str.strip_chars("'[] \n")
+    return inner.str.replace_all(r"\s*[,|]\s*|\s+", "|").str.split("|")
+
+
+def decoded(table: Table, name: str) -> pl.Expr:
+    """JSON objects as a struct with every field that any of them has."""
+    text, shapes = tidy(pl.col(name), NO_VALUE), []
+    for batch in table.batches(table.frame.select(text), "Reading JSON"):
+        try:
+            cells = batch.to_series().str.json_decode(infer_schema_length=None)
+        except pl.exceptions.PolarsError:
+            raise InputError(
+                f'{table.name}: "{name}" holds JSON objects, but not in every row. '
+                "Correct the column, or leave it out with --ignore."
+            ) from None
+        shapes.append(cells.clear().to_frame())
+    return text.str.json_decode(pl.concat(shapes, how="vertical_relaxed").schema[name])
 
 
 def find_features(table: Table, kinds: Mapping[str, Kind], *whole: str | None) -> Table:

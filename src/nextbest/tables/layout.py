@@ -35,3 +35,13 @@ RESERVED = re.compile(
 )
 
 EVERY_ACTION = pl.lit(None, pl.List(pl.Int32))  # as AVAILABLE holds it
+
+
+MOST_COLUMNS = 10_000
+MOST_ACTIONS = 5_000  # without --action-features
+MOST_SHOWN = 100  # items in a slate
+MOST_CELL_BYTES = 1_000_000
+MOST_LINE_BYTES = 16_000_000
+MOST_NESTING = 16
+
+MOST_EXACT = 2**53  # from here on, a float no longer holds every integer

@@ -14,10 +14,9 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.errors import InputError, suggestion
+from nextbest.files import Scratch
 from nextbest.progress import advance
-from nextbest.scratch import Scratch
-from nextbest.tables.layout import ROW
-from nextbest.tables.limits import MOST_COLUMNS, MOST_NESTING
+from nextbest.tables.layout import MOST_COLUMNS, MOST_NESTING, ROW
 
 PREVIEW_ROWS = 2_000
 WIDE, GROUP = 500, 100  # columns; see `in_groups`

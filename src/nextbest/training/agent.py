@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextbest.arrays import Flags
-from nextbest.runs.checkpoints import Arrays
+from nextbest.runs.folder import Arrays
 from nextbest.training.learner import Fitted
 from nextbest.training.problem import Problem
 

@@ -6,10 +6,9 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from nextbest.actions.catalogue import Listed, taken_first
 from nextbest.actions.items import Described
-from nextbest.actions.places import Listed, taken_first
-from nextbest.features.encoder import Encoder
-from nextbest.features.items import fit_item_encoder
+from nextbest.features.encoder import Encoder, fit_item_encoder
 from nextbest.logs.log import Log
 from nextbest.policies.samplers import Sampler
 from nextbest.tables.layout import ACTION, AVAILABLE, CLICKED, ROW

@@ -17,7 +17,7 @@ from pydantic import Field, PositiveInt
 
 from nextbest.networks.layers import OwnModule
 from nextbest.networks.optimiser import Adam
-from nextbest.runs.checkpoints import Arrays
+from nextbest.runs.folder import Arrays
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.priorities import Prioritised, Tree

@@ -21,9 +21,9 @@ import polars as pl
 from jaxtyping import Array, Float
 
 from nextbest.errors import TrainingError
+from nextbest.files import Scratch
 from nextbest.progress import advance
-from nextbest.runs.checkpoints import opened_checkpoint, save_checkpoint
-from nextbest.scratch import Scratch
+from nextbest.runs.folder import opened_checkpoint, save_checkpoint
 from nextbest.tables.layout import LEARNED, WEIGHT
 from nextbest.training.dataset import Dataset
 from nextbest.training.gradient import (

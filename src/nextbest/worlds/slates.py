@@ -14,8 +14,8 @@ import polars as pl
 from scipy.special import softmax
 
 from nextbest.arrays import Floats, Indices
+from nextbest.policies.items import SlatePolicy
 from nextbest.policies.samplers import Sampler, sample_index
-from nextbest.policies.slates import SlatePolicy
 from nextbest.tables.layout import AVAILABLE
 
 COLUMNS: dict[str, Any] = {

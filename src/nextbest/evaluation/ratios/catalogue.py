@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from scipy.special import expit, gammaln
 
+from nextbest.actions.catalogue import Listed, Places
 from nextbest.actions.items import Described
-from nextbest.actions.places import Listed, Places
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.evaluation.ratios.choices import FLOOR, RARE
 from nextbest.evaluation.ratios.model import RatioModel

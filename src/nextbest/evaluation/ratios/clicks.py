@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from nextbest.actions.places import Places
+from nextbest.actions.catalogue import Places
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.models.decisions import Decisions
 from nextbest.models.pairs import Descriptions, PairTrees, fit_pair_trees

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from nextbest.actions.places import Places
+from nextbest.actions.catalogue import Places
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.evaluation.ratios.catalogue import DRAWS, CatalogueRatios, among, picked
 from nextbest.evaluation.ratios.clicks import ClickModel, fit_clicks

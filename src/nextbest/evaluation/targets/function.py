@@ -11,7 +11,7 @@ from nextbest.evaluation.targets.kinds import MAKERS
 from nextbest.evaluation.targets.target import Naming, Stating, Target
 from nextbest.logs.log import Log
 from nextbest.logs.past import own_features
-from nextbest.sources.frames import from_pandas
+from nextbest.sources.pieces import from_pandas
 from nextbest.tables.features import as_given
 from nextbest.tables.layout import ACTION, ROW
 from nextbest.tables.spellings import label_of

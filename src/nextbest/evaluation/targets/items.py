@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from nextbest import memory
+from nextbest.actions.catalogue import Listed, Places
 from nextbest.actions.items import Described
-from nextbest.actions.places import Listed, Places
 from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError
 from nextbest.evaluation.targets.target import (

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from nextbest.actions.levers import Levers
+from nextbest.actions.choices import Levers
 from nextbest.errors import InputError
 from nextbest.evaluation.targets.amounts import NamedAmounts, ServedAmounts, UniformAmounts
 from nextbest.evaluation.targets.choices import (

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import polars as pl
 
-from nextbest.actions.places import Places
+from nextbest.actions.catalogue import Places
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.targets.target import AmountTarget, ChoiceTarget, ItemTarget, Target
 from nextbest.features.graph import Feed

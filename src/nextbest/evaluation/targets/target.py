@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from nextbest.actions.places import Places
+from nextbest.actions.catalogue import Places
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError, suggestion
 from nextbest.features.graph import Feed

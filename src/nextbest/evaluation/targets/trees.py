@@ -10,9 +10,9 @@ import numpy as np
 import polars as pl
 
 from nextbest.actions.amounts import Amounts
+from nextbest.actions.catalogue import Listed
 from nextbest.actions.choices import Choices, availability
 from nextbest.actions.items import Described
-from nextbest.actions.places import Listed
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.targets.items import ItemRule, Scored
 from nextbest.evaluation.targets.target import AmountTarget, ChoiceTarget, ItemTarget, Target
@@ -20,8 +20,7 @@ from nextbest.logs.log import Log
 from nextbest.logs.privacy import rounded
 from nextbest.models.rankings import MOST_OPTIONS, ScoredRows
 from nextbest.policies.samplers import top
-from nextbest.reasons.rules import Rule, number, rules_of
-from nextbest.reasons.tree import Tree
+from nextbest.reasons.tree import Rule, Tree, number, rules_of
 from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import AVAILABLE, WEIGHT
 from nextbest.tables.spellings import label_of

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.polynomial.legendre import legvander
 
 from nextbest.actions.amounts import Amounts
-from nextbest.actions.levers import Levers
+from nextbest.actions.choices import Levers
 from nextbest.arrays import Flags, Floats
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.examples import Examples

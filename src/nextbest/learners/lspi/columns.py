@@ -7,7 +7,7 @@ import numpy as np
 
 from nextbest.arrays import Floats, Indices
 from nextbest.errors import InputError
-from nextbest.features.dates import Date
+from nextbest.features.blocks import Date
 from nextbest.features.encoder import Encoder
 from nextbest.features.labels import Labels
 from nextbest.learners.lspi.basis import Basis, Features, Joined, Lookup, OneHot

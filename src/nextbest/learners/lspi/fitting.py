@@ -11,10 +11,10 @@ from pydantic import Field
 
 from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats, Indices
+from nextbest.features.blocks import Numbers
 from nextbest.features.encoder import Encoder
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.features.labels import Labels
-from nextbest.features.numbers import Numbers
 from nextbest.learners.lspi.basis import Basis, Joined, Lookup
 from nextbest.learners.lspi.batch import Model, as_ridge, as_weights, iterate, split
 from nextbest.learners.lspi.columns import BasisKind, Cells, StateColumns

@@ -23,7 +23,7 @@ from nextbest.learners.lspi.samples import Samples, worker_pool
 from nextbest.learners.lspi.system import TIE
 from nextbest.parallel import INLINE
 from nextbest.progress import listening
-from nextbest.runs.checkpoints import Arrays
+from nextbest.runs.folder import Arrays
 from nextbest.training.agent import Agent, LiveLearner, Step
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted

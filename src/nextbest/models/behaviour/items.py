@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit, logit
 
-from nextbest.actions.places import Listed, taken_first
+from nextbest.actions.catalogue import Listed, taken_first
 from nextbest.arrays import Floats, Indices
 from nextbest.models.decisions import Decisions
 from nextbest.models.pairs import Descriptions, PairTrees, fit_pair_trees

@@ -1,6 +1,6 @@
 """Features that are all but a copy of a protected column, as a title is of sex."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +8,12 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Floats, Indices
+from nextbest.errors import counted
 from nextbest.logs.groups import FEW_NUMBERS, OTHERS, groups_of
 from nextbest.logs.log import Log
-from nextbest.logs.privacy import FEWEST_CUSTOMERS
+from nextbest.logs.privacy import ADDRESS, FEWEST_CUSTOMERS
 from nextbest.tables.kinds import KINDS
-from nextbest.tables.layout import ACTION, EPISODE, GROUP, ROW
+from nextbest.tables.layout import ACTION, EPISODE, GROUP, ROW, UNIT
 from nextbest.tables.table import fold
 
 MOST_ROWS = 20_000
@@ -96,3 +97,36 @@ def _traits(cells: pl.Series) -> tuple[list[Floats], float]:
     if cells.dtype != pl.String and cells.n_unique() > FEW_NUMBERS:
         return [cells.rank().to_numpy()], COPIES_ORDER
     return memberships(cells, FEWEST_CUSTOMERS), COPIES_GROUP
+
+
+FEWEST_ROWS = 100  # in a smaller log, an ordinary field may be filled in only a few
+
+
+def without_rare_fields(log: Log, kept: Collection[str]) -> Log:
+    """Fields and requests' keys that few customers fill are dropped, unless they are `kept`."""
+    headed = (piece for piece in log.table.pieces if not piece.sparse)
+    columns = {name for piece in headed for name in piece.frame.collect_schema()}
+    own = set(map(fold, (*columns, *kept)))
+    if not (fields := [name for name in log.features if fold(name) not in own]):
+        return log
+    rare = {name for name in fields if ADDRESS.search(name)}
+    if log.size.rows >= FEWEST_ROWS:
+        customer = pl.col(UNIT if log.has_units else EPISODE)
+        each = (customer.filter(pl.col(n).is_not_null()).n_unique().alias(n) for n in fields)
+        counts = log.parts.select(*each).sum().row(0, named=True)
+        fewest = min(FEWEST_CUSTOMERS, log.units, max(2, log.units // 4))
+        rare |= {name for name in fields if counts[name] < fewest}
+    if not rare:
+        return log
+    note = (
+        f"{counted(len(rare), 'field')} of JSON, structs or requests, which few customers fill, "
+        "will not be used. To use one, name it in --features."
+    )
+    return replace(
+        log,
+        table=replace(log.table, frame=log.table.frame.drop(rare)),
+        features={name: kind for name, kind in log.features.items() if name not in rare},
+        spellings={name: how for name, how in log.spellings.items() if name not in rare},
+        notes=(*log.notes, note),
+        warnings=tuple(w for w in log.warnings if not any(f'"{name}"' in w for name in rare)),
+    )
