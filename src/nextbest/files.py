@@ -20,6 +20,8 @@ from nextbest.errors import InputError
 PathLike = str | os.PathLike[str]
 _DRAFT = re.compile(r"\..+\.nextbest-(\d{1,9})\.part")
 
+PREFIX, OWNED = "nextbest-", "owned"  # the second marks a folder whose maker has taken its lock
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -129,9 +131,6 @@ def check_version(place: object, found: object, newest: int) -> None:
             f"{place} has format version {found}, but this nextbest reads up to version "
             f"{newest}. Upgrade nextbest."
         )
-
-
-PREFIX, OWNED = "nextbest-", "owned"  # the second marks a folder whose maker has taken its lock
 
 
 class Scratch:

@@ -22,6 +22,8 @@ from nextbest.tables.table import Table
 
 PATTERNS = ("features", "ignore", *KIND_FLAGS)  # the flags that reach item tables
 
+Places = NDArray[np.int32]
+
 
 @dataclass(frozen=True)
 class Catalogue:
@@ -94,9 +96,6 @@ def packed(frame: pl.DataFrame) -> str:
 
 def unpacked(text: str) -> pl.DataFrame:
     return pl.read_parquet(base64.b64decode(text))
-
-
-Places = NDArray[np.int32]
 
 
 class Listed:

@@ -27,6 +27,8 @@ from nextbest.tables.layout import ACTION, AVAILABLE, EVERY_ACTION, MOST_ACTIONS
 from nextbest.tables.spellings import label_of
 from nextbest.tables.table import Table
 
+OFF = {"0", "false", "f", "no", "n", "none", "off"}  # a lever that is set to one is not pulled
+
 
 class Choices(ActionSpace):
     """One of a fixed set of labels."""
@@ -180,9 +182,6 @@ def availability(listed: pl.Series, count: int) -> NDArray[np.bool_]:
         rows = np.repeat(np.arange(len(listed)), listed.list.len().fill_null(0).to_numpy())
         mask[rows, listed.explode(empty_as_null=False, keep_nulls=False).to_numpy()] = True
     return mask
-
-
-OFF = {"0", "false", "f", "no", "n", "none", "off"}  # a lever that is set to one is not pulled
 
 
 def combination(levers: Sequence[str], levels: Sequence[Any]) -> str:

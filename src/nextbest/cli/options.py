@@ -65,6 +65,34 @@ COLUMN_FLAGS = {
     "encoding": ("NAME", "Of a text file; UTF-8 by default."),
 }
 
+Against = Annotated[
+    Path | None, Option(metavar="RUN", help="Take the lift over this run, not over the log.")
+]
+AgainstAlways = Annotated[
+    str | None, Option(metavar="ACTION", help="Or over one action, in every row.")
+]
+AgainstChoice = Annotated[
+    str | None, Option(metavar="COLUMN", help="Or over the actions in this column.")
+]
+HiddenBias = Annotated[
+    float | None,
+    Option(metavar="ODDS", help="Allow for something unlogged that moved an action's odds so far."),
+]
+
+Costs = Annotated[
+    str | None, Option(metavar="ACTION=COST,...", help="Taken off the reward; others are free.")
+]
+Budget = Annotated[
+    str | None, Option(metavar="COST", help="The most that an episode may cost, on average.")
+]
+Limits = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ACTIONS=TIMES",
+        help="'email|call=0.3' takes these at most 0.3 times an episode. May be repeated.",
+    ),
+]
+
 
 def with_columns(command: Callable[..., None]) -> Callable[..., None]:
     """Add the column flags to a command, which gets those that were given as `columns`."""
@@ -91,33 +119,3 @@ def _parameter(name: str) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )
-
-
-Against = Annotated[
-    Path | None, Option(metavar="RUN", help="Take the lift over this run, not over the log.")
-]
-AgainstAlways = Annotated[
-    str | None, Option(metavar="ACTION", help="Or over one action, in every row.")
-]
-AgainstChoice = Annotated[
-    str | None, Option(metavar="COLUMN", help="Or over the actions in this column.")
-]
-HiddenBias = Annotated[
-    float | None,
-    Option(metavar="ODDS", help="Allow for something unlogged that moved an action's odds so far."),
-]
-
-
-Costs = Annotated[
-    str | None, Option(metavar="ACTION=COST,...", help="Taken off the reward; others are free.")
-]
-Budget = Annotated[
-    str | None, Option(metavar="COST", help="The most that an episode may cost, on average.")
-]
-Limits = Annotated[
-    list[str] | None,
-    Option(
-        metavar="ACTIONS=TIMES",
-        help="'email|call=0.3' takes these at most 0.3 times an episode. May be repeated.",
-    ),
-]

@@ -10,6 +10,9 @@ from typer import Argument, Option
 from nextbest.cli import options
 from nextbest.cli.options import COLUMN_FLAGS, Budget, Limits, Out, Overwrite, RunPath, Seed
 
+Live = Annotated[Path, Argument(metavar="LIVE", help="The folder that is served.")]
+Journal = Annotated[Path | None, Option(metavar="FILE", help="LIVE/journal.sqlite by default.")]
+
 
 def predict(
     run: RunPath,
@@ -181,9 +184,6 @@ def serve(
 
 if TYPE_CHECKING:
     from nextbest.api.gate import Promotion
-
-Live = Annotated[Path, Argument(metavar="LIVE", help="The folder that is served.")]
-Journal = Annotated[Path | None, Option(metavar="FILE", help="LIVE/journal.sqlite by default.")]
 
 
 def _flag(name: str) -> Any:

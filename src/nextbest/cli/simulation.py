@@ -8,6 +8,15 @@ from nextbest.cli.options import Json, Overwrite, RunPath, Seed
 from nextbest.learners.registry import learner_names
 from nextbest.worlds import WORLDS
 
+EnvId = Annotated[
+    str,
+    Argument(
+        metavar="ENV_ID", help="Such as CartPole-v1; your own as module:Id-v0 or module:Class."
+    ),
+]
+
+EPISODES = 20_000
+
 
 def online(
     env: EnvId,
@@ -59,14 +68,6 @@ def online(
         terminal.out.print(f"The best policy came at step {run.best_step:,} of {run.steps:,}.")
         terminal.out.print(described(run.returns))
     terminal.err.print(f"Saved the policy in {out}.")
-
-
-EnvId = Annotated[
-    str,
-    Argument(
-        metavar="ENV_ID", help="Such as CartPole-v1; your own as module:Id-v0 or module:Class."
-    ),
-]
 
 
 def rollout(
@@ -158,9 +159,6 @@ def simulate(
     write_table([rows], out.expanduser())
     flags = (flag(k) + ("" if v is True else f" {v}") for k, v in simulator.COLUMNS.items())
     err.print(f"Wrote {len(rows):,} rows to {out}. Read them with:\n  {' '.join(flags)}")
-
-
-EPISODES = 20_000
 
 
 def demo(

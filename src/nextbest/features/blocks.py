@@ -14,6 +14,14 @@ from nextbest.settings import Settings
 Cells = Mapping[str, Any]  # one row, as cells.py reads it
 Packed = list[NDArray[Any]]
 
+SKEWED = 7.0  # deviations from the mean; a normal column never gets there
+CLIP = 1e4  # far outside anything learned, but safe to multiply
+# Single precision has steps of under 1% of a column's spread, this many spreads from 0.
+SINGLE_REACH = 1e5
+
+WEEKDAYS = ("Thursday", "Friday", "Saturday", "Sunday", "Monday", "Tuesday", "Wednesday")
+LEAP_CYCLE = 1461  # days after which the calendar repeats, from 1901 to 2099
+
 
 class Slot(NamedTuple):
     """One number of the encoded state."""
@@ -38,12 +46,6 @@ class EncoderBlock(Protocol):
 
     def pack_rows(self, rows: Sequence[Cells]) -> Packed:
         """The same for a few rows, each as it was read alone."""
-
-
-SKEWED = 7.0  # deviations from the mean; a normal column never gets there
-CLIP = 1e4  # far outside anything learned, but safe to multiply
-# Single precision has steps of under 1% of a column's spread, this many spreads from 0.
-SINGLE_REACH = 1e5
 
 
 class Scaling(Settings):
@@ -146,10 +148,6 @@ def _asinh(graph: Graph, z: str) -> str:
 
 def fit_numbers(frame: pl.DataFrame, columns: list[str]) -> Numbers:
     return Numbers(scalings=tuple(fit_scaling(name, frame[name].to_numpy()) for name in columns))
-
-
-WEEKDAYS = ("Thursday", "Friday", "Saturday", "Sunday", "Monday", "Tuesday", "Wednesday")
-LEAP_CYCLE = 1461  # days after which the calendar repeats, from 1901 to 2099
 
 
 class Date(Settings):

@@ -31,6 +31,12 @@ from nextbest.tables.kinds import KINDS, Encoding, Kind
 CHUNK_ROWS = 1024  # small enough for a layer's activations to stay in cache
 BATCH_ROWS = 32 * CHUNK_ROWS  # packed at a time
 
+PREFIX = "item/"
+CANDIDATES = "@candidates"  # an input: for each row, positions among the items, or -1 for none
+ENCODED = "nextbest/items"
+OFTEN = 30  # times that an item is logged before it can show more than its features do
+MOST_FITTED = 200_000
+
 
 class Nothing(Settings):
     """With no features, the graph still needs an input that says how many rows there are."""
@@ -205,13 +211,6 @@ def fit_encoder(frame: pl.DataFrame, kinds: Mapping[str, Kind], prefix: str = ""
 
 def _in_order(blocks: list[AnyBlock]) -> tuple[AnyBlock, ...]:
     return tuple(sorted(blocks, key=lambda b: (bool(b.slots()[0].ids), isinstance(b, Pool))))
-
-
-PREFIX = "item/"
-CANDIDATES = "@candidates"  # an input: for each row, positions among the items, or -1 for none
-ENCODED = "nextbest/items"
-OFTEN = 30  # times that an item is logged before it can show more than its features do
-MOST_FITTED = 200_000
 
 
 def fit_item_encoder(

@@ -26,6 +26,10 @@ Shape = Sequence[int | str]
 Feed = dict[str, NDArray[Any]]
 Outputs = Mapping[str, tuple[str, Shape]]  # for each name, its float tensor and shape
 
+HALF = 2**16  # a graph's outputs are floats, which hold a hash only in two halves
+WORD = 2**32 - 1
+FEW_TEXTS, FEW_LETTERS = 8, 120  # up to here, Python is quicker than starting the runtime
+
 
 class Graph:
     """Tensors are known by their names."""
@@ -164,11 +168,6 @@ def _from_packed(content: bytes) -> bytes:
     )
     graph.CopyFrom(cut)
     return bytes(model.SerializeToString())
-
-
-HALF = 2**16  # a graph's outputs are floats, which hold a hash only in two halves
-WORD = 2**32 - 1
-FEW_TEXTS, FEW_LETTERS = 8, 120  # up to here, Python is quicker than starting the runtime
 
 
 def hashes_to_onnx(graph: Graph, texts: str, salt: int = 0) -> str:

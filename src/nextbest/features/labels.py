@@ -24,6 +24,10 @@ FEW_TEXTS = 2_000  # up to here, a dict is quicker than starting a query
 FEW_IDS = 256  # up to here, texts are looked up one by one, and remembered
 MOST_REMEMBERED, LONGEST_REMEMBERED = 65_536, 200  # texts that were looked up, and their length
 
+MOST_MULTI_HOT = 256
+BESIDE_A_POOL = 64  # the commonest ids stay multi-hot, for learners that have no embeddings
+FEWEST_POOLED, MOST_POOLED = 16, 128  # ids of one cell
+
 
 class Vocabulary(Settings):
     """Codes count from 1. Code 0 is "other", and the empty text is a missing label.
@@ -228,11 +232,6 @@ def fit_labels(frame: pl.DataFrame, columns: list[str]) -> list[Labels]:
     few = tuple(each for each in fitted if 0 < len(each.labels) <= MOST_ONE_HOT)
     many = tuple(each for each in fitted if not 0 < len(each.labels) <= MOST_ONE_HOT)
     return [Labels(vocabularies=some, embedded=some is many) for some in (few, many) if some]
-
-
-MOST_MULTI_HOT = 256
-BESIDE_A_POOL = 64  # the commonest ids stay multi-hot, for learners that have no embeddings
-FEWEST_POOLED, MOST_POOLED = 16, 128  # ids of one cell
 
 
 class Entries(Settings):

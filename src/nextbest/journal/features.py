@@ -34,6 +34,8 @@ MOST_FEATURES = MOST_COLUMNS - 20  # leaves room for the roles
 # Each column has a fixed cost, so past this many, a key that no policy reads must be sent often.
 MOST_RARE, OFTEN = 200, 20
 
+MOST_METRICS = 50  # of a decision, and of a log; each is a column that the verdict judges
+
 
 @dataclass(frozen=True)
 class Form:
@@ -302,9 +304,6 @@ def _is_ready(values: list[Any], dtype: Any) -> bool:
     if dtype == TEXTS and types == {list}:
         return set(map(type, chain.from_iterable(filter(None, values)))) <= {str}
     return (dtype, types) in ((pl.String, {str}), (pl.Float64, {float}))
-
-
-MOST_METRICS = 50  # of a decision, and of a log; each is a column that the verdict judges
 
 
 @dataclass

@@ -36,6 +36,8 @@ WAL_BYTES = 16_000_000  # what SQLite's log file shrinks back to, after a reader
 Record = TypeVar("Record")
 Result = TypeVar("Result")
 
+FIRST = "first"  # in `revisions`, the mode of a reward that was sent without one
+
 
 class Journal:
     """Stores batches of decisions and of outcomes, each whole or not at all.
@@ -322,9 +324,6 @@ def _equal(sent: Any, stored: str | None) -> bool:
 
 def _episode(question: Question) -> str | None:
     return None if question.episode is None else str(question.episode)
-
-
-FIRST = "first"  # in `revisions`, the mode of a reward that was sent without one
 
 
 class Earned(NamedTuple):

@@ -23,6 +23,16 @@ from nextbest.tables.spellings import ZONED
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table, fold
 
+FEWEST_OVERDUE, OVERDUE_SHARE = 5, 0.1  # so many suggest that failures are never reported
+
+# The flags that describe a file's layout. A journal has its own.
+ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
+LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "continuous")
+# The other flags that name columns. Those in LASTING are kept even if no request has the columns.
+LASTING = ("features", "ignore", "confounders", "protected", "segments")
+NAMING = (*LASTING, *KIND_FLAGS, "metrics")
+SINGLE = ("weight", "unit")
+
 
 @dataclass(frozen=True)
 class JournalRows:
@@ -35,6 +45,16 @@ class JournalRows:
     counts: dict[str, int]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Settlement:
+    # For each decision, in order: its `reward` if it is settled, whether it is `kept` in the log,
+    # and the first row of its `stretch`.
+    rows: pl.DataFrame
+    counts: dict[str, int]
+    notes: list[str]
+    warnings: list[str]
 
 
 def read_journal(
@@ -237,19 +257,6 @@ def _read_by_cell(
     return table.with_columns([cell]), len(read) < len(texts)
 
 
-FEWEST_OVERDUE, OVERDUE_SHARE = 5, 0.1  # so many suggest that failures are never reported
-
-
-@dataclass(frozen=True)
-class Settlement:
-    # For each decision, in order: its `reward` if it is settled, whether it is `kept` in the log,
-    # and the first row of its `stretch`.
-    rows: pl.DataFrame
-    counts: dict[str, int]
-    notes: list[str]
-    warnings: list[str]
-
-
 def settle(journal: JournalTable, columns: Columns) -> Settlement:
     own = ("time", "episode", "reward", "delay", "terminal")
     # A control that never explored has no propensity. Arms are random, so dropping it is unbiased.
@@ -359,15 +366,6 @@ def _only_successes(rows: pl.DataFrame) -> bool:
     overdue = (~reported & late).sum()
     many = (overdue >= FEWEST_OVERDUE) & (overdue >= OVERDUE_SHARE * (overdue + reported.sum()))
     return bool(rows.select(many & ((reward.min() > 0) | (reward.max() < 0))).item())
-
-
-# The flags that describe a file's layout. A journal has its own.
-ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
-LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "continuous")
-# The other flags that name columns. Those in LASTING are kept even if no request has the columns.
-LASTING = ("features", "ignore", "confounders", "protected", "segments")
-NAMING = (*LASTING, *KIND_FLAGS, "metrics")
-SINGLE = ("weight", "unit")
 
 
 def inherited_flags(journal: JournalTable, given: Columns) -> Columns:

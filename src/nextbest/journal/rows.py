@@ -56,6 +56,11 @@ NARROW = "decisions LEFT JOIN rewards USING (number) LEFT JOIN arms USING (numbe
 JOINED = f"{NARROW} LEFT JOIN metrics USING (number) LEFT JOIN trials USING (number)"
 SELECT = f"SELECT {', '.join(sql for _, sql in COLUMNS.values())} FROM {JOINED}"
 
+PROPENSITY_COLUMNS = (
+    *("episode", "terminal", "probability", "arm", "control", "share", "other"),
+    *("trial_share", "live", "tried"),
+)
+
 
 def last_number(journal: sqlite3.Connection) -> int:
     """The newest decision's number, or 0. That one is never archived, so numbers only rise."""
@@ -225,12 +230,6 @@ def archive_after(journal: sqlite3.Connection, path: Path, after: int) -> pl.Laz
             "file back: the archive's folder goes wherever the journal does."
         ) from None
     return pl.scan_parquet(file, glob=False)
-
-
-PROPENSITY_COLUMNS = (
-    *("episode", "terminal", "probability", "arm", "control", "share", "other"),
-    *("trial_share", "live", "tried"),
-)
 
 
 def mixture_propensities(rows: pl.DataFrame) -> pl.Series:

@@ -27,6 +27,8 @@ SIDE_FILES = ("-wal", "-shm", "-journal")  # the endings that SQLite adds to a d
 PATIENCE = 2.0  # seconds to wait for a lock that another program holds
 RETRY_SECONDS = 0.001  # about as long as another writer's commit takes
 
+CHECKPOINT_SECONDS = 30  # a service changes the journal no later than this after its side file
+
 
 def connect(path: Path, options: str, timeout: float = 0) -> sqlite3.Connection:
     """`options` are those of an SQLite URI, such as mode=ro."""
@@ -152,9 +154,6 @@ def share_like(journal: Path, path: Path) -> None:
         with suppress(OSError):
             os.chown(path, model.st_uid, model.st_gid)
             path.chmod(mode)
-
-
-CHECKPOINT_SECONDS = 30  # a service changes the journal no later than this after its side file
 
 
 class Pin:

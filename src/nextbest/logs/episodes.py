@@ -38,6 +38,8 @@ _last = pl.col(EPISODE).ne_missing(pl.col(EPISODE).shift(-1))
 _first = pl.col(EPISODE).ne_missing(pl.col(EPISODE).shift(1))
 _BROKEN, _ENDED = "@broken", "@ended"
 
+MOST_PILES = 128  # with more, each batch would be cut into crumbs
+
 
 @dataclass
 class RowCounts:
@@ -216,9 +218,6 @@ def _with_successors(rows: pl.DataFrame) -> pl.DataFrame:
     )
     merged = pl.concat([rows, states]).sort("@position", maintain_order=True)
     return merged.drop("@position", "@own", *twins.values())
-
-
-MOST_PILES = 128  # with more, each batch would be cut into crumbs
 
 
 def in_episodes(table: Table, columns: Columns, rows: pl.LazyFrame) -> tuple[Parts, RowCounts]:

@@ -23,6 +23,8 @@ COPIES_GROUP, COPIES_ORDER = 0.75, 0.9
 BINS = 20  # of a number
 FEWEST_FREE = 20  # degrees of freedom within a feature's values; with fewer, chance could do it
 
+FEWEST_ROWS = 100  # in a smaller log, an ordinary field may be filled in only a few
+
 
 def without_copies(log: Log, kept: Iterable[str]) -> Log:
     """Near-copies become confounders, which the verdict sees and no policy does.
@@ -97,9 +99,6 @@ def _traits(cells: pl.Series) -> tuple[list[Floats], float]:
     if cells.dtype != pl.String and cells.n_unique() > FEW_NUMBERS:
         return [cells.rank().to_numpy()], COPIES_ORDER
     return memberships(cells, FEWEST_CUSTOMERS), COPIES_GROUP
-
-
-FEWEST_ROWS = 100  # in a smaller log, an ordinary field may be filled in only a few
 
 
 def without_rare_fields(log: Log, kept: Collection[str]) -> Log:

@@ -19,6 +19,9 @@ TICKS_A_SECOND = {"ms": 1e3, "us": 1e6, "ns": 1e9}
 
 _acted, _reward = pl.col(ACTION).is_not_null(), pl.col(REWARD)
 
+UNKNOWN = METRIC + "@unknown "  # and a metric's name: whether its cell was unknown, if any was
+FALSE_GAPS = 1e-6  # the chance that a run of blanks between events passes for a gap in the record
+
 
 def is_young(age: pl.Expr, wait: float | None) -> pl.Expr:
     """Whether a decision is younger than --reward-wait, given in the same units as its age."""
@@ -148,10 +151,6 @@ def uneven_warning(counts: pl.DataFrame) -> list[str]:
         f"{others:.0%} of the others. If the action affects whether a reward is recorded, the "
         "rows that remain are not comparable, and the verdict may be biased."
     ]
-
-
-UNKNOWN = METRIC + "@unknown "  # and a metric's name: whether its cell was unknown, if any was
-FALSE_GAPS = 1e-6  # the chance that a run of blanks between events passes for a gap in the record
 
 
 def settle_blanks(

@@ -32,6 +32,9 @@ OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", 
 MAP_FIELDS = 256  # a struct with more numeric fields than this is a map from id to score
 EVERY_EPISODE = "all"
 
+# Columns that exist only until the rows are arranged into episodes.
+KEY, ENDS, CUT, NAMED, TAKEN, NEXT = "@key", "@ends", "@cut", "@named", "@taken", "@next "
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -176,10 +179,6 @@ def _empty_roles(table: Table, found: dict[str, Any]) -> list[str]:
     if not counts["len"]:
         raise InputError(f"{table.name} has no rows. A log needs at least one decision.")
     return [role for role in named if not counts[role]]
-
-
-# Columns that exist only until the rows are arranged into episodes.
-KEY, ENDS, CUT, NAMED, TAKEN, NEXT = "@key", "@ends", "@cut", "@named", "@taken", "@next "
 
 
 def type_rows(

@@ -21,6 +21,11 @@ from nextbest.policies.samplers import Sampler
 
 Picks = tuple[Indices, Floats]  # each row's action, and the probability that it was picked
 
+CORE_CELLS = 2000  # of rows and actions; searching them takes about a second
+SHRINKS = (8, 2)  # how much smaller each core is; the second is tried if the first finds nothing
+BEAM = 1000  # totals that the search keeps, twice over; it is exact while there are no more
+ROUNDING = 1e-12  # of a total: three times 0.1 is 0.3
+
 
 @dataclass(frozen=True)
 class ScoredTable:
@@ -114,12 +119,6 @@ class ScoredTable:
             return limit.worded(bound + excess / (below or self.weight.sum()))
 
         return refusal(market, ledger.worded, nearest, sampler)
-
-
-CORE_CELLS = 2000  # of rows and actions; searching them takes about a second
-SHRINKS = (8, 2)  # how much smaller each core is; the second is tried if the first finds nothing
-BEAM = 1000  # totals that the search keeps, twice over; it is exact while there are no more
-ROUNDING = 1e-12  # of a total: three times 0.1 is 0.3
 
 
 def allocate(market: Market) -> Indices | None:

@@ -31,6 +31,8 @@ from nextbest.tables.table import fold
 
 REMEMBERED = 65_536  # keys
 
+Records = Sequence[Mapping[str, Any]]
+
 
 class EncodedCatalogue:
     """A catalogue in the form of actions/catalogue.py. What a decision needs is made once."""
@@ -148,9 +150,6 @@ def _latest_records(items: pl.DataFrame, key: str) -> pl.DataFrame:
             own = own.clear(len(own))
         latest = latest.with_columns(own.alias(cells.name))
     return latest
-
-
-Records = Sequence[Mapping[str, Any]]
 
 
 def is_records(listed: Any) -> bool:

@@ -32,6 +32,18 @@ FEWEST_QUANTILES = 20  # fewer, from a log of under 200 rows, say little of its 
 RESCALED = 5  # a column whose shape is the log's is in other units if it is this many times off
 SAME_SHAPE = 0.1  # Kolmogorov and Smirnov's distance, which 200 like rows seldom pass
 
+Kind = Literal[
+    "unknown_action",
+    "unknown_history",
+    "no_available",
+    "no_features",
+    "missing_feature",
+    "out_of_range",
+    "time_zone",
+]
+Notices = dict[Kind, str]
+QUIET_SECONDS = 60  # between two lines of the log about one kind of notice
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -218,19 +230,6 @@ def _plausible(quantiles: tuple[float, ...]) -> tuple[float, float]:
 def _is_apart_from_0(sizes: Floats) -> bool:
     """Whether sorted sizes keep so clear of 0 that a far smaller one would be a surprise."""
     return bool(sizes[0] * FAR * FAR_ALONE > np.median(sizes))
-
-
-Kind = Literal[
-    "unknown_action",
-    "unknown_history",
-    "no_available",
-    "no_features",
-    "missing_feature",
-    "out_of_range",
-    "time_zone",
-]
-Notices = dict[Kind, str]
-QUIET_SECONDS = 60  # between two lines of the log about one kind of notice
 
 
 class NoticeLog:

@@ -22,6 +22,16 @@ COST, LOGGED = "cost", "logged"
 MOST_LIMITS = 20  # each has a price to be searched for, and one on an outcome also has a model
 MOST_SIZE = 1e30  # as for rewards
 
+Cost = Annotated[float, Field(gt=-MOST_SIZE, lt=MOST_SIZE)]
+
+# A model's output, [row, limit, action]: the use that is not known beforehand, which is that of
+# outcomes and of later decisions. It is in the form of Limit.charged, and may omit the last limits.
+USES = "uses"
+
+# A limit may be passed by 5% on one log in ten, and a fifth of that is left for the prices' errors.
+ALLOWED, ONE_IN_TEN = 0.04, 1.28
+MOST_MARGIN = 0.25  # further inside a limit, the aim is often out of any policy's reach
+
 
 def _bound(value: Any) -> Any:
     """A total over so many episodes may be written as a fraction."""
@@ -173,9 +183,6 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | Mapping) else value
 
 
-Cost = Annotated[float, Field(gt=-MOST_SIZE, lt=MOST_SIZE)]
-
-
 class Terms(Settings):
     """Each field is a keyword and a config key. None is not given."""
 
@@ -227,15 +234,6 @@ def check_terms(actions: ActionSpace, costs: Mapping[str, float], limits: Sequen
             )
         if limit.actions or not limit.columns or limit.of is None:
             limit.counted(actions)
-
-
-# A model's output, [row, limit, action]: the use that is not known beforehand, which is that of
-# outcomes and of later decisions. It is in the form of Limit.charged, and may omit the last limits.
-USES = "uses"
-
-# A limit may be passed by 5% on one log in ten, and a fifth of that is left for the prices' errors.
-ALLOWED, ONE_IN_TEN = 0.04, 1.28
-MOST_MARGIN = 0.25  # further inside a limit, the aim is often out of any policy's reach
 
 
 def margin(error: Floats) -> Floats:

@@ -37,6 +37,8 @@ from nextbest.tables.spellings import label_of
 
 FORMAT_VERSION = 1
 
+EXPLORES = "\nThe policy also explores: it overrules these rules at random on some decisions.\n"
+
 
 class Manifest(Settings):
     format_version: int = FORMAT_VERSION
@@ -92,9 +94,6 @@ class Manifest(Settings):
     def inputs(self) -> dict[str, Kind]:
         """What the model sees: the caller's `features`, and what is worked out from a history."""
         return self.features | self.history.kinds if self.history else self.features
-
-
-EXPLORES = "\nThe policy also explores: it overrules these rules at random on some decisions.\n"
 
 
 def rules_of_run(manifest: Manifest) -> list[Rule]:

@@ -28,6 +28,12 @@ NOTES = {
 ALONE = "No other action was available."
 MOVED = "Drawn at random, to explore. The reasons are for the policy's own amount."
 
+EXPLANATION = "explanation"  # a table's column
+LEADING = 3  # reasons in a table's text
+LONGEST_VALUE = 60  # characters, in that text
+
+Kinds = Mapping[str, Kind]
+
 
 @dataclass(frozen=True)
 class Contest:
@@ -66,13 +72,6 @@ def contest(
     ]
     cause = np.select(held, list(NOTES), "")
     return Contest(chosen, over, gap, cause.tolist(), np.select(held, [own, over, free], -1))
-
-
-EXPLANATION = "explanation"  # a table's column
-LEADING = 3  # reasons in a table's text
-LONGEST_VALUE = 60  # characters, in that text
-
-Kinds = Mapping[str, Kind]
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ FEWEST_MINOR = 4  # fewer save too few steps to be walked apart
 Figures = Callable[[Feed, Indices], Floats]
 Model = Callable[[Feed], Floats]  # to [row, output]
 
+RARE = "(a rare label)"  # an encoder reads it as it does any that it never saw
+MOST_APART, COSINES = 12, 3  # columns that are evened out, and how finely
+SWAPS, FEW_ROWS = 2, 100  # for each cell; and the rows past which chance is even enough
+
 
 class Baselines:
     """The rows that walks start from, and how one column's cells are swapped for others."""
@@ -141,11 +145,6 @@ def _padded(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarr
     width = max(first.shape[1], second.shape[1])
     first, second = (np.pad(m, ((0, 0), (0, width - m.shape[1]))) for m in (first, second))
     return first, second
-
-
-RARE = "(a rare label)"  # an encoder reads it as it does any that it never saw
-MOST_APART, COSINES = 12, 3  # columns that are evened out, and how finely
-SWAPS, FEW_ROWS = 2, 100  # for each cell; and the rows past which chance is even enough
 
 
 def background(

@@ -46,6 +46,11 @@ from nextbest.runs.spec import to_toml
 
 FORMAT_VERSION = 1
 
+CHECKPOINT_VERSION = 2  # training/state.py migrates the learners' arrays of version 1
+NOTE = "note.json"
+
+Arrays = dict[str, NDArray[Any]]
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -198,12 +203,6 @@ def _check_same(folder: Path, stored: Any, asked: Any, name: str = "") -> None:
             f"{folder} was started with{name} = {stored}, not {asked}, so it cannot be resumed. "
             "Give it the same input and settings, or start again with --overwrite."
         )
-
-
-CHECKPOINT_VERSION = 2  # training/state.py migrates the learners' arrays of version 1
-NOTE = "note.json"
-
-Arrays = dict[str, NDArray[Any]]
 
 
 def save_checkpoint(path: Path, arrays: Arrays, note: dict[str, Any]) -> None:

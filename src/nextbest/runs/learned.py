@@ -26,6 +26,8 @@ from nextbest.tables.spellings import label_of
 
 MOST_KEPT = 10_000  # fingerprints; beyond that, the lowest stand for all
 
+Hashes = NDArray[np.uint64]
+
 
 class Learned(BaseModel):
     format_version: int = 1
@@ -168,9 +170,6 @@ def _comparable(log: Log, policy: Policy) -> tuple[Learned | None, list[str]]:
     if stored and stored.unrewarded and other_outcome:
         return stored.unrewarded, _columns(policy, rewarded=False)
     return stored, _columns(policy, rewarded=True)
-
-
-Hashes = NDArray[np.uint64]
 
 
 def episode_prints(log: Log, names: Sequence[str]) -> Iterator[tuple[Hashes, Hashes]]:

@@ -32,6 +32,20 @@ Handler = Callable[[bytes], Awaitable[Response]]
 SHORT_BYTES = 20_000  # a longer request is scored alone, or its lists would widen every row
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
+TEXT, TRUTH = {"type": "string"}, {"type": "boolean"}
+REFUSALS = {
+    "400": "The body is not JSON.",
+    "401": "The token is missing or wrong.",
+    "403": "A web page elsewhere sent this, and the service has no token.",
+    "404": "No decision has this id.",
+    "409": "The id is stored with other features, or its decision with another reward.",
+    "413": f"The body is larger than {MOST_BODY_BYTES:,} bytes.",
+    "422": f"A field is wrong, or nested deeper than {MOST_NESTING} levels.",
+    "429": "Every available action has reached its --cap. Nothing was stored.",
+    "503": "The journal cannot be written. Nothing was stored.",
+}
+MOST_EXAMPLES = 20
+
 
 class App(Starlette):
     """The routes. A request that names one exactly skips Starlette's slow middleware."""
@@ -144,21 +158,6 @@ async def _body(receive: Receive) -> bytes:
 def _answer(content: Any, status: int = 200) -> Response:
     body = to_json(content, inf_nan_mode="null")
     return Response(body, status, HEADERS.get(status), "application/json")
-
-
-TEXT, TRUTH = {"type": "string"}, {"type": "boolean"}
-REFUSALS = {
-    "400": "The body is not JSON.",
-    "401": "The token is missing or wrong.",
-    "403": "A web page elsewhere sent this, and the service has no token.",
-    "404": "No decision has this id.",
-    "409": "The id is stored with other features, or its decision with another reward.",
-    "413": f"The body is larger than {MOST_BODY_BYTES:,} bytes.",
-    "422": f"A field is wrong, or nested deeper than {MOST_NESTING} levels.",
-    "429": "Every available action has reached its --cap. Nothing was stored.",
-    "503": "The journal cannot be written. Nothing was stored.",
-}
-MOST_EXAMPLES = 20
 
 
 def openapi_document(policy: Policy, guarded: bool, served_id: str | None = None) -> Schema:

@@ -24,6 +24,12 @@ from nextbest.serving.metrics import Metrics
 
 RELOAD_SECONDS = 0.2  # between checks of the run folders
 
+Waiting = list[tuple[Cells, asyncio.Future[Feed]]]
+
+WATCH_SECONDS = 0.1  # between checks that the journal is still in its place
+
+T = TypeVar("T")
+
 
 class Decider:
     def __init__(self, deployment: Deployment, journal: Journal) -> None:
@@ -82,9 +88,6 @@ class Decider:
         return ScoredRow(component, cells, available, candidates, outputs)
 
 
-Waiting = list[tuple[Cells, asyncio.Future[Feed]]]
-
-
 class Scorer:
     def __init__(self) -> None:
         self._waiting: dict[Policy, Waiting] = {}  # several in an experiment, or after a swap
@@ -113,11 +116,6 @@ class Scorer:
         for row, answer in enumerate(answers):
             if not answer.done():
                 answer.set_result({name: values[row : row + 1] for name, values in outputs.items()})
-
-
-WATCH_SECONDS = 0.1  # between checks that the journal is still in its place
-
-T = TypeVar("T")
 
 
 class Job(NamedTuple):

@@ -19,6 +19,10 @@ from nextbest.tables.layout import MOST_COLUMNS, MOST_NESTING
 MOST_BODY_BYTES = 4_000_000
 STATUSES: dict[type, int] = {UnknownIdError: 404, ConflictError: 409, CapError: 429}
 
+M = TypeVar("M", bound=Message)
+
+TOKEN_VARIABLE = "NEXTBEST_TOKEN"
+
 
 class RefusalError(Exception):
     """Becomes an answer with this status, whose `detail` is the message."""
@@ -31,9 +35,6 @@ class RefusalError(Exception):
 def status_of(error: Exception) -> int:
     """The status that answers a `RefusalError` or an `InputError`."""
     return error.status if isinstance(error, RefusalError) else STATUSES.get(type(error), 422)
-
-
-M = TypeVar("M", bound=Message)
 
 
 def parse(kind: type[M], body: bytes) -> M:
@@ -107,9 +108,6 @@ def _too_deep(value: Any, levels: int) -> list[str]:
 
 def _nested(place: str) -> str:
     return f"{place} is nested deeper than the limit of {MOST_NESTING} levels. Flatten it."
-
-
-TOKEN_VARIABLE = "NEXTBEST_TOKEN"
 
 
 def is_loopback(host: str) -> bool:

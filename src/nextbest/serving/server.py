@@ -37,6 +37,10 @@ from nextbest.serving.metrics import SHARED_COUNTS
 GRACE_SECONDS = 5  # for requests in flight, once the service is told to stop
 IDLE_SECONDS = 75  # longer than proxies and clients keep an idle connection
 
+Work = Callable[[Callable[[], None]], None]  # serves, and calls its argument once it is about to
+RESTART_SECONDS = 0.5  # so that a worker that cannot start does not take a core
+SPAWN = multiprocessing.get_context("spawn")  # ONNX Runtime's threads do not survive a fork
+
 
 @dataclass(frozen=True)
 class ServeOptions:
@@ -161,11 +165,6 @@ def _listen(host: str, port: int, shared: bool = False) -> socket.socket:
     # wait some 40 ms for the client to acknowledge its header.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-Work = Callable[[Callable[[], None]], None]  # serves, and calls its argument once it is about to
-RESTART_SECONDS = 0.5  # so that a worker that cannot start does not take a core
-SPAWN = multiprocessing.get_context("spawn")  # ONNX Runtime's threads do not survive a fork
 
 
 def supervise(works: Sequence[Work], started: Callable[[], None], grace: float) -> None:

@@ -39,6 +39,39 @@ READING = {
     sqlite3.SQLITE_RECURSIVE,
 }
 
+# libpq would wait for ever. With these, it gives a server 10 s to answer and 30 s to fall silent.
+PATIENCE = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 4,
+}
+# The driver gives these as they are. Others come as raw bytes, or money as cents, unless cast.
+SOUND = re.compile(
+    r"(boolean|smallint|integer|bigint|real|double precision|text|character( varying)?|date"
+    r"|timestamp with(out)? time zone|time without time zone)(\[\])?"
+)
+HOSTS = re.compile(r"((\[[^]]*\]|[^:@/?,\[]*)(:\d*)?(,|(?=[/?]|$)))+([/?]|$)")
+LOGIN = re.compile(r"((?:(?!/[^/?@]*\?\w+=).)*)@(.*)", re.DOTALL)  # to the last @ before settings
+# These may be 'infinity', which is read as missing.
+ENDLESS = re.compile(r"(date|timestamp .*|interval|real|double precision|numeric)(\[\])?")
+CASTS = {
+    "interval": "extract(epoch FROM {})::float8",
+    "money": "{}::numeric::text",
+    "time without time zone": "({} + interval '0')",  # makes 24:00 midnight
+    "numeric[]": "{}::float8[]",
+}
+DECIMALS = ("numeric", "money")  # fetched as text, since they can hold more digits than a float
+WAYS_OUT = {
+    "authentication failed|no password": "Correct the user or the password, in the URL or in "
+    "PGPASSWORD",
+    'database ".*" does not exist': "Correct the database's name, at the end of the URL",
+    "permission denied": "Grant this user SELECT on it",
+    "read-only|data-modifying|syntax error|multiple commands": "The database is opened read-only, "
+    "so --query must be one SELECT",
+    "ERROR:": "Correct --query",
+}
+
 
 def is_sql_source(source: Any) -> bool:
     if scheme := scheme_of(source):
@@ -134,40 +167,6 @@ def _sqlite_batches(path: Path, query: str | None) -> Iterator[pl.DataFrame]:
         elif not tables or "malformed" in str(error):
             way_out = "Check its permissions, or restore it from a copy"
         raise InputError(f"{path}: {str(error).rstrip('.')}. {way_out}.") from None
-
-
-# libpq would wait for ever. With these, it gives a server 10 s to answer and 30 s to fall silent.
-PATIENCE = {
-    "connect_timeout": 10,
-    "keepalives_idle": 10,
-    "keepalives_interval": 5,
-    "keepalives_count": 4,
-}
-# The driver gives these as they are. Others come as raw bytes, or money as cents, unless cast.
-SOUND = re.compile(
-    r"(boolean|smallint|integer|bigint|real|double precision|text|character( varying)?|date"
-    r"|timestamp with(out)? time zone|time without time zone)(\[\])?"
-)
-HOSTS = re.compile(r"((\[[^]]*\]|[^:@/?,\[]*)(:\d*)?(,|(?=[/?]|$)))+([/?]|$)")
-LOGIN = re.compile(r"((?:(?!/[^/?@]*\?\w+=).)*)@(.*)", re.DOTALL)  # to the last @ before settings
-# These may be 'infinity', which is read as missing.
-ENDLESS = re.compile(r"(date|timestamp .*|interval|real|double precision|numeric)(\[\])?")
-CASTS = {
-    "interval": "extract(epoch FROM {})::float8",
-    "money": "{}::numeric::text",
-    "time without time zone": "({} + interval '0')",  # makes 24:00 midnight
-    "numeric[]": "{}::float8[]",
-}
-DECIMALS = ("numeric", "money")  # fetched as text, since they can hold more digits than a float
-WAYS_OUT = {
-    "authentication failed|no password": "Correct the user or the password, in the URL or in "
-    "PGPASSWORD",
-    'database ".*" does not exist': "Correct the database's name, at the end of the URL",
-    "permission denied": "Grant this user SELECT on it",
-    "read-only|data-modifying|syntax error|multiple commands": "The database is opened read-only, "
-    "so --query must be one SELECT",
-    "ERROR:": "Correct --query",
-}
 
 
 def postgres_batches(url: str, query: str | None) -> Iterator[pl.DataFrame]:

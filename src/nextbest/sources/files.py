@@ -55,6 +55,10 @@ from nextbest.tables.table import Fault, Piece, reading
 NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 WILDCARD = re.compile(r"[*?[]")
 
+# How the display formats of dates and of times start. pyreadstat knows only their plainest forms.
+DATES = ("%td", "%-td", "%d", "%-d", "YYMMDD", "DDMMYY", "MMDDYY", "MONYY", "WORDDAT", "WEEKDAT")
+MOMENTS = ("%tc", "%-tc", "%tC", "%-tC")
+
 
 def open_files(source: Any, opening: Opening) -> list[Piece] | None:
     if not is_path(source):
@@ -247,11 +251,6 @@ def with_folder_columns(piece: Piece, path: PurePath) -> Piece:
 def _folder_cells(folder: PurePath) -> dict[str, str]:
     pairs = (part.split("=", 1) for part in folder.parts if "=" in part)
     return {unquote(name): unquote(value) for name, value in pairs}
-
-
-# How the display formats of dates and of times start. pyreadstat knows only their plainest forms.
-DATES = ("%td", "%-td", "%d", "%-d", "YYMMDD", "DDMMYY", "MMDDYY", "MONYY", "WORDDAT", "WEEKDAT")
-MOMENTS = ("%tc", "%-tc", "%tC", "%-tC")
 
 
 def statistical_piece(path: Path, name: str, kind: str, opening: Opening) -> Piece:

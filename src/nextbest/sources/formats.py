@@ -36,22 +36,6 @@ FOREIGN = {
 }
 PARQUET_START = b"PAR1"
 
-
-def unpacked_name(path: PurePath) -> PurePath:
-    """Without the ending of any compression."""
-    return path.with_suffix("") if path.suffix.lower() in PACKINGS else path
-
-
-def format_of(path: PurePath) -> str:
-    """The ending of a file that is to be written, plain or with gzip."""
-    return PurePath(path.name.lower().removesuffix(".gz")).suffix
-
-
-def content_of(path: PurePath) -> str:
-    """The ending that tells the format, such as ".csv" for a.CSV.bz2."""
-    return unpacked_name(path).suffix.lower()
-
-
 DELTA_LOG = "_delta_log"
 # Formats whose data files also hold old or uncommitted rows. Each is known by a subfolder of the
 # table's own, and by a pattern for the names in it.
@@ -73,6 +57,21 @@ BOOKKEEPING = (
 )
 
 P = TypeVar("P", bound=PurePath)
+
+
+def unpacked_name(path: PurePath) -> PurePath:
+    """Without the ending of any compression."""
+    return path.with_suffix("") if path.suffix.lower() in PACKINGS else path
+
+
+def format_of(path: PurePath) -> str:
+    """The ending of a file that is to be written, plain or with gzip."""
+    return PurePath(path.name.lower().removesuffix(".gz")).suffix
+
+
+def content_of(path: PurePath) -> str:
+    """The ending that tells the format, such as ".csv" for a.CSV.bz2."""
+    return unpacked_name(path).suffix.lower()
 
 
 def is_bookkeeping(path: PurePath) -> bool:

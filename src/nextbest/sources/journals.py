@@ -36,6 +36,9 @@ from nextbest.tables.layout import PROPENSITY, ROW
 from nextbest.tables.survey import survey
 from nextbest.tables.table import Table, fold, reading
 
+OWN = "@journal "  # the prefix of a column for a role that the table has no column for
+Cells = dict[str, tuple[pl.Expr, pl.Expr]]  # for a role, the table's cells and the journal's
+
 
 @dataclass(frozen=True)
 class JournalOrigin:
@@ -169,10 +172,6 @@ def _differences(log: Log, table: Table, layout: Columns, later: JournalRows) ->
         if names := [name for name in log.features if not side.find(name)]:
             found.append(f"{side.name} lacks {listing(names)}, which are missing in its rows.")
     return found
-
-
-OWN = "@journal "  # the prefix of a column for a role that the table has no column for
-Cells = dict[str, tuple[pl.Expr, pl.Expr]]  # for a role, the table's cells and the journal's
 
 
 def below(table: Table, journal: Table) -> Table:

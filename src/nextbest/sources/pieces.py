@@ -31,6 +31,13 @@ _IN_SETTING = re.compile(
     re.IGNORECASE,
 )
 
+MOST_INTEGER = 2**127
+
+# What pandas calls an index, or a column, that had no name.
+UNNAMED = re.compile(r"|Unnamed: .*|__index_level_\d+__|__null_dask_index__", re.DOTALL)
+
+NAME = "the frame"
+
 
 @dataclass(frozen=True)
 class Opening:
@@ -60,9 +67,6 @@ def shown(source: Any) -> str:
 def passwords_in(url: str) -> list[str]:
     found = (match for each in (_IN_ADDRESS, _IN_SETTING) for match in each.finditer(url))
     return [match["secret"] for match in found if match["secret"]]
-
-
-MOST_INTEGER = 2**127
 
 
 def column_of(name: str, cells: Sequence[Any]) -> pl.Series:
@@ -156,10 +160,6 @@ def text_of(name: str, dtype: pl.DataType) -> pl.Expr:
     return cell.dt.to_string() if dtype in (pl.Duration, pl.Time) else cell.cast(pl.String)
 
 
-# What pandas calls an index, or a column, that had no name.
-UNNAMED = re.compile(r"|Unnamed: .*|__index_level_\d+__|__null_dask_index__", re.DOTALL)
-
-
 def stacked(name: str, pieces: Sequence[Piece], opening: Opening) -> Table:
     """The scratch folder lasts as long as the table does."""
     if not (pieces := [piece for piece in pieces if not piece.empty]):
@@ -230,9 +230,6 @@ def _aligned(pieces: Sequence[Piece]) -> list[pl.LazyFrame]:
         with reading(f"{piece.name}, beside {pieces[0].name},"):
             pl.concat([frames[0], frame], how="vertical_relaxed").collect_schema()
     return frames
-
-
-NAME = "the frame"
 
 
 def open_frame(source: Any, opening: Opening) -> list[Piece] | None:

@@ -30,6 +30,12 @@ DEFUSED = re.compile(r"^'(?=[=+\-@])")  # the apostrophe that write.py puts befo
 
 Grid = Sequence[Sequence[str]]
 
+QUOTE = 'has a quote that is not closed. Put quotes around the cell, and write one inside it as "".'
+
+# A time of day is stored as a share of a day, and so is read as a moment on the calendar's day 0.
+# Workbooks have two calendars. For each: day 0, and how far past it a time such as 24:00 may be.
+DAY_ZERO = {datetime(1899, 12, 31): timedelta(days=59), datetime(1904, 1, 1): timedelta(days=1)}
+
 
 def copy_as_utf8(path: Path, name: str, encoding: str, copy: Path) -> None:
     """Decode once, since Polars streams only plain UTF-8."""
@@ -188,9 +194,6 @@ def _has_figures(row: Sequence[str]) -> bool:
     return any(cell.strip(" +-.")[:1].isdigit() for cell in row)
 
 
-QUOTE = 'has a quote that is not closed. Put quotes around the cell, and write one inside it as "".'
-
-
 def delimited_fault(path: Path, separator: str, above: int) -> str | None:
     """`above` is the header's row."""
     number, width, stray = 0, 0, None
@@ -235,11 +238,6 @@ def long_cells() -> Iterator[None]:
         yield
     finally:
         csv.field_size_limit(before)
-
-
-# A time of day is stored as a share of a day, and so is read as a moment on the calendar's day 0.
-# Workbooks have two calendars. For each: day 0, and how far past it a time such as 24:00 may be.
-DAY_ZERO = {datetime(1899, 12, 31): timedelta(days=59), datetime(1904, 1, 1): timedelta(days=1)}
 
 
 def scan_workbook(path: Path, name: str) -> Sheet:

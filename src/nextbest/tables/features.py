@@ -22,6 +22,11 @@ from nextbest.tables.table import Table, fold
 
 ZONE = re.compile(spellings.ZONE)
 
+PREVIEW_ROWS = 1_000
+_NUMBER = r"(-?\d+\.?\d*([eE][+-]?\d+)?|null|nan|NaN|None)"
+VECTOR = rf"^\[\s*({_NUMBER}[\s,]*)*\]$"
+STRUCT = r'^\{\s*["}]'
+
 
 class CellReader:
     """Gives a float (NaN if missing), a label ("" if missing), a list or a dict for each column."""
@@ -109,12 +114,6 @@ def unprinted(text: str) -> Any:
         if text[0] == "[":
             return re.split(r"[\s,]+", text.strip("[] \n"))
     return text.removeprefix("'").split("|") if "|" in text else text
-
-
-PREVIEW_ROWS = 1_000
-_NUMBER = r"(-?\d+\.?\d*([eE][+-]?\d+)?|null|nan|NaN|None)"
-VECTOR = rf"^\[\s*({_NUMBER}[\s,]*)*\]$"
-STRUCT = r'^\{\s*["}]'
 
 
 def printed_columns(
