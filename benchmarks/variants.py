@@ -117,8 +117,16 @@ def no_jumps(real, weights, surprises):
     return type(real(weights, surprises))()
 
 
-def symmetric(real, sums, counts, jumps, level):
+def symmetric(real, sums, counts, jumps=None, level=0.95):
     return real(sums, counts, None, level)
+
+
+def nothing_untried(real, assessment, extremes, mean):
+    return real(assessment, [mean], mean)
+
+
+def no_lead(real, stages, *_, **__):
+    return real(stages, 0, 0, 0, 0)
 
 
 def normal_quantile(real, freedom, level):
@@ -140,13 +148,13 @@ NO_VETO = {
     "nextbest.learners.pessimism.never_taken": Giving(0.0),
     "nextbest.learners.pessimism.NEVER": 0.0,
 }
-SYMMETRIC = {"nextbest.evaluation.estimators.sums.interval": Around(symmetric)}
+SYMMETRIC = {"nextbest.evaluation.intervals.interval": Around(symmetric)}
 NORMAL = {"nextbest.evaluation.intervals.stdtrit": Around(normal_quantile)}
 NO_BIAS_ROOM = {
-    "nextbest.evaluation.ladder.SUSPECTED_BIAS": 0,
-    "nextbest.evaluation.ladder.SHOWN_BIAS": 0,
+    "nextbest.evaluation.scores.SUSPECTED_BIAS": 0,
+    "nextbest.evaluation.scores.SHOWN_BIAS": 0,
 }
-NO_UNTRIED_ROOM = {"nextbest.evaluation.verdict.Assessment.untried": Giving({})}
+NO_UNTRIED_ROOM = {"nextbest.evaluation.verdict.Assessment._untried": Around(nothing_untried)}
 
 VARIANTS = {
     "blend/no-lines": Variant("no lines on the telling columns", BLENDED, without_member("lines")),
@@ -247,7 +255,7 @@ VARIANTS = {
     "nuisances/plain-dr": Variant(
         "products of ratios, in place of marginal ratios",
         SEQUENTIAL,
-        {"nextbest.evaluation.verdict.pick_estimator": Around(skip_marginal)},
+        {"nextbest.evaluation.scores.choose_estimator": Around(skip_marginal)},
     ),
     "interval/no-heavy-tails": Variant(
         "no room for a reward larger than any seen",
@@ -257,7 +265,7 @@ VARIANTS = {
     "interval/no-jumps": Variant(
         "no room for any missed event, but skew counts",
         FIXED,
-        {"nextbest.evaluation.estimators.sums.jump_sizes": Around(no_jumps)},
+        {"nextbest.evaluation.intervals.jump_sizes": Around(no_jumps)},
     ),
     "interval/symmetric": Variant("no room for missed events or skew", FIXED, SYMMETRIC),
     "interval/normal": Variant("normal quantiles in place of Student's", FIXED, NORMAL),
@@ -273,11 +281,11 @@ VARIANTS = {
     "interval/no-window-room": Variant(
         "no room for the bias of a window around an amount",
         ("fixed/amounts", "fixed/prices"),
-        {"nextbest.evaluation.smoothing.BIAS_LEFT": 0},
+        {"nextbest.evaluation.verdict.WINDOW_BIAS": 0},
     ),
     "interval/no-lead": Variant(
         "the stages' interval, with no shift to the saved policy",
         ("trained/plain", "trained/episodes", "trained/amounts"),
-        {"nextbest.evaluation.verdict.for_served_policy": Around(first_argument)},
+        {"nextbest.evaluation.verdict.for_saved_policy": Around(no_lead)},
     ),
 }

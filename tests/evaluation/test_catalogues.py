@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from nextbest import InputError, evaluate, read_log
-from nextbest.evaluation.ratios import catalogue
+from nextbest.evaluation.kinds import items as item_kind
 from nextbest.worlds import slates as world
 
 ITEMS = pl.DataFrame({"item": range(6), "worth": np.arange(6.0)})
@@ -43,7 +43,7 @@ def test_a_rule_must_name_an_item():
 
 
 def test_a_verdict_on_too_many_pairs_takes_a_sample(monkeypatch):
-    monkeypatch.setattr(catalogue, "MOST_PAIRS", 3000)
+    monkeypatch.setattr(item_kind, "MOST_PAIRS", 3000)
     found = evaluate(item_log([1 / 6] * 6), uniform=True)
     assert found.episodes == pytest.approx(500, abs=60)
     assert any("episodes were judged" in warning for warning in found.warnings)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -6,11 +8,19 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from nextbest.evaluation import intervals
-from nextbest.evaluation.estimators.doubly_robust import DR, FQE, WDR, MarginalDR, TwoStepDR
-from nextbest.evaluation.estimators.importance import IPS, SNIPS
-from nextbest.evaluation.estimators.table import DecisionTable, Predictions, products
-from nextbest.evaluation.ratios.choices import repeats
-from nextbest.evaluation.ratios.model import TargetActions
+from nextbest.evaluation.estimators import (
+    DR,
+    FQE,
+    IPS,
+    MARGINAL_DR,
+    SNIPS,
+    TWO_STEP_DR,
+    WDR,
+    DecisionTable,
+    products,
+)
+from nextbest.evaluation.kinds.choices import repeats
+from nextbest.evaluation.target import TargetActions
 from nextbest.models.decisions import Decisions, history
 from nextbest.tables.layout import ACTION, EPISODE, REWARD
 
@@ -22,32 +32,32 @@ def decisions(episodes, rewards=None, actions=None):
 
 
 # One episode of two steps and one of a single step, with gamma 0.5.
-SEEN = decisions([0, 0, 2], [1, 4, 2])
-NUISANCES = Predictions(
-    ratio=np.array([2.0, 3.0, 0.5]),
+TABLE = DecisionTable(
+    decisions([0, 0, 2], [1, 4, 2]),
+    SimpleNamespace(ratio=np.array([2.0, 3.0, 0.5])),
     value=np.array([5.0, 2.0, 1.0]),
-    taken=np.array([3.0, 1.0, 6.0]),
+    action_value=np.array([3.0, 1.0, 6.0]),
     state_ratio=np.array([1.0, 1.5, 1.0]),
-    unsupported=np.zeros(3),
+    gamma=0.5,
+    longest=2,
 )
 
 
 def test_each_estimator_matches_a_calculation_by_hand():
     # The errors r + gamma V' - Q are -1, 3 and -4, and the products of ratios 2, 6 and 0.5.
     def found(estimator):
-        return estimator.term(DecisionTable(SEEN, NUISANCES, 0.5, 2)).values.tolist()
+        return TABLE.term(estimator).values.tolist()
 
-    assert found(IPS()) == [2 * 1 + 0.5 * 6 * 4, 0.5 * 2]
-    assert found(FQE()) == [5, 1]
-    assert found(DR()) == [5 - 2 + 0.5 * 6 * 3, 1 - 0.5 * 4]
-    assert found(MarginalDR()) == [5 - 2 + 0.5 * 1.5 * 3 * 3, -1]
-    assert found(TwoStepDR()) == [12, -1]
+    assert found(IPS) == [2 * 1 + 0.5 * 6 * 4, 0.5 * 2]
+    assert found(FQE) == [5, 1]
+    assert found(DR) == [5 - 2 + 0.5 * 6 * 3, 1 - 0.5 * 4]
+    assert found(MARGINAL_DR) == [5 - 2 + 0.5 * 1.5 * 3 * 3, -1]
+    assert found(TWO_STEP_DR) == [12, -1]
 
 
 def test_a_finished_episode_keeps_its_weight_when_later_steps_are_normalised():
-    table = DecisionTable(SEEN, NUISANCES, 0.5, 2)
-    assert SNIPS().sums(table).estimate().value == pytest.approx((2 + 1) / 2.5 + 0.5 * 24 / 6.5)
-    assert WDR().sums(table).estimate().value == pytest.approx(3 + (-2 - 2) / 2.5 + 0.5 * 18 / 6.5)
+    assert SNIPS.sums(TABLE).estimate().value == pytest.approx((2 + 1) / 2.5 + 0.5 * 24 / 6.5)
+    assert WDR.sums(TABLE).estimate().value == pytest.approx(3 + (-2 - 2) / 2.5 + 0.5 * 18 / 6.5)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.floats(0, 5)), min_size=1, max_size=40))

@@ -3,8 +3,10 @@ import polars as pl
 import pytest
 
 import nextbest
+from nextbest.evaluation.kinds.registry import always
 from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.targets.kinds import always
+from nextbest.evaluation.scores import Scores
+from nextbest.evaluation.verdict import Assessment
 from tests.evaluation.test_verdict import ROLES, Elsewhere, holds, judged, shop, steps
 
 
@@ -35,11 +37,11 @@ def test_groups_and_undiscounted_totals_cover_every_episode(sampled):
     rows |= {"keen": keen, "r": offer.ravel() * keen * 4.0}
     log = nextbest.read_log(pl.DataFrame(rows), **ROLES, episode="id")
     judge = Nuisances(log, 0.5, rows=sampled, executor=Elsewhere())
-    comparison = judge.scores(always("offer", log))
+    comparison = Scores(judge, always("offer", log))
     groups = comparison.groups({"keen": pl.col("keen") == 1, "not": pl.col("keen") == 0})
-    assert [share for share, _ in groups.values()] == [0.25, 0.75]
-    assert holds(groups["keen"][1].lift, 2 * 1.75)
-    assert holds(groups["not"][1].lift, 0)
+    assert [sums.logged.episodes.sum() for sums in groups.values()] == [250, 750]
+    assert holds(Assessment(comparison).effect(groups["keen"]).lift, 2 * 1.75)
+    assert holds(Assessment(comparison).effect(groups["not"]).lift, 0)
     (count,) = comparison.outcomes({"offers": pl.col("@action") == 1}, gamma=1).values()
     assert count.logged.value == pytest.approx(offer.sum() / 1000)
     assert count.policy.value == pytest.approx(3, abs=0.05)

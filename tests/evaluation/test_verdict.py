@@ -10,10 +10,12 @@ import nextbest
 from benchmarks.worlds.builtin import Lending
 from benchmarks.worlds.designs import Subscribers
 from nextbest import memory
-from nextbest.evaluation.estimators.doubly_robust import DR
+from nextbest.evaluation.estimators import DR, IPS, SNIPS
+from nextbest.evaluation.kinds.registry import always, chosen
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.targets.kinds import always, chosen
+from nextbest.evaluation.scores import Scores
+from nextbest.evaluation.verdict import Assessment
 
 ROLES = {"action": "a", "reward": "r", "propensity": "p"}
 
@@ -269,20 +271,24 @@ def test_a_log_in_parts_gives_the_same_answer_and_covers_every_row(monkeypatch):
     assert len(cut.parts) > 2
 
     def judge(log, **settings):
-        return Nuisances(log, 0.99, hidden=["good"], **settings).evaluate(chosen("good", log))
+        return Assessment(
+            Scores(Nuisances(log, 0.99, hidden=["good"], **settings), chosen("good", log))
+        )
 
     everything, sampled = judge(whole), judge(whole, rows=800)
     streamed = judge(cut, rows=800, executor=Elsewhere())
     assert streamed.episodes == 500
-    assert streamed.estimates["ips"].value == pytest.approx(everything.estimates["ips"].value)
+    assert streamed.estimates[IPS].value == pytest.approx(everything.estimates[IPS].value)
     assert vars(streamed.lift) == pytest.approx(vars(sampled.lift))
 
 
 def test_lifts_pair_episodes_and_average_to_the_verdicts():
     judge = Nuisances(nextbest.read_log(pl.DataFrame(shop(500)), **ROLES), 0.99)
-    lifts = judge.lifts(always("B", judge.log), DR())
+    lifts = judge.lifts(always("B", judge.log), DR)
     assert len(lifts) == 500
-    assert lifts.mean() == pytest.approx(judge.evaluate(always("B", judge.log)).lift.value)
+    assert lifts.mean() == pytest.approx(
+        Assessment(Scores(judge, always("B", judge.log))).lift.value
+    )
 
 
 @pytest.mark.parametrize(
@@ -311,7 +317,7 @@ def test_hillstrom(public_data):
         ("Mens E-Mail", 0.182757, "better"),
         ("Womens E-Mail", 0.151400, "better"),
     ):
-        found = judge.evaluate(always(action, judge.log))
-        assert round(found.estimates["snips"].value, 6) == visits
-        assert holds(found.policy, visits)
+        found = Assessment(Scores(judge, always(action, judge.log)))
+        assert round(found.estimates[SNIPS].value, 6) == visits
+        assert holds(found.estimate("policy"), visits)
         assert (found.verdict, found.episodes) == (verdict, 64_000)

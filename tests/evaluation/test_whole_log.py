@@ -9,10 +9,10 @@ import nextbest
 from benchmarks.worlds.designs import Doses, FewStates, confounded
 from nextbest.api import split as holdout
 from nextbest.api.split import hold_out
-from nextbest.evaluation.figures import StageGap, for_served_policy, stage_gap, within
+from nextbest.evaluation.hidden_bias import breaking_point, pinball
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.sensitivity import breaking_point, pinball
+from nextbest.evaluation.verdict import for_saved_policy, within
 from nextbest.runs.spec import Spec
 from tests.evaluation.test_traps import share_of, stores, trained
 from tests.evaluation.test_verdict import ROLES, holds, judged, said, shop, steps
@@ -120,24 +120,28 @@ def test_a_baseline_that_cannot_be_judged_is_refused_before_learning(given, word
     assert not (tmp_path / "run").exists()
 
 
-def test_a_lead_on_learned_episodes_counts_in_part_and_never_makes_a_verdict():
-    assert stage_gap(1, 0.4, gained=10) == (0.4, 0.4, 1)
-    assert stage_gap(1, 0.4, gained=0.5) == (0.1, 0.4, 1)
-    assert stage_gap(1, 0.4, gained=0) == (0, 0.4, 1)
-    assert for_served_policy(Estimate(1, -0.5, 1.5), StageGap(5, 10, 15)) == Estimate(
-        1, -0.5, 1.5 + 7
-    )
-    assert for_served_policy(Estimate(0, -1, 1), StageGap(0, 10, 15)) == Estimate(0, -1, 1 + 4)
-    assert for_served_policy(Estimate(5, 4, 6), StageGap(10, 12, 30)) == Estimate(9, 8, 18)
-    assert for_served_policy(Estimate(5, 4, 6), stage_gap(-10, 0.4, gained=0)) == Estimate(
-        -2, -6, 6
-    )
+def saved(stages, lead, gain):
+    return for_saved_policy(stages, 0, lead, 0.4, gain).applied(stages)
+
+
+@pytest.mark.parametrize("stages", [Estimate(1, -0.5, 1.5), Estimate(0, -1, 1), Estimate(5, 4, 6)])
+@pytest.mark.parametrize("lead", [0.1, 30])
+def test_a_lead_on_learned_episodes_counts_in_part_and_never_makes_a_verdict(stages, lead):
+    moved = saved(stages, lead, gain=stages.value)
+    assert moved.sign == stages.sign
+    assert stages.low <= moved.low <= stages.low + 0.4 * lead
+    assert stages.high < moved.high <= stages.high + 0.4 * lead + 1e-9
+
+
+def test_a_saved_policy_that_trails_its_stages_is_charged_in_full():
+    moved = saved(Estimate(5, 4, 6), -10, gain=5)
+    assert (moved.low, moved.high) == (-6, 6)
 
 
 def test_stages_that_learned_nothing_do_not_make_the_saved_policy_worse():
     stages = Estimate(-10, -11, -9)
-    assert for_served_policy(stages, stage_gap(10, 0.4, gained=0)) == Estimate(-10, -11, 1)
-    assert for_served_policy(stages, stage_gap(2, 0.4, gained=0)) == Estimate(-10, -11, -7)
+    assert saved(stages, 10, gain=0) == Estimate(-10, -11, 1)
+    assert saved(stages, 2, gain=0) == Estimate(-10, -11, -7)
 
 
 def test_what_the_rewards_rule_out_is_not_shown():

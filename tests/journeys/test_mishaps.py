@@ -12,8 +12,7 @@ import pytest
 
 from harness.service import Server
 from nextbest import InputError, evaluate, load, open_run, read_log, train
-from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.wording import figure
+from nextbest.evaluation.result import Estimate, figure
 from nextbest.live.environment import Environment, opened
 from nextbest.live.play import _observed
 from nextbest.progress import listening

@@ -9,12 +9,15 @@ import polars as pl
 import pytest
 
 import nextbest
+from nextbest.evaluation.kinds.registry import chosen, served
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Balance, CurvePoint, Estimate, LimitUse
-from nextbest.evaluation.targets.kinds import chosen, served
+from nextbest.evaluation.scores import Scores
+from nextbest.evaluation.verdict import Assessment
 from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
-from nextbest.report.plain import concerns, plain
+from nextbest.report.plain import plain
+from nextbest.report.sketch import contrast
 from tests.serving.runs import by_first_feature, policy_for
 
 QUIET = [
@@ -80,9 +83,9 @@ def labels():
 @pytest.fixture(scope="module")
 def portrayed(labels):
     log, policy = labels
-    judge, target = Nuisances(log, 0.99), served(policy, log)
+    scores = Scores(Nuisances(log, 0.99), served(policy, log))
     found = nextbest.evaluate(log, policy)
-    return found, ReportContents.of(log, "episodes", target, None, (judge, found))
+    return found, ReportContents.of(log, "episodes", scores.target, None, Assessment(scores))
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +132,7 @@ def test_the_contrast_finds_what_changes():
     rows = customers().with_columns(pick=pl.when(pl.col(COLUMN) >= 1500).then(1).otherwise(0))
     rows = rows.with_columns(a=pl.col(COLUMN) % 2, r=pl.col("noise"))
     log = nextbest.read_log(rows, action="a", reward="r", propensity=0.5, categorical="pick")
-    found = Nuisances(log, 0.99, hidden=["pick"]).contrast(chosen("pick", log))
+    found = contrast(Scores(Nuisances(log, 0.99, hidden=["pick"]), chosen("pick", log)))
     assert (found.old, found.new, found.changed) == ([0.5, 0.5], [0.75, 0.25], 0.5)
     assert found.moves == [("1", "0", 0.375), ("0", "1", 0.125)]
 
@@ -210,6 +213,12 @@ def test_the_page_holds_together_for_each_kind_of_action(browser, kind, tmp_path
 def test_plain_words_leave_the_users_own_alone():
     said = 'An episode of "episode --x. Y" has propensities. Pass --unit. It counts.'
     assert plain(said) == 'A case of "episode --x. Y" has probabilities. It counts.'
-    assert concerns(["The doubly robust estimate is off.", "By --weight, few."]) == [
-        "By weight, few."
-    ]
+    assert plain("By --weight, few.") == "By weight, few."
+
+
+def test_warnings_about_one_estimator_are_left_to_analysts(tmp_path):
+    rows = pl.DataFrame({"a": "A", "r": [0, 1], "p": [1.0, 1 / 3]})
+    roles = {"action": "a", "reward": "r", "propensity": "p"}
+    found = nextbest.evaluate(rows, always="A", report=tmp_path / "report.html", **roles)
+    assert any("not to be trusted: ips" in warning for warning in found.warnings)
+    assert (tmp_path / "report.html").read_text().count("not to be trusted: ips") == 1

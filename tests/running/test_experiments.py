@@ -8,8 +8,8 @@ import pytest
 
 from harness.shop import Shop, customers, worth
 from nextbest import InputError, evaluate, load, monitor, read_log
+from nextbest.evaluation.power import live_episodes, standard_errors
 from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.sequential import live_episodes, standard_errors
 from nextbest.journal.rows import mixture_propensities
 from tests.serving.runs import at_random
 

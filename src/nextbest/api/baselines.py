@@ -5,8 +5,8 @@ from typing import Any
 
 from nextbest.api.read import needs, with_features
 from nextbest.errors import InputError
-from nextbest.evaluation.targets import kinds as targets
-from nextbest.evaluation.targets.target import Target
+from nextbest.evaluation.kinds import registry as targets
+from nextbest.evaluation.target import Target
 from nextbest.logs.history import History
 from nextbest.logs.log import Log
 from nextbest.logs.past import with_history

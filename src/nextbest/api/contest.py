@@ -18,8 +18,7 @@ from nextbest.api.read import noted, read_for
 from nextbest.api.terms import LiveTerms
 from nextbest.api.unseen import FEWEST_UNSEEN, begun, journal_start, rows_until, unseen_by
 from nextbest.errors import InputError
-from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.verdict import VERDICTS
+from nextbest.evaluation.result import VERDICTS, Estimate
 from nextbest.logs.log import Log
 from nextbest.policies.policy import Policy
 from nextbest.runs.learned import is_own_log, journal_of, learned_by

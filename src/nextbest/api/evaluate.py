@@ -8,10 +8,11 @@ from nextbest.api.read import noted, paths_read, read_for, refuse_columns, with_
 from nextbest.api.verdict import verdict
 from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError
+from nextbest.evaluation.kinds import registry as targets
+from nextbest.evaluation.kinds.registry import Function, answered
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.targets import kinds as targets
-from nextbest.evaluation.targets.function import Function, answered
+from nextbest.evaluation.scores import Scores
 from nextbest.files import PathLike
 from nextbest.limited.accounts import Accounts
 from nextbest.logs.log import Log
@@ -132,12 +133,11 @@ def evaluate(
     with connect(cluster) as executor:
         net = accounts.net(log)
         nuisances = Nuisances(net, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
-        evaluation = verdict(
-            nuisances, accounts, target, other, hidden_bias=settings.hidden_bias, remarks=overlaps
+        scores = Scores(nuisances, target, other)
+        evaluation, assessment = verdict(
+            scores, accounts, hidden_bias=settings.hidden_bias, remarks=overlaps
         )
-        contents = path and ReportContents.of(
-            net, "episodes", target, other, (nuisances, evaluation)
-        )
+        contents = path and ReportContents.of(net, "episodes", target, other, assessment)
     if path and contents:
         records = read_metrics(run.folder) if run and run.folder else []
         write_report(path, evaluation, contents, records)

@@ -14,9 +14,11 @@ from nextbest.api.split import WAY_OUT
 from nextbest.api.verdict import no_verdict, verdict
 from nextbest.auto.cautious import cautious, cautious_obstacle
 from nextbest.errors import InputError
+from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.targets import kinds as targets
+from nextbest.evaluation.scores import Scores
+from nextbest.evaluation.target import staged
 from nextbest.limited.learn import learn_within
 from nextbest.logs.log import Log
 from nextbest.parallel import INLINE
@@ -125,19 +127,15 @@ def _judge(
     target = targets.served(policy, held)
     if split.stages:
         each = (targets.served(own, held) for own in stages.policies)
-        target = targets.staged(target, list(zip(split.stages, each, strict=True)), held)
+        target = staged(target, list(zip(split.stages, each, strict=True)))
     nuisances = Nuisances(accounts.net(held), spec.gamma, spec.seed, executor, baseline.hidden(log))
     caution = not (spec.cautious or cautious_obstacle(spec, recipe.learner, log.actions))
-    evaluation = verdict(
-        nuisances,
+    evaluation, assessment = verdict(
+        Scores(nuisances, target, against),
         accounts,
-        target,
-        against,
         hidden_bias=spec.hidden_bias,
         remarks=remarks,
         suggests_caution=caution,
     )
     scope = IN_STAGES if split.stages else HELD_OUT
-    return evaluation, ReportContents.of(
-        accounts.net(log), scope, target, against, (nuisances, evaluation)
-    )
+    return evaluation, ReportContents.of(accounts.net(log), scope, target, against, assessment)

@@ -10,8 +10,7 @@ from scipy.special import ndtri
 from nextbest.actions.choices import Choices
 from nextbest.api.terms import LiveTerms
 from nextbest.errors import listing
-from nextbest.evaluation.result import USUAL_ERRORS, Estimate
-from nextbest.evaluation.wording import figure, span
+from nextbest.evaluation.result import USUAL_ERRORS, Estimate, figure, span
 from nextbest.journal.features import Census
 from nextbest.journal.format import opened_to_read, parsed
 from nextbest.journal.rows import last_number, stored_batches

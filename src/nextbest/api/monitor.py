@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.wording import figure
+from nextbest.evaluation.result import Estimate, figure
 from nextbest.files import PathLike, strict_json, write_whole
 from nextbest.monitoring.arms import compare_arms
 from nextbest.monitoring.drift import drift

@@ -11,7 +11,7 @@ from nextbest.api.split import Split, hold_out
 from nextbest.auto.cautious import cautious_obstacle
 from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError
-from nextbest.evaluation.targets.staged import Stage
+from nextbest.evaluation.target import Stage
 from nextbest.learners.registry import check_fits
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.learn import check_limits

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from nextbest.display import Output, as_html, as_tables
 from nextbest.errors import InputError
 from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.targets.target import describe
+from nextbest.evaluation.target import describe
 from nextbest.files import PathLike, strict_json, write_whole
 from nextbest.outputs import EVALUATION, MANIFEST, METRICS, REPORT, is_own
 from nextbest.policies.manifest import rules_of_run

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import polars as pl
 
-from nextbest.evaluation.targets.staged import Stage
+from nextbest.evaluation.target import Stage
 from nextbest.logs.log import Log
 from nextbest.progress import note
 from nextbest.runs.spec import Spec

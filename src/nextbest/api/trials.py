@@ -15,7 +15,7 @@ from nextbest.actions.choices import Choices
 from nextbest.api.gate import GateEvidence
 from nextbest.api.period import Period
 from nextbest.api.unseen import FEWEST_UNSEEN, begun
-from nextbest.evaluation.targets.staged import Stage
+from nextbest.evaluation.target import Stage
 from nextbest.journal.format import ServedId
 from nextbest.logs.log import Log
 from nextbest.runs.folder import stored_request

@@ -1,6 +1,6 @@
 """The verdict and all that stands beside it, for `train` and `evaluate` alike.
 
-Each part is a function of the scores. The Evaluation is put together here, and nowhere changed.
+Each part is a function of the scores. The Evaluation is put together once, and nowhere changed.
 """
 
 from collections.abc import Sequence
@@ -8,95 +8,108 @@ from dataclasses import replace
 
 from nextbest.auto.cautious import advice_on_caution
 from nextbest.evaluation import wording
-from nextbest.evaluation.hidden_bias import with_hidden_bias
-from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.result import Effect, Evaluation
+from nextbest.evaluation.breakdowns import BREAKDOWNS, group_warnings, over_single
+from nextbest.evaluation.hidden_bias import HiddenBias
+from nextbest.evaluation.power import live_episodes
+from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
-from nextbest.evaluation.segments import seen_protected, segments, unnamed_groups
-from nextbest.evaluation.sequential import live_episodes
-from nextbest.evaluation.single import over_single
-from nextbest.evaluation.targets.staged import Staged
-from nextbest.evaluation.targets.target import Target
+from nextbest.evaluation.verdict import Assessment
 from nextbest.limited.accounts import Accounts
-from nextbest.limited.findings import judge_limits, over_random
+from nextbest.limited.curve import curve
+from nextbest.limited.uses import limit_uses, limit_warnings, objection, objections, over_random
 from nextbest.logs.log import Log
-from nextbest.logs.outcomes import unknown_share
 from nextbest.policies.policy import Policy
 
 
 def verdict(
-    nuisances: Nuisances,
+    scores: Scores,
     accounts: Accounts,
-    target: Target,
-    against: Target | None = None,
     *,
     hidden_bias: float | None = None,
     remarks: Sequence[str] = (),
     suggests_caution: bool = False,
-) -> Evaluation:
-    """Judge the `target` policy over the policy `against`, or over the old rule.
+) -> tuple[Evaluation, Assessment]:
+    """Return the verdict on these scores, and the assessment that it puts into words.
 
-    `remarks` are the caller's own warnings. `suggests_caution` says whether --cautious is a way
-    out that an unclear verdict may name.
+    Args:
+        scores: Those of the policy and its baseline.
+        accounts: The costs and limits that the policy is held to.
+        hidden_bias: The odds of hidden bias that the verdict must allow for.
+        remarks: The caller's own warnings.
+        suggests_caution: Whether --cautious is a way out that an unclear verdict may name.
     """
-    scores = nuisances.scores(target, against)
-    lift = with_hidden_bias(scores, nuisances.kinds, hidden_bias)
-    limits = judge_limits(nuisances, scores, accounts)
-    if target.is_single:
-        single = None
-    elif any(use.price for use in limits.uses):
-        single = over_random(nuisances, scores)
-    else:
-        single = over_single(nuisances, scores, hidden_bias)
-    metrics, groups = _metrics(scores), segments(scores)
+    plain, bias = Assessment(scores), HiddenBias(scores)
+    uses = limit_uses(plain, accounts)
+    unkept, odds = objections(uses, accounts), hidden_bias if (hidden_bias or 1) > 1 else None
+    final = replace(bias.allowing(odds), breaks_limit=bool(unkept))
 
-    outcome, reason, objections = lift.verdict, lift.reason, [*limits.objections]
-    if outcome == "better" and objections:
-        outcome, reason = "unclear", objections[0]
-    advice = advice_on_caution(outcome, scores) if suggests_caution else ""
-    unwidened = (hidden_bias or 1) > 1 and any((metrics, groups, limits.uses))
+    estimated = scores.nuisances.ratios.estimated
+    breaks_at, balance = (bias.breaks_at(), bias.balance()) if estimated else (None, [])
+    breakdowns = {name: function(plain) for name, function in BREAKDOWNS.items()}
+    if scores.target.is_single:
+        single = None
+    else:
+        single = over_random(scores) if any(x.price for x in uses) else over_single(scores, odds)
+
+    of_limits = list(map(objection, unkept))
+    reasons = of_limits if final.is_vetoed else wording.reasons(final)
+    reason = reasons[0] + (advice_on_caution(final) if suggests_caution else "")
     warnings = [
-        *objections,
-        *lift.warnings,
-        *seen_protected(nuisances.log, target),
-        *unnamed_groups(nuisances.log),
-        *limits.warnings,
-        *[wording.UNWIDENED] * unwidened,
+        *([] if final.is_vetoed else of_limits),
+        *([reason, *reasons[1:]] if final.verdict == "unclear" else []),
+        *(each for each in wording.on_estimators(final) if each not in reasons),
+        *wording.warnings(final, balance),
+        *group_warnings(scores),
+        *limit_warnings(scores, uses),
+        *[wording.UNWIDENED] * bool(odds and (uses or any(breakdowns.values()))),
         *remarks,
     ]
-    return replace(
-        lift,
-        verdict=outcome,
-        reason=reason + advice,
-        warnings=_with_the_logs([w + advice * (w == reason) for w in warnings], accounts.log),
-        metrics=metrics,
+    estimates = final.estimates | {final.estimator: final.estimate("policy")}
+    run, rival = scores.target.policy, scores.baseline.policy if scores.baseline else None
+    evaluation = Evaluation(
+        verdict=final.verdict,
+        reason=reason,
+        warnings=_with_the_logs(warnings, accounts.log),
+        logged=final.logged,
+        policy=estimates[final.estimator],
+        against=final.estimate("against") if scores.baseline else None,
+        lift=final.lift,
+        over=wording.baseline(final),
+        estimator=final.estimator.name,
+        estimates={estimator.name: estimate for estimator, estimate in estimates.items()},
+        episodes=final.episodes,
+        effective_sample_size=final.effective_sample_size,
+        more_episodes=final.more_episodes,
+        live_episodes=live_episodes(final.lift, final.logged, final.episodes),
+        unsupported=final.unsupported["policy"],
+        propensities="estimated" if estimated else "logged",
+        gamma=scores.nuisances.gamma,
+        minimize=scores.log.sign < 0,
+        assumptions=wording.assumptions(final),
+        proviso=wording.proviso(final, bias, odds, breaks_at, balance),
+        hidden_bias=odds,
+        breaks_at=breaks_at,
+        balance=balance,
         single=single,
-        segments=groups,
         proxies=list(accounts.log.diagnosis.proxies),
-        limits=limits.uses,
-        curve=limits.curve,
-        policy_id=_id_of(target.served if isinstance(target, Staged) else target),
-        against_policy=_id_of(against) if against else None,
-        live_episodes=live_episodes(lift.lift, lift.logged, lift.episodes),
-        # Those of a small log are worked out now, so that the verdict need not keep its models.
-        episode_scores=scores.by_episode().clone if nuisances.whole else scores.by_episode,
+        limits=uses,
+        curve=curve(plain, accounts, uses),
+        policy_id=run.id if run else None,
+        against_policy=rival.id if rival else None,
+        # A small log's scores are at hand, so its verdict need not keep the models.
+        episode_scores=scores.by_episode().clone
+        if scores.nuisances.is_whole
+        else scores.by_episode,
+        **breakdowns,
     )
+    return evaluation, final
 
 
 def no_verdict(reason: str, log: Log, policy: Policy, remarks: Sequence[str]) -> Evaluation:
-    """Where no episode could judge the policy."""
+    """Return the evaluation of a policy that no episode could judge."""
     warnings, proxies = _with_the_logs([reason, *remarks], log), list(log.diagnosis.proxies)
     return Evaluation(warnings=warnings, reason=reason, proxies=proxies, policy_id=policy.id)
 
 
-def _metrics(scores: Scores) -> dict[str, Effect]:
-    """Where most of a metric is unknown, its figures would be those of the rows that stand in."""
-    return {n: each for n, each in scores.metrics().items() if unknown_share(scores.log, n) <= 0.5}
-
-
 def _with_the_logs(warnings: Sequence[str], log: Log) -> list[str]:
     return list(dict.fromkeys([*warnings, *log.warnings, *log.diagnosis.warnings]))
-
-
-def _id_of(target: Target) -> str | None:
-    return target.policies[0][1].id if target.policies else None

@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import polars as pl
@@ -18,13 +18,14 @@ from nextbest import memory
 from nextbest.actions.choices import Choices, availability
 from nextbest.actions.kinds import Actions
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
+from nextbest.evaluation.intervals import FEWEST_EFFECTIVE
+from nextbest.evaluation.kinds.choices import probabilities
+from nextbest.evaluation.kinds.registry import served
 from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.result import Evaluation, Verdict
+from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
-from nextbest.evaluation.support import MOST_UNSUPPORTED
-from nextbest.evaluation.targets.kinds import served
-from nextbest.evaluation.targets.target import ChoiceTarget, Target
+from nextbest.evaluation.target import Target
+from nextbest.evaluation.verdict import MOST_UNSUPPORTED, Assessment
 from nextbest.features.encoder import Encoder, run_rows
 from nextbest.features.graph import Graph, Outputs, Session
 from nextbest.logs.log import Log, Parts
@@ -95,15 +96,13 @@ class TiltedPolicies:
         return float(self._regret[np.arange(len(self.rows)), self.taken].max())
 
 
-class CautiousStep(ChoiceTarget):
-    description = "a cautious step"
+def _step(tilts: TiltedPolicies, share: float) -> Target:
+    chances = tilts.probabilities(tilts.temperature(share))
+    return Target("a cautious step", partial(_looked_up, tilts.rows, chances))
 
-    def __init__(self, tilts: TiltedPolicies, share: float) -> None:
-        self._rows = tilts.rows
-        self._chances = tilts.probabilities(tilts.temperature(share))
 
-    def probabilities(self, rows: pl.DataFrame, available: Flags) -> Floats:
-        return self._chances.take(self._rows.search_sorted(rows[ROW]).to_numpy(), axis=0)
+def _looked_up(known: pl.Series, chances: Floats, rows: pl.DataFrame, available: Flags) -> Floats:
+    return chances.take(known.search_sorted(rows[ROW]).to_numpy(), axis=0)
 
 
 def cautious_obstacle(spec: Spec, learner: Learner, actions: Actions) -> str | None:
@@ -125,18 +124,17 @@ def cautious_obstacle(spec: Spec, learner: Learner, actions: Actions) -> str | N
     return None
 
 
-def is_out_of_reach(found: Evaluation) -> bool:
+def is_out_of_reach(found: Evaluation | Assessment) -> bool:
     """Whether the log so seldom acts as the policy would that more of it would hardly help."""
     return (found.effective_sample_size or 0) < SELDOM * found.episodes
 
 
-def advice_on_caution(verdict: Verdict, scores: Scores) -> str:
+def advice_on_caution(assessment: Assessment) -> str:
     """Sentences to add to the reason, where it is unclear for want of actions like the policy's."""
-    found, doubts = scores.evaluation, scores.assessment.doubts
-    lacking = is_out_of_reach(found) or (found.unsupported or 0) > MOST_UNSUPPORTED
-    if verdict != "unclear" or found.episodes < FEWEST_POINTED or not lacking:
+    lacking = is_out_of_reach(assessment) or assessment.unsupported["policy"] > MOST_UNSUPPORTED
+    if assessment.verdict != "unclear" or assessment.episodes < FEWEST_POINTED or not lacking:
         return ""
-    said = bool(doubts) and doubts[0].kind == "lopsided"
+    said = bool(assessment.doubts) and assessment.doubts[0].kind == "little_overlap"
     cause = "" if said else " The log seldom acts as the policy would."
     return f"{cause} Train with --cautious for a smaller, provable step."
 
@@ -159,9 +157,9 @@ def cautious(
     growth = (judged or like.size.episodes) / like.size.episodes
 
     @cache
-    def rehearsed(share: float) -> Evaluation:
+    def rehearsed(share: float) -> Assessment:
         advance("Rehearsing the verdict")
-        return nuisances.evaluate(CautiousStep(tilts, share), against)
+        return Assessment(Scores(nuisances, _step(tilts, share), against))
 
     share, why = boldest(rehearsed, like.sign, growth)
     temperature = tilts.temperature(share)
@@ -183,7 +181,7 @@ def cautious(
 
 
 def boldest(
-    rehearsed: Callable[[float], Evaluation], sign: int, growth: float
+    rehearsed: Callable[[float], Assessment], sign: int, growth: float
 ) -> tuple[float, str]:
     """The step to take, and why. Bisection rehearses no more than three."""
     failed = bisect_left(STEPS, True, 1, key=lambda s: not promising(rehearsed(s), sign, growth))
@@ -197,7 +195,7 @@ def boldest(
     return STEPS[even], "though this log may be too small to prove even that"
 
 
-def promising(rehearsal: Evaluation, sign: int, growth: float) -> bool:
+def promising(rehearsal: Assessment, sign: int, growth: float) -> bool:
     """Whether `growth` times as many such episodes would very likely prove the lift."""
     lift, size = rehearsal.lift.times(sign), rehearsal.effective_sample_size or 0
     if lift.value is None or lift.low is None or growth * size < SPARE * FEWEST_EFFECTIVE:
@@ -214,8 +212,8 @@ def _old_rule(log: Log, encoder: Encoder, seed: int, known: Target | None) -> Ol
     available = availability(seen.rows[AVAILABLE], log.actions.count)
     taken, propensity = seen.rows[ACTION].to_numpy(), seen.rows[PROPENSITY].fill_null(1).to_numpy()
     chance = propensity
-    if isinstance(known, ChoiceTarget):
-        chance = known.probabilities(seen.rows, available)[np.arange(len(seen)), taken]
+    if known:
+        chance = probabilities(known, seen.rows, available)[np.arange(len(seen)), taken]
     return imitate(seen.state, seen.categorical, available, taken, chance, propensity).to_onnx
 
 

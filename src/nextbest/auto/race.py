@@ -11,9 +11,9 @@ import polars as pl
 from nextbest.auto.field import Entry
 from nextbest.auto.results import Result, grouped, load_results, save_results
 from nextbest.errors import InputError
-from nextbest.evaluation.estimators.doubly_robust import MarginalDR
+from nextbest.evaluation.estimators import MARGINAL_DR
+from nextbest.evaluation.kinds.registry import served
 from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.targets.kinds import served
 from nextbest.learners.registry import parse_learner
 from nextbest.logs.log import Log, Parts
 from nextbest.parallel import stream
@@ -100,8 +100,8 @@ class Race:
         try:
             with listening(lambda *_: None):
                 target = served(policy, self.judged)
-                lifts = self.nuisances.lifts(target, MarginalDR())
-                unsupported = float(self.nuisances.actions(target).unsupported.mean())
+                lifts = self.nuisances.lifts(target, MARGINAL_DR)
+                unsupported = float(self.nuisances.table(target).actions.unsupported.mean())
         except Exception as error:
             return replace(result, fault=failure(error))
         result = replace(result, seconds=result.seconds + time.monotonic() - started)

@@ -175,7 +175,7 @@ def demo(
     from nextbest.api.train import train
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
-    from nextbest.evaluation.wording import figure, span
+    from nextbest.evaluation.result import figure, span
     from nextbest.worlds import lending
 
     out = out or Path(mkdtemp(prefix="nextbest-demo-"))

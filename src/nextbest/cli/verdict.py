@@ -2,9 +2,17 @@
 
 from nextbest.cli import terminal
 from nextbest.errors import counted
-from nextbest.evaluation.result import CurvePoint, Estimate, Evaluation
-from nextbest.evaluation.segments import MANY_GROUPS
-from nextbest.evaluation.wording import OTHER_RUN, TITLES, figure, percent, span
+from nextbest.evaluation.estimators import TITLES
+from nextbest.evaluation.result import (
+    MANY_GROUPS,
+    OTHER_RUN,
+    CurvePoint,
+    Estimate,
+    Evaluation,
+    figure,
+    percent,
+    span,
+)
 
 MOST_SHOWN = 5  # rows of the balance table; the JSON has more
 HOLDS = {True: "yes", False: "no", None: "too close to tell"}

@@ -1,50 +1,119 @@
-"""The nuisance models of one set of episodes, from which any policy's scores follow.
+"""The nuisance models of one set of episodes, which turn rows into a `DecisionTable`.
 
 They are cross-fitted on a sample of the log: the behaviour policy mu(a | s) once, and for each
 target policy its action values Q(s, a) and its state ratios w(s).
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Flags, Floats
 from nextbest.errors import InputError
-from nextbest.evaluation.contrast import Contrast, contrast
-from nextbest.evaluation.estimators.estimator import MeanEstimator
-from nextbest.evaluation.estimators.table import DecisionTable
-from nextbest.evaluation.facts import Facts, facts_of
-from nextbest.evaluation.markov import is_markov
-from nextbest.evaluation.ratios.kinds import RATIO_MODELS
-from nextbest.evaluation.ratios.model import TargetActions
-from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.scores import Scores
-from nextbest.evaluation.scoring import FittedTarget, Scored, Scorer
-from nextbest.evaluation.targets.staged import Staged
-from nextbest.evaluation.targets.target import Target
-from nextbest.evaluation.totals import logged_term
-from nextbest.evaluation.value_models import fit_nuisances, ratio_memory
-from nextbest.evaluation.wording import OTHER_RUN
+from nextbest.evaluation.estimators import DecisionTable, Estimator, arriving, products
+from nextbest.evaluation.kinds.kind import MOST_OPTIONS, RatioModel
+from nextbest.evaluation.kinds.registry import kind_of
+from nextbest.evaluation.target import Target, TargetActions
+from nextbest.evaluation.value_models import (
+    StateRatioModel,
+    ValueModel,
+    fit_nuisances,
+    fit_outcome,
+    is_markov,
+    policy_summary,
+    ratio_memory,
+)
 from nextbest.logs.log import Log
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions, Describer, clock_of
 from nextbest.parallel import INLINE
 from nextbest.progress import advance
-from nextbest.tables.layout import ACTION
+from nextbest.tables.layout import ACTION, REWARD
 
-T = TypeVar("T")
+M = TypeVar("M")
 
 SAMPLE_ROWS = 200_000  # with more, the models' errors are already small beside the noise
-REMEMBERED = 4  # targets: a policy, its rival, the run that it stands for and a single action
+
+
+class TargetModels(NamedTuple):
+    values: CrossFit[ValueModel]
+    state_ratios: CrossFit[StateRatioModel]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """The part of the nuisances that a worker needs, beside a target's models. It keeps no rows."""
+
+    ratios: RatioModel
+    describer: Describer
+    seed: int
+    gamma: float
+    longest: int
+    clock: tuple[pl.Expr, ...]  # when a row was logged, which the models see
+    markov: int | None = None  # how many columns of the state they see, if they need no history
+    ratio_memory: float = 1.0  # as the function of that name gives it
+
+    def decisions(self, rows: pl.DataFrame) -> Decisions:
+        """Return the rows of whole episodes as the models see them."""
+        rows = rows.drop_nulls(ACTION)
+        marks = self.ratios.marks(rows) if self.describer.sequential else np.empty(0, np.float32)
+        context = self.ratios.context(rows)
+        if self.clock:
+            context = np.hstack([context, rows.select(self.clock).to_numpy()], dtype=np.float32)
+        decisions = self.describer(rows, context, marks, self.seed)
+        return decisions if self.markov is None else decisions.forgetting(self.markov)
+
+    def actions(self, decisions: Decisions, target: Target) -> TargetActions:
+        actions = self.ratios.target_actions(decisions, target)
+        return actions.thinned(MOST_OPTIONS, decisions.uniforms)
+
+    def table(
+        self, decisions: Decisions, actions: TargetActions, models: TargetModels
+    ) -> DecisionTable:
+        """Predict each decision with the models that did not see its episode."""
+        value, action_value, modelled = predicted(models.values, decisions, actions)
+        state_ratio, tilt = np.ones(len(decisions)), actions.tilt
+        if (tilt != 1).any():
+            # Signed weights have no model, and a model of the plain ones would keep their bias.
+            with np.errstate(all="ignore"):
+                state_ratio = arriving(decisions, products(decisions, actions.ratio))
+                tilt = products(decisions, tilt)
+        elif not decisions.first.all():
+            summary = policy_summary(actions, modelled)
+            for model, held in models.state_ratios.out_of_fold(decisions.fold):
+                state_ratio[held] = model(decisions.where(held), summary[held])
+            exact = arriving(decisions, state_ratio * actions.ratio)
+            state_ratio += self.ratio_memory * (exact - state_ratio)
+        return DecisionTable(
+            decisions, actions, value, action_value, state_ratio, self.gamma, self.longest, tilt
+        )
+
+
+def predicted(
+    models: CrossFit[ValueModel], decisions: Decisions, actions: TargetActions
+) -> tuple[Floats, Floats, Floats]:
+    """Return V(s), Q(s, a) of the logged action, and V(s) by the model alone, all out of fold."""
+    value, action_value, modelled = np.empty((3, len(decisions)))
+
+    def fill(model: ValueModel, held: Flags) -> None:
+        part, options = decisions.where(held), actions.where(held)
+        values = model(part, options.row, options.options)
+        value[held], modelled[held] = options.corrected(values), options.expected(values)
+        action_value[held] = model(part, np.arange(len(part)), options.taken)
+
+    models.each(fill, decisions.fold)
+    return value, action_value, modelled
 
 
 class Nuisances:
-    """Fits the behaviour model at once, and a target's own models when it is first scored.
+    """Fits the behaviour model at once, and a target's own models when they are first needed.
 
     The log must have each target's features. The models do not see the `hidden` columns, and are
     fitted on at most `rows` rows.
@@ -60,104 +129,75 @@ class Nuisances:
         rows: int = SAMPLE_ROWS,
     ) -> None:
         advance("Modelling the logging rule")
-        model = RATIO_MODELS[log.actions.kind]
-        log = model.affordable(log)
+        ratio_model = kind_of(log).ratios
+        log = ratio_model.affordable(log)
         self.log, self.gamma, self.executor = log, gamma, executor
-        kinds = {n: k for n, k in (log.features | log.confounders).items() if n not in hidden}
-        self.kinds, sequential = kinds, log.size.longest > 1
-        self._actions: dict[Target, TargetActions] = {}
-        self._known: dict[Target, tuple[object, Scored]] = {}  # with the models that gave it
-        self._fitted: dict[Target, FittedTarget] = {}
-        width = len(kinds) + 10 + 20 * sequential  # with the log's own columns, and a history
-        sample = log.sample(min(rows, memory.SAMPLE // width), seed)
-        self.whole, sample = len(sample) == log.size.rows, sample.drop_nulls(ACTION)
+        self.columns = {
+            n: k for n, k in (log.features | log.confounders).items() if n not in hidden
+        }
+        # A table is about as large as the sample, so it is kept only while its target is in use.
+        self._fitted = WeakKeyDictionary[Target, tuple[TargetModels, DecisionTable]]()
+        sequential = log.size.longest > 1
+        width = len(self.columns) + 10 + 20 * sequential  # with the log's own, and a history
+        sample = log.sample(min(rows, memory.SAMPLE // width), seed).drop_nulls(ACTION)
         if sample.is_empty():
             raise InputError(f"{log.table.name} holds no decision to judge. Check --action.")
-        self.ratios, describer = model(log, sample), Describer(sample, kinds, sequential)
-        clock = clock_of(log)
-        self._scorer = Scorer(self.ratios, describer, seed, gamma, log.size.longest, clock)
-        self.sample = self._scorer.decisions(sample)
-        self._memory = 1.0
+        self.is_whole = len(sample) == log.size.decisions
+        self.ratios = ratio_model(log, sample)
+        describer = Describer(sample, self.columns, sequential)
+        self.scorer = Scorer(self.ratios, describer, seed, gamma, log.size.longest, clock_of(log))
+        self.sample = self.scorer.decisions(sample)
         if sequential:
-            columns = describer.encoder.plain + self.ratios.context(sample[:1]).shape[1]
-            if is_markov(self.sample, columns, gamma):
-                self._scorer, self._memory = replace(self._scorer, markov=columns), 0.0
-                self.sample = self.sample.forgetting(columns)
+            state = describer.encoder.plain + self.ratios.context(sample[:1]).shape[1]
+            if self.ratios.coded and is_markov(self.sample, state, gamma):
+                self.scorer = replace(self.scorer, markov=state, ratio_memory=0.0)
+                self.sample = self.sample.forgetting(state)
             else:
-                self._memory = ratio_memory(self.sample, self.ratios.marks(sample), columns)
+                kept = ratio_memory(self.sample, self.ratios.marks(sample), state)
+                self.scorer = replace(self.scorer, ratio_memory=kept)
         self.ratios.fit(self.sample, executor)
 
-    def scores(self, target: Target, against: Target | None = None) -> Scores:
-        """The scores of `target`, beside those of `against` or else the logged returns."""
-        sides = {"policy": self._fit(target)} | ({"against": self._fit(against)} if against else {})
-        if isinstance(target, Staged):
-            # The served policy is near its stages, so their models are as good for it.
-            sides["served"] = replace(sides["policy"], target=target.served)
-        sample = {name: self._scored(side) for name, side in sides.items()}
-        facts = self._facts
-        if against:
-            facts = replace(facts, other=OTHER_RUN if against.policies else against.description)
-        return Scores(self.log, facts, self._scorer, self.executor, sides, sample)
-
-    def evaluate(self, target: Target, against: Target | None = None) -> Evaluation:
-        return self.scores(target, against).evaluation
-
-    def lend(self, models_of: Target, target: Target) -> None:
-        """With one step no model depends on the target, so those of another will do."""
-        if self.log.size.longest == 1:
-            _kept(self._fitted, target, replace(self._fit(models_of), target=target))
+    def fitted(
+        self, target: Target, like: Target | None = None
+    ) -> tuple[TargetModels, DecisionTable]:
+        """Return the target's models and its table of the sample. It may borrow those of `like`."""
+        if target not in self._fitted:
+            actions = self.scorer.actions(self.sample, target)
+            if like:
+                models = self.fitted(like)[0]
+            else:
+                advance("Modelling the policy's values")
+                folds = self._cross_fit(fit_nuisances, self.sample, actions, self.gamma).models
+                models = TargetModels(*map(CrossFit, zip(*folds, strict=True)))
+            self._fitted[target] = models, self.scorer.table(self.sample, actions, models)
+        return self._fitted[target]
 
     def table(self, target: Target) -> DecisionTable:
-        """Of the sample."""
-        return self._scored(self._fit(target)).table
+        return self.fitted(target)[1]
 
-    def lifts(self, target: Target, estimator: MeanEstimator) -> Floats:
-        """The lift over the log in each episode of the sample, times its relative weight."""
+    def outcome_values(
+        self, target: Target, outcome: pl.Expr, gamma: float
+    ) -> CrossFit[ValueModel]:
+        """Fit the target's Q for another outcome than the reward."""
+        decisions = self.sample.earning(outcome)
+        return self._cross_fit(fit_outcome, decisions, self.table(target).actions, gamma)
+
+    @np.errstate(all="ignore")
+    def lifts(self, target: Target, estimator: Estimator) -> Floats:
+        """Return the lift over the log in each episode of the sample, times its relative weight."""
         table, weight = self.table(target), self.sample.weight[self.sample.first]
-        with np.errstate(all="ignore"):
-            lifts = (estimator.term(table) - logged_term(table)).values
-        return np.asarray(lifts * weight / weight.mean())
-
-    def contrast(self, target: Target, against: Target | None = None) -> Contrast:
-        """Where the target departs from the log or from the other target, in the sample."""
-        other = None if against is None else self.actions(against)
-        return contrast(self.ratios.bars, self.actions(target), other, self.sample.weight)
-
-    def actions(self, target: Target) -> TargetActions:
-        """What the target would do in the sample. That of the last few targets is kept."""
-        if target not in self._actions:
-            _kept(self._actions, target, self._scorer.actions(self.sample, target))
-        return self._actions[target]
+        return np.asarray((table.term(estimator) - table.returns()).values * weight / weight.mean())
 
     @cached_property
-    def _facts(self) -> Facts:
-        return facts_of(self.log, self.ratios, self.sample, self.gamma)
+    def reward_range(self) -> tuple[float, float]:
+        """The lowest and the highest reward of a decision in the whole log."""
+        return self.log.parts.extremes(pl.col(REWARD).filter(pl.col(ACTION).is_not_null()))
 
-    def _scored(self, side: FittedTarget) -> Scored:
-        known = self._known.get(side.target)
-        if known is None or known[0] is not side.values:
-            scored = self._scorer.scored(self.sample, side, self.actions(side.target))
-            known = _kept(self._known, side.target, (side.values, scored))
-        return known[1]
-
-    def _fit(self, target: Target) -> FittedTarget:
-        if target in self._fitted:
-            return self._fitted[target]
-        actions = self.actions(target)
-        advance("Modelling the policy's values")
-
+    def _cross_fit(
+        self, fit: Callable[..., M], decisions: Decisions, actions: TargetActions, gamma: float
+    ) -> CrossFit[M]:
         def subset(kept: Flags) -> tuple[Decisions, TargetActions]:
-            return self.sample.where(kept), actions.where(kept)
+            return decisions.where(kept), actions.where(kept)
 
-        fit = partial(fit_nuisances, gamma=self.gamma, categorical=self.ratios.categorical)
-        both = cross_fit(fit, subset, self.sample.fold, self.executor).models
-        values, state_ratios = map(CrossFit, zip(*both, strict=True))
-        return _kept(self._fitted, target, FittedTarget(target, values, state_ratios, self._memory))
-
-
-def _kept(recent: dict[Target, T], target: Target, found: T) -> T:
-    """Only the last few are kept, as each is about as large as the sample."""
-    recent[target] = found
-    if len(recent) > REMEMBERED:
-        del recent[next(iter(recent))]
-    return found
+        fit = partial(fit, gamma=gamma, categorical=self.ratios.categorical)
+        return cross_fit(fit, subset, decisions.fold, self.executor)

@@ -1,6 +1,7 @@
-"""The result of judging a policy."""
+"""The result of judging a policy, and how its numbers are shown."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -13,8 +14,15 @@ from nextbest.files import strict_json
 from nextbest.logs.groups import Proxy
 
 Verdict = Literal["better", "worse", "unclear"]
+VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "unclear"}  # by a lift's sign
 USUAL_ERRORS = 1.96  # the half-width of a 95% interval, in standard errors
+ROUNDING = 1e-15  # what is left of a figure that is 0, such as the lift of the old rule itself
 
+MANY_GROUPS = (
+    "Do not read much into one group of many: by chance alone, about 1 interval in 20 misses its "
+    "true figure. Test a surprise on new data before acting on it."
+)
+OTHER_RUN = "the other run"  # what a lift is `over`, if the baseline is a run
 SHOWN = ("figures", "metrics", "limits", "segments")  # the tables that a notebook shows
 
 
@@ -41,10 +49,39 @@ class Estimate:
         return (self.high - self.low) / (2 * USUAL_ERRORS)
 
     def times(self, sign: int) -> "Estimate":
-        """As it is, or turned over for a sign of -1."""
+        """Return it as it is, or turned over for a sign of -1."""
         if sign > 0:
             return self
         return Estimate(*(None if x is None else 0 - x for x in (self.value, self.high, self.low)))
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How far an error that is not sampling noise moves each end of an interval outwards."""
+
+    down: float = 0.0
+    up: float = 0.0
+    shift: float = 0.0  # of the value
+
+    @classmethod
+    def towards(cls, bias: float) -> "Allowance":
+        """Return the allowance for a truth that may lie this far to one side of the estimate."""
+        return cls(float(max(-bias, 0)), float(max(bias, 0)))
+
+    def __add__(self, other: "Allowance") -> "Allowance":
+        return Allowance(self.down + other.down, self.up + other.up, self.shift + other.shift)
+
+    def times(self, factor: float) -> "Allowance":
+        """Return that of the figure times a factor. A negative one swaps the ends."""
+        down, up = (self.down, self.up) if factor >= 0 else (self.up, self.down)
+        return Allowance(abs(factor) * down, abs(factor) * up, factor * self.shift + 0)
+
+    def applied(self, estimate: Estimate) -> Estimate:
+        """Return the estimate with this allowed for. One without an interval stays as it is."""
+        value, low, high = estimate.value, estimate.low, estimate.high
+        if value is None or low is None or high is None:
+            return estimate
+        return Estimate(float(value + self.shift), float(low - self.down), float(high + self.up))
 
 
 @dataclass(frozen=True)
@@ -260,3 +297,25 @@ def _flat(record: Any) -> dict[str, Any]:
         elif not isinstance(cell, dict):
             row[name] = cell
     return row
+
+
+def figure(value: float | None, beside: Estimate | None = None, sign: str = "") -> str:
+    """Write a number with the digits that the interval `beside` it can vouch for."""
+    if value is None:
+        return "unknown"
+    unit = abs(value) / 10
+    if beside and beside.low is not None and beside.high is not None:
+        unit = max((beside.high - beside.low) / 2, abs(value) / 1e4)
+    if unit < 1e-8 or abs(value) >= 1e15:
+        return f"{value:{sign}.3g}" if abs(value) > ROUNDING or (beside and beside.sign) else "0"
+    return f"{value:{sign}z,.{max(0, 1 - math.floor(math.log10(unit)))}f}"
+
+
+def span(estimate: Estimate, sign: str = "") -> str:
+    if estimate.low is None or estimate.high is None:
+        return "no interval"
+    return f"{figure(estimate.low, estimate, sign)} to {figure(estimate.high, estimate, sign)}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"

@@ -2,164 +2,391 @@
 
 A score is an unbiased, noisy estimate of what the episode would have returned under a policy. The
 verdict, other outcomes, segments and limits are all means of scores. A log may not fit in memory,
-so `summed` works them out a part at a time, and keeps only what a function of them adds up to.
+so `Scores.summed` works them out a part at a time, and keeps only what a function adds up.
+
+Scores have up to three sides: "policy"; "against", if the baseline is not the log itself; and
+"served", the saved policy, if its stages are judged in its place. Higher is better in all of them.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from typing import TypeVar
+from itertools import pairwise
+from typing import Self, TypeVar
 
 import numpy as np
 import polars as pl
 
 from nextbest import memory
-from nextbest.arrays import Flags
-from nextbest.evaluation.estimators.estimator import MeanEstimator
-from nextbest.evaluation.estimators.sums import added
-from nextbest.evaluation.facts import Facts
-from nextbest.evaluation.figures import Allowance, for_served_policy, stage_gap, widened
-from nextbest.evaluation.outcomes import OutcomeModel, OutcomeSums, of_groups, of_outcomes, terms
-from nextbest.evaluation.ratios.model import TargetActions
-from nextbest.evaluation.result import Effect, Estimate, Evaluation
-from nextbest.evaluation.scoring import FittedTarget, Scored, Scorer
-from nextbest.evaluation.targets.staged import Staged
-from nextbest.evaluation.totals import SIDES, add_up
-from nextbest.evaluation.value_models import ValueModel, fit_outcome
-from nextbest.evaluation.verdict import Assessment
+from nextbest.arrays import Flags, Floats
+from nextbest.evaluation.estimators import (
+    DR,
+    ESTIMATORS,
+    LADDER,
+    MARGINAL_DR,
+    TWO_STEP_DR,
+    DecisionTable,
+    Estimator,
+    NormalisedMean,
+    arriving,
+)
+from nextbest.evaluation.intervals import (
+    FEWEST_EFFECTIVE,
+    FEWEST_SHOWN,
+    LIKELY,
+    ONE_ERROR,
+    SURE,
+    Mean,
+    Term,
+    added,
+)
+from nextbest.evaluation.nuisances import Nuisances, Scorer, TargetModels, predicted
+from nextbest.evaluation.target import Target, meets
+from nextbest.evaluation.value_models import ValueModel
 from nextbest.logs.log import Log
-from nextbest.models.crossfit import CrossFit, cross_fit
+from nextbest.models.crossfit import CrossFit
 from nextbest.models.decisions import Decisions
 from nextbest.parallel import INLINE, stream
 from nextbest.progress import advance, tracked
-from nextbest.tables.layout import EPISODE, METRIC, ROW
+from nextbest.tables.layout import EPISODE, ROW
 
 S = TypeVar("S")
 K = TypeVar("K", bound=Hashable)
+Tables = Mapping[str, DecisionTable]  # by side, of the same episodes
+
+COMPARED = ("policy", "against")
+
+# One more exact ratio removes only part of marginal DR's bias, so the gap that it opens counts
+# several times. If each further ratio removed half of what is left, the bias would be twice the
+# gap. Where the gap is beyond doubt, the memory is taken to be longer: a quarter for each ratio.
+SUSPECTED_BIAS, SHOWN_BIAS = 2, 4
 
 
-@dataclass(frozen=True)
 class Scores:
-    """`Nuisances.scores` makes these. Sums cover every episode of the log."""
+    """The scores of `target` on the nuisances' log, beside those of `against` or the log's own."""
 
-    log: Log
-    facts: Facts
-    scorer: Scorer
-    executor: Executor
-    # "policy"; "against", if there is one; and "served", where the policy's stages stand for it.
-    sides: Mapping[str, FittedTarget]
-    sample: Mapping[str, Scored]  # by side
+    def __init__(self, nuisances: Nuisances, target: Target, against: Target | None = None) -> None:
+        self.nuisances, self.target, self.baseline = nuisances, target, against
+        self.targets = {"policy": target} | ({"against": against} if against else {})
+        self.tables = {side: nuisances.table(each) for side, each in self.targets.items()}
+        if saved := target.stands_for:
+            # The saved policy is near its stages, so their models are as good for it.
+            self.targets["served"], self.tables["served"] = (
+                saved,
+                nuisances.fitted(saved, target)[1],
+            )
 
     @property
-    def seen(self) -> Decisions:
-        return self.sample["policy"].table.seen
+    def log(self) -> Log:
+        return self.nuisances.log
+
+    @property
+    def sample(self) -> Decisions:
+        """The decisions that `tables` cover. They are all of a log that is not large."""
+        return self.nuisances.sample
+
+    @property
+    def served(self) -> DecisionTable:
+        """The table of the policy that the verdict is about."""
+        return self.nuisances.table(self.target.served)
+
+    def against(self, baseline: Target) -> "Scores":
+        """Return the scores of the same policy, over another baseline."""
+        return Scores(self.nuisances, self.target, self._borrowing(baseline))
+
+    def of(self, target: Target) -> "Scores":
+        """Return the scores of another policy, over the same baseline."""
+        return Scores(self.nuisances, self._borrowing(target), self.baseline)
+
+    def _borrowing(self, target: Target) -> Target:
+        """With one step no model depends on the policy, so those of this one will do."""
+        if self.log.size.longest == 1:
+            self.nuisances.fitted(target, like=self.target)
+        return target
+
+    def summed(self, sums: Callable[[Tables], S], executor: Executor | None = None) -> S:
+        """Apply `sums` to the tables of each part of the log, and add up what it returns.
+
+        It must pickle, and return something that `added` can join.
+        """
+        nuisances = self.nuisances
+        if nuisances.is_whole:
+            with np.errstate(all="ignore"):
+                return sums(self.tables)
+        sides = {side: (each, nuisances.fitted(each)[0]) for side, each in self.targets.items()}
+        chunks = self.log.chunks(memory.BATCH // (self.sample.state.shape[1] + 30))
+        advance("Judging episodes")
+        task = partial(_summed_part, nuisances.scorer, sides, sums)
+        return reduce(added, stream(executor or nuisances.executor, task, chunks))
 
     @cached_property
-    def assessment(self) -> Assessment:
-        target = self.sides["policy"].target
-        carried = target.carried if isinstance(target, Staged) else 0.0
-        return Assessment(self.summed(partial(add_up, _usual(self.seen))), self.facts, carried)
+    def totals(self) -> "Totals":
+        return self.summed(partial(Totals.of, _mean_reward(self.sample)))
 
     @cached_property
-    def evaluation(self) -> Evaluation:
-        with np.errstate(all="ignore"):
-            return self.assessment.conclude()
+    def choice(self) -> "Choice":
+        """The estimator whose scores these are."""
+        one_step = self.log.size.longest == 1
+        return choose_estimator(self.totals, one_step, self.nuisances.ratios.estimated)
 
     def by_episode(self) -> pl.DataFrame:
-        """Each episode's scores by the estimator that decides, in the user's sign and ids."""
-        local = replace(self, executor=INLINE)  # a cluster may have been closed by now
-        found = pl.concat(local.summed(partial(_by_episode, self.assessment.pick.estimator)))
-        found, columns = found.sort(ROW), self.log.columns
+        """Return each episode's scores, in the user's sign and with the user's ids."""
+        parts = self.summed(partial(_by_episode, self.choice.estimator), INLINE)  # no cluster now
+        scores, log = pl.concat(parts).sort(ROW), self.log
 
         def ids(name: str | None, otherwise: pl.Series) -> pl.Series:
-            named = name and self.log.table.find(name)
-            return self.log.cells([named], found).to_series() if named else otherwise
+            column = name and log.table.find(name)
+            return log.cells([column], scores).to_series() if column else otherwise
 
-        episode = ids(columns.episode, found[EPISODE])
-        seeming = self.log.diagnosis.first("unit")
-        unit = ids(columns.unit or (seeming.column if seeming else None), episode)
-        signed = pl.col("baseline", "policy") * self.log.sign
-        return found.select(episode.alias("episode"), unit.alias("unit"), "weight", signed)
-
-    def metrics(self) -> dict[str, Effect]:
-        """The log's --metrics, discounted as the reward is."""
-        named = {name: pl.col(METRIC + name) for name in self.log.columns.metrics}
-        return {name: self.effect(sums) for name, sums in self.outcomes(named).items()}
+        episode = ids(log.columns.episode, scores[EPISODE])
+        seeming = log.diagnosis.first("unit")
+        unit = ids(log.columns.unit or (seeming.column if seeming else None), episode)
+        signed = pl.col("baseline", "policy") * log.sign
+        return scores.select(episode.alias("episode"), unit.alias("unit"), "weight", signed)
 
     def outcomes(
         self, outcomes: Mapping[str, pl.Expr], gamma: float | None = None
-    ) -> dict[str, OutcomeSums]:
-        """An episode's total of each outcome, which is a number for each of the log's rows."""
-        gamma = self.scorer.gamma if gamma is None else gamma
-        models = {}
+    ) -> dict[str, "OutcomeSums"]:
+        """Return the sums of other outcomes, each of which is a number for each of the log's rows.
+
+        They share the reward's ratios and folds, and have value models of their own.
+        """
+        gamma, models = self.nuisances.gamma if gamma is None else gamma, {}
         for name, outcome in tracked("Modelling other outcomes", outcomes.items()):
-            seen = self.seen.earning(outcome)
-            values = {n: self._fit(seen, self.sample[n], gamma) for n in SIDES if n in self.sides}
-            values |= {"served": values["policy"]} if "served" in self.sides else {}
-            models[name] = OutcomeModel(outcome, gamma, _usual(seen), values)
-        sums = partial(of_outcomes, models, self.assessment.pick.estimator)
-        return self.summed(sums) if models else {}
+            fit = partial(self.nuisances.outcome_values, outcome=outcome, gamma=gamma)
+            values = {side: fit(self.targets[side]) for side in COMPARED if side in self.targets}
+            mean = _mean_reward(self.sample.earning(outcome))
+            models[name] = OutcomeModel(outcome, gamma, mean, values)
+        return self.summed(partial(_of_outcomes, models, self.choice.estimator)) if models else {}
 
-    def groups(self, groups: Mapping[K, pl.Expr]) -> dict[K, tuple[float, Effect]]:
-        """The share and the reward of the episodes whose first row meets each condition."""
-        estimator, whole = (
-            self.assessment.pick.estimator,
-            self.assessment.sums.logged.episodes.sum(),
+    def groups(self, groups: Mapping[K, pl.Expr]) -> dict[K, "OutcomeSums"]:
+        """Return the reward's sums over the episodes whose first row meets each condition."""
+        estimator = self.choice.estimator
+        return self.summed(partial(_of_groups, groups, estimator, _mean_reward(self.sample)))
+
+
+def _summed_part(
+    scorer: Scorer,
+    sides: Mapping[str, tuple[Target, TargetModels]],
+    sums: Callable[[Tables], S],
+    rows: pl.DataFrame,
+) -> S:
+    decisions = scorer.decisions(rows)
+    tables = {
+        side: scorer.table(decisions, scorer.actions(decisions, target), models)
+        for side, (target, models) in sides.items()
+    }
+    with np.errstate(all="ignore"):  # a product of ratios may overflow; its figures become None
+        return sums(tables)
+
+
+def terms(tables: Tables, estimator: Estimator, mean_reward: float = 0.0) -> dict[str, Term]:
+    """Return each episode's score for each side, for "logged", "baseline" and the "lift"."""
+    scores = {side: table.term(estimator) for side, table in tables.items()}
+    scores["logged"] = tables["policy"].returns(mean_reward)
+    scores["baseline"] = scores.get("against", scores["logged"])
+    return scores | {"lift": scores["policy"] - scores["baseline"]}
+
+
+def _by_episode(estimator: Estimator, tables: Tables) -> list[pl.DataFrame]:
+    """Return a list, so that adding those of two parts of a log puts one after the other."""
+    decisions, scores = tables["policy"].decisions, terms(tables, estimator)
+    rows = decisions.rows.select(ROW, EPISODE).filter(decisions.first)
+    columns = {name: scores[name].values for name in ("baseline", "policy")}
+    return [rows.with_columns(weight=decisions.weight[decisions.first], **columns)]
+
+
+def _mean_reward(decisions: Decisions) -> float:
+    return float(decisions.weight @ decisions.reward / (decisions.weight.sum() or 1))
+
+
+@dataclass(frozen=True)
+class SideTotals:
+    values: dict[Estimator, Mean | NormalisedMean]
+    weights: dict[Estimator, Floats]  # the discounted sums of 1, the weights and their squares
+    # These two are 0 on average, where the log covers the policy and its propensities are right.
+    excess: Mean  # of the ratios, over 1
+    unsupported: Mean
+    narrower: dict[int, Mean]  # what each halving of an amount's window adds, from none on
+
+    @classmethod
+    def of(cls, table: DecisionTable) -> Self:
+        decisions, ones = table.decisions, np.ones(len(table.decisions))
+
+        def powers(weights: Floats) -> Floats:
+            return np.array([table.discount @ (decisions.weight * weights) ** n for n in range(3)])
+
+        def total(values: Floats, weights: Floats) -> Mean:
+            return Term(decisions.per_episode(values), weights, ones).summed(decisions)
+
+        return cls(
+            {estimator: estimator.sums(table) for estimator in ESTIMATORS},
+            {estimator: powers(estimator.weights(table)) for estimator in ESTIMATORS},
+            total(table.ratio - 1, table.ratio),
+            total(table.actions.unsupported, table.actions.unsupported),
+            dict(enumerate(term.summed(decisions) for term in _narrower(table))),
         )
-        found = self.summed(partial(of_groups, groups, estimator, _usual(self.seen)))
-        shares = {key: float(found[key].logged.episodes.sum() / whole) for key in groups}
-        return {
-            key: (share, self.effect(found[key], reward=True).times(self.log.sign))
-            for key, share in shares.items()
-        }
-
-    def effect(self, sums: OutcomeSums, reward: bool = False) -> Effect:
-        """Where the log cannot carry the verdict's interval, it cannot carry these either."""
-        with np.errstate(all="ignore"):
-            logged, policy, lift = (m.estimate() for m in (sums.logged, sums.policy, sums.lift))
-        if self.assessment.doubts or not sums.lift.is_ample:
-            return Effect(logged, Estimate(policy.value), Estimate(lift.value))
-        untried = self.assessment.untried(sums.extremes.about(sums.logged.value))
-        policy, lift = widened(policy, untried["policy"]), widened(lift, untried["lift"])
-        if sums.lead is None:
-            return Effect(logged, policy, lift)
-        lead, carried = sums.lead.value, self.assessment.carried
-        if reward:
-            usual = sums.logged.value
-            real = stage_gap(lead, carried, sums.policy.value - usual)
-            return Effect(
-                logged, for_served_policy(policy, real, usual), for_served_policy(lift, real)
-            )
-        # Nothing tells how far another outcome is flattered, so all of the lead may be real.
-        return Effect(logged, *(widened(each, Allowance.towards(lead)) for each in (policy, lift)))
-
-    def summed(self, sums: Callable[[Mapping[str, Scored]], S]) -> S:
-        """Over every episode of the log."""
-        if len(self.seen) == self.log.size.decisions:
-            with np.errstate(all="ignore"):
-                return sums(self.sample)
-        chunks = self.log.chunks(memory.BATCH // (self.seen.state.shape[1] + 30))
-        advance("Judging episodes")
-        task = partial(self.scorer.summed, sums, self.sides)
-        return reduce(added, stream(self.executor, task, chunks))
-
-    def _fit(self, seen: Decisions, side: Scored, gamma: float) -> CrossFit[ValueModel]:
-        def subset(kept: Flags) -> tuple[Decisions, TargetActions]:
-            return seen.where(kept), side.actions.where(kept)
-
-        fit = partial(fit_outcome, gamma=gamma, categorical=self.scorer.ratios.categorical)
-        return cross_fit(fit, subset, seen.fold, self.executor)
 
 
-def _by_episode(estimator: MeanEstimator, sides: Mapping[str, Scored]) -> list[pl.DataFrame]:
-    """A list, so that adding those of two parts of a log puts one after the other."""
-    tables = {name: sides[name].table for name in SIDES if name in sides}
-    seen, each = tables["policy"].seen, terms(tables, estimator)
-    rows = seen.rows.select(ROW, EPISODE).filter(seen.first)
-    baseline, policy = each.get("against", each["logged"]).values, each["policy"].values
-    return [rows.with_columns(weight=seen.weight[seen.first], baseline=baseline, policy=policy)]
+def _narrower(table: DecisionTable) -> Iterator[Term]:
+    """Each window's weights average 1, so the state's value only steadies the difference."""
+    for change in table.actions.narrower.T:
+        arrived = arriving(table.decisions, table.cumulative_ratio * table.tilt)
+        weights, advantage = table.discount * arrived * change, table.advantage
+        yield Term(table.decisions.per_episode(weights * advantage), weights, advantage)
 
 
-def _usual(seen: Decisions) -> float:
-    return float(seen.weight @ seen.reward / (seen.weight.sum() or 1))
+@dataclass(frozen=True)
+class Totals:
+    """All the sums of the reward's scores that a verdict needs."""
+
+    episodes: int
+    decisions: int
+    rewarded: int  # episodes that returned anything but 0
+    squared_weights: float  # the sum of the squares of the episodes' sampling weights
+    logged: Mean
+    sides: dict[str, SideTotals]  # those that are COMPARED
+    lifts: dict[Estimator, Mean]
+    gaps: dict[Estimator, Mean]  # an estimator's lift, less that of the one that it checks
+    leads: dict[Estimator, Mean]  # of the saved policy over its stages, if they stand for it
+
+    @classmethod
+    def of(cls, mean_reward: float, tables: Tables) -> Self:
+        policy, compared = tables["policy"], {n: tables[n] for n in COMPARED if n in tables}
+        decisions, returns = policy.decisions, policy.returns(mean_reward)
+        logged = returns.summed(decisions)
+        lifts = {each: terms(compared, each)["lift"] for each in (*LADDER, TWO_STEP_DR)}
+        checks = (*pairwise(LADDER), (MARGINAL_DR, TWO_STEP_DR))
+
+        def mean(difference: Term) -> Mean:
+            return difference.summed(decisions, logged.by_group)
+
+        saved = tables.get("served")
+        return cls(
+            episodes=len(returns.values),
+            decisions=len(decisions),
+            rewarded=int(np.count_nonzero(returns.values)),
+            squared_weights=float((decisions.weight[decisions.first] ** 2).sum()),
+            logged=logged,
+            sides={side: SideTotals.of(table) for side, table in compared.items()},
+            lifts={each: mean(lifts[each]) for each in LADDER},
+            gaps={safer: mean(lifts[safer] - lifts[bolder]) for bolder, safer in checks},
+            leads={each: mean(saved.term(each) - policy.term(each)) for each in LADDER if saved},
+        )
+
+    @property
+    def weighed_size(self) -> float:
+        """Kish's effective number of episodes, by their sampling weights alone."""
+        return float(self.logged.episodes.sum() ** 2 / (self.squared_weights or 1))
+
+    @property
+    def length(self) -> float:
+        """An episode's mean number of decisions."""
+        return self.decisions / self.episodes
+
+    @property
+    def differs(self) -> bool:
+        """Whether the policy and its baseline ever weigh a decision differently."""
+        return bool(self.lifts[DR].weights.max() > 1e-6)
+
+    @np.errstate(all="ignore")
+    def effective_size(self, estimator: Estimator, sides: Sequence[str] = ()) -> float:
+        """Return Kish's (sum w)^2 / sum w^2 over decisions, as episodes, for the poorest side."""
+        powers = [self.sides[side].weights[estimator] for side in sides or self.sides]
+        count, total, squares = np.transpose(powers)
+        size = np.min(self.episodes * (total / count) * (total / squares))
+        return float(size) if np.isfinite(size) else 0.0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The estimator that decides, and what the others said of it."""
+
+    estimator: Estimator
+    overruled: tuple[Estimator, ...] = ()
+    bias: float = 0.0  # how far off the estimate may be beside its noise, and which way
+    strained: bool = False  # its assumption fails, but no other estimator has enough to go on
+
+
+def choose_estimator(totals: Totals, one_step: bool, estimated: bool) -> Choice:
+    """Take the first of the ladder that the next does not contradict (after Hausman, 1978).
+
+    The direction of an estimate plays no part. With one step, marginal DR is DR. IPS has no model
+    to make up for `estimated` propensities, so it then overrules nothing.
+    """
+    ladder = LADDER[one_step : 2 if estimated else None]
+    for rung, (bolder, safer) in enumerate(pairwise(ladder)):
+        size = totals.effective_size(safer)
+        if size >= FEWEST_SHOWN and totals.gaps[safer].nearest_to_zero(SURE):
+            continue
+        if bolder != MARGINAL_DR:
+            return Choice(bolder, ladder[:rung])
+        gap = totals.gaps[TWO_STEP_DR]
+        if not gap.nearest_to_zero(LIKELY):
+            return Choice(bolder, bias=SUSPECTED_BIAS * gap.nearest_to_zero(ONE_ERROR))
+        if size < FEWEST_EFFECTIVE:
+            return Choice(bolder, bias=SHOWN_BIAS * gap.value, strained=True)
+    return Choice(ladder[-1], ladder[:-1])
+
+
+@dataclass(frozen=True)
+class OutcomeSums:
+    """The means of one outcome's scores, over all episodes or a group of them."""
+
+    logged: Mean
+    policy: Mean
+    lift: Mean
+    extremes: list[float]  # the lowest and the highest logged total in each part of the log
+    lead: Mean | None = None  # of the saved policy over its stages, if they stand for it
+
+    @classmethod
+    def of(cls, scores: Mapping[str, Term], decisions: Decisions, among: Flags | None) -> Self:
+        logged, totals = scores["logged"].summed(decisions, among=among), scores["logged"].values
+        lead = scores["served"] - scores["policy"] if "served" in scores else None
+        return cls(
+            logged,
+            scores["policy"].summed(decisions, among=among),
+            scores["lift"].summed(decisions, logged.by_group, among),
+            [totals.min(), totals.max()],
+            lead.summed(decisions, logged.by_group, among) if lead else None,
+        )
+
+
+@dataclass(frozen=True)
+class OutcomeModel:
+    """An outcome other than the reward, with the compared sides' models of its values."""
+
+    outcome: pl.Expr
+    gamma: float
+    mean: float  # over decisions
+    values: Mapping[str, CrossFit[ValueModel]]
+
+    def table(self, side: str, table: DecisionTable) -> DecisionTable:
+        """Return the reward's table with this outcome in its place."""
+        models = self.values.get(side, self.values["policy"])
+        value, action_value, _ = predicted(models, table.decisions, table.actions)
+        decisions = table.decisions.earning(self.outcome)
+        return replace(
+            table, decisions=decisions, value=value, action_value=action_value, gamma=self.gamma
+        )
+
+
+def _of_outcomes(
+    models: Mapping[str, OutcomeModel], estimator: Estimator, tables: Tables
+) -> dict[str, OutcomeSums]:
+    sums, decisions = {}, tables["policy"].decisions
+    for name, model in models.items():
+        of_outcome = {side: model.table(side, table) for side, table in tables.items()}
+        sums[name] = OutcomeSums.of(terms(of_outcome, estimator, model.mean), decisions, None)
+    return sums
+
+
+def _of_groups(
+    groups: Mapping[K, pl.Expr], estimator: Estimator, mean_reward: float, tables: Tables
+) -> dict[K, OutcomeSums]:
+    decisions, scores = tables["policy"].decisions, terms(tables, estimator, mean_reward)
+    return {
+        key: OutcomeSums.of(scores, decisions, meets(decisions.rows, member)[decisions.first])
+        for key, member in groups.items()
+    }

@@ -1,17 +1,22 @@
-"""The nuisance models of a target policy: its values Q(s, a), and its state ratios w(s)."""
+"""The nuisance models of a target policy: its values Q(s, a), and its state ratios w(s).
+
+Both may see an episode's earlier actions and rewards. `is_markov` tests whether they need to.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.evaluation.ratios.model import TargetActions
+from nextbest.evaluation.target import TargetActions
 from nextbest.maths.returns import returns_to_go
 from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
 from nextbest.models.decisions import Decisions, carried
+from nextbest.tables.layout import ACTION
 
-FITTED_OPTIONS = 2  # the same, for targets
+FITTED_OPTIONS = 2  # of a decision, drawn at random, that a fit's targets average over
 ROUNDS_A_SWEEP = 4  # between updates of the targets
 MOST_SUMMARISED = 8  # columns; the first describe an action best
 MARKOV_GAIN = 0.5  # of a split, as a chi-squared statistic
@@ -21,6 +26,8 @@ MEMORY_ROWS, MEMORY_MARKS = 3000, 4  # a rough figure is enough
 # Where rows tell little of the last action, the next weight still keeps this much of its ratio.
 # It keeps all of it as the share of the action's variance that they tell rises across TOLD.
 LEAST_MEMORY, TOLD = 0.4, (0.4, 0.7)
+FEWEST_ALIKE = 8  # rows that share a state, a step and an action, on average
+TELLING = 3.0  # standard errors; of a dozen idle columns, one passes this in 3% of logs
 
 
 @dataclass(frozen=True)
@@ -32,13 +39,13 @@ class ValueModel:
     trees: BoostedTrees
     bounds: tuple[float, float]
 
-    def __call__(self, seen: Decisions, row: Indices, actions: Matrix) -> Floats:
-        size = memory.BATCH // (seen.state.shape[1] + actions.shape[1])
+    def __call__(self, decisions: Decisions, row: Indices, actions: Matrix) -> Floats:
+        size = memory.BATCH // (decisions.state.shape[1] + actions.shape[1])
         lifts = [
-            self.trees(np.hstack([actions[at : at + size], seen.state[row[at : at + size]]]))
+            self.trees(np.hstack([actions[at : at + size], decisions.state[row[at : at + size]]]))
             for at in range(0, len(row) + 1, size)
         ]
-        usual = self.by_step.take(seen.step[row], mode="clip")
+        usual = self.by_step.take(decisions.step[row], mode="clip")
         return np.clip(usual + self.scale * np.concatenate(lifts), *self.bounds)
 
 
@@ -49,152 +56,161 @@ class StateRatioModel:
     by_step: Floats
     trees: BoostedTrees
 
-    def __call__(self, seen: Decisions, policy_summary: Matrix) -> Floats:
-        weights, later = np.ones(len(seen)), ~seen.first
-        level = self.by_step.take(seen.step[later], mode="clip")
-        weights[later] = np.exp(level + self.trees(_with_summary(seen, policy_summary)))
+    def __call__(self, decisions: Decisions, policy_summary: Matrix) -> Floats:
+        weights, later = np.ones(len(decisions)), ~decisions.first
+        level = self.by_step.take(decisions.step[later], mode="clip")
+        weights[later] = np.exp(level + self.trees(_with_summary(decisions, policy_summary)))
         return weights
 
 
 def fit_nuisances(
     task: tuple[Decisions, TargetActions], gamma: float, categorical: tuple[int, ...]
 ) -> tuple[ValueModel, StateRatioModel]:
-    seen, policy = task
+    decisions, policy = task
     values, value = fit_values(
-        seen, policy.thinned(FITTED_OPTIONS, seen.uniforms), gamma, categorical
+        decisions, policy.thinned(FITTED_OPTIONS, decisions.uniforms), gamma, categorical
     )
-    return values, fit_state_ratios(seen, policy.ratio, policy_summary(policy, value), gamma)
+    return values, fit_state_ratios(decisions, policy.ratio, policy_summary(policy, value), gamma)
 
 
 def fit_outcome(
     task: tuple[Decisions, TargetActions], gamma: float, categorical: tuple[int, ...]
 ) -> ValueModel:
-    seen, policy = task
-    return fit_values(seen, policy.thinned(FITTED_OPTIONS, seen.uniforms), gamma, categorical)[0]
+    decisions, policy = task
+    return fit_values(
+        decisions, policy.thinned(FITTED_OPTIONS, decisions.uniforms), gamma, categorical
+    )[0]
 
 
 def return_bounds(lowest: float, highest: float, steps: int, gamma: float) -> tuple[float, float]:
-    """What an episode of up to this many steps can return, given the range of one reward."""
+    """Return what an episode of up to this many steps can earn, given the range of one reward."""
     horizon = float(np.sum(gamma ** np.arange(steps)))
     return min(lowest, lowest * horizon), max(highest, highest * horizon)
 
 
 def fit_values(
-    seen: Decisions, policy: TargetActions, gamma: float, categorical: tuple[int, ...]
+    decisions: Decisions, policy: TargetActions, gamma: float, categorical: tuple[int, ...]
 ) -> tuple[ValueModel, Floats]:
-    """Fitted Q evaluation inside one boosting run, and V of every row that follows another.
+    """Fit Q inside one boosting run. Return it, and V of every row that follows another.
 
     The first targets are the logged returns. Later ones are Retrace's (Munos and others, 2016),
     which follow the log for as long as the policy would have. So values travel down long
     episodes in a few sweeps.
     """
-    codes = [*categorical, *(policy.taken.shape[1] + column for column in seen.categorical)]
+    codes = [*categorical, *(policy.taken.shape[1] + column for column in decisions.categorical)]
     trees = BoostedTrees.start(
-        np.hstack([policy.taken, seen.state]),
+        np.hstack([policy.taken, decisions.state]),
         codes,
-        min_gain_to_split=_least_gain(seen, LEAST_GAIN),
+        min_gain_to_split=_least_gain(decisions, LEAST_GAIN),
     )
-    bounds = return_bounds(seen.reward.min(), seen.reward.max(), seen.step.max() + 1, gamma)
-    discount, weight = np.where(seen.last, 0.0, gamma), seen.relative_weight + 1e-12
+    bounds = return_bounds(
+        decisions.reward.min(), decisions.reward.max(), decisions.step.max() + 1, gamma
+    )
+    discount, weight = np.where(decisions.last, 0.0, gamma), decisions.relative_weight + 1e-12
 
     def step_means(values: Floats) -> Floats:
-        return np.bincount(seen.step, weight * values) / np.bincount(seen.step, weight)
+        return np.bincount(decisions.step, weight * values) / np.bincount(decisions.step, weight)
 
     trace = discount * np.minimum(np.roll(policy.ratio, -1), 1)
-    returns = returns_to_go(seen.reward, discount)
+    returns = returns_to_go(decisions.reward, discount)
     by_step = step_means(returns)
-    missed = returns - by_step[seen.step]
+    missed = returns - by_step[decisions.step]
     scale = float(np.std(missed)) or 1.0
 
-    later = ~seen.first[policy.row]
-    options = np.hstack([policy.options[later], seen.state[policy.row[later]]])
-    lifts, value = np.zeros(len(policy.row)), np.zeros(len(seen))
+    later = ~decisions.first[policy.row]
+    options = np.hstack([policy.options[later], decisions.state[policy.row[later]]])
+    lifts, value = np.zeros(len(policy.row)), np.zeros(len(decisions))
     # No first split shows an effect that hangs on both state and action. Only the policy's own
     # actions count, and among those the state alone shows it, so they go on when the rest stall.
-    focuses = np.ones(len(seen)), 1.0 * (policy.ratio > 0)
-    for sweep in range(_sweeps(seen, gamma)):
+    focuses = np.ones(len(decisions)), 1.0 * (policy.ratio > 0)
+    for sweep in range(_sweeps(decisions, gamma)):
         since, wanted = trees.rounds, trees.fitted + missed / scale
         noise = (np.average((missed / scale) ** 2, weights=weight) + 1e-4) / weight
         for _ in range(ROUNDS_A_SWEEP):
             missing = trees.fitted - wanted
-            if not any(trees.grow(own * missing / noise, own / noise) for own in focuses):
+            if not any(trees.grow(rows * missing / noise, rows / noise) for rows in focuses):
                 break
         if sweep and trees.rounds == since:
             break
         lifts[later] += trees(options, since)
         value, taken = scale * policy.expected(lifts), scale * trees.fitted
         # Each step's mean is solved for exactly, and the trees learn the rest.
-        rest = seen.reward + discount * np.roll(value, -1) - taken
+        rest = decisions.reward + discount * np.roll(value, -1) - taken
         by_step = returns_to_go(step_means(rest), step_means(discount))
-        value = np.clip(value + by_step[seen.step], *bounds)
-        errors = seen.reward + discount * np.roll(value, -1) - taken - by_step[seen.step]
+        value = np.clip(value + by_step[decisions.step], *bounds)
+        errors = decisions.reward + discount * np.roll(value, -1) - taken - by_step[decisions.step]
         missed = returns_to_go(errors, trace)
     return ValueModel(by_step, scale, trees.finish(), bounds), value
 
 
 def fit_state_ratios(
-    seen: Decisions, ratio: Floats, policy_summary: Matrix, gamma: float
+    decisions: Decisions, ratio: Floats, policy_summary: Matrix, gamma: float
 ) -> StateRatioModel:
-    """Poisson regression of the weight that arrives in each state, with traces run forwards."""
-    later = ~seen.first
-    rows = _with_summary(seen, policy_summary)
+    """Fit w by a Poisson regression of the weight that arrives in each state, with traces."""
+    later = ~decisions.first
+    rows = _with_summary(decisions, policy_summary)
     trees = BoostedTrees.start(
         rows,
-        seen.categorical,
+        decisions.categorical,
         max_delta_step=1.5,
         lambda_l2=5,
-        min_gain_to_split=_least_gain(seen, 15),
+        min_gain_to_split=_least_gain(decisions, 15),
     )
     if not later.any() or (noise := float(np.mean((np.roll(ratio, 1)[later] - 1) ** 2))) < 1e-9:
         return StateRatioModel(np.zeros(1), trees.finish())
-    shape, by_step = np.ones(len(seen)), _levels(seen, np.ones(len(seen)), ratio, noise)
-    for _ in range(_sweeps(seen, gamma)):
-        since, weights = trees.rounds, np.exp(by_step[seen.step]) * shape
+    shape, by_step = (
+        np.ones(len(decisions)),
+        _levels(decisions, np.ones(len(decisions)), ratio, noise),
+    )
+    for _ in range(_sweeps(decisions, gamma)):
+        since, weights = trees.rounds, np.exp(by_step[decisions.step]) * shape
         # Ratios average 1. Left alone, their chance excess would compound from step to step.
-        held, passed = (np.bincount(seen.step, w) + noise for w in (weights, weights * ratio))
-        before = np.roll(ratio * (held / passed)[seen.step], 1) * later
+        held, passed = (np.bincount(decisions.step, w) + noise for w in (weights, weights * ratio))
+        before = np.roll(ratio * (held / passed)[decisions.step], 1) * later
         trace = np.minimum(before, 1)
-        arriving = carried(seen.first + (before - trace) * np.roll(weights, 1), trace)[later]
+        arriving = carried(decisions.first + (before - trace) * np.roll(weights, 1), trace)[later]
         # Large weights are noisy in proportion to their square, and must not pass for signal.
         spread = np.maximum(weights[later], 1)
         spread *= max(noise, np.mean((arriving - weights[later]) ** 2 / spread**2))
         for _ in range(ROUNDS_A_SWEEP):
-            fitted = np.exp(by_step[seen.step[later]] + trees.fitted)
+            fitted = np.exp(by_step[decisions.step[later]] + trees.fitted)
             if not trees.grow((fitted - arriving) / spread, fitted / spread):
                 break
         if trees.rounds == since:
             break
         shape[later] = np.exp(trees.fitted)
-        by_step = _levels(seen, shape, np.exp(by_step[seen.step]) * shape * ratio, noise)
+        by_step = _levels(decisions, shape, np.exp(by_step[decisions.step]) * shape * ratio, noise)
     return StateRatioModel(by_step, trees.finish())
 
 
-def _levels(seen: Decisions, shape: Floats, flow: Floats, noise: float) -> Floats:
-    """Each step's log factor on `shape`, so that weight is lost only where episodes end."""
-    counts, prior = np.bincount(seen.step), LEVEL_PRIOR * (1 + noise)
-    usual = np.bincount(seen.step, ~seen.last) / counts
-    going, total = (np.bincount(seen.step, x) for x in (flow * ~seen.last, flow))
+def _levels(decisions: Decisions, shape: Floats, flow: Floats, noise: float) -> Floats:
+    """Return each step's log factor on `shape`, so that weight is lost only where episodes end."""
+    counts, prior = np.bincount(decisions.step), LEVEL_PRIOR * (1 + noise)
+    usual = np.bincount(decisions.step, ~decisions.last) / counts
+    going, total = (np.bincount(decisions.step, x) for x in (flow * ~decisions.last, flow))
     kept = ((going + prior * usual) / (total + prior))[:-1] / usual[:-1]
-    levels = np.cumsum(np.log(kept)) - np.log(np.bincount(seen.step, shape) / counts)[1:]
+    levels = np.cumsum(np.log(kept)) - np.log(np.bincount(decisions.step, shape) / counts)[1:]
     return np.append(0, levels)
 
 
-def ratio_memory(seen: Decisions, marks: Matrix, columns: int) -> float:
-    """How much of a decision's ratio the next decision's weight keeps as it is, up to all of it.
+def ratio_memory(decisions: Decisions, marks: Matrix, columns: int) -> float:
+    """Return the share of a decision's exact ratio that the next decision's weight keeps.
 
     A ratio averages out only as far as the next row forgets the action. Where the row tells what
     was done, as a list of funders who refused does, the true weight holds the ratio in full, and
     trees are too coarse to learn that. So this follows how well the row's own `columns` tell it.
     """
-    later = np.flatnonzero(~seen.first)
+    later = np.flatnonzero(~decisions.first)
     later = later[:: len(later) // MEMORY_ROWS + 1]
     done = marks[later - 1, :MEMORY_MARKS]
     done = done[:, np.ptp(done, axis=0) > 0] if len(later) else done
     if not done.size:
         return 1.0
     done = ((done - done.mean(axis=0)) / done.std(axis=0)).squeeze()
-    own = seen.state[later, :columns]
-    trees = BoostedTrees.start(own, seen.categorical, done.size // len(later), learning_rate=0.5)
+    state = decisions.state[later, :columns]
+    trees = BoostedTrees.start(
+        state, decisions.categorical, done.size // len(later), learning_rate=0.5
+    )
     for _ in range(10):
         trees.grow(trees.fitted - done, np.ones(done.shape))
     explained = 1 - np.mean((trees.fitted - done) ** 2)
@@ -210,16 +226,54 @@ def policy_summary(policy: TargetActions, value: Floats) -> Matrix:
     return np.column_stack([value, *means]).astype(np.float32)
 
 
-def _with_summary(seen: Decisions, policy_summary: Matrix) -> Matrix:
-    return np.hstack([seen.state[~seen.first], policy_summary[~seen.first]])
+def _with_summary(decisions: Decisions, policy_summary: Matrix) -> Matrix:
+    return np.hstack([decisions.state[~decisions.first], policy_summary[~decisions.first]])
 
 
-def _least_gain(seen: Decisions, usual: float) -> float:
+def _least_gain(decisions: Decisions, usual: float) -> float:
     """A few states leave little noise to fit, and a model that is cautious there stays biased."""
-    return MARKOV_GAIN if seen.markov else usual
+    return MARKOV_GAIN if decisions.markov else usual
 
 
-def _sweeps(seen: Decisions, gamma: float) -> int:
-    """More for a large sample, and for long episodes, since a sweep reaches about one step."""
-    horizon = min(2 * seen.step.mean(), 1 / (1 - gamma + 1e-9))
-    return int(np.clip(np.sqrt(len(seen)) / 10, 7, 16) + min(horizon, 60))
+def _sweeps(decisions: Decisions, gamma: float) -> int:
+    """Return more for a large sample, and for long episodes, as a sweep reaches about one step."""
+    horizon = min(2 * decisions.step.mean(), 1 / (1 - gamma + 1e-9))
+    return int(np.clip(np.sqrt(len(decisions)) / 10, 7, 16) + min(horizon, 60))
+
+
+def is_markov(decisions: Decisions, columns: int, gamma: float) -> bool:
+    """Test whether the first `columns` of the state hold all of the past that matters.
+
+    State ratios that follow an episode's earlier actions are safe where rows forget something, but
+    over six steps they can double the interval. Where states repeat, each column of the history
+    gets a score test against what an action brought in like states. Actions must be whole numbers.
+    """
+    states = pl.DataFrame(np.column_stack([decisions.state[:, :columns], decisions.step]))
+    state = _numbered(states.hash_rows().to_numpy())
+    cell = _numbered(
+        state * (1 + decisions.rows[ACTION].to_numpy().max()) + decisions.rows[ACTION].to_numpy()
+    )
+    if len(decisions) < FEWEST_ALIKE * (cell.max() + 1):
+        return False
+    discount = np.where(decisions.last, 0.0, gamma)
+    value = _means(returns_to_go(decisions.reward, discount), state)
+    brought = decisions.reward + discount * np.roll(value, -1)
+    residual = _centred(brought, cell)
+    scores = (
+        residual * _centred(column.astype(float), cell) for column in decisions.state.T[columns:]
+    )
+    return all(abs(score.sum()) <= TELLING * np.linalg.norm(score) for score in scores)
+
+
+def _numbered(keys: np.ndarray) -> Indices:
+    return np.unique(keys, return_inverse=True)[1]
+
+
+def _means(values: Floats, group: Indices) -> Floats:
+    return np.asarray((np.bincount(group, values) / np.bincount(group))[group])
+
+
+def _centred(values: Floats, group: Indices) -> Floats:
+    """Take each group's mean off. What is left is 0 where it is only rounding."""
+    left = values - _means(values, group)
+    return np.where(np.abs(left) > 1e-9 * np.abs(values).max(), left, 0)

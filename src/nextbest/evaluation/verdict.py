@@ -1,201 +1,261 @@
-"""From sums to a verdict."""
+"""From scores to a verdict. `wording.py` puts it into words afterwards.
+
+An interval starts from the scores' sampling noise. Each other source of error then moves its ends
+by a named allowance. The verdict is `better` or `worse` if the lift's interval excludes 0, unless
+the log gives a reason to doubt that it can carry an interval at all.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nextbest.evaluation import support, wording
-from nextbest.evaluation.estimators.estimator import MeanEstimator
-from nextbest.evaluation.facts import Facts
-from nextbest.evaluation.figures import Allowance, for_served_policy, stage_gap, widened, within
-from nextbest.evaluation.ladder import FEWEST_EFFECTIVE, FEWEST_SHOWN, LIKELY, Pick, pick_estimator
+from nextbest.evaluation.estimators import Estimator
+from nextbest.evaluation.intervals import FEWEST_EFFECTIVE, FEWEST_SHOWN, LIKELY, SURE, Mean
 from nextbest.evaluation.power import growth_needed
-from nextbest.evaluation.result import USUAL_ERRORS, Estimate, Evaluation, Verdict
-from nextbest.evaluation.smoothing import Smoothing, pick_smoothing
-from nextbest.evaluation.support import MOST_EXCESS, MOST_UNSUPPORTED, Doubt
-from nextbest.evaluation.totals import Totals
+from nextbest.evaluation.result import USUAL_ERRORS, VERDICTS, Allowance, Effect, Estimate, Verdict
+from nextbest.evaluation.scores import OutcomeSums, Scores, Totals
+from nextbest.evaluation.value_models import return_bounds
 
+FEWEST_REWARDED = 10  # episodes
+FEWEST_JUDGING = 20  # units; with fewer, intervals that cluster by them are known to be too short
+MOST_UNSUPPORTED = 0.02  # of decisions; a smaller share widens the interval by its worst case
+MOST_EXCESS = 0.1  # how far ratios may average from 1 by rounding, or by a model's error
+# Times the step to the next narrower window. That window keeps a little of the bias itself.
+WINDOW_BIAS = 1.25
+# The most that the saved policy is likely to lead its stages, as a share of their gain. A learner
+# that finds nothing on new episodes may lead only by fitting noise.
+LIKELY_LEAD = 0.2
+SURE_LEAD = 0.7  # the share of a likely lead that moves the whole interval
+# Where the stages gain nothing, a lead is mostly noise that was learned by heart, and only this
+# share of it counts. All of it does once they gain as much as their interval is wide.
+UNPROVEN_LEAD = 0.4
 # Of the way from the estimate to the near end of its interval. With 0 closer than this, about 1.3
 # standard errors, the lift may well be 0, and then no number of episodes settles it.
 PROMISING = 0.66
-VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "unclear"}
 
-Allowances = Mapping[str, Allowance]  # by figure: "lift", "policy" or "against"
+Obstacle = Literal["slates", "amounts", "long_episodes", "few_paths"]  # to a bound on hidden bias
+
+
+class Doubt(NamedTuple):
+    """A reason to give no interval."""
+
+    kind: Literal[
+        "few_episodes",
+        "few_units",
+        "few_weights",
+        "wrong_propensities",
+        "unsupported",
+        "too_alike",
+        "little_overlap",
+        "constant",
+        "few_rewards",
+        "no_bound",
+    ]
+    side: str = "policy"
+    growth: float | None = None  # how many times larger a log would remove it, if any would
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A mean of scores, with its sampling noise apart from its other errors."""
+
+    mean: Mean
+    allowances: Mapping[str, Allowance]
+
+    @property
+    def estimate(self) -> Estimate:
+        return sum(self.allowances.values(), Allowance()).applied(self.mean.estimate())
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """Figures are in the sign in which higher is better, until `conclude` turns them back."""
+    """What the scores show. Estimates are in the user's sign, and measurements in the scores'."""
 
-    sums: Totals
-    facts: Facts
-    carried: float = 0.0  # as `Staged` has it
-    refusal: str | None = None  # a reason to give no interval, beside those that the sums show
-
-    @cached_property
-    @np.errstate(all="ignore")
-    def pick(self) -> Pick:
-        return pick_estimator(self.sums, self.facts.longest == 1, self.facts.ratios.estimated)
+    scores: Scores
+    hidden: Mapping[str, Allowance] = field(default_factory=dict)  # for hidden bias, by figure
+    unbounded: Obstacle | None = None  # why hidden bias cannot be allowed for, if that was asked
+    breaks_limit: bool = False  # or could not be checked against one; it is then never `better`
 
     @cached_property
-    def smoothing(self) -> Smoothing:
-        return pick_smoothing(self.sums)
+    def verdict(self) -> Verdict:
+        if self.contradicting or self.is_impossible or self.is_vetoed:
+            return "unclear"
+        return VERDICTS[self.direction]
+
+    @property
+    def direction(self) -> int:
+        """1 if the lift's interval shows a gain, -1 if it shows a loss, and otherwise 0."""
+        return self.lift.sign * self.scores.log.sign
+
+    @property
+    def is_vetoed(self) -> bool:
+        """Whether a limit is all that keeps the verdict from being `better`."""
+        sound = not (self.contradicting or self.is_impossible)
+        return self.breaks_limit and sound and self.direction > 0
 
     @cached_property
-    @np.errstate(all="ignore")
-    def gaps(self) -> dict[str, float]:
-        """The share of each side's decisions that leave what the log tried."""
-        sums = self.sums
-        return {side: support.unsupported(sums, side, self.facts.ratios) for side in sums.sides}
+    def lift(self) -> Estimate:
+        return self.estimate("lift")
 
-    @cached_property
-    @np.errstate(all="ignore")
-    def doubts(self) -> list[Doubt]:
-        size = self.sums.effective_size(self.pick.estimator)
-        found = support.doubts(self.sums, self.facts, self.gaps, size)
-        return [*found, Doubt("no_bound", self.refusal)] if self.refusal else found
+    @property
+    def logged(self) -> Estimate:
+        logged = self.totals.logged.estimate()
+        logged = logged if self.episodes >= FEWEST_SHOWN else Estimate(logged.value)
+        return self._shown(logged, "logged")
 
-    def untried(self, span: Allowance) -> dict[str, Allowance]:
-        """What the log never tried may earn as little, or as much, as anything in it."""
-        length = self.sums.length
+    def estimate(self, figure: str) -> Estimate:
+        """Return the "lift", or the value of "policy" or "against", as the verdict shows it."""
+        measured = self.measurement(figure)
+        estimate = Estimate(measured.mean.estimate().value) if self.doubts else measured.estimate
+        return self._shown(estimate, figure)
+
+    def measurement(self, figure: str) -> Measurement:
+        """Return the same figure before it is withheld or cut to what the rewards allow."""
+        totals, choice = self.totals, self.scores.choice
+        mean, window = self._smoothed(figure)
         allowances = {
-            side: Allowance(*(gap * length * x for x in span)) for side, gap in self.gaps.items()
+            "window": window,
+            "untried_actions": self._untried(self.return_range, totals.logged.value)[figure],
+            "hidden_bias": self.hidden.get(figure, Allowance()),
         }
-        both = np.add(allowances["policy"], allowances.get("against", Allowance()).turned())
-        return allowances | {"lift": Allowance(*(self.sums.differs() * both))}
+        if figure == "against":
+            return Measurement(mean, allowances)
+        allowances["history"] = Allowance.towards(choice.bias)
+        if totals.leads:
+            policy, logged = totals.sides["policy"], totals.logged.value
+            allowances["saved_policy"] = for_saved_policy(
+                Measurement(mean, allowances).estimate,
+                baseline=0 if figure == "lift" else logged,
+                lead=totals.leads[self.estimator].value,
+                real_share=self.scores.target.real_share,
+                gain=(policy.values[self.estimator].estimate().value or 0) - logged,
+                blurred=bool(policy.narrower),
+            )
+        return Measurement(mean, allowances)
 
-    def figure(self, name: str, hidden: Allowances | None = None) -> Estimate:
-        """The lift or a side's value. `hidden` is the allowance for hidden bias."""
-        sums, pick, usual = self.sums, self.pick, self.sums.logged.value
-        found, smoothing = self.smoothing.of(sums, name, pick.estimator)
-        untried = self.untried(Allowance(*np.abs(np.subtract(self.facts.returns, usual))))
-        allowances = [each.get(name, Allowance()) for each in (untried, hidden or {})]
-        found = widened(found, smoothing, *allowances)
-        if self.doubts:
-            found = Estimate(found.value)
-        if name != "against":
-            found = widened(found, Allowance.towards(pick.bias))
-        if name != "against" and sums.leads:
-            gained = (sums.sides["policy"].estimates[pick.estimator].estimate().value or 0) - usual
-            lead = stage_gap(sums.leads[pick.estimator].value, self.carried, gained)
-            if sums.sides["policy"].narrower:  # a window blurs a lead as much as it is flattered
-                lead = lead._replace(most=lead.seeming)
-            found = for_served_policy(found, lead, 0 if name == "lift" else usual)
-        return self._possible(found, name)
+    def effect(self, sums: OutcomeSums, is_reward: bool = False) -> Effect:
+        """Return the estimates of another outcome, or of the reward in a group of episodes.
 
-    def conclude(self, hidden: Allowances | None = None) -> Evaluation:
-        sums, facts, pick, ratios = self.sums, self.facts, self.pick, self.facts.ratios
-        figures = {name: self.figure(name, hidden) for name in ("lift", *sums.sides)}
-        objections = self._objections(figures["lift"])
-        verdict = "unclear" if objections else VERDICTS[figures["lift"].sign]
-        more = None if objections or hidden else self._more_episodes(figures["lift"])
-        estimates, wild = self._estimates()
-        estimates[pick.estimator.name] = figures["policy"]
-        logged = sums.logged.estimate()
-        logged = logged if sums.episodes >= FEWEST_SHOWN else Estimate(logged.value)
-        shown = {name: found.times(facts.sign) for name, found in figures.items()}
+        They have intervals only where the verdict does, and are in the sign of the sums.
+        """
+        logged, policy, lift = (mean.estimate() for mean in (sums.logged, sums.policy, sums.lift))
+        if self.doubts or not sums.lift.is_ample:
+            return Effect(logged, Estimate(policy.value), Estimate(lift.value))
+        untried = self._untried(sums.extremes, sums.logged.value)
 
-        reasons = [*(doubt.message for doubt in self.doubts), *objections]
-        reason = (
-            reasons[0] if reasons else wording.finding(shown["lift"], facts.other, facts.sign < 0)
-        )
-        reason += wording.settling(more)
-        warnings = [reason, *reasons[1:]] if verdict == "unclear" else []
-        if not objections:
-            warnings += [wording.overruled(bolder, pick.estimator) for bolder in self._overruled]
-        assumed = wording.assumptions(ratios.estimated, pick.estimator, facts.gamma, facts.longest)
-        return Evaluation(
-            verdict=verdict,
-            logged=self._possible(logged, "logged").times(facts.sign),
-            policy=shown["policy"],
-            lift=shown["lift"],
-            estimator=pick.estimator.name,
-            estimates={name: found.times(facts.sign) for name, found in estimates.items()},
-            episodes=sums.episodes,
-            effective_sample_size=sums.effective_size(pick.estimator),
-            warnings=[*warnings, *wild, *self._cautions(), *ratios.warnings],
-            reason=reason,
-            more_episodes=more,
-            against=shown.get("against"),
-            unsupported=self.gaps["policy"],
-            propensities="estimated" if ratios.estimated else "logged",
-            gamma=facts.gamma,
-            assumptions=[*assumed, *ratios.assumptions, *[wording.STAGED] * bool(sums.leads)],
-            minimize=facts.sign < 0,
-            over=facts.other,
+        def allowed(figure: str, estimate: Estimate, baseline: float) -> Estimate:
+            estimate = untried[figure].applied(estimate)
+            if sums.lead is None:
+                return estimate
+            if not is_reward:  # nothing tells how far it is flattered, so all the lead may be real
+                return Allowance.towards(sums.lead.value).applied(estimate)
+            share, gain = self.scores.target.real_share, sums.policy.value - sums.logged.value
+            allowance = for_saved_policy(estimate, baseline, sums.lead.value, share, gain)
+            return allowance.applied(estimate)
+
+        return Effect(
+            logged, allowed("policy", policy, sums.logged.value), allowed("lift", lift, 0)
         )
 
     @property
-    def _overruled(self) -> Sequence[MeanEstimator]:
+    def totals(self) -> Totals:
+        return self.scores.totals
+
+    @property
+    def estimator(self) -> Estimator:
+        return self.scores.choice.estimator
+
+    @property
+    def episodes(self) -> int:
+        return self.totals.episodes
+
+    @property
+    def effective_sample_size(self) -> float:
+        return self.totals.effective_size(self.estimator)
+
+    @cached_property
+    def unsupported(self) -> dict[str, float]:
+        """The share of each side's decisions that surely leave what the log tried."""
+        length, shares = self.totals.length, {}
+        slack = MOST_EXCESS if self.scores.nuisances.ratios.estimated else MOST_UNSUPPORTED / 2
+        for side, totals in self.totals.sides.items():
+            rare = totals.unsupported.value * (totals.unsupported.nearest_to_zero(LIKELY) > 0)
+            # Ratios average below 1 by the share of the policy that the old rule never follows.
+            missing = -totals.excess.value * (totals.excess.nearest_to_zero(SURE) < -slack * length)
+            shares[side] = min(max(0.0, rare, missing) / length, 1.0)
+        return shares
+
+    @cached_property
+    def misfit(self) -> str | None:
+        """The finding that the logged propensities cannot be right, if there is one."""
+        finding = self.scores.log.diagnosis.first("wrong_propensities")
+        return finding.message if finding else self.scores.nuisances.ratios.misfit
+
+    @cached_property
+    def doubts(self) -> list[Doubt]:
+        """The reasons to give no interval, with the one to mend first in front."""
+        totals, log, size = self.totals, self.scores.log, self.effective_sample_size
+        growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
+        unbounded = [Doubt("no_bound")] if self.unbounded else []
+        doubts = [Doubt("wrong_propensities")] if self.misfit else []
+        for side, share in self.unsupported.items():
+            if share > MOST_UNSUPPORTED:
+                doubts.append(Doubt("unsupported", side))
+            if totals.sides[side].excess.nearest_to_zero(SURE) > MOST_EXCESS * totals.length:
+                doubts.append(Doubt("too_alike", side))
+        if totals.episodes < FEWEST_EFFECTIVE:
+            return [Doubt("few_episodes", growth=growth), *doubts, *unbounded]
+        if log.columns.unit and (log.units < FEWEST_JUDGING or not totals.logged.is_ample):
+            doubts.insert(0, Doubt("few_units", growth=2 * FEWEST_JUDGING / totals.logged.units))
+        elif totals.weighed_size < FEWEST_EFFECTIVE:
+            doubts.insert(0, Doubt("few_weights", growth=growth))
+        elif size < FEWEST_EFFECTIVE:
+            doubts.append(Doubt("little_overlap", growth=growth if size > 1 else None))
+        ranges = self.return_range, self.scores.nuisances.reward_range
+        if totals.differs and not np.ptp(ranges, axis=1).any():
+            doubts.append(Doubt("constant"))
+        elif totals.differs and totals.rewarded < FEWEST_REWARDED:
+            doubts.append(
+                Doubt("few_rewards", growth=3 * FEWEST_REWARDED / max(totals.rewarded, 1))
+            )
+        return [*doubts, *unbounded]
+
+    @property
+    def overruled(self) -> tuple[Estimator, ...]:
         """Wrong propensities set the estimators apart too, and are then the cause to name."""
-        return () if self.facts.misfit else self.pick.overruled
+        return () if self.misfit else self.scores.choice.overruled
 
-    def _possible(self, found: Estimate, name: str) -> Estimate:
-        """A few episodes do not show what the rewards allow, so they rule nothing out."""
-        low, high = self.facts.bounds
-        if self.sums.episodes < FEWEST_EFFECTIVE:
-            return found
-        if name != "lift":
-            return within(found, low, high)
-        if "against" in self.sums.sides:
-            return within(found, low - high, high - low)
-        logged = self.sums.logged.estimate()
-        least, most = (
-            self.sums.logged.value if x is None else x for x in (logged.low, logged.high)
-        )
-        return within(found, min(low - most, 0), max(high - least, 0))
+    @cached_property
+    def contradicting(self) -> list[Estimator]:
+        """The overruled estimators that do not point the way that the interval does."""
+        lifts, way = self.totals.lifts, self.direction
+        return [each for each in self.overruled if not way or np.sign(lifts[each].value) != way]
 
-    def _estimates(self) -> tuple[dict[str, Estimate], list[str]]:
-        """The policy's value by each estimator, with an interval only where that can be trusted."""
-        sums, sign, estimates = self.sums, self.facts.sign, {}
-        biased = any(doubt.growth is None for doubt in self.doubts)
-        biased |= sums.earning < support.FEWEST_EARNING
-        for each, own in sums.sides["policy"].estimates.items():
-            found, enough = own.estimate(), sums.effective_size(each, ["policy"]) >= FEWEST_SHOWN
-            trusted = each.has_interval and enough and not biased
-            estimates[each.name] = found if trusted else Estimate(found.value)
-        wild = [
-            name
-            for name, found in estimates.items()
-            if found.value is not None
-            and within(Estimate(found.value), *self.facts.bounds) == Estimate()
-        ]
-        shown = {
-            name: self._possible(Estimate(found.value) if name in wild else found, "policy")
-            for name, found in estimates.items()
-        }
-        named = [wording.with_value(name, shown[name].times(sign)) for name in wild]
-        return shown, wording.out_of_range(named, sorted(sign * end for end in self.facts.bounds))
+    @cached_property
+    def is_impossible(self) -> bool:
+        """Whether the policy's value lies outside what the logged rewards allow."""
+        if self.doubts or not self.totals.lifts[self.estimator].value:
+            return False
+        return self.estimate("policy").value is None
 
-    def _objections(self, lift: Estimate) -> list[str]:
-        """Reasons to withhold the verdict that the interval alone would give."""
-        found, sign, safer = [], self.facts.sign, self.pick.estimator
-        for bolder in self._overruled:
-            other, own = self.sums.lifts[bolder].value, self.sums.lifts[safer].value
-            if not lift.sign or np.sign(other) != lift.sign:
-                found.append(wording.disagreement(bolder, sign * other, safer, sign * own))
-        if not self.doubts and self.sums.lifts[safer].value and self.figure("policy").value is None:
-            found.append("The estimate lies outside what the logged rewards allow.")
-        return found
+    def is_off_balance(self, side: str) -> bool:
+        """Whether a side's ratios average far enough from 1 to be remarked on."""
+        excess = self.totals.sides[side].excess
+        # Logged propensities are taken on trust, until chance no longer explains the excess.
+        suspect = self.scores.nuisances.ratios.estimated or bool(excess.nearest_to_zero(LIKELY))
+        far = abs(excess.value) > MOST_EXCESS * self.totals.length
+        return suspect and far and self.episodes >= FEWEST_EFFECTIVE
 
-    def _cautions(self) -> Sequence[str]:
-        sums, facts = self.sums, self.facts
-        found = [wording.STRAINED] * self.pick.strained + [wording.SHARP] * self.smoothing.sharp
-        for side, gap in self.gaps.items():
-            found += [wording.gap(side, gap)] * (0 < gap <= MOST_UNSUPPORTED)
-            excess = sums.sides[side].excess
-            off = excess.value / sums.length
-            # Logged propensities are taken on trust, until chance no longer explains the excess.
-            suspect = facts.ratios.estimated or excess.surely(LIKELY)
-            if suspect and abs(off) > MOST_EXCESS and sums.episodes >= FEWEST_EFFECTIVE:
-                found.append(wording.off_balance(side, 1 + off, facts.ratios.estimated))
-        return [*found, *wording.cautions(facts.ratios.estimated, facts.cut_off, sums.episodes)]
-
-    def _more_episodes(self, lift: Estimate) -> int | None:
-        """To two figures, if the lift is what it seems. None where more may not help."""
+    @cached_property
+    def more_episodes(self) -> int | None:
+        """To two figures, how many would settle a lift that is what it seems, if any would."""
+        lift = self.lift
+        if self.contradicting or self.is_impossible or self.hidden:
+            return None
         if self.doubts:
             growth = max(doubt.growth or math.inf for doubt in self.doubts)
         elif lift.value and lift.low is not None and lift.high is not None and not lift.sign:
@@ -203,5 +263,143 @@ class Assessment:
             growth = growth_needed(way * USUAL_ERRORS) if way >= PROMISING else math.inf
         else:
             return None
-        more = self.sums.episodes * (growth - 1)
+        more = self.episodes * (growth - 1)
         return math.ceil(float(f"{more:.2g}")) if growth < 1e6 else None
+
+    @cached_property
+    def estimates(self) -> dict[Estimator, Estimate]:
+        """The policy's value by each estimator, with an interval only where that can be trusted."""
+        totals, estimates = self.totals, {}
+        biased = totals.rewarded < FEWEST_REWARDED or any(not x.growth for x in self.doubts)
+        for estimator, estimate in self._unadjusted.items():
+            enough = totals.effective_size(estimator, ["policy"]) >= FEWEST_SHOWN
+            sound = estimator.has_interval and enough and estimator not in self.out_of_range
+            shown = estimate if sound and not biased else Estimate(estimate.value)
+            estimates[estimator] = self._shown(shown, "policy")
+        return estimates
+
+    @cached_property
+    def out_of_range(self) -> list[Estimator]:
+        """The estimators whose value of the policy the logged rewards rule out."""
+        return [
+            estimator
+            for estimator, estimate in self._unadjusted.items()
+            if estimate.value is not None
+            and within(Estimate(estimate.value), *self.bounds).value is None
+        ]
+
+    @cached_property
+    def _unadjusted(self) -> dict[Estimator, Estimate]:
+        return {each: sums.estimate() for each, sums in self.totals.sides["policy"].values.items()}
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the most that an episode could return, by the logged rewards."""
+        nuisances = self.scores.nuisances
+        return return_bounds(*nuisances.reward_range, nuisances.log.size.longest, nuisances.gamma)
+
+    @cached_property
+    def return_range(self) -> list[float]:
+        """The lowest and the highest return of an episode in the sample."""
+        returns = self.scores.tables["policy"].returns().values
+        return [returns.min(), returns.max()]
+
+    @cached_property
+    def halvings(self) -> int:
+        """How often an amount's window is halved, until no narrower one contradicts it.
+
+        This is Lepski's (1991) rule. Other kinds of action have no window.
+        """
+        steps = self._narrower("lift")
+        for halvings, step in enumerate(steps):
+            if not any((later - step).nearest_to_zero(LIKELY) for later in steps[halvings + 1 :]):
+                return halvings
+        return 0
+
+    def _narrower(self, figure: str) -> list[Mean]:
+        """Return what each window adds to the figure by the widest, which comes first."""
+        sides = self.totals.sides
+        steps = list(sides["policy" if figure == "lift" else figure].narrower.values())
+        if figure == "lift" and "against" in sides:
+            others = sides["against"].narrower.values()
+            steps = [step - other for step, other in zip(steps, others, strict=True)]
+        return steps
+
+    def _smoothed(self, figure: str) -> tuple[Mean, Allowance]:
+        """Return the figure by the chosen window, and the allowance for that window's bias."""
+        totals = self.totals
+        widest = (totals.lifts if figure == "lift" else totals.sides[figure].values)[self.estimator]
+        assert isinstance(widest, Mean)
+        if not (steps := self._narrower(figure)):
+            return widest, Allowance()
+        narrower = min(self.halvings + 1, len(steps) - 1)
+        bias = WINDOW_BIAS * (steps[narrower] - steps[narrower - 1]).value
+        return widest + steps[self.halvings], Allowance.towards(bias)
+
+    def _untried(self, extremes: list[float], mean: float) -> dict[str, Allowance]:
+        """Allow for untried actions to earn as little or as much as any episode (Manski, 1990)."""
+        worst = Allowance(abs(mean - min(extremes)), abs(max(extremes) - mean))
+        length = self.totals.length
+        sides = {side: worst.times(share * length) for side, share in self.unsupported.items()}
+        lift = sides["policy"] + sides.get("against", Allowance()).times(-1)
+        return sides | {"lift": lift if self.totals.differs else Allowance()}
+
+    def _shown(self, estimate: Estimate, figure: str) -> Estimate:
+        """Cut off what the rewards rule out, and turn the figure into the user's sign."""
+        low, high = self.bounds
+        if figure == "lift" and self.scores.baseline:
+            low, high = low - high, high - low
+        elif figure == "lift":
+            logged = self.totals.logged.estimate()
+            ends = (self.totals.logged.value if x is None else x for x in (logged.low, logged.high))
+            least, most = ends
+            low, high = min(low - most, 0), max(high - least, 0)
+        if self.episodes >= FEWEST_EFFECTIVE:  # fewer do not show what the rewards allow
+            estimate = within(estimate, low, high)
+        return estimate.times(self.scores.log.sign)
+
+
+def for_saved_policy(
+    stages: Estimate,
+    baseline: float,
+    lead: float,
+    real_share: float,
+    gain: float,
+    blurred: bool = False,
+) -> Allowance:
+    """Return the allowance that turns an estimate of the stages into one of the saved policy.
+
+    It never lifts the lower end past the baseline, so a lead cannot make a verdict `better`. And
+    the stages alone cannot make it `worse`, as they may have had too few episodes to learn at all.
+
+    Args:
+        stages: The estimate of the stages, which were judged on episodes new to them.
+        baseline: What that estimate is compared with.
+        lead: The saved policy's estimated lead over them, on episodes that it learned from. Those
+            flatter it, so a positive lead counts in part and a negative one in full.
+        real_share: The share of a positive lead that may be real.
+        gain: The stages' lift over the old rule.
+        blurred: Whether a kernel hides as much of the lead as those episodes add to it.
+    """
+    if stages.value is None or stages.low is None or stages.high is None:
+        return Allowance()
+    if lead < 0:
+        return Allowance(down=-lead, shift=SURE_LEAD * lead)
+    likely = min(real_share * lead, LIKELY_LEAD * abs(gain))
+    shift = min(SURE_LEAD * likely, max(stages.low - baseline, 0))
+    proof = (stages.value - baseline) / (stages.high - stages.low or 1)
+    most = lead if blurred else real_share * lead
+    up = max(most * float(np.interp(proof, (0, 1), (UNPROVEN_LEAD, 1))), shift)
+    return Allowance(-shift, up if stages.high + up >= baseline else lead, shift)
+
+
+def within(estimate: Estimate, low: float, high: float) -> Estimate:
+    """Cut an estimate to these bounds. One that lies wholly outside them becomes unknown."""
+    value, slack = estimate.value, 1e-6 * max(abs(low), abs(high))
+    if value is None:
+        return estimate
+    if estimate.low is None or estimate.high is None:
+        return estimate if low - slack <= value <= high + slack else Estimate()
+    if estimate.high < low - slack or estimate.low > high + slack:
+        return Estimate()
+    return Estimate(*(min(max(x, low), high) for x in (value, estimate.low, estimate.high)))

@@ -1,6 +1,6 @@
 """Prices that are fitted to a model's own word are optimistic, so the log has the last one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -9,12 +9,10 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Floats
-from nextbest.evaluation.estimators.sums import Mean, Term
-from nextbest.evaluation.ladder import ONE_ERROR
+from nextbest.evaluation.intervals import ONE_ERROR, Mean, Term
+from nextbest.evaluation.kinds.registry import served
 from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.scores import Scores
-from nextbest.evaluation.scoring import Scored
-from nextbest.evaluation.targets.kinds import served
+from nextbest.evaluation.scores import Scores, Tables
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.noise import Noise
 from nextbest.limited.uses import counted
@@ -79,10 +77,10 @@ class Auditor:
         """The last policy, which notes how well each use was measured."""
         sizes, rooms = self.accounts.sizes, self.accounts.ledger.rooms
         for _ in range(MOST_AUDITS):
-            scores = self.nuisances.scores(served(policy, self.nuisances.log))
+            scores = Scores(self.nuisances, served(policy, self.nuisances.log))
             used, error = np.transpose([self._use(scores, k) for k in range(len(sizes))])
-            table = scores.sample["policy"].table
-            visits = table.seen.weight * table.predictions.state_ratio.clip(1e-3)
+            table = scores.tables["policy"]
+            visits = table.decisions.weight * table.state_ratio.clip(1e-3)
             policy, moved = step(Audit(used, error, rooms - sizes * margin(error / sizes), visits))
             if (np.abs(moved) < np.maximum(AGREED * sizes, error)).all():
                 break
@@ -111,10 +109,10 @@ class Auditor:
         return fitted + believed * left, np.sqrt(error**2 + hidden**2 + believed**2 * chance)
 
 
-def _reweighed(residual: pl.Expr, sides: Mapping[str, Scored]) -> Mean:
+def _reweighed(residual: pl.Expr, tables: Tables) -> Mean:
     """The policy's total of what no model would predict."""
-    table = sides["policy"].table
-    seen, weights = table.seen.earning(residual), table.marginal_ratio * table.predictions.tilt
+    table = tables["policy"]
+    seen, weights = table.decisions.earning(residual), table.marginal_ratio * table.tilt
     return Term(seen.per_episode(weights * seen.reward), weights, seen.reward).summed(seen)
 
 

@@ -6,6 +6,8 @@ they are and only the prices move, so nothing is learned again.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,21 +16,15 @@ from nextbest import memory
 from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import availability
 from nextbest.arrays import Flags, Floats
-from nextbest.evaluation.estimators.doubly_robust import DR
-from nextbest.evaluation.estimators.sums import Term
-from nextbest.evaluation.ladder import FEWEST_EFFECTIVE
-from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.ratios.choices import as_options
+from nextbest.evaluation.estimators import DR
+from nextbest.evaluation.intervals import FEWEST_EFFECTIVE, Term
+from nextbest.evaluation.kinds.choices import as_options, in_proportion, probabilities, served
 from nextbest.evaluation.result import CurvePoint, Estimate, LimitUse
-from nextbest.evaluation.scores import Scores
-from nextbest.evaluation.support import MOST_EXCESS
-from nextbest.evaluation.targets.choices import ServedChoices
-from nextbest.evaluation.targets.target import ChoiceTarget, Target
-from nextbest.evaluation.totals import logged_term
+from nextbest.evaluation.scores import Scores, terms
+from nextbest.evaluation.target import Target, meets
+from nextbest.evaluation.verdict import MOST_EXCESS, Assessment
 from nextbest.limited.accounts import Accounts
-from nextbest.limited.targets import Repriced, Stretched, Untargeted, meeting, untargeted, visits
-from nextbest.limited.uses import limit_use
-from nextbest.logs.log import Log
+from nextbest.limited.uses import limit_use, untargeted
 from nextbest.models.decisions import Decisions
 from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
@@ -42,37 +38,41 @@ STRETCHES = (-0.8, -0.4, 0.4, 0.8)  # the same, for amounts; the log is thin at 
 
 
 @dataclass(frozen=True)
-class Family:
+class PricedPolicy:
     """One policy at every level of its first limit, priced on the rows that it answers."""
 
     policy: ChoicePolicy
-    rows: pl.Expr
     own: Flags  # those rows, among the sample's
     market: Market  # whose rooms are what the run's own level allows
 
     @classmethod
     def of(
-        cls, policy: ChoicePolicy, rows: pl.Expr, seen: Decisions, visits: Floats, slack: Floats
-    ) -> "Family":
+        cls,
+        policy: ChoicePolicy,
+        rows: pl.Expr,
+        decisions: Decisions,
+        visits: Floats,
+        slack: Floats,
+    ) -> "PricedPolicy":
         prices = policy.manifest.prices
         assert prices is not None
-        own = meeting(seen.rows, rows)
-        part, each = seen.rows.filter(own), np.array(prices.each)
+        own = meets(decisions.rows, rows)
+        part, each = decisions.rows.filter(own), np.array(prices.each)
         outputs, available = policy.scored(part), availability(part[AVAILABLE], len(policy.labels))
         uses, rooms = policy.ledger.uses(outputs), policy.ledger.rooms - prices.missed
         market = Market(outputs["scores"], available, uses, rooms, visits[own])
-        rooms = rooms * visits[own & seen.first].sum()
+        rooms = rooms * visits[own & decisions.first].sum()
         used = market.used(market.probabilities(each, policy.manifest.sampler, prices.tie))
-        if not seen.first.all():  # then uses are totals to come, and only their changes add up
-            rooms = used + slack * visits[own & seen.first].sum()
+        if not decisions.first.all():  # then uses are totals to come, and only their changes add up
+            rooms = used + slack * visits[own & decisions.first].sum()
         else:  # on these rows, a modelled limit may be out of reach at any price
             rooms = np.where(
                 [bool(x.columns) for x in policy.ledger.limits], np.maximum(rooms, used), rooms
             )
-        return cls(policy, rows, own, replace(market, rooms=rooms))
+        return cls(policy, own, replace(market, rooms=rooms))
 
     def ends(self) -> tuple[float, float]:
-        """The least that the first limit's room can be, and the most that would be used."""
+        """Return the least that the first limit's room can be, and the most that would be used."""
         market, sampler = self.market.sample(), self.policy.manifest.sampler
         others = market.only(rest := range(1, len(market.rooms)))
         free = others.probabilities(others.solve(sampler), sampler)
@@ -92,38 +92,46 @@ class Family:
         return self.policy.revised(prices=prices.model_copy(update=moved))
 
 
-def curve(
-    nuisances: Nuisances, scores: Scores, accounts: Accounts, uses: Sequence[LimitUse]
-) -> list[CurvePoint]:
-    """In order of spend. `uses` are those at the run's own level, whose point wins any tie."""
-    actions, limit = nuisances.log.actions, accounts.limits[0]
-    if len(scores.seen) * actions.count * len(accounts.limits) > memory.BLOCK:
+def curve(assessment: Assessment, accounts: Accounts, uses: Sequence[LimitUse]) -> list[CurvePoint]:
+    """Return the points in order of spend, if the policy is a run with prices on these limits.
+
+    `uses` are those at the run's own level, whose point wins any tie.
+    """
+    scores, limits = assessment.scores, tuple(accounts.limits)
+    run, actions = scores.target.policy, scores.log.actions
+    if not (limits and run and run.manifest.prices and run.manifest.limits == limits):
+        return []
+    cells = len(scores.sample) * actions.count * len(limits)
+    if any(map(accounts.lacks, limits)) or cells > memory.BLOCK:
         return []
     if isinstance(actions, Amounts):
-        points = _judged(nuisances, scores, accounts, _stretched(scores, accounts), uses[0])
-    elif not (families := _families(scores, accounts, uses)):
+        points = _judged(assessment, accounts, _stretched(scores, accounts, actions), uses[0])
+    elif not (stages := _priced(scores, accounts, uses)):
         return []
-    elif accounts.is_certain(limit) and not limit.per:
-        points = _swept(nuisances, scores, limit.sign, families)
+    elif accounts.is_certain(limits[0]) and not limits[0].per:
+        points = _swept(assessment, limits[0].sign, list(stages.values()))
     else:
-        points = _judged(nuisances, scores, accounts, _repriced(families, nuisances.log), uses[0])
+        points = _judged(assessment, accounts, _repriced(scores, stages), uses[0])
     return sorted({point.spend: point for point in points}.values(), key=lambda each: each.spend)
 
 
-def _families(scores: Scores, accounts: Accounts, uses: Sequence[LimitUse]) -> list[Family]:
-    seen, stages = scores.seen, scores.sides["policy"].target.policies
-    if any(policy.manifest.actions != scores.log.actions for _, policy in stages):
-        return []  # another log's actions are numbered otherwise
-    slack = accounts.sizes * list(map(_unused, uses))
-    return [
-        Family.of(policy, rows, seen, visits(scores), slack)
-        for rows, policy in stages
-        if isinstance(policy, ChoicePolicy) and len(seen.rows.filter(rows))
-    ]
+def _priced(
+    scores: Scores, accounts: Accounts, uses: Sequence[LimitUse]
+) -> dict[Target, PricedPolicy]:
+    """Price each part of the target that acts in some of the sample's rows."""
+    sample, visits = scores.sample, scores.tables["policy"].visits
+    slack, priced = accounts.sizes * list(map(_unused, uses)), {}
+    for rows, stage in scores.target.parts:
+        policy = stage.policy
+        if not isinstance(policy, ChoicePolicy) or policy.manifest.actions != scores.log.actions:
+            return {}  # another log's actions are numbered otherwise
+        if meets(sample.rows, rows).any():
+            priced[stage] = PricedPolicy.of(policy, rows, sample, visits, slack)
+    return priced
 
 
 def _unused(use: LimitUse) -> float:
-    """The share of a limit that is left, where it does not bind."""
+    """Return the share of a limit that is left, where it does not bind."""
     bound = use.at_most or use.at_least
     if use.price or not bound or use.policy.value is None:
         return 0.0
@@ -131,111 +139,116 @@ def _unused(use: LimitUse) -> float:
 
 
 def _swept(
-    nuisances: Nuisances, scores: Scores, sign: int, families: Sequence[Family]
+    assessment: Assessment, sign: int, stages: Sequence[PricedPolicy]
 ) -> Iterator[CurvePoint]:
-    seen = scores.sample["policy"].table.seen
-    episodes = [family.market.weight.sum() for family in families]
-    least, most = np.transpose([family.ends() for family in families]) / episodes
+    """Yield many points, where the spend is known and a lift is only a sum."""
+    sample = assessment.scores.sample
+    episodes = [stage.market.weight.sum() for stage in stages]
+    least, most = np.transpose([stage.ends() for stage in stages]) / episodes
     levels = [float(f"{level:.3g}") for level in np.linspace(least.max(), most[-1], LEVELS)]
-    own = float(f"{families[-1].market.rooms[0] / episodes[-1]:.12g}")
-    available = availability(seen.rows[AVAILABLE], nuisances.log.actions.count)
-    lift = OneStepLifts.of(nuisances, scores, available)
-    for level in tracked("Drawing the curve", [*levels, own]):
+    of_run = float(f"{stages[-1].market.rooms[0] / episodes[-1]:.12g}")
+    available = availability(sample.rows[AVAILABLE], assessment.scores.log.actions.count)
+    lift_of = OneStepLifts.of(assessment, available)
+    for level in tracked("Drawing the curve", [*levels, of_run]):
         chances = np.zeros(available.shape)
-        for family, count in zip(families, episodes, strict=True):
-            chances[family.own] = family.probabilities(level * count)
-        random = Untargeted(seen.weight @ chances).probabilities(seen.rows, available)
-        found = scores.evaluation.lift if level == own else lift(chances)
-        yield CurvePoint(sign * level + 0, found, lift(random))
+        for stage, count in zip(stages, episodes, strict=True):
+            chances[stage.own] = stage.probabilities(level * count)
+        random = in_proportion(sample.weight @ chances, sample.rows, available)
+        lift = assessment.lift if level == of_run else lift_of(chances)
+        yield CurvePoint(sign * level + 0, lift, lift_of(random))
 
 
-def _repriced(families: Sequence[Family], log: Log) -> list[Target]:
-    levels = [np.linspace(*family.ends(), JUDGED_LEVELS) for family in families]
+def _repriced(scores: Scores, priced: dict[Target, PricedPolicy]) -> list[Target]:
+    rooms = {stage: np.linspace(*each.ends(), JUDGED_LEVELS) for stage, each in priced.items()}
+
+    def at(level: int, stage: Target) -> Target:
+        if stage not in priced:
+            return stage
+        return served(priced[stage].repriced(rooms[stage][level]), scores.log)
+
     return [
-        Repriced(
-            [
-                (family.rows, ServedChoices(family.repriced(room), log))
-                for family, room in zip(families, rooms, strict=True)
-            ]
-        )
-        for rooms in zip(*levels, strict=True)
+        scores.target.with_stages([at(level, stage) for _, stage in scores.target.parts])
+        for level in range(JUDGED_LEVELS)
     ]
 
 
-def _stretched(scores: Scores, accounts: Accounts) -> list[Target]:
+def _stretched(scores: Scores, accounts: Accounts, actions: Amounts) -> list[Target]:
     """Amounts have no scores to price. Each moves the way that the log ties it to the use."""
-    rows, actions = scores.seen.rows, scores.log.actions
-    assert isinstance(actions, Amounts)
-    policies = [
-        (answered, policy)
-        for answered, policy in scores.sides["policy"].target.policies
-        if isinstance(policy, AmountPolicy) and policy.amounts.names == actions.names
-    ]
+    rows, policies = scores.sample.rows, [stage.policy for _, stage in scores.target.parts]
+    if not all(isinstance(x, AmountPolicy) and x.amounts.names == actions.names for x in policies):
+        return []
     taken, used = rows[ACTION].to_numpy(), rows.select(accounts.uses[0]).to_series().to_numpy()
     ways = np.where(np.linalg.lstsq(taken - taken.mean(axis=0), used)[0] < 0, -1, 1)
-    return [Stretched(policies, share * ways) for share in STRETCHES if policies]
+    return [
+        scores.target.with_stages(
+            [
+                Target("a stretched policy", partial(_stretch, each, share * ways))
+                for each in policies
+            ]
+        )
+        for share in STRETCHES
+    ]
+
+
+def _stretch(
+    policy: Any, shares: Floats, rows: pl.DataFrame, random: np.random.Generator
+) -> Floats:
+    """Move each amount its share of the way to the top of its row's range, or else the bottom."""
+    amounts, _ = policy.sample(outputs := policy.outputs(rows), random)
+    end = np.where(shares > 0, outputs["high"], outputs["low"])
+    return np.asarray(amounts + np.abs(shares) * (end - amounts))
 
 
 def _judged(
-    nuisances: Nuisances,
-    scores: Scores,
-    accounts: Accounts,
-    levels: Sequence[Target],
-    used: LimitUse,
+    assessment: Assessment, accounts: Accounts, levels: Sequence[Target], used: LimitUse
 ) -> Iterator[CurvePoint]:
-    """No model's word is taken, so each point's spend is estimated, as its lift is."""
-    rival = scores.sides.get("against")
-    against = rival.target if rival else None
+    """Yield a few points. No model's word is taken, so each spend is estimated, as its lift is."""
+    scores = assessment.scores
 
-    def point(judged: Scores, spend: float | None) -> Iterator[CurvePoint]:
+    def point(level: Assessment, spend: float | None) -> Iterator[CurvePoint]:
         if spend is not None:
-            nuisances.lend(judged.sides["policy"].target, lottery := untargeted(judged))
-            random = nuisances.scores(lottery, against)
-            yield CurvePoint(spend, judged.evaluation.lift, random.evaluation.lift)
+            random = Assessment(level.scores.of(untargeted(level.scores)))
+            yield CurvePoint(spend, level.lift, random.lift)
 
-    own = list(point(scores, used.policy.value))  # while the judge still has its models
     for target in tracked("Drawing the curve", levels):
-        judged = nuisances.scores(target, against)
-        yield from point(judged, limit_use(judged, accounts, accounts.limits[0]).policy.value)
-    yield from own
+        level = Assessment(Scores(scores.nuisances, target, scores.baseline))
+        yield from point(level, limit_use(level, accounts, accounts.limits[0]).policy.value)
+    yield from point(assessment, used.policy.value)
 
 
 @dataclass(frozen=True)
 class OneStepLifts:
-    """The doubly robust lift of any policy, from the verdict's own models."""
+    """Gives the doubly robust lift of any probabilities, from the verdict's own models."""
 
-    scores: Scores
+    assessment: Assessment
     values: Floats  # [row, action]
     inverse: Floats  # 1 / the propensity
 
     @classmethod
-    def of(cls, nuisances: Nuisances, scores: Scores, available: Flags) -> "OneStepLifts":
-        side, seen = scores.sides["policy"], scores.sample["policy"].table.seen
-        assert isinstance(side.target, ChoiceTarget)
-        chances, values = side.target.probabilities(seen.rows, available), np.zeros(available.shape)
-        for model, own in side.values.out_of_fold(seen.fold):
-            row, action = np.nonzero(available[own])
-            place = np.flatnonzero(own)[row], action
-            values[place] = model(seen.where(own), row, as_options(action, chances[place]))
-        propensities = nuisances.ratios.propensities(seen)
+    def of(cls, assessment: Assessment, available: Flags) -> "OneStepLifts":
+        scores, sample = assessment.scores, assessment.scores.sample
+        models, _ = scores.nuisances.fitted(scores.target)
+        chances = probabilities(scores.target, sample.rows, available)
+        values = np.zeros(available.shape)
+        for model, held in models.values.out_of_fold(sample.fold):
+            row, action = np.nonzero(available[held])
+            place = np.flatnonzero(held)[row], action
+            values[place] = model(sample.where(held), row, as_options(action, chances[place]))
+        propensities = scores.nuisances.ratios.propensities(sample)
         assert propensities is not None
-        return cls(scores, values, 1 / propensities)
+        return cls(assessment, values, 1 / propensities)
 
     def __call__(self, chances: Floats) -> Estimate:
-        sides = self.scores.sample
-        seen = sides["policy"].table.seen
-        taken = np.arange(len(seen)), seen.rows[ACTION].to_numpy()
-        ratio, surprise = chances[taken] * self.inverse, seen.reward - self.values[taken]
-        own = Term((chances * self.values).sum(axis=1) + ratio * surprise, ratio, surprise)
-        other = (
-            DR().term(sides["against"].table)
-            if "against" in sides
-            else logged_term(sides["policy"].table)
-        )
-        found, weight = (own - other).summed(seen).estimate(), seen.weight * ratio
+        scores, sample = self.assessment.scores, self.assessment.scores.sample
+        taken = np.arange(len(sample)), sample.rows[ACTION].to_numpy()
+        ratio, residual = chances[taken] * self.inverse, sample.reward - self.values[taken]
+        policy = Term((chances * self.values).sum(axis=1) + ratio * residual, ratio, residual)
+        lift = (policy - terms(scores.tables, DR)["baseline"]).summed(sample).estimate()
         # As for the verdict: the log must hold enough of what this policy would do.
-        size, covered = weight.sum() ** 2 / (weight @ weight or 1), weight.sum() / seen.weight.sum()
+        weight = sample.weight * ratio
+        size = weight.sum() ** 2 / (weight @ weight or 1)
+        covered = weight.sum() / sample.weight.sum()
         thin = size < FEWEST_EFFECTIVE or covered < 1 - MOST_EXCESS - 3 / np.sqrt(size)
-        if thin or self.scores.evaluation.lift.low is None:
-            found = Estimate(found.value)
-        return found.times(self.scores.log.sign)
+        if thin or self.assessment.lift.low is None:
+            lift = Estimate(lift.value)
+        return lift.times(scores.log.sign)

@@ -1,17 +1,24 @@
-"""How much of each limit a policy uses, and whether the limit holds."""
+"""What a verdict says of limits: how much of each a policy uses, and whether the limit holds.
 
-from collections.abc import Mapping
+A policy without limits gets a warning where it assumes far more of an action than the log had.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats
-from nextbest.evaluation.estimators.sums import Mean, Term
-from nextbest.evaluation.outcomes import Extremes, OutcomeSums
-from nextbest.evaluation.result import Effect, Estimate, LimitUse
-from nextbest.evaluation.scores import Scores
-from nextbest.evaluation.scoring import Scored
+from nextbest.errors import listing
+from nextbest.evaluation.intervals import Mean, Term
+from nextbest.evaluation.kinds.choices import volumes
+from nextbest.evaluation.kinds.registry import kind_of
+from nextbest.evaluation.result import Effect, Estimate, LimitUse, OverSingle, figure, span
+from nextbest.evaluation.scores import OutcomeSums, Scores, Tables
+from nextbest.evaluation.target import Target
+from nextbest.evaluation.verdict import Assessment
 from nextbest.limited.accounts import Accounts
 from nextbest.logs.outcomes import unknown_share
 from nextbest.policies.limits import COST, MOST_MARGIN, Limit, margin
@@ -22,15 +29,37 @@ from nextbest.policies.manifest import Manifest
 TOLERANCE = 0.05
 ROUNDING = 1e-9  # the same, for any other policy
 NOTICED_MARGIN = 0.02  # a smaller one costs too little to mention
+MULTIPLIED = 2.0  # either action of an even split can double, which residuals nobody
+FEWEST_MORE = 0.02  # of decisions; a rarer action's volume hardly matters
+MOST_NAMED = 3
+OVER_RANDOM = {
+    "better": "It beats giving the same actions out at random, by {}.",
+    "worse": "It does worse than giving the same actions out at random: the lift over that is {}.",
+    "unclear": "It does not clearly beat giving the same actions out at random: the lift is {}.",
+}
 UNKNOWN = Effect(Estimate(), Estimate(), Estimate())
 
 
+def limit_uses(assessment: Assessment, accounts: Accounts) -> list[LimitUse]:
+    run = assessment.scores.target.policy
+    manifest = run.manifest if run else None
+    return [limit_use(assessment, accounts, limit, manifest) for limit in accounts.limits]
+
+
+def objections(uses: Sequence[LimitUse], accounts: Accounts) -> list[LimitUse]:
+    """Return the limits that rule out the verdict `better`: those broken, and those unchecked."""
+    # A later log need not have a run's outcomes at all, and then says nothing of that limit.
+    absent = map(accounts.lacks, accounts.limits)
+    unchecked = [use for use, name in zip(uses, absent, strict=True) if not (use.checked or name)]
+    return [use for use in uses if use.holds is False] + unchecked
+
+
 def limit_use(
-    scores: Scores, accounts: Accounts, limit: Limit, run: Manifest | None = None
+    assessment: Assessment, accounts: Accounts, limit: Limit, run: Manifest | None = None
 ) -> LimitUse:
     (price, error), bound = _priced(limit, run), limit.bound
-    unchecked = _why_unchecked(scores, accounts, limit)
-    effect = UNKNOWN if unchecked else _effect(scores, accounts, limit)
+    unchecked = _why_unchecked(assessment.scores, accounts, limit)
+    effect = UNKNOWN if unchecked else _effect(assessment, accounts, limit)
     if bound is None:  # then the two are paired, since both come from the same episodes
         excess, bound = effect.lift, effect.logged.value
     else:
@@ -68,10 +97,12 @@ def _why_unchecked(scores: Scores, accounts: Accounts, limit: Limit) -> str:
     return ""
 
 
-def _effect(scores: Scores, accounts: Accounts, limit: Limit) -> Effect:
-    """Of the policy that is served, since each stage has prices of its own. The interval reaches
-    as far as the stages' use, which no lucky fit to the judged episodes has flattered.
+def _effect(assessment: Assessment, accounts: Accounts, limit: Limit) -> Effect:
+    """Return the use of the policy that is served, since each stage has prices of its own.
+
+    The interval reaches as far as the stages' use, which no lucky fit has flattered.
     """
+    scores = assessment.scores
     above = _sums(scores, accounts, limit, limit.of)
     means = _sides(above)
     if limit.per:
@@ -84,11 +115,11 @@ def _effect(scores: Scores, accounts: Accounts, limit: Limit) -> Effect:
     lift = replace(served - logged, weights=above.lift.weights, beside=logged.by_group)
     if accounts.is_certain(limit):
         return Effect(logged.estimate(), served.estimate(), lift.estimate())
-    return scores.effect(OutcomeSums(logged, served, lift, above.extremes, staged - served))
+    return assessment.effect(OutcomeSums(logged, served, lift, above.extremes, staged - served))
 
 
 def _sides(sums: OutcomeSums) -> list[Mean]:
-    """Of the log, of the served policy, and of its stages."""
+    """Return the means of the log, of the served policy, and of its stages."""
     lead = sums.lead.by_group if sums.lead else 0
     return [sums.logged, replace(sums.policy, by_group=sums.policy.by_group + lead), sums.policy]
 
@@ -97,10 +128,10 @@ def _sums(scores: Scores, accounts: Accounts, limit: Limit, name: str | None) ->
     if accounts.log.size.longest > 1 or name not in (None, COST):
         return scores.outcomes({"": accounts.amount(limit, name)}, gamma=1)[""]
     each = limit.per_action(accounts.actions, accounts.costs, name)
-    own, lacking = np.split(each, [accounts.log.actions.count])
+    logged, lacking = np.split(each, [accounts.log.actions.count])
     # The verdict knows all the actions that the log lacks as one, so take the worst of them.
     worst = limit.sign * max(limit.sign * lacking, default=0)
-    return counted(scores, np.append(own, worst))
+    return counted(scores, np.append(logged, worst))
 
 
 def counted(scores: Scores, amounts: Floats) -> OutcomeSums:
@@ -108,21 +139,24 @@ def counted(scores: Scores, amounts: Floats) -> OutcomeSums:
     return scores.summed(partial(_counted, amounts))
 
 
-def _counted(amounts: Floats, sides: Mapping[str, Scored]) -> OutcomeSums:
-    table, actions = sides.get("served", sides["policy"])
+def _counted(amounts: Floats, tables: Tables) -> OutcomeSums:
+    table = tables.get("served", tables["policy"])
+    actions = table.actions
     old, new = amounts[actions.taken_bar], actions.expected(amounts[actions.bar])
-    logged, policy, lift = (Term(x, 0 * x, 0 * x).summed(table.seen) for x in (old, new, new - old))
-    return OutcomeSums(logged, policy, lift, Extremes(old.min(), old.max()))
+    logged, policy, lift = (
+        Term(x, 0 * x, 0 * x).summed(table.decisions) for x in (old, new, new - old)
+    )
+    return OutcomeSums(logged, policy, lift, [old.min(), old.max()])
 
 
 def _ratio(above: Mean, below: Mean) -> Mean:
-    """By the delta method: a mean whose value is the ratio, and whose noise is the ratio's."""
+    """Return a mean with the ratio's value and its noise, by the delta method."""
     size = below.value
     ratio = above.value / size
     linear = (above.by_group - ratio * below.by_group) / size + ratio * above.episodes
     # These are the sums of the first four powers of sizes, on either side.
-    surprises = above.surprises / size ** np.tile(np.arange(1, 5), 2)
-    return replace(above, by_group=linear, surprises=surprises)
+    residuals = above.residuals / size ** np.tile(np.arange(1, 5), 2)
+    return replace(above, by_group=linear, residuals=residuals)
 
 
 def _holds(excess: Estimate, tolerance: float) -> bool | None:
@@ -132,7 +166,7 @@ def _holds(excess: Estimate, tolerance: float) -> bool | None:
 
 
 def _priced(limit: Limit, run: Manifest | None) -> tuple[float | None, float]:
-    """The run's price on the limit, and the standard error of the use that it was set by."""
+    """Return the run's price on the limit, and the standard error of the use that it was set by."""
     if run is None or run.prices is None or limit not in run.limits:
         return None, 0.0
     place = run.limits.index(limit)
@@ -173,3 +207,79 @@ def _caution(error: float) -> str:
         f" The log measures its use only to about {2 * error:.0%} either way. To keep the limit, "
         f"the policy aims up to {inside:.0%} inside it, {fate}. More episodes would narrow that."
     )
+
+
+def untargeted(scores: Scores) -> Target:
+    """Return the policy's own actions, given out at random."""
+    make = kind_of(scores.log).untargeted
+    assert make is not None
+    return make(scores.target, scores.tables["policy"], scores.log)
+
+
+def over_random(scores: Scores) -> OverSingle | None:
+    """Under limits, no single action may be allowed. What needs no model is then a lottery."""
+    paired = Assessment(scores.against(lottery := untargeted(scores)))
+    if (lift := paired.lift).low is None:
+        return None
+    said = OVER_RANDOM[paired.verdict].format(
+        f"{figure(lift.value, lift, '+')} ({span(lift, '+')})"
+    )
+    return OverSingle(lottery.description, lift, paired.verdict, said)
+
+
+def objection(use: LimitUse) -> str:
+    """Say why one of the `objections` is one."""
+    if not use.checked:
+        return use.note
+    side, bound = ("most", use.at_most) if use.at_least is None else ("least", use.at_least)
+    used = f"{figure(use.policy.value, use.policy)} ({span(use.policy)})"
+    return (
+        f'The policy breaks the limit "{use.name}" of at {side} {bound:.4g}: it comes to {used}. '
+        "So its lift is not one that can be had."
+    )
+
+
+def limit_warnings(scores: Scores, uses: Sequence[LimitUse]) -> list[str]:
+    if not uses:
+        return _multiplied(scores)
+    return [] if scores.baseline else _unkept(uses)
+
+
+def _unkept(uses: Sequence[LimitUse]) -> list[str]:
+    """A policy may lose to an old rule that was allowed more, and still be the one to serve."""
+    names = [
+        use.name
+        for use in uses
+        if use.price and use.logged.low is not None and use.logged.high is not None
+        if (
+            use.logged.low > use.at_most
+            if use.at_most is not None
+            else use.logged.high < (use.at_least or 0)
+        )
+    ]
+    if not names:
+        return []
+    return [
+        f"The old rule did not keep {listing(names)}, so the lift over it includes what keeping "
+        "that costs. The lift over giving the same actions out at random does not."
+    ]
+
+
+def _multiplied(scores: Scores) -> list[str]:
+    target, actions = scores.target, scores.log.actions
+    if not isinstance(actions, Choices) or target.is_single or target.is_uniform:
+        return []
+    decisions, taken = scores.sample, scores.served.actions.taken_bar
+    new = volumes(scores.served, actions.count)
+    old, rows = (np.bincount(taken, each, len(new)) for each in (decisions.weight, None))
+    # The old count is itself noisy, by about its square root.
+    clear = (rows > 0) & (new > MULTIPLIED * old * (1 + 3 / np.sqrt(np.maximum(rows, 1))))
+    grown = np.flatnonzero(clear & (new - old > FEWEST_MORE * old.sum()))
+    episodes, names = decisions.weight[decisions.first].sum(), scores.nuisances.ratios.bars
+    return [
+        f'The lift assumes that "{names[index]}" can be taken {new[index] / old[index]:.1f} times '
+        f"as often as the old rule took it ({new[index] / episodes:.2g} times an episode, from "
+        f"{old[index] / episodes:.2g}). If it has a capacity or a cost, say so with "
+        f"--limit '{names[index]}=logged' or --costs."
+        for index in grown[np.argsort((old - new)[grown])][:MOST_NAMED]
+    ]

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from nextbest.evaluation.power import FEWEST_IN_ARM, anytime_interval
 from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.sequential import FEWEST_IN_ARM, anytime_interval
 from nextbest.journal.format import CONTROL, POLICY, opened_to_read
 from nextbest.journal.rows import last_number, narrow_batches
 from nextbest.monitoring.recent import net_reward, stamp

@@ -15,7 +15,7 @@ import polars as pl
 
 from nextbest.arrays import Floats
 from nextbest.errors import listing
-from nextbest.evaluation.wording import percent
+from nextbest.evaluation.result import percent
 from nextbest.features.labels import Vocabulary
 from nextbest.features.profile import ColumnProfile, Profile, fit_profile
 from nextbest.logs.privacy import ADDRESS, FEWEST_CUSTOMERS, common_labels, labels_by_row

@@ -5,8 +5,7 @@ import polars as pl
 
 from nextbest.arrays import Floats
 from nextbest.evaluation.intervals import plain_interval
-from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.wording import figure
+from nextbest.evaluation.result import Estimate, figure
 from nextbest.monitoring.change import largest_shift
 from nextbest.monitoring.recent import Recent, stamp
 from nextbest.monitoring.result import ALARM, Alert, Point

@@ -2,8 +2,7 @@
 
 import polars as pl
 
-from nextbest.evaluation.result import Estimate, LimitUse
-from nextbest.evaluation.wording import figure
+from nextbest.evaluation.result import Estimate, LimitUse, figure
 from nextbest.journal.format import parsed
 from nextbest.monitoring.recent import Recent, by_action
 from nextbest.monitoring.result import ALARM, Alert

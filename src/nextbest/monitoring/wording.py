@@ -1,8 +1,7 @@
 """What `monitor` found, in sentences."""
 
 from nextbest.errors import counted
-from nextbest.evaluation.result import Estimate, LimitUse
-from nextbest.evaluation.wording import figure, span
+from nextbest.evaluation.result import Estimate, LimitUse, figure, span
 from nextbest.journal.format import CALLER, CONTROL, POLICY
 from nextbest.monitoring.result import Monitoring
 

@@ -5,9 +5,9 @@ from html import escape
 from itertools import pairwise
 from typing import Any
 
-from nextbest.evaluation.contrast import RATIO_EDGES, Contrast
-from nextbest.evaluation.response import DoseResponse
+from nextbest.evaluation.kinds.kind import DoseResponse
 from nextbest.evaluation.result import Estimate, Evaluation
+from nextbest.report.sketch import RATIO_EDGES, Contrast
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]

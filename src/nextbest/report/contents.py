@@ -1,18 +1,16 @@
 """All that the report shows beside the verdict's own figures."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-from nextbest.evaluation.contrast import Contrast
-from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.response import DoseResponse, responses
-from nextbest.evaluation.result import Evaluation
-from nextbest.evaluation.sketch import Sketch, sketch
-from nextbest.evaluation.targets.staged import Staged
-from nextbest.evaluation.targets.target import Target
+from nextbest.evaluation.kinds.kind import DoseResponse
+from nextbest.evaluation.target import Target
+from nextbest.evaluation.verdict import Assessment
+from nextbest.evaluation.wording import on_estimators
 from nextbest.logs.log import Log
 from nextbest.progress import advance
 from nextbest.report.provenance import Provenance
+from nextbest.report.sketch import Contrast, Sketch, contrast, sketch
 
 
 @dataclass(frozen=True)
@@ -20,13 +18,13 @@ class ReportContents:
     policy: str
     against: str | None
     scope: str  # which episodes were judged
-    kind: str  # of action
     costs: dict[str, float]
     data: Provenance
     protected: list[str]
     sketch: Sketch
     contrast: Contrast | None = None
     responses: list[DoseResponse] = field(default_factory=list)
+    technical: list[str] = field(default_factory=list)  # the warnings that only analysts see
 
     @classmethod
     def of(
@@ -35,21 +33,26 @@ class ReportContents:
         scope: str,
         target: Target,
         against: Target | None = None,
-        judged: tuple[Nuisances, Evaluation] | None = None,
+        assessment: Assessment | None = None,
     ) -> Self:
-        """`log` is the whole of it, of which the judge may have had a part."""
+        """`log` is the whole of it, of which the assessment may have had a part."""
         advance("Writing the report")
-        served = target.served if isinstance(target, Staged) else target
-        run = served.policies[0][1].manifest if served.policies else None
-        return cls(
-            served.description,
+        run = target.policy.manifest if target.policy else None
+        contents = cls(
+            target.served.description,
             against.description if against else None,
             scope,
-            log.actions.kind,
             run.costs if run else {},
             Provenance.of(log, list(run.inputs) if run else None),
             log.grouped("protected"),
-            sketch(log, target, judged, against),
-            judged[0].contrast(served, against) if judged else None,
-            responses(judged[0], served) if judged else [],
+            sketch(log, target, assessment),
+        )
+        if assessment is None:
+            return contents
+        scores = assessment.scores
+        return replace(
+            contents,
+            contrast=contrast(scores),
+            responses=scores.nuisances.ratios.responses(scores.log, scores.sample, target.served),
+            technical=on_estimators(assessment),
         )

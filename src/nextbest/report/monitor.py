@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from nextbest.evaluation import wording as words
 from nextbest.files import write_whole
 from nextbest.monitoring import wording
 from nextbest.monitoring.result import Monitoring, Point
@@ -34,7 +33,6 @@ def write_monitor_page(path: Path, found: Monitoring, events: Sequence[Event]) -
         "monitor.html.j2",
         found=found,
         says=wording,
-        words=words,
         colour=charts.VERDICT_COLOURS["worse" if found.alerts else "better"],
         rewards=_over_time(found.rewards, "reward of an episode", promised),
         experiment=_over_time(found.experiment_so_far, "policy less control", 0),

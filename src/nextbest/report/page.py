@@ -8,14 +8,13 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from nextbest.evaluation import wording
-from nextbest.evaluation.estimators.registry import ESTIMATORS
-from nextbest.evaluation.result import Estimate, Evaluation, Segment
-from nextbest.evaluation.segments import MANY_GROUPS
+from nextbest.evaluation import result
+from nextbest.evaluation.estimators import ESTIMATORS, TITLES
+from nextbest.evaluation.result import MANY_GROUPS, Estimate, Evaluation, Segment
 from nextbest.files import write_whole
 from nextbest.report import charts
 from nextbest.report.contents import ReportContents
-from nextbest.report.plain import concerns, plain
+from nextbest.report.plain import plain
 from nextbest.report.training import Record, summarise
 from nextbest.tables.columns import flag
 
@@ -33,12 +32,13 @@ def write_report(
         found=found,
         about=about,
         worth=Estimate(*total),
-        concerns=concerns(each for each in found.warnings if each != found.reason),
+        concerns=[plain(x) for x in found.warnings if x not in (found.reason, *about.technical)],
         flags=_flags(about.data.flags),
         training=summarise(records),
         charts=_charts(found, about, colour),
         colour=colour,
         methods={each.name: each.method for each in ESTIMATORS},
+        titles=TITLES,
         main_actions=_main_actions,
         many_groups=MANY_GROUPS,
     )
@@ -53,16 +53,16 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters["plain"], pages.globals["words"] = plain, wording
+    pages.filters["plain"], pages.globals["words"] = plain, result
     return pages.get_template(template).render(plotly=get_plotlyjs(), **values)
 
 
 def _charts(found: Evaluation, about: ReportContents, colour: str) -> dict[str, Any]:
     reward, contrast, drivers = about.data.flags["reward"], about.contrast, about.sketch.drivers
-    estimates = {wording.TITLES[name]: each for name, each in found.estimates.items()}
+    estimates = {TITLES[name]: each for name, each in found.estimates.items()}
     colours = [charts.NEW if name == found.estimator else charts.OLD for name in found.estimates]
     baseline, change = (found.against or found.logged).value, f"change in {reward} per case"
-    moved = "of the range, on average" if about.kind == "amounts" else "of decisions change"
+    moved = "of decisions change" if about.sketch.discrete else "of the range, on average"
     shares = {found.over: contrast.old, "the new policy": contrast.new} if contrast else {}
     return {
         "lift": charts.intervals({"lift": found.lift}, [colour], change, 0),

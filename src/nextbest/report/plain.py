@@ -1,13 +1,9 @@
 """The verdict in words for someone who has never seen the command."""
 
 import re
-from collections.abc import Iterable
-
-from nextbest.evaluation.estimators.registry import ESTIMATORS
 
 QUOTED = re.compile(r'("[^"]*")')  # users' own words, which stay as they are
 COMMAND = re.compile(r"(?<![\w-])--[a-z]|`|\bnextbest [a-z]|\.json\b")
-METHOD = re.compile("|".join(rf"{each.title}|\b{each.name} \(" for each in ESTIMATORS))
 EVERYDAY = {
     r"\b([Aa])n episode": r"\1 case",
     r"\bepisode": "case",
@@ -26,8 +22,3 @@ def plain(text: str) -> str:
     for pattern, everyday in EVERYDAY.items():
         pieces[::2] = [re.sub(pattern, everyday, piece) for piece in pieces[::2]]
     return "".join(pieces)
-
-
-def concerns(warnings: Iterable[str]) -> list[str]:
-    """Those that are about the log or the policy, and not about one estimator."""
-    return [plain(each) for each in warnings if not METHOD.search(QUOTED.sub("", each))]

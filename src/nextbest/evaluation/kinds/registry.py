@@ -1,20 +1,29 @@
-"""A user's function as a target policy. It is asked once for each row, and its answers are kept."""
+"""The kinds of action, and the targets that can be made for a log of any of them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from nextbest.actions.choices import Levers
 from nextbest.errors import InputError, counted
-from nextbest.evaluation.targets.kinds import MAKERS
-from nextbest.evaluation.targets.target import Naming, Stating, Target
+from nextbest.evaluation.kinds.amounts import AMOUNTS
+from nextbest.evaluation.kinds.choices import CHOICES
+from nextbest.evaluation.kinds.items import ITEMS
+from nextbest.evaluation.kinds.kind import ActionKind, NamedActions, StatedProbabilities
+from nextbest.evaluation.kinds.slates import SLATES
+from nextbest.evaluation.target import Target
 from nextbest.logs.log import Log
 from nextbest.logs.past import own_features
+from nextbest.policies.policy import Policy
 from nextbest.sources.pieces import from_pandas
 from nextbest.tables.features import as_given
 from nextbest.tables.layout import ACTION, ROW
 from nextbest.tables.spellings import label_of
+
+KINDS = {"choices": CHOICES, "amounts": AMOUNTS, "items": ITEMS, "slates": SLATES}
 
 Function = Callable[[pl.DataFrame], Any]
 
@@ -26,9 +35,44 @@ EXPECTED = (
 )
 
 
+def kind_of(log: Log) -> ActionKind:
+    return KINDS[log.actions.kind]
+
+
+def served(policy: Policy, log: Log) -> Target:
+    """Return a run as a target, exactly as it is served. The log must have its features."""
+    kind, of_run = log.actions.kind, policy.manifest.actions.kind
+    if of_run != kind:
+        raise InputError(
+            f"{log.table.name} was read with {kind} as its actions, but the run has {of_run}. "
+            "Read the log with the run's columns."
+        )
+    return kind_of(log).served(policy, log)
+
+
+def uniform(log: Log) -> Target:
+    return kind_of(log).uniform(log)
+
+
+def always(action: Any, log: Log, flag: str = "--always") -> Target:
+    """Return the target that takes one action in every row. Errors name the `flag`."""
+    text = str(action).lower() if isinstance(action, bool) else str(action)
+    text = log.actions.text_of(action) if isinstance(log.actions, Levers) else text
+    way_out = f"Use {flag.replace('always', 'choice')}, with a column that says what to do there."
+    rule = NamedActions(f'always "{text}"', flag, way_out, text=text)
+    return replace(kind_of(log).named(rule, log), is_single=True)
+
+
+def chosen(column: str, log: Log) -> Target:
+    """Return the target that follows a column, which was read as the actions' `cell_kind`."""
+    description = f'the choices in the column "{column}"'
+    rule = NamedActions(description, f'"{column}"', "Correct the row.", column)
+    return kind_of(log).named(rule, log)
+
+
 def answered(function: Function, log: Log) -> tuple[Target, Log]:
-    """The target, and the log with the answers that it reads."""
-    makers, forms = MAKERS[log.actions.kind], list[list[str]]()
+    """Ask a function once about each row. Return its target, and the log with its answers."""
+    kind, forms = kind_of(log), list[list[str]]()
     description = f"the function {getattr(function, '__name__', type(function).__name__)}"
 
     def with_answers(part: pl.DataFrame) -> pl.DataFrame:
@@ -40,7 +84,7 @@ def answered(function: Function, log: Log) -> tuple[Target, Log]:
                 f"The function gave {counted(len(answers), 'answer')} for "
                 f"{counted(len(rows), 'row')}. {EXPECTED}"
             )
-        if makers.stated and answers.width > 1:
+        if kind.stated and answers.width > 1:
             forms.append([label_of(name) for name in answers.columns])
             cells = _probabilities(answers, rows, log)
         else:
@@ -53,14 +97,14 @@ def answered(function: Function, log: Log) -> tuple[Target, Log]:
         return part.with_columns(cells.gather(places).alias(ANSWER))
 
     log = log.with_parts(with_answers)
-    if makers.stated and forms[0]:
-        return makers.stated(Stating(description, ANSWER, forms[0]), log), log
+    if kind.stated and forms[0]:
+        return kind.stated(StatedProbabilities(description, ANSWER, forms[0]), log), log
     way_out = "Give an available action there, or a column of probabilities for each action."
-    return makers.named(Naming(description, "the function's answer", way_out, ANSWER), log), log
+    return kind.named(NamedActions(description, "the function's answer", way_out, ANSWER), log), log
 
 
 def _as_frame(answers: Any, features: pl.DataFrame) -> pl.DataFrame:
-    """One column of actions, or a column for each action or amount."""
+    """Return one column of actions, or a column for each action or amount."""
     if isinstance(answers, pl.Expr):
         answers = features.with_columns(answers.alias(ANSWER))[ANSWER]
     if isinstance(answers, Mapping):
@@ -86,7 +130,7 @@ def _in_row_order(answers: Any) -> pl.DataFrame:
 
 
 def _added_to(features: pl.DataFrame, frame: pl.DataFrame) -> pl.DataFrame:
-    """Of a frame that carries the features along, as `with_columns` gives, the new columns."""
+    """Drop the features from a frame that carries them along, as `with_columns` gives one."""
     if not (features.width and set(features.columns) < set(frame.columns)):
         return frame
     if not frame.select(features.columns).equals(features):

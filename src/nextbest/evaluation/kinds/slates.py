@@ -1,8 +1,10 @@
-"""Importance ratios for slates. Two are hardly ever the same, so they go item by item.
+"""Judging slates. Two are hardly ever the same, so their importance ratios go item by item.
 
 What the user took, or that they took nothing, counts as the action. Its ratio is
 
-    P(taken | the policy's slate) / (P(the log shows it) P(taken | the logged slate)).
+    P(taken | the policy's slate) / (P(the log shows it) P(taken | the logged slate)),
+
+where P(taken | slate) is from a conditional logit. The targets are those of single items.
 """
 
 from concurrent.futures import Executor
@@ -11,16 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from scipy.optimize import minimize
+from scipy.special import softmax
 
 from nextbest.actions.catalogue import Places
-from nextbest.arrays import Flags, Floats, Matrix
-from nextbest.evaluation.ratios.catalogue import DRAWS, CatalogueRatios, among, picked
-from nextbest.evaluation.ratios.clicks import ClickModel, fit_clicks
-from nextbest.evaluation.ratios.model import FEWEST_TAKEN, TargetActions
-from nextbest.evaluation.targets.target import ItemTarget
+from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.evaluation.intervals import FEWEST_EFFECTIVE
+from nextbest.evaluation.kinds.items import DRAWS, ITEMS, CatalogueRatios, among, picked, scored
+from nextbest.evaluation.target import Target, TargetActions
 from nextbest.logs.log import Log
 from nextbest.models.behaviour.items import Offers
 from nextbest.models.decisions import Decisions
+from nextbest.models.pairs import Descriptions, PairTrees, fit_pair_trees
 from nextbest.tables.layout import CLICKED
 
 ASSUMPTIONS = (
@@ -34,6 +38,53 @@ MODELLED = (
 )
 
 BEHAVIOUR_ROUNDS = 60  # always divided by, since a slate's own propensity is of no use
+CLICK_ROUNDS = 40
+
+
+@dataclass(frozen=True)
+class ClickModel:
+    """A logit is the sum of its place's, a multiple of the policy's own guess, and trees."""
+
+    places: Floats
+    trust: float
+    trees: PairTrees
+
+    def probabilities(self, decisions: Decisions, slates: Places, own_logits: Floats) -> Floats:
+        """Return the chance of taking each place of a slate, and then of taking nothing."""
+        places = self.places.take(np.arange(slates.shape[1]), mode="clip")
+        return outcomes(
+            places + self.trust * own_logits + self.trees(decisions, slates), slates >= 0
+        )
+
+
+def outcomes(logits: Floats, shown: Flags) -> Floats:
+    options = np.column_stack([np.where(shown, logits, -np.inf), np.zeros(len(logits))])
+    return np.asarray(softmax(options, axis=1))
+
+
+def fit_clicks(
+    decisions: Decisions, items: Descriptions, slates: Places, own_logits: Floats, clicked: Flags
+) -> ClickModel:
+    shown, size = slates >= 0, slates.shape[1]
+    happened = np.column_stack([clicked, ~clicked.any(axis=1)])
+
+    def loss(weights: Floats) -> tuple[float, Floats]:
+        probabilities = outcomes(weights[:size] + weights[size] * own_logits, shown)
+        errors = probabilities[:, :size] - clicked
+        gradient = np.append(errors.sum(axis=0), (errors * own_logits).sum())
+        # A weak prior keeps the weights finite where everyone clicks, or nobody.
+        value = -np.log(probabilities[happened] + 1e-300).sum() + 0.05 * weights @ weights
+        return value / len(decisions), (gradient + 0.1 * weights) / len(decisions)
+
+    weights = minimize(loss, np.zeros(size + 1), jac=True, method="L-BFGS-B").x
+    linear = weights[:size] + weights[size] * own_logits
+
+    def slopes(rows: Indices, scores: Floats) -> tuple[Floats, Floats]:
+        probabilities = outcomes(linear[rows] + scores, shown[rows])[:, :size]
+        return probabilities - clicked[rows], probabilities * (1 - probabilities)
+
+    trees = fit_pair_trees(decisions, items, slates, slopes, CLICK_ROUNDS)
+    return ClickModel(weights[:size], float(weights[size]), trees)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +116,12 @@ class Fit(NamedTuple):
 
 
 class SlateRatios(CatalogueRatios):
+    coded = False
+
     def __init__(self, log: Log, sample: pl.DataFrame) -> None:
         super().__init__(log, sample)
         self.bars = [*self.bars, "(nothing taken)"]
-        self.fits: dict[str, Fit] = {}  # for each target, from the sample, which comes first
+        self.fits: dict[int, Fit] = {}  # by a target's key; from the sample, which comes first
 
     def marks(self, rows: pl.DataFrame) -> Matrix:
         return self.marks_of(_clicked(rows))
@@ -79,34 +132,34 @@ class SlateRatios(CatalogueRatios):
         self.assumptions = [*ASSUMPTIONS, *modelled]
         self.estimated = self.behaviour is not None
 
-    def target_actions(self, seen: Decisions, target: ItemTarget) -> TargetActions:
-        offers, clicked = Offers(seen, len(self.items)), _clicked(seen.rows)[:, None]
-        logged, *served = self._slates(seen, offers, target)
-        name = target.description
+    def target_actions(self, decisions: Decisions, target: Target) -> TargetActions:
+        offers, clicked = Offers(decisions, len(self.items)), _clicked(decisions.rows)[:, None]
+        logged, *served = self._slates(decisions, offers, target)
         took = among(logged.items, clicked)
-        if name not in self.fits:
-            self.fits[name] = Fit(
-                fit_clicks(seen, self.described, logged.items, logged.logits, took)
+        if target.key not in self.fits:
+            self.fits[target.key] = Fit(
+                fit_clicks(decisions, self.described, logged.items, logged.logits, took)
             )
-        model, scale = self.fits[name]
+        model, scale = self.fits[target.key]
 
         # A column for each item of each of the policy's slates, and a last one for nothing.
-        own = Shown._make(_and_nothing(np.hstack(parts)) for parts in zip(*served, strict=True))
-        each = np.array([model.probabilities(seen, slate.items, slate.logits) for slate in served])
+        options = Shown._make(_and_nothing(np.hstack(parts)) for parts in zip(*served, strict=True))
+        each = np.array(
+            [model.probabilities(decisions, slate.items, slate.logits) for slate in served]
+        )
         probabilities = np.hstack([*each[..., :-1], each[..., -1:].sum(axis=0)]) / len(served)
-        shown, rare = self.shown_probabilities(seen, offers, own.items)
+        shown, rare = self.shown_probabilities(decisions, offers, options.items)
         shown[:, -1], rare[:, -1] = 1, False
         # The same outcomes, as the logged slate had them.
-        same = own.items[..., None] == _and_nothing(logged.items)[:, None]
-        expected = (same * model.probabilities(seen, logged.items, logged.logits)[:, None]).sum(
-            axis=2
-        )
-        covered, happened = same.any(axis=2) / shown, (own.items == clicked) / shown
+        same = options.items[..., None] == _and_nothing(logged.items)[:, None]
+        expected = (
+            same * model.probabilities(decisions, logged.items, logged.logits)[:, None]
+        ).sum(axis=2)
+        covered, happened = same.any(axis=2) / shown, (options.items == clicked) / shown
         ratios = happened / np.maximum(expected, 1e-9)
         if scale is None:
             scale = odds_scale(probabilities * covered, probabilities * ratios)
-            self.fits[name] = Fit(model, scale)
-            self.note_never_logged(float(np.mean(self.times[own.items[own.items >= 0]] == 0)))
+            self.fits[target.key] = Fit(model, scale)
 
         row, column = np.nonzero(probabilities)
         spot = np.where(took.any(axis=1), took.argmax(axis=1), -1)[:, None]
@@ -114,8 +167,8 @@ class SlateRatios(CatalogueRatios):
         return SlateActions(
             row=row,
             probability=probabilities[row, column],
-            options=self._outcomes(Shown._make(part[row, column] for part in own)),
-            bar=self._bars(own.items[row, column]),
+            options=self._outcomes(Shown._make(part[row, column] for part in options)),
+            bar=self._bars(options.items[row, column]),
             taken=self._outcomes(taken),
             taken_bar=self._bars(taken.items),
             ratio=scale * (probabilities * ratios).sum(axis=1),
@@ -123,28 +176,28 @@ class SlateRatios(CatalogueRatios):
             surprise=(scale * ratios - covered)[row, column],
         )
 
-    def propensities(self, seen: Decisions) -> None:
+    def propensities(self, decisions: Decisions) -> None:
         return None
 
     def best_single(
-        self, log: Log, seen: Decisions, advantage: Floats
-    ) -> tuple[str, ItemTarget] | None:
+        self, log: Log, decisions: Decisions, advantage: Floats
+    ) -> tuple[str, Target] | None:
         """Items rank by what their being taken earned, for each time that they were shown."""
-        shown, clicked = Offers(seen, len(self.items)).shown, _clicked(seen.rows)
+        shown, clicked = Offers(decisions, len(self.items)).shown, _clicked(decisions.rows)
         took, count = clicked >= 0, len(self.bars)
         gain = advantage[took] - (advantage[~took].mean() if not took.all() else 0)
-        times = np.bincount(self.bar[shown[shown >= 0]], minlength=count) + FEWEST_TAKEN
+        times = np.bincount(self.bar[shown[shown >= 0]], minlength=count) + FEWEST_EFFECTIVE
         return self.ranked(log, np.bincount(self.bar[clicked[took]], gain, count) / times)
 
-    def _slates(self, seen: Decisions, offers: Offers, target: ItemTarget) -> list[Shown]:
-        """The logged slates, and then one or several that the target would show."""
-        size, sampler, random = target.size, target.sampler, np.random.default_rng(seen.seed)
+    def _slates(self, decisions: Decisions, offers: Offers, target: Target) -> list[Shown]:
+        """Return the logged slates, and then one or several that the target would show."""
+        size, sampler, random = target.size, target.sampler, np.random.default_rng(decisions.seed)
         sizes = [offers.shown.shape[1], *[size] * (DRAWS if sampler.explores else 1)]
         slates = [
-            Shown(np.full((len(seen), n), -1, np.int32), *np.zeros((2, len(seen), n)))
+            Shown(np.full((len(decisions), n), -1, np.int32), *np.zeros((2, len(decisions), n)))
             for n in sizes
         ]
-        for some, places, outputs in target.scored(seen.rows):
+        for some, places, outputs in scored(target, decisions.rows):
             spots = [(offers.shown[some, :, None] == places[:, None]).argmax(axis=2)]
             spots += [
                 sampler.select_slates(outputs["scores"], places >= 0, size, random)[0]
@@ -177,3 +230,6 @@ def _clicked(rows: pl.DataFrame) -> Places:
 
 def _and_nothing(matrix: np.ndarray) -> np.ndarray:
     return np.column_stack([matrix, np.full(len(matrix), -1, matrix.dtype)])
+
+
+SLATES = replace(ITEMS, ratios=SlateRatios)

@@ -1,1 +1,0 @@
-"""Estimators of a policy's value. Each reads one table of decisions; registry.py lists them."""

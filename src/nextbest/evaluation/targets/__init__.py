@@ -1,1 +1,0 @@
-"""Target policies: runs, simple rules and users' functions, in the terms of one log."""
