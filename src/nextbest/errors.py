@@ -1,4 +1,4 @@
-"""The errors that users see, and helpers for wording them."""
+"""The errors and findings that users see, and helpers for wording them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

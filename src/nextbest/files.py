@@ -1,4 +1,4 @@
-"""Writing files so that they appear whole or not at all."""
+"""Files that appear whole or not at all, locks, and temporary folders."""
 
 import json
 import math
@@ -134,6 +134,11 @@ def check_version(place: object, found: object, newest: int) -> None:
 
 
 class Scratch:
+    """A temporary folder that is made on first use, and removed with the last thing that needs it.
+
+    Its maker holds a lock on it. One that a killed process left has none, and is swept by the next.
+    """
+
     def __init__(self) -> None:
         self._numbers = count()
 

@@ -1,4 +1,4 @@
-"""Users' own code, named as module:name."""
+"""Code that is imported on demand: optional libraries, and users' own, named as module:name."""
 
 import sys
 from importlib import import_module

@@ -26,3 +26,8 @@ class Settings(BaseModel):
         cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
         given = f"{key} = {fault['input']!r}: " if key and fault["type"] != "missing" else key + " "
         raise InputError(f"{place}{given.lstrip()}{cause}.")
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """A pickle leaves out cached properties, such as open sessions and looked-up labels."""
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return super().__getstate__() | {"__dict__": fields}

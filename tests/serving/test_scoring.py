@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from nextbest import read_log
-from nextbest.serving.decider import Scorer
+from nextbest.serving.decider import BatchScorer
 from tests.serving.runs import OFFERS, offers, policy_for, row_outputs
 
 
@@ -25,7 +25,7 @@ def test_rows_that_are_scored_together_get_their_own_scores():
     asked = [(each, row) for row in rows for each in (policy, other)]
 
     async def together():
-        scorer = Scorer()
+        scorer = BatchScorer()
         return await asyncio.gather(*(scorer.outputs(p, p.cells.read(row)) for p, row in asked))
 
     for outputs, (each, row) in zip(asyncio.run(together()), asked, strict=True):

@@ -118,7 +118,7 @@ class Amounts(ActionSpace):
 
 
 def survey_amounts(table: Table, columns: Columns) -> LoggedActions[Amounts]:
-    """The table's structs are flat by now, so a struct of amounts is several columns."""
+    """Read the amounts and their bounds. By now, a struct of amounts is several columns."""
     if columns.available:
         raise InputError("--available lists choices, so amounts have none. Use --bounds instead.")
     action = str(columns.action)
@@ -147,14 +147,15 @@ def survey_amounts(table: Table, columns: Columns) -> LoggedActions[Amounts]:
                 f"--bounds takes LOW,HIGH with LOW below HIGH, once or for each of the "
                 f"{counted(len(names), 'amount')}."
             )
-    found = (_finding(table, *each) for each in zip(amounts, low, high, strict=True))
+    warnings = (_finding(table, *each) for each in zip(amounts, low, high, strict=True))
     actions = Amounts(names=tuple(names), low=low, high=high, struct=struct)
     taken = pl.when(amounts[0].is_not_null()).then(pl.concat_arr(amounts))
     cells = [taken.alias(ACTION), EVERY_ACTION.alias(AVAILABLE)]
-    return LoggedActions(actions, cells, tuple(filter(None, found)))
+    return LoggedActions(actions, cells, tuple(filter(None, warnings)))
 
 
 def _finding(table: Table, amount: pl.Expr, low: float, high: float) -> str | None:
+    """Warn of an amount that lies outside its bounds, or takes only a few values."""
     name, outside = amount.meta.output_name(), ~amount.is_between(low, high)
     figures = table.frame.select(
         outside=outside.sum(),

@@ -1,4 +1,8 @@
-"""A table that describes items: its key as text, then its features in the form of layout.py."""
+"""A catalogue of items, and lists of indices into it as padded matrices.
+
+A catalogue's first column is its key, as text. The others are features, typed as a Log's are. In a
+matrix of indices, -1 fills the places that a row does not use.
+"""
 
 import base64
 import io

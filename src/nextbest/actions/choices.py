@@ -1,4 +1,4 @@
-"""Actions that are labels, and the sets of them that were available."""
+"""Actions that are labels: one column of them, or the combinations of several levers."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -93,6 +93,7 @@ class Choices(ActionSpace):
 
 
 def survey_choices(table: Table, columns: Columns) -> LoggedActions[Choices]:
+    """Collect the labels that the action column holds, and any that --available adds."""
     name = str(columns.action)
     if table.schema[name].is_nested():
         raise InputError(
@@ -133,7 +134,7 @@ def survey_choices(table: Table, columns: Columns) -> LoggedActions[Choices]:
 
 
 def offered_labels(table: Table, column: str, known: KnownLabels) -> pl.Series:
-    """The different actions that a column lists, each spelled as it is known, if it is."""
+    """Return the distinct actions that a column lists, in their known spelling if any."""
     listed = spellings.items(pl.col(column), table.schema[column])
     offered = table.frame.select(listed.explode()).drop_nulls().unique().head(MOST_ACTIONS + 1)
     return known.respelled(table.collect(offered).to_series()).unique()
@@ -147,7 +148,7 @@ def _case_twins(name: str, texts: pl.Series) -> tuple[str, ...]:
 
 
 def typed_labels(texts: pl.Series, dtype: pl.DataType, typed: bool) -> list[Label]:
-    """Labels with the type that the log gave them. In a text file, 7 is a number but 007 is not."""
+    """Give labels the type that the log had. In a text file, 7 is a number but 007 is not."""
     if dtype == pl.Boolean:
         return list(texts == "true")
     if dtype.is_numeric() or not typed:
@@ -159,7 +160,7 @@ def typed_labels(texts: pl.Series, dtype: pl.DataType, typed: bool) -> list[Labe
 
 
 def index_of(text: pl.Expr, labels: Sequence[Label]) -> pl.Expr:
-    """Each label's position, and null for one that is not among them."""
+    """Return each label's index, and null for one that is not among them."""
     texts = [spellings.label_of(label) for label in labels]
     return (
         KnownLabels(texts)
@@ -169,13 +170,13 @@ def index_of(text: pl.Expr, labels: Sequence[Label]) -> pl.Expr:
 
 
 def listed_indices(name: str, dtype: pl.DataType, labels: Sequence[Label]) -> pl.Expr:
-    """The known actions that a cell lists. A blank cell lists none."""
+    """Return the indices of the known actions that a cell lists. A blank lists none."""
     listed = spellings.items(pl.col(name), dtype).fill_null([])
     return listed.list.eval(index_of(pl.element(), labels)).list.drop_nulls()
 
 
 def availability(listed: pl.Series, count: int) -> NDArray[np.bool_]:
-    """An AVAILABLE column as a mask with one column for each action."""
+    """Convert an AVAILABLE column to a mask with one column for each action."""
     mask = np.zeros((len(listed), count), bool)
     mask[listed.is_null().to_numpy()] = True
     if listed.null_count() < len(listed):
@@ -301,7 +302,10 @@ def lever_columns(table: Table, action: str) -> list[str]:
 
 
 def survey_levers(table: Table, columns: Columns) -> LoggedActions[Levers] | None:
-    """For several columns, or a struct of them. None if the action is one plain column."""
+    """Collect the combinations of several columns, or of a struct's fields.
+
+    Returns None if the action is one plain column.
+    """
     action = str(columns.action)
     if names := lever_columns(table, action):
         cells = [pl.col(name) for name in names]
@@ -321,15 +325,17 @@ def survey_levers(table: Table, columns: Columns) -> LoggedActions[Levers] | Non
             f'"{name}" is blank, but another lever is set. Write 0 or "none" where it was off.'
         )
         table.forbid(table.frame, acted & text.is_null(), message)
-    found = table.collect(table.frame.select(texts).drop_nulls().unique().head(MOST_ACTIONS + 1))
-    if found.is_empty():
+    combinations = table.collect(
+        table.frame.select(texts).drop_nulls().unique().head(MOST_ACTIONS + 1)
+    )
+    if combinations.is_empty():
         raise InputError(f'{table.name}: "{action}" is empty. Name the columns of actions.')
-    if len(found) > MOST_ACTIONS:
+    if len(combinations) > MOST_ACTIONS:
         raise InputError(
             f"{table.name}: {listing(names)} have more than {MOST_ACTIONS:,} combinations, the "
             "limit. Pass --continuous if they are amounts, or group their levels."
         )
-    typed = (typed_labels(found[name], dtypes[name], table.typed) for name in names)
+    typed = (typed_labels(combinations[name], dtypes[name], table.typed) for name in names)
     levels = tuple(sorted(zip(*typed, strict=True)))
     labels = tuple(combination(names, each) for each in levels)
     available = EVERY_ACTION

@@ -75,40 +75,43 @@ class ActionSpace(Settings, ABC):
         return type(self) is type(other)
 
     def scaled(self, actions: NDArray[Any]) -> NDArray[Any]:
-        """As networks take them."""
+        """Return logged actions as networks take them."""
         return actions
 
     def groupings(self) -> list[NDArray[np.intp]]:
-        """Each action's group, in each way that actions are alike. In the last, none are."""
+        """Return each way to group alike actions, as a group's index for each action.
+
+        In the last way, each action is a group of its own.
+        """
         return [np.arange(self.count)]
 
     def column_in(self, action: str | None) -> str | None:
-        """The one column that held the actions, given --action. None if there were several."""
+        """Return the one column that held the actions, or None if there were several."""
         return action
 
     def cells_of(self, answers: pl.DataFrame) -> pl.Series:
-        """A column of actions, from what a user's function gave."""
+        """Make one column of actions from the frame that a user's function gave."""
         return answers.to_series()
 
     def text_of(self, action: Any) -> str:
-        """One action that a user gave, as a cell would hold it."""
+        """Return an action that a user gave as the text that a cell would hold."""
         return label_of(action)
 
     @abstractmethod
     def as_served(self, action: Any, subject: str) -> Any:
-        """An action that a caller names, as a policy would give it. Any other is refused."""
+        """Return an action that a caller names as a policy would give it, or refuse it."""
 
     def metric_names(self, action: Any) -> Iterable[str]:
-        """What a served action is counted under."""
+        """Return the names that Prometheus counts a served action under."""
         return [label_of(action)]
 
     @abstractmethod
     def summary(self, times_taken: TimesTaken, items: pl.DataFrame | None) -> dict[str, Any]:
-        """For `inspect`."""
+        """Describe the logged actions, for `inspect`."""
 
     @abstractmethod
     def action_schema(self) -> Schema:
-        """Of one served action."""
+        """Return the JSON schema of one served action."""
 
 
 Space = TypeVar("Space", bound=ActionSpace, covariant=True)

@@ -1,4 +1,4 @@
-"""`read_log`: from any source to a Log."""
+"""`read_log`: from any source to a Log, with the columns that policies and limits need."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -75,10 +75,10 @@ def read_for(
         stored.pop("query", None)
     access = {k: v for k, v in (stored | flags).items() if k in ACCESS and v != ""}
     table = _opened(source, Columns.parse(access, "columns"))
-    own = runs[0].item_table if runs and "action_features" not in columns else None
+    run_items = runs[0].item_table if runs and "action_features" not in columns else None
     if (origin := origin_of(table)) and origin.beside is None:  # a journal knows its own columns
-        stored, own = {}, own if origin.journal.actions.items() is None else None
-    elif runs and own is None:
+        stored, run_items = {}, run_items if origin.journal.actions.items() is None else None
+    elif runs and run_items is None:
         # Only the run's own features are read, so what it left out need not be there.
         stored |= dict.fromkeys(PATTERNS, ())
     # These describe the log that the run learned from, and another log need not have them.
@@ -88,8 +88,8 @@ def read_for(
     if runs and runs[0].manifest.columns.minimize:
         stored["minimize"] = True
     given = Columns.parse({k: v for k, v in (stored | flags).items() if v != ""}, "columns")
-    if own is not None:
-        items = Table.of_frame("the run's items", own)
+    if run_items is not None:
+        items = Table.of_frame("the run's items", run_items)
     return _read(table, _with_outcomes_named(table, given, limits), *needs(runs), items)
 
 
@@ -189,7 +189,10 @@ def _read(
 
 
 def paths_read(log: Any, *runs: Any) -> list[Any]:
-    """`log` is a Log or a source, and each of `runs` is a policy, its folder, or anything else."""
+    """Return the paths that a command reads, so that no output lands on them.
+
+    `log` is a Log or a source, and each of `runs` is a policy, its folder, or anything else.
+    """
     folders: list[Any] = [run.folder if isinstance(run, Policy) else run for run in runs]
     found = [Path(folder) / MANIFEST for folder in folders if is_path(folder)]
     if not isinstance(log, Log):

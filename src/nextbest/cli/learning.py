@@ -1,3 +1,5 @@
+"""The commands that read a log: inspect, train and evaluate."""
+
 from pathlib import Path
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""The commands that run a policy: promote, rollback, retrain, monitor and archive."""
+"""The commands that put a policy to use, and keep it up to date in service."""
 
 from functools import partial
 from itertools import chain
@@ -176,7 +176,7 @@ def serve(
     """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
     from nextbest.serving import server
 
-    server.speak()
+    server.configure_logging()
     caps = tuple(cap or ())
     options = run, host, port, journal, explore, seed, control, share, workers, caps, trial
     server.serve(server.ServeOptions(*options))

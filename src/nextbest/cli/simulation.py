@@ -1,3 +1,5 @@
+"""The commands that work in a simulated world: online, rollout, simulate and demo."""
+
 from pathlib import Path
 from typing import Annotated, Any
 

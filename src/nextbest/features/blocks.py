@@ -1,7 +1,12 @@
-"""What every part of the encoder does."""
+"""The parts of the encoder, called blocks, and those for numbers and dates.
 
+A block adds one graph input for each of its columns, and stacks them into a few packed tensors.
+nextbest's own `Session` feeds those directly, since hundreds of inputs are slow.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,11 +16,13 @@ from nextbest.features.graph import ROWS, Graph
 from nextbest.logs.privacy import rounded, rounded_among
 from nextbest.settings import Settings
 
-Cells = Mapping[str, Any]  # one row, as cells.py reads it
+Cells = Mapping[str, Any]  # one row, as `CellReader` reads it
 Packed = list[NDArray[Any]]
 
-SKEWED = 7.0  # deviations from the mean; a normal column never gets there
-CLIP = 1e4  # far outside anything learned, but safe to multiply
+# A column with a value this many deviations from its mean is heavy-tailed: one normal value in
+# 4e11 gets there.
+SKEWED = 7.0
+CLIP = 1e4  # deviations; far outside anything learned, but safe to multiply in single precision
 # Single precision has steps of under 1% of a column's spread, this many spreads from 0.
 SINGLE_REACH = 1e5
 
@@ -33,19 +40,27 @@ class Slot(NamedTuple):
     rows: int = 0  # of the log that an embedding is learned from; 0 if live
 
 
-class EncoderBlock(Protocol):
-    """Encodes the columns of one kind. Its packed tensors are named `packed` + "/0", "/1"..."""
+class Block(Settings, ABC):
+    """Encodes one or several columns. Its fields are stored in policy.json."""
 
-    def slots(self) -> list[Slot]: ...
+    @abstractmethod
+    def slots(self) -> list[Slot]:
+        """Describe each number that it adds to the encoded state."""
 
+    @abstractmethod
     def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
-        """Add an input named `prefix` + column for each column; give the encoded matrix."""
+        """Add an input named `prefix` + column for each column, and return the encoded matrix.
 
+        Its packed tensors are named `packed` + "/0", "/1" and so on.
+        """
+
+    @abstractmethod
     def pack(self, frame: pl.DataFrame) -> Packed:
-        """The packed tensors of many rows."""
+        """Return the packed tensors for a frame of a Log's rows."""
 
+    @abstractmethod
     def pack_rows(self, rows: Sequence[Cells]) -> Packed:
-        """The same for a few rows, each as it was read alone."""
+        """Return the same for a few rows that `CellReader` has read."""
 
 
 class Scaling(Settings):
@@ -66,6 +81,11 @@ class Scaling(Settings):
 
 
 def fit_scaling(column: str, cells: NDArray[np.float64]) -> Scaling:
+    """Standardise a column by its mean and deviation, unless it is heavy-tailed.
+
+    Then it is centred on its median, scaled by its median absolute deviation, compressed by asinh,
+    and standardised again.
+    """
     values = cells[np.isfinite(cells)]
     gaps = len(values) < len(cells)
     if not len(values) or values.min() == values.max():
@@ -85,19 +105,21 @@ def fit_scaling(column: str, cells: NDArray[np.float64]) -> Scaling:
     centre = float(rounded_among(median * unit, values * unit)) / unit
     spread = float(rounded(np.median(np.abs(values - median)[values != median]) * unit)) / unit
     spread = max(spread, 1e-30)
-    tamed = np.arcsinh((values - centre) / spread)
+    compressed = np.arcsinh((values - centre) / spread)
     return Scaling(
         column=column,
         centre=centre * unit,
         factor=1 / spread / unit,
         skewed=True,
-        shift=tamed.mean(),
-        stretch=1 / max(tamed.std(), np.abs(tamed).max() / (2 * SKEWED)),
+        shift=compressed.mean(),
+        stretch=1 / max(compressed.std(), np.abs(compressed).max() / (2 * SKEWED)),
         gaps=gaps,
     )
 
 
-class Numbers(Settings):
+class Numbers(Block):
+    """Numbers and booleans are standardised, compressed where skewed, and marked if missing."""
+
     kind: Literal["numbers"] = "numbers"
     scalings: tuple[Scaling, ...]
 
@@ -140,7 +162,7 @@ class Numbers(Settings):
 
 
 def _asinh(graph: Graph, z: str) -> str:
-    """From operators that the runtime vectorises, which its own Asinh is not."""
+    """Build asinh from operators that ONNX Runtime vectorises, which its own Asinh is not."""
     size = graph.op("Min", graph.op("Abs", z), 1e18)
     root = graph.op("Sqrt", graph.op("Add", graph.op("Mul", size, size), 1))
     return graph.op("Mul", graph.op("Sign", z), graph.op("Log", graph.op("Add", size, root)))
@@ -150,8 +172,11 @@ def fit_numbers(frame: pl.DataFrame, columns: list[str]) -> Numbers:
     return Numbers(scalings=tuple(fit_scaling(name, frame[name].to_numpy()) for name in columns))
 
 
-class Date(Settings):
-    """The graph takes days since 1970-01-01, which was a Thursday. A missing date is all zeros."""
+class Date(Block):
+    """A date counts by its place in the day, week, month and year, so that tomorrow is in range.
+
+    The graph takes days since 1970-01-01, which was a Thursday. A missing date is all zeros.
+    """
 
     kind: Literal["date"] = "date"
     column: str
@@ -204,3 +229,22 @@ def _calendar() -> NDArray[np.float64]:
 
 def fit_date(cells: pl.Series) -> Date:
     return Date(column=cells.name, clock=(cells % 1).round(6).drop_nulls().n_unique() > 1)
+
+
+class Nothing(Block):
+    """With no features, the graph still needs an input that says how many rows there are."""
+
+    kind: Literal["nothing"] = "nothing"
+
+    def slots(self) -> list[Slot]:
+        return [Slot("", "constant")]
+
+    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
+        rows = graph.input(prefix + ROWS, np.float64)
+        return graph.zeros(graph.pack(rows, f"{packed}/0", np.float64, [ROWS]), 1)
+
+    def pack(self, frame: pl.DataFrame) -> Packed:
+        return [np.zeros(len(frame))]
+
+    def pack_rows(self, rows: Sequence[Cells]) -> Packed:
+        return [np.zeros(len(rows))]

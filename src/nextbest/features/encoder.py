@@ -1,9 +1,9 @@
-"""The one encoding that training and serving share."""
+"""The one encoding that training and serving share, for states and for items."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 import numpy as np
 import polars as pl
@@ -12,7 +12,16 @@ from onnx import helper
 from pydantic import Field
 
 from nextbest.arrays import Matrix
-from nextbest.features.blocks import Cells, Date, Numbers, Packed, Slot, fit_date, fit_numbers
+from nextbest.features.blocks import (
+    Cells,
+    Date,
+    Nothing,
+    Numbers,
+    Packed,
+    Slot,
+    fit_date,
+    fit_numbers,
+)
 from nextbest.features.graph import PACKED, ROWS, Feed, Graph, Session
 from nextbest.features.labels import (
     MOST_ONE_HOT,
@@ -36,25 +45,6 @@ CANDIDATES = "@candidates"  # an input: for each row, positions among the items,
 ENCODED = "nextbest/items"
 OFTEN = 30  # times that an item is logged before it can show more than its features do
 MOST_FITTED = 200_000
-
-
-class Nothing(Settings):
-    """With no features, the graph still needs an input that says how many rows there are."""
-
-    kind: Literal["nothing"] = "nothing"
-
-    def slots(self) -> list[Slot]:
-        return [Slot("", "constant")]
-
-    def to_onnx(self, graph: Graph, prefix: str, packed: str) -> str:
-        rows = graph.input(prefix + ROWS, np.float64)
-        return graph.zeros(graph.pack(rows, f"{packed}/0", np.float64, [ROWS]), 1)
-
-    def pack(self, frame: pl.DataFrame) -> Packed:
-        return [np.zeros(len(frame))]
-
-    def pack_rows(self, rows: Sequence[Cells]) -> Packed:
-        return [np.zeros(len(rows))]
 
 
 AnyBlock = Annotated[Numbers | Labels | Bag | Pool | Date | Nothing, Field(discriminator="kind")]
@@ -124,7 +114,7 @@ class Encoder(Settings):
         return {each.column: each for each in sorted(found, key=lambda each: each.size)}
 
     def concealed(self, common: CommonLabels) -> "Encoder":
-        """The same encoding, fit to be stored: it holds only the `common` labels as text."""
+        """Return the same encoding, fit to be stored: only `common` labels stay as text."""
 
         def hidden(vocabulary: Vocabulary) -> Vocabulary:
             return vocabulary.concealed(common.get(vocabulary.column, ()))
@@ -153,7 +143,7 @@ class Encoder(Settings):
         }
 
     def encode(self, frame: pl.DataFrame) -> NDArray[np.float32]:
-        """The states of rows in the form of logs/layout.py."""
+        """Return the encoded states of a Log's rows."""
         return run_rows(self._session, self.pack, frame)["state"]
 
     def encode_row(self, cells: Cells) -> Matrix:
@@ -165,15 +155,9 @@ class Encoder(Settings):
         graph = Graph()
         return Session(graph.model({"state": (self.to_onnx(graph), (ROWS, self.width))}))
 
-    def __getstate__(self) -> dict[Any, Any]:
-        """A cluster's workers open sessions of their own."""
-        return super().__getstate__() | {
-            "__dict__": {name: getattr(self, name) for name in type(self).model_fields}
-        }
-
 
 def run_rows(session: Session, pack: Callable[[pl.DataFrame], Feed], frame: pl.DataFrame) -> Feed:
-    """Each output for all of a frame's rows, on every core."""
+    """Run a graph on all of a frame's rows, on every core, and return each output."""
     if len(frame) <= CHUNK_ROWS:
         return session.run(pack(frame))
     first = session.run(pack(frame.head(1)))
@@ -216,7 +200,10 @@ def _in_order(blocks: list[AnyBlock]) -> tuple[AnyBlock, ...]:
 def fit_item_encoder(
     items: pl.DataFrame, key: str | None, kinds: Mapping[str, Kind], taken: NDArray[np.int64]
 ) -> Encoder:
-    """From the logged items alone, so that what only new items have counts as "other"."""
+    """Fit to the logged items alone, so that what only new items have counts as "other".
+
+    An item that was often logged also gets an embedding of its own key.
+    """
     logged = items.filter(taken > 0)
     logged = logged.gather_every(-(-len(logged) // MOST_FITTED))
     if key is None:

@@ -1,4 +1,7 @@
-"""Building ONNX graphs, and running them."""
+"""Building ONNX graphs, and running them.
+
+Labels are hashed by an operator of ONNX Runtime, and the few of one request alike in Python.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -32,7 +35,7 @@ FEW_TEXTS, FEW_LETTERS = 8, 120  # up to here, Python is quicker than starting t
 
 
 class Graph:
-    """Tensors are known by their names."""
+    """An ONNX graph that is being built. Tensors are known by their names."""
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -102,6 +105,7 @@ class Graph:
         return str(part.output[0].name)
 
     def model(self, outputs: Outputs) -> bytes:
+        """Serialise the graph with these outputs."""
         taken = {given.name for given in self._inputs}
         nodes, described = list(self.nodes), []
         for name, (tensor, shape) in outputs.items():
@@ -147,7 +151,10 @@ class Session:
 
 
 def _from_packed(content: bytes) -> bytes:
-    """onnx.utils.Extractor needs the type of every tensor, which ONNX Runtime's operators lack."""
+    """Cut a model's graph at its packed tensors, which become its inputs.
+
+    onnx.utils.Extractor needs the type of every tensor, which ONNX Runtime's operators lack.
+    """
     model = onnx.load_model_from_string(content)
     graph = model.graph
     if any(constant.external_data for constant in graph.initializer):

@@ -1,4 +1,8 @@
-"""Labels: one-hot where they are few, and a code to embed where they are many."""
+"""The encoder's blocks for labels, for lists of them, and for maps from label to score.
+
+A few labels are one-hot, or multi-hot in a list. Many get a code, which a network embeds, and a
+list's codes are pooled.
+"""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -12,21 +16,23 @@ import polars as pl
 from numpy.typing import NDArray
 from pydantic import Field
 
-from nextbest.features.blocks import CLIP, Cells, Packed, Slot
+from nextbest.features.blocks import CLIP, Block, Cells, Packed, Slot
 from nextbest.features.graph import ROWS, Graph, buckets, hashes, hashes_to_onnx
 from nextbest.logs.privacy import rounded
 from nextbest.settings import Settings
 from nextbest.tables.labels import by_loose_form, loose_forms
 
-MOST_ONE_HOT = 64
+# The next limits bound the width of the encoded state, and so the time and memory of learning.
+MOST_ONE_HOT = 64  # labels of a column that each get a slot; with more, it gets one code to embed
 MOST_EMBEDDED = 32_768  # labels with a code of their own. Past that, the rest share as many again.
+MOST_MULTI_HOT = 256  # the same for the ids of lists and maps; with more, they are pooled
+BESIDE_A_POOL = 64  # the commonest ids stay multi-hot, for learners that have no embeddings
+FEWEST_POOLED, MOST_POOLED = 16, 128  # ids of one cell
+
+# These only pick the quickest way to the same codes.
 FEW_TEXTS = 2_000  # up to here, a dict is quicker than starting a query
 FEW_IDS = 256  # up to here, texts are looked up one by one, and remembered
 MOST_REMEMBERED, LONGEST_REMEMBERED = 65_536, 200  # texts that were looked up, and their length
-
-MOST_MULTI_HOT = 256
-BESIDE_A_POOL = 64  # the commonest ids stay multi-hot, for learners that have no embeddings
-FEWEST_POOLED, MOST_POOLED = 16, 128  # ids of one cell
 
 
 class Vocabulary(Settings):
@@ -62,7 +68,7 @@ class Vocabulary(Settings):
         return 0 < code <= len(self.labels) and isinstance(self.labels[code - 1], int)
 
     def concealed(self, common: Collection[str]) -> "Vocabulary":
-        """The same codes, with a hash in place of each label that is not `common`."""
+        """Return the same codes, with a hash in place of each label that is not `common`."""
         texts = list(self.codes)
         if self.salt or all(text in common or not text for text in texts):
             return self
@@ -163,15 +169,9 @@ class Vocabulary(Settings):
     def _remembered(self) -> dict[str, int]:
         return {}
 
-    def __getstate__(self) -> dict[Any, Any]:
-        """A pickle leaves out the texts that were looked up."""
-        return super().__getstate__() | {
-            "__dict__": {name: getattr(self, name) for name in type(self).model_fields}
-        }
-
 
 def commonest(texts: pl.Series) -> pl.Series:
-    """Among many labels, one seen once teaches nothing about itself, but stands for new ones."""
+    """Rank labels by their count. Among many, those seen once are left to stand for new ones."""
     counts = texts.rename("label").value_counts()
     if len(counts) > MOST_ONE_HOT:
         counts = counts.filter(pl.col("count") > 1)
@@ -179,13 +179,13 @@ def commonest(texts: pl.Series) -> pl.Series:
 
 
 def fit_vocabulary(column: str, ranked: pl.Series) -> Vocabulary:
-    """A few labels go by the alphabet, and many from the commonest down."""
+    """Give codes to a few labels by the alphabet, and to many from the commonest down."""
     labels = ranked.sort() if len(ranked) <= MOST_ONE_HOT else ranked.head(MOST_EMBEDDED)
     hashed = len(ranked) > MOST_EMBEDDED
     return Vocabulary(column=column, labels=tuple(labels), buckets=MOST_EMBEDDED * hashed)
 
 
-class Labels(Settings):
+class Labels(Block):
     """One slot for each label. "Other" sets none of them, so nothing unlearned reaches a model."""
 
     kind: Literal["labels"] = "labels"
@@ -234,7 +234,7 @@ def fit_labels(frame: pl.DataFrame, columns: list[str]) -> list[Labels]:
     return [Labels(vocabularies=some, embedded=some is many) for some in (few, many) if some]
 
 
-class Entries(Settings):
+class Entries(Block):
     """The graph takes a matrix of ids, padded with empty text, and a map's `.scores` beside it."""
 
     vocabulary: Vocabulary
@@ -274,6 +274,8 @@ class Entries(Settings):
 
 
 class Bag(Entries):
+    """A list or a map as a multi-hot vector."""
+
     kind: Literal["bag"] = "bag"
 
     def slots(self) -> list[Slot]:
@@ -342,6 +344,7 @@ def _entries(cells: pl.Series) -> tuple[pl.Series, pl.Series | None]:
 
 
 def fit_bags(cells: pl.Series) -> list[Bag | Pool]:
+    """Return a multi-hot block for a list or a map, and a pooled one too if its ids are many."""
     ids, scores = _entries(cells)
     factor = None
     if scores is not None:

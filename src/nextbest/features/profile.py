@@ -1,4 +1,8 @@
-"""What a run learned from, a column at a time. It holds no row, and nothing that is rare."""
+"""The marginal distribution of each column that a run learned from.
+
+Reasons draw their background from it, and `predict` and `monitor` compare new rows with it. It
+holds no row, and nothing that is rare.
+"""
 
 from collections.abc import Mapping
 from operator import not_
@@ -24,8 +28,8 @@ from nextbest.settings import Settings
 from nextbest.tables.kinds import KINDS, ColumnKind, Kind
 from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, STEP
 
-PROFILE_ROWS = 50_000  # shares are then known to within half a point
-MOST_QUANTILES, FEWEST_QUANTILES = 100, 10
+PROFILE_ROWS = 50_000  # a share's 95% interval is then within 1.96 * 0.5 / sqrt(n) = 0.44 points
+MOST_QUANTILES, FEWEST_QUANTILES = 100, 10  # percentiles, or deciles where the table is very wide
 MOST_NUMBERS = 100_000  # in all columns' quantiles, so that a wide policy.json stays small
 MOST_LABELS = 100  # a column with more may hold ids, so there a label needs 1 row in this many
 
@@ -52,7 +56,7 @@ class Profile(Settings):
 
 
 def profile_of(log: Log, encoder: Encoder) -> Profile:
-    """The `encoder` says which labels may be named."""
+    """Profile a sample of a log's decisions. The `encoder` says which labels may be named."""
     rows = log.sample(min(PROFILE_ROWS, memory.SAMPLE // (len(log.features) + 10)))
     rows = rows.drop_nulls(ACTION)
     first = rows.filter(pl.col(STEP) == 0)
@@ -70,7 +74,7 @@ def _openness(log: Log) -> dict[str, Any]:
 def fit_profile(
     rows: pl.DataFrame, kinds: Mapping[str, Kind], encoder: Encoder | None = None
 ) -> Profile:
-    """From decisions in the form of layout.py. One that is to be stored needs the `encoder`."""
+    """Profile some decisions of a Log. One that is to be stored needs the `encoder`."""
     slices = int(np.clip(MOST_NUMBERS // max(len(kinds), 1), FEWEST_QUANTILES, MOST_QUANTILES))
     columns = {
         name: _of_numbers(rows[name].to_numpy(), slices)

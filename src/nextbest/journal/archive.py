@@ -20,7 +20,7 @@ from nextbest.errors import InputError
 from nextbest.files import locked
 from nextbest.journal.format import explained, open_to_write
 from nextbest.journal.rows import last_number, narrow_batches, unarchived
-from nextbest.journal.sqlite import TakingTurns, create_private, share_like
+from nextbest.journal.sqlite import LockingConnection, create_private, share_like
 from nextbest.progress import advance
 
 BY_NUMBER = ("decisions", "rewards", "metrics", "arms", "trials", "capped", "answers", "revisions")
@@ -62,7 +62,7 @@ def _last_before(journal: sqlite3.Connection, path: Path, before: float) -> int:
     return int(min(until, last - 1))
 
 
-def _move(journal: TakingTurns, path: Path, folder: Path, until: int) -> int:
+def _move(journal: LockingConnection, path: Path, folder: Path, until: int) -> int:
     moved = 0
     while first := journal.execute(FIRST).fetchone():
         # The time tells its files from those of a journal that had this name before.
@@ -122,7 +122,7 @@ def _with_revisions(journal: sqlite3.Connection, batch: pl.DataFrame) -> pl.Data
     return batch.with_columns(pl.Series("revisions", map(found.get, batch["number"]), pl.String))
 
 
-def _replace_rows(journal: TakingTurns, batch: pl.DataFrame, file: Path) -> bool:
+def _replace_rows(journal: LockingConnection, batch: pl.DataFrame, file: Path) -> bool:
     """Record the file and delete its rows. False if a reward changed while it was written."""
     last = batch["number"][-1]
     with journal.transaction():

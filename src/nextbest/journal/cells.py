@@ -1,4 +1,4 @@
-"""A journal's actions as a log's columns, for each kind of action."""
+"""A journal's actions as a log's columns, for each kind of action, with any table of items."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -11,7 +11,7 @@ from nextbest.actions.amounts import Amounts
 from nextbest.actions.catalogue import unpacked
 from nextbest.actions.choices import Choices, Levers
 from nextbest.actions.items import Items, Slates
-from nextbest.journal.features import TEXTS, Census, Form
+from nextbest.journal.features import TEXTS, FeatureTypes, Form
 from nextbest.journal.format import parsed
 from nextbest.tables.features import as_given
 from nextbest.tables.labels import KnownLabels
@@ -173,13 +173,17 @@ class ItemCells:
             for policy, catalogue in self._catalogues.items()
         }
         known = {name: kind for each in actions.values() for name, kind in each.features.items()}
-        self._census = Census(known | ({self._last.key: "label"} if self._last.key else {}))
+        self._feature_types = FeatureTypes(
+            known | ({self._last.key: "label"} if self._last.key else {})
+        )
         self._types: set[type] = set()
         self._named: set[str] = set()  # every key that a request listed
         self._records = self._narrowed = False
         if self._last.key is None:
             self._records = True
-            self._census.count([row for keys in self._keys.values() for row in _records(keys)])
+            self._feature_types.count(
+                [row for keys in self._keys.values() for row in _records(keys)]
+            )
 
     @property
     def width(self) -> int:
@@ -190,7 +194,9 @@ class ItemCells:
         batch = batch.filter(pl.col("policy").is_in(list(self._keys)))
         self._records |= batch["candidates"].count() > 0
         self._narrowed |= batch["available"].count() > 0
-        self._census.count([row for rows in parsed(batch["candidates"]) for row in rows or ()])
+        self._feature_types.count(
+            [row for rows in parsed(batch["candidates"]) for row in rows or ()]
+        )
         self._named.update(
             batch["available"].str.json_decode(TEXTS).explode().drop_nulls().unique()
         )
@@ -203,7 +209,9 @@ class ItemCells:
 
     @cached_property
     def _forms(self) -> dict[str, Form]:
-        return {key: form for key, form in self._census.forms().items() if form.dtype != pl.Null}
+        return {
+            key: form for key, form in self._feature_types.forms().items() if form.dtype != pl.Null
+        }
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
         actions, slates = taken(batch, self._keys), self._slates
@@ -232,7 +240,7 @@ class ItemCells:
         return _lists(self._structs([row for each in rows for row in each]), rows)
 
     def _structs(self, records: list[Any]) -> pl.Series:
-        return pl.DataFrame(self._census.columns(records, self._forms)).to_struct()
+        return pl.DataFrame(self._feature_types.columns(records, self._forms)).to_struct()
 
     def flags(self, names: Mapping[str, str]) -> dict[str, Any]:
         kinds = self._last.features

@@ -1,7 +1,7 @@
-"""Typed columns from JSON objects whose keys, and the types under them, come and go.
+"""Typed columns for features and metrics, from JSON objects whose keys and types come and go.
 
-A journal cannot be corrected as a file can, so no request may make it unreadable: a value that
-does not fit its column is missing, and a warning says so.
+A journal cannot be corrected as a file can, so no request may make it unreadable: a value that does
+not fit its column is missing, and a warning says so.
 """
 
 from collections import Counter, defaultdict
@@ -84,7 +84,7 @@ class SeenFeature:
         return sum(self.sorts[sort] for sort in sorts) / max(telling, 1)
 
 
-class Census:
+class FeatureTypes:
     """Infers a column for each key. Pass every row to `count`, then each batch to `columns`.
 
     A struct becomes its fields, and a vector its places. Names match as they do in serving:
@@ -316,9 +316,9 @@ class MetricCells:
     def count(self, batch: pl.DataFrame) -> None:
         self.seen.update(name for each in parsed(batch["metrics"].drop_nulls()) for name in each)
 
-    def settle_names(self, census: Census, own: Iterable[str]) -> None:
+    def settle_names(self, feature_types: FeatureTypes, own: Iterable[str]) -> None:
         """Name each metric's column, with a prefix if another column has its name."""
-        taken = {*map(fold, own), *(fold(each.name) for each in census.features.values())}
+        taken = {*map(fold, own), *(fold(each.name) for each in feature_types.features.values())}
         for name, _ in self.seen.most_common(MOST_METRICS):
             column = name.replace("\0", "").strip()
             while not column or fold(column) in taken or RESERVED.fullmatch(column):

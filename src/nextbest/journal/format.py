@@ -14,7 +14,7 @@ from nextbest.actions.kinds import Actions
 from nextbest.errors import InputError
 from nextbest.journal.sqlite import (
     PATIENCE,
-    TakingTurns,
+    LockingConnection,
     application_id,
     close_to_others,
     connect,
@@ -161,13 +161,13 @@ def is_journal(path: Path) -> bool:
     return application_id(path) == APPLICATION_ID
 
 
-def open_to_write(path: Path) -> TakingTurns:
+def open_to_write(path: Path) -> LockingConnection:
     """Start a journal, or go on with one. Any other file is refused and left as it is."""
     _refuse_foreign(path := path.resolve())
     path.parent.mkdir(parents=True, exist_ok=True)
     create_private(path)  # SQLite gives its side files the same permissions
     with explained(path):
-        journal = sqlite3.connect(path, isolation_level=None, factory=TakingTurns)
+        journal = sqlite3.connect(path, isolation_level=None, factory=LockingConnection)
         try:
             _prepare(journal, path)
         except BaseException:
@@ -192,7 +192,7 @@ def _is_filled(path: Path) -> bool:
     return path.exists() and (not path.is_file() or path.stat().st_size > 0)
 
 
-def _prepare(journal: TakingTurns, path: Path) -> None:
+def _prepare(journal: LockingConnection, path: Path) -> None:
     journal.wait_at_most(PATIENCE)
     # A commit outlives a power cut. On macOS only a full fsync empties the drive's cache.
     journal.execute("PRAGMA synchronous = FULL")

@@ -1,4 +1,8 @@
-"""The journal: every decision and its outcome, in one SQLite file that several processes share."""
+"""Writing the journal: every decision and its outcome, in one SQLite file that processes share.
+
+A decision is stored once, and found again by its id. What it earned may be stored, replaced or
+added to, and a retry never counts twice.
+"""
 
 import sqlite3
 import time
@@ -92,7 +96,7 @@ class Journal:
             self._writing = False
 
     def answer_to(self, question: Question) -> Answer | None:
-        """The stored answer, if the question repeats one with the caller's own id."""
+        """Return the stored answer, if the question repeats one with the caller's own id."""
         if question.id is None:
             return None
         if answer := stored_answer(self._sql, question):
@@ -104,7 +108,7 @@ class Journal:
         return None
 
     def history(self, episode: str, steps: int) -> list[dict[str, Any]]:
-        """An episode's last actions and rewards, oldest first. Call `index_episodes` before."""
+        """Return an episode's last actions and rewards, oldest first. It needs the index."""
         latest = self._sql.execute(
             "SELECT action, reward, terminal FROM decisions LEFT JOIN rewards USING (number) "
             "WHERE episode = ? ORDER BY number DESC LIMIT ?",
@@ -239,7 +243,10 @@ def store_policy(sql: sqlite3.Connection, policy: PolicyRecord) -> None:
 
 
 def store_decision(sql: sqlite3.Connection, number: int, entry: Entry, capped: bool) -> Answer:
-    """`capped` says whether any cap was full, even that of an action that was not available."""
+    """Insert a decision's rows, and return the answer for its caller.
+
+    `capped` says whether any cap was full, even that of an action that was not available.
+    """
     question = entry.question
     # The number finds the row without an index. The random part tells it from another journal's.
     name = f"{number}-{token_hex(8)}" if question.id is None else str(question.id)
@@ -281,28 +288,28 @@ def store_decision(sql: sqlite3.Connection, number: int, entry: Entry, capped: b
 
 
 def number_of(sql: sqlite3.Connection, name: str) -> int | None:
-    """The number of the decision with this id, whether the journal or the caller chose the id."""
-    found = sql.execute(
+    """Return the number of the decision with this id, whoever chose the id."""
+    row = sql.execute(
         "SELECT number FROM decisions WHERE number = CAST(?1 AS INTEGER) AND id = ?1 "
         "UNION ALL SELECT number FROM own_ids WHERE id = ?1",
         (name,),
     ).fetchone()
-    return None if found is None else int(found[0])
+    return None if row is None else int(row[0])
 
 
 def stored_answer(sql: sqlite3.Connection, question: Question) -> Answer | None:
-    """The earlier answer to a request with this id. A different request may not reuse an id."""
+    """Return the earlier answer to this id. A different request may not reuse an id."""
     name = str(question.id)
     if (number := number_of(sql, name)) is None:
         return None
-    found = sql.execute(
+    row = sql.execute(
         "SELECT features, episode, answers.available, candidates, answer "
         "FROM decisions JOIN answers USING (number) WHERE number = ?",
         (number,),
     ).fetchone()
-    if found is None:
+    if row is None:
         raise ConflictError(f'"id" is {name!r:.80}, which the service gave out. Use your own.')
-    features, episode, available, candidates, answer = found
+    features, episode, available, candidates, answer = row
     same = {
         "features": _equal(question.features, features),
         "episode": _episode(question) == episode,

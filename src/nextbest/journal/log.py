@@ -1,4 +1,10 @@
-"""A journal as a log. It knows the roles of its columns, so it needs no flags."""
+"""A journal as a log. It knows the roles of its columns, so it needs no flags.
+
+What a served policy was told about its columns, such as which to ignore, still holds here.
+
+A decision is settled once its reward is known. A stretch is a run of an episode's decisions up to
+and including the first that still waits. The log treats each stretch as an episode.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -90,6 +96,7 @@ def journal_rows(
     spellings: Mapping[str, str],
     items: Table | None,
 ) -> JournalRows:
+    """Prepare a journal's settled decisions for `read_table`, alone or below a table."""
     if items is not None:  # the action takes the name of their key
         key = items.find(given.action or journal.names["action"]) or next(iter(items.schema))
         journal = journal.with_action_named(key)
@@ -106,7 +113,7 @@ def journal_rows(
     known = {n: how for each in journal.policies.values() for n, how in each.spellings.items()}
     known |= spellings
     table, columns, odd = _with_readable_text(journal, table, columns, kinds, known)
-    warnings = [*settled.warnings, *role_warnings, *journal.census.warnings()]
+    warnings = [*settled.warnings, *role_warnings, *journal.feature_types.warnings()]
     warnings += [*journal.metrics.warnings(), *odd]
     counts = {name: settled.counts[name] for name in ("rows", "waiting")}
     return JournalRows(table, columns, known, items, counts, (*settled.notes,), (*warnings,))
@@ -215,7 +222,7 @@ def _with_readable_text(
             kind = wanted.get(name) or served.get(name)
             if _reads_as(part, name, wanted.get(name), kind, spellings):
                 continue
-            if kind or journal.census.features[fold(name)].share("int", "float") >= 0.5:
+            if kind or journal.feature_types.features[fold(name)].share("int", "float") >= 0.5:
                 table, lost = _read_by_cell(table, name, kind or "number", spellings)
                 if not lost:
                     continue
@@ -258,6 +265,7 @@ def _read_by_cell(
 
 
 def settle(journal: JournalTable, columns: Columns) -> Settlement:
+    """Find which decisions have their reward, and cut the episodes at those that do not."""
     own = ("time", "episode", "reward", "delay", "terminal")
     # A control that never explored has no propensity. Arms are random, so dropping it is unbiased.
     certain = journal.column("arm").eq_missing(CONTROL) & journal.column("probability").is_null()

@@ -124,7 +124,7 @@ class Chooser(Protocol):
 
 
 class Entry(NamedTuple):
-    """A decision that is ready to be stored."""
+    """A decision that is ready to be stored, with the request that it answers."""
 
     question: Question
     chooser: Chooser
@@ -140,5 +140,7 @@ class Entry(NamedTuple):
 
 
 class Receipt(NamedTuple):
+    """What the journal gives back for a decision."""
+
     answer: Answer
     repeated: bool  # whether the request had been answered before, so that nothing was stored

@@ -1,4 +1,8 @@
-"""A journal's stored rows, from its archives and from SQLite, a batch at a time."""
+"""A journal's stored rows, from its archives and from SQLite, a batch at a time.
+
+Two things are derived as they are read: times that a wrong clock gave are corrected, and the
+propensities of the mixture that served are worked out.
+"""
 
 import sqlite3
 import time
@@ -233,9 +237,21 @@ def archive_after(journal: sqlite3.Connection, path: Path, after: int) -> pl.Laz
 
 
 def mixture_propensities(rows: pl.DataFrame) -> pl.Series:
-    """The mixture's probability of each action, for stored rows in order.
+    """Return the mixture's probability of each action, for stored rows in order.
 
-    It is null for a control that never explored, if the other arm's probability is not known.
+    A control that never explores gives every other action a propensity of 0, and importance weights
+    would then miss that share of the episodes. But the arm was drawn at random, so together the
+    arms are one random rule. With the control's share s, an episode's actions up to step t have
+    probability
+
+        M_t = s prod_k control(a_k | s_k) + (1 - s) prod_k policy(a_k | s_k)
+
+    and the propensity of step t is M_t / M_t-1. It is above 0 wherever either arm explores. A
+    candidate on trial shares the policy's arm with the live policy, and the two mix in the same
+    way.
+
+    The result is null for a control that never explored, if the other arm's probability is not
+    known.
     """
     own, other, share = pl.col("probability"), pl.col("other"), pl.col("share")
     held = pl.col("arm").eq_missing(CONTROL)

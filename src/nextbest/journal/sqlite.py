@@ -1,9 +1,9 @@
-"""Using an SQLite file safely beside other connections to it, and keeping it private.
+"""Using an SQLite file safely: beside other connections, in private, and while it is moved.
 
 Two hazards shape this module. Closing any descriptor of a file drops all the POSIX locks that the
 process holds on it, so a database and its -shm file are never opened except through SQLite. And
-SQLite 3.7.0 to 3.51.2 can lose a commit that one connection makes while another starts a
-checkpoint (sqlite.org/wal.html#walresetbug), so writers take turns at both.
+SQLite 3.7.0 to 3.51.2 can lose a commit that one connection makes while another starts a checkpoint
+(sqlite.org/wal.html#walresetbug), so writers take turns at both.
 """
 
 import errno
@@ -70,7 +70,7 @@ class LockedError(sqlite3.OperationalError):
     sqlite_errorname = "SQLITE_BUSY"
 
 
-class TakingTurns(sqlite3.Connection):
+class LockingConnection(sqlite3.Connection):
     """A connection that commits and checkpoints only while no other of its kind does.
 
     SQLite's own write lock does not cover the checkpoint that follows a commit, so the turn is an
@@ -157,7 +157,12 @@ def share_like(journal: Path, path: Path) -> None:
 
 
 class Pin:
-    """The file that was at `path` when the service opened it."""
+    """Keeps hold of a journal that is renamed, moved or deleted while it is written.
+
+    SQLite keeps the latest commits in a side file, which goes by the journal's name and so stays
+    behind. A second name for the journal, a hard link beside the side file, lets the two be put
+    together again, even by the next service after a kill.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -251,7 +256,7 @@ def _merge_wal(link: Path, path: Path) -> str:
         own_wal.rename(f"{kept}-wal")
         link.unlink()
         return f"was moved, and then written to. The commits that it left behind are in {kept}"
-    with closing(sqlite3.connect(link, factory=TakingTurns)) as journal:
+    with closing(sqlite3.connect(link, factory=LockingConnection)) as journal:
         journal.execute("PRAGMA fullfsync = ON")
         journal.wait_at_most(PATIENCE)
         journal.join(link)

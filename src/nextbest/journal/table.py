@@ -15,7 +15,7 @@ from nextbest.actions.items import Items, Slates
 from nextbest.errors import NotYetError
 from nextbest.files import Scratch
 from nextbest.journal.cells import ActionCells, AmountCells, ChoiceCells, ItemCells, LeverCells
-from nextbest.journal.features import Census, MetricCells
+from nextbest.journal.features import FeatureTypes, MetricCells
 from nextbest.journal.format import CONTROL, Description, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import PROPENSITY_COLUMNS, mixture_propensities, stored_batches
 from nextbest.progress import advance
@@ -45,7 +45,7 @@ class JournalTable:
     table: Table
     names: dict[str, str]  # what the table calls each of the journal's own columns
     policies: dict[str, Description]  # by id; the live one that decided last is at the end
-    census: Census
+    feature_types: FeatureTypes
     actions: ActionCells
     metrics: MetricCells
     opened: float = field(default_factory=time.time)  # ages are counted up to this time
@@ -114,18 +114,20 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
         raise NotYetError(f"{name} holds no decisions yet. Send the service some, at /decide.")
 
     policies = {policy: policies[policy] for policy in sorted(latest, key=latest.__getitem__)}
-    census = Census({n: kind for each in policies.values() for n, kind in each.features.items()})
+    feature_types = FeatureTypes(
+        {n: kind for each in policies.values() for n, kind in each.features.items()}
+    )
     actions, metrics = _action_cells(policies, items), MetricCells()
     for copy in copies:
         batch = pl.read_ipc(copy.read_bytes())
-        census.count(parsed(batch["features"]))
+        feature_types.count(parsed(batch["features"]))
         actions.count(batch)
         metrics.count(batch)
-    names = _own_names(list(policies.values()), census.features)
+    names = _own_names(list(policies.values()), feature_types.features)
     for role in names.values():
-        census.features.pop(fold(role), None)
-    forms = census.forms()
-    metrics.settle_names(census, names.values())
+        feature_types.features.pop(fold(role), None)
+    forms = feature_types.forms()
+    metrics.settle_names(feature_types, names.values())
 
     propensities = None
     if experimented or tried:
@@ -144,12 +146,12 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
                 propensities = propensities[len(batch) :]
             own = _own_columns(batch, actions, one_step).rename(names, strict=False)
             typed.append(scratch.file(".arrow"))
-            features = census.columns(parsed(batch["features"]), forms)
+            features = feature_types.columns(parsed(batch["features"]), forms)
             own.hstack([*features, *metrics.columns(batch)]).write_ipc(typed[-1], compression="lz4")
         copy.unlink()
     frame = pl.scan_ipc(typed, glob=False).with_row_index(ROW).cast({ROW: pl.Int64})
     table = Table(name, frame, tuple(pieces), scratch)
-    return JournalTable(table, names, policies, census, actions, metrics)
+    return JournalTable(table, names, policies, feature_types, actions, metrics)
 
 
 def _own_columns(batch: pl.DataFrame, actions: ActionCells, one_step: bool) -> pl.DataFrame:

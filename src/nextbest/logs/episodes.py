@@ -1,4 +1,8 @@
-"""Arrange typed rows into episodes, and apply the rules about how they end."""
+"""Arrange typed rows into episodes, and apply the rules about how they end.
+
+A table that is too large for memory is first hash-partitioned by episode, so that each part holds
+whole episodes.
+"""
 
 import math
 from collections import Counter
@@ -43,18 +47,34 @@ MOST_PILES = 128  # with more, each batch would be cut into crumbs
 
 @dataclass
 class RowCounts:
-    """How many rows are of each sort, and the first of each."""
+    """How many rows are of each sort, such as "waiting", and the ROW of the first of each."""
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, int] = field(default_factory=dict)
 
     def add(self, rows: pl.DataFrame, /, **sorts: pl.Expr) -> None:
         for sort, condition in sorts.items():
-            found = rows.lazy().filter(condition).select(ROW).collect().to_series()
-            if len(found):
-                self.counts[sort] += len(found)
-                row = int(found.to_numpy().min())
+            matching = rows.lazy().filter(condition).select(ROW).collect().to_series()
+            if len(matching):
+                self.counts[sort] += len(matching)
+                row = int(matching.to_numpy().min())
                 self.first[sort] = min(row, self.first.get(sort, row))
+
+
+def in_episodes(table: Table, columns: Columns, rows: pl.LazyFrame) -> tuple[Parts, RowCounts]:
+    """Check typed rows and arrange them, a part at a time. A log of several parts waits on disk."""
+    rows, counts = keyed(rows, columns), RowCounts()
+    count = math.ceil(table.rows * table.cells_a_row(rows) / memory.PART)
+    if count <= 1:
+        return Parts((arrange(table, columns, table.collect(rows), counts).lazy(),)), counts
+    batches = table.batches(rows, "Partitioning by episode")
+    queries = []
+    for done, part in enumerate(_partitions(batches, count, table.scratch)):
+        advance("Arranging episodes", done, count)
+        path = table.scratch.file(".arrow")
+        arrange(table, columns, part, counts).write_ipc(path)
+        queries.append(pl.scan_ipc(path))
+    return Parts(tuple(queries)), counts
 
 
 def has_endings(columns: Columns) -> bool:
@@ -108,17 +128,19 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCount
 
 
 def _with_whole_units(table: Table, name: str, rows: pl.DataFrame) -> pl.DataFrame:
-    own = pl.col(UNIT).first().over(EPISODE)
+    """Refuse an episode that spans two units, and give closing rows their unit."""
+    unit = pl.col(UNIT).first().over(EPISODE)
     table.forbid(
         rows,
-        _acted & (pl.col(UNIT) != own),
+        _acted & (pl.col(UNIT) != unit),
         f'"{name}" changes within an episode, but a unit must hold whole episodes. '
         "Name a wider column with --unit, or leave it out.",
     )
-    return rows.with_columns(own)
+    return rows.with_columns(unit)
 
 
 def _numbered_and_sorted(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
+    """Add EPISODE and sort by it. An id that recurs after an ending starts anew."""
     rows = rows.with_columns(pl.col(ROW).min().over(KEY).alias(EPISODE))
     order = rows.select(pl.arg_sort_by(EPISODE, TIME, ~_acted, ROW)).to_series()
     if not order.is_sorted():
@@ -149,6 +171,11 @@ def _without_waiting(rows: pl.DataFrame, counts: RowCounts) -> pl.DataFrame:
 
 
 def _with_endings(rows: pl.DataFrame, columns: Columns) -> pl.DataFrame:
+    """Add STEP, TERMINAL and LEARNED, and move a closing row's outcomes to its decision.
+
+    A closing row has no action: it holds the state in which an episode ended or was cut off.
+    """
+
     def marked(name: str) -> pl.Expr:
         """On an episode's last row: whether it, or the decision that it closes, has the mark."""
         return pl.col(name) | (~_acted & pl.col(name).shift(1, fill_value=False))
@@ -206,8 +233,10 @@ def _with_successors(rows: pl.DataFrame) -> pl.DataFrame:
         return rows
     same = pl.all_horizontal(pl.col(t).eq_missing(pl.col(n).shift(-1)) for n, t in twins.items())
     known = pl.any_horizontal(pl.col(twin).is_not_null() for twin in twins.values())
-    own = _acted & ~pl.col(TERMINAL) & ~pl.col(_BROKEN) & known & (_last | ~same)
-    rows = rows.with_columns(pl.col(LEARNED) | own, own.alias("@own")).with_row_index("@position")
+    inserted = _acted & ~pl.col(TERMINAL) & ~pl.col(_BROKEN) & known & (_last | ~same)
+    rows = rows.with_columns(pl.col(LEARNED) | inserted, inserted.alias("@own")).with_row_index(
+        "@position"
+    )
     states = rows.filter("@own").with_columns(
         *(pl.col(twin).alias(name) for name, twin in twins.items()),
         *(pl.lit(None, rows.schema[name]).alias(name) for name in (ACTION, AVAILABLE)),
@@ -220,28 +249,14 @@ def _with_successors(rows: pl.DataFrame) -> pl.DataFrame:
     return merged.drop("@position", "@own", *twins.values())
 
 
-def in_episodes(table: Table, columns: Columns, rows: pl.LazyFrame) -> tuple[Parts, RowCounts]:
-    """Check typed rows and arrange them, a part at a time. A log of several parts waits on disk."""
-    rows, counts = keyed(rows, columns), RowCounts()
-    count = math.ceil(table.rows * table.cells_a_row(rows) / memory.PART)
-    if count <= 1:
-        return Parts((arrange(table, columns, table.collect(rows), counts).lazy(),)), counts
-    batches = table.batches(rows, "Partitioning by episode")
-    queries = []
-    for done, part in enumerate(_dealt(batches, count, table.scratch)):
-        advance("Arranging episodes", done, count)
-        path = table.scratch.file(".arrow")
-        arrange(table, columns, part, counts).write_ipc(path)
-        queries.append(pl.scan_ipc(path))
-    return Parts(tuple(queries)), counts
-
-
-def _dealt(batches: Iterable[pl.DataFrame], count: int, scratch: Scratch) -> Iterator[pl.DataFrame]:
-    """About `count` frames, with all the rows of a key in one.
+def _partitions(
+    batches: Iterable[pl.DataFrame], count: int, scratch: Scratch
+) -> Iterator[pl.DataFrame]:
+    """Yield about `count` frames, with all the rows of a key in one.
 
     Polars' own partitioned sink would buffer a share of the log for every part.
     """
-    piles = [_Pile(scratch) for _ in range(count if count <= MOST_PILES else _fan_out(count))]
+    piles = [_Spill(scratch) for _ in range(count if count <= MOST_PILES else _fan_out(count))]
     pile_of = (pl.col(KEY).hash(seed=count) % len(piles)).alias("@pile")
     for batch in batches:
         pieces = batch.with_columns(pile_of).partition_by("@pile", include_key=False, as_dict=True)
@@ -252,7 +267,7 @@ def _dealt(batches: Iterable[pl.DataFrame], count: int, scratch: Scratch) -> Ite
             yield pl.concat(pile.drain(), rechunk=True)
         else:
             regrouped = map(pl.concat, _groups(pile.drain(), len(piles)))
-            yield from _dealt(regrouped, math.ceil(count / len(piles)), scratch)
+            yield from _partitions(regrouped, math.ceil(count / len(piles)), scratch)
 
 
 def _fan_out(count: int) -> int:
@@ -263,8 +278,8 @@ def _groups(pieces: Iterator[pl.DataFrame], size: int) -> Iterator[list[pl.DataF
     return iter(lambda: list(islice(pieces, size)), [])
 
 
-class _Pile:
-    """Frames, one after another in a file."""
+class _Spill:
+    """Frames that are spilled to one file, one after another."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._path = scratch.file()

@@ -1,4 +1,8 @@
-"""Features that are all but a copy of a protected column, as a title is of sex."""
+"""Columns that are kept out of the features, although no flag names them.
+
+One sort is all but a copy of a protected column, as a title is of sex. The other is a field that
+few customers fill, since the key of {"ann@example.org": "spouse"} is personal data too.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -11,25 +15,25 @@ from nextbest.arrays import Floats, Indices
 from nextbest.errors import counted
 from nextbest.logs.groups import FEW_NUMBERS, OTHERS, groups_of
 from nextbest.logs.log import Log
-from nextbest.logs.privacy import ADDRESS, FEWEST_CUSTOMERS
+from nextbest.logs.privacy import ADDRESS, FEWEST_CUSTOMERS, fewest_of
 from nextbest.tables.kinds import KINDS
 from nextbest.tables.layout import ACTION, EPISODE, GROUP, ROW, UNIT
 from nextbest.tables.table import fold
 
-MOST_ROWS = 20_000
+MOST_ROWS = 20_000  # that are compared; it bounds the time
 # A near-copy accounts for this share of the variance in belonging to a group, as a flag does that
 # agrees on 93% of the rows. For a number such as age, it is the share of the variance in rank.
 COPIES_GROUP, COPIES_ORDER = 0.75, 0.9
-BINS = 20  # of a number
+BINS = 20  # of a number; that loses 1 / 20^2 of the variance of its ranks
 FEWEST_FREE = 20  # degrees of freedom within a feature's values; with fewer, chance could do it
-
 FEWEST_ROWS = 100  # in a smaller log, an ordinary field may be filled in only a few
 
 
 def without_copies(log: Log, kept: Iterable[str]) -> Log:
-    """Near-copies become confounders, which the verdict sees and no policy does.
+    """Turn near-copies of protected columns into confounders, which no policy sees.
 
-    The columns in `kept` stay: those that a user named, or that a policy to be judged reads.
+    The verdict still adjusts for them. The columns in `kept` stay features: those that a user
+    named, or that a policy to be judged reads.
     """
     if not (protected := log.grouped("protected")):
         return log
@@ -65,7 +69,7 @@ def without_copies(log: Log, kept: Iterable[str]) -> Log:
 
 
 def one_row_an_episode(log: Log) -> pl.DataFrame:
-    """A sample of decisions that are independent of each other."""
+    """Sample at most one decision from each episode, so that they are independent."""
     rows = log.sample(min(5 * MOST_ROWS, memory.SMALL_SAMPLE // (len(log.features) + 10)))
     rows = rows.drop_nulls(ACTION).sample(fraction=1, shuffle=True, seed=0)
     return rows.unique(EPISODE, keep="first", maintain_order=True).head(MOST_ROWS).sort(ROW)
@@ -75,9 +79,13 @@ def memberships(cells: pl.Series, fewest: int) -> list[Floats]:
     """For each of a column's groups, 1 in its rows and 0 elsewhere. The largest comes first."""
     groups = groups_of(cells)
     groups.pop(OTHERS, None)
-    flags = [cells.to_frame().select(own.fill_null(False)).to_series() for own in groups.values()]
-    sized = [own for own in flags if fewest <= own.sum() <= len(own) - fewest]
-    return sorted((own.to_numpy().astype(float) for own in sized), key=lambda own: -own.sum())
+    flags = [
+        cells.to_frame().select(member.fill_null(False)).to_series() for member in groups.values()
+    ]
+    sized = [member for member in flags if fewest <= member.sum() <= len(member) - fewest]
+    return sorted(
+        (member.to_numpy().astype(float) for member in sized), key=lambda member: -member.sum()
+    )
 
 
 def value_codes(cells: pl.Series, bins: int) -> Indices:
@@ -88,32 +96,32 @@ def value_codes(cells: pl.Series, bins: int) -> Indices:
 
 
 def explained(codes: Indices, trait: Floats) -> float:
-    """The share of a trait's variance that codes account for, beyond chance: Kelley's epsilon²."""
+    """Return the share of a trait's variance that the codes explain: Kelley's epsilon squared."""
     sizes, centred = np.bincount(codes), trait - trait.mean()
     share = (np.bincount(codes, centred) ** 2 / sizes).sum() / (centred @ centred)
     return float(1 - (1 - share) * (len(codes) - 1) / (len(codes) - len(sizes)))
 
 
 def _traits(cells: pl.Series) -> tuple[list[Floats], float]:
-    """What a copy would tell of each row, and how much of that it must account for."""
+    """Return what a copy of this column would predict, and the share that it must explain."""
     if cells.dtype != pl.String and cells.n_unique() > FEW_NUMBERS:
         return [cells.rank().to_numpy()], COPIES_ORDER
     return memberships(cells, FEWEST_CUSTOMERS), COPIES_GROUP
 
 
 def without_rare_fields(log: Log, kept: Collection[str]) -> Log:
-    """Fields and requests' keys that few customers fill are dropped, unless they are `kept`."""
+    """Drop the fields of JSON, structs or requests that few customers fill."""
     headed = (piece for piece in log.table.pieces if not piece.sparse)
     columns = {name for piece in headed for name in piece.frame.collect_schema()}
-    own = set(map(fold, (*columns, *kept)))
-    if not (fields := [name for name in log.features if fold(name) not in own]):
+    declared = set(map(fold, (*columns, *kept)))
+    if not (fields := [name for name in log.features if fold(name) not in declared]):
         return log
     rare = {name for name in fields if ADDRESS.search(name)}
     if log.size.rows >= FEWEST_ROWS:
         customer = pl.col(UNIT if log.has_units else EPISODE)
         each = (customer.filter(pl.col(n).is_not_null()).n_unique().alias(n) for n in fields)
         counts = log.parts.select(*each).sum().row(0, named=True)
-        fewest = min(FEWEST_CUSTOMERS, log.units, max(2, log.units // 4))
+        fewest = fewest_of(log.units)
         rare |= {name for name in fields if counts[name] < fewest}
     if not rare:
         return log

@@ -43,7 +43,7 @@ class Proxy:
 def groups_of(
     cells: pl.Series, most: int = MOST_GROUPS, common: Collection[Any] | None = None
 ) -> dict[str, pl.Expr]:
-    """Conditions on the column of this name. Every value meets exactly one.
+    """Return a condition on the column for each group. Every value meets exactly one.
 
     If the `common` values are given, no other gets a group of its own.
     """
@@ -61,7 +61,7 @@ def groups_of(
 
 
 def strata_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
-    """The names of a few groups, and each row's group. Dates go by their weekday."""
+    """Return the names of a few groups, and each row's group. Dates go by their weekday."""
     column = pl.select(value=KINDS[kind].stratum(pl.lit(cells)))
     groups = groups_of(column["value"], MOST_STRATA)
     codes = pl.coalesce(pl.when(held).then(code) for code, held in enumerate(groups.values()))
@@ -69,7 +69,7 @@ def strata_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
 
 
 def _quarters(cell: pl.Expr, ordered: pl.Series) -> dict[str, pl.Expr]:
-    """The edges are rounded, since each quartile is one row's value."""
+    """Group by quartiles, which are rounded, since each is one row's value."""
     edges = ordered.gather([(len(ordered) - 1) * n // 4 for n in (1, 2, 3)])
     if edges.dtype.is_numeric():
         edges = pl.Series(rounded_among(edges.to_numpy(), ordered.to_numpy(), np.ceil))

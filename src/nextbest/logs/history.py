@@ -51,7 +51,7 @@ def windows(marks: Floats, done: Indices, step: Indices, steps: int) -> Floats:
 
 
 class Recall(Settings):
-    """One summary of one mark, over an episode's latest decisions."""
+    """One history feature: a summary, such as a lag or a sum, of an episode's latest decisions."""
 
     summary: Literal["lag", "sum", "mean", "fading", "recency", "streak"]
     steps: int = Field(MOST_STEPS, ge=1, le=MOST_STEPS)
@@ -64,7 +64,7 @@ class Recall(Settings):
 
     @cached_property
     def name(self) -> str:
-        """Of its column, which reasons show."""
+        """The name of its column, which reasons show."""
         return f"history: {self.words}"
 
     @property
@@ -85,7 +85,7 @@ class Recall(Settings):
         return names[self.summary]
 
     def marks(self, past: Past) -> Floats:
-        """What is not known counts as 0."""
+        """Return the quantity that is summarised, for each decision. An unknown one counts as 0."""
         marks = past.reward if self.reward else np.ones(len(past.reward))
         marks = marks if self.amount is None else past.amounts[self.amount]
         if self.action is not None:
@@ -93,7 +93,7 @@ class Recall(Settings):
         return np.where(np.isfinite(marks), marks, 0.0)
 
     def values(self, past: Past) -> Floats:
-        """For each row."""
+        """Compute the feature for each row."""
         marks, found = self.marks(past), np.empty(len(past.done))
         for start in range(0, len(found), WINDOW_ROWS):
             done, step = (each[start : start + WINDOW_ROWS] for each in (past.done, past.step))
@@ -121,7 +121,7 @@ class Recall(Settings):
 
 
 class History(Settings):
-    """What a policy recalls. Every run with --history has one, if only an empty one."""
+    """The history features of a policy. Every run with --history has one, if only an empty one."""
 
     recalls: tuple[Recall, ...] = ()
     # A run that is retrained on its journal takes the journal's names for its columns. These are
@@ -141,7 +141,7 @@ class History(Settings):
         return [pl.Series(recall.name, recall.values(past)) for recall in self.recalls]
 
     def cells(self, earlier: Any, actions: Actions) -> dict[str, float]:
-        """For one decision, from its episode's earlier ones as a caller lists them."""
+        """Compute the features for one decision, from the earlier ones that a caller lists."""
         past = _listed(_latest(earlier, self.steps), actions)
         return {recall.name: float(recall.values(past)[0]) for recall in self.recalls}
 

@@ -36,7 +36,7 @@ LEAKS = {"id", "leaks_action", "leaks_reward", "follows_action"}  # kinds of fin
 MISFITS = {"wrong_propensities", "doubtful_propensities"}
 NAMING_ROLES = {"action", "reward", "episode", "time", "propensity", "available", "weight", "unit"}
 NAMING_ROLES |= {"terminal", "truncated", "next_action", "clicked"}
-MOST_IDS = 20  # ignored columns, and numbers, that are tried as customers' ids
+MOST_IDS = 20  # ignored columns, and numbers, that are tried as customers' ids; it bounds the time
 TEXTS = (pl.String, pl.Categorical, pl.Enum)
 
 
@@ -58,17 +58,17 @@ class Parts:
         return Parts(tuple(query.filter(episodes) for query in self.queries))
 
     def select(self, *columns: pl.Expr | str) -> pl.DataFrame:
-        """The same query on every part, with the results stacked."""
+        """Run the same query on every part, and stack the results."""
         return pl.concat(query.select(*columns).collect() for query in self.queries)
 
     def extremes(self, values: pl.Expr) -> tuple[float, float]:
-        """The lowest and the highest, over all parts."""
+        """Return the lowest and the highest value, over all parts."""
         ends = self.select(values.min().alias("low"), values.max().alias("high"))
         low, high = ends.select(pl.min("low"), pl.max("high")).row(0)
         return low, high
 
     def times_taken(self, count: int) -> NDArray[np.int64]:
-        """How often each of this many labels or items was chosen, or shown."""
+        """Count how often each of this many labels or items was chosen, or shown."""
         taken = pl.concat_list(ACTION).explode().drop_nulls()
         each = (query.select(taken).collect().to_series().to_numpy() for query in self.queries)
         return sum((np.bincount(part, minlength=count) for part in each), np.zeros(count, np.int64))
@@ -157,25 +157,26 @@ class Log:
 
     @cached_property
     def units(self) -> int:
-        """How many parts of the log are independent: its units if it has any, or its episodes."""
+        """The number of independent samples: the units if the log has any, or else its episodes."""
         if not self.has_units:
             return self.size.episodes
         return self.parts.select(pl.col(UNIT).unique()).n_unique()
 
     @cached_property
     def common_labels(self) -> CommonLabels:
-        """For each column of labels, lists or maps, those that a run may hold as text."""
+        """For each column that holds labels, those that a run may store as text."""
         return self._common_labels(())
 
     @cached_property
     def named_labels(self) -> CommonLabels:
-        """Those that rules and segments may show: also the large ones of columns that flags name.
+        """The labels that rules and segments may show.
 
-        On a journal, nextbest sets --features and --categorical itself, so they do not count.
+        These are the common ones, and the large groups of any column that a flag names. On a
+        journal, nextbest sets --features and --categorical itself, so those two do not count.
         """
-        own = self.columns
-        flags = () if self.table.origin else (*(own.features or ()), *own.categorical)
-        named = set(map(fold, (*flags, *own.segments, *own.protected)))
+        given = self.columns
+        flags = () if self.table.origin else (*(given.features or ()), *given.categorical)
+        named = set(map(fold, (*flags, *given.segments, *given.protected)))
         vouched = [n for n in self.common_labels if fold(n.removeprefix(GROUP)) in named]
         return self._common_labels(vouched) if vouched else self.common_labels
 
@@ -212,7 +213,7 @@ class Log:
         return common_offers(rows, len(self.items))
 
     def with_units(self, name: str) -> "Log":
-        """The rows that share a value of this column of the source count as one unit."""
+        """Return the log with a unit for each value of this column of the source."""
         lowest = pl.when(pl.col(name).is_null()).then(ROW).otherwise(pl.col(ROW).min().over(name))
         units = self.table.collect(self.table.frame.select(ROW, lowest.alias(UNIT)))
 
@@ -223,38 +224,38 @@ class Log:
         return self.with_parts(numbered)
 
     def cells(self, names: Sequence[str], rows: pl.DataFrame) -> pl.DataFrame:
-        """The source's own cells in some of the log's rows, also of columns that were left out."""
-        own = self.table.frame.select(ROW, *names).filter(pl.col(ROW).is_in(rows[ROW].implode()))
+        """Return the source's own cells for some rows of the log, even of unused columns."""
+        source = self.table.frame.select(ROW, *names).filter(pl.col(ROW).is_in(rows[ROW].implode()))
         return (
             rows.select(ROW)
-            .join(self.table.collect(own), ROW, "left", maintain_order="left")
+            .join(self.table.collect(source), ROW, "left", maintain_order="left")
             .drop(ROW)
         )
 
     def roles(self) -> dict[str, str]:
-        """What each of the source's columns is used as, by its flag. The rest are "left out"."""
-        own = self.columns
-        found = {n: "left out" for n in self.table.schema if not n.startswith("@")}
-        prefix = own.next_prefix
+        """Return the role of each of the source's columns, or "left out"."""
+        flags = self.columns
+        roles = {n: "left out" for n in self.table.schema if not n.startswith("@")}
+        prefix = flags.next_prefix
         twins = (self.table.find(prefix + name) for name in self.features) if prefix else ()
-        found |= {twin: "next state" for twin in twins if twin}
-        for role, given in own.given().items():
+        roles |= {twin: "next state" for twin in twins if twin}
+        for role, given in flags.given().items():
             named = str(given).split(",") if role == "action" else [given]
             if role in NAMING_ROLES:
-                found |= {name: role for name in (given, *named) if name in found}
-        found |= dict.fromkeys(own.metrics, "metric") | dict.fromkeys(
+                roles |= {name: role for name in (given, *named) if name in roles}
+        roles |= dict.fromkeys(flags.metrics, "metric") | dict.fromkeys(
             self.confounders, "confounder"
         )
-        found |= dict.fromkeys(self.grouped("protected"), "protected")
-        return found | dict.fromkeys(self.features, "feature")
+        roles |= dict.fromkeys(self.grouped("protected"), "protected")
+        return roles | dict.fromkeys(self.features, "feature")
 
     def grouped(self, role: Literal["segments", "protected"]) -> list[str]:
-        """The columns with this role that the log holds."""
+        """Return the columns with this role that the log holds."""
         held = self.parts.queries[0].collect_schema()
         return [n for n in self.table.matches(getattr(self.columns, role)) if GROUP + n in held]
 
     def sample(self, rows: int, seed: int = 0) -> pl.DataFrame:
-        """Whole episodes at random, about this many rows of them, or all there are."""
+        """Draw whole episodes at random, about this many rows of them, or all there are."""
         return self._sample(self.parts, rows, seed)
 
     def _sample(self, parts: Parts, rows: int, seed: int) -> pl.DataFrame:
@@ -269,7 +270,7 @@ class Log:
         return frame.sort(EPISODE, maintain_order=True) if len(parts) > 1 else frame
 
     def chunks(self, rows: int) -> Iterator[pl.DataFrame]:
-        """Every episode once, in frames of at most about this many rows, each a random share."""
+        """Yield every episode once, in random shares of at most about this many rows."""
         for part in self.parts:
             if (count := -(-len(part) // rows)) == 1:
                 yield part
@@ -280,7 +281,7 @@ class Log:
     def split(
         self, share: float, by: Literal["random", "time"] = "random", seed: int = 0
     ) -> tuple["Log", "Log"]:
-        """The episodes to learn from, and the `share` of them to hold out. Units stay whole."""
+        """Return the episodes to learn from, and the `share` to hold out. Units stay whole."""
         held = self.last(share, by, seed)
         return self.where(~held), self.where(held)
 
@@ -303,14 +304,14 @@ class Log:
         return rank.gt(ranks[last]) | tied
 
     def where(self, episodes: pl.Expr) -> "Log":
-        """The episodes for whose rows the condition holds."""
+        """Return the log of the episodes whose rows meet the condition."""
         parts = self.parts.where(episodes)
         if len(parts) == 1:
             parts = Parts((parts.queries[0].collect().lazy(),))
         return replace(self, parts=parts)
 
     def with_parts(self, change: Callable[[pl.DataFrame], pl.DataFrame]) -> "Log":
-        """Each part is changed once, now. Of several, only one is in memory at a time."""
+        """Apply a function to each part, now. Only one part is in memory at a time."""
         queries = []
         for part in map(change, self.parts):
             if len(self.parts) > 1:
@@ -323,12 +324,15 @@ class Log:
 
 
 def episode_uniform(seed: int, purpose: int = 0) -> pl.Expr:
-    """A number in [0, 1) for each episode. Draws with another seed or purpose are independent."""
+    """Return a uniform draw in [0, 1) for each episode, as a hash of its first row.
+
+    Draws with another seed or purpose are independent.
+    """
     return _uniform(pl.col(EPISODE), seed, purpose)
 
 
 def unit_uniform(seed: int, purpose: int = 0) -> pl.Expr:
-    """The same for each unit, which is the episode unless the rows have a UNIT."""
+    """As `episode_uniform`, for each unit. Without a UNIT column, each episode is one."""
     return _uniform(pl.coalesce(pl.col(f"^{UNIT}$"), EPISODE), seed, purpose)
 
 

@@ -1,4 +1,12 @@
-"""Decisions whose reward is not known: left blank, or too recent to trust."""
+"""Outcomes that are missing: rewards that have not come yet, and blank cells of metrics.
+
+A decision whose reward is blank, or too recent to trust, waits and is left out.
+
+A metric's blank counts as 0 where it means that there was nothing to record, and is otherwise
+unknown. Known cells stand in for unknown ones by augmented inverse probability weighting (Robins,
+Rotnitzky and Zhao, 1994) among decisions with the same action. That assumes that blanks fall at
+random there, so each row also records whether its cell was unknown, and a limit can ask.
+"""
 
 from collections.abc import Sequence
 from statistics import NormalDist
@@ -29,10 +37,11 @@ def is_young(age: pl.Expr, wait: float | None) -> pl.Expr:
 
 
 def known_reward(reported: pl.Expr, young: pl.Expr, default: float | None) -> pl.Expr:
-    """A decision's reward, or null while it waits. Tables, journals and `monitor` all use this.
+    """Return a decision's reward, or null while it waits.
 
-    A young decision waits even if a reward was reported, since the outcomes that come early are a
-    biased sample. An older one with no reward gets the default, if there is one.
+    Tables, journals and `monitor` all use this rule. A young decision waits even if a reward was
+    reported, since the outcomes that come early are a biased sample. An older one with no reward
+    gets the default, if there is one.
     """
     return pl.when(~young).then(reported if default is None else reported.fill_null(default))
 
@@ -139,10 +148,10 @@ def uneven_warning(counts: pl.DataFrame) -> list[str]:
     spread = (pooled * (1 - pooled) * rows * rest / rows.sum()).sqrt()
     # With a correction for continuity, lest one blank in a rare action count as a pattern.
     score = (((waiting - pooled * rows).abs() - 0.5) / spread).fill_nan(0)
-    found = counts.select(
+    ranked = counts.select(
         pl.nth(0), share=waiting / rows, others=(waiting.sum() - waiting) / rest, score=score
     ).sort(pl.col("score").round(6), "share", descending=True)
-    name, share, others, highest = found.row(0)
+    name, share, others, highest = ranked.row(0)
     tests = len(counts) if len(counts) > 2 else 1  # of two actions, each is the other's test
     if highest < NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * tests)):
         return []
@@ -156,7 +165,7 @@ def uneven_warning(counts: pl.DataFrame) -> list[str]:
 def settle_blanks(
     table: Table, names: Sequence[str], parts: Parts, labelled: bool
 ) -> tuple[Parts, list[str]]:
-    """The parts with no blank metric, and a warning for each metric that had any.
+    """Fill in the metrics' blanks. Return the parts, and a warning for each such metric.
 
     `labelled` says whether actions are a few labels, and not amounts, items or slates.
     """
@@ -195,18 +204,18 @@ def unknown_share(log: Log, name: str) -> float:
 
 
 def _means_none(parts: Parts, name: str, names: Sequence[str], journal: pl.Expr) -> pl.Expr:
-    """The rows in which a blank says that there was nothing to record."""
-    cell, found = pl.col(METRIC + name), [pl.lit(False)]
+    """Return the rows in which a blank says that there was nothing to record."""
+    cell, reasons = pl.col(METRIC + name), [pl.lit(False)]
     filled = cell.is_not_null()
     for source in (journal, ~journal):
         if _count(parts, source & filled) and not _count(parts, source & (cell == 0)):
-            found.append(_where_events_are_written(parts, cell, source))
+            reasons.append(_where_events_are_written(parts, cell, source))
     # It is written only at an episode's end, or only where another metric is not 0, as whether a
     # loan defaulted is known only of those that were accepted.
     others = (pl.col(METRIC + other).eq_missing(0) for other in names if other != name)
     if _count(parts, filled):
-        found += [r for r in (~pl.col(TERMINAL), *others) if not _count(parts, r & filled)]
-    return pl.any_horizontal(found)
+        reasons += [r for r in (~pl.col(TERMINAL), *others) if not _count(parts, r & filled)]
+    return pl.any_horizontal(reasons)
 
 
 def _where_events_are_written(parts: Parts, cell: pl.Expr, source: pl.Expr) -> pl.Expr:
@@ -249,7 +258,7 @@ def _weighted(parts: Parts, known: pl.Expr, keys: list[pl.Expr]) -> pl.Expr:
 
 
 def _count(parts: Parts, rows: pl.Expr) -> int:
-    """Of the decisions among these rows."""
+    """Count the decisions among these rows."""
     return int(parts.select((rows & _acted).sum()).to_series().sum())
 
 

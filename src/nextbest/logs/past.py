@@ -21,14 +21,14 @@ ROLES = ("episode", "time", "action", "reward", "terminal")  # those that a jour
 
 
 def with_history(log: Log, history: History) -> Log:
-    """The same log, with a feature for each summary."""
+    """Return the log with a feature for each summary of the history."""
     if history.recalls:
         log = log.with_parts(lambda part: part.with_columns(history.columns(past_of(log, part))))
     return replace(log, features=log.features | history.kinds, history=history)
 
 
 def succeeding(history: History, earlier: History, its: Columns, own: Columns) -> History:
-    """So that the tables that an earlier run could decide on serve its successor too."""
+    """Keep an earlier run's column names, so that its tables also serve its successor."""
     flags = {*ROLES, "truncated", "date_format"}
     named, names = (each.model_dump(include=flags, exclude_none=True) for each in (its, own))
     former = earlier.former or named
@@ -36,13 +36,13 @@ def succeeding(history: History, earlier: History, its: Columns, own: Columns) -
 
 
 def own_features(log: Log) -> dict[str, Kind]:
-    """Those that are columns of the table."""
+    """Return the features that are columns of the table, and not computed from history."""
     recalled = log.history.kinds if log.history else {}
     return {name: kind for name, kind in log.features.items() if name not in recalled}
 
 
 def past_of(log: Log, rows: pl.DataFrame) -> Past:
-    """For whole episodes in the form of layout.py. A row that is only a state has a past too."""
+    """Collect the past of whole episodes of a log. A row that is only a state has one too."""
     acted, actions = rows[ACTION].is_not_null().to_numpy(), log.actions
     taken, labels, amounts = rows[ACTION].drop_nulls().to_numpy(), np.empty(0, object), {}
     if actions.is_continuous:
@@ -55,7 +55,7 @@ def past_of(log: Log, rows: pl.DataFrame) -> Past:
 
 
 def recalled(history: History, table: Table, columns: Columns, actions: Actions) -> list[pl.Series]:
-    """The history's columns, with a row for each of the table's, in its order."""
+    """Compute the history's columns for a table that a policy is to decide on, in its order."""
     if table.origin:
         own = {role: table.origin.roles[role] for role in ROLES}
         columns = Columns.model_validate(own)

@@ -16,14 +16,18 @@ from numpy.typing import ArrayLike, NDArray
 from nextbest.arrays import Floats
 from nextbest.tables.layout import AVAILABLE, EPISODE, ROW, UNIT
 
-FEWEST_CUSTOMERS = 10  # who must share a label for it to be shown
-# A column with more labels than the first, or more rare ones than the second, may identify people.
+# These thresholds are promises that docs/privacy.md makes, and not estimates. They decide what a
+# run may show as text, while a hashed label is learned just as well. tests/privacy plants personal
+# values and searches every output for them.
+FEWEST_CUSTOMERS = 10  # who must share a label for it to be shown: the k of k-anonymity
+# One customer can have many episodes, so counts alone do not tell an id from a category. A column
+# with more labels than the first, or more rare ones than the second, may identify people.
 MANY_LABELS, MANY_RARE = 64, 20
-# It is still taken for categories, such as countries, if it has no more labels than the first, and
-# those that each hold the second share of the rows together hold the third.
+# It is still taken for categories if it has no more labels than the first, about the number of
+# countries, and those that each hold the second share of the rows together hold the third.
 MOST_CATEGORIES, LARGE_SHARE, COVERED = 250, 0.02, 2 / 3
 ADDRESS = re.compile(r"\S@[^\s@.]+\.\w")
-DIGITS = 3  # that a rounded number keeps
+DIGITS = 3  # that a rounded number keeps, which moves it by at most half a percent
 
 CommonLabels = Mapping[str, frozenset[str]]  # by column
 
@@ -31,22 +35,22 @@ CommonLabels = Mapping[str, frozenset[str]]  # by column
 def common_labels(
     rows: pl.DataFrame, ids: Iterable[pl.Series] = (), vouched: Collection[str] = ()
 ) -> dict[str, frozenset[str]]:
-    """For each column of labels, lists or maps in these rows. A blank label is never listed.
+    """Return the common labels of each column that holds any. A blank is never listed.
 
     `ids` are further columns that may tell people apart. The user has named the `vouched` columns
     as groups, so those may have any number of labels, as long as most are not rare.
     """
     customer = customers_of(rows)
     held = {cells.name: labels_by_row(cells) for cells in rows if holds_labels(cells.dtype)}
-    found = {name: _common(labels, customer, name in vouched) for name, labels in held.items()}
+    common = {name: _common(labels, customer, name in vouched) for name, labels in held.items()}
     # A label that comes with only one e-mail address is that customer's, however many rows it has.
-    personal = (rows[n] for n in held if rows.schema[n] == pl.String and not found[n])
+    personal = (rows[n] for n in held if rows.schema[n] == pl.String and not common[n])
     for cells in (each for each in (*personal, *ids) if each.n_unique() > MANY_LABELS):
         person = cells.cast(pl.String).replace(["", "0", "0.0"], None).rank("dense").cast(pl.Int64)
         person = person.fill_null(-1 - pl.int_range(len(rows), eager=True))
-        for name in [name for name, labels in found.items() if labels]:
-            found[name] &= set(_shared(held[name], person, 2)["label"])
-    return found
+        for name in [name for name, labels in common.items() if labels]:
+            common[name] &= set(_shared(held[name], person, 2)["label"])
+    return common
 
 
 def common_offers(rows: pl.DataFrame, items: int) -> pl.Series:
@@ -77,15 +81,19 @@ def shared_values(cells: pl.Series, customer: pl.Series) -> list[Any]:
 
 
 def customers_of(rows: pl.DataFrame) -> pl.Series:
-    """A number for each row's customer, as far as the log tells them apart."""
+    """Number each row's customer, as far as the log tells them apart."""
     known = [name for name in (UNIT, EPISODE) if name in rows.columns]
     return rows.select(pl.coalesce(*known) if known else pl.int_range(pl.len())).to_series()
 
 
 def fewest_customers(customer: pl.Series) -> int:
-    """How many must share a value. A log of a few long episodes is asked for a quarter of them."""
-    count = customer.n_unique()
-    return min(FEWEST_CUSTOMERS, count, max(2, count // 4))
+    """Return how many of the customers in these rows must share a value."""
+    return fewest_of(customer.n_unique())
+
+
+def fewest_of(customers: int) -> int:
+    """Return how many must share a value. Of a few customers, a quarter is enough."""
+    return min(FEWEST_CUSTOMERS, customers, max(2, customers // 4))
 
 
 def fewest_rows(rows: int) -> int:
@@ -94,7 +102,7 @@ def fewest_rows(rows: int) -> int:
 
 
 def labels_by_row(cells: pl.Series) -> pl.DataFrame:
-    """ROW and "label", for each label that a cell holds. A map's labels are its keys."""
+    """Return ROW and "label" for each label in each cell. A map's labels are its keys."""
     held = cells.alias("label").to_frame().with_row_index(ROW)
     if cells.dtype != pl.String:
         held = held.explode("label")
@@ -130,7 +138,7 @@ def _shared(held: pl.DataFrame, customer: pl.Series, fewest: int) -> pl.DataFram
 
 
 def rounded(values: ArrayLike, scale: ArrayLike = np.inf, how: Any = np.round) -> Floats:
-    """To three significant digits, or to the third digit of `scale` where that is finer.
+    """Round to three significant digits, or to the third digit of `scale` where that is finer.
 
     `how` may also be np.floor or np.ceil. The result is the float of a short decimal.
     """
@@ -142,12 +150,12 @@ def rounded(values: ArrayLike, scale: ArrayLike = np.inf, how: Any = np.round) -
         nearest = np.round(steps) * down / up
         # A short decimal stays, although 0.29 * 100 and a Float32's 0.29 both fall just short.
         short = (nearest == values) | (nearest.astype(np.float32) == values)
-        found = np.where(short, nearest, how(steps) * down / up)
-    return np.where(np.isfinite(found), found + 0.0, values)
+        result = np.where(short, nearest, how(steps) * down / up)
+    return np.where(np.isfinite(result), result + 0.0, values)
 
 
 def rounded_among(values: ArrayLike, column: ArrayLike, how: Any = np.round) -> Floats:
-    """To about a hundredth of the column's spread, and an outlier to three digits."""
+    """Round to about a hundredth of the column's spread, and an outlier to three digits."""
     column = np.asarray(column, np.float64)
     column = column[np.isfinite(column)]
     if not len(column) or column.min() == column.max():
@@ -159,12 +167,12 @@ def rounded_among(values: ArrayLike, column: ArrayLike, how: Any = np.round) -> 
 
 
 def rounded_states(states: NDArray[Any]) -> NDArray[Any]:
-    """Dense slots of encoded rows, for a learner that stores some of their values."""
-    found = states.copy()
+    """Round the dense slots of encoded rows, for a learner that stores some of them."""
+    result = states.copy()
     for at, column in enumerate(states.T):
         if not is_count(column):
-            found[:, at] = rounded_among(column, column)
-    return found
+            result[:, at] = rounded_among(column, column)
+    return result
 
 
 def is_count(column: NDArray[Any]) -> bool:

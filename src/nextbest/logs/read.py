@@ -63,7 +63,7 @@ def read_table(
     if (catalogue := actions.items) is not None:
         catalogue = catalogue.with_columns(pl.Series(LOGGED, parts.times_taken(len(catalogue))))
     spelled = {name: readings[name].spelling for name in (*roles.features, *roles.confounders)}
-    doubts = [reading.warning for reading in readings.values() if reading.warning]
+    misread = [reading.warning for reading in readings.values() if reading.warning]
     log = Log(
         table=table,
         columns=columns,
@@ -78,7 +78,7 @@ def read_table(
         notes=(*roles.notes, *waiting_notes, *_assumptions(columns)),
         warnings=(
             *waiting_warnings,
-            *doubts,
+            *misread,
             *actions.warnings,
             *blanks,
             *_findings(table, counts),
@@ -98,6 +98,7 @@ def _check_weights(table: Table, columns: Columns, parts: Parts) -> None:
 
 
 def _assumptions(columns: Columns) -> list[str]:
+    """Say what is assumed about endings where no flag marks them."""
     if has_endings(columns) or columns.truncated:
         return []
     if columns.episode:
@@ -111,6 +112,7 @@ def _assumptions(columns: Columns) -> list[str]:
 
 
 def _findings(table: Table, counts: RowCounts) -> list[str]:
+    """Warn of each sort of irregular row that arranging the episodes met."""
     return [
         message.format(
             rows=counted(counts.counts[sort], "row"), place=table.place(counts.first[sort])

@@ -1,4 +1,4 @@
-"""Match the roles that a user named to the columns that a table has."""
+"""Match the roles that a user named to a table's columns, and type each row's cells by them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,6 +38,8 @@ KEY, ENDS, CUT, NAMED, TAKEN, NEXT = "@key", "@ends", "@cut", "@named", "@taken"
 
 @dataclass(frozen=True)
 class Roles:
+    """Which of a table's columns has each role."""
+
     table: Table  # with its structs flattened
     columns: Columns  # spelled as the table spells them, and without the empty ones
     features: list[str]
@@ -48,7 +50,10 @@ class Roles:
 
 
 def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Roles:
-    """The `needed` columns are features whatever else the flags say."""
+    """Find the column for each flag. The columns that are left over are the features.
+
+    The `needed` columns, which a policy reads, are features whatever the flags say.
+    """
     for role in ("action", "reward"):
         if getattr(given, role) is None:
             raise InputError(
@@ -59,19 +64,19 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
     whole += _untouched(table, given, needed)
     table = find_features(table, needed, *whole, *_maps(table))
     levers = [] if given.continuous else lever_columns(table, str(given.action))
-    found = _find_columns(table, given, several=bool(given.continuous or levers))
-    taken = {name for name in found.values() if isinstance(name, str)} | set(levers)
-    if found["reward"] in levers:
-        raise InputError(f'"{found["reward"]}" cannot be both --action and --reward.')
+    named = _find_columns(table, given, several=bool(given.continuous or levers))
+    taken = {name for name in named.values() if isinstance(name, str)} | set(levers)
+    if named["reward"] in levers:
+        raise InputError(f'"{named["reward"]}" cannot be both --action and --reward.')
     if given.continuous:
         taken |= set(table.matching(str(given.action).split(","), "--action"))
     notes = []
-    for role in _empty_roles(table, found):
-        notes.append(f'"{found[role]}" is empty throughout, so {flag(role)} counts as not given.')
-        found[role] = None
-    found["metrics"] = _metrics(table, given, needed)
-    taken |= set(found["metrics"])
-    columns = given.model_copy(update=found)
+    for role in _empty_roles(table, named):
+        notes.append(f'"{named[role]}" is empty throughout, so {flag(role)} counts as not given.')
+        named[role] = None
+    named["metrics"] = _metrics(table, given, needed)
+    taken |= set(named["metrics"])
+    columns = given.model_copy(update=named)
 
     prefix = columns.next_prefix
     twins = {name: table.find(prefix + name) for name in table.schema} if prefix else {}
@@ -120,7 +125,7 @@ def _metrics(table: Table, given: Columns, needed: Mapping[str, Kind]) -> tuple[
 
 
 def _untouched(table: Table, given: Columns, needed: Mapping[str, Kind]) -> list[str]:
-    """Columns not to take apart: labels that look like JSON, and those that nothing is to see."""
+    """Name the columns to keep whole: labels that look like JSON, and ignored columns."""
     labels = [name for name in table.matches(given.categorical) if table.schema[name] == pl.String]
     named = [*needed, *(given.features or ()), *given.confounders, *given.categorical]
     named += [*given.protected, *given.segments]
@@ -140,8 +145,8 @@ def _maps(table: Table) -> list[str]:
 
 
 def _find_columns(table: Table, given: Columns, several: bool) -> dict[str, Any]:
-    """Where --action names `several` columns, it stays as it was given."""
-    found: dict[str, Any] = {}
+    """Map each role to its column. An --action of `several` columns stays as given."""
+    named: dict[str, Any] = {}
     for role in ("action", "reward", *OPTIONAL, "next_action", "clicked"):
         name = getattr(given, role)
         if not isinstance(name, str) or (role == "action" and several):
@@ -149,10 +154,10 @@ def _find_columns(table: Table, given: Columns, several: bool) -> dict[str, Any]
         if role == "truncated" and name == EVERY_EPISODE:
             continue
         number = _fraction(name) if role == "propensity" and table.find(name) is None else None
-        found[role] = table.need(name, flag(role)) if number is None else number
-    if found.get("action") == found["reward"]:
-        raise InputError(f'"{found["reward"]}" cannot be both --action and --reward.')
-    return found
+        named[role] = table.need(name, flag(role)) if number is None else number
+    if named.get("action") == named["reward"]:
+        raise InputError(f'"{named["reward"]}" cannot be both --action and --reward.')
+    return named
 
 
 def _fraction(text: str) -> float | None:
@@ -164,7 +169,9 @@ def _fraction(text: str) -> float | None:
         return None
 
 
-def _empty_roles(table: Table, found: dict[str, Any]) -> list[str]:
+def _empty_roles(table: Table, assigned: dict[str, Any]) -> list[str]:
+    """Return the optional roles whose column is blank throughout."""
+
     def filled(name: str) -> pl.Expr:
         cell, dtype = pl.col(name), table.schema[name]
         if dtype == pl.String:
@@ -173,7 +180,7 @@ def _empty_roles(table: Table, found: dict[str, Any]) -> list[str]:
             return (cell.list.len() > 0).sum()
         return (cell.fill_nan(None) if dtype.is_float() else cell).count()
 
-    named = {role: found[role] for role in OPTIONAL if isinstance(found.get(role), str)}
+    named = {role: assigned[role] for role in OPTIONAL if isinstance(assigned.get(role), str)}
     query = table.frame.select(pl.len(), **{role: filled(name) for role, name in named.items()})
     counts = table.collect(query).row(0, named=True)
     if not counts["len"]:
@@ -190,8 +197,8 @@ def type_rows(
     that is to see these rows.
     """
     table, columns = roles.table, roles.columns
-    seen, declared = [*roles.features, *roles.confounders], declared_kinds(table, columns)
-    wanted: dict[str, Wanted] = {name: declared.get(name) for name in seen}
+    state, declared = [*roles.features, *roles.confounders], declared_kinds(table, columns)
+    wanted: dict[str, Wanted] = {name: declared.get(name) for name in state}
     wanted |= kinds
     truncated = None if columns.truncated == EVERY_EPISODE else columns.truncated
     numbers = (columns.reward, columns.propensity, columns.weight, *columns.metrics)
@@ -208,9 +215,9 @@ def type_rows(
 
     reward = value(columns.reward, None)
     ends, cut = value(columns.terminal, 0), value(truncated, 0)
-    cells = {name: readings[name].value for name in seen}
-    cells |= _successors(roles, readings, seen) | _group_cells(
-        roles, {n: readings[n] for n in seen}
+    cells = {name: readings[name].value for name in state}
+    cells |= _successors(roles, readings, state) | _group_cells(
+        roles, {n: readings[n] for n in state}
     )
     cells |= {
         REWARD: 0 - reward if columns.minimize else reward,
@@ -251,15 +258,18 @@ def _group_cells(roles: Roles, known: Mapping[str, Reading]) -> dict[str, pl.Exp
     return {GROUP + n: KINDS[readings[n].kind].native(readings[n].value) for n in roles.groups}
 
 
-def _successors(roles: Roles, readings: dict[str, Reading], seen: list[str]) -> dict[str, pl.Expr]:
-    """The next state's cells, each read as its twin is."""
-    twins = {twin: name for name, twin in roles.successors.items() if name in seen}
+def _successors(roles: Roles, readings: dict[str, Reading], state: list[str]) -> dict[str, pl.Expr]:
+    """Return the next state's cells, each read as the same feature of this state is."""
+    twins = {twin: name for name, twin in roles.successors.items() if name in state}
     known = {twin: how for twin, name in twins.items() if (how := readings[name].spelling)}
-    found = survey(roles.table, {twin: readings[name].kind for twin, name in twins.items()}, known)
-    return {NEXT + name: found[twin].value for twin, name in twins.items()}
+    next_readings = survey(
+        roles.table, {twin: readings[name].kind for twin, name in twins.items()}, known
+    )
+    return {NEXT + name: next_readings[twin].value for twin, name in twins.items()}
 
 
 def time_order(table: Table, name: str | None, readings: dict[str, Reading]) -> pl.Expr:
+    """Return values that sort the rows by this column, or else by their place in the source."""
     if name is None:
         return pl.col(ROW)
     # Counters and timestamps in nanoseconds are too fine for a float.
@@ -280,9 +290,9 @@ def time_order(table: Table, name: str | None, readings: dict[str, Reading]) -> 
 
 
 def episode_key(table: Table, name: str) -> pl.Expr:
-    """Ids stay as they were written: 007 is not 7, and a long id keeps its last digit.
+    """Return a column's ids as they were written: 007 is not 7, and a long id stays exact.
 
-    But 5.0 is 5, as one blank makes pandas write a whole file's ids.
+    But 5.0 is 5, since one blank makes pandas write a whole file's ids as floats.
     """
     cell, dtype = pl.col(name), table.schema[name]
     if dtype == pl.String:
@@ -291,7 +301,7 @@ def episode_key(table: Table, name: str) -> pl.Expr:
 
 
 def _unit_number(table: Table, name: str) -> pl.Expr:
-    """The same in every part of the log. A blank stays blank."""
+    """Number each unit by its first row, alike in every part. A blank stays blank."""
     if table.schema[name].is_nested():
         raise InputError(f'{table.name}: "{name}" holds lists, but --unit needs one id in a row.')
     key = episode_key(table, name)
@@ -307,6 +317,7 @@ def _comparable(table: Table, name: str) -> pl.Expr:
 
 
 def check_rows(table: Table, columns: Columns, rows: pl.DataFrame) -> None:
+    """Refuse the first reward, propensity, weight, time or id that cannot be right."""
     acted = pl.col(ACTION).is_not_null()
 
     def demand(name: object, cell: str, sound: pl.Expr, rule: str, where: pl.Expr = acted) -> None:

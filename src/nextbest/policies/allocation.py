@@ -1,7 +1,9 @@
-"""Give each row one action, so that limits hold exactly over the table.
+"""Limits over the rows of one table, each of which is an episode: on average, or exactly.
 
-Prices settle most rows. Those nearest to changing their action form a smaller problem of the same
-kind, until it is small enough for dynamic programming: the core method of knapsack solvers.
+To hold exactly, each row gets one action, which is a multiple-choice knapsack problem. Prices
+settle most rows. Those nearest to changing their action form a smaller problem of the same kind,
+until it is small enough for dynamic programming: the core method of knapsack solvers.
+
 SciPy's integer solver would do for that last step, but it takes seconds, lets a limit be passed by
 its tolerance, and writes to standard output, where the table goes.
 """
@@ -29,6 +31,8 @@ ROUNDING = 1e-12  # of a total: three times 0.1 is 0.3
 
 @dataclass(frozen=True)
 class ScoredTable:
+    """A model's outputs for every row of a table, with the actions that were available."""
+
     outputs: Feed
     available: Flags
     weights: Floats | None = None

@@ -1,4 +1,4 @@
-"""The items that a policy can choose from, ready for its graph."""
+"""The items that a policy can choose from: its own catalogue, or records sent with a decision."""
 
 import json
 import math

@@ -19,10 +19,10 @@ from nextbest.features.encoder import run_rows
 from nextbest.features.graph import Feed
 from nextbest.policies.allocation import ROUNDING, Picks, ScoredTable
 from nextbest.policies.limits import USES, Ledger, Limit
-from nextbest.policies.policy import Chooser, Decision, Policy, Row
+from nextbest.policies.policy import BatchChooser, Decision, Policy, Row
 from nextbest.policies.samplers import ActionValues, Lottery, Sampler
 from nextbest.progress import note
-from nextbest.reasons.explainer import Explanation, as_texts, contest
+from nextbest.reasons.explainer import Explanation, as_texts, compare
 from nextbest.tables.layout import AVAILABLE
 from nextbest.tables.spellings import items_of, label_of
 from nextbest.tables.table import Table
@@ -44,6 +44,8 @@ def distributions(
 
 
 class ChoicePolicy(Policy):
+    """Scores every label. Under limits, it selects by the scores less the prices of use."""
+
     @cached_property
     def choices(self) -> Choices:
         assert isinstance(self.manifest.actions, Choices)
@@ -59,15 +61,20 @@ class ChoicePolicy(Policy):
 
     @cached_property
     def sampler(self) -> Sampler:
-        own, prices = self.manifest.sampler, self.manifest.prices
-        if prices and prices.lottery and own.random_share:
-            return Lottery(**dict(own), log_odds=prices.lottery)
-        return own
+        sampler, prices = self.manifest.sampler, self.manifest.prices
+        if prices and prices.lottery and sampler.random_share:
+            return Lottery(**dict(sampler), log_odds=prices.lottery)
+        return sampler
 
     @cached_property
     def ledger(self) -> Ledger:
-        own = self.manifest
-        return Ledger(own.actions, own.costs, own.limits, own.prices.bounds if own.prices else ())
+        manifest = self.manifest
+        return Ledger(
+            manifest.actions,
+            manifest.costs,
+            manifest.limits,
+            manifest.prices.bounds if manifest.prices else (),
+        )
 
     @cached_property
     def _charges(self) -> tuple[Floats, NDArray[np.float32]]:
@@ -114,7 +121,7 @@ class ChoicePolicy(Policy):
         return frozenset(self.labels)
 
     def open_indices(self, available: Any) -> list[int]:
-        """The listed actions that this policy knows. It cannot score the others."""
+        """Return the indices of the listed actions that this policy knows."""
         if available is None:
             return list(range(len(self.labels)))
         if isinstance(available, list) and available:  # at once, if they are spelled as known
@@ -146,11 +153,11 @@ class ChoicePolicy(Policy):
         if index not in indices:
             return 0.0
         scores = self._less_charges(outputs)[:, indices]
-        found = self._among(indices).probabilities(scores, np.ones(scores.shape, bool), self.tie)
-        return float(found[0, indices.index(index)])
+        chances = self._among(indices).probabilities(scores, np.ones(scores.shape, bool), self.tie)
+        return float(chances[0, indices.index(index)])
 
     def random_probability(self, available: Any, action: Any) -> float:
-        """That a decision at random, as --explore makes them, is this action."""
+        """Return the probability that --explore's random draw is this action."""
         indices, prices = self.open_indices(available), self.manifest.prices
         if (index := self._indices.get(self.choices.text_of(action))) not in indices:
             return 0.0
@@ -164,25 +171,25 @@ class ChoicePolicy(Policy):
         return {label_of(self.labels[index]) for index in self.open_indices(available)}
 
     def _among(self, indices: list[int]) -> Sampler:
-        """The sampler, for the scores of these actions alone."""
+        """Return the sampler for the scores of these actions alone."""
         if not isinstance(sampler := self.sampler, Lottery) or len(indices) == len(self.labels):
             return sampler
         return sampler.model_copy(update={"log_odds": [sampler.log_odds[n] for n in indices]})
 
     def scores(self, rows: pl.DataFrame) -> NDArray[np.float32]:
-        """Without the distributions, which would be many times larger."""
+        """Return the scores alone, without any distributions, which are far larger."""
         return run_rows(self.session.only("scores"), self.manifest.encoder.pack, rows)["scores"]
 
     def scored(self, rows: pl.DataFrame) -> Feed:
-        """The scores, and what each action would use of any limits, where a model must say."""
+        """Return the scores, and any modelled use of limits by each action."""
         return self.outputs(rows) if USES in self.session.outputs else {"scores": self.scores(rows)}
 
     def priced(self, rows: pl.DataFrame) -> ActionValues:
-        """What the policy maximises: the scores, less the price of what each action would use."""
+        """Return what the policy maximises: the scores, less the price of each use."""
         return self._less_charges(self.scored(rows))
 
     def _row_less_charges(self, scores: list[float], outputs: Feed) -> list[float]:
-        """For one row, with as few array operations as can be, since each costs microseconds."""
+        """As `_less_charges` for one row, in lists, which are quicker there."""
         net = map(sub, scores, self._sure_charges)
         if (modelled := outputs.get(USES)) is not None:
             net = map(sub, net, self._charges[1][: modelled.shape[1]].dot(modelled[0]).tolist())
@@ -204,7 +211,7 @@ class ChoicePolicy(Policy):
     def probabilities(
         self, rows: pl.DataFrame, available: NDArray[np.bool_]
     ) -> NDArray[np.float64]:
-        """The chance of each action in each row, exactly as served."""
+        """Return the probability of each action in each row, exactly as served."""
         return self.sampler.probabilities(self.priced(rows), available, self.tie)
 
     def read_available(self, table: Table, column: str) -> pl.Expr:
@@ -221,7 +228,7 @@ class ChoicePolicy(Policy):
 
     def list_chooser(
         self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool | None
-    ) -> Chooser:
+    ) -> BatchChooser:
         limited = self.manifest.prices and self.takes_one_step
         if not (allocate or (allocate is None and limited)):
             return lambda rows, explain: self._answers(rows, self.scored(rows), explain, scores)
@@ -233,9 +240,11 @@ class ChoicePolicy(Policy):
 
         def choose(rows: pl.DataFrame, explain: bool) -> pl.DataFrame:
             nonlocal done
-            own = slice(done, done := done + len(rows))
-            outputs = {name: values[own] for name, values in table.outputs.items()}
-            return policy._answers(rows, outputs, explain, scores, (picks[0][own], picks[1][own]))
+            batch = slice(done, done := done + len(rows))
+            outputs = {name: values[batch] for name, values in table.outputs.items()}
+            return policy._answers(
+                rows, outputs, explain, scores, (picks[0][batch], picks[1][batch])
+            )
 
         return choose
 
@@ -244,12 +253,12 @@ class ChoicePolicy(Policy):
 
         A sampler that explores keeps them on average, so that its probabilities stay true.
         """
-        own, ledger, policy = self.manifest, self.ledger, self
-        assert own.prices is not None
-        prices = own.prices
-        if broken := table.broken(ledger, own.sampler, prices):
+        manifest, ledger, policy = self.manifest, self.ledger, self
+        assert manifest.prices is not None
+        prices = manifest.prices
+        if broken := table.broken(ledger, manifest.sampler, prices):
             try:
-                prices = table.prices(ledger, own.sampler, prices)
+                prices = table.prices(ledger, manifest.sampler, prices)
             except InputError as error:
                 raise InputError(
                     f"No list of these rows keeps the limits. {error} {ALONE}"
@@ -259,7 +268,7 @@ class ChoicePolicy(Policy):
         picks = policy.sampler.select(net, table.available, self.random, policy.tie)
         # By what any draw could come to. Going by this one would make its probabilities untrue.
         possible = policy.sampler.probabilities(net, table.available, policy.tie) > ROUNDING
-        if not own.sampler.explores and (passed := table.passed(ledger, possible)):
+        if not manifest.sampler.explores and (passed := table.passed(ledger, possible)):
             with suppress(InputError):  # too few rows to keep them exactly, so on average
                 picks, broken = table.allocated(ledger, prices.each), broken or passed
         if broken:
@@ -270,23 +279,23 @@ class ChoicePolicy(Policy):
         return policy, picks
 
     def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
-        own, ledger = self.manifest, self.ledger.revised(limits)
-        if own.rules:
+        manifest, ledger = self.manifest, self.ledger.revised(limits)
+        if manifest.rules:
             raise InputError(
                 "This policy is a set of rules, which no price can move. Give the limit to train."
             )
         table = self._scored_table(batches)
-        prices = table.prices(ledger, own.sampler, own.prices)
-        if own.columns.episode:
+        prices = table.prices(ledger, manifest.sampler, manifest.prices)
+        if manifest.columns.episode:
             note(
                 "warning: the new prices take each row for the start of an episode, and leave what "
                 "later steps are worth as it was. If episodes have several steps, train again."
             )
         for limit, price in zip(ledger.limits, prices.each, strict=True):
             if limit in limits and not price:
-                vain = limit.beyond_reach(own.actions, own.costs, 1, len(table.available))
+                vain = limit.beyond_reach(manifest.actions, manifest.costs, 1, len(table.available))
                 idle = f'The limit "{limit.title}" does not bind on this table.'
-                note(vain if vain and not own.columns.episode else idle)
+                note(vain if vain and not manifest.columns.episode else idle)
         return self.revised(limits=tuple(ledger.limits), prices=prices)
 
     def _scored_table(self, batches: Iterable[pl.DataFrame]) -> ScoredTable:
@@ -311,8 +320,8 @@ class ChoicePolicy(Policy):
             {"action": self.choices.served_series()[chosen], "probability": probability}
         )
         if explain:
-            found = self._explained(self.manifest.encoder.pack(rows), outputs, available, chosen)
-            answers = answers.with_columns(as_texts(found, rows, self.manifest.inputs))
+            reasons = self._explained(self.manifest.encoder.pack(rows), outputs, available, chosen)
+            answers = answers.with_columns(as_texts(reasons, rows, self.manifest.inputs))
         if scores:
             shown = np.where(available, outputs["scores"], np.nan).T
             names = (f"score.{label_of(label)}" for label in self.labels)
@@ -326,12 +335,12 @@ class ChoicePolicy(Policy):
     ) -> dict[str, Any]:
         available = np.array([[label in decision.scores for label in self.labels]])
         chosen = np.array(self.open_indices([decision.action]))
-        [found] = self._explained(feed, outputs, available, chosen)
-        return found.to_dict(cells, self.manifest.inputs)
+        [reasons] = self._explained(feed, outputs, available, chosen)
+        return reasons.to_dict(cells, self.manifest.inputs)
 
     def _explained(
         self, feed: Feed, outputs: Feed, available: Flags, chosen: Indices
     ) -> list[Explanation]:
         explores, priced = self.manifest.sampler.explores, self._less_charges(outputs)
-        found = contest(outputs["scores"], available, chosen, explores, priced)
-        return self.explainer.of_labels(feed, found, self.labels)
+        comparison = compare(outputs["scores"], available, chosen, explores, priced)
+        return self.explainer.of_labels(feed, comparison, self.labels)

@@ -1,4 +1,4 @@
-"""A policy that scores each of a row's candidates from its features, and picks one."""
+"""Policies that score each of a row's candidates from its features, and pick one or a slate."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
@@ -36,9 +36,9 @@ from nextbest.features.graph import Feed
 from nextbest.policies.catalogue import EncodedCatalogue, RecordReader, is_records
 from nextbest.policies.choices import distributions
 from nextbest.policies.manifest import Manifest
-from nextbest.policies.policy import Chooser, Decision, Policy, Row
+from nextbest.policies.policy import BatchChooser, Decision, Policy, Row
 from nextbest.policies.samplers import ActionValues
-from nextbest.reasons.explainer import EXPLANATION, Explanation, as_texts, contest
+from nextbest.reasons.explainer import EXPLANATION, Explanation, as_texts, compare
 from nextbest.sources.registry import open_table
 from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import AVAILABLE
@@ -137,7 +137,7 @@ class ItemPolicy(Policy):
         first: Indices,
     ) -> list[Explanation]:
         """`places` are each row's candidates among `items`, and `first` is a place in that row."""
-        found = contest(scores, places >= 0, first, self.manifest.sampler.explores)
+        found = compare(scores, places >= 0, first, self.manifest.sampler.explores)
         return self.explainer.of_items(states, found, items, places, labels)
 
     def offered(self, row: Row, available: Any, candidates: Any) -> tuple[Any, Any]:
@@ -204,7 +204,7 @@ class ItemPolicy(Policy):
             raise InputError('No candidate is available. List at least one item in "candidates".')
         return labels, self.item_encoder.pack(frame)
 
-    def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
+    def chooser(self, table: Table) -> tuple[pl.Expr, BatchChooser]:
         column, key = self.available_in(table), self.actions.key
         known = Catalogue(self.catalogue.frame, self.actions.features, self.actions.spellings)
         if column and holds_records(table, column):

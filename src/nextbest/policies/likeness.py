@@ -1,7 +1,8 @@
-"""Whether rows are like those that a policy learned from.
+"""Checks that new rows are like those that a policy learned from, and the warnings that follow.
 
 A narrow table, such as one week or one segment, lies within the log or just beyond it, and passes.
 A column in other units, or with other labels, is refused where that is plain, and otherwise named.
+A single request is always answered, with a notice of what was probably not meant.
 """
 
 import logging
@@ -23,16 +24,21 @@ from nextbest.progress import note
 from nextbest.tables.features import flattened
 from nextbest.tables.table import fold
 
-SAMPLE = 2_000  # rows of each batch that are looked at
-FAR = 2  # times the size of the log's outermost quantile; under 1 in 100 of its rows are that far
-FAR_ALONE = 10  # the same for a single row, where chance has more say
-NAMED, REFUSED = 0.05, 0.5  # the share of a column's filled cells that are unlike the log's
-FEWEST_VALUES = 10  # different numbers; fewer may be the next weeks or years of a counter
+# The thresholds are judgements, and no learned policy or verdict depends on them. They must refuse
+# a change of units and pass a narrow table; tests/policies/test_likeness.py holds cases of both.
+SAMPLE = 2_000  # rows of each batch that are looked at; a share is then known to about 2 points
+# A number is far out at this many times the size of the log's outermost stored quantile. In one
+# row alone, it must be an order of magnitude, the least that a change of metric units makes.
+FAR, FAR_ALONE = 2, 10
+NAMED, REFUSED = 0.05, 0.5  # shares of a column's cells: 1 in 20 warns, and a majority refuses
+FEWEST_VALUES = 10  # distinct numbers; fewer may be the next weeks or years of a counter
 FEWEST_QUANTILES = 20  # fewer, from a log of under 200 rows, say little of its range
-RESCALED = 5  # a column whose shape is the log's is in other units if it is this many times off
-SAME_SHAPE = 0.1  # Kolmogorov and Smirnov's distance, which 200 like rows seldom pass
+RESCALED = 5  # times off, for a column with the log's shape; half of 10, to allow for real change
+# Two samples have one shape within this Kolmogorov-Smirnov distance. It is the 5% critical value
+# for 200 rows, 1.36 / sqrt(200).
+SAME_SHAPE = 0.1
 
-Kind = Literal[
+NoticeKind = Literal[
     "unknown_action",
     "unknown_history",
     "no_available",
@@ -41,7 +47,7 @@ Kind = Literal[
     "out_of_range",
     "time_zone",
 ]
-Notices = dict[Kind, str]
+Notices = dict[NoticeKind, str]
 QUIET_SECONDS = 60  # between two lines of the log about one kind of notice
 
 
@@ -49,13 +55,13 @@ QUIET_SECONDS = 60  # between two lines of the log about one kind of notice
 class Difference:
     column: str
     how: str
-    plain: bool = False  # whether no narrow table would look like this
+    refused: bool = False  # whether no narrow table would look like this, or it is only a warning
 
 
 def checked(
     batches: Iterable[pl.DataFrame], name: str, run: Manifest, drifting: Collection[str]
 ) -> Iterator[pl.DataFrame]:
-    """The same batches. Before the last comes any refusal or warning about all of them."""
+    """Pass batches on. Before the last, refuse or warn of columns that are unlike the log's."""
     kinds = {n: kind for n, kind in run.features.items() if n not in drifting}
     samples, last = [], None
     for batch in batches:
@@ -65,14 +71,14 @@ def checked(
         samples.append(batch.select(kinds.keys()).gather_every(len(batch) // SAMPLE + 1))
     if last is None:
         return
-    found = list(_differences(pl.concat(samples), run)) if kinds and run.profile else []
-    if plain := next((each for each in found if each.plain), None):
+    differences = list(_differences(pl.concat(samples), run)) if kinds and run.profile else []
+    if first := next((each for each in differences if each.refused), None):
         raise InputError(
-            f'{name}: "{plain.column}" is not as it was in the log: {plain.how}. Give it in the '
+            f'{name}: "{first.column}" is not as it was in the log: {first.how}. Give it in the '
             f"log's units and spelling. If it has really changed, train again, or pass "
-            f'--drifting "{plain.column}".'
+            f'--drifting "{first.column}".'
         )
-    for each in found:
+    for each in differences:
         note(f'warning: "{each.column}" is not as it was in the log: {each.how}.')
     yield last
 
@@ -141,6 +147,7 @@ def _may_be_a_range(now: Floats, was: Floats) -> bool:
 
 
 def _distance(one: Floats, other: Floats) -> float:
+    """Return the Kolmogorov-Smirnov distance between two sorted samples."""
     points = np.concatenate([one, other])
     shares = [np.searchsorted(each, points, "right") / len(each) for each in (one, other)]
     return float(np.abs(shares[0] - shares[1]).max())
@@ -222,7 +229,7 @@ def _whole(key: str) -> str:
 
 
 def _plausible(quantiles: tuple[float, ...]) -> tuple[float, float]:
-    """The least and the most that a single value's size may be."""
+    """Return the least and the most that the size of a single value may be."""
     sizes = np.sort(np.abs([each for each in quantiles if each]))
     return float(sizes[0] / FAR_ALONE * _is_apart_from_0(sizes)), float(sizes[-1] * FAR_ALONE)
 
@@ -233,6 +240,8 @@ def _is_apart_from_0(sizes: Floats) -> bool:
 
 
 class NoticeLog:
+    """Logs each kind of notice at most once a minute."""
+
     def __init__(self) -> None:
         self._logged: dict[str, float] = {}
 

@@ -1,4 +1,8 @@
-"""Costs and limits, as users state them and as a run keeps them."""
+"""Costs and limits as users state them, and the prices that keep them.
+
+A limit on an expected total is a constraint of a constrained MDP. Its Lagrange multiplier is a
+price on each unit used (Altman, 1999), and the policy maximises its scores less those charges.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -119,12 +123,15 @@ class Limit(Settings):
         return self.counted(actions) * (cost_of(actions, costs) if side == COST else 1)
 
     def charged(self, actions: ActionSpace, costs: Mapping[str, float], bound: float) -> Floats:
-        """The same, as an upper limit on one total: A / B <= c is A - c B <= 0."""
+        """Return each action's coefficient in the limit, written as one upper bound.
+
+        A ratio A / B <= c is A - c B <= 0, and a lower bound changes sign.
+        """
         below = bound * self.per_action(actions, costs, self.per) if self.per else 0
         return self.sign * (self.per_action(actions, costs, self.of) - below)
 
     def room(self, bound: float) -> float:
-        """The most that that one total may be."""
+        """Return the right-hand side of the constraint that `charged` is the left of."""
         return 0.0 if self.per else self.sign * bound
 
     def beyond_reach(
@@ -252,7 +259,7 @@ class Prices(Settings):
 
 @dataclass(frozen=True)
 class Ledger:
-    """Limits with their bounds as numbers, each as an upper limit on one total."""
+    """A run's limits as linear constraints: sum(use) <= room, with every bound as a number."""
 
     actions: ActionSpace
     costs: Mapping[str, float]

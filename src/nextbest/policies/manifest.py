@@ -1,4 +1,9 @@
-"""policy.json: everything that serving needs beside the model."""
+"""policy.json, which holds everything that serving needs beside the model, and saving a policy.
+
+A reader or a kill meets the old policy or the new. The switch is the rename of policy.json. The new
+model is written before it under a name of its own, where `load` finds it until it has taken the
+place of policy.onnx. A policy that is one small tree also gets rules.txt and rules.sql.
+"""
 
 from contextlib import suppress
 from hashlib import sha256
@@ -119,7 +124,7 @@ def staged_model(folder: Path, model_sha256: str) -> Path:
 
 
 def save_policy(folder: Path, manifest: Manifest, model: bytes, learned: bytes) -> None:
-    """What described another policy is removed first, so that it never stands beside this one.
+    """Write a policy's files, after removing those that described another policy.
 
     `learned` is the record of the episodes that the model learned from, if there is one. It comes
     along, so that a copy is not judged on them either.

@@ -29,7 +29,11 @@ Nearest = Callable[[int, Floats], str]  # words a limit at the level that these 
 
 @dataclass(frozen=True)
 class Market:
-    """Maximise the weighted sum of scores, while that of each use is at most its room."""
+    """The linear programme: maximise sum(weight * score), with sum(weight * use) <= room.
+
+    Its variables are the probabilities of each row's actions. There is one constraint for each
+    limit.
+    """
 
     scores: ActionValues  # [row, action]
     available: Flags  # at least one in each row

@@ -3,7 +3,7 @@
 Exploring mixes random actions into the live policy, decision by decision, through its sampler. A
 control and a candidate on trial are mixed in episode by episode: the control takes its share of
 all episodes, and the candidate its share of the rest. Each decision records the other components'
-probabilities of its action, from which journal/arms.py works out the mixture's propensity.
+probabilities of its action, from which journal/rows.py works out the mixture's propensity.
 """
 
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Component:
 
     @classmethod
     def of(cls, policy: Policy, explore: float = 0.0) -> "Component":
-        """A run's policy, which acts at random on a further share `explore` of its decisions."""
+        """Wrap a run's policy, which acts at random on a further share `explore` of decisions."""
         return cls(policy.exploring(explore) if explore else policy, ServedId(policy.id, explore))
 
     @cached_property
@@ -55,7 +55,7 @@ class ScoredRow(NamedTuple):
         return policy.decision(self.cells, available, self.candidates, explain)
 
     def probability(self, action: Any, available: Any) -> float | None:
-        """The probability of taking this action. It is known only for labelled actions."""
+        """Return the probability of taking this action. Only labels have one."""
         if self.outputs is None:
             return None
         return self.component.policy.probability(self.outputs, available, action)
@@ -144,7 +144,7 @@ class Assignment(NamedTuple):
         return {label for row in rows for label in row.component.policy.open_labels(available)}
 
     def decide(self, available: Any) -> Entry:
-        """Draw an action, and add the other components' probabilities of it."""
+        """Draw an action, and record the other components' probabilities of it."""
         mixture, question, acting, live, control, candidate = self
         decision = acting.decide(available, bool(question.explain))
         action, arm, trial = decision.action, None, None
@@ -172,7 +172,7 @@ class Assignment(NamedTuple):
 
 
 def _falls_in(share: float, key: object, purpose: bytes) -> bool:
-    """A draw that is always the same for one key. Draws for different purposes are independent."""
+    """Draw with this probability, alike for one key each time. Purposes are independent."""
     digest = blake2b(str(key).encode(), digest_size=8, person=purpose).digest()
     return int.from_bytes(digest) < share * 2**64
 

@@ -1,4 +1,7 @@
-"""What every kind of policy does: score rows with its model, and select by its sampler."""
+"""What every kind of policy does: score rows with its model, and select by its sampler.
+
+A subclass for each kind of action implements `select` for one row, and `choose` for a frame.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
@@ -32,7 +35,7 @@ from nextbest.tables.spellings import items_of
 from nextbest.tables.table import Table, fold
 
 Row = Mapping[str, Any]
-Chooser = Callable[[pl.DataFrame, bool], pl.DataFrame]  # as `Policy.choose`
+BatchChooser = Callable[[pl.DataFrame, bool], pl.DataFrame]  # as `Policy.choose`
 
 
 @dataclass(frozen=True)
@@ -147,63 +150,70 @@ class Policy(ABC):
     def notices(
         self, row: Row, cells: Cells, available: Any, candidates: Any, history: Any = None
     ) -> Notices:
-        """What was probably not meant in a request, which `cells` were read from. It is logged."""
-        found: Notices = {}
+        """Log and return warnings about a request, whose `cells` were read from `row`."""
+        notices: Notices = {}
         if available is None and candidates is None and self.closes_actions:
-            found["no_available"] = (
+            notices["no_available"] = (
                 'The log said which actions were open, but this request has no "available", so '
                 "all count as open."
             )
         if unknown := self.unknown_in(available):
-            found["unknown_action"] = (
+            notices["unknown_action"] = (
                 f'"available" lists {listing((text[:80] for text in unknown), 5)}, which this '
                 "policy never saw, and so cannot choose."
             )
-        if history is not None and (own := self.manifest).history:
-            taken = [own.actions.text_of(each) for each in own.history.actions_in(history)]
+        if history is not None and (manifest := self.manifest).history:
+            taken = [
+                manifest.actions.text_of(each) for each in manifest.history.actions_in(history)
+            ]
             if unknown := self.unknown_in(list(dict.fromkeys(filter(None, taken)))):
-                found["unknown_history"] = (
+                notices["unknown_history"] = (
                     f'"history" has {listing((text[:80] for text in unknown), 5)}, which this '
                     "policy never saw, and so counts as none of its actions."
                 )
         if self.cells.lacks_all(row):
-            found["no_features"] = (
+            notices["no_features"] = (
                 f"The row has none of the policy's features, such as "
                 f"{listing(self.manifest.features, 3)}, so all of them count as missing."
             )
         elif lacking := self._row_check.lacking(row):
-            found["missing_feature"] = lacking
+            notices["missing_feature"] = lacking
         if far := self._row_check.far(cells):
-            found["out_of_range"] = far
+            notices["out_of_range"] = far
         # Runs from before profiles did not record whether their times had a zone.
         if self.manifest.profile and (zones := self.cells.zone_notes(row)):
-            found["time_zone"] = zones[0]
-        self._notice_log.add(found)
-        return found
+            notices["time_zone"] = zones[0]
+        self._notice_log.add(notices)
+        return notices
 
     @cached_property
     def closes_actions(self) -> bool:
         """Whether its log had rows in which an action was not available."""
-        own = self.manifest
-        return bool(own.columns.available) and not (own.profile and own.profile.all_open)
+        manifest = self.manifest
+        return bool(manifest.columns.available) and not (
+            manifest.profile and manifest.profile.all_open
+        )
 
     @cached_property
     def _row_check(self) -> RowCheck:
         return RowCheck(self.manifest)
 
     def unknown_in(self, available: Any) -> list[str]:
-        """The listed actions that a decision passes over."""
+        """Return the listed actions that this policy does not know, and so cannot choose."""
         return []
 
     def read(self, row: Row, history: Iterable[Row] | None = None) -> Cells:
-        """What the model sees of one row. With no history, the row is its episode's first."""
-        cells, own = self.cells.read(row), self.manifest
-        if own.history is None:
+        """Read the model's inputs from one row. With no history, it is its episode's first."""
+        cells, manifest = self.cells.read(row), self.manifest
+        if manifest.history is None:
             return cells
-        return {**cells, **own.history.cells(() if history is None else history, own.actions)}
+        return {
+            **cells,
+            **manifest.history.cells(() if history is None else history, manifest.actions),
+        }
 
     def decision(self, cells: Cells, available: Any, candidates: Any, explain: bool) -> Decision:
-        """`decide`, for a row that has been read."""
+        """As `decide`, for a row that has been read."""
         self.refuse_candidates(candidates)
         feed = self.manifest.encoder.pack_row(cells)
         decision = self.select(outputs := self.session.run(feed), available)
@@ -214,17 +224,19 @@ class Policy(ABC):
     def explanation(
         self, cells: Cells, feed: Feed, outputs: Feed, decision: Decision
     ) -> dict[str, Any]:
-        """Of a decision that `select` made. `feed` is the row as the encoder packs it."""
+        """Explain a decision of `select`. `feed` is the row as the encoder packs it."""
         raise NotImplementedError
 
     @cached_property
     def explainer(self) -> Explainer:
-        own, session = self.manifest, self.session.only(self.explained_output)
-        return Explainer(session, own.encoder, own.inputs, own.profile, own.rules)
+        manifest, session = self.manifest, self.session.only(self.explained_output)
+        return Explainer(
+            session, manifest.encoder, manifest.inputs, manifest.profile, manifest.rules
+        )
 
     @abstractmethod
     def select(self, outputs: Feed, available: Any) -> Decision:
-        """From the model's outputs for one row, and the actions that are open there."""
+        """Choose for one row, from the model's outputs and the actions that are available."""
 
     def probability(self, outputs: Feed, available: Any, action: Any) -> float | None:
         """Return the probability that `select` gives this action. Only labels have one."""
@@ -242,7 +254,7 @@ class Policy(ABC):
         return set()
 
     def refuse_candidates(self, candidates: Any) -> None:
-        """For a policy whose actions have no features."""
+        """Refuse candidates, for a policy whose actions have no features."""
         if candidates is not None:
             raise InputError(
                 'This policy was trained without --action-features, so it cannot score "candidates"'
@@ -251,19 +263,22 @@ class Policy(ABC):
 
     @abstractmethod
     def choose(self, rows: pl.DataFrame, explain: bool = False) -> pl.DataFrame:
-        """`action`, `probability` and any `explanation`, for typed features and AVAILABLE."""
+        """Choose for a frame of typed features and AVAILABLE.
+
+        Returns `action`, `probability` and, with `explain`, `explanation`.
+        """
 
     def read_available(self, table: Table, column: str) -> pl.Expr:
-        """A table's --available column, as `choose` takes it."""
+        """Read a table's --available column as `choose` takes it."""
         return EVERY_ACTION
 
     def available_in(self, table: Table) -> str | None:
-        """The column that lists each row's actions. A journal knows its own."""
-        own = table.origin.roles["available"] if table.origin else self.manifest.columns.available
-        return table.find(own or "")
+        """Name the column that lists each row's actions. A journal knows its own."""
+        name = table.origin.roles["available"] if table.origin else self.manifest.columns.available
+        return table.find(name or "")
 
-    def chooser(self, table: Table) -> tuple[pl.Expr, Chooser]:
-        """A table's AVAILABLE, and what chooses for its rows."""
+    def chooser(self, table: Table) -> tuple[pl.Expr, BatchChooser]:
+        """Return a table's AVAILABLE, and the function that chooses for its rows."""
         if column := self.available_in(table):
             return self.read_available(table, column), self.choose
         return EVERY_ACTION, self.choose
@@ -326,12 +341,13 @@ class Policy(ABC):
         return self.repriced(source.batches(query, "Pricing"), asked)
 
     def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
+        """Return the policy with prices that keep these limits over the batches' rows."""
         raise self._only_for_labels("Setting a limit without training")
 
     def list_chooser(
         self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool | None
-    ) -> Chooser | None:
-        """What chooses for these batches in turn, if `choose` alone will not do."""
+    ) -> BatchChooser | None:
+        """Return a function for these batches in turn, or None if `choose` will do."""
         if scores or allocate:
             raise self._only_for_labels("--allocate" if allocate else "--scores")
         return None
@@ -339,10 +355,10 @@ class Policy(ABC):
     @property
     def takes_one_step(self) -> bool:
         """Whether each episode of its log had a single decision."""
-        own = self.manifest
-        if own.profile:
-            return own.profile.first is None
-        return bool(own.features) and not own.columns.episode
+        manifest = self.manifest
+        if manifest.profile:
+            return manifest.profile.first is None
+        return bool(manifest.features) and not manifest.columns.episode
 
     def _only_for_labels(self, asked: str) -> InputError:
         noun = self.manifest.actions.noun
@@ -405,14 +421,14 @@ class Policy(ABC):
         return as_output(pl.concat(batches), output, table)
 
     def typed(self, table: Any) -> pl.DataFrame:
-        """A small table's features, read as this policy's log was."""
+        """Read a small table's features as this policy's log was read."""
         source, features = typed_features(
             open_table(table), self.manifest.features, self.manifest.spellings
         )
         return source.collect(source.frame.select(ROW, *features))
 
     def outputs(self, rows: pl.DataFrame) -> Feed:
-        """The model's outputs, for rows with typed features."""
+        """Run the model on a frame of typed features."""
         return run_rows(self.session, self.manifest.encoder.pack, rows)
 
     def listed_in(self, row: Mapping[str, Any]) -> Any:
@@ -426,23 +442,23 @@ class Policy(ABC):
         return [] if row[name] is None else row[name]
 
     def offered(self, row: Row, available: Any, candidates: Any) -> tuple[Any, Any]:
-        """A decision's available actions and its candidates, wherever the caller put them."""
+        """Return a request's available actions and candidates, wherever the caller put them."""
         if available is None and candidates is None:
             return self.listed_in(row), None
         return available, candidates
 
     def any_candidates(self) -> list[Row] | None:
-        """What a decision on a blank row needs as its candidates."""
+        """Return the candidates that a decision on a blank row needs, if any."""
         return None
 
     def exploring(self, share: float) -> Self:
-        """The same policy, acting at random on a further share of decisions."""
+        """Return the same policy, acting at random on a further share of decisions."""
         if not 0 <= share <= 1:
             raise InputError(f"--explore is {share:g}, but it is a share between 0 and 1.")
         return self.revised(sampler=self.manifest.sampler.exploring(share))
 
     def revised(self, **fields: Any) -> Self:
-        """The same model, with these fields of its manifest changed."""
+        """Return the same model, with these fields of its manifest changed."""
         other = type(self)(self.manifest.model_copy(update=fields), self.model)
         other.folder, other.random, other._seeded = self.folder, self.random, self._seeded
         other.learned = self.learned
@@ -459,12 +475,8 @@ class Policy(ABC):
         self.folder = folder
 
 
-if TYPE_CHECKING:
-    from nextbest.policies.policy import Chooser, Policy
-
-
 def predictions(
-    policy: "Policy",
+    policy: Policy,
     source: Table,
     keep: Sequence[str] = (),
     *,
@@ -475,11 +487,13 @@ def predictions(
     drifting: str | Sequence[str] = (),
     **limits: Any,
 ) -> Iterator[pl.DataFrame]:
-    """`Policy.predict`, a batch at a time. There is always a first batch, if only an empty one."""
-    policy, own = _with_available(policy, source, available), policy.manifest
+    """Yield `Policy.predict` a batch at a time. There is always a first, if only empty."""
+    policy, manifest = _with_available(policy, source, available), policy.manifest
     policy = policy.with_limits(source, **limits)
     moving = Columns.parse({"ignore": drifting}, "--drifting").ignore
-    moving = tuple(n for n in own.features if any(fnmatchcase(fold(n), fold(p)) for p in moving))
+    moving = tuple(
+        n for n in manifest.features if any(fnmatchcase(fold(n), fold(p)) for p in moving)
+    )
     kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
     # The table's own "action" is the logged one.
     answered = ["action", "probability", *["explanation"] * explain]
@@ -489,22 +503,22 @@ def predictions(
             shown[name] = f"logged_{shown[name]}"
     source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
     table, query, choose = typed_query(policy, source)
-    batches = checked(table.batches(query, "Predicting"), table.name, own, moving)
+    batches = checked(table.batches(query, "Predicting"), table.name, manifest, moving)
     choose = policy.list_chooser(table.batches(query, "Scoring"), scores, allocate) or choose
-    for batch in noting_blanks(batches, table, own.features):
+    for batch in noting_blanks(batches, table, manifest.features):
         beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
         yield pl.DataFrame([*beside, *choose(batch, explain)])
 
 
-def _with_available(policy: "Policy", table: Table, column: str | None) -> "Policy":
+def _with_available(policy: Policy, table: Table, column: str | None) -> Policy:
     if column is None:
         return policy
     named = table.need(column, "--available") if column else None
     return policy.revised(columns=policy.manifest.columns.model_copy(update={"available": named}))
 
 
-def typed_query(policy: "Policy", source: Table) -> tuple[Table, pl.LazyFrame, "Chooser"]:
-    """A table's rows as its chooser takes them."""
+def typed_query(policy: Policy, source: Table) -> tuple[Table, pl.LazyFrame, BatchChooser]:
+    """Return a table's flattened form, a query for its typed rows, and what chooses for them."""
     table, features = typed_features(
         source, policy.manifest.features, policy.manifest.spellings, policy.available_in(source)
     )
@@ -520,7 +534,7 @@ def typed_query(policy: "Policy", source: Table) -> tuple[Table, pl.LazyFrame, "
         )
     kept = pl.col("^@(keep (?s:.*)|row)$")
     query = table.frame.select(kept, *features, available.alias(AVAILABLE))
-    if (own := policy.manifest).history:
-        columns = recalled(own.history, source, own.columns, own.actions)
+    if (manifest := policy.manifest).history:
+        columns = recalled(manifest.history, source, manifest.columns, manifest.actions)
         query = pl.concat([query, *(each.to_frame().lazy() for each in columns)], how="horizontal")
     return table, query, choose

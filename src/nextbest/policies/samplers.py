@@ -14,7 +14,7 @@ from nextbest.settings import Settings
 from nextbest.tables.layout import MOST_SHOWN
 
 USUAL_EPSILON = 0.1  # enough for a journal to judge other policies, at a tenth of the gain
-TIED = 14  # ties behind the best; past it, an action's chance would be under one in a million
+TIED = 14  # times `tie` behind the best; exp(-14) is under one in a million, and counts as 0
 
 ActionValues = NDArray[np.floating]
 SlatePlaces = NDArray[np.intp]  # places in a row's scores, and -1 where too few were available
@@ -53,25 +53,28 @@ class Sampler(Settings):
         return self.model_copy(update={"name": name, "epsilon": epsilon})
 
     def probabilities(self, scores: ActionValues, available: Flags, tie: float = 0.0) -> Floats:
-        """One row for each decision. A row with nothing available is all zeros.
+        """Return [row, action] probabilities. A row with nothing available is all zeros.
 
         Under a price, scores within a few `tie` of the best are tied with it. They are split by a
-        softmax that sharp, so a price can give a share of rows that all look alike.
+        softmax with that temperature, so that a price can select a share of rows that all look
+        alike.
         """
         masked = np.where(available, scores.astype(np.float64), -np.inf)
         if self.name == "softmax" or tie:
             behind = masked - masked.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min)
             if self.name == "softmax":
-                found = np.exp(behind / self.temperature)
+                chances = np.exp(behind / self.temperature)
             else:
-                found = np.exp(behind / tie, out=np.zeros(behind.shape), where=behind > -TIED * tie)
-            found /= np.maximum(found.sum(axis=1, keepdims=True), 1)
+                chances = np.exp(
+                    behind / tie, out=np.zeros(behind.shape), where=behind > -TIED * tie
+                )
+            chances /= np.maximum(chances.sum(axis=1, keepdims=True), 1)
         else:
-            found = np.zeros(scores.shape)
-            found[np.arange(len(scores)), masked.argmax(axis=1)] = available.any(axis=1)
+            chances = np.zeros(scores.shape)
+            chances[np.arange(len(scores)), masked.argmax(axis=1)] = available.any(axis=1)
         if share := self.random_share:
-            found = (1 - share) * found + share * self.at_random(available)
-        return np.asarray(found)
+            chances = (1 - share) * chances + share * self.at_random(available)
+        return np.asarray(chances)
 
     def at_random(self, available: Flags) -> Floats:
         return np.asarray(available / np.maximum(available.sum(axis=1, keepdims=True), 1))
@@ -79,14 +82,14 @@ class Sampler(Settings):
     def select(
         self, scores: ActionValues, available: Flags, random: np.random.Generator, tie: float = 0.0
     ) -> tuple[Indices, Floats]:
-        """An action for each row and its probability, which is 0 where none is available."""
+        """Draw each row's action. Its probability is 0 where none is available."""
         rows = np.arange(len(scores))
         if not (self.explores or tie):
             chosen = np.where(available, scores, -np.inf).argmax(axis=1)
             return chosen, available[rows, chosen].astype(float)
-        found = self.probabilities(scores, available, tie)
-        chosen = sample_index(found, random)
-        return chosen, found[rows, chosen]
+        chances = self.probabilities(scores, available, tie)
+        chosen = sample_index(chances, random)
+        return chosen, chances[rows, chosen]
 
     def select_one(
         self, scores: list[float], random: np.random.Generator, tie: float = 0.0
@@ -94,8 +97,8 @@ class Sampler(Settings):
         """`select` among one row's open actions. Arrays would cost more than the model does."""
         if self.name == "softmax" or not self.draws_evenly:
             every = np.ones((1, len(scores)), bool)
-            chosen, found = self.select(np.array([scores]), every, random, tie)
-            return int(chosen[0]), float(found[0])
+            chosen, chances = self.select(np.array([scores]), every, random, tie)
+            return int(chosen[0]), float(chances[0])
         place = best = scores.index(most := max(scores))
         totals = None
         if tie and len(scores) > 1 and most - sorted(scores)[-2] < TIED * tie:
@@ -104,15 +107,16 @@ class Sampler(Settings):
             place = bisect(totals, random.random() * totals[-1])
         if (share := self.random_share) and random.random() < share:
             place = int(random.integers(len(scores)))
-        own = odds[place] / totals[-1] if totals else place == best
-        return place, (1 - share) * own + share / len(scores)
+        greedy = odds[place] / totals[-1] if totals else place == best
+        return place, (1 - share) * greedy + share / len(scores)
 
     def select_slates(
         self, scores: ActionValues, available: Flags, size: int, random: np.random.Generator
     ) -> tuple[SlatePlaces, NDArray[np.float64]]:
-        """A slate for each row, and its probability.
+        """Draw a slate for each row, and return it with its probability.
 
-        Softmax fills one place after another. The random share is of whole slates, all alike.
+        Softmax is the Plackett-Luce model, drawn by the Gumbel trick. The random share is of whole
+        slates, drawn uniformly.
         """
         if not self.explores:
             return top(scores, available, size), np.ones(len(scores))
@@ -128,17 +132,19 @@ class Sampler(Settings):
         self, scores: ActionValues, available: Flags, slates: SlatePlaces
     ) -> NDArray[np.float64]:
         """The chance of each row's slate, in that very order."""
-        steady = self.model_copy(update={"epsilon": 0.0})
+        without_epsilon = self.model_copy(update={"epsilon": 0.0})
         rows, left = np.arange(len(scores)), available.copy()
         by_score, at_random = np.ones(len(scores)), np.ones(len(scores))
         for places in slates.T:
             filled = places >= 0
-            by_score *= np.where(filled, steady.probabilities(scores, left)[rows, places], 1)
+            by_score *= np.where(
+                filled, without_epsilon.probabilities(scores, left)[rows, places], 1
+            )
             at_random /= np.where(filled, left.sum(axis=1), 1)
             left[rows[filled], places[filled]] = False
-        found = (1 - self.random_share) * by_score + self.random_share * at_random
+        chances = (1 - self.random_share) * by_score + self.random_share * at_random
         # A long slate from a large catalogue is rarer than a float can say.
-        return np.maximum(found, np.finfo(float).tiny * self.explores)
+        return np.maximum(chances, np.finfo(float).tiny * self.explores)
 
 
 class Lottery(Sampler):

@@ -1,4 +1,8 @@
-"""Explanations for each way that a model answers: a score for each label or item, or amounts."""
+"""The reasons for a decision, as a dict and as a line of text.
+
+For labels and items, what is explained is the gap between the chosen action's score and that of the
+best other one. For amounts, it is the amount itself.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +20,7 @@ from nextbest.features.blocks import Cells
 from nextbest.features.encoder import CANDIDATES, Encoder
 from nextbest.features.graph import Feed, Session
 from nextbest.features.profile import Profile
-from nextbest.reasons.shapley import Baselines, Figures, Walks, planned
+from nextbest.reasons.shapley import Background, Figures, Walks, planned
 from nextbest.reasons.tree import Tree
 from nextbest.tables.kinds import KINDS, Kind
 
@@ -36,8 +40,11 @@ Kinds = Mapping[str, Kind]
 
 
 @dataclass(frozen=True)
-class Contest:
-    """For each row. Actions are places among its scores, and -1 is none."""
+class Comparison:
+    """For each row, which action the choice beat, and whether anything but its score made it.
+
+    Actions are places among the row's scores, and -1 is none.
+    """
 
     chosen: Indices
     over: Indices  # the best of the other available actions
@@ -51,14 +58,17 @@ class Contest:
         return self.cause[row] and NOTES[self.cause[row]].format(passed)
 
 
-def contest(
+def compare(
     scores: NDArray[np.floating],
     available: Flags,
     chosen: Indices,
     explores: bool,
     priced: NDArray[np.floating] | None = None,
-) -> Contest:
-    """`priced` are the scores less the prices of any limits, which is what a policy maximises."""
+) -> Comparison:
+    """Compare each row's choice with its runner-up.
+
+    `priced` are the scores less the prices of any limits, which is what a policy maximises.
+    """
     rows, scores = np.arange(len(scores)), scores.astype(np.float64)
     priced = scores if priced is None else priced
     others = available & (np.arange(scores.shape[1]) != chosen[:, None])
@@ -71,12 +81,12 @@ def contest(
         (priced[rows, free] > priced[rows, own]) | (over < 0),
     ]
     cause = np.select(held, list(NOTES), "")
-    return Contest(chosen, over, gap, cause.tolist(), np.select(held, [own, over, free], -1))
+    return Comparison(chosen, over, gap, cause.tolist(), np.select(held, [own, over, free], -1))
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """Of one figure: the gap to the action `over`, or an amount."""
+    """The Shapley values of one figure: the gap to the action `over`, or an amount."""
 
     figure: float
     effects: Floats  # of each column; empty where there was no choice
@@ -141,7 +151,10 @@ def _text(value: Any) -> str:
 
 
 class Explainer:
-    """`session` fetches the one output to explain. A `feed` holds rows as the encoder packs."""
+    """Explains one model's decisions.
+
+    `session` fetches the one output to explain. A `feed` holds rows as the encoder packs them.
+    """
 
     def __init__(
         self,
@@ -159,30 +172,36 @@ class Explainer:
         self._session, self._width = session, len(kinds)
         used = rules.columns if rules else kinds
         self._columns = [place for place, name in enumerate(kinds) if name in used]
-        self._baselines = Baselines(encoder, kinds, profile) if profile and used else None
+        self._background = Background(encoder, kinds, profile) if profile and used else None
 
-    def of_labels(self, feed: Feed, found: Contest, labels: Sequence[Any]) -> list[Explanation]:
+    def of_labels(
+        self, feed: Feed, comparison: Comparison, labels: Sequence[Any]
+    ) -> list[Explanation]:
         def gaps(steps: Feed, rows: Indices) -> Floats:
             scores = self._outputs(steps)
             scores, each = scores.reshape(len(rows), -1, len(labels)), np.arange(len(rows))
-            first, second = (scores[each, :, side[rows]] for side in (found.chosen, found.over))
+            first, second = (
+                scores[each, :, side[rows]] for side in (comparison.chosen, comparison.over)
+            )
             return np.asarray(first.astype(np.float64) - second)
 
         effects = self._effects(self._walks, feed, gaps, 1)[:, :, 0]
         if self._walks:
-            effects += (self._bias[:, found.chosen] - self._bias[:, found.over]).T
-        return _of_contest(found, effects, lambda _, place: labels[place])
+            effects += (self._bias[:, comparison.chosen] - self._bias[:, comparison.over]).T
+        return _of_comparison(comparison, effects, lambda _, place: labels[place])
 
     def of_items(
         self,
         feed: Feed,
-        found: Contest,
+        comparison: Comparison,
         items: Feed,
         places: NDArray[np.integer],
         labels: Sequence[Any],
     ) -> list[Explanation]:
         """`places` are each row's candidates, among the packed `items` and their `labels`."""
-        rivals = np.take_along_axis(places, np.column_stack([found.chosen, found.over]), axis=1)
+        rivals = np.take_along_axis(
+            places, np.column_stack([comparison.chosen, comparison.over]), axis=1
+        )
 
         def gaps(steps: Feed, rows: Indices) -> Floats:
             each = len(next(iter(steps.values()))) // len(rows)
@@ -191,8 +210,8 @@ class Explainer:
             scores = self._outputs(steps | two | {CANDIDATES: pairs}).astype(np.float64)
             return np.asarray(scores[:, 0] - scores[:, 1])
 
-        return _of_contest(
-            found,
+        return _of_comparison(
+            comparison,
             self._effects(self._even_walks, feed, gaps, 1)[:, :, 0],
             lambda row, place: labels[places[row, place]],
         )
@@ -219,12 +238,12 @@ class Explainer:
 
     @cached_property
     def _walks(self) -> list[Walks]:
-        return planned(self._baselines, self._columns, self._swayed) if self._baselines else []
+        return planned(self._background, self._columns, self._swayed) if self._background else []
 
     @cached_property
     def _even_walks(self) -> list[Walks]:
         """How far a column sways the scores of items depends on which they are."""
-        return planned(self._baselines, self._columns, None) if self._baselines else []
+        return planned(self._background, self._columns, None) if self._background else []
 
     def _swayed(self, feed: Feed) -> Floats:
         """What moves every action's score alike changes no choice."""
@@ -246,15 +265,17 @@ class Explainer:
         return bias
 
 
-def _of_contest(
-    found: Contest, effects: Floats, name: Callable[[int, int], Any]
+def _of_comparison(
+    comparison: Comparison, effects: Floats, name: Callable[[int, int], Any]
 ) -> list[Explanation]:
     """`name` gives the action in a place of a row."""
 
     def explained(row: int, over: int, gap: float) -> Explanation:
-        made = found.cause[row], found.note(row, name(row, found.passed[row]))
+        made = comparison.cause[row], comparison.note(row, name(row, comparison.passed[row]))
         if over < 0:
             return Explanation(0.0, np.empty(0), None, *made)
         return Explanation(gap, effects[row], name(row, over), *made)
 
-    return list(map(explained, range(len(effects)), found.over.tolist(), found.gap.tolist()))
+    return list(
+        map(explained, range(len(effects)), comparison.over.tolist(), comparison.gap.tolist())
+    )

@@ -1,8 +1,11 @@
-"""Shapley values of raw columns, for any model, by walks (Štrumbelj and Kononenko, 2014).
+"""Shapley values of raw columns, by permutation sampling (Štrumbelj and Kononenko, 2014).
 
-A walk starts at a background row and takes on the real row's cells, one column at a time. A
-column's effect is the mean change at its step. So effects add up, and an unused column gets 0.
-Every walk is also made in the opposite order, and all rows take the same walks.
+A walk is one permutation of the columns. It starts at a background row and takes on the real row's
+cells, one column at a time. A column's effect is the mean change of the output at its step. So
+effects add up, and an unused column gets 0. Every walk is also made in the opposite order
+(antithetic sampling), and all rows take the same walks.
+
+Background rows are made up from the run's profile, with each column drawn by itself.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +39,7 @@ MOST_APART, COSINES = 12, 3  # columns that are evened out, and how finely
 SWAPS, FEW_ROWS = 2, 100  # for each cell; and the rows past which chance is even enough
 
 
-class Baselines:
+class Background:
     """The rows that walks start from, and how one column's cells are swapped for others."""
 
     def __init__(self, encoder: Encoder, kinds: Mapping[str, Kind], profile: Profile) -> None:
@@ -53,7 +56,7 @@ class Baselines:
         }
 
     def rows(self, count: int, columns: Sequence[int]) -> Feed:
-        return self._encoder.pack(background(self._profile, self._kinds, count, columns))
+        return self._encoder.pack(background_rows(self._profile, self._kinds, count, columns))
 
     def changes(self, model: Model, starts: int, columns: Sequence[int]) -> Floats:
         """[column, row, output]: in a wide background, when one takes the cells of a few rows."""
@@ -71,10 +74,10 @@ class Baselines:
 
 
 class Walks:
-    """Through some columns, while the others keep the real row's cells."""
+    """Walks through some of the columns, while the others keep the real row's cells."""
 
-    def __init__(self, baselines: Baselines, columns: Sequence[int], steps: int) -> None:
-        self._baselines, self.columns, width = baselines, list(columns), len(columns)
+    def __init__(self, background: Background, columns: Sequence[int], steps: int) -> None:
+        self._background, self.columns, width = background, list(columns), len(columns)
         self._pairs = pairs = max(1, steps // (2 * width - 1))
         random = np.random.RandomState(1)
         ranks = np.array([random.permutation(width) for _ in range(pairs)], np.intp)
@@ -84,10 +87,10 @@ class Walks:
         self._steps[pairs:, 0], self._steps[:, -1] = self._steps[:pairs, 0], self._steps[0, -1]
         run, self._steps = np.unique(self._steps, return_inverse=True)
         walk, step = np.divmod(run, width + 1)
-        taken = np.ones((len(run), baselines.width), bool)
+        taken = np.ones((len(run), background.width), bool)
         taken[:, self.columns] = self._ranks[walk] < step[:, None]
-        self._masks = {name: taken[:, owners] for name, owners in baselines.owners.items()}
-        starts = baselines.rows(pairs, columns)
+        self._masks = {name: taken[:, owners] for name, owners in background.owners.items()}
+        starts = background.rows(pairs, columns)
         self._behind = {name: cells[walk % pairs] for name, cells in starts.items()}
 
     def effects(self, feed: Feed, figures: Figures) -> Floats:
@@ -113,7 +116,7 @@ class Walks:
         Added to the effects, it makes them as exact for an additive model as a wide background
         would, at no cost for each row.
         """
-        return np.asarray(self._baselines.changes(model, self._pairs, self.columns).mean(axis=1))
+        return np.asarray(self._background.changes(model, self._pairs, self.columns).mean(axis=1))
 
     def _mixed(self, own: Feed) -> Feed:
         """Every step of every walk, for each of these rows."""
@@ -125,17 +128,17 @@ class Walks:
         return mixed
 
 
-def planned(baselines: Baselines, columns: Sequence[int], model: Model | None) -> list[Walks]:
-    """Many walks through the columns that sway the model, and one pair through the rest."""
+def planned(background: Background, columns: Sequence[int], model: Model | None) -> list[Walks]:
+    """Plan many walks through the columns that move the model, and one pair through the rest."""
     minor: list[int] = []
     if model and len(columns) > FEWEST_MINOR:
         starts = min(WIDE_STEPS // len(columns), WIDE_ROWS) // 2
-        sway = np.sqrt((baselines.changes(model, starts, columns) ** 2).mean(axis=(1, 2)))
+        sway = np.sqrt((background.changes(model, starts, columns) ** 2).mean(axis=(1, 2)))
         minor = [c for c, own in zip(columns, sway, strict=True) if own < MINOR * sway.max()]
     minor = minor if len(minor) >= FEWEST_MINOR else []
     major = sorted(set(columns) - set(minor))
     steps = int(np.clip(STEPS_A_COLUMN * len(major), STEPS if minor else MOST_STEPS, MOST_STEPS))
-    return [Walks(baselines, own, n) for own, n in ((major, steps), (minor, 0)) if own]
+    return [Walks(background, own, n) for own, n in ((major, steps), (minor, 0)) if own]
 
 
 def _padded(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -147,7 +150,7 @@ def _padded(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return first, second
 
 
-def background(
+def background_rows(
     profile: Profile, kinds: Mapping[str, Kind], rows: int, apart: Sequence[int] = ()
 ) -> pl.DataFrame:
     """A Latin hypercube in the form of layout.py, and the same one every time.

@@ -1,4 +1,4 @@
-"""A small decision tree over raw columns, which a person can read and a graph can run."""
+"""A small decision tree over raw columns, as a graph that runs and as a rule for each leaf."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass

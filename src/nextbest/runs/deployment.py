@@ -103,6 +103,7 @@ class WatchedRun:
             self.announce()
 
     def announce(self) -> None:
+        """Say which policy is in service, and warn if its exploring is amiss."""
         manifest = self.component.policy.manifest
         note(f"Serving policy {self.component.id} ({manifest.learner}) from {self.folder}.")
         if not manifest.sampler.explores:

@@ -1,4 +1,7 @@
-"""The one way that a model becomes a policy, whether it was learned on a log or live."""
+"""The one way that a model becomes a policy, and the simplest such policy.
+
+That is the first policy, for users who have no log yet. It picks at random, whatever it is sent.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -23,7 +26,7 @@ from nextbest.tables.spellings import label_of
 
 
 def export(manifest: Manifest, to_onnx: Callable[[Graph, str], Outputs]) -> Policy:
-    """The encoders and the model as one graph, exactly as it will be served."""
+    """Join the encoders and the model into one graph, exactly as it will be served."""
     graph = Graph()
     state = manifest.encoder.to_onnx(graph)
     if manifest.item_encoder:
@@ -78,7 +81,7 @@ def random_policy(actions: Choices | Amounts) -> Policy:
 
 
 def start_run(policy: Policy, folder: Path, overwrite: bool) -> None:
-    """A journal stays. What described the run that is replaced goes with it."""
+    """Save a first policy. A journal in the folder stays, and any run that was there goes."""
     check_folder(folder, [MANIFEST, MODEL])
     held = [name for name in RUN_FILES if is_own(folder / name)]
     stopped = held == [MANIFEST] and read_manifest(folder).id == policy.id

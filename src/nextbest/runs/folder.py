@@ -1,4 +1,7 @@
-"""A run folder while it is being trained: who may write to it, and what a run leaves there."""
+"""A run folder while it is being trained: who may write to it, and what a run leaves there.
+
+A checkpoint is one .npz file: arrays by name, and a note in JSON.
+"""
 
 import json
 import os

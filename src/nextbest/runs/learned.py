@@ -1,6 +1,7 @@
 """Fingerprints of the episodes that a run learned from, to notice when it is judged on them.
 
-They follow content alone, so a log may be converted, shuffled or joined to another.
+They follow content alone, so a log may be converted, shuffled or joined to another. The hashes are
+spelled out here, since a library's may change with its version.
 """
 
 import math
@@ -24,12 +25,14 @@ from nextbest.tables.kinds import KINDS
 from nextbest.tables.layout import ACTION, EPISODE, REWARD, ROW, STEP
 from nextbest.tables.spellings import label_of
 
-MOST_KEPT = 10_000  # fingerprints; beyond that, the lowest stand for all
+MOST_KEPT = 10_000  # fingerprints, about 200 kB; beyond that, the lowest are a random sample of all
 
 Hashes = NDArray[np.uint64]
 
 
 class Learned(BaseModel):
+    """The content of learned.json."""
+
     format_version: int = 1
     model_sha256: str
     episodes: int  # learned from
@@ -46,7 +49,7 @@ class Learned(BaseModel):
 
 
 def remembered(whole: Log, learned: Log, policy: Policy) -> bytes:
-    """The content of learned.json."""
+    """Return learned.json for a policy that learned from this part of the `whole` log."""
     name = whole.table.name
     more = {
         "source": str(Path(name).resolve()) if os.path.exists(name) else None,  # noqa: PTH110 (any text)
@@ -128,6 +131,10 @@ def unlearned(log: Log, policy: Policy) -> pl.Expr:
 
 
 def overlap_warning(log: Log, policy: Policy) -> str | None:
+    """Warn if a policy learned from some of a log's episodes.
+
+    The overlap is estimated from the fingerprints that they share, beyond what chance would give.
+    """
     stored, names = _comparable(log, policy)
     if stored is None:
         return None
@@ -173,7 +180,7 @@ def _comparable(log: Log, policy: Policy) -> tuple[Learned | None, list[str]]:
 
 
 def episode_prints(log: Log, names: Sequence[str]) -> Iterator[tuple[Hashes, Hashes]]:
-    """For each part, its episodes' fingerprints by these columns, and their first rows."""
+    """Yield each part's episodes: their fingerprints by these columns, and first rows."""
     for part in log.parts:
         columns = [part[name] for name in (STEP, *names)]
         if log.actions.is_labelled:
@@ -188,7 +195,7 @@ def episode_prints(log: Log, names: Sequence[str]) -> Iterator[tuple[Hashes, Has
 
 
 def content_digest(log: Log) -> str:
-    """Changes with any cell that learning or judging reads, however the log was cut into parts."""
+    """Hash every cell that learning or judging reads, however the log is cut into parts."""
     frames = [] if log.items is None else [log.items.with_row_index(ROW)]
     total = sum(
         _sum(c, f[ROW].to_numpy().astype(np.uint64)) for f in chain(frames, log.parts) for c in f

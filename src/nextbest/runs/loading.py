@@ -1,4 +1,7 @@
-"""Open a run folder. Nothing in it is run as code."""
+"""Open a run folder: its policy, and the verdict that belongs to that exact policy.
+
+Nothing in the folder is run as code.
+"""
 
 import json
 import math
@@ -67,6 +70,7 @@ def _model(folder: Path, manifest: Manifest) -> bytes:
 
 
 def assemble(manifest: Manifest, model: bytes, seed: int | None = None) -> Policy:
+    """Make the policy for a manifest's kind of action."""
     return POLICIES[manifest.actions.kind](manifest, model, seed)
 
 

@@ -45,7 +45,7 @@ class Spec(Terms):
 
 
 def parse_spec(values: Layer) -> Spec:
-    """Sections first, so that a message can name the one at fault."""
+    """Validate settings. Sections go first, so that a message can name the one at fault."""
     sections = {"columns": Columns, "sampler": Sampler}
     parsed = {
         name: kind.parse(values[name], name)  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ def read_toml(path: PathLike | None) -> dict[str, Any]:
 
 
 def merged(*layers: Layer) -> dict[str, Any]:
-    """Later layers win, key by key. None means not given."""
+    """Merge layers of settings. Later ones win, key by key, and None means not given."""
     result: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():

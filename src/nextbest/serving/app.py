@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes, and their OpenAPI description for the policy in service."""
 
 import asyncio
 import sqlite3
@@ -113,7 +113,7 @@ class App(Starlette):
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A route as a plain ASGI app."""
+    """One route as a plain ASGI app: admit, read the body, handle it, and answer any refusal."""
 
     path: str
     handler: Handler
@@ -161,7 +161,10 @@ def _answer(content: Any, status: int = 200) -> Response:
 
 
 def openapi_document(policy: Policy, guarded: bool, served_id: str | None = None) -> Schema:
-    """`guarded` says whether requests need a token."""
+    """Describe the routes, with a policy's columns and actions.
+
+    `guarded` says whether requests need a token. The requests' schemas come from pydantic.
+    """
 
     def operation(name: str, summary: str, answer: Schema, *statuses: str) -> Schema:
         answers = {status: _response(REFUSALS[status], _ref("Refusal")) for status in statuses}

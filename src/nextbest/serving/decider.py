@@ -1,4 +1,8 @@
-"""One request: score it in a batch, let the mixture decide, and store it in a shared commit."""
+"""One request, from its parsed body to its commit.
+
+Requests that arrive together are scored in one run of the model, which costs little more than one
+row does, and are stored in one transaction (group commit). Each is answered once that commits.
+"""
 
 import asyncio
 import sqlite3
@@ -32,14 +36,24 @@ T = TypeVar("T")
 
 
 class Decider:
+    """Answers requests with the mixture that is in service, and journals them."""
+
     def __init__(self, deployment: Deployment, journal: Journal) -> None:
         self.deployment, self.journal = deployment, journal
         self.commits = GroupCommit(journal)
         self.metrics = Metrics(deployment.live.folder / MONITOR)
-        self._scorer = Scorer()
+        self._scorer = BatchScorer()
 
     async def answer(self, question: Question, alone: bool = False) -> Answer:
-        """Decide, and return once that is committed. `alone` scores the request by itself."""
+        """Decide a request, and return the answer once it is committed.
+
+        A retry gets its stored answer. Otherwise every policy of the mixture scores the row, since
+        the journal records each one's probability of the action. One of them is assigned the
+        episode, and draws the action. If a cap has closed some actions by the time of the commit,
+        the journal has it draw again among the rest.
+
+        `alone` scores the request by itself, and not in a batch.
+        """
         if repeat := self.journal.answer_to(question):
             return repeat
         mixture, candidate, control = self.deployment.mixture, None, None
@@ -74,6 +88,7 @@ class Decider:
                 await asyncio.to_thread(self.deployment.reload)
 
     async def _scored(self, component: Component, question: Question, alone: bool) -> ScoredRow:
+        """Read a request as one policy does, with its episode's history, and run the model."""
         policy, row, history = component.policy, question.features, None
         if policy.manifest.history and question.episode is not None:
             if not self.journal.has_episode_index:
@@ -88,12 +103,14 @@ class Decider:
         return ScoredRow(component, cells, available, candidates, outputs)
 
 
-class Scorer:
+class BatchScorer:
+    """Collects the rows of one turn of the event loop, and runs each policy's model once."""
+
     def __init__(self) -> None:
         self._waiting: dict[Policy, Waiting] = {}  # several in an experiment, or after a swap
 
     def outputs(self, policy: Policy, cells: Cells, alone: bool = False) -> asyncio.Future[Feed]:
-        """The model's outputs for one row. `alone` keeps a long request out of the batch."""
+        """Return the model's outputs for one row. `alone` keeps it out of the batch."""
         loop = asyncio.get_running_loop()
         answer = loop.create_future()
         if alone:

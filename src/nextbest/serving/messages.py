@@ -1,4 +1,7 @@
-"""Reading a request's body, and the HTTP status of each refusal."""
+"""Admitting and parsing a request, and the HTTP status of each refusal.
+
+The service is open to programs on this machine, or else to whoever has the token.
+"""
 
 import os
 from collections.abc import Iterator
@@ -33,11 +36,12 @@ class RefusalError(Exception):
 
 
 def status_of(error: Exception) -> int:
-    """The status that answers a `RefusalError` or an `InputError`."""
+    """Return the status that answers a `RefusalError` or an `InputError`."""
     return error.status if isinstance(error, RefusalError) else STATUSES.get(type(error), 422)
 
 
 def parse(kind: type[M], body: bytes) -> M:
+    """Validate a JSON body as a message of this kind, within the limits on depth and width."""
     try:
         message = kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
@@ -128,6 +132,7 @@ def token_for(host: str) -> bytes | None:
 
 
 def admit(scope: Scope, token: bytes | None) -> None:
+    """Refuse a request without the token, or one from a web page elsewhere if there is none."""
     headers = dict(scope["headers"])
     if token:
         scheme, _, sent = headers.get(b"authorization", b"").partition(b" ")

@@ -1,4 +1,7 @@
-"""`serve`: check everything that can be wrong, and then listen."""
+"""`serve`: check everything that can be wrong, and then listen, in one process or several.
+
+A worker that dies is replaced, and none outlives the first process.
+"""
 
 import errno
 import gc
@@ -109,14 +112,14 @@ def _run_workers(
 def _work(options: ServeOptions, listener: socket.socket, started: Callable[[], None]) -> None:
     """Serve in a worker's process, with a seed that no other or earlier worker has."""
     assert options.journal is not None
-    speak()
+    configure_logging()
     seed = None if options.seed is None else options.seed + os.getpid()
     deployment = replace(options, seed=seed).deployment()
     journal = Journal(options.journal, Caps(options.caps), patience=0)
     _run(Decider(deployment, journal), options.host, listener, started)
 
 
-def speak() -> None:
+def configure_logging() -> None:
     """Show the library's notes, in a process that only serves."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     logging.basicConfig(format="%(message)s")
@@ -168,7 +171,7 @@ def _listen(host: str, port: int, shared: bool = False) -> socket.socket:
 
 
 def supervise(works: Sequence[Work], started: Callable[[], None], grace: float) -> None:
-    """Until Ctrl-C or SIGTERM, after which each worker has `grace` seconds to finish."""
+    """Run the workers until Ctrl-C or SIGTERM, and then give each `grace` seconds to finish."""
     workers: list[BaseProcess] = []
     try:
         readiness = []

@@ -27,7 +27,7 @@ from nextbest.sources.formats import (
     table_files,
     unmatched_folder,
 )
-from nextbest.sources.pieces import Opening, scheme_of, shown
+from nextbest.sources.pieces import ReadOptions, scheme_of, shown
 from nextbest.tables.table import Piece
 
 PATIENCE = 10  # seconds of silence from the server
@@ -120,7 +120,7 @@ def _stop_if_silent(attempts: int, caught_exception: Exception | None, **_: Any)
         raise caught_exception
 
 
-def open_bucket(source: Any, opening: Opening) -> list[Piece] | None:
+def open_bucket(source: Any, options: ReadOptions) -> list[Piece] | None:
     if scheme_of(source) not in ("s3", "s3a"):
         return None
     if shown(source) != source:
@@ -135,7 +135,7 @@ def open_bucket(source: Any, opening: Opening) -> list[Piece] | None:
             root = f"{pattern.rstrip('/')}/".lstrip("/")
             keys = [] if found else bucket.keys(root)
             if any(key.startswith(f"{root}{DELTA_LOG}/") for key in keys):
-                return [delta_piece(f"s3://{name}/{pattern}", opening, bucket.storage())]
+                return [delta_piece(f"s3://{name}/{pattern}", options, bucket.storage())]
             found = found or _in_folder(bucket, root, keys) or _single(bucket, pattern, True)
         if not found:
             raise InputError(
@@ -144,11 +144,11 @@ def open_bucket(source: Any, opening: Opening) -> list[Piece] | None:
             )
         pieces = []
         for key in tracked("Fetching from S3", list(found)):
-            copy = opening.scratch.file(PurePosixPath(key).suffix)
+            copy = options.scratch.file(PurePosixPath(key).suffix)
             # This body checks its length, so one that is cut short raises.
             with copy.open("wb") as file:
                 file.writelines(bucket.body(key).iter_chunks(2**20))
-            piece = open_file(copy, f"s3://{name}/{key}", opening)
+            piece = open_file(copy, f"s3://{name}/{key}", options)
             pieces.append(with_folder_columns(piece, found[key]))
         return pieces
 

@@ -1,4 +1,7 @@
-"""The rows of a query, from SQLite or PostgreSQL. They are copied to disk a batch at a time."""
+"""The rows of a query, from SQLite or PostgreSQL, copied to disk a batch at a time.
+
+PostgreSQL's come as Arrow batches from the ADBC driver.
+"""
 
 import os
 import re
@@ -17,7 +20,7 @@ from nextbest.journal.sqlite import connect, is_database
 from nextbest.plugins import from_extra
 from nextbest.progress import advance
 from nextbest.sources.pieces import (
-    Opening,
+    ReadOptions,
     alike,
     column_of,
     is_path,
@@ -79,15 +82,15 @@ def is_sql_source(source: Any) -> bool:
     return is_path(source) and is_database(Path(source).expanduser())
 
 
-def open_database(source: Any, opening: Opening) -> list[Piece] | None:
+def open_database(source: Any, options: ReadOptions) -> list[Piece] | None:
     if not is_sql_source(source):
         return None
     name = shown(source)
     if scheme_of(source) in POSTGRES:
-        batches = postgres_batches(source, opening.query)
+        batches = postgres_batches(source, options.query)
     else:
-        batches = _sqlite_batches(sqlite_path(source), opening.query)
-    return [piece_of(name, _copied(name, batches, opening))]
+        batches = _sqlite_batches(sqlite_path(source), options.query)
+    return [piece_of(name, _copied(name, batches, options))]
 
 
 def sqlite_path(source: Any) -> Path:
@@ -95,14 +98,14 @@ def sqlite_path(source: Any) -> Path:
     return Path(re.sub(r"^sqlite(\+\w+)?:///?", "", str(source))).expanduser()
 
 
-def _copied(name: str, batches: Iterable[pl.DataFrame], opening: Opening) -> pl.LazyFrame:
+def _copied(name: str, batches: Iterable[pl.DataFrame], options: ReadOptions) -> pl.LazyFrame:
     """Nothing is returned until the last batch has come, so a part never passes for the whole."""
     copies, rows = [], 0
     for batch in batches:
-        batch.write_ipc(path := opening.scratch.file(".arrow"), compression="lz4")
+        batch.write_ipc(path := options.scratch.file(".arrow"), compression="lz4")
         copies.append(pl.scan_ipc(path, glob=False))
         advance("Reading the database", rows := rows + len(batch))
-    if not rows and not (opening.blank_rows and copies):
+    if not rows and not (options.blank_rows and copies):
         raise InputError(f"{name}: the query gave no rows. Check its table and its conditions.")
     return pl.concat(alike(copies), how="vertical_relaxed")
 

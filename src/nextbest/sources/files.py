@@ -1,4 +1,7 @@
-"""A file, a folder or a glob as the pieces of a table."""
+"""A file, a folder, a glob or a Delta table on this machine, as the pieces of a table.
+
+In the files of Stata, SPSS and SAS, every kind of missing value, such as Stata's .a, is missing.
+"""
 
 import glob
 import lzma
@@ -38,7 +41,15 @@ from nextbest.sources.formats import (
     table_files,
     unmatched_folder,
 )
-from nextbest.sources.pieces import Opening, alike, column_of, is_path, piece_of, scheme_of, shown
+from nextbest.sources.pieces import (
+    ReadOptions,
+    alike,
+    column_of,
+    is_path,
+    piece_of,
+    scheme_of,
+    shown,
+)
 from nextbest.sources.text import (
     CHUNK,
     copy_as_utf8,
@@ -60,7 +71,7 @@ DATES = ("%td", "%-td", "%d", "%-d", "YYMMDD", "DDMMYY", "MMDDYY", "MONYY", "WOR
 MOMENTS = ("%tc", "%-tc", "%tC", "%-tC")
 
 
-def open_files(source: Any, opening: Opening) -> list[Piece] | None:
+def open_files(source: Any, options: ReadOptions) -> list[Piece] | None:
     if not is_path(source):
         return None
     if scheme_of(source):
@@ -74,12 +85,12 @@ def open_files(source: Any, opening: Opening) -> list[Piece] | None:
             f"{path} belongs to an SQLite database, which cannot be read as one of several files. "
             "Name the database itself, with --query."
         )
-    if not whole.is_file() or opening.several:
+    if not whole.is_file() or options.several:
         _check_unversioned(paths)
         check_one_copy(str(whole), [p.absolute().relative_to(_root(whole)) for p in paths])
-    root = opening.root or _root(whole)
+    root = options.root or _root(whole)
     return [
-        with_folder_columns(open_file(path, str(path), opening), path.absolute().relative_to(root))
+        with_folder_columns(open_file(path, str(path), options), path.absolute().relative_to(root))
         for path in paths
     ]
 
@@ -173,7 +184,7 @@ def _start_of(path: Path) -> bytes:
         return file.read(len(PARQUET_START))
 
 
-def open_file(path: Path, name: str, opening: Opening) -> Piece:
+def open_file(path: Path, name: str, options: ReadOptions) -> Piece:
     """`name` says where the file came from, and by its ending, what it holds."""
     kind = content_of(PurePath(name))
     if not path.is_file():
@@ -185,9 +196,9 @@ def open_file(path: Path, name: str, opening: Opening) -> Piece:
         )
     # pandas' users name Parquet .gz where only its pages are packed.
     if PurePath(name).suffix.lower() in PACKINGS and _start_of(path) != PARQUET_START:
-        path = _unpacked(path, name, opening.scratch.file(kind))
+        path = _unpacked(path, name, options.scratch.file(kind))
     if kind in STATISTICAL:
-        return statistical_piece(path, name, kind, opening)
+        return statistical_piece(path, name, kind, options)
     if kind in PARQUET or (kind not in READABLE and _start_of(path) == PARQUET_START):
         with reading(name):
             return piece_of(name, pl.scan_parquet(path, glob=False))
@@ -195,8 +206,8 @@ def open_file(path: Path, name: str, opening: Opening) -> Piece:
     if kind in WORKBOOKS:
         sheet = scan_workbook(path, name)
     else:
-        copy_as_utf8(path, name, opening.encoding, copy := opening.scratch.file(".txt"))
-        if path.parent == opening.scratch.folder:
+        copy_as_utf8(path, name, options.encoding, copy := options.scratch.file(".txt"))
+        if path.parent == options.scratch.folder:
             path.unlink()
         if is_blank(copy):
             return Piece(name, pl.LazyFrame(), 0, empty=True)
@@ -207,7 +218,7 @@ def open_file(path: Path, name: str, opening: Opening) -> Piece:
         fault = partial(delimited_fault, copy, sheet.separator, sheet.above)
     with reading(name, {name: fault}):
         piece = piece_of(name, sheet.rows, sheet.header)
-    if opening.blank_rows and fault:
+    if options.blank_rows and fault:
         piece = replace(piece, gaps=empty_lines(copy, sheet))
     return replace(piece, above=sheet.above, typed=False, separator=sheet.separator, fault=fault)
 
@@ -253,18 +264,18 @@ def _folder_cells(folder: PurePath) -> dict[str, str]:
     return {unquote(name): unquote(value) for name, value in pairs}
 
 
-def statistical_piece(path: Path, name: str, kind: str, opening: Opening) -> Piece:
+def statistical_piece(path: Path, name: str, kind: str, options: ReadOptions) -> Piece:
     """`kind` is the file's ending."""
     library = from_extra("pyreadstat", "stats", name)
     read = getattr(library, STATISTICAL[kind])
-    options: dict[str, Any] = {"output_format": "dict"}
-    if opening.encoding != "utf-8" and kind != ".por":  # otherwise, the file's own is used
-        options["encoding"] = opening.encoding
+    keywords: dict[str, Any] = {"output_format": "dict"}
+    if options.encoding != "utf-8" and kind != ".por":  # otherwise, the file's own is used
+        keywords["encoding"] = options.encoding
     try:
-        _, about = read(path, metadataonly=True, **options)
+        _, about = read(path, metadataonly=True, **keywords)
         copies = []
-        for batch in _batches(read, path, about, options):
-            batch.write_ipc(copy := opening.scratch.file(".arrow"), compression="lz4")
+        for batch in _batches(read, path, about, keywords):
+            batch.write_ipc(copy := options.scratch.file(".arrow"), compression="lz4")
             copies.append(pl.scan_ipc(copy, glob=False))
     except (library.ReadstatError, library.PyreadstatError, UnicodeError, OverflowError) as error:
         raise InputError(
@@ -275,9 +286,9 @@ def statistical_piece(path: Path, name: str, kind: str, opening: Opening) -> Pie
     return _labelled(piece_of(name, rows), about.variable_value_labels)
 
 
-def _batches(read: Any, path: Path, about: Any, options: dict[str, Any]) -> Iterator[pl.DataFrame]:
+def _batches(read: Any, path: Path, about: Any, keywords: dict[str, Any]) -> Iterator[pl.DataFrame]:
     formats = set(filter(None, about.original_variable_types.values()))
-    options = options | {
+    keywords = keywords | {
         "extra_date_formats": [each for each in formats if each.startswith(DATES)],
         "extra_datetime_formats": [each for each in formats if each.startswith(MOMENTS)],
         "row_limit": (size := max(1, memory.BATCH // max(len(about.column_names), 1))),
@@ -285,7 +296,7 @@ def _batches(read: Any, path: Path, about: Any, options: dict[str, Any]) -> Iter
     singles = [name for name, kind in about.readstat_variable_types.items() if kind == "float"]
     done = 0
     while True:
-        cells, _ = read(path, row_offset=done, **options)
+        cells, _ = read(path, row_offset=done, **keywords)
         batch = pl.DataFrame([column_of(name, column) for name, column in cells.items()])
         if len(batch) or not done:
             numbers = pl.selectors.float()
@@ -315,16 +326,16 @@ def _labelled(piece: Piece, value_labels: Mapping[str, Mapping[Any, str]]) -> Pi
     return replace(piece, frame=frame, codes=codes)
 
 
-def open_delta(source: Any, opening: Opening) -> list[Piece] | None:
+def open_delta(source: Any, options: ReadOptions) -> list[Piece] | None:
     if not is_path(source) or not ((folder := Path(source).expanduser()) / DELTA_LOG).is_dir():
         return None
-    return [delta_piece(str(folder), opening)]
+    return [delta_piece(str(folder), options)]
 
 
-def delta_piece(place: str, opening: Opening, storage: dict[str, str] | None = None) -> Piece:
+def delta_piece(place: str, options: ReadOptions, storage: dict[str, str] | None = None) -> Piece:
     """Copied once, so that every pass sees one version, whatever is written meanwhile."""
     delta = from_extra("deltalake.exceptions", "delta", place)
-    copy = opening.scratch.file(".parquet")
+    copy = options.scratch.file(".parquet")
     try:
         pl.scan_delta(place, storage_options=storage, credential_provider=None).sink_parquet(copy)
     except (delta.DeltaError, pl.exceptions.PolarsError, OSError) as error:

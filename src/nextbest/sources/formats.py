@@ -1,4 +1,4 @@
-"""What a file's name says that it holds."""
+"""What a file's name says that it holds, and which files of a folder make up its table."""
 
 import bz2
 import gzip

@@ -1,4 +1,8 @@
-"""A service's journal as a table. A run folder stands for the journal that it holds."""
+"""A service's journal as a source, alone or below other tables.
+
+A run folder stands for its journal. To read last year's table with this month's journal, the flags
+describe the table, and the journal's rows are rewritten in the table's layout.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

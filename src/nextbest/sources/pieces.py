@@ -1,4 +1,8 @@
-"""What every source does: tidy each piece's names, and stack the pieces as one table."""
+"""What every source shares: its options, its name, and how its pieces are stacked as one table.
+
+Columns that came with several types get one that loses no digit. A Polars or pandas frame is the
+simplest source, and is opened here.
+"""
 
 import json
 import os
@@ -40,7 +44,7 @@ NAME = "the frame"
 
 
 @dataclass(frozen=True)
-class Opening:
+class ReadOptions:
     encoding: str = "utf-8"
     query: str | None = None
     blank_rows: bool = False  # whether a row of blank cells counts, as it must for `predict`
@@ -160,7 +164,7 @@ def text_of(name: str, dtype: pl.DataType) -> pl.Expr:
     return cell.dt.to_string() if dtype in (pl.Duration, pl.Time) else cell.cast(pl.String)
 
 
-def stacked(name: str, pieces: Sequence[Piece], opening: Opening) -> Table:
+def stacked(name: str, pieces: Sequence[Piece], options: ReadOptions) -> Table:
     """The scratch folder lasts as long as the table does."""
     if not (pieces := [piece for piece in pieces if not piece.empty]):
         raise InputError(f"{name} is empty. A table needs a header and at least one row.")
@@ -168,8 +172,8 @@ def stacked(name: str, pieces: Sequence[Piece], opening: Opening) -> Table:
         frame = pl.concat(_aligned(pieces), how="vertical_relaxed").with_row_index(ROW)
         frame = frame.with_columns(pl.col(ROW).cast(pl.Int64))
         schema = frame.collect_schema()
-    table = Table(name, frame, tuple(pieces), opening.scratch)
-    if opening.blank_rows:
+    table = Table(name, frame, tuple(pieces), options.scratch)
+    if options.blank_rows:
         starts = zip(table.starts, pieces, strict=True)
         gaps = [start + gap for start, piece in starts for gap in piece.gaps]
         return replace(table, frame=frame.filter(~pl.col(ROW).is_in(gaps))) if gaps else table
@@ -232,7 +236,7 @@ def _aligned(pieces: Sequence[Piece]) -> list[pl.LazyFrame]:
     return frames
 
 
-def open_frame(source: Any, opening: Opening) -> list[Piece] | None:
+def open_frame(source: Any, options: ReadOptions) -> list[Piece] | None:
     if hasattr(source, "iloc") and hasattr(source, "columns"):
         source = from_pandas(source)
     if not isinstance(source, pl.DataFrame | pl.LazyFrame):

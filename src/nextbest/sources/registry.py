@@ -1,4 +1,4 @@
-"""Open any source, or several as one, as a Table."""
+"""Open any source, or several as one, as a Table, and read that as a Log."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,13 +15,21 @@ from nextbest.sources.buckets import open_bucket
 from nextbest.sources.databases import is_sql_source, open_database, sqlite_path
 from nextbest.sources.files import open_delta, open_files, shared_root
 from nextbest.sources.journals import journal_paths, journal_table, origin_of, read_joined
-from nextbest.sources.pieces import NAME, Opening, is_path, open_frame, scheme_of, shown, stacked
+from nextbest.sources.pieces import (
+    NAME,
+    ReadOptions,
+    is_path,
+    open_frame,
+    scheme_of,
+    shown,
+    stacked,
+)
 from nextbest.tables.columns import Columns
 from nextbest.tables.kinds import Kind
 from nextbest.tables.spellings import date_spelling
 from nextbest.tables.table import Piece, Table
 
-Source = Callable[[Any, Opening], list[Piece] | None]
+Source = Callable[[Any, ReadOptions], list[Piece] | None]
 
 # Each gives None for what is not its own. They are asked in this order.
 SOURCES: tuple[Source, ...] = (open_database, open_bucket, open_delta, open_files, open_frame)
@@ -35,32 +43,36 @@ def open_table(
     date_format: str | None = None,
     blank_rows: bool = False,
 ) -> Table:
+    """Open a source, or a list of them. The rows of any journals come last.
+
+    `blank_rows` keeps rows in which every cell is blank, as `predict` must.
+    """
     if isinstance(source, Table):
         return source
     check_polars_runs()
     if date_format:
         date_spelling(date_format)  # a wrong one is refused before a long read
     sources = each_of(source)
-    found = [journal_paths(each) for each in sources]
-    journals = [each for each, paths in zip(sources, found, strict=True) if paths]
-    others = [each for each, paths in zip(sources, found, strict=True) if not paths]
+    journal_files = [journal_paths(each) for each in sources]
+    journals = [each for each, paths in zip(sources, journal_files, strict=True) if paths]
+    others = [each for each, paths in zip(sources, journal_files, strict=True) if not paths]
     # A run's config.toml keeps its query, and must work on its journal too.
     if query and not journals and not any(map(is_sql_source, others)):
-        _pieces(others[0], Opening(encoding))  # a wrong path is the likelier mistake
+        _pieces(others[0], ReadOptions(encoding))  # a wrong path is the likelier mistake
         raise InputError(
             f"--query selects from a database, but {_name(others)} is not one. Name an SQLite file "
             'or a postgresql:// URL, or pass --query "" to read all the rows.'
         )
     local = [Path(each).expanduser() for each in others if is_path(each) and not scheme_of(each)]
-    opening = Opening(encoding, query, blank_rows, len(others) > 1, shared_root(local))
-    pieces = [piece for each in others for piece in _pieces(each, opening)]
+    options = ReadOptions(encoding, query, blank_rows, len(others) > 1, shared_root(local))
+    pieces = [piece for each in others for piece in _pieces(each, options)]
     _check_each_once([piece.name for piece in pieces if piece.name != NAME])
     table = None
     if others:
-        table = replace(stacked(_name(others), pieces, opening), date_format=date_format)
+        table = replace(stacked(_name(others), pieces, options), date_format=date_format)
         if not journals:
             return table
-    paths = {_identity(str(path)): path for each in found for path in each}
+    paths = {_identity(str(path)): path for each in journal_files for path in each}
     return journal_table(_name(journals), list(paths.values()), date_format, table)
 
 
@@ -82,7 +94,7 @@ def log_of(
 
 
 def each_of(source: Any) -> list[Any]:
-    """A list or a tuple is several sources."""
+    """Return a list or a tuple as several sources, and anything else as one."""
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise InputError("The list of sources is empty. Name at least one table.")
@@ -110,9 +122,9 @@ def _identity(name: str) -> object:
     return path.absolute()
 
 
-def _pieces(source: Any, opening: Opening) -> list[Piece]:
+def _pieces(source: Any, options: ReadOptions) -> list[Piece]:
     for open_source in SOURCES:
-        if (pieces := open_source(source, opening)) is not None:
+        if (pieces := open_source(source, options)) is not None:
             return pieces
     raise InputError(
         f"A table is a path, a URL, or a Polars or pandas frame, not a {type(source).__name__}."

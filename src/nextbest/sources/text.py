@@ -1,4 +1,7 @@
-"""Delimited text as people save them: find the header and the separator."""
+"""Delimited text and workbooks as people save them: find the header and the separator.
+
+When Polars cannot parse a text file, this also finds the row at fault, which Polars does not name.
+"""
 
 import codecs
 import csv

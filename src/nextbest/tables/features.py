@@ -1,4 +1,9 @@
-"""Read a table's columns as the features that a policy already has."""
+"""Find and read the features that a policy has, in a table or in one row.
+
+Structs and vectors become one column for each field or place, even where a CSV or a database holds
+them as text. `CellReader` reads one row by the same rules without Polars, which is far quicker for
+a request and works in a forked process.
+"""
 
 import json
 import re
@@ -29,7 +34,7 @@ STRUCT = r'^\{\s*["}]'
 
 
 class CellReader:
-    """Gives a float (NaN if missing), a label ("" if missing), a list or a dict for each column."""
+    """Reads one row's features, each as its kind parses it."""
 
     def __init__(self, kinds: Mapping[str, Kind], spelled: Mapping[str, str]) -> None:
         self._kinds = kinds
@@ -46,7 +51,7 @@ class CellReader:
         self._parsers = {n: partial(KINDS[kind].parse, spelled.get(n)) for n, kind in kinds.items()}
 
     def read(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """A column that the row lacks is a missing value."""
+        """Return each feature's cell. A column that the row lacks is a missing value."""
         if not hasattr(row, "keys"):
             raise InputError(
                 f"A row maps column names to values; it is not a {type(row).__name__}."
@@ -76,6 +81,7 @@ class CellReader:
         return not any(key in flat or key.partition(".")[0] in flat for key in self._keys.values())
 
     def zone_notes(self, row: Mapping[str, Any]) -> list[str]:
+        """Warn of times that have a zone where the log's had none, or the reverse."""
         notes = []
         for name, expected in self._zoned.items():
             value = row[name] if name in row else self._flat(row).get(self._keys[name])
@@ -87,7 +93,7 @@ class CellReader:
 def flattened(
     row: Mapping[str, Any], named: Callable[[str], str] = fold, prefix: str = "", depth: int = 0
 ) -> dict[str, Any]:
-    """Every value, structs' fields and vectors' places included, by its folded name."""
+    """Return every value by its folded name, with structs' fields and vectors' places."""
     flat = {}
     for key, value in row.items():
         name = prefix + named(str(key))
@@ -106,7 +112,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def unprinted(text: str) -> Any:
-    """The struct or the vector that text holds: as JSON, as NumPy prints it, or as 0.5|1.5."""
+    """Parse text that holds a struct or a vector: as JSON, as NumPy prints it, or as 0.5|1.5."""
     text = text.strip()
     if text.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
@@ -119,7 +125,7 @@ def unprinted(text: str) -> Any:
 def printed_columns(
     table: Table, needed: Iterable[str], whole: set[str | None]
 ) -> tuple[list[str], list[str]]:
-    """The text columns that hold vectors, and those that hold JSON objects."""
+    """Return the text columns that hold vectors, and those that hold JSON objects."""
     needed = set(needed)
     texts = [n for n, t in table.schema.items() if t == pl.String and n not in whole | needed]
     if not texts:
@@ -141,13 +147,13 @@ def printed_columns(
 
 
 def places(name: str) -> pl.Expr:
-    """A vector's places as text, from JSON, from NumPy's print, or from 0.5|1.5."""
+    """Split a vector's text into its places, from JSON, from NumPy's print, or from 0.5|1.5."""
     inner = tidy(pl.col(name), NO_VALUE).str.strip_chars("'[] \n")
     return inner.str.replace_all(r"\s*[,|]\s*|\s+", "|").str.split("|")
 
 
 def decoded(table: Table, name: str) -> pl.Expr:
-    """JSON objects as a struct with every field that any of them has."""
+    """Parse JSON objects into a struct with every field that any of them has."""
     text, shapes = tidy(pl.col(name), NO_VALUE), []
     for batch in table.batches(table.frame.select(text), "Reading JSON"):
         try:
@@ -162,7 +168,10 @@ def decoded(table: Table, name: str) -> pl.Expr:
 
 
 def find_features(table: Table, kinds: Mapping[str, Kind], *whole: str | None) -> Table:
-    """The table with its structs flattened, and each feature under the name that it has here."""
+    """Flatten a table, and give each of these features the name that the policy knows.
+
+    The columns in `whole` are not taken apart. A feature that the table lacks is refused.
+    """
     nested = [name for name, kind in kinds.items() if KINDS[kind].is_nested]
     kept = [name for name in (*nested, *whole) if name]
     table = table.flattened(map(table.find, kept))
@@ -171,17 +180,22 @@ def find_features(table: Table, kinds: Mapping[str, Kind], *whole: str | None) -
     table = table.with_columns([*map(places, vectors), *(decoded(table, n) for n in structs)])
     table = table.flattened(map(table.find, kept))
     table = _with_vectors_spread(table, kinds, vectors, set(map(table.find, kept)))
-    found = {name: table.find(name) for name in kinds}
+    columns = {name: table.find(name) for name in kinds}
     # Where x and X are both features, neither stands in for the other.
-    found = {name: None if own != name and own in kinds else own for name, own in found.items()}
-    if lacking := [name for name, own in found.items() if own is None]:
-        spare = [n for n in table.schema if n not in found.values() and not n.startswith("@")]
+    columns = {
+        name: None if column != name and column in kinds else column
+        for name, column in columns.items()
+    }
+    if lacking := [name for name, column in columns.items() if column is None]:
+        spare = [n for n in table.schema if n not in columns.values() and not n.startswith("@")]
         hint = suggestion(lacking[0], spare)
         raise InputError(
             f"{table.name} lacks {listing(lacking)}, which the policy uses. "
             + (hint if hint.startswith("Did") else "Add each column; its cells may be blank.")
         )
-    return table.with_columns(pl.col(str(own)).alias(n) for n, own in found.items() if own != n)
+    return table.with_columns(
+        pl.col(str(column)).alias(n) for n, column in columns.items() if column != n
+    )
 
 
 def _with_vectors_spread(
@@ -210,7 +224,7 @@ def _with_vectors_spread(
 def typed_features(
     table: Table, kinds: Mapping[str, Kind], spellings: Mapping[str, str], *whole: str | None
 ) -> tuple[Table, list[pl.Expr]]:
-    """`find_features`, and an expression for each feature in the form of layout.py."""
+    """Return the table from `find_features`, and an expression that reads each feature."""
     wholes = {fold(name).partition(".")[0] for name in kinds}
     kept = [
         name
@@ -229,7 +243,7 @@ def typed_features(
 def noting_blanks(
     batches: Iterable[pl.DataFrame], table: Table, names: Collection[str]
 ) -> Iterator[pl.DataFrame]:
-    """Rows without any feature are answered, but they may be a spreadsheet's leftovers."""
+    """Pass batches on, and then warn of rows with no feature: a spreadsheet's leftovers."""
     count, first = 0, 0
     for batch in batches:
         if names and all(batch[name].has_nulls() for name in names):
@@ -245,7 +259,7 @@ def noting_blanks(
 
 
 def as_given(rows: pl.DataFrame, kinds: Mapping[str, Kind]) -> pl.DataFrame:
-    """Features in the form of layout.py, with booleans and dates as such again."""
+    """Convert a Log's features back to the types of a user's frame, such as booleans and dates."""
     others = [name for name in rows.columns if name not in kinds]
     return rows.select(
         *(KINDS[kind].native(pl.col(name)) for name, kind in kinds.items()), *others

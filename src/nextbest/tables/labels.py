@@ -1,4 +1,4 @@
-"""Find a label that is spelled another way."""
+"""Match labels that spell one value in different ways, such as 2.5 and 2.50."""
 
 import re
 import unicodedata
@@ -21,7 +21,7 @@ _SPAN = re.compile(r"-?P(T|\d+D)|-?\d+ day")
 
 
 def meaning(label: str) -> Hashable | None:
-    """The number, truth, time or word that a label spells, if it has other spellings."""
+    """Return the number, truth, time or word that a label spells, if it has other spellings."""
     if _NUMBER.fullmatch(label):
         return Decimal(label)
     if not label.isascii():  # macOS writes an accent apart from its letter
@@ -41,7 +41,7 @@ def meaning(label: str) -> Hashable | None:
 
 
 def loose_forms(label: str) -> list[str]:
-    """Texts that a label shares with its other spellings: its `meaning`, then its lower case."""
+    """Return the keys that a label shares with its other spellings, the strictest first."""
     sense = meaning(label)
     if isinstance(sense, Decimal):
         sense = sense.normalize(Context(prec=len(label))) or 0
@@ -56,7 +56,7 @@ def caseless(label: str) -> str:
 
 
 def by_loose_form(labels: Iterable[str]) -> dict[str, str]:
-    """The label that each loose form stands for. Labels that differ only in case share none."""
+    """Map each loose form to its label. Labels that differ only in case get no caseless key."""
     meant: dict[str, str] = {}
     alike: defaultdict[str, list[str]] = defaultdict(list)
     for label in labels:
@@ -83,7 +83,7 @@ class KnownLabels:
         return found
 
     def spelling(self, text: str) -> str:
-        """As it is known, or as it came."""
+        """Return the known label that a text spells, or else the text itself."""
         if text in self._labels or not self._by_meaning:
             return text
         return self._by_meaning.get(meaning(text), text)
@@ -102,7 +102,7 @@ class KnownLabels:
 
 
 def labels_in(table: Table, name: str) -> pl.Expr:
-    """A column as labels. What one file spells 2.50 and another 2.5 is one label."""
+    """Read a column as labels. What one file spells 2.50 and another 2.5 is one label."""
     text = spellings.label(pl.col(name))
     if len(table.pieces) == 1 or table.schema[name] != pl.String:
         return text
@@ -110,12 +110,12 @@ def labels_in(table: Table, name: str) -> pl.Expr:
     if all(label.isdigit() or meaning(label) is None for label in preview.unique()):
         return text
     pairs = table.frame.select(table.piece_number.alias("@key"), text).drop_nulls().unique()
-    found: defaultdict[Hashable, list[tuple[int, str]]] = defaultdict(list)
+    by_meaning: defaultdict[Hashable, list[tuple[int, str]]] = defaultdict(list)
     for piece, label in table.collect(pairs).sort(pl.all()).iter_rows():
-        found[meaning(label)].append((piece, label))
+        by_meaning[meaning(label)].append((piece, label))
     changes = {
         label: uses[0][1]
-        for sense, uses in found.items()
+        for sense, uses in by_meaning.items()
         if sense is not None and len(dict(uses)) == len(uses)  # no file tells them apart
         for _, label in uses
         if label != uses[0][1]

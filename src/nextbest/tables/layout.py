@@ -1,7 +1,7 @@
-"""The columns that every part of a Log has, beside its features and confounders.
+"""The columns that every part of a Log has beside its features, and the limits on input.
 
-Rows are sorted by episode and step, and a row's successor is always the row below it.
-A row whose ACTION is null is only a state: it is there to be a successor.
+Rows are sorted by episode and step, and a row's successor is always the row below it. A row whose
+ACTION is null is only a state: it is there to be a successor. kinds.py says how features are held.
 """
 
 import re
@@ -37,6 +37,7 @@ RESERVED = re.compile(
 EVERY_ACTION = pl.lit(None, pl.List(pl.Int32))  # as AVAILABLE holds it
 
 
+# Limits on input, well above real use. docs/sources.md states them.
 MOST_COLUMNS = 10_000
 MOST_ACTIONS = 5_000  # without --action-features
 MOST_SHOWN = 100  # items in a slate

@@ -1,4 +1,9 @@
-"""Decide what each column holds, from all of its cells, and how to read it."""
+"""Type inference: decide what each column holds, from all of its cells, and how to read it.
+
+A column that its format has typed goes to the kinds in kinds.py. For a column of text, a preview
+proposes spellings of numbers and dates, and the one that reads every cell wins. Text that no
+spelling reads is labels, unless nearly all of it is numbers: then the other cells are refused.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,12 +30,25 @@ from nextbest.tables.spellings import (
 from nextbest.tables.table import Piece, Table
 
 PREVIEW_CELLS = 300
-MOSTLY = 0.9  # with this share of numbers, the other cells are mistakes rather than labels
+# With this share of numbers, a column's other cells are refused as mistakes; with less, it is read
+# as labels. It only decides between an error and a warning, and --categorical overrules it.
+MOSTLY = 0.9
 DATE_LIKE = r"\d+\D+\w+\W+\d|[A-Za-z]+ \d+\w*,? \d|^\d{4}-\d\d$"
 WITH_UNIT = r"^\s*-?\d[\d.,]* ?[^\d\s]{1,8}\s*$"
 
 # What a column must hold: one kind, a number or a date ("order"), or whatever it does (None).
 Wanted = Kind | Literal["order"] | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one column is read."""
+
+    kind: Kind
+    value: pl.Expr  # as its kind holds it
+    spelling: str | None = None
+    warning: str | None = None
+    blank: bool = False  # whether text had no value at all
 
 
 @dataclass(frozen=True)
@@ -45,10 +63,44 @@ class SpellingCounts:
         return [spelling for spelling, count in self.read.items() if count == self.filled]
 
 
+def survey(
+    table: Table, wanted: Mapping[str, Wanted], known: Mapping[str, str] | None = None
+) -> dict[str, Reading]:
+    """Return how to read each of the `wanted` columns.
+
+    `known` are the spellings that a policy's log had. They settle text that two spellings read
+    differently, such as 1,234 or 03/04/2025.
+    """
+    schema = table.schema
+    texts = {
+        name: kind
+        for name, kind in wanted.items()
+        if schema[name] == pl.String and any(KINDS[each].is_numeric for each in _allowed(kind))
+    }
+    _check_sizes(table, [name for name in wanted if schema[name] == pl.String])
+    known = known or {}
+    dialects: dict[tuple[bool, str], list[Piece]] = {}
+    for piece in table.pieces:
+        dialects.setdefault((piece.typed, piece.separator), []).append(piece)
+    if len(dialects) > 1:
+        spelled_texts = _from_dialects(table, list(dialects.values()), texts, known)
+    else:
+        spelled_texts = _from_texts(table, table.pieces[0], texts, known)
+    readings = {
+        name: spelled_texts[name] if name in texts else _from_type(table, name, kind)
+        for name, kind in wanted.items()
+    }
+    return readings | {
+        name: _with_zone(table, name, reading, wanted[name] == "date", known.get(name, ""))
+        for name, reading in readings.items()
+        if reading.kind == "date"
+    }
+
+
 def count_spellings(
     table: Table, wanted: Mapping[str, Wanted], known: Mapping[str, str]
 ) -> dict[str, SpellingCounts]:
-    """A preview proposes spellings, and all the cells decide."""
+    """Count the cells of each text column that each likely spelling can read."""
     if not wanted:
         return {}
     filled = {name: tidy(pl.col(name), NO_VALUE) for name in wanted}
@@ -65,20 +117,20 @@ def count_spellings(
         )
     ).row(0, named=True)
     counts = {}
-    for name, found in plain.items():
+    for name, tally in plain.items():
         if (
-            found["plain"] == found["filled"]
+            tally["plain"] == tally["filled"]
             and wanted[name] != "date"
             and not (wanted[name] == "order" and table.date_format)
         ):
-            doubtful = 0 < found["pointed"] == found["grouped"]
-            read = {"plain": found["plain"], POINT: found["plain"]}
-            if doubtful or not found["pointed"]:
-                read[COMMA] = found["plain"]
-            counts[name] = SpellingCounts(found["filled"], read, doubtful)
+            doubtful = 0 < tally["pointed"] == tally["grouped"]
+            read = {"plain": tally["plain"], POINT: tally["plain"]}
+            if doubtful or not tally["pointed"]:
+                read[COMMA] = tally["plain"]
+            counts[name] = SpellingCounts(tally["filled"], read, doubtful)
         else:
             counts[name] = _count_slowly(
-                table, name, wanted[name], found["filled"], known.get(name)
+                table, name, wanted[name], tally["filled"], known.get(name)
             )
     return counts
 
@@ -86,13 +138,14 @@ def count_spellings(
 def _count_slowly(
     table: Table, name: str, wanted: Wanted, filled: int, known: str | None
 ) -> SpellingCounts:
+    """Try every spelling on a preview of one column, and the promising ones on all of it."""
     cell = pl.col(name)
     cells = table.frame.select(name).filter(tidy(cell, NO_VALUE).is_not_null())
     preview = table.collect(cells.head(PREVIEW_CELLS))
     kinds = {"order": ("number", "date"), "date": ("date",), None: ("number", "boolean", "date")}
     allowed = set(kinds.get(wanted, ("number", "boolean")))
-    own = [table.date_format and spellings.date_spelling(table.date_format), known]
-    formats = [s for s in own if s and kind_of(s) == "date" and "date" in allowed]
+    stated = [table.date_format and spellings.date_spelling(table.date_format), known]
+    formats = [s for s in stated if s and kind_of(s) == "date" and "date" in allowed]
     if not preview[name].str.contains(DATE_LIKE).any():
         allowed.discard("date")  # there are many ways to write dates, and trying them is slow
     tried = [s for s, (kind, _) in SPELLINGS.items() if kind in allowed and s not in BARE_DAYS]
@@ -119,55 +172,16 @@ def _count_slowly(
 
 
 def decimal_mark(counts: Mapping[str, SpellingCounts]) -> str | None:
-    """The decimal mark that the file's unambiguous columns use, if they agree."""
+    """Return the decimal mark that a file's unambiguous columns use, if they agree."""
     marks = [{POINT, COMMA} & set(count.complete) for count in counts.values()]
     used = {next(iter(mark)) for mark in marks if len(mark) == 1}
     return used.pop() if len(used) == 1 else None
 
 
-@dataclass(frozen=True)
-class Reading:
-    kind: Kind
-    value: pl.Expr  # as its kind holds it
-    spelling: str | None = None
-    warning: str | None = None
-    blank: bool = False  # whether text had no value at all
-
-
-def survey(
-    table: Table, wanted: Mapping[str, Wanted], known: Mapping[str, str] | None = None
-) -> dict[str, Reading]:
-    """How to read each column. `known` spellings, from training, settle what is ambiguous."""
-    schema = table.schema
-    texts = {
-        name: kind
-        for name, kind in wanted.items()
-        if schema[name] == pl.String and any(KINDS[each].is_numeric for each in _allowed(kind))
-    }
-    _check_sizes(table, [name for name in wanted if schema[name] == pl.String])
-    known = known or {}
-    dialects: dict[tuple[bool, str], list[Piece]] = {}
-    for piece in table.pieces:
-        dialects.setdefault((piece.typed, piece.separator), []).append(piece)
-    if len(dialects) > 1:
-        found = _from_dialects(table, list(dialects.values()), texts, known)
-    else:
-        found = _from_texts(table, table.pieces[0], texts, known)
-    readings = {
-        name: found[name] if name in texts else _from_type(table, name, kind)
-        for name, kind in wanted.items()
-    }
-    return readings | {
-        name: _with_zone(table, name, reading, wanted[name] == "date", known.get(name, ""))
-        for name, reading in readings.items()
-        if reading.kind == "date"
-    }
-
-
 def _from_texts(
     table: Table, piece: Piece, wanted: Mapping[str, Wanted], known: Mapping[str, str]
 ) -> dict[str, Reading]:
-    """For rows that are all in the format of this piece."""
+    """Read text columns whose rows are all in the format of this piece."""
     known = {name: how.removesuffix(ZONED) for name, how in known.items()}
     counts: dict[str, SpellingCounts] = {}
     for part, names in table.in_groups(list(wanted)):
@@ -188,12 +202,12 @@ def _from_dialects(
     wanted: Mapping[str, Wanted],
     known: Mapping[str, str],
 ) -> dict[str, Reading]:
-    """Each format is read by its own habits: 1,234 is not one number in all of them."""
-    each = []
+    """Read the files of each format apart, since 1,234 is not the same number in all."""
+    by_dialect = []
     for pieces in dialects:
         rows = table.within(pieces)
         try:
-            found = _from_texts(
+            read = _from_texts(
                 replace(table, frame=table.frame.filter(rows)), pieces[0], wanted, known
             )
         except InputError as error:
@@ -201,11 +215,11 @@ def _from_dialects(
             raise InputError(
                 f"{error} {other.name} has another format, and cannot settle it."
             ) from None
-        each.append((pieces[0], rows, found))
+        by_dialect.append((pieces[0], rows, read))
     readings = {}
     for name, kind in wanted.items():
         filled = [
-            (piece, rows, found[name]) for piece, rows, found in each if not found[name].blank
+            (piece, rows, read[name]) for piece, rows, read in by_dialect if not read[name].blank
         ]
         homes = {reading.kind: piece for piece, _, reading in reversed(filled)}
         if worded := [piece for held, piece in homes.items() if not KINDS[held].is_numeric]:
@@ -221,7 +235,7 @@ def _from_dialects(
             )
             readings[name] = replace(fullest, value=value)
         else:
-            readings[name] = each[0][2][name]
+            readings[name] = by_dialect[0][2][name]
     return readings
 
 
@@ -311,7 +325,7 @@ def _from_text(
     counts: SpellingCounts,
     hints: Sequence[str | None],
 ) -> Reading:
-    """The first of the `hints` that reads every cell settles what is ambiguous."""
+    """Pick one column's spelling. If several differ, the first `hint` among them wins."""
     cell, complete = pl.col(name), counts.complete
     if not counts.filled:
         words = table.collect(table.frame.select(spellings.label(cell).count())).item()

@@ -53,6 +53,8 @@ class Origin(Protocol):
 
 @dataclass(frozen=True)
 class Table:
+    """The raw cells of a source, as a lazy frame over its pieces. Nothing is typed yet."""
+
     name: str
     frame: pl.LazyFrame  # the named columns, and ROW
     pieces: tuple[Piece, ...]
@@ -62,7 +64,7 @@ class Table:
 
     @classmethod
     def of_frame(cls, name: str, rows: pl.DataFrame) -> Self:
-        """From a frame that nextbest made, whose names need no checks."""
+        """Make a table of a frame that nextbest made, whose names need no checks."""
         frame = rows.lazy().with_row_index(ROW).cast({ROW: pl.Int64})
         return cls(name, frame, (Piece(name, rows.lazy(), len(rows)),))
 
@@ -79,7 +81,7 @@ class Table:
         return all(piece.typed for piece in self.pieces)
 
     def place(self, row: int) -> str:
-        """The file and row of a ROW value, as a user would look it up."""
+        """Return the file and row number of a ROW value, as a user would look it up."""
         index = bisect_right(self.starts, row) - 1
         piece = self.pieces[index]
         return f"{piece.name}, row {row - self.starts[index] + piece.above + 1:,}"
@@ -100,6 +102,7 @@ class Table:
         )
 
     def within(self, pieces: Iterable[Piece]) -> pl.Expr:
+        """Return whether each row comes from one of these pieces."""
         return self.piece_number.is_in([self.pieces.index(piece) for piece in pieces])
 
     def refuse(self, row: int, message: str) -> NoReturn:
@@ -109,8 +112,10 @@ class Table:
         self, frame: pl.DataFrame | pl.LazyFrame, wrong: pl.Expr, message: str, **cells: pl.Expr
     ) -> None:
         """Refuse the first row where `wrong` holds. `<name>` in the message shows a cell."""
-        found = self.collect(frame.lazy().filter(wrong).select(ROW, **cells).bottom_k(1, by=ROW))
-        for row in found.iter_rows(named=True):
+        offending = self.collect(
+            frame.lazy().filter(wrong).select(ROW, **cells).bottom_k(1, by=ROW)
+        )
+        for row in offending.iter_rows(named=True):
             for name in cells:
                 shown = "blank" if row[name] is None else str(row[name])[:80]
                 message = message.replace(f"<{name}>", shown)
@@ -121,7 +126,7 @@ class Table:
             return query.collect(engine="streaming")
 
     def batches(self, query: pl.LazyFrame, phase: str) -> Iterator[pl.DataFrame]:
-        """A query's rows in order. There is always a first batch, if only an empty one."""
+        """Yield a query's rows in order. There is always a first batch, if only an empty one."""
         size, done = max(1, int(memory.BATCH / self.cells_a_row(query))), 0
         if self.rows <= size:
             yield self.collect(query)
@@ -153,7 +158,7 @@ class Table:
         return reading(self.name, {piece.name: piece.fault for piece in self.pieces})
 
     def cells_a_row(self, query: pl.LazyFrame) -> float:
-        """A row's size in numbers, of which a long list or text counts as many."""
+        """Estimate a row's size in 8-byte cells, of which a long list or text takes many."""
         schema = query.collect_schema()
         sized = [name for name, dtype in schema.items() if not dtype.is_numeric()]
         if self.rows <= PREVIEW_ROWS or not sized:
@@ -163,18 +168,19 @@ class Table:
         return len(schema) + max(0, preview.estimated_size() / 8 / PREVIEW_ROWS - len(sized))
 
     def find(self, name: str) -> str | None:
-        """A column by its name, forgiving case and spaces, or a struct's field by its own."""
+        """Find a column by its name, ignoring case and spaces, or a struct's field by its own."""
         return find_name(name, self.schema)
 
     def need(self, name: str, purpose: str) -> str:
+        """As `find`, but refuse a missing column. `purpose` says what asked for it."""
         if (found := self.find(name)) is None:
             hint = suggestion(name, self.schema)
             raise InputError(f'{self.name} has no column "{name}" ({purpose}). {hint}')
         return found
 
     def matching(self, patterns: Iterable[str], purpose: str) -> list[str]:
-        """The columns that names, structs' names and patterns such as x* stand for."""
-        names, found = list(self.schema), []
+        """Return the columns that names, structs' names and patterns such as x* stand for."""
+        names, columns = list(self.schema), []
         for pattern in patterns:
             key = fold(pattern)
             hits = [name for name in names if name == pattern] or [
@@ -182,8 +188,8 @@ class Table:
                 for name in names
                 if fnmatchcase(fold(name), key) or fold(name).startswith(key + ".")
             ]
-            found += hits or [self.need(pattern, purpose)]
-        return list(dict.fromkeys(found))
+            columns += hits or [self.need(pattern, purpose)]
+        return list(dict.fromkeys(columns))
 
     def matches(self, patterns: Iterable[str]) -> list[str]:
         """As `matching`, but skip any pattern that names no column of this table."""
@@ -197,7 +203,7 @@ class Table:
         return replace(self, frame=self.frame.with_columns(columns))
 
     def flattened(self, whole: Iterable[str | None] = ()) -> "Table":
-        """Each struct as its fields, named struct.field, except the columns in `whole`."""
+        """Replace each struct by its fields, named struct.field, except those in `whole`."""
         frame, kept = self.frame, set(whole)
         for _ in range(MOST_NESTING + 1):
             schema = frame.collect_schema()
@@ -215,6 +221,7 @@ class Table:
 
 
 def fold(name: str) -> str:
+    """Return the form in which names are compared: lower case, with _ for spaces."""
     return "_".join(name.casefold().split())
 
 
@@ -235,8 +242,8 @@ def reading(name: str, faults: dict[str, Fault | None] | None = None) -> Iterato
         yield
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         for file, fault in (faults or {}).items():
-            if found := fault and fault():
-                raise InputError(f"{file}, {found}") from None
+            if located := fault and fault():
+                raise InputError(f"{file}, {located}") from None
         cause = str(error).strip().splitlines()[0][:200]
         raise InputError(
             f"{name} cannot be read: {cause}. It may be damaged or cut short; export it again."
