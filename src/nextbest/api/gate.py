@@ -1,28 +1,23 @@
 """What a run must show before it takes the place of the policy in service."""
 
-from dataclasses import asdict
-from dataclasses import dataclass
-from dataclasses import field
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from scipy.special import ndtri
+
 from nextbest.actions.choices import Choices
 from nextbest.api.terms import LiveTerms
 from nextbest.errors import listing
-from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.result import USUAL_ERRORS
-from nextbest.evaluation.result import figure
-from nextbest.evaluation.result import span
+from nextbest.evaluation.result import USUAL_ERRORS, Estimate, figure, span
 from nextbest.journal.features import FeatureTypes
-from nextbest.journal.format import opened_to_read
-from nextbest.journal.format import parsed
-from nextbest.journal.rows import last_number
-from nextbest.journal.rows import stored_batches
+from nextbest.journal.format import opened_to_read, parsed
+from nextbest.journal.rows import last_number, stored_batches
 from nextbest.policies.policy import Policy
 from nextbest.tables.kinds import interchangeable
 from nextbest.tables.spellings import label_of
 from nextbest.tables.table import fold
-from pathlib import Path
-from scipy.special import ndtri
-from typing import Any
-import math
 
 LUCK = 0.025  # the chance that one try passes a policy that is no better: a verdict's own
 TO_CHANGE = "To change the live terms, edit the live folder's config.toml, or pass --force."
