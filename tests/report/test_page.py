@@ -15,8 +15,7 @@ from nextbest.evaluation.result import Balance, CurvePoint, Estimate, LimitUse
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.verdict import Assessment
 from nextbest.report.contents import ReportContents
-from nextbest.report.page import write_report
-from nextbest.report.plain import plain
+from nextbest.report.page import plain, write_report
 from nextbest.report.sketch import contrast
 from tests.serving.runs import by_first_feature, policy_for
 

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 
 from harness.shop import COLUMNS, Shop, customers, simulate, worth
 from nextbest import load, monitor, train
-from nextbest.monitoring.change import largest_shift
+from nextbest.monitoring.recent import largest_shift
 from nextbest.policies.limits import Limit
 from nextbest.serving.metrics import Metrics
 

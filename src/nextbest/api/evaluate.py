@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nextbest.api.baselines import Baseline, loaded, with_choices
 from nextbest.api.read import noted, paths_read, read_for, refuse_columns, with_outcomes
-from nextbest.api.verdict import verdict
+from nextbest.api.verdict import Baseline, loaded, verdict, with_choices
 from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError
 from nextbest.evaluation.kinds import registry as targets

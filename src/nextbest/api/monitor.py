@@ -18,10 +18,9 @@ from nextbest.monitoring.drift import drift
 from nextbest.monitoring.payoffs import latest_change
 from nextbest.monitoring.recent import Recent, read_recent, stamp
 from nextbest.monitoring.result import Alert, Monitoring
-from nextbest.monitoring.rewards import against_promise, over_time
-from nextbest.monitoring.use import limits_use
+from nextbest.monitoring.rewards import against_promise, limits_use, over_time
 from nextbest.outputs import MONITOR, check_folder, check_report
-from nextbest.report.monitor import write_monitor_page
+from nextbest.report.page import write_monitor_page
 from nextbest.runs.live_folder import LiveFolder
 from nextbest.runs.loading import load
 from nextbest.tables.columns import Columns

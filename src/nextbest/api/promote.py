@@ -1,28 +1,55 @@
-"""`promote` and `rollback`: changing the policy that a live folder serves."""
+"""`promote` and `rollback`: changing the policy that a live folder serves.
 
-from dataclasses import asdict
+Neither a run nor the live policy may be judged on an episode that it learned from. So the evidence
+is one of three: the run's own verdict, if that was against this policy and the journal has not
+since overruled it; episodes that neither has seen; or each one's lift over the old rule, on the
+run's own log.
+"""
+
+from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from nextbest.api.contest import contest, over_old_rule, waits
+import polars as pl
+
+from nextbest.api.evaluate import evaluate
 from nextbest.api.gate import GateEvidence, Promotion, decide, obstacles
-from nextbest.api.period import current_period
+from nextbest.api.read import noted, read_for
 from nextbest.api.terms import LiveTerms
+from nextbest.api.unseen import (
+    FEWEST_UNSEEN,
+    Period,
+    begun,
+    current_period,
+    journal_start,
+    rows_until,
+    unseen_by,
+)
 from nextbest.errors import InputError
-from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.result import VERDICTS, Estimate
 from nextbest.files import PathLike, copy_whole
+from nextbest.logs.log import Log
 from nextbest.outputs import REPORT
 from nextbest.policies.policy import Policy
+from nextbest.runs.learned import is_own_log, journal_of, learned_by
 from nextbest.runs.live_folder import Event, LiveFolder
-from nextbest.runs.loading import load, read_manifest, rehearse
+from nextbest.runs.loading import load, read_manifest, rehearse, stored_verdict
+from nextbest.sources.journals import journal_paths
 from nextbest.sources.pieces import is_path
+from nextbest.sources.registry import each_of
+from nextbest.tables.layout import EPISODE
 
 ON_LIVE_COSTS = " Both were judged on the live policy's costs, which stay in force."
 TRIED = (
     " It is now on trial: a service with --explore gives it a share of the episodes, as evidence "
     "for the next retrain."
 )
+
+# A paired lift is so much keener that it is worth having on this share of the episodes.
+ENOUGH_UNSEEN = 0.3
+APART = "Each was judged apart. Train with --against LIVE for a keener comparison."
+NO_INTERVAL = "The log cannot say what the live policy is worth."
 
 
 def promote(
@@ -216,3 +243,147 @@ def _result(folder: LiveFolder, event: Event) -> Promotion:
     report = event.report and str(folder.path / event.report)
     lift = Estimate(**event.lift or {})
     return Promotion(switched, event.reason, serving, candidate, event.verdict, lift, report)
+
+
+def contest(
+    run: Policy, terms: LiveTerms, source: Any, journal: Path, period: Period, page: Path
+) -> GateEvidence:
+    """If it is judged on unseen episodes, the report goes to `page`. `period` is the journal's.
+
+    Both are judged on the live policy's costs, or on the run's where the live policy has none.
+    """
+    live, stored = terms.live, _verdict(run)
+    costs = dict(terms.costs or run.manifest.costs)
+    own = stored if costs == run.manifest.costs else {}
+    paired = (
+        GateEvidence.of(own) if own.get("against_policy") == live.id and source is None else None
+    )
+    learned = None if paired else learned_by(run)  # then its own log has had its say
+    paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
+    logs, faults = _logs(run, live, source, paths)
+    unseen = [log.where(unseen_by(run, log) & unseen_by(live, log)) for log in logs]
+    unseen = [period.of(log) if journal_of(log) else log for log in unseen]
+    most = max(unseen, key=lambda log: log.size.episodes, default=None)
+    count = most.size.episodes if most else 0
+    few = count < ENOUGH_UNSEEN * own.get("episodes", 0)
+    found = paired or (_indirect(run, live, logs) if own and few else None)
+    if found and (count < FEWEST_UNSEEN or (found.verdict != "unclear" and not paired)):
+        return found
+    if most and count >= FEWEST_UNSEEN:
+        later = GateEvidence.of(
+            evaluate(most, run, against=live, costs=costs, report=page).to_dict()
+        )
+        if stored:  # its own log may have shown what these episodes cannot
+            first = GateEvidence.of(stored)
+            unchecked = tuple(name for name in later.unchecked if name in first.unchecked)
+            later = replace(later, broken=later.broken or first.broken, unchecked=unchecked)
+        if paired is None:
+            return later
+        if paired.verdict == "better" and later.verdict != "worse" and not later.broken:
+            page.unlink()  # the run's own report is the one that approves it
+            return paired
+        return replace(later, earlier=paired.episodes)
+    if stored and not own and learned and (log := _own_log(run, logs)):
+        # Its own log flatters it, so that can show it to be worse, but never better.
+        flattered = GateEvidence.of(evaluate(log, run, against=live, costs=costs).to_dict())
+        if flattered.verdict == "worse":
+            return flattered
+    return _unjudged(
+        " ".join(
+            [
+                f"Only {count} episodes are at hand that neither learned from.",
+                *faults,
+                "Name a newer log after LIVE, train with --against LIVE, or use nextbest retrain.",
+            ]
+        )
+    )
+
+
+def over_old_rule(run: Policy, source: Any) -> GateEvidence:
+    """By the run's own verdict, or where it has none, on the episodes of `source` that are new."""
+    if not (own := _verdict(run)):
+        log = None if source is None else noted(read_for([run], each_of(source), {}))
+        if log and (unseen := log.where(unseen_by(run, log))).size.episodes >= FEWEST_UNSEEN:
+            return GateEvidence.of(evaluate(unseen, run).to_dict())
+        return _unjudged(
+            "It has no verdict of its own. After LIVE, name a log that it did not learn from; or "
+            "train it again, or pass --force."
+        )
+    if own.get("against") is None:
+        return GateEvidence.of(own)
+    return _between(own, Estimate(**own["policy"]), Estimate(**own["logged"]), run)
+
+
+def waits(run: Policy, live: Policy) -> dict[str, Any]:
+    """What either was told about rewards that come late, or never. It holds for the journal."""
+    told = live.manifest.columns.given() | run.manifest.columns.given()
+    return {name: told[name] for name in ("reward_wait", "default_reward") if name in told}
+
+
+def _logs(run: Policy, live: Policy, source: Any, paths: list[Path]) -> tuple[list[Log], list[str]]:
+    """What was named, and those of `paths` that are still there and can be read."""
+    logs = [] if source is None else [noted(read_for([run, live], each_of(source), {}))]
+    faults = []
+    for path in filter(Path.exists, dict.fromkeys(path.resolve() for path in paths)):
+        try:
+            logs.append(
+                read_for([run, live], path, waits(run, live) if journal_paths(path) else {})
+            )
+        except InputError as error:  # such as a journal whose rewards are still to come
+            faults.append(str(error))
+    return logs, faults
+
+
+def _indirect(run: Policy, live: Policy, logs: list[Log]) -> GateEvidence | None:
+    """If the live policy learned from a part of that log, that only raises the bar."""
+    own, its, learned = _verdict(run), _verdict(live), learned_by(run)
+    if not own or learned is None:
+        return None
+    if not (its and _had_one_log(run, live, logs)):
+        if (log := _own_log(run, logs)) is None:
+            return None
+        its = evaluate(log, live, gamma=run.manifest.gamma, costs=run.manifest.costs).to_dict()
+    figure = "policy" if own.get("against") or its.get("against") else "lift"
+    return _between(own, Estimate(**own[figure]), Estimate(**its[figure]), run)
+
+
+def _had_one_log(run: Policy, live: Policy, logs: list[Log]) -> bool:
+    (a, first), (b, second) = ((each.manifest, learned_by(each)) for each in (run, live))
+    if first is None or second is None or (a.gamma, a.costs) != (b.gamma, b.costs):
+        return False
+    shared = any(is_own_log(log, run) and is_own_log(log, live) for log in logs)
+    return first.rows == second.rows and (first.digest == second.digest or shared)
+
+
+def _own_log(run: Policy, logs: list[Log]) -> Log | None:
+    learned = learned_by(run)
+    assert learned is not None
+    for log in logs:
+        if is_own_log(log, run):
+            return log.where(pl.col(EPISODE) < learned.rows)
+        # Rewards that came since have changed a journal, so it is known by its size back then.
+        until = learned.journal_until
+        if until and not journal_start(log) and rows_until(log, until) == learned.rows:
+            return log.where(begun(log, until=until))
+    return None
+
+
+def _between(own: dict[str, Any], mine: Estimate, other: Estimate, run: Policy) -> GateEvidence:
+    """Two intervals' difference, which holds however their errors are related."""
+    evidence = GateEvidence.of(own)
+    ends = mine.value, mine.low, mine.high, other.value, other.high, other.low
+    doubted = evidence.verdict == "unclear" and evidence.lift.sign  # for more than its width
+    if doubted or any(end is None for end in ends):
+        reason = evidence.reason if doubted or mine.low is None else NO_INTERVAL
+        return replace(_unjudged(reason), broken=evidence.broken)
+    lift = Estimate(*(a - b for a, b in zip(ends[:3], ends[3:], strict=True)))  # type: ignore[operator]
+    sign = -lift.sign if run.manifest.columns.minimize else lift.sign
+    return replace(evidence, verdict=VERDICTS[sign], lift=lift, reason=APART)
+
+
+def _verdict(policy: Policy) -> dict[str, Any]:
+    return stored_verdict(policy.folder) if policy.folder else {}
+
+
+def _unjudged(reason: str) -> GateEvidence:
+    return GateEvidence("unclear", Estimate(), 0, reason, [])

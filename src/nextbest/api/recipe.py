@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.api.baselines import Baseline
 from nextbest.api.split import Split, hold_out
+from nextbest.api.verdict import Baseline
 from nextbest.auto.cautious import cautious_obstacle
 from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError

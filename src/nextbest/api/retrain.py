@@ -1,5 +1,10 @@
-"""`retrain`: learn again as the live policy did, with its journal, and promote what is better."""
+"""`retrain`: learn again as the live policy did, with its journal, and promote what is better.
 
+A candidate that the journal cannot judge goes on trial. It was learned before the episodes of its
+trial, so it is a stage of forward validation for the next verdict, and one that really ran.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -7,19 +12,27 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.api.baselines import Baseline
+from nextbest.actions.choices import Choices
 from nextbest.api.gate import TO_CHANGE, GateEvidence, Promotion, obstacles
-from nextbest.api.period import current_period
 from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log, with_outcomes
 from nextbest.api.recipe import Recipe, Succession
 from nextbest.api.terms import LiveTerms, live_settings
 from nextbest.api.train import fit_into
-from nextbest.api.trials import can_be_tried, tried_stages
-from nextbest.api.unseen import FEWEST_UNSEEN, begun, served_since, unseen_by
+from nextbest.api.unseen import (
+    FEWEST_UNSEEN,
+    Period,
+    begun,
+    current_period,
+    served_since,
+    unseen_by,
+)
+from nextbest.api.verdict import Baseline
 from nextbest.auto.cautious import is_out_of_reach
 from nextbest.errors import InputError, NotYetError
+from nextbest.evaluation.target import Stage
 from nextbest.files import PathLike, locked
+from nextbest.journal.format import ServedId
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.learners.registry import parse_learner
 from nextbest.logs.exclusions import without_copies
@@ -29,15 +42,16 @@ from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.folder import check_free
+from nextbest.runs.folder import check_free, stored_request
 from nextbest.runs.learned import journal_of
-from nextbest.runs.live_folder import LiveFolder
+from nextbest.runs.live_folder import Event, LiveFolder
 from nextbest.runs.loading import load
 from nextbest.runs.spec import Spec, merged, parse_spec, read_toml
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import PROPENSITY
+from nextbest.tables.layout import PROPENSITY, STEP
+from nextbest.training.learner import Learner
 
 # What an earlier verdict was asked. This one is against the live policy.
 BASELINES = ("against", "against_always", "against_choice")
@@ -45,6 +59,10 @@ TRY_IT = (
     " It looks better, but the journal seldom acts as it would. To gather that evidence, serve "
     "with --control {} --share 0.3, or a higher --explore."
 )
+
+MOST_STAGES = 12  # the latest; older candidates are too unlike the new one to speak for it
+# Of the time that a candidate learned from. A change's estimated moment moves a little each week.
+AFTER_THE_CHANGE = 0.75
 
 
 def retrain(
@@ -209,3 +227,56 @@ def _with_reward_renamed(settings: Spec, name: str | None, log: Log) -> Spec:
     if not (settings.limits and name) or name == log.columns.reward:
         return settings
     return settings.model_copy(update={"limits": tuple(map(renamed, settings.limits))})
+
+
+def can_be_tried(log: Log, spec: Spec, evidence: GateEvidence) -> bool:
+    """Random exploration serves single steps, and a cautious step is proved in its own way."""
+    several = isinstance(log.actions, Choices) and log.size.longest > 1
+    unsafe = evidence.broken or evidence.unchecked
+    return several and not (spec.cautious or unsafe or evidence.verdict == "worse")
+
+
+def tried_stages(
+    folder: LiveFolder, log: Log, period: Period, spec: Spec, learner: Learner
+) -> tuple[Stage, ...]:
+    """The candidates that were learned with these settings, and then followed in this log."""
+    if not (trials := folder.trials()[-MOST_STAGES:]) or (journal := journal_of(log)) is None:
+        return ()
+    settings = spec.model_dump(mode="json", exclude={"columns"})
+    settings["learner"] = learner.model_dump(mode="json")
+    starts = [each.time.timestamp() for each in trials]
+    within = journal.seconds.is_between(period.since, period.until)
+    served = journal.table.frame.filter(within).group_by(journal.column("policy")).len()
+    decisions = dict(journal.table.collect(served).iter_rows())
+    found, followed = [], 0
+    for event, start, end in zip(trials, starts, [*starts[1:], math.inf], strict=True):
+        own = decisions.get(str(ServedId(str(event.previous), candidate=event.policy)), 0)
+        judged = begun(log, start, end)
+        if own and _is_current(folder, event, period, settings) and (size := _count(log, judged)):
+            found.append((~begun(log, start), judged, size, event.policy))
+            followed += own
+    if followed < FEWEST_UNSEEN:
+        return ()
+    total = sum(size for *_, size, _ in found)
+    return tuple(
+        Stage(
+            learned,
+            judged,
+            max(_count(log, learned), 1) / log.size.episodes,
+            size / total,
+            load(folder.kept(policy)),
+        )
+        for learned, judged, size, policy in found
+    )
+
+
+def _is_current(
+    folder: LiveFolder, event: Event, period: Period, settings: Mapping[str, Any]
+) -> bool:
+    time, asked = event.time.timestamp(), stored_request(folder.kept(event.policy))
+    alike = all(asked.get("settings", {}).get(name) == each for name, each in settings.items())
+    return alike and time - period.since >= AFTER_THE_CHANGE * (time - (event.since or 0))
+
+
+def _count(log: Log, episodes: pl.Expr) -> int:
+    return int(log.parts.select((episodes & (pl.col(STEP) == 0)).sum()).sum().item())

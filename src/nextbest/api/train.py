@@ -5,11 +5,11 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from nextbest.api.baselines import Baseline
 from nextbest.api.fit import fit
 from nextbest.api.read import noted, paths_read, read_source, refuse_columns, with_outcomes
 from nextbest.api.recipe import Recipe
 from nextbest.api.run import Run, write_run
+from nextbest.api.verdict import Baseline
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.learners.own import learner_section, own_learner

@@ -1,24 +1,103 @@
-"""The verdict and all that stands beside it, for `train` and `evaluate` alike.
+"""The baseline of a lift, and the verdict with all that stands beside it.
 
-Each part is a function of the scores. The Evaluation is put together once, and nowhere changed.
+`train` and `evaluate` share these. Each part of a verdict is a function of the scores. The
+Evaluation is put together once, and nowhere changed.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
+from nextbest.api.read import needs, with_features
 from nextbest.auto.cautious import advice_on_caution
+from nextbest.errors import InputError
 from nextbest.evaluation import wording
 from nextbest.evaluation.breakdowns import BREAKDOWNS, group_warnings, over_single
 from nextbest.evaluation.hidden_bias import HiddenBias
+from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.power import live_episodes
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
+from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.curve import curve
 from nextbest.limited.uses import limit_uses, limit_warnings, objection, objections, over_random
+from nextbest.logs.history import History
 from nextbest.logs.log import Log
+from nextbest.logs.past import with_history
 from nextbest.policies.policy import Policy
+from nextbest.runs.loading import load
+from nextbest.runs.spec import Spec
+from nextbest.sources.pieces import is_path
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """At most one of the three is given."""
+
+    run: Policy | None = None
+    always: str | None = None
+    choice: str | None = None
+
+    @classmethod
+    def asked(cls, spec: Spec, run: Any = None) -> "Baseline":
+        """`run` is a policy or its folder, and overrides the one that the settings name."""
+        run = spec.against if run is None else run
+        given = (None if run is None else loaded(run), spec.against_always, spec.against_choice)
+        if sum(each is not None for each in given) > 1:
+            raise InputError(
+                "Name one baseline: --against RUN, --against-always ACTION or "
+                "--against-choice COLUMN."
+            )
+        return cls(*given)
+
+    @property
+    def runs(self) -> list[Policy]:
+        return [self.run] if self.run else []
+
+    def hidden(self, log: Log) -> list[str]:
+        """A column of choices is no feature."""
+        return [] if self.choice is None else [log.table.need(self.choice, "--against-choice")]
+
+    def read(self, log: Log) -> Log:
+        """With the columns that the baseline needs, and no more features than it had."""
+        if not (hidden := self.hidden(log)) and not self.run:
+            return log
+        read = with_choices(log, self.runs, hidden)
+        features = {name: kind for name, kind in read.features.items() if name in log.features}
+        spellings = {name: how for name, how in read.spellings.items() if name not in hidden}
+        return replace(read, features=features, spellings=spellings, history=log.history)
+
+    def target(self, log: Log) -> Target | None:
+        """The log must come from `with_choices`."""
+        if self.always is not None:
+            return targets.always(self.always, log, "--against-always")
+        if self.run:
+            return targets.served(self.run, log)
+        return next((targets.chosen(column, log) for column in self.hidden(log)), None)
+
+
+def with_choices(log: Log, runs: list[Policy], hidden: list[str]) -> Log:
+    """The log with the runs' features, and with columns of choices that are no features."""
+    kinds, spellings = needs(runs)
+    log = with_features(log, kinds | dict.fromkeys(hidden, log.actions.cell_kind), spellings)
+    recalls = [
+        each for run in runs if run.manifest.history for each in run.manifest.history.recalls
+    ]
+    log = with_history(log, History(recalls=tuple(dict.fromkeys(recalls)))) if recalls else log
+    return replace(log, features={n: k for n, k in log.features.items() if n not in hidden})
+
+
+def loaded(run: Any) -> Policy:
+    if isinstance(run, Policy):
+        return run
+    if is_path(run):
+        return load(run)
+    raise InputError(
+        "A policy is what nextbest.load gives, a run folder or a function, "
+        f"not a {type(run).__name__}."
+    )
 
 
 def verdict(

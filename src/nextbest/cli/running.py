@@ -261,7 +261,7 @@ def monitor(
     """Check the live policy for drift, lost reward and broken limits, and compare its arms."""
     from nextbest.api.monitor import monitor
     from nextbest.cli import terminal
-    from nextbest.monitoring.wording import findings
+    from nextbest.monitoring.result import findings
 
     with terminal.working():
         found = monitor(

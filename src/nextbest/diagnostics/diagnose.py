@@ -10,13 +10,11 @@ import numpy as np
 import polars as pl
 
 from nextbest import memory
-from nextbest.diagnostics.drift import drifts
+from nextbest.diagnostics.design import advice, deciding_columns, drifts, groupings
 from nextbest.diagnostics.evidence import Evidence, Feature, codes_of
-from nextbest.diagnostics.exploration import deciding_columns
 from nextbest.diagnostics.leaks import follows_action, shows_action, shows_reward
 from nextbest.diagnostics.propensities import check_propensities
 from nextbest.diagnostics.proxies import proxies
-from nextbest.diagnostics.units import advice, groupings
 from nextbest.errors import Finding, listing
 from nextbest.logs.log import Diagnosis, Log
 from nextbest.logs.past import own_features

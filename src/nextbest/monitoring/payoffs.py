@@ -17,8 +17,7 @@ from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.crossfit import FOLDS, cross_fit
-from nextbest.monitoring.change import FEWEST_ON_A_SIDE, largest_shift
-from nextbest.monitoring.recent import Recent
+from nextbest.monitoring.recent import FEWEST_ON_A_SIDE, Recent, largest_shift
 
 FALSE_ALARMS = 0.005  # of scans, over all actions
 LOOKS = 50  # a scan of every split is worth about this many independent tests

@@ -1,4 +1,7 @@
-"""A journal's latest decisions, with their features as the policy in service reads them."""
+"""A journal's latest decisions, with their features as the policy in service reads them.
+
+The newest are still waiting for their rewards. A scan for a change of mean finds where those begin.
+"""
 
 import math
 import sqlite3
@@ -12,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
 
 from nextbest.actions.amounts import Amounts
@@ -20,7 +24,6 @@ from nextbest.errors import InputError
 from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import episode_starts, last_number, narrow_batches, stored_batches
 from nextbest.logs.outcomes import is_young, known_reward
-from nextbest.monitoring.change import largest_shift
 from nextbest.monitoring.result import ALARM
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.items import ItemPolicy
@@ -29,8 +32,38 @@ from nextbest.policies.policy import Policy
 from nextbest.tables.columns import Columns
 from nextbest.tables.kinds import KINDS
 
+FEWEST_ON_A_SIDE = 50  # so that each side's mean is near enough to normal
+
 MOST_ROWS, FEWEST_ROWS, MOST_CELLS = 100_000, 5_000, 3_000_000  # a few seconds of reading
 KEYS_FROM = 200  # the latest requests, whose keys tell what a column was renamed to
+
+
+@dataclass(frozen=True)
+class Shift:
+    at: int  # the first place after it
+    size: float  # the later mean less the earlier
+    z: float
+
+
+def largest_shift(series: NDArray[Any], earliest: int = 0) -> Shift | None:
+    """The split with the largest two-sample z (the CUSUM scan), or None in too short a series."""
+    count = len(series)
+    places = np.arange(max(FEWEST_ON_A_SIDE, earliest), count - FEWEST_ON_A_SIDE + 1)
+    if not len(places) or not np.ptp(values := series.astype(float)):
+        return None
+    values -= values.mean()
+    sums, squares = np.cumsum(values)[places - 1], np.cumsum(values**2)
+    sizes = np.array([places, count - places])
+    means = np.array([sums, -sums]) / sizes
+    spreads = np.array([squares[places - 1], squares[-1] - squares[places - 1]]) / sizes - means**2
+    # A short side may have missed the rare large values, so it has at least the pooled variance.
+    pooled = (spreads * sizes).sum(axis=0) / count
+    variance = (np.maximum(spreads, pooled) / sizes).sum(axis=0)
+    moved = means[1] - means[0]
+    z = moved / np.sqrt(np.maximum(variance, squares[-1] / count**3))
+    # Least squares places it better than z, whose variances move with the split.
+    best = int(np.argmax(moved**2 * sizes.prod(axis=0)))
+    return Shift(int(places[best]), float(moved[best]), float(z[best]))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
-"""All that the report shows beside the verdict's own figures."""
+"""All that the report shows beside the verdict's own figures, and which data it rests on."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from datetime import date, timedelta
+from typing import Any, Self
+
+import polars as pl
 
 from nextbest.evaluation.kinds.kind import DoseResponse
 from nextbest.evaluation.target import Target
@@ -9,8 +12,60 @@ from nextbest.evaluation.verdict import Assessment
 from nextbest.evaluation.wording import on_estimators
 from nextbest.logs.log import Log
 from nextbest.progress import advance
-from nextbest.report.provenance import Provenance
 from nextbest.report.sketch import Contrast, Sketch, contrast, sketch
+from nextbest.tables.layout import STEP, WEIGHT
+from nextbest.tables.survey import survey
+
+
+@dataclass(frozen=True)
+class Provenance:
+    source: str
+    decisions: int
+    episodes: int
+    represented: float  # episodes, by their sampling weights
+    waiting: int  # decisions that were left out for want of their reward
+    period: tuple[date, date] | None  # of the first and the last row, where times are dates
+    roles: dict[str, str]  # as `Log.roles` gives them
+    flags: dict[str, Any]
+
+    @classmethod
+    def of(cls, log: Log, features: list[str] | None = None) -> Self:
+        """`features` are the policy's, which need not be all of the log's."""
+        weights = log.parts.select(pl.col(WEIGHT).filter(pl.col(STEP) == 0).sum())
+        roles = log.roles()
+        if features is not None:
+            unused = (name for name in log.features if name not in features)
+            roles |= dict.fromkeys(unused, "confounder") | dict.fromkeys(features, "feature")
+        return cls(
+            log.table.name,
+            log.size.decisions,
+            log.size.episodes,
+            float(weights.to_series().sum()),
+            log.counts.get("waiting", 0),
+            _period(log),
+            roles,
+            log.columns.given(),
+        )
+
+    def named(self, *roles: str) -> list[str]:
+        return [name for name, role in self.roles.items() if role in roles]
+
+    @property
+    def days(self) -> int | None:
+        return (self.period[1] - self.period[0]).days + 1 if self.period else None
+
+
+def _period(log: Log) -> tuple[date, date] | None:
+    if (name := log.columns.time) is None:
+        return None
+    reading = survey(log.table, {name: "order"}, log.spellings)[name]
+    if reading.kind != "date":
+        return None
+    ends = log.table.frame.select(first=reading.value.min(), last=reading.value.max())
+    first, last = (
+        date(1970, 1, 1) + timedelta(days // 1) for days in log.table.collect(ends).row(0)
+    )
+    return first, last
 
 
 @dataclass(frozen=True)

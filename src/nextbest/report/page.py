@@ -1,5 +1,6 @@
-"""One HTML file that works offline."""
+"""The pages of a verdict and of `monitor`. Each is one HTML file that works offline."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,13 +13,29 @@ from nextbest.evaluation import result
 from nextbest.evaluation.estimators import ESTIMATORS, TITLES
 from nextbest.evaluation.result import MANY_GROUPS, Estimate, Evaluation, Segment
 from nextbest.files import write_whole
+from nextbest.monitoring import result as monitoring
+from nextbest.monitoring.result import Monitoring, Point
 from nextbest.report import charts
 from nextbest.report.contents import ReportContents
-from nextbest.report.plain import plain
 from nextbest.report.training import Record, summarise
+from nextbest.runs.live_folder import Event
 from nextbest.tables.columns import flag
 
 MOST_ACTIONS, LEAST_SHARE = 5, 0.005  # in a group's row
+
+QUOTED = re.compile(r'("[^"]*")')  # users' own words, which stay as they are
+COMMAND = re.compile(r"(?<![\w-])--[a-z]|`|\bnextbest [a-z]|\.json\b")
+EVERYDAY = {
+    r"\b([Aa])n episode": r"\1 case",
+    r"\bepisode": "case",
+    r"\bEpisode": "Case",
+    r"\bpropensit": "probabilit",
+    r" \(the effective sample size\)": "",
+    r"(?<![\w-])--(?=[a-z])": "",
+}
+
+MOST_CHARTS = 6  # of columns: those with an alert, and then those that moved most
+MOST_EVENTS = 30
 
 
 def write_report(
@@ -86,3 +103,51 @@ def _flags(given: Mapping[str, Any]) -> str:
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         words += [flag(role)] if value is True else [flag(role), text]
     return shlex.join(words)
+
+
+def plain(text: str) -> str:
+    """Reword for someone who has never seen the command, and drop the advice on flags.
+
+    The first sentence says what is wrong, and so always stays.
+    """
+    first, *others = re.split(r'(?<=[.?]) (?=[A-Z"])(?=(?:[^"]*"[^"]*")*[^"]*$)', text)
+    kept = [first, *(each for each in others if not COMMAND.search(QUOTED.sub("", each)))]
+    pieces = QUOTED.split(" ".join(kept))
+    for pattern, everyday in EVERYDAY.items():
+        pieces[::2] = [re.sub(pattern, everyday, piece) for piece in pieces[::2]]
+    return "".join(pieces)
+
+
+def write_monitor_page(path: Path, found: Monitoring, events: Sequence[Event]) -> None:
+    alerted = {alert.column for alert in found.alerts}
+    ranked = sorted(found.columns.items(), key=lambda c: (c[0] not in alerted, -c[1].distance))
+    drawn = {
+        name: charts.bars(
+            [*column.bins, "(missing)"],
+            {
+                "in training": [*column.was_shares, column.was_missing],
+                "now": [*column.shares, column.missing],
+            },
+            "share of episodes",
+        )
+        for name, column in ranked[:MOST_CHARTS]
+    }
+    promised = found.promised.value if found.promised else None
+    page = render(
+        "monitor.html.j2",
+        found=found,
+        says=monitoring,
+        colour=charts.VERDICT_COLOURS["worse" if found.alerts else "better"],
+        rewards=_over_time(found.rewards, "reward of an episode", promised),
+        experiment=_over_time(found.experiment_so_far, "policy less control", 0),
+        columns=ranked,
+        drawn=drawn,
+        events=list(reversed(events))[:MOST_EVENTS],
+    )
+    write_whole(path, page)
+
+
+def _over_time(points: Sequence[Point], title: str, line: float | None) -> charts.Figure | None:
+    known = [point for point in points if point.estimate.low is not None]
+    times = [point.time[:16].replace("T", " ") for point in known]
+    return charts.band(times, [point.estimate for point in known], title, line) if known else None
