@@ -147,6 +147,11 @@ def test_a_small_gap_widens_the_interval_by_its_worst_case():
     assert (found.verdict, found.unsupported) == ("better", pytest.approx(0.01, abs=0.005))
     assert found.lift.value - found.lift.low > 0.005 * (rows["r"].mean() - rows["r"].min())
     assert said(found, "allows for the worst")
+    # The standard error is that of the scores alone, and the allowance makes up the rest.
+    scores, untried = found.scores(), found.allowances["untried_actions"]
+    error = (scores["policy"] - scores["baseline"]).std() / 100
+    assert found.standard_errors["lift"] == pytest.approx(error, rel=0.05)
+    assert found.lift.value - found.lift.low == pytest.approx(1.96 * error + untried.down, rel=0.05)
 
 
 def test_a_rare_action_with_enough_rows_is_no_gap():

@@ -9,7 +9,6 @@ import pytest
 from harness.shop import Shop, customers, worth
 from nextbest import InputError, evaluate, load, monitor, read_log
 from nextbest.evaluation.power import live_episodes, standard_errors
-from nextbest.evaluation.result import Estimate
 from nextbest.journal.rows import mixture_propensities
 from tests.serving.runs import at_random
 
@@ -131,7 +130,7 @@ def test_looking_at_every_episode_seldom_finds_a_false_lead():
 
 def test_a_test_of_the_stated_size_settles_four_times_in_five(runs):
     # Returns have a deviation of 10, so 400 episodes give a standard error of 0.5.
-    needed = live_episodes(Estimate(1.0), Estimate(5, 5 - 0.98, 5 + 0.98), 400)
+    needed = live_episodes(1.0, 0.5, 400)
     leads = np.random.default_rng(0).normal(1, 10 * 2 / math.sqrt(needed), 20_000)
     clear = leads > standard_errors(needed) * 10 * 2 / math.sqrt(needed)
     assert clear.mean() == pytest.approx(0.8, abs=0.02)

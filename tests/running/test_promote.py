@@ -14,7 +14,6 @@ import nextbest
 from harness.shop import COLUMNS, Shop, simulate, worth
 from nextbest import InputError, load, promote, rollback
 from nextbest.api.gate import GateEvidence, decide, errors_needed
-from nextbest.evaluation.result import Estimate
 
 
 def history(live):
@@ -113,20 +112,28 @@ def test_the_verdict_of_another_policy_approves_nothing(runs, tmp_path):
     assert "no verdict" in promote(run, tmp_path / "live").reason
 
 
+def leading(by, allowance=0.0, error=1):
+    """A stored verdict on a lift whose standard error is 1."""
+    lift = {"value": by, "low": by - 1.96 - allowance, "high": by + 1.96 + allowance}
+    verdict = "better" if lift["low"] > 0 else "unclear"
+    stored = {"verdict": verdict, "lift": lift, "episodes": 9, "reason": ""}
+    return GateEvidence.of(stored | ({"standard_errors": {"lift": error}} if error else {}))
+
+
+def test_later_tries_need_more_standard_errors_but_the_same_allowance():
+    # The tenth try needs 3.45 standard errors.
+    assert [decide(leading(by, 5), "it", 10)[0] for by in (8.4, 8.5)] == [False, True]
+    # A verdict of an earlier release has no standard error, so its interval is taken for noise.
+    assert [decide(leading(by, 5, None), "it", 10)[0] for by in (12.2, 12.3)] == [False, True]
+
+
 def test_all_tries_together_pass_an_equal_policy_one_time_in_twenty():
     assert errors_needed(1) == pytest.approx(1.96, abs=0.001)
     assert sum(norm.sf(errors_needed(k)) for k in range(1, 2000)) == pytest.approx(0.05, abs=1e-4)
-    lead = GateEvidence("better", Estimate(2.5, 0.54, 4.46), 100, "", [])  # 2.5 standard errors
-    assert [decide(lead, "it", tries)[0] for tries in (1, 2, 3)] == [True, True, False]
+    assert [decide(leading(2.5), "it", tries)[0] for tries in (1, 2, 3)] == [True, True, False]
 
     def passes_in_a_year(lifts):
-        showings = (
-            GateEvidence(
-                "better" if z > 1.96 else "unclear", Estimate(z, z - 1.96, z + 1.96), 9, "", []
-            )
-            for z in lifts
-        )
-        return any(decide(each, "it", tries)[0] for tries, each in enumerate(showings, 1))
+        return any(decide(leading(z), "it", tries)[0] for tries, z in enumerate(lifts, 1))
 
     years = np.random.default_rng(0).normal(size=(200, 52))
     assert (

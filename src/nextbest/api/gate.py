@@ -19,7 +19,7 @@ from nextbest.tables.kinds import interchangeable
 from nextbest.tables.spellings import label_of
 from nextbest.tables.table import fold
 
-LUCK = 0.025  # the chance that one try passes a policy that is no better: a verdict's own
+FALSE_PASSES = 0.025  # the chance that one try passes a policy that is no better: a verdict's own
 TO_CHANGE = "To change the live terms, edit the live folder's config.toml, or pass --force."
 REQUESTS_SEEN = 2_000  # the latest, which show what columns callers send
 
@@ -53,10 +53,11 @@ class GateEvidence:
     proviso: str = ""  # what the verdict takes on trust
     unchecked: tuple[str, ...] = ()  # limits on an outcome that is too often unknown
     earlier: int | None = None  # the episodes of a verdict that was tried first, and is a try too
+    standard_error: float = 0.0  # of the lift's sampling noise, without its allowances
 
     @classmethod
     def of(cls, evaluation: dict[str, Any]) -> "GateEvidence":
-        """From an evaluation as it is stored."""
+        """Read an evaluation as it is stored."""
         limits = evaluation.get("limits", [])
         broken = [each["name"] for each in limits if each["holds"] is False]
         figures = Estimate(**evaluation["lift"]), evaluation["episodes"]
@@ -67,20 +68,31 @@ class GateEvidence:
             broken,
             evaluation.get("proviso", ""),
             tuple(each["name"] for each in limits if not each.get("checked", True)),
+            standard_error=stored_error(evaluation, "lift"),
         )
 
 
-def errors_needed(tries: int) -> float:
-    """By how many standard errors try number `tries` against one policy must win.
+def stored_error(evaluation: dict[str, Any], name: str) -> float:
+    """Return the standard error of a figure, or 0 if it has no interval.
 
-    The first is a plain verdict, and try k has 1 / (k (k - 1)) of its luck. Those add up to 1, so
-    all the tries together pass a policy that is no better at most 5% of the time, for ever.
+    Earlier releases stored none. Their whole interval then counts as noise, which is cautious.
     """
-    return float(-ndtri(LUCK / max(tries * (tries - 1), 1)))
+    if "standard_errors" in evaluation:
+        return float(evaluation["standard_errors"].get(name, 0))
+    return (Estimate(**evaluation[name]).half_width or 0) / USUAL_ERRORS
+
+
+def errors_needed(tries: int) -> float:
+    """Return by how many standard errors try number `tries` against one policy must win.
+
+    The first is a plain verdict, and try k has 1 / (k (k - 1)) of its chance of error. Those add up
+    to 1, so all the tries together pass a policy that is no better at most 5% of the time.
+    """
+    return float(-ndtri(FALSE_PASSES / max(tries * (tries - 1), 1)))
 
 
 def decide(evidence: GateEvidence, rival: str, tries: int) -> tuple[bool, str]:
-    """Whether it passes, and why."""
+    """Return whether it passes, and why."""
     lift = evidence.lift
     if evidence.broken:
         return False, f"It would break the limit {listing(evidence.broken)}."
@@ -92,25 +104,27 @@ def decide(evidence: GateEvidence, rival: str, tries: int) -> tuple[bool, str]:
         )
     if lift.value is None or lift.low is None or lift.high is None:
         return False, f"Its verdict against {rival} is unclear. {evidence.reason}"
-    found = f"{figure(lift.value, lift, '+')} an episode ({span(lift, '+')})"
+    shown = f"{figure(lift.value, lift, '+')} an episode ({span(lift, '+')})"
     if evidence.verdict == "worse":
-        return False, f"It is worse than {rival}, by {found}."
+        return False, f"It is worse than {rival}, by {shown}."
     if evidence.verdict != "better":
         why = f" {evidence.reason}" if lift.sign else ""
-        return False, f"It is not clearly better than {rival}: the lift is {found}.{why}"
-    error = abs(lift.value - (lift.low if lift.sign > 0 else lift.high)) / USUAL_ERRORS
-    if tries > 1 and abs(lift.value) < errors_needed(tries) * error:
-        needed = math.copysign(errors_needed(tries) * error, lift.value)
+        return False, f"It is not clearly better than {rival}: the lift is {shown}.{why}"
+    # The interval's near end must clear 0 by the further standard errors that this try needs.
+    clearance = min(abs(lift.low), abs(lift.high))
+    further = (errors_needed(tries) - errors_needed(1)) * evidence.standard_error
+    if clearance < further:
+        needed = math.copysign(abs(lift.value) + further - clearance, lift.value)
         return False, (
-            f"It leads {rival} by {found}, which could be luck after {tries} tries. It needs "
+            f"It leads {rival} by {shown}, which could be luck after {tries} tries. It needs "
             f"{figure(needed, lift, '+')}, or more episodes."
         )
-    won = f"It is better than {rival}, by {found}, on {evidence.episodes:,} episodes."
+    won = f"It is better than {rival}, by {shown}, on {evidence.episodes:,} episodes."
     return True, f"{won} {evidence.proviso}".rstrip()
 
 
 def obstacles(run: Policy, terms: LiveTerms, journal: Path, new_items: bool = False) -> list[str]:
-    """Sentences on what the run would change beyond its decisions, and on the way out.
+    """Return sentences on what the run would change beyond its decisions, and on the way out.
 
     `new_items` says that the user has named the run's items as those to serve from now on.
     """
@@ -128,31 +142,35 @@ def obstacles(run: Policy, terms: LiveTerms, journal: Path, new_items: bool = Fa
 
 
 def _differences(run: Policy, live: Policy, journal: Path) -> list[str]:
-    """Sentences on why callers of the one might not be served by the other."""
-    new, old, found = run.manifest, live.manifest, []
+    """Return sentences on why callers of the one might not be served by the other."""
+    new, old, differences = run.manifest, live.manifest, []
     if not new.actions.is_like(old.actions):
         nouns = new.actions.noun, old.actions.noun
         if nouns[0] == nouns[1]:
             nouns = f"{nouns[0]} ({new.columns.action})", f"others ({old.columns.action})"
-        found.append(f"It chooses {nouns[0]}, but the live policy chooses {nouns[1]}.")
+        differences.append(f"It chooses {nouns[0]}, but the live policy chooses {nouns[1]}.")
     elif isinstance(new.actions, Choices) and isinstance(old.actions, Choices):
         its, known = (set(map(label_of, each.labels)) for each in (new.actions, old.actions))
         if added := sorted(its - known):
-            found.append(f"It has actions that callers have never been given: {listing(added)}.")
+            differences.append(
+                f"It has actions that callers have never been given: {listing(added)}."
+            )
         if dropped := sorted(known - its):
-            found.append(f"It lacks actions that the live policy has: {listing(dropped)}.")
+            differences.append(f"It lacks actions that the live policy has: {listing(dropped)}.")
     sent = _sent(journal, run) | set(map(fold, old.features))
     if sent and (unsent := [name for name in new.features if fold(name) not in sent]):
-        found.append(
+        differences.append(
             f"It reads columns that the live policy does not, and that no recent request held: "
             f"{listing(unsent)}."
         )
     for name, kind in new.features.items():
         if not interchangeable(was := old.features.get(name, kind), kind):
-            found.append(f'It reads "{name}" as a {kind}, but the live policy as a {was}.')
+            differences.append(f'It reads "{name}" as a {kind}, but the live policy as a {was}.')
     if old.features and new.columns.minimize != old.columns.minimize:
-        found.append("One of the two lowers its reward, with --minimize, and the other raises it.")
-    return found
+        differences.append(
+            "One of the two lowers its reward, with --minimize, and the other raises it."
+        )
+    return differences
 
 
 def _sent(journal: Path, run: Policy) -> set[str]:

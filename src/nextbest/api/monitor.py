@@ -113,7 +113,7 @@ def _checked(found: Monitoring, recent: Recent, folder: LiveFolder) -> Monitorin
     promised = Estimate(**folder.verdict_of(found.policy).get("policy", {}))
     reward, short, capped = against_promise(recent, promised)
     notes += capped
-    if promised.standard_error is None:
+    if promised.low is None:
         notes.append("The policy's verdict promised no reward, so there is none to hold it to.")
     elif reward is None:
         few = "Too few of the policy's episodes have ended with their rewards to judge it."

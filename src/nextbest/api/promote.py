@@ -14,7 +14,7 @@ from typing import Any
 import polars as pl
 
 from nextbest.api.evaluate import evaluate
-from nextbest.api.gate import GateEvidence, Promotion, decide, obstacles
+from nextbest.api.gate import GateEvidence, Promotion, decide, obstacles, stored_error
 from nextbest.api.read import noted, read_for
 from nextbest.api.terms import LiveTerms
 from nextbest.api.unseen import (
@@ -311,7 +311,7 @@ def over_old_rule(run: Policy, source: Any) -> GateEvidence:
         )
     if own.get("against") is None:
         return GateEvidence.of(own)
-    return _between(own, Estimate(**own["policy"]), Estimate(**own["logged"]), run)
+    return _between(own, "policy", own, "logged", run)
 
 
 def waits(run: Policy, live: Policy) -> dict[str, Any]:
@@ -344,7 +344,7 @@ def _indirect(run: Policy, live: Policy, logs: list[Log]) -> GateEvidence | None
             return None
         its = evaluate(log, live, gamma=run.manifest.gamma, costs=run.manifest.costs).to_dict()
     figure = "policy" if own.get("against") or its.get("against") else "lift"
-    return _between(own, Estimate(**own[figure]), Estimate(**its[figure]), run)
+    return _between(own, figure, its, figure, run)
 
 
 def _had_one_log(run: Policy, live: Policy, logs: list[Log]) -> bool:
@@ -368,8 +368,11 @@ def _own_log(run: Policy, logs: list[Log]) -> Log | None:
     return None
 
 
-def _between(own: dict[str, Any], mine: Estimate, other: Estimate, run: Policy) -> GateEvidence:
-    """Two intervals' difference, which holds however their errors are related."""
+def _between(
+    own: dict[str, Any], figure: str, its: dict[str, Any], its_figure: str, run: Policy
+) -> GateEvidence:
+    """Subtract a figure of another verdict. Errors add in full, so they may be related anyhow."""
+    mine, other = Estimate(**own[figure]), Estimate(**its[its_figure])
     evidence = GateEvidence.of(own)
     ends = mine.value, mine.low, mine.high, other.value, other.high, other.low
     doubted = evidence.verdict == "unclear" and evidence.lift.sign  # for more than its width
@@ -378,7 +381,8 @@ def _between(own: dict[str, Any], mine: Estimate, other: Estimate, run: Policy) 
         return replace(_unjudged(reason), broken=evidence.broken)
     lift = Estimate(*(a - b for a, b in zip(ends[:3], ends[3:], strict=True)))  # type: ignore[operator]
     sign = -lift.sign if run.manifest.columns.minimize else lift.sign
-    return replace(evidence, verdict=VERDICTS[sign], lift=lift, reason=APART)
+    error = stored_error(own, figure) + stored_error(its, its_figure)
+    return replace(evidence, verdict=VERDICTS[sign], lift=lift, reason=APART, standard_error=error)
 
 
 def _verdict(policy: Policy) -> dict[str, Any]:

@@ -144,6 +144,7 @@ def verdict(
         *remarks,
     ]
     estimates = final.estimates | {final.estimator: final.estimate("policy")}
+    errors = final.standard_errors
     run, rival = scores.target.policy, scores.baseline.policy if scores.baseline else None
     evaluation = Evaluation(
         verdict=final.verdict,
@@ -153,13 +154,15 @@ def verdict(
         policy=estimates[final.estimator],
         against=final.estimate("against") if scores.baseline else None,
         lift=final.lift,
+        standard_errors=errors,
+        allowances=final.allowances,
         over=wording.baseline(final),
         estimator=final.estimator.name,
         estimates={estimator.name: estimate for estimator, estimate in estimates.items()},
         episodes=final.episodes,
         effective_sample_size=final.effective_sample_size,
         more_episodes=final.more_episodes,
-        live_episodes=live_episodes(final.lift, final.logged, final.episodes),
+        live_episodes=live_episodes(final.lift.value, errors.get("logged"), final.episodes),
         unsupported=final.unsupported["policy"],
         propensities="estimated" if estimated else "logged",
         gamma=scores.nuisances.gamma,

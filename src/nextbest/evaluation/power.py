@@ -34,12 +34,15 @@ def anytime_interval(value: float, variance: float, episodes: int) -> Estimate:
     return Estimate(value, value - half_width, value + half_width)
 
 
-def live_episodes(lift: Estimate, logged: Estimate, episodes: int) -> int | None:
-    """To two figures, how many a test with equal arms would need if the lift is what it seems."""
-    if not lift.value or not (error := logged.standard_error):
+def live_episodes(lift: float | None, error: float | None, episodes: int) -> int | None:
+    """Return to two figures how many episodes a live test with equal arms needs to find this lift.
+
+    `error` is the standard error of the mean return of a log that has this many `episodes`.
+    """
+    if not lift or not error:
         return None
     # A difference of two halves of these episodes has twice the standard error of their mean.
-    errors = max(abs(lift.value) / error, 1e-6) / 2
+    errors = max(abs(lift) / error, 1e-6) / 2
     needed = TIGHTEST_AT
     for _ in range(20):  # the width depends a little on the size
         enough = episodes * growth_needed(errors, standard_errors(needed))

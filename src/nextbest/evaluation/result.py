@@ -42,11 +42,8 @@ class Estimate:
         return (self.low > 0) - (self.high < 0)
 
     @property
-    def standard_error(self) -> float | None:
-        """That of a normal estimate with an interval as wide."""
-        if self.low is None or self.high is None:
-            return None
-        return (self.high - self.low) / (2 * USUAL_ERRORS)
+    def half_width(self) -> float | None:
+        return None if self.low is None or self.high is None else (self.high - self.low) / 2
 
     def times(self, sign: int) -> "Estimate":
         """Return it as it is, or turned over for a sign of -1."""
@@ -203,6 +200,9 @@ class Evaluation:
     policy_id: str | None = None  # of the run that was judged, if it is a run
     against_policy: str | None = None  # the id of the run that the lift is over, if it is a run
     live_episodes: int | None = None  # roughly how many a live test with equal arms would need
+    # Of the sampling noise alone, for each of the four figures above that has an interval.
+    standard_errors: dict[str, float] = field(default_factory=dict)
+    allowances: dict[str, Allowance] = field(default_factory=dict)  # in the lift's, by their cause
     episode_scores: SkipValidation[Callable[[], Any] | None] = field(
         default=None, repr=False, compare=False
     )

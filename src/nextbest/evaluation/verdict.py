@@ -7,7 +7,7 @@ the log gives a reason to doubt that it can carry an interval at all.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -136,6 +136,29 @@ class Assessment:
                 blurred=bool(policy.narrower),
             )
         return Measurement(mean, allowances)
+
+    @property
+    def standard_errors(self) -> dict[str, float]:
+        """The sampling noise alone, of each figure that has an interval."""
+        figures = [x for x in ("lift", *self.totals.sides) if self.estimate(x).low is not None]
+        means = {"logged": self.totals.logged} if self.logged.low is not None else {}
+        means |= {figure: self.measurement(figure).mean for figure in figures}
+        return {n: error for n, mean in means.items() if (error := mean.standard_error) is not None}
+
+    @property
+    def allowances(self) -> dict[str, Allowance]:
+        """Those that moved the lift's interval, in the user's sign.
+
+        They are rounded, since one of them follows from a single episode's return.
+        """
+        allowances = self.measurement("lift").allowances if self.lift.low is not None else {}
+        return {
+            cause: Allowance(
+                *(float(f"{x:z.2g}") for x in astuple(each.times(self.scores.log.sign)))
+            )
+            for cause, each in allowances.items()
+            if 0 < np.abs(astuple(each)).max() < math.inf
+        }
 
     def effect(self, sums: OutcomeSums, is_reward: bool = False) -> Effect:
         """Return the estimates of another outcome, or of the reward in a group of episodes.

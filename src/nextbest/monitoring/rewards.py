@@ -5,7 +5,7 @@ import polars as pl
 
 from nextbest.arrays import Floats
 from nextbest.evaluation.intervals import plain_interval
-from nextbest.evaluation.result import Estimate, LimitUse, figure
+from nextbest.evaluation.result import USUAL_ERRORS, Estimate, LimitUse, figure
 from nextbest.journal.format import parsed
 from nextbest.monitoring.recent import Recent, by_action, largest_shift, stamp
 from nextbest.monitoring.result import ALARM, Alert, Point
@@ -51,9 +51,10 @@ def _shortfall(
     for size in WINDOWS:
         values, weights = episodes.tail(size).select("value", "weight").to_numpy().T
         estimates.append(found := ratio_interval(values * weights, weights))
-        if found.value is None or promised.value is None or promised.standard_error is None:
+        if found.value is None or promised.value is None or promised.half_width is None:
             continue
-        error = np.hypot(found.standard_error or 0, promised.standard_error)
+        # The promise is uncertain by its allowances too, so its whole interval counts.
+        error = np.hypot(found.half_width or 0, promised.half_width) / USUAL_ERRORS
         short = (promised.value - found.value) * (-1 if recent.columns.minimize else 1)
         if short > max(ALARM * error, LEAST_SHORTFALL * abs(promised.value)):
             message = (
@@ -155,10 +156,10 @@ def _use(recent: Recent, limit: Limit, bound: float, metrics: Metrics) -> LimitU
 
 
 def _is_broken(limit: Limit, bound: float, used: Estimate) -> bool:
-    if used.value is None or used.standard_error is None:
+    if used.value is None or used.half_width is None:
         return False
     beyond = limit.sign * (used.value - bound)
-    return beyond > ALARM * used.standard_error + LEAST_SHORTFALL * abs(bound)
+    return beyond > ALARM * used.half_width / USUAL_ERRORS + LEAST_SHORTFALL * abs(bound)
 
 
 def _used(recent: Recent, limit: Limit, of: str | None, metrics: Metrics) -> pl.Expr:
