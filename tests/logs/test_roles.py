@@ -1,7 +1,11 @@
+import json
+
 import polars as pl
 import pytest
 
 import nextbest
+from nextbest.api.read import read_source, with_outcomes
+from nextbest.policies.limits import Limit
 from nextbest.tables.columns import Columns
 
 ROWS = pl.DataFrame(
@@ -48,3 +52,15 @@ def test_a_metric_that_is_also_a_feature_is_refused_by_name():
 def test_new_roles_show_in_a_manifest_only_where_they_are_used():
     assert list(Columns().model_dump())[-1] == "encoding"
     assert Columns(minimize=True).model_dump()["minimize"] is True
+
+
+@pytest.mark.parametrize("outcome", ["harm", "after.harm"])
+def test_the_outcome_that_a_limit_names_is_no_feature_and_costs_no_second_reading(outcome):
+    harm = [0, 1, 1, 0]
+    cells = {"after": [json.dumps({"harm": n}) for n in harm]} if "." in outcome else {"harm": harm}
+    table = pl.DataFrame({"x": [1, 2, 3, 4], "a": list("pqpq"), "r": [1, 0, 1, 0], **cells})
+    limits = [Limit(of=outcome, at_most=0.5)]
+    log = read_source(table, {"action": "a", "reward": "r"}, limits)
+    assert list(log.features) == ["x"]
+    assert pl.concat(log.parts)[f"@metric {outcome}"].to_list() == harm
+    assert with_outcomes(log, limits) is log

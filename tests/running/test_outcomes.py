@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from harness.shop import Shop
 from nextbest import InputError, read_log
+from nextbest.api.read import read_source
 from nextbest.journal.records import Outcome
+from nextbest.policies.limits import Limit
 from nextbest.serving.messages import RefusalError, parse, status_of
 from tests.serving.runs import at_random
 
@@ -123,3 +125,12 @@ def test_metrics_are_outcomes_of_the_log_and_never_features(tmp_path):
     rows = pl.concat(log.parts).select("amount", "@reward", "@metric sold", "@metric late").rows()
     assert rows == [(0, 1, 0, 0), (1, 1, 1, 0), (2, 1, 2, 0), (3, 6, 3, 1)]
     assert read_log(tmp_path, metrics="sold").features == {"amount": "number"}
+
+
+def test_a_limit_on_one_metric_of_a_journal_keeps_the_others(tmp_path):
+    at_random().save(tmp_path)
+    shop = Shop(tmp_path, explore=0)
+    shop.decide({"features": {"amount": n}, "id": n} for n in range(4))
+    shop.reward({"id": n, "reward": 1, "metrics": {"sold": n, "late": 0}} for n in range(4))
+    log = read_source(tmp_path, {}, [Limit(of="Late", at_most=1)])
+    assert log.columns.metrics == ("sold", "late")

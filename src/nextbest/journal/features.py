@@ -17,7 +17,7 @@ from nextbest.errors import counted, listing
 from nextbest.journal.format import parsed
 from nextbest.logs.roles import MAP_FIELDS
 from nextbest.tables.features import unprinted
-from nextbest.tables.kinds import MAP, Kind
+from nextbest.tables.kinds import KINDS, MAP, Kind
 from nextbest.tables.layout import MOST_CELL_BYTES, MOST_COLUMNS, RESERVED
 from nextbest.tables.spellings import items_of, label_of
 from nextbest.tables.survey import MOSTLY
@@ -102,7 +102,7 @@ class FeatureTypes:
         self._known = {self._key(name): kind for name, kind in known.items()}
         self._structs = {fold(name).rpartition(".")[0] for name in known} - {"", *self._known}
         self._vectors = {key for key in self._structs if f"{key}.0" in self._known}
-        self._maps = {key for key, kind in self._known.items() if kind == "map"}
+        self._maps = {key for key, kind in self._known.items() if KINDS[kind].is_scored}
         self._fields: defaultdict[str, set[str]] = defaultdict(set)
         self._truncated = False
 
@@ -141,7 +141,7 @@ class FeatureTypes:
 
     def _expanded(self, key: str, cells: Cells) -> Cells:
         """Turn vectors into structs, and parse JSON text where a served policy would."""
-        if key in self._structs or self._known.get(key) == "map":
+        if key in self._structs or (key in self._known and KINDS[self._known[key]].is_scored):
             cells = {at: unprinted(c) if type(c) is str else c for at, c in cells.items()}
         return {at: _places(c) for at, c in cells.items()} if key in self._vectors else cells
 
@@ -185,7 +185,7 @@ class FeatureTypes:
             return "list"
         if known == "number" and "str" in sorts:
             return "spelled"
-        if known == "label" or "str" in sorts:
+        if (known and KINDS[known].is_categorical) or "str" in sorts:
             return "text"
         alone = {(): "blank", ("bool",): "boolean", ("int",): "integer"}
         return alone.get(tuple(sorts & NUMBERS), "number")

@@ -42,6 +42,7 @@ READING = {
     sqlite3.SQLITE_RECURSIVE,
 }
 
+# The rest is for PostgreSQL.
 # libpq would wait for ever. With these, it gives a server 10 s to answer and 30 s to fall silent.
 PATIENCE = {
     "connect_timeout": 10,

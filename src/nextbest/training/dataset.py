@@ -171,7 +171,7 @@ def _flow(rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def to_block(rows: pl.DataFrame, problem: Problem, steps: int = 1) -> Block:
-    """Whole episodes in the form of logs/layout.py, as transitions of up to `steps` steps."""
+    """Whole episodes in the form of tables/layout.py, as transitions of up to `steps` steps."""
     reward, terminal, learned = _flow(rows)
     summed, discount, there = n_step_transitions(reward, terminal, learned, problem.gamma, steps)
     here = np.flatnonzero(learned)
