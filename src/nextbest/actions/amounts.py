@@ -71,7 +71,7 @@ class Amounts(ActionSpace):
         return set(self.names) == set(other.names) or self.count == other.count == 1
 
     def scaled(self, actions: NDArray[Any]) -> Floats:
-        """With the bounds at -1 and 1. An amount that never varied is 0."""
+        """Map the bounds to -1 and 1. An amount that never varied is 0."""
         low, high = np.array(self.low), np.array(self.high)
         return np.asarray((2 * actions - low - high) / np.where(high > low, high - low, 1))
 

@@ -127,7 +127,7 @@ class Listed:
         return self._at(np.arange(width)[None], rows)
 
     def sample(self, width: int, random: np.random.Generator) -> Places:
-        """All of a row's items if they fit. Otherwise evenly spaced ones, from a random start."""
+        """Return all of a row's items if they fit, and else a systematic random sample."""
         stride = np.maximum(self.lengths / width, 1)[:, None]
         spots = (np.arange(width) + random.random((len(stride), 1))) * stride
         return self._at(spots.astype(np.int64), slice(None))

@@ -221,7 +221,7 @@ class Levers(Choices):
         return pl.DataFrame(self.levels, self.levers, orient="row").to_struct()
 
     def text_of(self, action: Any) -> str:
-        """From a mapping, or text such as sms=yes,coupon=10. A yes may be spelled in any way."""
+        """Take a mapping, or text such as sms=yes,coupon=10. A yes may have any spelling."""
         if isinstance(action, str) and "=" in action:
             pairs = (part.partition("=") for part in action.split(","))
             action = {name.strip(): level for name, _, level in pairs}

@@ -141,7 +141,7 @@ class Session:
         self.outputs = [name.removeprefix("nextbest/") for name in self._stored]
 
     def only(self, name: str) -> "Session":
-        """The same model, fetching one of its outputs."""
+        """Return a session of the same model that fetches only this output."""
         other = copy(self)
         other._stored, other.outputs = [self._stored[self.outputs.index(name)]], [name]
         return other

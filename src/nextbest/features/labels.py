@@ -55,7 +55,7 @@ class Vocabulary(Settings):
 
     @cached_property
     def codes(self) -> dict[str, int]:
-        """Of the labels that are held as text."""
+        """The code of each label that is held as text."""
         return {label: n for n, label in enumerate(self.labels, start=1) if isinstance(label, str)}
 
     @cached_property
@@ -144,7 +144,7 @@ class Vocabulary(Settings):
         return codes
 
     def _loose_code(self, text: str) -> int:
-        """For a text that is none of the labels."""
+        """Return the code for a text that is none of the labels as it is spelled."""
         if not (text and self.labels):
             return 0
         for key in self._keys(loose_forms(text)):
@@ -252,7 +252,7 @@ class Entries(Block):
         return codes, graph.op("Where", graph.op("IsNaN", values), 0, values)
 
     def pack_entries(self, frame: pl.DataFrame, most: int | None = None) -> Packed:
-        """Without what the graph would drop, so that one long cell does not widen every row."""
+        """Pack only the ids that the graph keeps, lest one long cell widen every row."""
         cells = frame[self.vocabulary.column]
         ids, scores = _entries(cells)
         codes = self.vocabulary.code(ids)

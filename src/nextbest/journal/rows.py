@@ -97,7 +97,7 @@ def stored_batches(
 def narrow_batches(
     journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
 ) -> Iterator[pl.DataFrame]:
-    """Only these columns, for numbers above `after` and up to `last`. It is much faster."""
+    """Read only these columns, for numbers above `after` and up to `last`. It is faster."""
     if "time" not in names:
         return _narrow(journal, path, names, after, last)
     corrections = time_corrections(journal, path, after, last)

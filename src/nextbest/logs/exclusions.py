@@ -76,7 +76,7 @@ def one_row_an_episode(log: Log) -> pl.DataFrame:
 
 
 def memberships(cells: pl.Series, fewest: int) -> list[Floats]:
-    """For each of a column's groups, 1 in its rows and 0 elsewhere. The largest comes first."""
+    """Return a 0/1 indicator for each of a column's groups, the largest group first."""
     groups = groups_of(cells)
     groups.pop(OTHERS, None)
     flags = [

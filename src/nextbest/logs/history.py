@@ -146,7 +146,7 @@ class History(Settings):
         return {recall.name: float(recall.values(past)[0]) for recall in self.recalls}
 
     def actions_in(self, earlier: Any) -> list[Any]:
-        """Those of the steps that `cells` has read, unless they are blank."""
+        """Return the actions of the steps that `cells` has read, without the blanks."""
         taken = (step["action"] for step in _latest(earlier, self.steps).values())
         return [action for action in taken if action is not None]
 

@@ -82,7 +82,7 @@ def _has_roles(table: Table, columns: Columns) -> bool:
 
 
 def _in_episodes(table: Table, columns: Columns, actions: Actions) -> pl.DataFrame:
-    """Sorted as a log is, but a blank action is a step of which nothing is known."""
+    """Sort a table's rows as a log's. A blank action is a step of which nothing is known."""
     table = replace(table, date_format=table.date_format or columns.date_format).flattened()
     sources = _action_columns(table, columns, actions)
     names = {role: _needed(table, columns, role) for role in ("episode", "time", "reward")}

@@ -42,7 +42,7 @@ class ScoredTable:
         return np.ones(len(self.available)) if self.weights is None else self.weights
 
     def market(self, ledger: Ledger, missed: Sequence[float] = ()) -> Market:
-        """Of the rows that have a choice. The others still count as episodes."""
+        """Return the programme over the rows with a choice. The others count as episodes."""
         rooms = ledger.rooms - np.pad(missed, (0, len(ledger.limits) - len(missed)))
         rooms, uses = self.weight.sum() * rooms, ledger.uses(self.outputs)
         market = Market(self.outputs["scores"], self.available, uses, rooms, self.weight)
@@ -57,7 +57,10 @@ class ScoredTable:
             raise InputError(self._refusal(market, ledger, sampler))
 
     def prices(self, ledger: Ledger, sampler: Sampler, old: Prices | None = None) -> Prices:
-        """At which the limits hold on average over rows like these, by what set the `old` ones."""
+        """Solve for the prices at which the limits hold on average over rows like these.
+
+        The corrections that the `old` prices carry are kept.
+        """
         missed, errors = (old.missed, old.errors) if old else ((), ())
         if not self.choosing.any():
             raise InputError("The table has no row with an action to choose, so it sets no price.")
@@ -126,7 +129,10 @@ class ScoredTable:
 
 
 def allocate(market: Market) -> Indices | None:
-    """All rows have the same uses and a weight of 1. None if no allocation was found."""
+    """Return an action for each row that keeps the limits exactly, or None if none was found.
+
+    All rows must have the same uses, and a weight of 1.
+    """
     leeway = ROUNDING * np.maximum(np.abs(market.rooms), market.units)
     for shrink in SHRINKS:
         if (chosen := _settle(replace(market, rooms=market.rooms + leeway), shrink)) is not None:

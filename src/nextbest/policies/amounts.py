@@ -63,7 +63,7 @@ def amounts_to_onnx(
 
 
 def plain_amounts_to_onnx(graph: Graph, actions: Amounts, amounts: str) -> Outputs:
-    """The same outputs, from a model that gives amounts in the user's units."""
+    """As `amounts_to_onnx`, for a model that gives amounts in the user's units."""
     low, high = np.array([actions.low, actions.high])
     centred = graph.op("Sub", amounts, (low + high) / 2)
     position = graph.op("Div", centred, np.where(high > low, (high - low) / 2, 1))
@@ -145,7 +145,7 @@ class AmountPolicy(Policy):
         return amounts, self.density(outputs, amounts)
 
     def density(self, outputs: Feed, amounts: Floats) -> Floats:
-        """With which a random sampler serves these amounts, for each unit of each of them."""
+        """Return the joint density with which a random sampler serves these amounts."""
         sampler = self.manifest.sampler
         if sampler.name == "softmax":
             low, high, mean, deviation = self._gaussian(outputs)

@@ -67,7 +67,7 @@ class EncodedCatalogue:
 
     @cached_property
     def indices(self) -> dict[Any, int]:
-        """By `labels`, where items have keys."""
+        """Each item's index by its key, where items have keys."""
         return dict(zip(self.labels, range(len(self)), strict=True))
 
     @cached_property
@@ -131,9 +131,10 @@ def with_catalogue(manifest: Manifest, log: Log, encoder: Encoder) -> Manifest:
 
 
 def _latest_records(items: pl.DataFrame, key: str) -> pl.DataFrame:
-    """One for each key. A field that differs by row may describe that row's customer.
+    """Keep the latest record of each key.
 
-    So its numbers are rounded, and it is blank where it holds a list or a label that is not common.
+    A field that differs by row may describe that row's customer. So its numbers are rounded, and it
+    is blank where it holds a list or a label that is not common.
     """
     latest = items.unique(key, keep="last", maintain_order=True)
     if len(latest) == len(items):

@@ -266,13 +266,13 @@ class ItemPolicy(Policy):
         return answers.select(pl.when(pl.Series(chosen[:, 0] >= 0)).then(pl.all()))
 
     def actions_of(self, items: pl.Series) -> pl.Series:
-        """From `size` items for each row, with null in the places that are not filled."""
+        """Make actions of `size` items for each row, where null fills empty places."""
         return items
 
     def scored(
         self, rows: pl.DataFrame, catalogue: EncodedCatalogue
     ) -> Iterator[tuple[Indices, Places, Feed]]:
-        """Some rows at a time, in no order: their candidates, and the model's outputs for each."""
+        """Yield some rows at a time, in no order, with their candidates and outputs."""
         if not len(catalogue):
             return
         states = self.manifest.encoder.pack(rows)

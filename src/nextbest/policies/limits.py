@@ -96,7 +96,7 @@ class Limit(Settings):
 
     @property
     def bound(self) -> float | None:
-        """None where it is what the old rule had."""
+        """The bound as a number, or None where it is what the old rule had."""
         given = self.at_least if self.at_most is None else self.at_most
         return given if isinstance(given, float) else None
 
@@ -160,7 +160,7 @@ def labelled(actions: ActionSpace, need: str) -> Choices:
 
 
 def cost_of(actions: ActionSpace, costs: Mapping[str, float]) -> Floats:
-    """Of each action. With several levers, it is the sum of what each costs."""
+    """Return each action's cost. With several levers, it is the sum of what each costs."""
     choices = labelled(actions, "--costs is for actions that have names")
     named = np.reshape([choices.named(name, "--costs") for name in costs], (-1, choices.count))
     return np.asarray(np.fromiter(costs.values(), float) @ named)
@@ -201,7 +201,7 @@ class Terms(Settings):
     @model_validator(mode="before")
     @classmethod
     def _each_alone(cls, values: Any) -> Any:
-        """So that a message can name the limit at fault."""
+        """Parse each limit by itself, so that a message can name the one at fault."""
         if not isinstance(listed := _listed(values.get("limits")), list | tuple):
             return values
         parsed = [

@@ -89,7 +89,7 @@ class Manifest(Settings):
         return None if reason else writer.expression(self.rules), reason
 
     def common_labels(self, column: str) -> frozenset[str]:
-        """Those that answers may show. A run of an earlier release also holds rare ones as text."""
+        """Return the labels that answers may show. An old run holds rare ones too."""
         vocabulary = self.encoder.vocabularies.get(column)
         if self.profile is None or vocabulary is None:
             return frozenset()

@@ -46,7 +46,7 @@ class Market:
         return Market(self.scores[rows], self.available[rows], uses, self.rooms, self.weight[rows])
 
     def sample(self, cells: int = PRICED_CELLS) -> "Market":
-        """Some rows, which stand for all."""
+        """Return a random sample of the rows, weighted to stand for all of them."""
         rows, most = len(self.scores), max(cells // self.scores.shape[1], 1000)
         if rows <= most:
             return self
@@ -194,7 +194,7 @@ def _newton(dual: Dual, start: Floats, dearest: float, enough: float) -> Floats:
 
 
 def refusal(market: Market, worded: Sequence[str], nearest: Nearest, sampler: Sampler) -> str:
-    """Which limits clash, and how far each alone would have to give."""
+    """Say which limits clash, and how far each alone would have to give."""
     clash = market.clash(sampler)
     ways = [
         nearest(limit, market.sparing(limit, [k for k in clash if k != limit], sampler))

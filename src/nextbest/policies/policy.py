@@ -304,7 +304,7 @@ class Policy(ABC):
         )
 
     def with_items_of(self, other: "Policy") -> Self:
-        """The same policy, choosing from the other's items, where both have a table of them."""
+        """Return the policy with the other's items, where both have a table of them."""
         return self
 
     def items_beyond(self, other: "Policy") -> list[Any]:

@@ -107,7 +107,7 @@ class Explanation:
         return {"over": self.over, "usual": self.usual, "reasons": reasons, **made}
 
     def to_text(self, cells: Cells, kinds: Kinds, subject: str = "") -> str:
-        """It starts with nextbest's own words, so that no spreadsheet takes it for a formula."""
+        """Return one line. It starts with fixed words, so no spreadsheet takes it for a formula."""
         note = f"By {self.cause}: {self.note}" if self.cause else ""
         if not subject and self.over is None:
             return note
@@ -217,7 +217,7 @@ class Explainer:
         )
 
     def of_amounts(self, feed: Feed, own: Floats, explores: bool) -> list[list[Explanation]]:
-        """For each row, one for each of its `own` amounts."""
+        """Return each row's explanations, one for each of its `own` amounts."""
         effects = self._effects(
             self._walks,
             feed,

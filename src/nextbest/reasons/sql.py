@@ -204,7 +204,7 @@ def _digit(label: str) -> list[str]:
 
 
 def _composed(text: str) -> list[str]:
-    """With each accent as it is, joined to its letter, and apart from it."""
+    """Return a text as it is, and with its accents joined to their letters and apart."""
     forms = unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)
     return list(dict.fromkeys([text, *forms]))
 

@@ -52,7 +52,7 @@ class Condition(Settings):
         return np.asarray((low <= numbers) & (numbers < high))
 
     def to_onnx(self, graph: Graph, encoder: Encoder) -> str:
-        """It reads the cells before they are scaled, so a threshold is exact."""
+        """Test the cells before they are scaled, so that a threshold is exact."""
         block, tensor, place = encoder.packed_place(self.column)
         cells = graph.columns(tensor, place, place + 1)
         if isinstance(block, Labels):
@@ -109,7 +109,7 @@ class Tree(Settings):
         leaf: Callable[["Tree", Flags], "Tree"],
         among: Flags | None = None,
     ) -> "Tree":
-        """The same splits. `leaf` makes each new leaf, from the old one and which rows reach it."""
+        """Keep the splits. `leaf` makes each new leaf from the old one and its rows."""
         among = np.ones(len(rows), bool) if among is None else among
         if self.split is None:
             return leaf(self, among)
@@ -172,12 +172,12 @@ def as_text(rules: Sequence[Rule]) -> str:
 
 
 def number(value: float) -> str:
-    """With every digit that it has."""
+    """Write a number with every digit that it has."""
     return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e15 else repr(value)
 
 
 def _conditions(path: Path, kinds: Mapping[str, Kind], filled: Collection[str]) -> list[str]:
-    """One for each column, in the order that the tree first asks about them."""
+    """Word one condition for each column, in the order that the tree asks about them."""
     order = [condition.column for condition, _ in path]
     found = []
     for column, steps in groupby(sorted(path, key=lambda s: order.index(s[0].column)), _column):

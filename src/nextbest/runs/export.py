@@ -35,7 +35,7 @@ def export(manifest: Manifest, to_onnx: Callable[[Graph, str], Outputs]) -> Poli
 
 
 def parse_actions(actions: str, bounds: str | None) -> Choices | Amounts:
-    """With bounds, the actions are the names of amounts."""
+    """Parse the --actions of `init`. With bounds, they are the names of amounts."""
     names = [name.strip() for name in actions.split(",") if name.strip()]
     labels = [label_of(name) for name in names]
     if "" in labels or any("|" in label for label in labels):

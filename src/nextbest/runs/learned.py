@@ -160,7 +160,7 @@ def _lowest(log: Log, names: list[str], share: float) -> Hashes:
 
 
 def _digest(log: Log, names: list[str], rows: int) -> str:
-    """Of the episodes that start in the first `rows` rows, each with its place."""
+    """Hash the episodes that start in the first `rows` rows, each with its place."""
     sums = [mixed(each ^ at)[at < rows].sum() for each, at in episode_prints(log, names)]
     return f"{np.sum(sums, dtype=np.uint64):016x}"
 

@@ -20,7 +20,7 @@ MOST_ODDS = 1e6  # of hidden bias; far less already allows for anything
 
 
 def _action(value: Any) -> str | None:
-    """As `--always` takes it."""
+    """Write an action as the text that --always takes."""
     if isinstance(value, Mapping):
         return ",".join(f"{name}={_action(level)}" for name, level in value.items())
     return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)

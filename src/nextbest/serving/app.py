@@ -135,7 +135,7 @@ class Endpoint:
 
 
 async def _no_route(_: Request, error: Exception) -> Response:
-    """For an unknown path, or a wrong method."""
+    """Answer an unknown path, or a wrong method."""
     assert isinstance(error, HTTPException)
     return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
 

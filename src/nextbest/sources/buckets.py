@@ -189,7 +189,7 @@ def _below(root: str, keys: list[str]) -> Found:
 
 
 def _folders_of(key: str) -> list[str]:
-    """Those that hold it, each as a prefix. The bucket itself is the empty one."""
+    """Return the prefix of each folder that holds a key. The bucket's own is empty."""
     return ["", *(key[: mark.end()] for mark in re.finditer("/", key))]
 
 

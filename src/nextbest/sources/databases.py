@@ -95,7 +95,7 @@ def open_database(source: Any, options: ReadOptions) -> list[Piece] | None:
 
 
 def sqlite_path(source: Any) -> Path:
-    """From a path or an sqlite:/// URL."""
+    """Return the file that a path or an sqlite:/// URL names."""
     return Path(re.sub(r"^sqlite(\+\w+)?:///?", "", str(source))).expanduser()
 
 

@@ -60,7 +60,7 @@ P = TypeVar("P", bound=PurePath)
 
 
 def unpacked_name(path: PurePath) -> PurePath:
-    """Without the ending of any compression."""
+    """Return a path without the ending of any compression."""
     return path.with_suffix("") if path.suffix.lower() in PACKINGS else path
 
 

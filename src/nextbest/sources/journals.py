@@ -198,7 +198,7 @@ def below(table: Table, journal: Table) -> Table:
 def in_one_layout(
     table: Table, layout: Columns, later: JournalRows
 ) -> tuple[Table, dict[str, Any]]:
-    """Both in one table, and the flags that read it."""
+    """Return a table and a journal as one table, with the flags that read it."""
     own, journal = later.columns, later.table
     if (layout.continuous, bool(layout.clicked)) != (own.continuous, bool(own.clicked)):
         raise InputError(

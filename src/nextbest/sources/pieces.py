@@ -58,7 +58,7 @@ def is_path(source: Any) -> bool:
 
 
 def scheme_of(source: Any) -> str | None:
-    """Of a URL, without the driver that SQLAlchemy's form names."""
+    """Return a URL's scheme, without the driver that SQLAlchemy's form names."""
     found = _SCHEME.match(source) if isinstance(source, str) else None
     return found[1].lower() if found else None
 
@@ -74,7 +74,7 @@ def passwords_in(url: str) -> list[str]:
 
 
 def column_of(name: str, cells: Sequence[Any]) -> pl.Series:
-    """From Python values, where None is missing."""
+    """Make a column of Python values, where None is missing."""
     types = set(map(type, cells)) - {type(None)}
     if any(issubclass(kind, np.ndarray | np.generic | tuple | set) for kind in types):
         cells = [_plain(cell) for cell in cells]

@@ -112,7 +112,7 @@ def _check_each_once(names: list[str]) -> None:
 
 
 def _identity(name: str) -> object:
-    """The same for every name of one file, be it a link or another spelling."""
+    """Return a key that is equal for all the names of one file, even links."""
     if scheme_of(name) and scheme_of(name) != "sqlite":
         return name.rstrip("/")
     path = sqlite_path(name)

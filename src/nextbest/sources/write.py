@@ -54,7 +54,7 @@ def _separator(path: Path) -> str:
 
 
 def write_table(batches: Iterable[pl.DataFrame], path: Path | None = None) -> None:
-    """Without a path, as CSV on standard output."""
+    """Write batches in the format that the path asks for, or else as CSV on standard output."""
     if path is None or format_of(path) not in PARQUET:
         batches = (batch.with_columns(pl.selectors.binary().bin.encode("hex")) for batch in batches)
     if path is None:

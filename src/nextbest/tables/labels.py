@@ -51,7 +51,7 @@ def loose_forms(label: str) -> list[str]:
 
 
 def caseless(label: str) -> str:
-    """In lower case, with one plain space for each run of white space."""
+    """Return a label in lower case, with one plain space for each run of white space."""
     return " ".join(unicodedata.normalize("NFC", label.casefold()).split())
 
 

@@ -155,7 +155,7 @@ def _formatted(text: pl.Expr, spelling: str) -> pl.Expr:
 
 
 def _duration(text: pl.Expr) -> pl.Expr:
-    """In seconds."""
+    """Read a duration as seconds."""
 
     def read(pattern: str) -> pl.Expr:
         sign, *parts = (text.str.extract(pattern, at) for at in range(1, 6))
@@ -174,7 +174,7 @@ def _date(text: pl.Expr, day: str) -> pl.Expr:
 
 
 def _dates(texts: pl.Series, day: str) -> pl.Series:
-    """Not one expression, since Polars would tidy every cell anew for every clock, and try all."""
+    """Read dates one format of clock at a time. One expression would try all on every cell."""
     clocks = CLOCKS if day in SPELLINGS or not re.search("%[HIT]", day) else [""]
     text, moment = pl.col("text"), pl.col("moment")
     tidied = text
@@ -241,7 +241,7 @@ def date_spelling(given: str) -> str:
 
 
 def zone_note(name: str, zoned: bool) -> str:
-    """For a time that has a zone where those of a policy's log had none, or the reverse."""
+    """Word the warning for a time with a zone where the log's had none, or the reverse."""
     found = "has a time zone" if zoned else "has no time zone"
     return (
         f'"{name}" {found}, but the policy expects times with{"out" * zoned} one. A time with a '
