@@ -64,33 +64,24 @@ def _in_place_of(real, stand_in):
 
 @dataclass(frozen=True)
 class StackWithout:
-    """Leaves a member out of the mix. It is still fitted, so no time is saved."""
+    """Leaves a member out of the mix, if there is another. It is still fitted."""
 
     member: str
 
-    def __call__(self, real, sample, target, members):
-        return real(sample, target, {k: v for k, v in members.items() if k != self.member})
+    def __call__(self, real, loss, target, members):
+        return real(loss, target, {k: v for k, v in members.items() if k != self.member} or members)
 
 
 def without_member(name):
-    return {"nextbest.learners.blend.learner.stacked": Around(StackWithout(name))}
-
-
-def stack_lines(real, sample, target, members):
-    return real(sample, target, {"lines": members["lines"]})
-
-
-def stack_lines_and_trees(real, sample, target, members):
-    kept = ("lines", "boosted trees", "next steps")
-    return real(sample, target, {name: members[name] for name in kept if name in members})
-
-
-def first_argument(_, first, *__):
-    return first
+    return {"nextbest.learners.blend.learner.stack": Around(StackWithout(name))}
 
 
 def every_column(_, sample, *__):
     return np.arange(sample.state.shape[1])
+
+
+def first_argument(_, first, *__):
+    return first
 
 
 def no_outliers(_, data):
@@ -137,7 +128,6 @@ ONE_STEP = ("generated/one-step", "outside/acic", "outside/warfarin")
 STEPS = ("generated/steps", "lending")
 BLENDED = (*ONE_STEP, *STEPS)
 NARROW = (*BLENDED, "small/narrow", "small/never-varied")
-RACED = ("generated/steps", "outside/letters*", "outside/sepsis-*", "outside/icu-sepsis")
 SEQUENTIAL = tuple(
     f"fixed/{name}"
     for name in ("lending", "hidden", "generated", "few-states-[36l]*", "sepsis-*", "icu-sepsis")
@@ -157,59 +147,32 @@ NO_BIAS_ROOM = {
 NO_UNTRIED_ROOM = {"nextbest.evaluation.verdict.Assessment._untried": Around(nothing_untried)}
 
 VARIANTS = {
-    "blend/no-lines": Variant("no lines on the telling columns", BLENDED, without_member("lines")),
-    "blend/no-wide-lines": Variant(
-        "no lines on all columns", BLENDED, without_member("lines on all columns")
-    ),
+    "blend/no-lines": Variant("no lines in the mix", BLENDED, without_member("lines")),
     "blend/no-boosting": Variant("no boosted trees", BLENDED, without_member("boosted trees")),
-    "blend/no-network": Variant("no network in the mix", BLENDED, without_member("network")),
-    "blend/no-forest": Variant(
-        "no forest", ONE_STEP, {"nextbest.learners.blend.learner.FORESTED_ROWS": 0}
-    ),
     "blend/no-mediators": Variant(
         "no model of what actions do next",
         STEPS,
-        {"nextbest.learners.blend.learner.fit_mediated": Giving(None)},
+        {"nextbest.learners.blend.learner.mediated_effects": Giving(None)},
     ),
     "blend/no-later-effects": Variant(
         "no effects from later errors",
         (*STEPS, "generated/hidden"),
-        {"nextbest.learners.blend.learner._later_effects": Giving(None)},
+        {"nextbest.learners.blend.learner.later_effects": Giving(None)},
     ),
     "blend/no-noise-weights": Variant(
         "noisy rows count in full",
-        BLENDED,
-        {
-            "nextbest.learners.blend.learner.by_noise": Around(first_argument),
-            "nextbest.learners.blend.mediators.by_noise": Around(first_argument),
-        },
+        (*BLENDED, "generated/late"),
+        {"nextbest.models.effects.RLoss.precision_weighted": Around(first_argument)},
     ),
     "blend/no-column-filter": Variant(
         "lines and trees get every column",
         BLENDED,
-        {"nextbest.models.stack._telling": Around(every_column)},
+        {"nextbest.models.outcome.Sample.screened": Around(every_column)},
     ),
     "blend/no-clipping": Variant(
         "extreme rewards stay as they are",
         BLENDED,
         {"nextbest.learners.blend.learner.winsorised": Around(no_outliers)},
-    ),
-    # Members stand in for each other, so leaving out one at a time does not show what all add.
-    "blend/lines-alone": Variant(
-        "lines are the only member",
-        BLENDED,
-        {"nextbest.learners.blend.learner.stacked": Around(stack_lines)},
-    ),
-    "blend/lean": Variant(
-        "lines, boosted trees and mediators alone, with no noise weights or later effects",
-        BLENDED,
-        {
-            "nextbest.learners.blend.learner.stacked": Around(stack_lines_and_trees),
-            "nextbest.learners.blend.learner.FORESTED_ROWS": 0,
-            "nextbest.learners.blend.learner._later_effects": Giving(None),
-            "nextbest.learners.blend.learner.by_noise": Around(first_argument),
-            "nextbest.learners.blend.mediators.by_noise": Around(first_argument),
-        },
     ),
     "blend/no-pessimism": Variant(
         "rare actions lose nothing, but the veto stays",
@@ -224,8 +187,8 @@ VARIANTS = {
     ),
     "auto/no-race": Variant(
         "the favourite is always taken",
-        RACED,
-        {"nextbest.auto.chooser._obstacle": Giving("it is switched off")},
+        ("ids/*", "prices/*"),
+        {"nextbest.auto.chooser.FEWEST_EPISODES": 10**9},
     ),
     "nuisances/no-state-ratios": Variant(
         "the model of state ratios always gives 1",

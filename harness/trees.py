@@ -3,8 +3,7 @@
 import numpy as np
 import polars as pl
 
-from nextbest.models.policy_tree import TreeSearch
-from nextbest.models.splits import RawColumn
+from nextbest.models.policy_tree import RawColumn, TreeSearch
 
 
 def exhaustive(x, gains):

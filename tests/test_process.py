@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from nextbest.threads import cpu_quota
+from nextbest.parallel import cpu_quota
 
 
 @pytest.mark.parametrize(

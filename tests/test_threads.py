@@ -4,10 +4,10 @@ from concurrent.futures import CancelledError
 import numpy as np
 import pytest
 
-from nextbest import threads, train
+from nextbest import parallel, train
 from nextbest.models.boosting import BoostedTrees
+from nextbest.parallel import side_by_side
 from nextbest.progress import advance, listening
-from nextbest.threads import side_by_side
 from nextbest.worlds import lending
 
 PATIENCE = 30  # seconds, after which a wait that should end at once fails its test
@@ -16,7 +16,7 @@ PATIENCE = 30  # seconds, after which a wait that should end at once fails its t
 @pytest.fixture
 def idle(monkeypatch):
     def with_cores(count):
-        monkeypatch.setattr(threads, "_idle", found := threading.Semaphore(count - 1))
+        monkeypatch.setattr(parallel, "_idle", found := threading.Semaphore(count - 1))
         return found
 
     return with_cores
@@ -80,6 +80,6 @@ def test_trees_that_grow_on_other_threads_print_nothing(idle, capfd):
 
 @pytest.mark.parametrize(("asked", "allowed"), [("1", 1), ("3", 3), ("9", 4), ("", 4), ("2,1", 4)])
 def test_openmps_variable_limits_the_threads(monkeypatch, asked, allowed):
-    monkeypatch.setattr(threads, "cores", lambda: 4)
+    monkeypatch.setattr(parallel, "cores", lambda: 4)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    assert threads.allowed() == allowed
+    assert parallel.allowed() == allowed

@@ -1,16 +1,114 @@
-"""Parallel work goes through an Executor: this process by default, or a Dask cluster."""
+"""Parallel work, at two levels. No result depends on how many cores or workers there are.
 
+Within a process, `side_by_side` shares tasks among whatever cores are idle. Work that a cluster may
+take goes through an Executor, which is this process by default, or a Dask cluster.
+"""
+
+import math
+import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
-from contextlib import contextmanager
+from concurrent.futures import CancelledError, Executor, Future
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from importlib.util import find_spec
+from operator import call
+from pathlib import Path
+from threading import Semaphore, Thread
 from typing import Any, TypeVar
 
 from nextbest.plugins import missing_extra
+from nextbest.progress import in_background
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def cores() -> int:
+    """Those that this process may run on, or fewer where a container has a CPU quota."""
+    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(found or 1, cpu_quota() or sys.maxsize)
+
+
+def cpu_quota(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """In whole cores. Version 2 of Linux's control groups has one file, and version 1 has two."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+            return math.ceil(quota / period) if quota > 0 else None
+    return None
+
+
+def allowed() -> int:
+    """The cores, or fewer if OpenMP's variable asks for that, as other libraries take it."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores(), int(asked) or 1) if asked.isdecimal() else cores()
+
+
+_idle = Semaphore(allowed() - 1)
+
+
+def side_by_side(task: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Each item's result. The caller takes the first, and a thread on each idle core helps.
+
+    Calls may nest, and never run more threads than cores. After a failure or Ctrl-C, helpers stop
+    when they next report progress.
+    """
+    waiting = deque(enumerate(items))
+    borrowed = [core for core in range(1, len(waiting)) if _idle.acquire(blocking=False)]
+    if not borrowed:
+        return [task(item) for _, item in waiting]
+    results: dict[int, R] = {}
+    failures: list[BaseException] = []
+
+    def work(own: tuple[int, T] | None) -> None:
+        try:
+            while own and not failures:
+                results[own[0]] = task(own[1])
+                own = _taken(waiting)
+        except BaseException as error:
+            failures.append(error)
+        # Whoever runs out first frees a core, so that the slower ones can borrow it.
+        if _taken(loans):
+            _idle.release()
+
+    def check() -> None:
+        if failures:
+            raise CancelledError
+
+    def assist(own: tuple[int, T]) -> None:
+        in_background(check)
+        work(own)
+
+    loans, first = deque(borrowed), waiting.popleft()
+    helpers = [Thread(target=copy_context().run, args=(assist, waiting.popleft())) for _ in loans]
+    try:
+        for helper in helpers:
+            helper.start()
+        work(first)
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:
+        failures.append(error)
+        raise
+    if failures:
+        raise failures[0]
+    return [results[place] for place in sorted(results)]
+
+
+def both(first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
+    """As `side_by_side`, for two tasks of different kinds."""
+    tasks: list[Callable[[], Any]] = [first, second]
+    one, other = side_by_side(call, tasks)
+    return one, other
+
+
+def _taken(queue: deque[T]) -> T | None:
+    try:
+        return queue.popleft()
+    except IndexError:
+        return None
 
 
 class Inline(Executor):

@@ -7,8 +7,8 @@ from scipy.optimize import linprog
 
 import nextbest
 from benchmarks.worlds.designs import Doses, FewStates, confounded
-from nextbest.api import split as holdout
-from nextbest.api.split import hold_out
+from nextbest.api import fit
+from nextbest.api.fit import hold_out
 from nextbest.evaluation.hidden_bias import breaking_point, pinball
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate
@@ -61,7 +61,7 @@ def test_a_large_log_and_a_given_share_are_held_out_plainly(monkeypatch):
     assert hold_out(log, Spec(holdout_by="time")).held.size.episodes == 120
     for name in ("LARGE_ROWS", "LARGE_UNITS", "LARGE_EARNING"):
         assert hold_out(log, Spec()).stages
-        monkeypatch.setattr(holdout, name, 100)
+        monkeypatch.setattr(fit, name, 100)
     assert hold_out(log, Spec()).learned.size.episodes == 280
 
 

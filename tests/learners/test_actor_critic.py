@@ -9,8 +9,7 @@ import nextbest
 from nextbest.actions.amounts import Amounts
 from nextbest.features.encoder import Encoder, Nothing
 from nextbest.learners.actor_critic import DDPG, SAC, TD3, ActorState, Networks, Proposal
-from nextbest.training.problem import Problem
-from nextbest.training.transitions import Transitions
+from nextbest.training.problem import Problem, Transitions
 
 ONE = jnp.ones((1, 1))
 RANGE = jnp.array([[[0.0], [0.5]]])

@@ -7,12 +7,11 @@ import pytest
 import nextbest
 from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.learners.blend.learner import Blend
-from nextbest.models.members import Sample, boosted, forest, lines
-from nextbest.models.perceptrons import Perceptrons
-from nextbest.models.stack import NOISE_FLOOR, by_noise
+from nextbest.learners.blend.values import Perceptrons
+from nextbest.models.effects import RLoss, boosted_effects, effect_members, linear_effects
+from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.training.dataset import prepare, winsorised
-from nextbest.training.fit import fit
-from nextbest.training.task import Task
+from nextbest.training.learner import Task, fit
 from tests.learners.test_direct import learned
 
 
@@ -24,53 +23,59 @@ def served(to_onnx, state):
 
 
 @pytest.fixture(scope="module")
-def sample():
+def loss():
     random = np.random.default_rng(0)
     state, design = random.normal(size=(1500, 5)).astype(np.float32), random.normal(size=(1500, 2))
-    return Sample(state, 5, design, np.ones(1500), np.arange(1500) % 3, 0)
+    return RLoss(Sample(state, (), np.ones(1500), np.arange(1500) % 3), design, seed=0)
 
 
 def effects_of(state):
     return np.column_stack([state[:, 0], state[:, 1] * state[:, 2]])
 
 
-def test_lines_recover_a_slope_and_a_product_from_their_sum(sample):
-    member, shares = lines(sample, sample.predicted(truth := effects_of(sample.state)))
-    assert np.quantile(abs(served(member.to_onnx, sample.state) - truth), 0.99) < 0.05
-    assert shares[3:].sum() < 0.01
+def test_lines_recover_a_slope_and_a_product_from_their_sum(loss):
+    state = loss.sample.state
+    effects = linear_effects(loss, loss.predicted(truth := effects_of(state)), np.arange(5))
+    assert np.quantile(abs(served(effects.to_onnx, state) - truth), 0.99) < 0.05
+    assert np.quantile(abs(effects.out_of_fold - truth), 0.99) < 0.05
 
 
-@pytest.mark.parametrize("grow", [forest, lambda *given: boosted(*given, 10)])
-def test_trees_serve_the_mean_of_folds_that_are_each_blind_to_their_own_rows(sample, grow):
-    target = sample.predicted(effects_of(sample.state))
-    member = grow(sample, target)
-    assert served(member.to_onnx, sample.state) == pytest.approx(member.values.mean(0), abs=1e-4)
-    if grow is forest:  # boosting asks the folds' own rows when to stop
-        other = grow(sample, np.where(sample.fold == 0, 100, target))
-        assert other.values[0] == pytest.approx(member.values[0])
+def test_trees_find_a_step_in_the_columns_that_they_are_given(loss):
+    state = loss.sample.state
+    truth = np.column_stack([np.sign(state[:, 3]), np.zeros(1500)])
+    effects = boosted_effects(loss, loss.predicted(truth), np.array([1, 3]))
+    assert np.median(abs(served(effects.to_onnx, state) - truth)) < 0.05
+    assert np.median(abs(effects.out_of_fold - truth)) < 0.05
 
 
-def test_networks_learn_a_product_drop_useless_columns_and_export_what_they_compute(sample):
+def test_no_member_foretells_noise_out_of_fold(loss):
+    noise = np.random.default_rng(1).normal(size=1500)
+    for effects in effect_members(loss, noise).values():
+        assert ((noise - loss.predicted(effects.out_of_fold)) ** 2).mean() > 0.98 * noise.var()
+
+
+def test_the_outcome_model_finds_a_slope_and_a_step_for_each_action_and_serves_them(loss):
+    state, action = loss.sample.state, np.random.default_rng(1).integers(3, size=1500)
+    truth = np.column_stack([state[:, 0], np.sign(state[:, 1]), np.full(1500, 2)])
+    sample = replace(loss.sample, action=action, groupings=[np.arange(3)])
+    models = cross_fit_outcome(sample, truth[np.arange(1500), action])
+    for other in range(3):
+        predicted = out_of_fold(models, sample, np.full(1500, other))
+        assert np.median(abs(predicted - truth[:, other])) < 0.1
+        exported = served(models.models[0].to_onnx, state)[:, other]
+        assert exported[::3] == pytest.approx(predicted[::3], abs=1e-4)
+
+
+def test_networks_learn_a_product_drop_useless_columns_and_export_what_they_compute(loss):
+    sample = loss.sample
     rows = [np.flatnonzero(sample.fold != fold) for fold in range(3)]
-    networks = Perceptrons(sample.state, sample.design, sample.weight, rows, 0)
+    networks = Perceptrons(sample.state, loss.design, sample.weight, rows, 0)
     truth = effects_of(sample.state)
-    networks.train(np.tile(sample.predicted(truth), (3, 1)), 300, 300)
+    networks.train(np.tile(loss.predicted(truth), (3, 1)), 300, 300)
     found = networks(sample.state)
-    assert ((sample.out_of_fold(found) - truth) ** 2).mean() < 0.1
+    assert ((loss.out_of_fold(found) - truth) ** 2).mean() < 0.1
     assert networks.norms()[3:].max() < 0.1 * networks.norms()[:3].min()
     assert served(networks.to_onnx, sample.state) == pytest.approx(found.mean(axis=0), abs=1e-4)
-
-
-def test_rows_are_weighed_by_their_noise_however_far_it_ranges():
-    random = np.random.default_rng(0)
-    group = random.integers(4, size=8000)
-    variance = np.array([0.01, 0.02, 0.05, 3.92])  # the mean is 1
-    state = group[:, None].astype(np.float32)
-    sample = Sample(state, 1, np.ones((8000, 1)), np.ones(8000), np.arange(8000) % 3, 0)
-    weight = by_noise(replace(sample, known=[0]), random.normal(0, variance[group] ** 0.5)).weight
-    expected = 1 / (variance + NOISE_FLOOR)
-    found = np.bincount(group, weight) / np.bincount(group)
-    assert found == pytest.approx(expected / expected.mean(), rel=0.15)
 
 
 def test_an_effect_too_faint_in_the_return_is_found_in_the_state_that_it_moves():
@@ -184,5 +189,5 @@ def test_only_a_few_rewards_beyond_the_range_of_the_rest_are_drawn_in(usual, lar
     data, outliers = winsorised(
         prepare(nextbest.read_log(rows, action="action", reward="reward"), 1)
     )
-    assert data.sample().done["reward"].max() == highest
+    assert data.sample().steps["reward"].max() == highest
     assert outliers == large * (highest < 50)

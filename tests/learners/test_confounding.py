@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.training.balance import balanced
+from nextbest.training.confounding import balanced
 from nextbest.training.dataset import prepare
 from tests.learners.test_direct import learned
 

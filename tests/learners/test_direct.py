@@ -5,14 +5,13 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.learners.registry import parse_learner
-from nextbest.learners.regression import first_share
-from nextbest.learners.states import distinct
+from nextbest.auto.chooser import parse_learner
+from nextbest.learners.examples import distinct
 from nextbest.learners.table import in_order
-from nextbest.models.linear import sparse_ridge
+from nextbest.learners.trees import first_share
+from nextbest.models.linear import NormalEquations
 from nextbest.training.dataset import prepare
-from nextbest.training.fit import fit, to_policy
-from nextbest.training.task import Task
+from nextbest.training.learner import Task, fit, to_policy
 from nextbest.worlds import lending
 
 ALL = pytest.mark.parametrize("name", ["trees", "table", "single", "clone"])
@@ -163,7 +162,7 @@ def test_sparse_ridge_keeps_a_real_slope_and_drops_most_noise():
     inputs = np.column_stack([np.ones(2000), random.normal(size=(2000, 40))])
     group = np.arange(2000) % 2
     target = inputs[:, 1] * (1 - 2 * group) + random.normal(size=2000)
-    weights = sparse_ridge(inputs, target, np.ones(2000), group, 2)
+    weights = NormalEquations.of(inputs, target, np.ones(2000), group, 2).sparse_weights()
     assert weights[:, 1] == pytest.approx([1, -1], abs=0.1)
     # Least squares would leave each about 1 / sqrt(1000).
     assert weights[:, 2:].std() < 0.5 / np.sqrt(1000)

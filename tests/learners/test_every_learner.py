@@ -20,7 +20,8 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.learners.registry import LEARNERS, parse_learner
+from nextbest.auto.chooser import parse_learner
+from nextbest.learners.registry import LEARNERS
 from nextbest.progress import listening
 from nextbest.runs.folder import opened_checkpoint
 from nextbest.training import logged

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from nextbest.models.behaviour.amounts import fit_amount_behaviour
-from nextbest.models.support import fit_support
+from nextbest.models.support import fit_amount_behaviour, fit_support
 
 ROWS = 6000
 

@@ -16,8 +16,7 @@ from nextbest.learners.distributional import C51, QRDQN
 from nextbest.learners.dqn import DQN, QState
 from nextbest.maths.losses import tilted_loss
 from nextbest.networks.heads import QNetwork
-from nextbest.training.problem import Problem
-from nextbest.training.transitions import Transitions
+from nextbest.training.problem import Problem, Transitions
 from tests.hasty import jit
 
 UNSCALED = Problem(encoder=None, actions=None, gamma=0.9)

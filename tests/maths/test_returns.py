@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nextbest.maths.returns import n_step_transitions, returns_to_go
+from nextbest.models.returns import n_step_transitions, returns_to_go
 
 
 def summed(reward, terminal, learned, gamma=0.5, steps=3):

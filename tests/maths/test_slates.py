@@ -8,7 +8,7 @@ from pytest import approx  # noqa: PT013
 from nextbest.learners.dqn import QState
 from nextbest.learners.slate_q import SlateQ
 from nextbest.maths.losses import best_slate, click_loss, slate_value
-from nextbest.training.transitions import Transitions
+from nextbest.training.problem import Transitions
 
 CLICKS, VALUES = np.array([1, 2, 4, 0.2]), np.array([4, 3, 0.5, 4.5])
 best = jax.jit(best_slate)

@@ -14,8 +14,7 @@ from nextbest.features.graph import ROWS
 from nextbest.learners.baselines import Single
 from nextbest.policies.samplers import Sampler
 from nextbest.training.dataset import prepare
-from nextbest.training.fit import to_policy
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, to_policy
 
 
 def linear_policy(**sampler):

@@ -10,8 +10,9 @@ import typer
 import nextbest
 from nextbest import cli, lspi
 from nextbest.api.online import LiveRun
+from nextbest.auto.chooser import parse_learner
 from nextbest.journal.records import Outcome, Question
-from nextbest.learners.registry import LEARNERS, parse_learner
+from nextbest.learners.registry import LEARNERS
 from nextbest.live.config import Exploration, Live, Outline
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.spec import Spec

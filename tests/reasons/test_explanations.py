@@ -14,8 +14,7 @@ from nextbest.policies.amounts import plain_amounts_to_onnx
 from nextbest.policies.limits import Limit, Prices
 from nextbest.runs.loading import assemble
 from nextbest.training.dataset import prepare
-from nextbest.training.fit import to_policy
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, to_policy
 from tests.serving.runs import offers, policy_for, shop
 
 NAMES = ["a", "b", "c", "d", "idle"]

@@ -16,8 +16,7 @@ from nextbest.policies.mixture import Component, Mixture, ScoredRow
 from nextbest.policies.samplers import Sampler
 from nextbest.runs.export import parse_actions, random_policy
 from nextbest.training.dataset import prepare
-from nextbest.training.fit import to_policy
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, to_policy
 
 OFFERS = {
     "x": [90, 110, 90, 110],

@@ -9,10 +9,8 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.auto import chooser, rule
 from nextbest.auto.chooser import Auto
-from nextbest.auto.field import for_choices
-from nextbest.auto.results import Result, grouped
+from nextbest.auto.race import Result, winner
 from nextbest.errors import TrainingError
 from nextbest.learners.baselines import Clone, Single
 from nextbest.learners.blend.learner import Blend
@@ -20,8 +18,7 @@ from nextbest.learners.trees import Trees
 from nextbest.parallel import INLINE
 from nextbest.runs.folder import Workspace
 from nextbest.training.dataset import prepare
-from nextbest.training.fit import to_policy
-from nextbest.training.task import Task
+from nextbest.training.learner import Task, to_policy
 
 
 def read(columns, **roles):
@@ -54,8 +51,7 @@ def test_the_race_is_shown_and_the_config_reruns_the_winner(log, tmp_path, caplo
     assert nextbest.train(log, tmp_path / "again", config=config).policy.model == run.policy.model
 
 
-def test_a_challenger_that_is_clearly_ahead_wins_and_gets_more_rows(log, monkeypatch):
-    monkeypatch.setattr(chooser, "HEAT_ROWS", 300)
+def test_a_challenger_that_is_clearly_ahead_wins_and_is_refitted_on_all_rows(log):
     fitted = Auto(candidates=("single", "trees")).fit(Task(prepare(log, 0.99)))
     assert outcomes(fitted) == {"single": "behind", "trees": "chosen"}
     assert [entry["rows"] for entry in fitted.details["race"]] == [900, 900]
@@ -133,8 +129,8 @@ def test_candidates_can_be_sent_to_other_processes(log):
 @pytest.mark.parametrize(
     ("columns", "said"),
     [
-        ({"x": range(10), "action": list("ab") * 5, "reward": [0, 1] * 5}, "too few episodes"),
-        ({"x": np.sin(range(300)), "action": "b", "reward": range(300)}, "only one action"),
+        ({"x": range(10), "action": list("ab") * 5, "reward": [0, 1] * 5}, "The learner is trees"),
+        ({"x": np.sin(range(300)), "action": "b", "reward": range(300)}, "The learner is trees"),
         ({"action": list("bba") * 99, "reward": 2}, "reward is always 2"),
         ({"action": list("ab") * 99, "reward": [0, 1] * 99}, "The learner is blend"),
         ({"action": ["b"], "reward": [1]}, "reward is always 1"),
@@ -151,14 +147,13 @@ def test_the_favourite_goes_by_whether_states_repeat():
     random = np.random.default_rng(0)
     taken = {"action": random.integers(0, 2, 2000), "reward": random.normal(size=2000)}
 
-    def entries(count):
+    def chosen(count):
         states = random.normal(size=(count, 5))[random.integers(0, count, 2000)]
-        return list(
-            for_choices(prepare(read(pl.DataFrame(states).with_columns(**taken)), 1)).entries
-        )
+        log = read(pl.DataFrame(states).with_columns(**taken))
+        return nextbest.train(log, holdout=0).policy.manifest.learner
 
-    assert entries(2)[:2] == ["table", "trees"]
-    assert entries(200) == entries(50_000) == ["blend"]
+    assert chosen(2) == "table"
+    assert chosen(200) == chosen(50_000) == "blend"
 
 
 @pytest.mark.parametrize(
@@ -173,18 +168,14 @@ def test_bad_candidates_are_refused(log, candidates, said):
 def test_a_lead_counts_only_if_it_is_clear_paired_and_supported():
     shared, wobble = 100 * np.sin(np.arange(100)), np.tile([-1.0, 1.0], 50)  # an error of 0.1
 
-    def heat(ahead, unsupported=0.0):
-        challenger = Result("challenger", 1, 0, 0, list(shared + wobble + ahead), unsupported)
-        return [Result("favourite", 1, 0, 0, list(shared)), challenger]
+    def won(ahead, margin, unsupported=0.0):
+        challenger = Result("challenger", 0, 0, list(shared + wobble + ahead), unsupported)
+        return winner([Result("favourite", 0, 0, list(shared)), challenger], margin).name
 
-    assert rule.winner(heat(0.1), rule.MARGIN) == "favourite"
-    assert rule.winner(heat(0.2), rule.MARGIN) == "challenger"
-    assert rule.winner(heat(0.2), rule.LONG_MARGIN) == "favourite"
-    assert rule.winner(heat(9, unsupported=0.3), rule.MARGIN) == "favourite"
-    assert rule.finalists(heat(-0.02), rule.MARGIN) == ["favourite", "challenger"]
-    assert rule.finalists(heat(-0.2), rule.MARGIN) == []
+    assert won(0.1, 1.5) == won(0.2, 3) == won(9, 1.5, unsupported=0.3) == "favourite"
+    assert won(0.2, 1.5) == "challenger"
 
 
-def test_grouping_keeps_the_mean():
-    lifts = np.random.default_rng(0).normal(size=333)
-    assert np.mean(grouped(lifts)) == pytest.approx(lifts.mean())
+def test_too_few_episodes_are_not_raced():
+    data = prepare(read({"x": range(10), "action": list("ab") * 5, "reward": [0, 1] * 5}), 1)
+    assert "too few episodes" in Auto(candidates=FIELD).fit(Task(data)).details["rule"]

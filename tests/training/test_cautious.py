@@ -9,7 +9,7 @@ from nextbest import InputError
 from nextbest.auto.cautious import TiltedPolicies, boldest, promising
 from nextbest.evaluation.result import Estimate, Evaluation
 from nextbest.features.graph import PACKED, ROWS, Graph, Session
-from nextbest.models.behaviour.imitation import imitate
+from nextbest.models.behaviour import imitate
 
 ROLES = {"action": "offer", "reward": "paid", "episode": "who", "propensity": "chance"}
 STEPS, STRAYING = 8, 0.125

@@ -67,7 +67,7 @@ def test_shards_hold_every_transition_once(folder, shrink):
     log = read_log(folder, **lending.COLUMNS)
     shards = logged.BlockFeed(dataset.prepare(log, 0.9), 1, seed=0)
     turns = (shards.at(turn) for turn in range(len(shards.sizes)))
-    steps = np.concatenate([np.asarray(block.done["step"])[:size] for block, size in turns])
+    steps = np.concatenate([np.asarray(block.steps["step"])[:size] for block, size in turns])
     rounds = pl.read_parquet(folder)["round"].to_numpy()
     assert np.bincount(steps).tolist() == np.bincount(rounds - 1).tolist()
 

@@ -10,16 +10,15 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 import nextbest
+from nextbest.auto.chooser import parse_learner
 from nextbest.errors import TrainingError
 from nextbest.learners.dqn import DQN
-from nextbest.learners.registry import parse_learner
 from nextbest.progress import listening
 from nextbest.runs.folder import Workspace, read_metrics
 from nextbest.training import logged
 from nextbest.training.dataset import Dataset, prepare
-from nextbest.training.fit import to_policy
+from nextbest.training.learner import Task, to_policy
 from nextbest.training.logged import Progress, converged, reviewed, schedule_round
-from nextbest.training.task import Task
 
 SMALL = {"name": "dqn", "hidden": [16], "batch_size": 32, "learning_rate": 0.003, "lasso": 0}
 

@@ -1,38 +1,198 @@
-"""From a Recipe to a Run: learn a policy, and judge it.
+"""From a Spec and a Log to a Run: check the one against the other, learn a policy, and judge it.
 
 By default the policy learns from every episode, so none is left to judge it. Policies that are
 learned in the same way from parts of the log stand in for it. Each is a stage of forward
 validation, and is judged on episodes that it did not learn from.
+
+`hold_out` makes that split, `Recipe.of` refuses what can be refused before any learning, and `fit`
+does the work. None of them needs a folder.
 """
 
 from concurrent.futures import Executor
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from nextbest.api.recipe import Recipe
+import polars as pl
+
 from nextbest.api.run import Record, Run
-from nextbest.api.split import WAY_OUT
-from nextbest.api.verdict import no_verdict, verdict
+from nextbest.api.verdict import Baseline, no_verdict, verdict
 from nextbest.auto.cautious import cautious, cautious_obstacle
+from nextbest.diagnostics.diagnose import diagnosed
 from nextbest.errors import InputError
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
-from nextbest.evaluation.target import staged
-from nextbest.limited.learn import learn_within
+from nextbest.evaluation.target import Stage, staged
+from nextbest.learners.registry import check_fits
+from nextbest.limited.accounts import Accounts
+from nextbest.limited.learn import check_limits, learn_within
 from nextbest.logs.log import Log
-from nextbest.parallel import INLINE
+from nextbest.logs.past import succeeding, with_history
+from nextbest.parallel import INLINE, both
 from nextbest.policies.policy import Policy
 from nextbest.progress import advance, note, quietly
 from nextbest.report.contents import ReportContents
 from nextbest.runs.folder import Workspace
-from nextbest.runs.learned import overlap_warning, remembered
-from nextbest.threads import both
-from nextbest.training import fit as learning
-from nextbest.training.dataset import Dataset, prepare
-from nextbest.training.history import history_hint
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import Task
+from nextbest.runs.learned import content_digest, overlap_warning, remembered
+from nextbest.runs.spec import Spec
+from nextbest.tables.layout import REWARD
+from nextbest.training import learner as learning
+from nextbest.training.dataset import Dataset, check_learnable, prepare
+from nextbest.training.history import choose_history, history_hint
+from nextbest.training.learner import Fitted, Learner, Task
+
+HOLDOUT = 0.3  # of a large log, or of one that is split by time
+# A cautious step is proved for the very policy that is served, so it has no stages. Learning it and
+# proving it need episodes alike.
+CAUTIOUS_HOLDOUT = 0.5
+# The shares of a log that the stages learn from. A third stage would cost a fit, and bring the
+# judged policies little nearer to the served one.
+STAGES = (0.25, 0.55)
+# Beyond all three, what is held out is missed by neither the policy nor the interval.
+LARGE_ROWS, LARGE_UNITS, LARGE_EARNING = 150_000, 20_000, 3_000
+FEWEST_HELD = 10  # episodes; fewer would give no verdict, and are better learned from
+WAY_OUT = "Judge the run on other episodes with nextbest evaluate."
+TOO_SMALL = f"The log is too small to split, so all of it was learned from. {WAY_OUT}"
+
+
+@dataclass(frozen=True)
+class Split:
+    whole: Log
+    learned: Log  # by the policy that is served
+    held: Log | None = None  # the episodes that judge
+    reason: str = ""  # why none does
+    stages: tuple[Stage, ...] = ()  # where the served policy learns from those too
+
+
+def hold_out(
+    log: Log, spec: Spec, fresh: pl.Expr | None = None, tried: tuple[Stage, ...] = ()
+) -> Split:
+    """Choose the episodes that the policy learns from, and those that judge it.
+
+    With `spec.holdout`, or on a large log, a share is kept for judging alone. Otherwise the policy
+    learns from all, and forward validation judges it. If `fresh` is given, only the episodes that
+    it selects may judge. `tried` are stages that exist already, and replace the usual ones.
+    """
+    if tried:
+        judged = pl.any_horizontal(stage.judged for stage in tried)
+        return Split(log, log, log.where(judged), stages=tried)
+    if spec.holdout == 0:
+        return Split(log, log, reason=f"No episode was held out, since --holdout is 0. {WAY_OUT}")
+    if spec.holdout_by == "time" and not log.columns.time:
+        note("With no --time column, the latest episodes are the last in the file.")
+    pool = log if fresh is None else log.where(fresh)
+    holdout = spec.holdout or (CAUTIOUS_HOLDOUT if spec.cautious else None)
+    in_stages = holdout is None and spec.holdout_by == "random" and not _is_large(pool)
+    # Episodes that cannot judge come first, so that the stages learn from them.
+    spent = 1 - pool.size.episodes / log.size.episodes
+    share = min((1 - STAGES[0]) / (1 - spent or 1), 1) if in_stages else holdout or HOLDOUT
+    if not FEWEST_HELD <= round(share * pool.size.episodes) < log.size.episodes:
+        return Split(log, log, reason=TOO_SMALL)
+    if log.units < 2:
+        reason = f'"{log.columns.unit}" has only one unit, so nothing could judge. {WAY_OUT}'
+        return Split(log, log, reason=reason)
+
+    def last(part: float) -> pl.Expr:
+        marked = pl.lit(True) if part == 1 else pool.last(part, spec.holdout_by, spec.seed)
+        return marked if fresh is None else marked & fresh
+
+    held = last(share)
+    if not in_stages:
+        return Split(log, log.where(~held), log.where(held))
+    left = [(1 - each) / (1 - STAGES[0]) for each in STAGES]  # of the judged episodes
+    ends = [(part, last(share * part)) for part in left] + [(0, pl.lit(False))]
+    stages = tuple(
+        Stage(~own, own & ~later, 1 - part * share * (1 - spent), part - rest)
+        for (part, own), (rest, later) in pairwise(ends)
+    )
+    return Split(log, log, log.where(held), stages=stages)
+
+
+def _is_large(log: Log) -> bool:
+    if log.size.rows <= LARGE_ROWS or log.units < LARGE_UNITS:
+        return False
+    return bool(log.parts.select((pl.col(REWARD) != 0).sum()).sum().item() >= LARGE_EARNING)
+
+
+@dataclass(frozen=True)
+class Succession:
+    """What `retrain` knows of the live policy that a run is to follow. `train` knows none of it."""
+
+    fresh: pl.Expr | None = None  # the episodes that it did not learn from; only those may judge
+    trials: tuple[Stage, ...] = ()  # earlier candidates, which take the place of the usual stages
+    items_of: Policy | None = None  # the policy whose items to choose from, in place of the log's
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The learner and the baseline are objects, since a user's own cannot be stated in a Spec."""
+
+    spec: Spec
+    learner: Learner
+    baseline: Baseline
+    succession: Succession
+    log: Log  # as it was read, with the columns that the limits and the baseline need
+    split: Split
+    accounts: Accounts  # of the whole log
+
+    @classmethod
+    def of(
+        cls,
+        spec: Spec,
+        log: Log,
+        learner: Learner,
+        baseline: Baseline,
+        succession: Succession | None = None,
+    ) -> "Recipe":
+        succession = succession or Succession()
+        log = baseline.read(log)
+        baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
+        check_fits(learner.name, log.actions)
+        if spec.cautious and (obstacle := cautious_obstacle(spec, learner, log.actions)):
+            raise InputError(f"--cautious {obstacle}.")
+        split = hold_out(diagnosed(log), spec, succession.fresh, succession.trials)
+        check_learnable(split.learned, spec.gamma, spec.sampler)
+        if spec.history:
+            split = _with_history(split, spec.gamma, baseline.run)
+        accounts = Accounts.of(split.whole, spec.costs or {}, spec.all_limits)
+        if accounts.limits:
+            check_limits(accounts, learner, spec.gamma, spec.sampler)
+        return cls(spec, learner, baseline, succession, log, split, accounts)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The Spec as it is stored, with the log's columns and every setting of the learner."""
+        whole = {
+            "columns": self.log.columns.given(),
+            "learner": self.learner.model_dump(mode="json"),
+        }
+        return self.spec.model_dump(mode="json", exclude={"learner"}) | whole
+
+    @cached_property
+    def request(self) -> dict[str, Any]:
+        """Enough to notice that a resumed run was given other settings, or another log."""
+        log = self.log
+        reward = log.parts.select(pl.col(REWARD).sum()).sum().item()
+        outline = {"rows": log.size.rows, "features": list(log.features)}
+        outline |= {"total reward": f"{reward:.9g}", "contents": content_digest(log)}
+        return {"settings": self.settings, "log": outline}
+
+
+def _with_history(split: Split, gamma: float, rival: Policy | None) -> Split:
+    """Chosen once, as the verdict needs the same columns on the episodes that judge."""
+    history = choose_history(split.learned, gamma)
+    if rival and (its := rival.manifest).history and split.whole.table.origin:
+        history = succeeding(history, its.history, its.columns, split.whole.columns)
+    recalled = "; ".join(recall.words for recall in history.recalls)
+    note(f"From each episode's past, the policy recalls: {recalled or 'nothing that rows lack'}.")
+    whole = with_history(split.whole, history)
+    learned = whole if split.learned is split.whole else with_history(split.learned, history)
+    held = split.held and with_history(split.held, history)
+    return replace(split, whole=whole, learned=learned, held=held)
+
 
 HELD_OUT = "episodes that it did not learn from"
 IN_STAGES = "episodes, each judging a policy that was learned in the same way without it"

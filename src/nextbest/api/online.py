@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
+from nextbest.auto.chooser import parse_learner
 from nextbest.errors import InputError
 from nextbest.files import PathLike
-from nextbest.learners.registry import LEARNERS, learner_names, parse_learner
+from nextbest.learners.registry import LEARNERS, learner_names
 from nextbest.live.agents import EpisodeAgent, ReplayAgent
 from nextbest.live.config import LiveConfig, Outline, with_defaults
 from nextbest.live.environment import Environment, Source, opened

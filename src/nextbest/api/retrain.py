@@ -13,10 +13,10 @@ from typing import Any
 import polars as pl
 
 from nextbest.actions.choices import Choices
+from nextbest.api.fit import Recipe, Succession
 from nextbest.api.gate import TO_CHANGE, GateEvidence, Promotion, obstacles
 from nextbest.api.promote import live_folder, settle
 from nextbest.api.read import noted, read_log, with_outcomes
-from nextbest.api.recipe import Recipe, Succession
 from nextbest.api.terms import LiveTerms, live_settings
 from nextbest.api.train import fit_into
 from nextbest.api.unseen import (
@@ -29,12 +29,12 @@ from nextbest.api.unseen import (
 )
 from nextbest.api.verdict import Baseline
 from nextbest.auto.cautious import is_out_of_reach
+from nextbest.auto.chooser import parse_learner
 from nextbest.errors import InputError, NotYetError
 from nextbest.evaluation.target import Stage
 from nextbest.files import PathLike, locked
 from nextbest.journal.format import ServedId
 from nextbest.learners.own import learner_section, own_learner
-from nextbest.learners.registry import parse_learner
 from nextbest.logs.exclusions import without_copies
 from nextbest.logs.log import Log
 from nextbest.outputs import CANDIDATE, KEPT, REPORT

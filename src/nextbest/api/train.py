@@ -5,15 +5,14 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from nextbest.api.fit import fit
+from nextbest.api.fit import Recipe, fit
 from nextbest.api.read import noted, paths_read, read_source, refuse_columns, with_outcomes
-from nextbest.api.recipe import Recipe
 from nextbest.api.run import Run, write_run
 from nextbest.api.verdict import Baseline
+from nextbest.auto.chooser import parse_learner
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.learners.own import learner_section, own_learner
-from nextbest.learners.registry import parse_learner
 from nextbest.logs.log import Log
 from nextbest.outputs import RULE_FILES, check_folder
 from nextbest.parallel import INLINE, connect

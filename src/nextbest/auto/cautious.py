@@ -29,16 +29,13 @@ from nextbest.evaluation.verdict import MOST_UNSUPPORTED, Assessment
 from nextbest.features.encoder import Encoder, run_rows
 from nextbest.features.graph import Graph, Outputs, Session
 from nextbest.logs.log import Log, Parts
-from nextbest.models.behaviour.choices import fit_choice_behaviour
-from nextbest.models.behaviour.imitation import imitate
+from nextbest.models.behaviour import as_decisions, fit_choice_behaviour, imitate
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.progress import advance
 from nextbest.runs.spec import Spec
 from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
-from nextbest.training.behaviour import as_decisions
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import Task
+from nextbest.training.learner import Fitted, Learner, Task
 
 SAMPLE_ROWS = 40_000  # the steps are coarse, so a larger rehearsal would pick the same one
 # Shares of the gain that the scores expect. The boldest still explores, so its journal can teach.

@@ -1,30 +1,57 @@
-"""The learner `auto`."""
+"""The learner `auto`: the shape of a log names a favourite, which usually runs alone.
 
+An estimate of lift is too noisy to pick between two good learners. So there is a race only where
+a challenger can see something that the favourite cannot, or where the user lists `candidates`.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 from numpy.linalg import LinAlgError
 from pydantic import Field
 
 from nextbest.actions.choices import Choices
-from nextbest.auto import rule
-from nextbest.auto.field import FIELDS, Entrants
-from nextbest.auto.race import JUDGED, OUT_OF_TIME, Race, failure, rows_for
-from nextbest.auto.results import Result
+from nextbest.auto.race import FEWEST_EPISODES, Entries, Outcome, failure, race
 from nextbest.errors import InputError, TrainingError
-from nextbest.learners.examples import has_long_episodes
-from nextbest.learners.registry import LEARNERS, check_fits, parse_learner
+from nextbest.learners.examples import (
+    FEWEST_TO_HOLD,
+    MOST_STATES,
+    distinct,
+    has_long_chains,
+    has_long_episodes,
+    repeated_share,
+)
+from nextbest.learners.registry import LEARNERS, build_learner, check_fits
+from nextbest.models.effects import MOST_TREE_OUTPUTS
 from nextbest.progress import note
 from nextbest.runs.spec import section
 from nextbest.tables.layout import LEARNED, REWARD
 from nextbest.training.dataset import Dataset
-from nextbest.training.fit import fit
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import Task
+from nextbest.training.learner import Fitted, Learner, Task, fit
 
-HEAT_ROWS, FINAL_ROWS = 25_000, 120_000  # a heat takes seconds, and a final under a minute
-FEWEST_JUDGED = 10  # episodes
+# The visits to a typical row's state and action from which `table` is the favourite. With one step
+# it takes more, since `blend` then gains by pooling like states.
+WELL_COUNTED, WELL_COUNTED_ONCE = 50, 400
+MOST_BLENDED_STEPS = 40  # of an episode; the rounds of `blend` look no further ahead
+NETWORK_ROWS = 20_000  # on smaller logs a network costs most of the time, and seldom wins
+NETWORK_UPDATES = 10_000  # fixed, so that a race takes a time that is known
+RACED_AMOUNTS = 5_000  # rows; with fewer, no estimate could tell td3 from blend
+RACE_UPDATES = 1_500  # enough to show a network that is clearly the better one
+SAMPLE_ROWS = 100_000  # in which repeated states are counted
+BLENDS = "it mixes lines and trees, each by how well it predicts unseen rows"
+
+
+class Candidates(NamedTuple):
+    entries: Entries  # the favourite comes first
+    reason: str  # for the favourite, as a clause that follows "because"
+    in_race: Mapping[str, Any] = {}  # settings that shorten the challengers, for the race alone
+
+    @classmethod
+    def alone(cls, name: str, reason: str) -> "Candidates":
+        return cls({name: {"name": name}}, reason)
 
 
 class Auto(Learner):
@@ -35,68 +62,127 @@ class Auto(Learner):
     candidates: tuple[str | dict[str, Any], ...] = ()  # in place of the usual; the favourite first
 
     def fit(self, task: Task) -> Fitted:
-        field = self._field(task.data)
-        if task.ranks_rows:
-            field = _priced(field, bool(self.candidates))
-        favourite = next(iter(field.entries))
-        results: list[Result] = []
-        if (reward := _only_reward(task.data)) is not None:
-            if isinstance(task.data.log.actions, Choices) and not self.candidates:
-                field = Entrants({"clone": {"name": "clone"}}, "nothing could do better")
-            won = favourite = "clone" if "clone" in field.entries else favourite
-            said = f"There was no race, since the reward is always {reward:g}."
-        elif len(field.entries) == 1 and not self.candidates:
-            won, said = favourite, ""
-        elif obstacle := _obstacle(task.data, field):
-            won, said = favourite, f"There was no race, since {obstacle}."
+        data, (entries, reason, in_race) = task.data, self._candidates(task.data)
+        for name, entry in entries.items() if task.ranks_rows else ():
+            if not LEARNERS[entry["name"]].priced:
+                raise InputError(
+                    f"[learner] The candidate {name} cannot keep limits. Leave it out."
+                )
+        favourite = next(iter(entries))
+        if (reward := _only_reward(data)) is not None:
+            if isinstance(data.log.actions, Choices) and not self.candidates:
+                favourite, reason = "clone", "nothing could do better"
+                entries = {favourite: {"name": favourite}}
+            outcome = Outcome(favourite, f"The reward is always {reward:g}.")
+        elif len(entries) == 1:
+            outcome = Outcome(favourite)
+        elif data.log.size.episodes < FEWEST_EPISODES:
+            outcome = Outcome(favourite, "There are too few episodes to compare candidates on.")
         else:
-            race = Race(task, field.for_heats, self.time_budget)
-            won, said = _run(race, task.data)
-            results = race.results
-        if won == favourite:
-            said = f"{said} The learner is {won}, because {field.reason}.".lstrip()
-        if any(result.fault == OUT_OF_TIME for result in results):
-            said += " The time budget cut the race short, so another run may choose otherwise."
+            raced = {n: e if n == favourite else {**e, **in_race} for n, e in entries.items()}
+            outcome = race(task, raced, self.time_budget)
 
-        taken, fitted, faults = _refit(field, won, task)
+        said = outcome.said
+        if outcome.winner == favourite:
+            said = f"{said} The learner is {favourite}, because {reason}.".lstrip()
+        taken, fitted, faults = _fit_first([outcome.winner, *entries], entries, task)
         if faults:
             failed = "; ".join(f"{name} {fault}" for name, fault in faults.items())
             said += f" But on all the episodes, {failed}. So {taken} was taken."
-        results = [replace(each, fault=faults.get(each.name, each.fault)) for each in results]
-        if standings := rule.standings(results, taken):
-            note(rule.as_text(standings))
+        if standings := outcome.standings(taken, faults):
+            note(_as_table(standings))
         note(said)
-        details = fitted.details | {"race": standings, "rule": said}
-        clear = taken == favourite or faults or rule.won_outright(results, taken)
-        stage_learner = parse_learner(field.entries[taken if clear else favourite])
-        return replace(fitted, details=details, stage_learner=stage_learner)
+        # A narrow win may owe something to the episodes that will judge the stages.
+        for_stages = taken if faults or outcome.outright else favourite
+        return replace(
+            fitted,
+            details=fitted.details | {"race": standings, "rule": said},
+            stage_learner=build_learner(entries[for_stages]),
+        )
 
     def likely_stage_learner(self, data: Dataset) -> Learner | None:
-        entries = self._field(data).entries.values()
-        each = [parse_learner(entry).likely_stage_learner(data) for entry in entries]
+        entries = self._candidates(data).entries.values()
+        each = [build_learner(entry).likely_stage_learner(data) for entry in entries]
         return None if None in each else each[0]
 
-    def _field(self, data: Dataset) -> Entrants:
+    def _candidates(self, data: Dataset) -> Candidates:
         if not self.candidates:
-            return FIELDS[data.log.actions.kind](data)
+            return FAVOURITES[data.log.actions.kind](data)
         entries: dict[str, dict[str, Any]] = {}
         for number, given in enumerate(self.candidates, start=1):
             entry = dict(section(given) or {})
-            learner = parse_learner(entry)
-            if isinstance(learner, Auto):
+            if entry.get("name", "auto") == "auto":
                 raise InputError("[learner] Each of the candidates needs a name other than auto.")
-            check_fits(learner.name, data.log.actions)
-            name = f"{learner.name} ({number})" if learner.name in entries else learner.name
-            entries[name] = entry
-        return Entrants(entries, "it is the first of the candidates")
+            check_fits(name := build_learner(entry).name, data.log.actions)
+            entries[f"{name} ({number})" if name in entries else name] = entry
+        return Candidates(entries, "it is the first of the candidates")
 
 
-def _priced(field: Entrants, asked: bool) -> Entrants:
-    """Without those whose scores cannot say where a limit is best spent."""
-    kept = {name: e for name, e in field.entries.items() if LEARNERS[e["name"]].priced}
-    for name in (name for name in field.entries if asked and name not in kept):
-        raise InputError(f"[learner] The candidate {name} cannot keep limits. Leave it out.")
-    return replace(field, entries=kept)
+def parse_learner(settings: Mapping[str, Any]) -> Learner:
+    """The learner that a [learner] section names, which is `auto` by default."""
+    if settings.get("name", "auto") == "auto":
+        return Auto.parse(settings, "learner")
+    return build_learner(settings)
+
+
+def for_choices(data: Dataset) -> Candidates:
+    size, problem, visits = data.log.size, data.problem, _typical_visits(data)
+    tiny = size.transitions < FEWEST_TO_HOLD
+    enough = WELL_COUNTED_ONCE if problem.one_step else WELL_COUNTED
+    # Along a long chain of decisions, a small error in each value adds up, and counts make none.
+    chained = has_long_chains(data) and not problem.one_step
+    ends_soon = size.longest <= MOST_BLENDED_STEPS and 2 * size.terminal >= size.episodes
+    long = has_long_episodes(data)
+    if visits and (visits >= enough or tiny or chained):
+        reason = "the states repeat, and counting assumes least about them"
+        candidates = Candidates.alone("table", reason)
+    elif tiny or (long and not ends_soon) or not 1 < problem.action_count <= MOST_TREE_OUTPUTS:
+        reason = "it makes the most of few rows, and avoids actions that like rows rarely saw"
+        candidates = Candidates.alone("trees", reason)
+    else:
+        candidates = Candidates.alone("blend", BLENDS)
+    entries, encoder = candidates.entries, problem.encoder
+    if "blend" in entries and not problem.one_step and encoder.dense < encoder.plain:
+        entries["trees"] = {"name": "trees"}  # the targets of blend omit columns of many labels
+    if "blend" not in entries and not (problem.one_step or long):
+        # It learns from whole returns, so it holds even where a row omits some of what matters.
+        entries["trees, one round"] = {"name": "trees", "rounds": 1}
+    if encoder.plain < encoder.width and size.transitions >= NETWORK_ROWS:
+        entries["dqn"] = {"name": "dqn", "updates": NETWORK_UPDATES}  # only it reads long lists
+    return candidates
+
+
+def for_amounts(data: Dataset) -> Candidates:
+    problem, rows = data.problem, data.log.size.transitions
+    if problem.one_step and problem.action_count == 1 and rows >= FEWEST_TO_HOLD:
+        # Only td3 sees a cliff that moves with the row: 0.98 against 0.87 on `prices/steep`.
+        names = ("blend", "td3") if rows >= RACED_AMOUNTS else ("blend",)
+        return Candidates({n: {"name": n} for n in names}, BLENDS, {"updates": RACE_UPDATES})
+    entries: Entries = {"td3": {"name": "td3"}}
+    if not problem.one_step and not has_long_episodes(data):
+        entries["td3, near the log"] = {"name": "td3", "cloning": 2.0}
+    return Candidates(entries, "it finds the best amount among those that like rows were given")
+
+
+FAVOURITES: dict[str, Callable[[Dataset], Candidates]] = {
+    "choices": for_choices,
+    "amounts": for_amounts,
+    "items": lambda _: Candidates.alone("dqn", "it is the default for such actions"),
+    "slates": lambda _: Candidates.alone("slate-q", "it is the default for such actions"),
+}
+
+
+def _typical_visits(data: Dataset) -> float:
+    """The visits to a typical row's state and action, or 0 if a table could not hold the log."""
+    block = data.sample(min(SAMPLE_ROWS, data.block_rows))
+    _, state, sizes = distinct(block.states["state"][:, : data.problem.encoder.plain])
+    if block.size < FEWEST_TO_HOLD:
+        return float(repeated_share(sizes) >= 0.5)
+    pairs = state[block.here] * data.problem.action_count + block.steps["action"]
+    _, pair, visits = np.unique(pairs, return_inverse=True, return_counts=True)
+    typical = float(np.median(visits[pair])) * data.log.size.transitions / block.size
+    fits = np.sort(sizes)[-MOST_STATES:].sum() >= 0.99 * sizes.sum()
+    return typical if fits and repeated_share(sizes) > 0.9 and typical >= 3 else 0
 
 
 def _only_reward(data: Dataset) -> float | None:
@@ -106,45 +192,30 @@ def _only_reward(data: Dataset) -> float | None:
     return float(low) if low == high and fixed else None
 
 
-def _obstacle(data: Dataset, field: Entrants) -> str:
-    """Why a race would tell nothing, if it would not."""
-    if isinstance(data.log.actions, Choices) and data.log.actions.count == 1:
-        return "the log has only one action"
-    if len(field.entries) == 1:
-        return "there is only one candidate"
-    if JUDGED * data.log.size.episodes < FEWEST_JUDGED:
-        return "there are too few episodes to compare candidates on"
-    return ""
-
-
-def _run(race: Race, data: Dataset) -> tuple[str, str]:
-    """The winner, and how it won."""
-    favourite, *_ = names = list(race.entries)
-    long = has_long_episodes(data)
-    margin = rule.LONG_MARGIN if long else rule.MARGIN
-    heat = race.heat(1, names, rows_for(data, HEAT_ROWS))
-    rows = min(rows_for(data, FINAL_ROWS), race.learned.size.rows)
-    if rows >= 2 * heat[0].rows and (finalists := rule.finalists(heat, margin)):
-        final = race.heat(2, finalists, rows)
-        heat = final if final[0].lifts else heat
-    won = rule.winner(heat, margin) or favourite
-    if won != favourite:
-        beaten = "had no result" if race.results[0].fault else "was clearly behind"
-        return won, f"The race went to {won}: the favourite, {favourite}, {beaten}."
-    said = f"No candidate clearly beat {won}"
-    return won, said + ("; on long episodes, estimates seldom can." if long else ".")
-
-
-def _refit(field: Entrants, won: str, task: Task) -> tuple[str, Fitted, dict[str, str]]:
-    """Fit the winner on all episodes. If that fails, the next in line takes its place."""
+def _fit_first(
+    names: list[str], entries: Entries, task: Task
+) -> tuple[str, Fitted, dict[str, str]]:
+    """The first of these that can be fitted on all episodes, its fit, and how the others failed."""
     errors: dict[str, Exception] = {}
-    for name in dict.fromkeys([won, *field.entries]):
+    for name in dict.fromkeys(names):
         # Each has a checkpoint of its own, since their shapes differ.
         workspace = task.workspace.named(f"model-{len(errors)}") if errors else task.workspace
         try:
-            fitted = fit(parse_learner(field.entries[name]), replace(task, workspace=workspace))
+            fitted = fit(build_learner(entries[name]), replace(task, workspace=workspace))
         except (TrainingError, ArithmeticError, RuntimeError, LinAlgError) as error:
             errors[name] = error
         else:
             return name, fitted, {each: failure(error) for each, error in errors.items()}
-    raise errors[won]
+    raise errors[names[0]]
+
+
+def _as_table(standings: list[dict[str, Any]]) -> str:
+    def lift(entry: dict[str, Any]) -> str:
+        if entry["low"] is None:
+            return ""
+        return f"{entry['lift']:+.3g} ({entry['low']:+.3g} to {entry['high']:+.3g})"
+
+    rows = [("candidate", "lift on an inner split", "seconds", "")]
+    rows += [(e["name"], lift(e), f"{e['seconds']:.1f}", e["outcome"]) for e in standings]
+    names, lifts = (max(len(row[at]) for row in rows) for at in (0, 1))
+    return "\n".join(f"{a:{names}}  {b:{lifts}}  {c:>7}  {d}".rstrip() for a, b, c, d in rows)

@@ -13,7 +13,7 @@ import typer
 import nextbest
 from nextbest.cli import learning, running, simulation
 from nextbest.errors import InputError
-from nextbest.threads import cores
+from nextbest.parallel import cores
 
 # OpenMP's (LightGBM), OpenBLAS's, Polars' and XLA's. Not all of them see a container's quota.
 POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS", "NPROC")

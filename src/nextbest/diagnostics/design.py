@@ -21,7 +21,7 @@ from nextbest.diagnostics.evidence import (
 from nextbest.diagnostics.leaks import copies_amount
 from nextbest.errors import Finding
 from nextbest.logs.log import Log
-from nextbest.models.behaviour.choices import fit_choice_behaviour
+from nextbest.models.behaviour import fit_choice_behaviour
 from nextbest.models.decisions import Decisions
 from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION, STEP, TIME
 

@@ -18,8 +18,8 @@ from nextbest.diagnostics.proxies import proxies
 from nextbest.errors import Finding, listing
 from nextbest.logs.log import Diagnosis, Log
 from nextbest.logs.past import own_features
+from nextbest.parallel import side_by_side
 from nextbest.tables.layout import ACTION, EPISODE, ROW, TIME, UNIT
-from nextbest.threads import side_by_side
 
 MOST_ROWS = 60_000  # enough to see a leak that touches one row in a hundred
 FEWEST_DECISIONS = 30

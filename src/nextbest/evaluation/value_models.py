@@ -11,9 +11,9 @@ import polars as pl
 from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.evaluation.target import TargetActions
-from nextbest.maths.returns import returns_to_go
 from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
 from nextbest.models.decisions import Decisions, carried
+from nextbest.models.returns import returns_to_go
 from nextbest.tables.layout import ACTION
 
 FITTED_OPTIONS = 2  # of a decision, drawn at random, that a fit's targets average over

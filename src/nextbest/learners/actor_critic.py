@@ -35,12 +35,10 @@ from nextbest.networks.optimiser import Moments
 from nextbest.policies.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policies.samplers import Sampler
 from nextbest.training.gradient import GradientLearner, Stats
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, Task
 from nextbest.training.logged import fit_on_log
 from nextbest.training.priorities import Prioritised
-from nextbest.training.problem import Problem
-from nextbest.training.task import Task
-from nextbest.training.transitions import Rows, Transitions
+from nextbest.training.problem import Problem, Rows, Transitions
 
 TEMPERATURE_RATE = 3.0  # it has orders of magnitude to cross
 

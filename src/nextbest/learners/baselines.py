@@ -5,11 +5,10 @@ import numpy as np
 from nextbest.actions.choices import Choices
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.examples import Examples
-from nextbest.learners.linear import fit_linear
 from nextbest.learners.table import in_order
-from nextbest.training.behaviour import fit_behaviour
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import Task
+from nextbest.models.behaviour import fit_behaviour
+from nextbest.models.outcome import fit_linear
+from nextbest.training.learner import Fitted, Learner, Task
 
 MOST_ROWS = 300_000
 MOST_WEIGHT = 50  # times that of a row of a uniform log
@@ -26,14 +25,16 @@ class Single(Learner):
         data, seed = task.data, task.seed
         problem, examples = data.problem, Examples.of(data.with_propensities(seed), MOST_ROWS, seed)
         action, count = examples.action, problem.action_count
-        propensity = examples.block.done["propensity"]
+        propensity = examples.block.steps["propensity"]
         # Reweighted, so that no action gains by having been kept for the easy rows.
         weight = examples.weight / np.maximum(propensity, 1 / (MOST_WEIGHT * count))
         total = np.maximum(np.bincount(action, weight, count), 1e-12)
-        linear = fit_linear(examples, examples.returns)
-        values = np.bincount(action, weight * linear.left, count) / total + linear.means
+        linear = fit_linear(examples.sample, examples.returns)
+        residual = examples.returns - linear(examples.state, action)
+        values = linear.terms(examples.state).mean(axis=0) @ linear.weights
+        values += np.bincount(action, weight * residual, count) / total
         rows = total**2 / np.maximum(np.bincount(action, weight**2, count), 1e-12)
-        ranks = values - PESSIMISM * linear.left.std() / np.sqrt(rows + 1e-6)
+        ranks = values - PESSIMISM * residual.std() / np.sqrt(rows + 1e-6)
         scores = in_order(values[None], ranks[None])[0]
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
@@ -56,7 +57,7 @@ class Clone(Learner):
         data, seed = task.data, task.seed
         problem, examples = data.problem, Examples.of(data, MOST_ROWS, seed)
         behaviour = fit_behaviour(data.log, problem.encoder, seed, masked=False)
-        linear = fit_linear(examples, examples.returns)
+        linear = fit_linear(examples.sample, examples.returns)
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
             logits, axis = behaviour.to_onnx(graph, state), graph.integers([1])

@@ -29,12 +29,10 @@ from nextbest.networks.heads import PairNetwork, QNetwork
 from nextbest.networks.layers import Code
 from nextbest.networks.optimiser import Adam
 from nextbest.training.gradient import GradientLearner, Stats
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, Task
 from nextbest.training.logged import fit_on_log
 from nextbest.training.priorities import Prioritised
-from nextbest.training.problem import Problem
-from nextbest.training.task import Task
-from nextbest.training.transitions import Rows, Transitions
+from nextbest.training.problem import Problem, Rows, Transitions
 
 
 class QState(eqx.Module):

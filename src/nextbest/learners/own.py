@@ -16,13 +16,12 @@ from nextbest.actions.choices import Choices
 from nextbest.arrays import Matrix
 from nextbest.errors import InputError, counted, listing
 from nextbest.features.graph import OPSETS, ROWS, Graph, Outputs, Session
-from nextbest.models.tree_onnx import trees_to_onnx
+from nextbest.models.boosting import trees_to_onnx
 from nextbest.plugins import import_own, name_of
 from nextbest.policies.amounts import plain_amounts_to_onnx
 from nextbest.runs.spec import section
 from nextbest.training.dataset import Dataset
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import Task
+from nextbest.training.learner import Fitted, Learner, Task
 
 MODELS = "an ONNX model, a nextbest.Approximator, or a LightGBM model for each"
 CHECKED_ROWS = 1000  # that the model must give finite numbers for

@@ -7,8 +7,7 @@ import numpy as np
 
 from nextbest.features.graph import Graph
 from nextbest.learners.examples import Examples
-from nextbest.models.behaviour.choices import ChoiceBehaviour
-from nextbest.training.behaviour import fit_behaviour
+from nextbest.models.behaviour import ChoiceBehaviour, fit_behaviour
 from nextbest.training.dataset import Dataset
 
 UNKNOWN = 5  # spreads of returns, taken off an action that such states never saw
@@ -33,7 +32,10 @@ class Pessimism:
         return cls(behaviour, nearby, max(never_taken(examples, behaviour, nearby), NEVER / nearby))
 
     def lowered(self, graph: Graph, probability: str, values: str, size: float) -> str:
-        """`size` is taken off an action that was tried once nearby, and nothing off the usual."""
+        """Lower confidence bounds: each value less `size` over the root of its expected visits.
+
+        An action that counts as never tried is vetoed. The commonest action loses nothing.
+        """
         if not size:
             return values
         visits = graph.op("Add", graph.op("Mul", probability, self.nearby), 0.25)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # the command's help lists the names, and must load nothing
 
 
 class Registered(NamedTuple):
-    home: str
+    home: str  # of its class. `auto` has none, since it is built from the others
     takes: tuple[str, ...] = ("choices",)  # the kinds of action
     live: Mapping[str, Any] | None = None  # if it learns live: a config that the user's overrides
     priced: bool = False  # whether it can keep limits: its scores are mean totals of the reward
@@ -23,7 +23,7 @@ _EPISODES = {"learner": {"learning_rate": 0.005}, "live": {"train_every": 128}}
 _ACTORS = {"exploration": {"start": 0.3, "end": 0.1}}
 
 LEARNERS = {
-    "auto": Registered("auto.chooser:Auto", ("choices", "amounts", "items", "slates"), priced=True),
+    "auto": Registered("", ("choices", "amounts", "items", "slates"), priced=True),
     "dqn": Registered("learners.dqn:DQN", ("choices", "items"), _VALUES, priced=True),
     "c51": Registered("learners.distributional:C51", ("choices", "items"), _VALUES),
     "qr-dqn": Registered("learners.distributional:QRDQN", ("choices", "items"), _VALUES),
@@ -43,8 +43,9 @@ LEARNERS = {
 OWN = Registered("learners.own:OwnLearner", ("choices", "amounts"))
 
 
-def parse_learner(settings: Mapping[str, Any]) -> "Learner":
-    name = str(settings.get("name", "auto"))
+def build_learner(settings: Mapping[str, Any]) -> "Learner":
+    """The learner that a [learner] section names, which is not `auto`."""
+    name = str(settings["name"])
     if ":" in name:
         raise InputError(
             f'The learner "{name}" is your own code, which no file or run folder may import. '

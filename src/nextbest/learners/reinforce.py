@@ -26,11 +26,9 @@ from nextbest.maths.losses import (
 )
 from nextbest.networks.heads import QNetwork
 from nextbest.training.gradient import GradientLearner, Stats
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, Task
 from nextbest.training.logged import fit_on_log
-from nextbest.training.problem import Problem
-from nextbest.training.task import Task
-from nextbest.training.transitions import Rows, Transitions
+from nextbest.training.problem import Problem, Rows, Transitions
 
 UNTRIED = -1e4  # the log-probability of an action that the log never took
 

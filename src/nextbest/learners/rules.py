@@ -8,24 +8,30 @@ from pydantic import Field
 
 from nextbest import memory
 from nextbest.actions.choices import availability
+from nextbest.arrays import Floats
 from nextbest.errors import counted, listing
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.blend.learner import Blend
 from nextbest.learners.examples import has_long_episodes
 from nextbest.learners.trees import Trees
+from nextbest.logs.log import Log
+from nextbest.models.behaviour import fit_choice_behaviour
+from nextbest.models.decisions import Describer
+from nextbest.models.effects import MOST_TREE_OUTPUTS
+from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.rankings import ScoredRows
-from nextbest.models.stack import MOST_TREE_OUTPUTS
 from nextbest.progress import advance
 from nextbest.reasons.tree import Tree
 from nextbest.runs.folder import Workspace
-from nextbest.tables.layout import ACTION, AVAILABLE, WEIGHT
-from nextbest.training.fit import fit, to_policy
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.scores import doubly_robust_scores
-from nextbest.training.task import Task
+from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, TIME, WEIGHT
+from nextbest.training.learner import Fitted, Learner, Task, fit, to_policy
 
 MOST_ROWS = 200_000  # with more, a threshold hardly moves
 MOST_DEPTH = 4  # each level takes about four times as long, and 16 leaves are enough to read
+# Nothing is known of an action that was this much rarer than its fair share in such states, and no
+# row counts for more than it would there.
+RARE = 0.02
+FEWEST_TAKEN = 5  # nor of one that the whole log took less often
 
 
 class Rules(Learner):
@@ -70,3 +76,32 @@ class Rules(Learner):
                 " If they are groups, such as stores, name the column in --categorical."
             )
         return Fitted(self, to_onnx, stopped, rules=tree)
+
+
+def doubly_robust_scores(log: Log, rows: pl.DataFrame, seed: int) -> Floats:
+    """The score of each action in each one-step decision (Athey and Wager, 2021).
+
+    It is Q(s, a), plus (r - Q(s, a)) / mu(a | s) for the action that was taken. The mean score of
+    any policy's actions is unbiased for its value, if either Q or mu is right. Both models also see
+    the confounders, and when a row was logged.
+    """
+    clock = rows.select(pl.col(TIME).rank() / pl.len()).to_numpy()[:, : bool(log.columns.time)]
+    describer = Describer(rows, log.features | log.confounders, sequential=False)
+    seen = describer(rows, clock, np.empty(0, np.float32), seed)
+    count, action = log.actions.count, rows[ACTION].to_numpy().astype(np.intp)
+    available, taken = availability(rows[AVAILABLE], count), (np.arange(len(rows)), action)
+
+    weight, groupings = seen.weight / (seen.weight.mean() or 1), log.actions.groupings()
+    sample = Sample(seen.state, seen.categorical, weight, seen.fold, action, groupings)
+    models = cross_fit_outcome(sample, seen.reward)
+    each = (out_of_fold(models, sample, np.full(len(rows), other)) for other in range(count))
+    values = np.column_stack(list(each))
+    errors = seen.reward - values[taken]
+
+    usual = fit_choice_behaviour(seen, count, rough=True).probabilities(seen, available)
+    rare = RARE / available.sum(axis=1)
+    propensity = usual[taken] if log.columns.propensity is None else rows[PROPENSITY].to_numpy()
+    unknown = (usual < rare[:, None]) | (np.bincount(action, minlength=count) < FEWEST_TAKEN)
+    logged = (usual * values).sum(axis=1, keepdims=True)
+    values[taken] += errors / np.maximum(propensity, rare)
+    return np.where(unknown, logged - errors.std(), values)

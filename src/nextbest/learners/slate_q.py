@@ -23,11 +23,9 @@ from nextbest.maths.losses import REFINEMENTS, Scalar, best_slate, click_loss, s
 from nextbest.networks.heads import PairNetwork
 from nextbest.policies.samplers import Sampler
 from nextbest.training.gradient import GradientLearner, Stats
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, Task
 from nextbest.training.logged import fit_on_log
-from nextbest.training.problem import Problem
-from nextbest.training.task import Task
-from nextbest.training.transitions import Rows, Transitions
+from nextbest.training.problem import Problem, Rows, Transitions
 
 CLICK_NOISE = 0.5  # about the error in the chance of one click
 SUREST = 15.0  # a bound on logits, which a log where someone always clicks would push up for ever

@@ -1,6 +1,7 @@
 """`table`: value iteration on the counted transitions between distinct states.
 
 Each pair's advantage is shrunk by empirical Bayes, and lowered by a share of its standard error.
+A state that the log never met borrows from the nearest ones.
 """
 
 from collections.abc import Callable
@@ -13,16 +14,95 @@ from pydantic import Field
 from scipy import sparse
 
 from nextbest import memory
-from nextbest.arrays import Floats, Indices
+from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.errors import counted
+from nextbest.features.encoder import Encoder
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.states import Landmarks, distinct, find_landmarks
-from nextbest.logs.privacy import rounded
+from nextbest.learners.examples import FEW_STATES, MOST_STATES, distinct, repeated_share
+from nextbest.logs.privacy import FEWEST_CUSTOMERS, rounded, rounded_states
 from nextbest.progress import advance
 from nextbest.training.dataset import Dataset
-from nextbest.training.learner import Fitted, Learner
+from nextbest.training.learner import Fitted, Learner, Task
 from nextbest.training.problem import Problem
-from nextbest.training.task import Task
+
+MOST_GROUPS = 500
+BLUR = 0.1  # states this much further than the nearest, in squared distance, still count
+
+
+@dataclass(frozen=True, eq=False)
+class Landmarks:
+    """States as points. Labels that are held as codes become points too, all about as far apart."""
+
+    encoder: Encoder
+    states: Matrix
+    visits: Indices
+    exact: bool  # else the rows do not repeat, and each landmark stands for the rows near it
+
+    def _directions(self) -> dict[int, Floats]:
+        """For each slot of codes, a unit vector for each; "other" lies in the middle of them."""
+        found = {}
+        for index, slot in enumerate(self.encoder.slots):
+            if slot.ids and not slot.pooled:
+                vectors = np.random.default_rng(index).normal(size=(slot.ids, 8))
+                found[index] = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+                found[index][0] = 0
+        return found
+
+    def _points(self, states: Matrix) -> Floats:
+        coded = [table[states[:, at].astype(int)] for at, table in self._directions().items()]
+        return np.hstack([states[:, : self.encoder.dense].astype(float), *coded])
+
+    def nearest(self, states: Matrix) -> Indices:
+        first, sort, _ = distinct(states)
+        marks, points = self._points(self.states), self._points(states[first])
+        lengths, chunks = (marks**2).sum(axis=1), np.array_split(points, len(points) // 512 + 1)
+        return np.concatenate([(lengths - 2 * rows @ marks.T).argmin(1) for rows in chunks])[sort]
+
+    def to_onnx(self, graph: Graph, state: str, values: Floats) -> str:
+        """A known state's own row of `values`. Any other gets a mean of the nearest rows."""
+
+        def double(numbers: Floats | float) -> str:
+            return graph.constant(numbers, np.float64)  # states may lie very close together
+
+        parts = [graph.cast(graph.columns(state, 0, self.encoder.dense), np.float64)]
+        for at, table in self._directions().items():
+            codes = graph.cast(graph.op("Gather", state, graph.integers(at), axis=1), np.int64)
+            parts.append(graph.op("Gather", double(table), codes))
+        point, marks, axis = graph.join(parts), self._points(self.states), graph.integers([1])
+        # Squared distances, less the point's own squared length.
+        far = graph.op("Gemm", point, double(-2 * marks.T), double((marks**2).sum(axis=1)))
+        least = graph.op("ReduceMin", far, axis)
+        gap = graph.op("Abs", graph.op("Add", least, graph.op("ReduceSumSquare", point, axis)))
+        bandwidth = graph.op("Add", graph.op("Mul", gap, double(BLUR)), double(1e-12))
+        behind = graph.cast(graph.op("Sub", least, far), np.float32)
+        logits = graph.op("Div", behind, graph.cast(bandwidth, np.float32))
+        weights = graph.op("Softmax", graph.op("Add", logits, np.log(self.visits)))
+        return graph.op("MatMul", weights, values)
+
+
+def find_landmarks(encoder: Encoder, states: Matrix, rows_each: int, seed: int) -> Landmarks:
+    """The commonest states. Where rows do not repeat, the means of groups of about `rows_each`.
+
+    Landmarks are stored with the policy, so none may be one customer's row. Numbers are rounded,
+    and states do not count as repeating where a number has many values of a few rows each.
+    """
+    states, dense = states.copy(), encoder.dense
+    counts = (np.unique(column, return_counts=True)[1] for column in states.T[:dense])
+    personal = any(len(each) > FEW_STATES and np.median(each) < FEWEST_CUSTOMERS for each in counts)
+    states[:, :dense] = rounded_states(states[:, :dense])
+    first, _, sizes = distinct(states[:, : encoder.plain])
+    if not personal and (len(first) <= FEW_STATES or repeated_share(sizes) >= 0.5):
+        kept = np.argsort(-sizes, kind="stable")[:MOST_STATES]
+        return Landmarks(encoder, states[first[kept]], sizes[kept], exact=True)
+    count = np.clip(len(first) // rows_each, 1, MOST_GROUPS)
+    marks = states[np.random.default_rng(seed).choice(first, count, replace=False)]
+    group = Landmarks(encoder, marks, np.ones(count, np.intp), exact=False).nearest(states[first])
+    sizes, sums = np.bincount(group, minlength=count), np.zeros((count, dense))
+    np.add.at(sums, group, states[first, :dense])
+    marks[:, :dense] = sums / np.maximum(sizes, 1)[:, None]
+    marks = marks[sizes >= min(FEWEST_CUSTOMERS, sizes.max())]
+    return Landmarks(encoder, marks, np.ones(len(marks), np.intp), exact=False)
+
 
 MOST_SWEEPS, MOST_WORK = 3_000, 2e9  # the second in cells times sweeps
 POOLED = 20  # a state's noise is judged as if it also had this many visits like the rest
@@ -81,16 +161,16 @@ def count(data: Dataset, landmarks: Landmarks) -> EmpiricalModel:
     successors = np.zeros((0, 1 + actions), np.float32)
     for block in map(data.problem.scaled, data.blocks()):
         advance("Counting", done := done + block.size, data.log.size.transitions)
-        state = landmarks.nearest(block.seen["state"])
-        seen = np.column_stack([state.astype(np.float32), block.seen["available"]])
+        state = landmarks.nearest(block.states["state"])
+        seen = np.column_stack([state.astype(np.float32), block.states["available"]])
         # Those that earlier blocks met keep their numbers.
         known, seen = len(successors), np.vstack([successors, seen])
         first, sort, _ = distinct(seen)
         successors, number = seen[np.sort(first)], first.argsort().argsort()[sort[known:]]
-        weight, reward = block.done["weight"].astype(float), block.done["reward"]
+        weight, reward = block.steps["weight"].astype(float), block.steps["reward"]
         keys = {
-            "pair": state[block.here] * actions + block.done["action"],
-            "discount": block.done["discount"],
+            "pair": state[block.here] * actions + block.steps["action"],
+            "discount": block.steps["discount"],
             "successor": number[block.there],
         }
         sums = {"weight": weight, "reward": weight * reward, "square": weight * reward**2}
@@ -148,7 +228,7 @@ class Tabular(Learner):
     def fit(self, task: Task) -> Fitted:
         data, seed = task.data, task.seed
         problem = data.problem
-        states = data.sample(seed=seed).seen["state"]
+        states = data.sample(seed=seed).states["state"]
         landmarks = find_landmarks(problem.encoder, states, 30 * problem.action_count, seed)
         del states
         values = self.solve(count(data, landmarks), problem)

@@ -5,6 +5,7 @@ standard error for actions that such states rarely saw, as in pessimistic value 
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from pydantic import Field
@@ -12,15 +13,14 @@ from pydantic import Field
 from nextbest.arrays import Floats
 from nextbest.errors import counted
 from nextbest.features.graph import ROWS, Graph, Outputs
-from nextbest.learners.examples import Examples, ToOnnx, has_long_episodes
+from nextbest.learners.examples import FEW_STATES, Examples, ToOnnx, has_long_episodes
 from nextbest.learners.pessimism import Pessimism
-from nextbest.learners.regression import Growth, QRegression, first_share, regress
-from nextbest.learners.states import FEW_STATES
-from nextbest.maths.returns import returns_to_go
+from nextbest.models.boosting import PATIENCE
+from nextbest.models.outcome import OutcomeModel, fit_linear
+from nextbest.models.returns import returns_to_go
 from nextbest.progress import advance
 from nextbest.training.dataset import Dataset
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import Task
+from nextbest.training.learner import Fitted, Learner, Task
 
 MOST_ROWS = 300_000  # so that a fit takes about a minute at most
 MOST_PAIRS = 2_000_000  # of a state and an action, to be valued in each round
@@ -32,13 +32,17 @@ NOISIER = 3  # times the variance of the reward, from which the future is fitted
 # Rows that all rounds together may fit, and the fewest and the most rounds. A small log can afford
 # to look further ahead in the same few seconds.
 ROUND_ROWS, ROUNDS = 60_000, (6, 40)
+QUICK_TREES = 50  # at most, at a higher learning rate, in the rounds before the last
+REFIT_GROWTH = 1.1  # the refit has a quarter more rows than the fit that told when to stop
+SCEPTICAL_GAIN = 12  # times the noise: about what the best of all splits gains by chance
+SHARE_PRIOR = 0.3  # the deviation around a half that is expected of the best mix
 
 
 @dataclass(frozen=True, eq=False)
 class PessimisticQ:
     """A sum of regressions, less a penalty for each action that is rarer than the usual."""
 
-    terms: list[tuple[QRegression, float]]  # each with its share
+    terms: list[tuple[OutcomeModel, float]]  # each with its share
     pessimism: Pessimism
     size: float  # of the penalty
 
@@ -62,14 +66,14 @@ def targets(
     (Watkins's rule), and by the share `stray` where it did not (Peng's).
     """
     block, problem = examples.block, examples.problem
-    available, taken = block.seen["available"], np.zeros(len(block.seen["state"]), np.intp)
+    available, taken = block.states["available"], np.zeros(len(block.states["state"]), np.intp)
     taken[block.here] = examples.action
     best, own = np.zeros((2, len(taken)))
     for rows, scores in examples.outputs(to_onnx, np.arange(len(taken))):
         best[rows] = np.where(available[rows], scores, -np.inf).max(axis=1)
         own[rows] = scores[np.arange(len(rows)), taken[rows]]
     followed = own == best
-    reward, discount = block.done["reward"], block.done["discount"]
+    reward, discount = block.steps["reward"], block.steps["discount"]
     if discount.all():
         best += common_level(reward + discount * best[block.there] - own[block.here], problem.gamma)
     carry = examples.onward * np.where(followed[block.there], trace, stray)
@@ -82,7 +86,7 @@ def parts(examples: Examples, target: Floats) -> list[tuple[Floats, bool]]:
     Where the future is much noisier than the reward, it would drown what actions do at once.
     The two are then fitted apart, unless they offset each other, as when a sale ends an episode.
     """
-    done, problem = examples.block.done, examples.problem
+    done, problem = examples.block.steps, examples.problem
     now = done["reward"] + (1 - done["discount"]) * problem.offset / problem.scale
     later = target - now
     if examples.held is not None and 1e-9 < NOISIER * now.var() < later.var() < 1.05 * target.var():
@@ -105,7 +109,7 @@ class Trees(Learner):
         examples = Examples.of(data, min(most, MOST_ROWS), seed)
         rounds, wary = self.rounds or _rounds_for(data, examples.size), Pessimism.of(data, examples)
         # Errors compound along long episodes, unless states are so few that trees fit them all.
-        few = len(examples.sorts[0]) <= FEW_STATES
+        few = len(examples.distinct_states[0]) <= FEW_STATES
         pessimism, stray = LONG if has_long_episodes(data) and not few else SHORT
         pessimism = pessimism if self.pessimism is None else self.pessimism
         stray = stray if self.trace is None else self.trace
@@ -113,11 +117,12 @@ class Trees(Learner):
         def fitted_to(target: Floats, final: bool) -> PessimisticQ:
             terms, noise = [], 1e-3
             for part, sceptical in parts(examples, target) if final else [(target, False)]:
-                growth = Growth(self.leaves, self.trees, final, sceptical)
-                smooth, sharp = (regress(examples, part, kind, growth) for kind in (True, False))
-                share = first_share(smooth.misses, sharp.misses)
+                smooth, smooth_errors = self._regress(examples, part, True, final, sceptical)
+                sharp, sharp_errors = self._regress(examples, part, False, final, sceptical)
+                share = first_share(smooth_errors, sharp_errors)
                 terms += [term for term in ((smooth, share), (sharp, 1 - share)) if term[1]]
-                noise = max(noise, float(smooth.linear.left.std()))
+                residual = part - smooth.linear(examples.state, examples.action)
+                noise = max(noise, float(residual.std()))
             return PessimisticQ(terms, wary, pessimism * noise)
 
         target, before, done = examples.returns, np.array(np.inf), 1
@@ -146,6 +151,53 @@ class Trees(Learner):
         return Fitted(
             self, to_onnx, stopped, details={"rounds": done, "trees": grown, "curves": curves}
         )
+
+    def _regress(
+        self, examples: Examples, target: Floats, smooth: bool, final: bool, sceptical: bool
+    ) -> tuple[OutcomeModel, Floats]:
+        """One regression, and its errors on the held-out rows.
+
+        A `smooth` one starts from slopes and splits at random, and the other finds thresholds. One
+        that is not `final` is rough, and serves only to make the next targets. In a `sceptical`
+        one, an effect must stand well clear of the noise.
+        """
+        sample, held = examples.sample, examples.held
+        linear = fit_linear(sample, target, smooth, sceptical)
+        noise = np.var(target - linear(sample.state, sample.taken))
+        fewest, quick = int(np.clip(examples.size // 150, 1, 20)), held is None or not final
+        fit = partial(
+            OutcomeModel.fit,
+            sample,
+            target,
+            linear=linear,
+            seed=examples.seed,
+            num_leaves=self.leaves,
+            learning_rate=0.3 if quick else 0.1,
+            extra_trees=smooth,
+            min_data_in_leaf=fewest,
+            min_data_per_group=fewest,
+            lambda_l2=(fewest - 1) / 2,
+            min_gain_to_split=SCEPTICAL_GAIN * noise * sceptical,
+            early_stopping_round=PATIENCE // 2 if quick else PATIENCE,
+            early_stopping_min_delta=1e-5 * target.var(),
+        )
+        model = fit(held, rounds=min(self.trees, QUICK_TREES) if quick else self.trees)
+        if held is None:
+            return model, np.zeros(0)
+        errors = target[held] - model(sample.state[held], sample.taken[held])
+        if final:
+            model = fit(None, rounds=min(self.trees, round(REFIT_GROWTH * model.trees.rounds)))
+        return model, errors
+
+
+def first_share(first: Floats, second: Floats) -> float:
+    """The first model's share in the best mix of two with these errors, drawn toward a half."""
+    gap = second - first
+    if (size := float(gap @ gap)) < 1e-12:
+        return 0.5
+    best = second @ gap / size
+    error = ((second - best * gap) ** 2 @ gap**2) / size**2  # the variance of `best`
+    return float(np.clip(0.5 + (best - 0.5) / (1 + error / SHARE_PRIOR**2), 0, 1))
 
 
 def _rounds_for(data: Dataset, rows: int) -> int:

@@ -1,11 +1,16 @@
-"""A few hinge functions of the state, picked by forward selection as in MARS (Friedman, 1991)."""
+"""The regression behind the linear model of a log: hinge functions, and a ridge fit on them.
+
+The hinges are picked by forward selection, as in MARS (Friedman, 1991). Each outcome is then shrunk
+as far as its own noise calls for.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from nextbest.arrays import Floats, Matrix
+from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.features.graph import Graph
+from nextbest.models.linear import NormalEquations
 
 CLIP = 4.0  # slopes level off this many deviations out
 MOST_COLUMNS, HINGES = 100, 250  # candidates
@@ -97,3 +102,46 @@ def _standard(columns: Floats | Matrix) -> Matrix:
     return np.asarray(
         (columns - columns.mean(axis=0)) / np.where(varies, spread, np.inf), np.float32
     )
+
+
+EXACT = 1e-4  # of an outcome's size: with residuals this small it is a count, and has no noise
+
+
+class Ridge:
+    """A plain fit has only the small `prior`, and so is all but unbiased. A shrunken one is better
+    to decide by. Inputs of one `group` share its further penalty, and group 0 has none.
+    """
+
+    def __init__(
+        self, inputs: Floats, outcomes: Floats, weight: Floats, prior: Floats, group: Indices
+    ) -> None:
+        weighted = inputs.T * weight
+        gram = weighted @ inputs
+        self.solver = np.linalg.solve(gram + np.diag(prior), weighted)  # [coefficient, row]
+        plain = self.solver @ outcomes
+        missed = outcomes - inputs @ plain
+        noisy = missed.std(axis=0) > EXACT * np.abs(outcomes).max(axis=0)
+        self._shrinkers = {}
+        for place in np.flatnonzero(noisy):
+            own = outcomes[:, place]
+            sums = NormalEquations(
+                gram[None], (weighted @ own)[None], float(weight @ own**2), len(own)
+            )
+            penalty = sums.evidence_penalties(
+                lambda each: np.bincount(group, each[0]).astype(float)[group],
+                least=prior,
+                most=np.where(group > 0, 1e9, prior),
+            )
+            penalised = gram + np.diag(penalty)
+            self._shrinkers[place] = np.linalg.solve(penalised, gram + np.diag(prior))
+        self.coefficients = self.shrunk(plain)
+        # Each is [row, outcome], and 0 for an outcome without noise.
+        self.plain_residuals = missed * noisy
+        self.residuals = (outcomes - inputs @ self.coefficients) * noisy
+
+    def shrunk(self, plain: Floats) -> Floats:
+        """Of [coefficient, outcome]."""
+        found = plain.copy()
+        for place, shrinker in self._shrinkers.items():
+            found[:, place] = shrinker @ plain[:, place]
+        return found

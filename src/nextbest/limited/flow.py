@@ -12,10 +12,9 @@ import polars as pl
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.features.encoder import Encoder
 from nextbest.limited.accounts import Accounts
-from nextbest.limited.basis import fit_hinges
-from nextbest.limited.ridge import Ridge
-from nextbest.maths.returns import returns_to_go
+from nextbest.limited.basis import Ridge, fit_hinges
 from nextbest.models.decisions import Decisions
+from nextbest.models.returns import returns_to_go
 from nextbest.tables.layout import REWARD
 
 SHARED_PRIOR, OWN_PRIOR = 1.0, 10.0  # rows that a slope of 0 is worth

@@ -35,15 +35,14 @@ from nextbest.live.replay import (
     store,
 )
 from nextbest.live.scales import RewardScale, reward_scale
-from nextbest.maths.returns import n_step_from, scaled_reward
+from nextbest.models.returns import n_step_from, scaled_reward
 from nextbest.progress import note
 from nextbest.runs.folder import Arrays
 from nextbest.training.agent import Step
 from nextbest.training.gradient import GradientLearner, State, first_state, named, restored
 from nextbest.training.learner import Fitted
 from nextbest.training.priorities import Prioritised, sum_tree
-from nextbest.training.problem import Problem
-from nextbest.training.transitions import Transitions
+from nextbest.training.problem import Problem, Transitions
 
 RUNAWAY = 1e6  # scaled values are near 1
 SURPRISE = 4.0  # a return this many times the largest expected calls for a new scale

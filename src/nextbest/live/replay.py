@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from numpy.typing import NDArray
 
-from nextbest.maths.returns import n_step, scaled_reward
+from nextbest.models.returns import n_step, scaled_reward
 from nextbest.training.agent import Step
 from nextbest.training.gradient import GradientLearner, Schedule, State, run_updates
 from nextbest.training.priorities import Prioritised, Tree, with_masses
-from nextbest.training.transitions import Rows, Transitions
+from nextbest.training.problem import Rows, Transitions
 
 REWARD, TERMINAL, LAST = range(3)
 

@@ -12,7 +12,7 @@ from nextbest.features.blocks import Numbers, Scaling, fit_scaling
 from nextbest.features.encoder import AnyBlock, Encoder
 from nextbest.features.labels import MOST_ONE_HOT, Labels, Vocabulary
 from nextbest.live.environment import Column
-from nextbest.maths.returns import returns_to_go
+from nextbest.models.returns import returns_to_go
 
 LOOSE = 5.0  # bounds that are wider than this many times what was seen say little
 HEADROOM = 3.0  # how far past the returns seen, in their own ranges, a better policy may go

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from nextbest.arrays import Flags, Indices
-from nextbest.parallel import INLINE, stream
-from nextbest.threads import side_by_side
+from nextbest.parallel import INLINE, side_by_side, stream
 
 FOLDS = 2  # more would cost a fit each, and the estimators are robust to the models' errors
 
@@ -24,7 +23,7 @@ class CrossFit(Generic[M]):
         return ((model, fold == index) for index, model in enumerate(self.models))
 
     def each(self, predict: Callable[[M, Flags], object], fold: Indices) -> None:
-        """The same, side by side."""
+        """Call `predict` with each model and its rows, side by side."""
         side_by_side(lambda pair: predict(*pair), self.out_of_fold(fold))
 
 
@@ -33,9 +32,13 @@ def cross_fit(
     subset: Callable[[Flags], Data],
     fold: Indices,
     executor: Executor = INLINE,
+    folds: int = FOLDS,
 ) -> CrossFit[M]:
-    """`subset` picks some rows' data, and `fit` may run on another machine."""
-    others = (fold != index for index in range(FOLDS))
+    """Fit a model on the rows outside each fold.
+
+    `subset` gives the data of some rows, and `fit` may run on another machine.
+    """
+    others = (fold != index for index in range(folds))
     # A log with one fold is too small for a verdict, but it still needs models.
     tasks = (subset(rows if rows.any() else ~rows) for rows in others)
     fitted = side_by_side(fit, tasks) if executor is INLINE else stream(executor, fit, tasks)

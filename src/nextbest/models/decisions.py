@@ -11,15 +11,15 @@ from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.features.encoder import fit_encoder
 from nextbest.logs.history import windows
 from nextbest.logs.log import Log, episode_uniform, unit_uniform
-from nextbest.maths.returns import returns_to_go
 from nextbest.models.crossfit import FOLDS
+from nextbest.models.returns import returns_to_go
 from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import ACTION, EPISODE, REWARD, STEP, TIME, UNIT, WEIGHT
 
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
 # A date is counted from 1970 in days, or in seconds down to nanoseconds. Its size tells which.
 DAY_LENGTHS, DATES = (1, 864e2, 864e5, 864e8, 864e11), (7_000, 50_000)
-_FOLD, _GROUP, _DICE = 11, 12, 13  # purposes of episode_uniform
+_FOLD, _GROUP, _ROW = 11, 12, 13  # name independent streams of random numbers
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,14 @@ class Decisions:
 
     @cached_property
     def relative_weight(self) -> Floats:
-        """For fits: they add up to Kish's effective size, so noise does not pass for evidence."""
+        """Weights for fitting. They add up to Kish's effective sample size, so that uneven weights
+        do not pass for more evidence.
+        """
         return np.asarray(self.weight * self.weight.sum() / (self.weight @ self.weight or 1))
 
     @cached_property
     def action_weight(self) -> Floats:
-        """The same for a model of the action, where a unit that got only one counts once."""
+        """Weights for a model of the action, where a unit that was assigned whole counts once."""
         if UNIT not in self.rows.columns:
             return self.relative_weight
         tosses = pl.when(pl.col(ACTION).n_unique() == 1).then(1).otherwise(pl.len())
@@ -69,7 +71,7 @@ class Decisions:
 
     @cached_property
     def last(self) -> Flags:
-        """Where the log stops, whether the episode ended or was cut off."""
+        """Whether each row is its episode's last, be that a true ending or a cut-off."""
         return np.roll(self.first, -1)
 
     @cached_property
@@ -82,13 +84,13 @@ class Decisions:
 
     @cached_property
     def fold(self) -> Indices:
-        """The models that judge a row were fitted on the units of the other folds."""
+        """Each row's fold for cross-fitting. It hashes the unit, so all parts of a log agree."""
         return (self._drawn(unit_uniform(self.seed, _FOLD)) * FOLDS).astype(np.intp)
 
     @cached_property
     def uniforms(self) -> Floats:
         """A random number in [0, 1) for each row, the same however the log is cut."""
-        return (self._drawn(episode_uniform(self.seed, _DICE)) * (1 + 7919 * self.step)) % 1
+        return (self._drawn(episode_uniform(self.seed, _ROW)) * (1 + 7919 * self.step)) % 1
 
     def groups(self, count: int) -> Indices:
         """A random group for each row's unit."""
@@ -105,12 +107,12 @@ class Decisions:
         return replace(self, rows=self.rows.filter(episodes), state=self.state[episodes])
 
     def forgetting(self, columns: int) -> "Decisions":
-        """With only the state's first columns, and the step."""
+        """A copy whose state is Markov: only its first so many columns, and the step."""
         state = np.column_stack([self.state[:, :columns], self.step]).astype(np.float32)
         return replace(self, state=state, markov=True)
 
     def earning(self, outcome: pl.Expr) -> "Decisions":
-        """With another outcome in the reward's place. Histories still hold the reward."""
+        """A copy with another outcome as its reward. Histories still hold the reward."""
         return replace(self, rows=self.rows.with_columns(outcome.cast(pl.Float64).alias(REWARD)))
 
     def _drawn(self, uniform: pl.Expr) -> Floats:
@@ -156,7 +158,10 @@ def starts(rows: pl.DataFrame) -> Flags:
 
 
 def history(marks: Floats, first: Flags) -> Floats:
-    """For each row: the marks of the row before, of the one before that, and of all so far."""
+    """The `marks` of the previous row and of the one before it, and their sum over the episode.
+
+    Marks are numbers that describe what was done in a row, and what it earned.
+    """
     place, start = np.arange(len(first)), np.flatnonzero(first)[np.cumsum(first) - 1]
     latest, earlier = windows(marks, place, place - start, 2).swapaxes(0, 1)
     totals = np.cumsum(latest, axis=0)
@@ -165,7 +170,7 @@ def history(marks: Floats, first: Flags) -> Floats:
 
 
 def carried(added: Floats, kept: Floats) -> Floats:
-    """x[i] = added[i] + kept[i] x[i - 1]."""
+    """Solve the forward recursion x[i] = added[i] + kept[i] x[i - 1]."""
     return returns_to_go(added[::-1], kept[::-1])[::-1]
 
 

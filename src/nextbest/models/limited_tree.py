@@ -13,8 +13,7 @@ import numpy as np
 from scipy.optimize import linprog
 
 from nextbest.arrays import Flags, Floats
-from nextbest.models.policy_tree import LEAST_ADDED, ROUNDING, TreeSearch
-from nextbest.models.splits import binned
+from nextbest.models.policy_tree import LEAST_ADDED, ROUNDING, TreeSearch, binned
 from nextbest.reasons.tree import Condition, Tree
 
 MOST_ROUNDS = 8  # of pricing; one limit usually needs four

@@ -1,52 +1,113 @@
-"""Ridge regression by group, whose penalties are learned from the evidence (MacKay, 1992)."""
+"""Sparse Bayesian linear regression, and the screening of its inputs.
 
-from typing import NamedTuple, Self
+Every ridge penalty in nextbest is learned by maximising the evidence (MacKay, 1992). With a penalty
+for each input, that is automatic relevance determination, which drops the useless ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy.special import chdtri, ndtri
 
 from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.features.graph import Graph
 
-STRICTNESS = 1.5  # above 1, a slope must stand further clear of the noise to be kept
-
-
-SCEPTICISM = 5  # the same, where groups are taken to be alike until they clearly differ
-
-
-LEVEL_PRIOR = 30  # rows; a group's own level is otherwise never doubted more than this
+# The chance that a search over many inputs keeps a useless one, which costs little.
+SCREENING_RATE = 0.1
+# The chance that noise alone switches on a correction to a whole model, which costs more.
+CORRECTION_RATE = 0.002
+# Multiplies each learned penalty. At 1, a third of the useless inputs stay (Tipping, 2001).
+STRICTNESS = 1.5
+SCEPTICAL_STRICTNESS = 5  # the same, for groups that are taken to be alike until shown otherwise
+MOST_LEVEL_PENALTY = 30  # in rows; a group's own level is never doubted more than this
+CLIP = 6  # inputs are standardised, and a line levels off this many deviations out
 
 SUMMED_ROWS = 20_000  # at a time, so that the weighted copy stays small
+SCREENED_ROWS = 50_000  # are enough to find the columns and products that matter
+MOST_FACTORS, MOST_PRODUCTS = 40, 8  # columns among which products are sought; products kept
+
+Scores = Any  # [row, output], dense or sparse: the gradient of a loss in each output
 
 
 class NormalEquations(NamedTuple):
-    """X'WX and X'Wy of each group, and y'Wy of them all."""
+    """X'WX and X'Wy of each group of rows, y'Wy of them all, and the number of rows."""
 
     grams: Floats
     moments: Floats
     total: float
+    rows: int
 
     @classmethod
     def of(
-        cls, inputs: Matrix | Floats, target: Floats, weight: Floats, group: Indices, count: int
+        cls,
+        inputs: Matrix | Floats,
+        target: Floats,
+        weight: Floats,
+        group: Indices | None = None,
+        count: int = 1,
     ) -> Self:
+        """`group` numbers each row's group, of `count`. Without it, all rows are in one."""
         width = inputs.shape[1]
         grams, moments = np.zeros((count, width, width)), np.zeros((count, width))
-        for at, rows in enumerate(by_group(group, count)):
+        groups = [np.arange(len(target))] if group is None else by_group(group, count)
+        for at, rows in enumerate(groups):
             for part in np.array_split(rows, len(rows) // SUMMED_ROWS + 1):
                 weighted = inputs[part].T * weight[part]
                 grams[at] += weighted @ inputs[part]
                 moments[at] += weighted @ target[part]
-        return cls(grams, moments, float(weight @ target**2))
+        return cls(grams, moments, float(weight @ target**2), int(np.count_nonzero(weight)))
 
-    def solve(self, penalty: Floats, rows: int) -> tuple[Floats, Floats, float]:
-        """The weights, the share of each that the data settle, and the variance of the noise."""
-        grams, moments, total = self
+    def solve(self, penalty: Floats) -> tuple[Floats, Floats, float]:
+        """Ridge regression.
+
+        Returns the weights [group, input], the effective degrees of freedom of each (MacKay's
+        gamma), and the variance of the noise.
+        """
+        grams, moments, total, rows = self
         inverse = np.linalg.inv(grams + np.eye(grams.shape[1]) * penalty[..., None, :])
         weights = np.einsum("gij,gj->gi", inverse, moments)
-        settled = np.maximum(np.einsum("gij,gji->gi", inverse, grams), 1e-12)
+        freedom = np.maximum(np.einsum("gij,gji->gi", inverse, grams), 1e-12)
         fitted = (weights[:, None] @ grams @ weights[..., None]).sum()
-        left = total - 2 * (weights * moments).sum() + fitted
-        return weights, settled, max(left, 0) / max(rows - settled.sum(), 1)
+        residual = total - 2 * (weights * moments).sum() + fitted
+        return weights, freedom, max(residual, 0) / max(rows - freedom.sum(), 1)
+
+    def evidence_penalties(
+        self,
+        pool: Callable[[Floats], Floats],
+        least: Floats | float,
+        most: Floats | float,
+        steps: int = 9,
+        strictness: float = 1.0,
+    ) -> Floats:
+        """MacKay's fixed-point updates: penalty = noise * sum(gamma) / sum(weight^2).
+
+        `pool` takes those sums, from an array [group, input], over the weights that share a
+        penalty. Each penalty is held between `least` and `most`.
+        """
+        penalty = np.clip(np.ones(self.moments.shape[1]), least, most)
+        least_noise = 1e-6 * self.total / max(self.rows, 1) + 1e-300  # for an exact fit
+        for _ in range(steps):
+            weights, freedom, noise = self.solve(penalty)
+            noise = strictness * max(noise, least_noise)
+            variance = np.maximum(pool(weights**2) / pool(freedom), 1e-18 * noise)
+            penalty = np.clip(noise / variance, least, most)
+        return penalty
+
+    def sparse_weights(self, sceptical: bool = False) -> Floats:
+        """The weights [group, input] under a penalty for each, where the first input is a constant.
+
+        The groups lend each other evidence, so that an input which matters to none drops out of
+        all. A `sceptical` fit also shrinks each group's level, and asks for more evidence.
+        """
+        if self.total < 1e-18:
+            return np.zeros(self.moments.shape)
+        most = np.full(self.moments.shape[1], 1e9)
+        most[0] = 1e9 if sceptical else MOST_LEVEL_PENALTY
+        strictness = SCEPTICAL_STRICTNESS if sceptical else STRICTNESS
+        penalty = self.evidence_penalties(lambda x: x + x.mean(0), 0, most, strictness=strictness)
+        return self.solve(penalty)[0]
 
 
 def by_group(group: Indices, count: int) -> list[Indices]:
@@ -55,49 +116,78 @@ def by_group(group: Indices, count: int) -> list[Indices]:
     return np.split(order, np.bincount(group, minlength=count).cumsum()[:-1])
 
 
-def sparse_ridge(
-    inputs: Matrix | Floats,
-    target: Floats,
-    weight: Floats,
-    group: Indices,
-    count: int,
-    sceptical: bool = False,
-) -> Floats:
-    """Weights [group, input] for inputs whose first is a constant.
-
-    Each weight has a prior variance of its own, found by MacKay's updates. The groups lend each
-    other evidence, so that a column which matters to none drops out of all.
-    """
-    equations = NormalEquations.of(inputs, target, weight, group, count)
-    return sparse_weights(equations, len(target), sceptical)
+def chance_level(tests: int, rate: float = SCREENING_RATE) -> float:
+    """The squared z-score that any of so many tests passes by chance at this rate (Bonferroni)."""
+    return float(chdtri(1, rate / max(tests, 1)))
 
 
-def sparse_weights(equations: NormalEquations, rows: int, sceptical: bool = False) -> Floats:
-    """`sparse_ridge`, from the sums over this many rows."""
-    count, width = equations.moments.shape
-    if (total := equations.total) < 1e-18:
-        return np.zeros((count, width))
-    noise = total / rows
-    prior, floor = np.full((count, width), noise), np.full(width, 1e-9)
-    strictness, floor[0] = (SCEPTICISM, 1e-9) if sceptical else (STRICTNESS, 1 / LEVEL_PRIOR)
-    for _ in range(10):
-        weights, settled, noise = equations.solve(noise / prior, rows)
-        noise = max(noise, 1e-6 * total / rows)
-        prior = (weights**2 + (weights**2).mean(0)) / (settled + settled.mean(0)) / strictness
-        prior = np.maximum(prior, noise * floor)
-    return np.asarray(weights)
+def is_positive(terms: Floats) -> bool:
+    """A one-sided test, at the CORRECTION_RATE, that independent terms have a mean above 0."""
+    return bool(terms.sum() > -ndtri(CORRECTION_RATE) * np.linalg.norm(terms))
 
 
-def telling_columns(
-    inputs: NDArray[np.floating], target: Floats, group: Indices, most: int
-) -> Indices:
-    """The columns that go most with the target, in some group or in all."""
-    if inputs.shape[1] <= most:
-        return np.arange(inputs.shape[1])
-    sizes = np.maximum(np.bincount(group), 1)
-    left = target - (np.bincount(group, target) / sizes)[group]
-    scores = []
-    for column in inputs.T:
-        products = np.bincount(group, (column - column.mean()) * left) / (column.std() + 1e-9)
-        scores.append((products**2 / sizes).sum() + products.sum() ** 2 / len(target))
-    return np.sort(np.argsort(scores)[-most:])
+def score_test(inputs: Matrix, scores: Scores) -> Floats:
+    """Rao's score test of a slope on each input: its largest squared z-score over the outputs."""
+    inputs = inputs - inputs.mean(axis=0)
+    sums, variances = scores.T @ inputs, (scores * scores).T @ inputs**2
+    return np.asarray((sums**2 / (variances + 1e-12)).max(axis=0))
+
+
+def screened_rows(count: int) -> Indices | slice:
+    """The rows on which inputs are screened: all of them, or a fixed sample."""
+    if count <= SCREENED_ROWS:
+        return slice(None)
+    return np.sort(np.random.default_rng(0).permutation(count)[:SCREENED_ROWS])
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """The inputs of a linear model: a constant, some of the state's columns, and their products."""
+
+    columns: Indices  # the most relevant first
+    pairs: Indices = field(default_factory=lambda: np.zeros((2, 0), np.intp))  # among `columns`
+
+    @classmethod
+    def screened(cls, state: Matrix, numeric: Indices, scores: Scores, most: int) -> Self:
+        """The `most` of these columns that do best in the score test."""
+        rows = screened_rows(len(state))
+        strength = score_test(state[rows][:, numeric].clip(-CLIP, CLIP), scores[rows])
+        return cls(numeric[np.argsort(-strength, kind="stable")[:most]])
+
+    def with_products(self, state: Matrix, scores: Scores) -> Self:
+        """With the squares and products of columns that pass the score test."""
+        rows = screened_rows(len(state))
+        factors = state[rows][:, self.columns[:MOST_FACTORS]].clip(-CLIP, CLIP)
+        if not (count := factors.shape[1]):
+            return self
+        products = ((factors[:, [at]] * factors[:, at:]).clip(-CLIP, CLIP) for at in range(count))
+        scores = scores[rows]
+        strength = np.concatenate([score_test(each, scores) for each in products])
+        passed = int((strength > chance_level(len(strength) * scores.shape[1])).sum())
+        best = np.argsort(-strength)[: min(passed, MOST_PRODUCTS)]
+        return replace(self, pairs=np.array(np.triu_indices(count))[:, best])
+
+    def __call__(self, state: Matrix) -> Matrix:
+        """The design matrix, [row, term]."""
+        numbers = state[:, self.columns].clip(-CLIP, CLIP)
+        products = (numbers[:, self.pairs[0]] * numbers[:, self.pairs[1]]).clip(-CLIP, CLIP)
+        return np.hstack([np.ones((len(state), 1), np.float32), numbers, products])
+
+    def to_onnx(self, graph: Graph, state: str, weights: Floats | Matrix) -> str:
+        """The design matrix times `weights`, which are [term, output]."""
+        if not len(self.columns):
+            return graph.op("Add", graph.zeros(state, weights.shape[1]), weights[0])
+        order = np.argsort(self.columns)  # the state's own, in which they are quickest to pick
+        inputs = graph.op("Clip", picked(graph, state, self.columns[order]), -CLIP, CLIP)
+        if self.pairs.size:
+            factors = (picked(graph, inputs, places) for places in order.argsort()[self.pairs])
+            inputs = graph.join([inputs, graph.op("Clip", graph.op("Mul", *factors), -CLIP, CLIP)])
+        slopes = np.vstack([weights[1:][order], weights[1 + len(order) :]])
+        return graph.op("Gemm", inputs, slopes, weights[0])
+
+
+def picked(graph: Graph, tensor: str, places: Indices) -> str:
+    """These columns of a tensor. Gather copies one cell at a time, so a run of them is sliced."""
+    if len(places) and (np.diff(places) == 1).all():
+        return graph.columns(tensor, places[0], places[-1] + 1)
+    return graph.op("Gather", tensor, graph.integers(places), axis=1)

@@ -14,8 +14,7 @@ import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.logs.privacy import CommonLabels, rounded_among
-from nextbest.models.policy_tree import TreeSearch
-from nextbest.models.splits import RawColumn
+from nextbest.models.policy_tree import RawColumn, TreeSearch
 from nextbest.reasons.tree import Tree
 from nextbest.tables.kinds import Kind
 

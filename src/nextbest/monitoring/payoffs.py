@@ -6,7 +6,6 @@ do not look like a change. Each action's cross-fitted residuals are then scanned
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,8 +14,8 @@ from scipy.special import ndtri
 
 from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats
-from nextbest.models.boosting import BoostedTrees
-from nextbest.models.crossfit import FOLDS, cross_fit
+from nextbest.models.crossfit import FOLDS
+from nextbest.models.outcome import Sample, residuals
 from nextbest.monitoring.recent import FEWEST_ON_A_SIDE, Recent, largest_shift
 
 FALSE_ALARMS = 0.005  # of scans, over all actions
@@ -24,8 +23,6 @@ LOOKS = 50  # a scan of every split is worth about this many independent tests
 LEAST_SHIFT = 0.2  # of the action's deviation or mean size; less may be the model's own misfit
 MOST_LABELS = 30  # of a column, for the model; rarer ones share a code
 MOST_STEPS_BACK = 5  # of an episode, for the model; it is rough, and could not use more
-ROUNDS = 80  # a rough model will do: what it misses only adds noise
-SETTINGS: dict[str, Any] = {"objective": "l2", "num_leaves": 15, "min_data_in_leaf": 30}
 
 
 @dataclass(frozen=True)
@@ -64,9 +61,9 @@ def _changes(rows: pl.DataFrame, scans: int) -> list[Change]:
     alarm = -ndtri(FALSE_ALARMS / (2 * LOOKS * scans * max(len(groups), 1)))
     clear = []
     for own in groups:
-        residuals = own["residual"].to_numpy()
-        if (shift := largest_shift(residuals)) and abs(shift.z) > alarm:
-            scale = min(residuals.std(), np.abs(own["y"].to_numpy()).mean())
+        errors = own["residual"].to_numpy()
+        if (shift := largest_shift(errors)) and abs(shift.z) > alarm:
+            scale = min(errors.std(), np.abs(own["y"].to_numpy()).mean())
             if abs(shift.size) >= LEAST_SHIFT * scale:
                 clear.append((shift, own))
     if not clear:
@@ -94,7 +91,7 @@ def _residuals(recent: Recent, rows: pl.DataFrame) -> Floats:
 
     Dates are left out of the model, which could otherwise learn the change from them.
     """
-    columns = [_codes(rows["action"], len(rows))]
+    columns = [np.zeros(len(rows))]  # so that there is one
     history = recent.policy.manifest.history
     if history and history.steps:  # then cases are alike only if their pasts are
         past = recent.rows.select(
@@ -109,17 +106,11 @@ def _residuals(recent: Recent, rows: pl.DataFrame) -> Floats:
         elif kind in ("number", "boolean"):
             columns.append(cells.fill_nan(None).rank("dense").fill_null(0).to_numpy())
     inputs, target = np.column_stack(columns).astype(np.float32), rows["y"].to_numpy()
-    scaled = (target - target.mean()) / target.std()
+    inputs = (inputs - inputs.mean(axis=0)) / np.maximum(inputs.std(axis=0), 1e-9)
     fold = np.random.default_rng(0).integers(FOLDS, size=len(rows))
-    models = cross_fit(
-        lambda kept: BoostedTrees.fit(inputs[kept], scaled[kept], ROUNDS, **SETTINGS),
-        lambda kept: kept,
-        fold,
-    )
-    residuals = scaled.copy()
-    for model, held in models.out_of_fold(fold):
-        residuals[held] -= model(inputs[held]).ravel()
-    return np.asarray(residuals * target.std())
+    action = _codes(rows["action"], len(rows)).astype(np.intp)
+    actions = [np.arange(action.max() + 1)]
+    return residuals(Sample(inputs, (), np.ones(len(rows)), fold, action, actions), target)
 
 
 def _codes(labels: pl.Series, most: int) -> Floats:

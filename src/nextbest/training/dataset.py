@@ -1,28 +1,118 @@
-"""A log as transitions: a sample for models that need memory, or all of it in blocks."""
+"""A log as transitions: a sample for models that need them in memory, or all of it in blocks.
+
+`ARRAYS` says how each kind of action becomes the arrays that learners take.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from nextbest import memory
 from nextbest.actions.amounts import Amounts
+from nextbest.actions.choices import availability
 from nextbest.errors import InputError
-from nextbest.features.encoder import fit_encoder
+from nextbest.features.encoder import Encoder, fit_encoder
 from nextbest.logs.log import Log
 from nextbest.logs.privacy import FEWEST_CUSTOMERS, rounded
-from nextbest.maths.returns import n_step_transitions, returns_to_go, scaled_reward
+from nextbest.models.behaviour import fit_behaviour, propensities
+from nextbest.models.returns import n_step_transitions, returns_to_go, scaled_reward
+from nextbest.models.support import fit_support
 from nextbest.parallel import INLINE, stream
 from nextbest.policies.samplers import Sampler
 from nextbest.tables import layout
-from nextbest.training.behaviour import fit_behaviour
-from nextbest.training.kinds import ARRAYS
-from nextbest.training.problem import Problem
-from nextbest.training.transitions import Block, Transitions
+from nextbest.tables.layout import ACTION, AVAILABLE, LEARNED
+from nextbest.training.problem import Block, Problem, Transitions, encode_items, with_candidates
+
+# An action counts as untried if it was taken fewer times than the first, and the commonest was
+# taken more than the second times as often. Its rewards are then an anecdote, however large.
+FEWEST_TRIES, RARER = 4, 20
+
+
+class ActionArrays(Protocol):
+    def support(
+        self, log: Log, sample: pl.DataFrame, encoder: Encoder, sampler: Sampler | None, /
+    ) -> dict[str, Any]:
+        """The fields of Problem that say what the log tried."""
+
+    def cells(self, problem: Problem) -> int:
+        """What a row's actions take in memory, in numbers of 4 bytes."""
+
+    def with_actions(self, block: Block, rows: pl.DataFrame, problem: Problem) -> Block:
+        """The block of these rows, with what was done in each and what could have been."""
+
+
+class ChoiceArrays:
+    def support(self, log: Log, *_: Any) -> dict[str, Any]:
+        times = log.parts.where(pl.col(LEARNED)).times_taken(log.actions.count)
+        tried = times >= min(FEWEST_TRIES, times.max() / RARER)
+        return {} if tried.all() else {"tried": tried}
+
+    def cells(self, problem: Problem) -> int:
+        return problem.action_count // 4
+
+    def with_actions(self, block: Block, rows: pl.DataFrame, problem: Problem) -> Block:
+        available = availability(rows[AVAILABLE], problem.action_count)
+        if problem.tried is not None:
+            # Targets must not lean on an action that was never taken, unless no other is open.
+            known = available & problem.tried
+            available = np.where(known.any(axis=1, keepdims=True), known, available)
+        steps = {"action": _taken(rows)}
+        if problem.behaviour:
+            steps["propensity"] = propensities(
+                problem.behaviour, rows.filter(LEARNED), problem.encoder
+            )
+        return block._replace(
+            states=block.states | {"available": available}, steps=block.steps | steps
+        )
+
+
+class AmountArrays:
+    def support(self, log: Log, sample: pl.DataFrame, encoder: Encoder, *_: Any) -> dict[str, Any]:
+        rows, codes = sample.drop_nulls(ACTION), range(encoder.dense, encoder.width)
+        amounts = log.actions.scaled(rows[ACTION].to_numpy())
+        return {"ranges": fit_support(encoder.encode(rows), amounts, codes)}
+
+    def cells(self, problem: Problem) -> int:
+        return 0  # a few, which a row's other fields cover
+
+    def with_actions(self, block: Block, rows: pl.DataFrame, problem: Problem) -> Block:
+        assert problem.ranges is not None
+        states = block.states | {"ranges": problem.ranges.of(block.states["state"])}
+        return block._replace(states=states, steps=block.steps | {"action": _taken(rows)})
+
+
+class ItemArrays:
+    def support(
+        self, log: Log, sample: pl.DataFrame, encoder: Encoder, sampler: Sampler | None
+    ) -> dict[str, Any]:
+        return {"items": encode_items(log, sampler)}
+
+    def cells(self, problem: Problem) -> int:
+        assert problem.items is not None
+        return problem.items.width * 5 // 4  # an index and a flag for each candidate
+
+    def with_actions(self, block: Block, rows: pl.DataFrame, problem: Problem) -> Block:
+        assert problem.items is not None
+        return with_candidates(block, rows, problem.items)
+
+
+def _taken(rows: pl.DataFrame) -> NDArray[Any]:
+    return rows[ACTION].filter(rows[LEARNED]).to_numpy()
+
+
+ARRAYS: dict[str, ActionArrays] = {
+    "choices": ChoiceArrays(),
+    "amounts": AmountArrays(),
+    "items": ItemArrays(),
+    "slates": ItemArrays(),
+}
+
 
 # Unfinished runs fit their encoder again on this sample, so its size is part of their format.
 ENCODER_CELLS = 5_000_000
@@ -123,7 +213,7 @@ def _rounded_bounds(log: Log) -> Amounts | None:
 
 
 def winsorised(data: Dataset) -> tuple[Dataset, int]:
-    """With a few outlying rewards drawn in, which would drown every other row, and how many.
+    """The data with a few outlying rewards clipped, which would drown the rest, and their count.
 
     An outlier lies further from the other rewards than their whole range.
     """
@@ -171,13 +261,13 @@ def _flow(rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def to_block(rows: pl.DataFrame, problem: Problem, steps: int = 1) -> Block:
-    """Whole episodes in the form of tables/layout.py, as transitions of up to `steps` steps."""
+    """Whole episodes of a Log, as transitions of up to `steps` steps."""
     reward, terminal, learned = _flow(rows)
     summed, discount, there = n_step_transitions(reward, terminal, learned, problem.gamma, steps)
     here = np.flatnonzero(learned)
     taken = rows.select(pl.col("^@(weight|propensity|episode|step)$").filter(layout.LEARNED))
-    done = {name.removeprefix("@"): taken[name].to_numpy() for name in taken.columns}
-    done["reward"], done["discount"] = summed, discount
-    done["returns"] = returns_to_go(reward, problem.gamma * (learned & ~terminal))[here]
-    block = Block({"state": problem.encoder.encode(rows)}, done, here, there)
+    fields = {name.removeprefix("@"): taken[name].to_numpy() for name in taken.columns}
+    fields["reward"], fields["discount"] = summed, discount
+    fields["returns"] = returns_to_go(reward, problem.gamma * (learned & ~terminal))[here]
+    block = Block({"state": problem.encoder.encode(rows)}, fields, here, there)
     return ARRAYS[problem.actions.kind].with_actions(block, rows, problem)

@@ -21,8 +21,7 @@ from nextbest.runs.folder import Arrays
 from nextbest.training.dataset import Dataset
 from nextbest.training.learner import Fitted, Learner
 from nextbest.training.priorities import Prioritised, Tree
-from nextbest.training.problem import Problem
-from nextbest.training.transitions import Rows, Transitions
+from nextbest.training.problem import Problem, Rows, Transitions
 
 State = Any  # a pytree of arrays: everything that the next update needs
 

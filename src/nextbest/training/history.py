@@ -22,9 +22,9 @@ from nextbest.errors import InputError
 from nextbest.logs.history import MOST_STEPS, History, Past, Recall
 from nextbest.logs.log import Log
 from nextbest.logs.past import past_of
-from nextbest.maths.returns import returns_to_go
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.decisions import Decisions, Describer
+from nextbest.models.returns import returns_to_go
 from nextbest.tables.layout import ACTION, STEP
 
 SAMPLE_ROWS = 50_000  # an effect that this many do not show is too small to change decisions

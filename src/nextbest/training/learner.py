@@ -1,18 +1,38 @@
-"""What every learner is: frozen settings that turn a Task into something to export."""
+"""What every learner is: frozen settings that turn a `Task` into a `Fitted` model.
 
+`fit` runs any learner, and `to_policy` exports its result.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from nextbest.features.graph import Graph, Outputs
+from nextbest.features.profile import profile_of
+from nextbest.logs.log import Log
+from nextbest.logs.past import own_features
+from nextbest.policies.catalogue import with_catalogue
 from nextbest.policies.manifest import Manifest
+from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.reasons.tree import Tree
+from nextbest.runs.export import export
+from nextbest.runs.folder import Workspace
 from nextbest.settings import Settings
+from nextbest.training.confounding import balanced
 from nextbest.training.dataset import Dataset
 from nextbest.training.problem import Problem
-from nextbest.training.task import Task
+
+
+@dataclass(frozen=True)
+class Task:
+    data: Dataset
+    seed: int = 0
+    workspace: Workspace = field(default_factory=Workspace)
+    deadline: float = math.inf  # by time.monotonic; a fit that can will wind down from then on
+    ranks_rows: bool = False  # limits need scores that say where an action gains most
 
 
 class Learner(Settings, ABC):
@@ -57,3 +77,39 @@ class Fitted:
             rules=self.rules,
             **read,
         )
+
+
+def fit(learner: Learner, task: Task) -> Fitted:
+    """Fit the learner, free of confounding, and record the fit in the run's metrics."""
+    if not learner.records_start:
+        task.workspace.record("start", device="cpu", settings=learner.model_dump(mode="json"))
+    if not learner.allows_for_confounding:
+        task = replace(task, data=balanced(task.data, task.seed))
+    fitted = learner.fit(task)
+    if (base := task.data.problem.base) and fitted.learner == learner:
+        said = f"Rewards differ very little for their size, so scores leave out {base:.9g}."
+        fitted = replace(fitted, stopped=f"{fitted.stopped} {said}".lstrip())
+    task.workspace.record("stop", reason=fitted.stopped, details=fitted.details)
+    return fitted
+
+
+def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> Policy:
+    log, problem = data.log, data.problem
+    read = {"columns": log.columns, "features": own_features(log), "spellings": log.spellings}
+    manifest = fitted.manifest(
+        problem, sampler, **read, history=log.history, profile=profile_of(log, problem.encoder)
+    )
+    if fitted.rules:
+        manifest = manifest.model_copy(update={"dotted": _dotted(log, fitted.rules)})
+    if problem.items:
+        manifest = with_catalogue(manifest, log, problem.items.encoder)
+    return export(manifest, fitted.to_onnx)
+
+
+def _dotted(log: Log, tree: Tree) -> tuple[str, ...]:
+    """Names such as "sepal.length" that the source has as columns, so SQL can read them."""
+    names = [name for name in (*tree.columns, log.columns.available or "") if "." in name]
+    plain = {*log.history.kinds} if log.history else set()
+    for piece in log.table.pieces if names and not log.table.origin else ():
+        plain |= set(piece.frame.collect_schema())
+    return tuple(name for name in names if name in plain)

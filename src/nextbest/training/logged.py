@@ -36,10 +36,9 @@ from nextbest.training.gradient import (
     restored,
     run_updates,
 )
-from nextbest.training.learner import Fitted
+from nextbest.training.learner import Fitted, Task
 from nextbest.training.priorities import Prioritised, Tree, sum_tree
-from nextbest.training.task import Task
-from nextbest.training.transitions import Block, Transitions
+from nextbest.training.problem import Block, Transitions
 
 ALIGNMENT = 64  # bytes
 
@@ -64,11 +63,11 @@ class BlockFeed:
             if self._items is None:
                 self._items = jax.device_put(block.items)  # the same in every block
             block = data.problem.scaled(block).select(order)._replace(items=None)
-            block.done["weight"] = block.done["weight"] / weight
+            block.steps["weight"] = block.steps["weight"] / weight
             block = jax.tree.map(_single_precision, block)
             self._layout = jax.tree.structure(block)
             self.sizes.append(block.size)
-            self._states = max(self._states, len(block.seen["state"]))
+            self._states = max(self._states, len(block.states["state"]))
             whole = block.size == data.log.size.transitions
             self._shards.append(block if whole else self._stored(block))
         self._loader = ThreadPoolExecutor(1)
@@ -339,7 +338,7 @@ def _rounds(
     held_back = min(PROBE_ROWS, size // 10) if size >= 500 else 0
     probe = first.take(np.arange(PROBE_ROWS) % (held_back or size))
     fewest = fewest_updates(learner, probe, problem.gamma, sum(feed.sizes))
-    limit, probe = runaway(first.done["reward"], problem.gamma), jax.device_put(probe)
+    limit, probe = runaway(first.steps["reward"], problem.gamma), jax.device_put(probe)
     earliest = max(1, round(learner.updates * (1 - learner.decay))) if learner.updates else fewest
     turn_length = ROUND * max(1, max(feed.sizes) // (ROUND * learner.batch_size))
     del first

@@ -11,8 +11,7 @@ from nextbest import InputError, memory, read_log
 from nextbest.learners.lspi.learner import LSPI
 from nextbest.parallel import INLINE
 from nextbest.training import dataset
-from nextbest.training.fit import to_policy
-from nextbest.training.task import Task
+from nextbest.training.learner import Task, to_policy
 from nextbest.worlds import chain, lending, pendulum
 
 ROLES = {"action": "action", "reward": "reward"}

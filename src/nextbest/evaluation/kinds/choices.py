@@ -35,7 +35,7 @@ from nextbest.evaluation.kinds.kind import (
 )
 from nextbest.evaluation.target import Target, TargetActions, describe, joined
 from nextbest.logs.log import Log
-from nextbest.models.behaviour.choices import fit_choice_behaviour
+from nextbest.models.behaviour import fit_choice_behaviour
 from nextbest.models.decisions import Decisions
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.reasons.tree import Rule, Tree

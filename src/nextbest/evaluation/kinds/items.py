@@ -38,10 +38,9 @@ from nextbest.evaluation.kinds.kind import (
 from nextbest.evaluation.target import Target, TargetActions, describe
 from nextbest.features.graph import Feed
 from nextbest.logs.log import Log, episode_uniform
-from nextbest.models.behaviour.choices import CLOSE_ROUNDS, ROUGH_ROUNDS
-from nextbest.models.behaviour.items import Offers, fit_item_behaviour
+from nextbest.models.behaviour import CLOSE_ROUNDS, ROUGH_ROUNDS
 from nextbest.models.decisions import Decisions, Describer
-from nextbest.models.pairs import Descriptions, PairTrees
+from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_item_behaviour
 from nextbest.models.rankings import MOST_OPTIONS
 from nextbest.policies.items import ItemPolicy
 from nextbest.policies.samplers import Sampler, top

@@ -22,9 +22,8 @@ from nextbest.evaluation.intervals import FEWEST_EFFECTIVE
 from nextbest.evaluation.kinds.items import DRAWS, ITEMS, CatalogueRatios, among, picked, scored
 from nextbest.evaluation.target import Target, TargetActions
 from nextbest.logs.log import Log
-from nextbest.models.behaviour.items import Offers
 from nextbest.models.decisions import Decisions
-from nextbest.models.pairs import Descriptions, PairTrees, fit_pair_trees
+from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_pair_trees
 from nextbest.tables.layout import CLICKED
 
 ASSUMPTIONS = (

@@ -1,8 +1,10 @@
 """The learner `blend`, an R-learner (Nie and Wager, 2021) on the targets of fitted Q iteration.
 
 With y = r + gamma max Q(s', a'), and m and e the means of y and of the action under the old rule,
-what actions change is the f in y - m = (a - e) . f(s) + noise. So no model of f has to explain the
-baseline, and m and e may use the time and the confounders, which f and the policy do not see.
+the effect of an action is the f in y - m = (a - e) . f(s) + noise. So no model of f has to explain
+the baseline, and m and e may use the time and the confounders, which f and the policy do not see.
+
+`values.py` gives y and a first m, `designs.py` gives a and e, and `models/effects.py` estimates f.
 """
 
 from dataclasses import replace
@@ -11,31 +13,37 @@ import numpy as np
 from pydantic import Field
 
 from nextbest.actions.amounts import Amounts
-from nextbest.arrays import Floats
+from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.errors import InputError, counted
 from nextbest.features.graph import Graph, Outputs
-from nextbest.learners.blend.mediators import fit_mediated
-from nextbest.learners.blend.options import OPTIONS, Options, is_clear
-from nextbest.learners.blend.values import BlindValues, fit_values
-from nextbest.learners.examples import FEWEST_TO_HOLD, Examples
+from nextbest.learners.blend.designs import DESIGNS, ActionDesign
+from nextbest.learners.blend.values import ServedValues, fit_values
+from nextbest.learners.examples import FEWEST_TO_HOLD, Examples, ToOnnx
 from nextbest.learners.trees import Trees
-from nextbest.maths.returns import returns_to_go
-from nextbest.models.members import FOLDS, Member, Sample, lines
-from nextbest.models.stack import by_noise, effect_members, fit_baseline, stacked
+from nextbest.models.effects import (
+    FOLDS,
+    Effects,
+    RLoss,
+    effect_members,
+    fit_effects,
+    linear_effects,
+    stack,
+)
+from nextbest.models.linear import CLIP, NormalEquations, is_positive, picked, screened_rows
+from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
+from nextbest.models.returns import returns_to_go
 from nextbest.progress import advance
-from nextbest.training.balance import bounded, changes_effects
-from nextbest.training.context import Context
+from nextbest.training.confounding import Context, bounded, changes_effects
 from nextbest.training.dataset import winsorised
-from nextbest.training.fit import fit
-from nextbest.training.learner import Fitted, Learner
-from nextbest.training.task import Task
+from nextbest.training.learner import Fitted, Learner, Task, fit
+from nextbest.training.problem import Block
 
 MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most
 # Mediators double the time. They add little beyond this ratio of signal to noise, or this
 # chi-squared statistic for each number of an action.
 PLAIN, AMPLE = 0.15, 2_000
-FORESTED_ROWS = 30_000  # with more, or with mediators, boosting leaves a forest nothing to add
+LATE = 0.3  # rewards are late if they vary less on the way than this, beside those at the end
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
 
 
@@ -48,98 +56,172 @@ class Blend(Learner):
         data, problem = task.data, task.data.problem
         if isinstance(problem.actions, Amounts) and problem.action_count > 1:
             raise InputError("The learner blend sets one amount, and not several. Use auto or td3.")
-        if problem.actions.kind == "choices" and data.log.size.transitions < FEWEST_TO_HOLD:
+        if not problem.actions.is_continuous and data.log.size.transitions < FEWEST_TO_HOLD:
             return fit(Trees(), task)  # which needs no folds
         data, outliers = winsorised(data)
         problem = data.problem
         examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), task.seed)
-        context = Context.fit(data.log, examples.rows, problem.encoder)
-        states = context(examples.rows, examples.block.seen["state"])
-        ones, folds = np.ones((examples.size, 1)), examples.folds(FOLDS)
-        seen = Sample(
-            states[examples.block.here], context.dense, ones, examples.weight, folds, task.seed
-        )
-        options = OPTIONS[problem.actions.kind](data, examples, seen)
+        block, context = examples.block, Context.fit(data.log, examples.rows, problem.encoder)
+        states = context(examples.rows, block.states["state"])
+        codes = range(context.dense, states.shape[1])
+        observed = Sample(states[block.here], codes, examples.weight, examples.folds(FOLDS))
+        design = DESIGNS[problem.actions.kind](data, examples, observed)
 
-        values = fit_values(options, states)
+        values = fit_values(design, states)
         advance("Taking the baseline off")
-        seen = replace(seen, known=np.flatnonzero(values.relevant).tolist())
-        baseline = fit_baseline(seen, values.target - values.own)
-        missed = values.target - values.own - baseline.unseen[:, 0]
+        observed = replace(observed, relevant=np.flatnonzero(values.relevant).tolist())
+        noise, correction = _take_off_baseline(observed, values.target - values.taken)
+        advantage = noise + values.taken - values.usual  # y - m
 
         advance("Learning what actions change")
-        blind = BlindValues(values, context, seen)
-        plain = _for_effects(options, blind, missed)
-        sample, advantage = by_noise(plain, missed), missed + values.own - values.usual
-        members = effect_members(
-            sample, advantage, problem.one_step and examples.size < FORESTED_ROWS
-        )
-        members["network"] = blind.member.centred()  # levels are fitted apart, free of confounding
-        effects = stacked(sample, advantage, members)
-        if not problem.one_step and _is_faint(sample, advantage, effects.unseen):
+        served = ServedValues(values, context, observed)
+        plain = _r_loss(design, served, noise)
+        loss = plain.precision_weighted(noise)
+        members = effect_members(loss, advantage)
+        effects, shares = stack(loss, advantage, members)
+        if not problem.one_step and _is_faint(loss, advantage, effects):
             advance("Learning what actions do next")
-            if found := fit_mediated(examples.block, states, seen, plain, sample, advantage):
-                effects = stacked(sample, advantage, members | {"next steps": found.centred()})
-        later = _later_effects(sample, advantage, effects.unseen, examples.onward)
-        caution = self.pessimism * float(np.sqrt(np.average(missed**2, weights=seen.weight)))
-        tail = options.tail(caution, advantage - sample.predicted(effects.unseen))
+            moving = states[:, observed.relevant]
+            if mediated := mediated_effects(block, moving, observed, plain, loss, advantage):
+                members["next steps"] = mediated.centred()
+                effects, shares = stack(loss, advantage, members)
+        residual = advantage - loss.predicted(effects.out_of_fold)
+        later = later_effects(loss, residual, effects, examples.onward)
+        penalty = self.pessimism * float(np.sqrt(np.average(noise**2, weights=observed.weight)))
+        decide = design.decision(penalty, residual)
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
-            padded, level, slopes, inputs = blind.to_onnx(graph, state)
-            level = graph.op("Add", level, baseline.mixed.to_onnx(graph, padded))
-            found = effects.mixed.to_onnx(graph, inputs)
-            found = graph.op("Add", found, later.to_onnx(graph, inputs)) if later else found
-            return tail(graph, state, level, slopes, found)
+            padded, level, slopes, inputs = served.to_onnx(graph, state)
+            level = graph.op("Add", level, correction(graph, padded))
+            terms = (each.to_onnx(graph, inputs) for each in (effects, later) if each)
+            return decide(graph, state, level, slopes, graph.op("Sum", *terms))
 
         curve = [problem.offset + problem.scale * each for each in values.curve]
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
-        details = {"shares": effects.shares, "curves": curves}
-        said = _told(effects.shares, examples.size, later, outliers)
-        return Fitted(self, to_onnx, said, details=details)
+        summary = _summary(shares, examples.size, bool(later), outliers)
+        return Fitted(self, to_onnx, summary, details={"shares": shares, "curves": curves})
 
 
-def _for_effects(options: Options, blind: BlindValues, missed: Floats) -> Sample:
-    """What the policy sees, with z = a - e. Logged propensities correct an estimated e."""
-    seen, design = options.seen, options.taken - options.expected
-    weight, logged = seen.weight, options.examples.block.done["propensity"]
-    if not np.isnan(logged).any() and (estimated := options.estimated()) is not None:
+def _take_off_baseline(sample: Sample, target: Floats) -> tuple[Floats, ToOnnx]:
+    """The target less its cross-fitted mean given the state, and that mean for new rows."""
+    columns = sample.screened((sample.weight * (target - target.mean()))[:, None])
+    models = cross_fit_outcome(sample := sample.narrowed(columns), target)
+
+    def to_onnx(graph: Graph, state: str) -> str:
+        inputs = picked(graph, state, columns)
+        return graph.op("Mean", *(model.to_onnx(graph, inputs) for model in models.models))
+
+    return target - out_of_fold(models, sample), to_onnx
+
+
+def _r_loss(design: ActionDesign, served: ServedValues, noise: Floats) -> RLoss:
+    """The R-loss on what the policy sees. Logged propensities correct an estimated e, if needed."""
+    examples, treatment = design.examples, design.taken - design.expected
+    weight, logged = design.observed.weight, examples.block.steps["propensity"]
+    if not np.isnan(logged).any() and (estimated := design.estimated_propensity()) is not None:
         ratio = bounded(estimated / logged)
-        weight = weight * ratio if changes_effects(ratio, design, missed, weight) else weight
-    dense = options.examples.problem.encoder.dense + 1
-    sample = Sample(blind.inputs, dense, design, weight, seen.fold, seen.seed)
-    return replace(sample, pooled=options.combinations, known=blind.known)
+        weight = weight * ratio if changes_effects(ratio, treatment, noise, weight) else weight
+    codes = range(examples.problem.encoder.dense + 1, served.inputs.shape[1])
+    sample = Sample(served.inputs, codes, weight, design.observed.fold, relevant=served.relevant)
+    return RLoss(sample, treatment, examples.seed, design.combinations)
 
 
-def _is_faint(sample: Sample, advantage: Floats, effects: Floats) -> bool:
-    """Whether noise still hides much of these effects, which are out of fold."""
-    missed = sample.weight @ (advantage - sample.predicted(effects)) ** 2
-    signal = sample.weight @ advantage**2 / (missed + 1e-12) - 1
-    return bool(signal < min(PLAIN, AMPLE * sample.outputs / len(advantage)))
+def _is_faint(loss: RLoss, advantage: Floats, effects: Effects) -> bool:
+    """Whether noise still hides much of the effects, by their signal-to-noise ratio out of fold."""
+    weight = loss.sample.weight
+    error = weight @ (advantage - loss.predicted(effects.out_of_fold)) ** 2
+    signal = weight @ advantage**2 / (error + 1e-12) - 1
+    return bool(signal < min(PLAIN, AMPLE * loss.outputs / len(advantage)))
 
 
-def _later_effects(
-    sample: Sample, advantage: Floats, known: Floats, onward: Floats
-) -> Member | None:
-    """Where a row omits something that an action changes, the later TD errors show it.
+def mediated_effects(
+    block: Block, moving: Matrix, observed: Sample, plain: RLoss, loss: RLoss, advantage: Floats
+) -> Effects | None:
+    """Effects by way of three mediators: the reward, whether the episode goes on, and the move.
+
+    A target is as noisy as the whole future, but an action bears on it only through these. Each is
+    less noisy, so the effect g on it is learned well. Then f = sum of h g, where h(s) is the value
+    of a unit change in a mediator. That is the same for all actions, and is estimated by minimising
+    the R-loss with the predicted changes as the treatment.
+
+    `moving` holds the relevant columns of each of the block's states. `loss` is `plain`, weighted
+    by the precision of the `advantage`.
+    """
+    reward, discount = block.steps["reward"], block.steps["discount"]
+    every, going = np.ones(block.size, bool), discount > 0
+    # A late reward is learned from the endings alone, and its h takes in the chance of one.
+    late = 0 < going.mean() < 1 and reward[going].std() < LATE * reward[~going].std()
+    move = _move(block, moving.clip(-CLIP, CLIP), loss.design, advantage)
+    mediators = (reward, ~going if late else every), (discount, every), (move, going)
+    each = (_effect_on(mediator, rows, observed, plain) for mediator, rows in mediators)
+    if not (effects := [effect for effect in each if effect]):
+        return None
+    changes = np.column_stack([loss.predicted(effect.out_of_fold) for effect in effects])
+    sizes = changes.std(axis=0)
+    worth = fit_effects(replace(loss, design=changes / sizes, pooled=0), advantage)
+
+    def to_onnx(graph: Graph, state: str) -> str:
+        values = graph.op("Div", worth.to_onnx(graph, state), sizes)
+        terms = (
+            graph.op("Mul", effect.to_onnx(graph, state), graph.columns(values, at, at + 1))
+            for at, effect in enumerate(effects)
+        )
+        return graph.op("Sum", *terms)
+
+    on_mediators = np.array([effect.out_of_fold for effect in effects])
+    return Effects(np.einsum("mro,rm->ro", on_mediators, worth.out_of_fold / sizes), to_onnx)
+
+
+def _move(block: Block, states: Matrix, design: Floats, advantage: Floats) -> Floats:
+    """The change of state as one number, in which each column counts by its effect on the target.
+
+    That effect is estimated with the state and the action held fixed, and so from chance alone.
+    """
+    going, now = block.steps["discount"] > 0, states[block.here]
+    changes = (states[block.there] - now) * going[:, None]
+    if not (changes := changes[:, changes.any(axis=0)]).size:
+        return np.zeros(block.size)
+    rows = np.flatnonzero(going)[screened_rows(going.sum())]
+    ones = np.ones(len(rows))
+    inputs = np.column_stack([ones, changes[rows], design[rows], now[rows]])
+    [slopes] = NormalEquations.of(inputs, advantage[rows], ones).sparse_weights()
+    return np.asarray(changes @ slopes[1 : 1 + changes.shape[1]])
+
+
+def _effect_on(mediator: Floats, rows: Flags, observed: Sample, loss: RLoss) -> Effects | None:
+    """The effect of actions on a mediator, from these rows, if it shows out of fold."""
+    if not rows.any() or not np.ptp(mediator[rows]):
+        return None
+    residual = np.zeros(len(rows))
+    scaled = mediator[rows] / mediator[rows].std()
+    residual[rows], _ = _take_off_baseline(observed.where(rows), scaled)
+    if residual.std() < 0.01:  # the state alone tells it
+        return None
+    effect = fit_effects(loss := loss.weighted(rows).precision_weighted(residual), residual)
+    explained = loss.sample.weight * residual * loss.predicted(effect.out_of_fold)
+    return effect if is_positive(explained) else None
+
+
+def later_effects(loss: RLoss, residual: Floats, known: Effects, onward: Floats) -> Effects | None:
+    """Effects that only the later TD errors show, because no column records what an action did.
 
     Their sum is far noisier than one target, so it counts only if it outweighs the `known` effects.
     """
     if not onward.any():
         return None
-    missed = advantage - (known := sample.predicted(known))
-    later = returns_to_go(missed, LATER_TRACE * onward) - missed
-    found, _ = lines(sample, later, sceptical=True)
-    guess = sample.predicted(sample.out_of_fold(found.values))
-    clear = is_clear(sample.weight * later * guess)
-    return found if clear and guess.std() > known.std() else None
+    later = returns_to_go(residual, LATER_TRACE * onward) - residual
+    effects = linear_effects(loss, later, loss.sample.numeric, sceptical=True)
+    predicted = loss.predicted(effects.out_of_fold)
+    outweighs = predicted.std() > loss.predicted(known.out_of_fold).std()
+    return effects if outweighs and is_positive(loss.sample.weight * later * predicted) else None
 
 
-def _told(shares: dict[str, float], rows: int, later: Member | None, outliers: int) -> str:
+def _summary(shares: dict[str, float], rows: int, later: bool, outliers: int) -> str:
     names = sorted(shares, key=lambda name: -shares[name])
     mixed = ", ".join(f"{name} {shares[name] / sum(shares.values()):.0%}" for name in names)
     said = f"Mixed these models of what actions change: {mixed}."
     said = said if shares else "No model found that the best action depends on the row."
-    said += " Actions also have later effects that no column records." * bool(later)
+    said += " Actions also have later effects that no column records." * later
     if outliers:
         said += f" Drew in {counted(outliers, 'reward')} far beyond all others, for learning only."
     return f"Learned from {counted(rows, 'row')}. {said}"

@@ -1,22 +1,147 @@
-"""A first, smooth Q: small networks, trained by fitted Q iteration.
+"""A first, smooth Q for `blend`: small networks, one for each fold, by fitted Q iteration.
 
-Q(s, a) = f_0(s) + a . f(s), with the action as `Options` describes it. Targets are Q(lambda)'s
+Q(s, a) = f_0(s) + a . f(s), with the action as `ActionDesign` gives it. Targets are Q(lambda)'s
 (Harutyunyan and others, 2016), which carry a late reward to an episode's start in a few rounds.
+
+The networks train side by side in NumPy, in less time than JAX needs to compile one. A group lasso
+(Yuan and Lin, 2006) on the input layer drops the columns that tell nothing.
 """
 
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.features.graph import Graph
-from nextbest.learners.blend.options import Options
+from nextbest.learners.blend.designs import ActionDesign
 from nextbest.learners.trees import common_level
-from nextbest.maths.returns import returns_to_go
-from nextbest.models.members import CLIP, FOLDS, Member, Sample, clearness, picked
-from nextbest.models.perceptrons import DECAY, Perceptrons
+from nextbest.models.effects import FOLDS
+from nextbest.models.linear import CLIP, Terms, picked
+from nextbest.models.outcome import Sample
+from nextbest.models.returns import returns_to_go
 from nextbest.progress import advance
-from nextbest.training.context import Context
+from nextbest.training.confounding import Context
+
+WIDTH, BATCH, RATE = 32, 256, 0.03  # so that a few hundred updates, of under a millisecond, suffice
+LASSO = 1.15  # over the root of the rows, as the noise in a useless column's gradient is
+EASING = 3.0  # the norm of a column's weights at which the lasso presses half as hard
+DECAY = 0.1  # of the later layers, which could otherwise grow to make up for the lasso
+ONSET = 0.3  # of the updates; at full strength from the start, a weak column would never get going
+MOMENTUM, MEMORY = 0.9, 0.99  # Adam's
+RUN_ROWS = 512  # at a time, so that the layers stay in cache
+
+
+class Perceptrons:
+    """f(x) in y = z . f(x) + noise, by weighted least squares. Each net is blind to a fold."""
+
+    def __init__(
+        self,
+        inputs: Matrix,
+        design: Floats,
+        weight: Floats,
+        rows: list[Indices],
+        seed: int,
+        decay: float = DECAY,
+    ) -> None:
+        """`rows` are those that each net learns from."""
+        self.inputs, self.rows, self.decay = inputs, rows, decay
+        self.design, self.weight = design.astype(np.float32), weight.astype(np.float32)
+        self.random = np.random.default_rng(seed)
+        self.shapes = [
+            (a + 1, b) for a, b in pairwise([inputs.shape[1], WIDTH, WIDTH, design.shape[1]])
+        ]
+        size = sum(a * b for a, b in self.shapes)
+        self.flat, self.mean, self.square = np.zeros((3, len(rows), size), np.float32)
+        self.layers, self.done, self.noise = self._as_layers(self.flat), 0, 1.0
+        for layer in self.layers[:-1]:
+            layer[:] = self.random.normal(0, layer.shape[1] ** -0.5, layer.shape)
+
+    def _as_layers(self, flat: Matrix) -> list[Matrix]:
+        """Views, each [net, input and then the bias, output]."""
+        ends = np.cumsum([a * b for a, b in self.shapes])
+        parts = np.split(flat, ends[:-1], axis=1)
+        return [part.reshape(-1, *shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def _forward(self, inputs: Matrix) -> list[Matrix]:
+        found = [inputs]
+        for layer in self.layers:
+            found.append(found[-1] @ layer[:, :-1])
+            found[-1] += layer[:, -1:]
+            if layer is not self.layers[-1]:
+                np.maximum(found[-1], _ZEROS[: inputs.shape[-2]], out=found[-1])
+        return found
+
+    def __call__(self, inputs: Matrix) -> NDArray[Any]:
+        """The outputs of every network, as [net, row, output]."""
+        parts = np.array_split(inputs, len(inputs) // RUN_ROWS + 1)
+        return np.concatenate([self._forward(part)[-1] for part in parts], axis=1)
+
+    def train(self, targets: Floats, updates: int, total: int) -> None:
+        """Make some of the `total` updates. The targets, [net, row], have a spread of about 1."""
+        targets, nets = targets.astype(np.float32), np.arange(len(self.rows))[:, None]
+        slopes = self._as_layers(flat_slope := np.zeros_like(self.flat))
+        for picks in self._batches(updates):
+            found, design = self._forward(self.inputs.take(picks, 0)), self.design.take(picks, 0)
+            missed = np.einsum("nro,nro->nr", found.pop(), design) - targets[nets, picks]
+            weighted = missed * self.weight[picks]
+            self.noise += 0.05 * (float(np.sqrt((weighted**2).mean())) - self.noise)
+            back = design * (weighted / BATCH)[..., None]
+            for layer, slope in zip(self.layers[::-1], slopes[::-1], strict=True):
+                below = found.pop()
+                slope[:, :-1], slope[:, -1] = below.mT @ back, _ONES @ back
+                if found:
+                    back = back @ layer[:, :-1].mT.copy()
+                    back *= below > 0
+            self._penalise(slopes, min(1, self.done / (ONSET * total)) ** 2)
+            self._step(flat_slope, RATE * min(1, 1.5 * (1 - self.done / total)))
+
+    def _batches(self, updates: int) -> Indices:
+        """[update, net, row], without replacement, which halves the noise on a small log."""
+        count = updates * BATCH
+        each = [
+            np.concatenate([self.random.permutation(rows) for _ in range(count // len(rows) + 1)])
+            for rows in self.rows
+        ]
+        return np.stack([picks[:count].reshape(updates, BATCH) for picks in each], axis=1)
+
+    def _penalise(self, slopes: list[Matrix], onset: float) -> None:
+        """Add the penalties' gradients, scaled by the noise so that an exact log fits exactly."""
+        pressure = onset * self.noise / len(self.rows[0]) ** 0.5
+        first = self.layers[0][:, :-1]
+        norms = np.sqrt(np.einsum("nio,nio->ni", first, first))[..., None] + 1e-6
+        slopes[0][:, :-1] += first * (LASSO * pressure / norms / (1 + norms / EASING))
+        for layer, slope in zip(self.layers[1:], slopes[1:], strict=True):
+            slope[:, :-1] += self.decay * pressure * layer[:, :-1]
+
+    def _step(self, slope: Matrix, rate: float) -> None:
+        """Adam (Kingma and Ba, 2015)."""
+        self.done += 1
+        self.mean += (1 - MOMENTUM) * (slope - self.mean)
+        self.square += (1 - MEMORY) * (slope**2 - self.square)
+        rate *= (1 - MEMORY**self.done) ** 0.5 / (1 - MOMENTUM**self.done)
+        self.flat -= rate * self.mean / (np.sqrt(self.square) + 1e-5)
+        # Subnormal numbers would slow every product down a hundredfold.
+        if self.done % 16 == 0:
+            for each in (self.flat, self.mean, self.square):
+                each[np.abs(each) < 1e-12] = 0
+
+    def norms(self) -> Floats:
+        """The norm of each input's weights, which the group lasso drives to 0 if it is useless."""
+        return np.asarray((self.layers[0][:, :-1] ** 2).sum(axis=2).mean(axis=0) ** 0.5, float)
+
+    def to_onnx(self, graph: Graph, inputs: str) -> str:
+        """The mean of the nets."""
+        for layer in self.layers:
+            inputs = graph.op("Add", graph.op("MatMul", inputs, layer[:, :-1]), layer[:, -1:])
+            inputs = inputs if layer is self.layers[-1] else graph.op("Relu", inputs)
+        return graph.op("ReduceMean", inputs, graph.integers([0]), keepdims=0)
+
+
+# NumPy is several times quicker with these than with a sum and a scalar.
+_ONES, _ZEROS = np.ones(BATCH, np.float32), np.zeros((RUN_ROWS, WIDTH), np.float32)
+
 
 MOST_INPUTS = 100  # of a wider table, the networks see the columns that go most with the return
 # Updates grow with the root of the rows, from this many at 5,000 rows, between these bounds.
@@ -32,89 +157,86 @@ RELEVANT, RELEVANT_BOUNDS = 0.15, (0.02, 0.09)
 
 
 class Values(NamedTuple):
-    """Arrays are out of fold, with a row for each transition."""
+    """The networks, and what they predict out of fold for each transition."""
 
     networks: Perceptrons
     columns: Indices  # that the networks take
-    relevant: Flags  # of all the numbers
+    relevant: Flags  # for each numeric column, whether the group lasso kept it
     target: Floats  # r + gamma max Q(s', a')
-    own: Floats  # Q of the logged action
+    taken: Floats  # Q of the logged action
     usual: Floats  # the mean of Q under the old rule
-    centre: Floats  # of actions, from which f_0 is measured
+    centre: Floats  # the mean action, from which f_0 is measured
     curve: list[float]  # the mean value after each round
 
 
-class BlindValues:
-    """The networks as a policy can run them: with the time and the confounders at usual values.
-
-    Their level joins the state as an input, since an effect is often a share of the baseline.
-    """
-
-    def __init__(self, values: Values, context: Context, seen: Sample) -> None:
-        self.networks, self.columns, self.centre = values.networks, values.columns, values.centre
-        self.usual = np.append(seen.numbers.mean(axis=0), seen.state[0, seen.dense :])
-        self.own = np.isin(np.arange(len(self.usual)), context.own)
-        numbers = np.where(self.own[: seen.dense], seen.numbers, self.usual[: seen.dense])
-        outputs = self.networks(numbers[:, self.columns])
-        level = outputs[..., 0].mean(axis=0)  # as served; trees would learn one net's quirks
-        self.mean, self.factor = level.mean(), 1 / max(float(level.std()), FLATTEST)
-        self.inputs = np.column_stack([(level - self.mean) * self.factor, seen.state[:, self.own]])
-        # The baseline shows what bears on the outcome far more clearly than any effect can.
-        self.known = np.flatnonzero(
-            np.append(True, values.relevant[self.own[: seen.dense]])
-        ).tolist()
-        last = -len(self.centre), np.iinfo(np.int64).max
-        self.member = Member(outputs[..., 1:], lambda graph, inputs: graph.columns(inputs, *last))
-
-    def to_onnx(self, graph: Graph, state: str) -> tuple[str, str, str, str]:
-        """The state with its context; Q where the action's numbers are 0; f; and `inputs`.
-
-        Those have f after them, where `member` finds it, so that the networks run only once.
-        """
-        places = np.maximum(self.own.cumsum() - 1, 0)
-        padded = picked(graph, state, places)
-        padded = graph.op("Where", graph.constant(self.own, bool), padded, self.usual)
-        numbers = graph.op("Clip", picked(graph, padded, self.columns), -CLIP, CLIP)
-        outputs = self.networks.to_onnx(graph, numbers)
-        extra = graph.op("Sub", graph.columns(outputs, 0, 1), self.mean)
-        slopes = graph.columns(outputs, 1, 1 + len(self.centre))
-        inputs = graph.join([graph.op("Mul", extra, self.factor), state, slopes])
-        level = graph.op("MatMul", outputs, np.append(1, -self.centre)[:, None])
-        return padded, level, slopes, inputs
-
-
-def fit_values(options: Options, states: Matrix) -> Values:
-    """`states` are all of the block's, as `options.seen` holds those of its transitions."""
-    examples, seen = options.examples, options.seen
+def fit_values(design: ActionDesign, states: Matrix) -> Values:
+    """`states` are all of the block's, as `design.observed` holds those of its transitions."""
+    examples, observed = design.examples, design.observed
     block, target = examples.block, np.tile(examples.returns, (FOLDS, 1))
-    order = np.argsort(-clearness(seen, examples.returns, seen.numbers), kind="stable")
-    columns, centre = np.sort(order[:MOST_INPUTS]), options.taken.mean(axis=0)
-    inputs = states[:, columns].clip(-CLIP, CLIP)
-    design = np.column_stack([np.ones(examples.size), options.taken - centre])
-    rows = [np.flatnonzero((seen.fold != fold) | (examples.size == 1)) for fold in range(FOLDS)]
+    scores = (observed.weight * examples.returns)[:, None]
+    columns = np.sort(Terms.screened(observed.state, observed.numeric, scores, MOST_INPUTS).columns)
+    inputs, centre = states[:, columns].clip(-CLIP, CLIP), design.taken.mean(axis=0)
+    actions = np.column_stack([np.ones(examples.size), design.taken - centre])
+    rows = [np.flatnonzero((observed.fold != k) | (examples.size == 1)) for k in range(FOLDS)]
     rounds, decay = (1, DECAY) if examples.problem.one_step else (ROUNDS, ONWARD_DECAY)
-    networks = Perceptrons(inputs[block.here], design, seen.weight, rows, seen.seed, decay)
+    networks = Perceptrons(inputs[block.here], actions, observed.weight, rows, examples.seed, decay)
     updates = int(np.clip(UPDATES * (examples.size / 5_000) ** 0.5, *UPDATE_BOUNDS)) // rounds
     updates = max(updates, FEWEST_A_ROUND)
-    reward, discount, curve = block.done["reward"], block.done["discount"], []
-    table = (options.table - centre).T.astype(np.float32)
+    reward, discount, curve = block.steps["reward"], block.steps["discount"], []
+    options = (design.options - centre).T.astype(np.float32)
     for done in range(rounds):
         advance("Learning values", done, rounds)
         networks.train(target, updates, rounds * updates)
         outputs = networks(inputs)
-        own, backup = (outputs[:, block.here] * design).sum(axis=2), np.tile(reward, (FOLDS, 1))
+        taken, backup = (outputs[:, block.here] * actions).sum(axis=2), np.tile(reward, (FOLDS, 1))
         for fold in range(FOLDS if rounds > 1 else 0):
-            gains = np.where(options.allowed, outputs[fold, :, 1:] @ table, -np.inf)
+            gains = np.where(design.allowed, outputs[fold, :, 1:] @ options, -np.inf)
             best = outputs[fold, :, 0] + gains.max(axis=1)
-            errors = reward + discount * best[block.there] - own[fold]
+            td_errors = reward + discount * best[block.there] - taken[fold]
             if discount.all():
-                own[fold] += common_level(errors, examples.problem.gamma)
-                errors -= errors.mean()
-            backup[fold] = own[fold] + errors
-            target[fold] = own[fold] + returns_to_go(errors, TRACE * examples.onward)
+                taken[fold] += common_level(td_errors, examples.problem.gamma)
+                td_errors -= td_errors.mean()
+            backup[fold] = taken[fold] + td_errors
+            target[fold] = taken[fold] + returns_to_go(td_errors, TRACE * examples.onward)
         curve.append(float(backup.mean()))
-    own, slopes = seen.out_of_fold(own), seen.out_of_fold(outputs[:, block.here, 1:])
-    usual = own + ((options.expected - options.taken) * slopes).sum(axis=1)
-    norms, relevant = networks.norms(), np.zeros(seen.dense, bool)
+    unseen = observed.fold, np.arange(examples.size)
+    taken, slopes = taken[unseen], outputs[:, block.here, 1:][unseen]
+    usual = taken + ((design.expected - design.taken) * slopes).sum(axis=1)
+    norms, relevant = networks.norms(), np.zeros(len(observed.numeric), bool)
     relevant[columns] = norms > np.clip(RELEVANT * norms.max(), *RELEVANT_BOUNDS)
-    return Values(networks, columns, relevant, seen.out_of_fold(backup), own, usual, centre, curve)
+    return Values(networks, columns, relevant, backup[unseen], taken, usual, centre, curve)
+
+
+class ServedValues:
+    """The networks as a policy can run them, with the time and the confounders at their means.
+
+    `inputs` are those of the effect models: f_0, standardised, and then the policy's own columns.
+    An effect is often a share of the baseline, which trees could hardly build from the columns.
+    """
+
+    def __init__(self, values: Values, context: Context, observed: Sample) -> None:
+        self.networks, self.columns, self.centre = values.networks, values.columns, values.centre
+        dense = context.dense
+        numbers = observed.state[:, :dense].clip(-CLIP, CLIP)
+        self.usual = np.append(numbers.mean(axis=0), observed.state[0, dense:])
+        self.visible = np.isin(np.arange(len(self.usual)), context.visible)
+        numbers = np.where(self.visible[:dense], numbers, self.usual[:dense])
+        # The mean of the folds, as served. Trees would learn the quirks of a single network.
+        level = self.networks(numbers[:, self.columns])[..., 0].mean(axis=0)
+        self.mean, self.factor = level.mean(), 1 / max(float(level.std()), FLATTEST)
+        standardised = (level - self.mean) * self.factor
+        self.inputs = np.column_stack([standardised, observed.state[:, self.visible]])
+        # The baseline shows what bears on the outcome far more clearly than any effect can.
+        relevant = np.append(True, values.relevant[self.visible[:dense]])
+        self.relevant = np.flatnonzero(relevant).tolist()
+
+    def to_onnx(self, graph: Graph, state: str) -> tuple[str, str, str, str]:
+        """The state padded with its context; Q where the action's numbers are 0; f; `inputs`."""
+        padded = picked(graph, state, np.maximum(self.visible.cumsum() - 1, 0))
+        padded = graph.op("Where", graph.constant(self.visible, bool), padded, self.usual)
+        numbers = graph.op("Clip", picked(graph, padded, self.columns), -CLIP, CLIP)
+        outputs = self.networks.to_onnx(graph, numbers)
+        baseline = graph.op("Sub", graph.columns(outputs, 0, 1), self.mean)
+        inputs = graph.join([graph.op("Mul", baseline, self.factor), state])
+        level = graph.op("MatMul", outputs, np.append(1, -self.centre)[:, None])
+        return padded, level, graph.columns(outputs, 1, 1 + len(self.centre)), inputs

@@ -26,10 +26,8 @@ from nextbest.progress import listening
 from nextbest.runs.folder import Arrays
 from nextbest.training.agent import Agent, LiveLearner, Step
 from nextbest.training.dataset import Dataset
-from nextbest.training.learner import Fitted
-from nextbest.training.problem import Problem
-from nextbest.training.task import Task
-from nextbest.training.transitions import Transitions
+from nextbest.training.learner import Fitted, Task
+from nextbest.training.problem import Problem, Transitions
 
 KEPT_STEPS = 100_000  # shared out evenly among cells and actions, so that none crowds out the rest
 MOST_RADIAL = 4  # numbers; more get a polynomial
@@ -240,7 +238,7 @@ class LSPI(LSPISettings, LiveLearner):
 def _as_logged(data: Dataset) -> Samples:
     """With only the logged action open in each next state, so that LSTDQ values the old rule."""
     block = data.sample()
-    batch, taken = block.take(), block.seen["available"].copy()
+    batch, taken = block.take(), block.states["available"].copy()
     taken[block.here] = batch.action[:, None] == np.arange(data.problem.action_count)
     return _centred(batch._replace(next_available=taken[block.there]), data.problem)
 

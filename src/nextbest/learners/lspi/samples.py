@@ -21,9 +21,8 @@ from nextbest.actions.choices import Choices, availability
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError, TrainingError
 from nextbest.logs.log import Log
-from nextbest.parallel import INLINE, stream
+from nextbest.parallel import INLINE, cores, stream
 from nextbest.tables import layout
-from nextbest.threads import cores
 
 BYTES_PER_ENTRY = 48  # of A: a value and an index, in the few copies that a sum or a solve holds
 BYTES_PER_WEIGHT = 1000  # mostly the vectors that an iterative solve keeps

@@ -144,11 +144,9 @@ def _evidence(samples: Samples, actions: int, basis: Basis, target: Floats) -> F
     """MacKay's updates, with one prior for all actions of a term. A useless term gets infinity."""
     features = basis(samples.state)
     equations = NormalEquations.of(features, target, samples.weight, samples.action, actions)
-    own, damping = np.einsum("aii->i", equations.grams) + DAMPING, np.ones(basis.size)
-    for _ in range(25):
-        weights, settled, noise = equations.solve(damping, len(samples))
-        damping = noise * settled.sum(axis=0) / ((weights**2).sum(axis=0) + 1e-300)
-        damping = damping.clip(DAMPING + 1e-9 * own, 2 * USELESS * own)
+    own = np.einsum("aii->i", equations.grams) + DAMPING
+    bounds = DAMPING + 1e-9 * own, 2 * USELESS * own
+    damping = equations.evidence_penalties(lambda each: each.sum(axis=0), *bounds, steps=25)
     damping[0] = DAMPING
     return np.where(damping < USELESS * own, damping, np.inf)
 

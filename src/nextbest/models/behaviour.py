@@ -1,29 +1,38 @@
-"""mu(a | s) for labels: multinomial boosting, cross-fitted and then calibrated."""
+"""The behaviour policy for labels, mu(a | s): the rule that made the log.
 
+It is multinomial boosting on the logged actions, cross-fitted and then calibrated. The learners,
+the verdict and the diagnostics each fit it to the columns that they may see. Where the rule itself
+must be served, `imitate` fits the logged propensities, which say far more than the actions do.
+"""
+
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 import numpy as np
+import polars as pl
 from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
 from nextbest import memory
 from nextbest.actions.choices import availability
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.features.encoder import Encoder
 from nextbest.features.graph import Graph
+from nextbest.logs.log import Log
 from nextbest.models.boosting import FEWEST_IN_LEAF, BoostedTrees
 from nextbest.models.crossfit import FOLDS, CrossFit, cross_fit
 from nextbest.models.decisions import Decisions
 from nextbest.parallel import INLINE
-from nextbest.tables.layout import ACTION, AVAILABLE
+from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION, ROW
 
 MOST_MODELLED = 40  # actions with trees of their own; the rarer ones keep their overall odds
 # Rounds. A rough model finds gaps and misfits. One that is divided by needs to be closer.
 ROUGH_ROUNDS, CLOSE_ROUNDS = 12, 40
 # What a cautious model leaves out lines up with what the value model leaves out, and biases the
-# estimate. Noise does not. So stumps go on to pick up leanings too faint to be sure of.
+# estimate. Noise does not. So stumps go on to pick up effects too faint to be sure of.
 FAINT_ROUNDS = 20
 MOST_SHARPNESS = 2.0  # boosting stops short of certainty, but not by more than this factor
 
@@ -38,7 +47,7 @@ class ChoiceLogits:
     faint: BoostedTrees
 
     def __call__(self, state: Matrix) -> tuple[Floats, Floats]:
-        """The log-odds, as the part that is taken as it is and the part to calibrate."""
+        """The log-odds in two parts: one that stays as it is, and one that calibration scales."""
         fixed = np.tile(self.overall, (len(state), 1))
         clear, shape = np.zeros_like(fixed), (len(state), len(self.modelled))
         fixed[:, self.modelled] += self.faint(state).reshape(shape)
@@ -63,15 +72,15 @@ class ChoiceBehaviour:
         return np.asarray(softmax(fixed + self.sharpness * clear, axis=1))
 
     def calibrated(self, seen: Decisions, available: Flags) -> Self:
-        """With the sharpness that makes the logged actions likeliest, out of fold."""
+        """A copy with the sharpness that maximises the logged actions' likelihood, out of fold."""
         fixed, clear = self._logits(seen, available)
         taken, weight = (np.arange(len(seen)), seen.rows[ACTION].to_numpy()), seen.action_weight
 
-        def surprise(sharpness: float) -> float:
+        def log_loss(sharpness: float) -> float:
             probabilities = softmax(fixed + sharpness * clear, axis=1)
             return float(-weight @ np.log(probabilities[taken] + 1e-12))
 
-        best = minimize_scalar(surprise, bounds=(0, MOST_SHARPNESS), options={"xatol": 0.03})
+        best = minimize_scalar(log_loss, bounds=(0, MOST_SHARPNESS), options={"xatol": 0.03})
         return replace(self, sharpness=float(best.x))
 
     def gains(self, inputs: int) -> Floats:
@@ -149,3 +158,115 @@ def _fit_logits(seen: Decisions, actions: int, rough: bool) -> ChoiceLogits:
     )
     faint = boost(0 if rough else FAINT_ROUNDS, num_leaves=2, min_gain_to_split=1.0, lambda_l2=30.0)
     return ChoiceLogits(overall, modelled, clear, faint)
+
+
+MOST_FITTED_ROWS = 50_000  # with more, the model gets slower and hardly better
+
+FEWEST_TO_SPLIT = 200  # half of fewer rows would leave the trees hardly a split to make
+
+
+def as_decisions(rows: pl.DataFrame, encoder: Encoder) -> Decisions:
+    return encoded_decisions(rows, encoder.encode(rows)[:, : encoder.plain], encoder.dense)
+
+
+def encoded_decisions(rows: pl.DataFrame, state: Matrix, dense: int) -> Decisions:
+    """Folds go by row, or by unit. Given its state, one row's action says nothing of another's."""
+    codes = range(dense, state.shape[1])
+    return Decisions(rows.with_columns(pl.col(ROW).alias(EPISODE)), state, tuple(codes))
+
+
+def fit_behaviour(log: Log, encoder: Encoder, seed: int, masked: bool) -> ChoiceBehaviour:
+    """mu(a | s) on the policy's own columns, for a learner.
+
+    Unless it is `masked`, an action that was closed counts as one that was passed over.
+    """
+    most = min(MOST_FITTED_ROWS, memory.BLOCK // encoder.width)
+    rows = log.sample(most, seed).drop_nulls(ACTION)
+    if not masked:
+        rows = rows.with_columns(EVERY_ACTION.alias(AVAILABLE))
+    if len(rows) < FEWEST_TO_SPLIT:
+        rows = rows.with_columns(pl.lit(0).alias(ROW))  # one fold, so each model sees every row
+    return fit_choice_behaviour(as_decisions(rows, encoder), log.actions.count, rough=True)
+
+
+def propensities(behaviour: ChoiceBehaviour, rows: pl.DataFrame, encoder: Encoder) -> Floats:
+    """mu(a | s) of each row's logged action."""
+    count = len(behaviour.folds.models[0].overall)
+    found = behaviour.probabilities(
+        as_decisions(rows, encoder), availability(rows[AVAILABLE], count)
+    )
+    return np.asarray(found[np.arange(len(rows)), rows[ACTION].to_numpy()])
+
+
+IMITATION_ROUNDS = 80
+RAREST = 0.02  # a rarer action is weighed as if it had this chance, or a few rows would rule
+CLOSE = 1e-4  # in divergence a decision; nearer than this, no verdict could tell the two apart
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """Each action's overall log-odds, and trees for the commonest."""
+
+    overall: Floats
+    modelled: Indices
+    trees: BoostedTrees
+
+    def to_onnx(self, graph: Graph, state: str) -> str:
+        """Each action's log-probability less the likeliest's."""
+        spread = self.modelled[:, None] == np.arange(len(self.overall))
+        logits = graph.op("Gemm", self.trees.to_onnx(graph, state), spread, self.overall)
+        return graph.op("Sub", logits, graph.op("ReduceMax", logits, graph.integers([1])))
+
+
+def imitate(
+    state: Matrix,
+    categorical: Sequence[int],
+    available: Flags,
+    taken: Indices,
+    chance: Floats,
+    propensity: Floats,
+) -> Imitation:
+    """Softmax boosting on the cross-entropy between the taken action's `chance` and the model's.
+
+    Rows are weighed by 1 / propensity, so each action of each state counts alike. Where one state
+    had several chances, as in the journal of several policies, that gives their mean.
+    """
+    rows, count = np.arange(len(taken)), available.shape[1]
+    weight, times = 1 / np.maximum(propensity, RAREST), np.bincount(taken, minlength=count)
+    overall = np.where(times > 0, 0.0, -np.log(len(taken)))
+
+    def chances(logits: Floats) -> Floats:
+        return np.asarray(softmax(np.where(available, logits, -np.inf), axis=1))
+
+    for _ in range(10):  # iterative scaling, since actions compete only where they are open
+        fitted = chances(overall)[rows, taken]
+        wanted, found = (np.bincount(taken, weight * each, count) for each in (chance, fitted))
+        overall += np.log((wanted + 1e-9) / (found + 1e-9))
+    modelled = np.argsort(-times, kind="stable")[:MOST_MODELLED]
+    trees = BoostedTrees.start(
+        state,
+        categorical,
+        len(modelled),
+        learning_rate=0.5,
+        min_gain_to_split=0.5,  # the targets hold no noise, unless the rule saw more than the rows
+        max_delta_step=2.0,
+        lambda_l2=1.0,
+        max_bin=255,
+    )
+    logits = np.tile(overall, (len(taken), 1))
+    for _ in range(IMITATION_ROUNDS):
+        logits[:, modelled] = overall[modelled] + trees.fitted.reshape(len(taken), -1)
+        fitted = chances(logits)
+        own = fitted[rows, taken]
+        if np.mean(weight * (own - chance) ** 2 / (own + chance)) < CLOSE / 2:
+            break
+        # What the taken action has too much of, the others lack in proportion.
+        shares = fitted / np.maximum(1 - own, 1e-9)[:, None]
+        shares[rows, taken] = -1
+        gradient = shares * (weight * (chance - own))[:, None]
+        curvature = abs(shares) * (weight * np.maximum(own * (1 - own), abs(chance - own)))[:, None]
+        if not trees.grow(
+            *(x[:, modelled].reshape(trees.fitted.shape) for x in (gradient, curvature))
+        ):
+            break
+    return Imitation(overall, modelled, trees.finish())

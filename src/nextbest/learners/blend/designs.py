@@ -1,4 +1,4 @@
-"""Each kind of action as a few numbers, in which its effect is linear."""
+"""The design matrix of each kind of action: a few numbers, in which its effect is linear."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,11 +14,12 @@ from nextbest.arrays import Flags, Floats
 from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.examples import Examples
 from nextbest.learners.pessimism import Pessimism
-from nextbest.models.behaviour.amounts import fit_amount_behaviour
-from nextbest.models.behaviour.choices import fit_choice_behaviour
-from nextbest.models.members import FOLDS, Sample, boosted
+from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_choice_behaviour
+from nextbest.models.effects import FOLDS
+from nextbest.models.linear import is_positive
+from nextbest.models.outcome import Sample, residuals
+from nextbest.models.support import fit_amount_behaviour
 from nextbest.policies.amounts import STEADY_DEVIATION, amounts_to_onnx
-from nextbest.training.behaviour import MOST_ROWS, encoded_decisions
 from nextbest.training.dataset import Dataset
 
 COMBINATION = 0.5  # what is expected of a combination of levers, beside what each lever does
@@ -28,31 +29,30 @@ POSITIONS = np.linspace(-0.995, 0.995, 81)  # that a policy picks from; -1 and 1
 FARTHEST = 1.15  # a logged position beyond this would outweigh the rest in the polynomials
 WIDTHS = 0.0125, 0.025, 0.05, 0.1  # of the kernels that may smooth what the polynomials miss
 DETAIL_PRIOR = 3  # rows, which draw that toward 0 where few were logged
-CLEAR = 3  # standard errors by which a correction must show, out of fold
 
 
 # From the state, a level, the networks' slopes and the effects, to the policy's outputs. The old
 # rule earns level + expected . slopes, and an option (option - expected) . effects more.
-Tail = Callable[[Graph, str, str, str, str], Outputs]
+Decision = Callable[[Graph, str, str, str, str], Outputs]
 
 
 @dataclass(frozen=True, eq=False)
-class Options(ABC):
-    """`seen` holds what the old rule may have gone by: the state, the confounders and the time."""
+class ActionDesign(ABC):
+    """`observed` holds what the old rule may have gone by: the state, confounders and time."""
 
     data: Dataset
     examples: Examples
-    seen: Sample
+    observed: Sample
 
     @property
     @abstractmethod
-    def table(self) -> Floats:
+    def options(self) -> Floats:
         """[option, number]: what a policy picks from."""
 
     @property
     @abstractmethod
     def taken(self) -> Floats:
-        """[row, number]."""
+        """[row, number]: the logged action."""
 
     @property
     @abstractmethod
@@ -65,14 +65,15 @@ class Options(ABC):
         """[state, option]: those that a target may count on."""
 
     @abstractmethod
-    def estimated(self) -> Floats | None:
+    def estimated_propensity(self) -> Floats | None:
         """The logged action's propensity as `expected` has it, unless that is the logged one."""
 
     @abstractmethod
-    def tail(self, caution: float, missed: Floats) -> Tail:
-        """The end of the graph. `caution` is taken off an action that was tried once nearby.
+    def decision(self, penalty: float, residual: Floats) -> Decision:
+        """The end of the graph, which turns effects into a decision.
 
-        `missed` is what the effects leave of each row's outcome, out of fold.
+        `penalty` is taken off an action that was tried once nearby. `residual` is
+        what the effects leave of each row's outcome, out of fold.
         """
 
     @property
@@ -83,13 +84,13 @@ class Options(ABC):
 
     @property
     def sees_more(self) -> bool:
-        return bool(self.seen.state.shape[1] > self.examples.state.shape[1])
+        return bool(self.observed.state.shape[1] > self.examples.state.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
-class ChoiceOptions(Options):
+class ChoiceDesign(ActionDesign):
     @cached_property
-    def table(self) -> Floats:
+    def options(self) -> Floats:
         actions = self.data.problem.actions
         if isinstance(actions, Levers):
             return np.hstack([actions.design(), COMBINATION * np.eye(actions.count)])
@@ -97,21 +98,21 @@ class ChoiceOptions(Options):
 
     @cached_property
     def taken(self) -> Floats:
-        return self.table[self.examples.action]
+        return self.options[self.examples.action]
 
     @cached_property
     def expected(self) -> Floats:
-        return self._probabilities @ self.table
+        return self._probabilities @ self.options
 
     @cached_property
     def allowed(self) -> Flags:
-        available = np.asarray(self.examples.block.seen["available"])
+        available = np.asarray(self.examples.block.states["available"])
         if self.pessimism is None:
             return available
         tried = available & (self._by_state >= self.pessimism.never)
         return np.where(tried.any(axis=1, keepdims=True), tried, available)
 
-    def estimated(self) -> Floats | None:
+    def estimated_propensity(self) -> Floats | None:
         if self._exact is not None:
             return None
         return self._probabilities[np.arange(self.examples.size), self.examples.action]
@@ -124,8 +125,8 @@ class ChoiceOptions(Options):
             return None
         return Pessimism.of(self.data, self.examples)
 
-    def tail(self, caution: float, missed: Floats) -> Tail:
-        problem, table, pessimism = self.data.problem, self.table.T, self.pessimism
+    def decision(self, penalty: float, residual: Floats) -> Decision:
+        problem, table, pessimism = self.data.problem, self.options.T, self.pessimism
         everywhere = self._probabilities[:1].copy()
 
         def to_onnx(graph: Graph, state: str, level: str, slopes: str, effects: str) -> Outputs:
@@ -138,7 +139,7 @@ class ChoiceOptions(Options):
             gaps = graph.op("Mul", graph.op("Sub", slopes, effects), usual)
             gap = graph.op("ReduceSum", gaps, graph.integers([1]))
             values = graph.op("Add", graph.op("Add", level, gap), effects)
-            values = pessimism.lowered(graph, usual, values, caution) if pessimism else values
+            values = pessimism.lowered(graph, usual, values, penalty) if pessimism else values
             scores = problem.untried_last_to_onnx(graph, problem.unscaled_to_onnx(graph, values))
             return {"scores": (scores, (ROWS, "actions"))}
 
@@ -148,7 +149,7 @@ class ChoiceOptions(Options):
     def _exact(self) -> Floats | None:
         """Every action's probability, where that follows from the logged action's."""
         examples, available = self.examples, self.examples.available
-        logged, others = examples.block.done["propensity"], available.sum(axis=1) - 1
+        logged, others = examples.block.steps["propensity"], available.sum(axis=1) - 1
         if not ((others <= 1) | np.isclose(logged * (others + 1), 1, atol=0.02)).all():
             return None
         found = available * ((1 - logged) / np.maximum(others, 1))[:, None]
@@ -159,7 +160,7 @@ class ChoiceOptions(Options):
     @cached_property
     def _by_state(self) -> Floats:
         assert self.pessimism is not None
-        states, encoder = self.examples.block.seen, self.data.problem.encoder
+        states, encoder = self.examples.block.states, self.data.problem.encoder
         seen = encoded_decisions(
             self.examples.rows, states["state"][:, : encoder.plain], encoder.dense
         )
@@ -168,23 +169,25 @@ class ChoiceOptions(Options):
 
     @cached_property
     def _probabilities(self) -> Floats:
-        examples, seen = self.examples, self.seen
+        examples, observed = self.examples, self.observed
         if self._exact is not None:
             return self._exact
         if not self.sees_more and examples.available.all():
             return self._by_state[examples.block.here]
-        decisions = encoded_decisions(examples.rows[examples.block.here], seen.state, seen.dense)
-        some = decisions.where(decisions.uniforms < MOST_ROWS / examples.size)
-        behaviour = fit_choice_behaviour(some, len(self.table), rough=True)
+        decisions = encoded_decisions(
+            examples.rows[examples.block.here], observed.state, len(observed.numeric)
+        )
+        some = decisions.where(decisions.uniforms < MOST_FITTED_ROWS / examples.size)
+        behaviour = fit_choice_behaviour(some, len(self.options), rough=True)
         return behaviour.probabilities(decisions, examples.available)
 
 
 @dataclass(frozen=True, eq=False)
-class AmountOptions(Options):
+class AmountDesign(ActionDesign):
     """One amount, as its position within the range that like states were given."""
 
     @cached_property
-    def table(self) -> Floats:
+    def options(self) -> Floats:
         return _polynomials(POSITIONS)
 
     @cached_property
@@ -194,52 +197,50 @@ class AmountOptions(Options):
     @cached_property
     def _position(self) -> Floats:
         block = self.examples.block
-        low, high = block.seen["ranges"][block.here, :, 0].T
+        low, high = block.states["ranges"][block.here, :, 0].T
         position = (2 * self._amount - low - high) / np.where(high > low, high - low, np.inf)
         return np.asarray(position.clip(-FARTHEST, FARTHEST))
 
     @cached_property
     def expected(self) -> Floats:
         """A position is about alike in all states, but may move with what else the rule saw."""
-        seen = self.seen
-        found = np.tile(np.average(self.taken, axis=0, weights=seen.weight), (len(seen.fold), 1))
-        for column, each in enumerate((self.taken - found).T if self.sees_more else ()):
-            trees = boosted(seen, each, 20, num_leaves=4, learning_rate=0.4)
-            found[:, column] += seen.out_of_fold(trees.values)[:, 0]
-        return found
+        observed = self.observed
+        if self.sees_more:
+            return self.taken - np.column_stack([residuals(observed, t) for t in self.taken.T])
+        return np.tile(np.average(self.taken, axis=0, weights=observed.weight), (len(observed), 1))
 
     @cached_property
     def allowed(self) -> Flags:
         return np.ones((1, len(POSITIONS)), bool)
 
-    def estimated(self) -> Floats | None:
-        """Up to a constant factor."""
-        seen, codes = self.seen, range(self.seen.dense, self.seen.state.shape[1])
-        some = np.random.default_rng(seen.seed).permutation(len(seen.fold))[:MOST_ROWS]
-        behaviour = fit_amount_behaviour(seen.state[some], self._amount[some], codes)
-        return behaviour.density(seen.state, self._amount)
+    def estimated_propensity(self) -> Floats | None:
+        """A density, up to a constant factor."""
+        state, codes = self.observed.state, self.observed.categorical
+        some = np.random.default_rng(self.examples.seed).permutation(len(state))[:MOST_FITTED_ROWS]
+        behaviour = fit_amount_behaviour(state[some], self._amount[some], codes)
+        return behaviour.density(state, self._amount)
 
-    def tail(self, caution: float, missed: Floats) -> Tail:
+    def decision(self, penalty: float, residual: Floats) -> Decision:
         actions, ranges = self.data.problem.served, self.data.problem.ranges
         assert isinstance(actions, Amounts)
         assert ranges is not None
         # Where no amount is better than another, the middle one is taken.
-        shared = self._detail(missed) - 1e-6 * np.abs(POSITIONS)
+        shared = self._detail(residual) - 1e-6 * np.abs(POSITIONS)
 
         def to_onnx(graph: Graph, state: str, level: str, slopes: str, effects: str) -> Outputs:
-            gains = graph.op("Add", graph.op("MatMul", effects, self.table.T), shared)
+            gains = graph.op("Add", graph.op("MatMul", effects, self.options.T), shared)
             mean = graph.op("Gather", np.arctanh(POSITIONS), graph.op("ArgMax", gains, axis=1))
             ends, deviation = ranges.to_onnx(graph, state), graph.constant(STEADY_DEVIATION)
             return amounts_to_onnx(graph, actions, mean, deviation, ends, ranges.gaps)
 
         return to_onnx
 
-    def _detail(self, missed: Floats) -> Floats:
+    def _detail(self, residual: Floats) -> Floats:
         """[option]: a peak or cliff that all rows share, and that polynomials would blur."""
-        fold, weight = self.seen.fold, self.seen.weight
+        fold, weight = self.observed.fold, self.observed.weight
         place = np.searchsorted((POSITIONS[1:] + POSITIONS[:-1]) / 2, self._position)
         sums, rows = np.zeros((2, FOLDS, len(POSITIONS)))
-        np.add.at(sums, (fold, place), weight * missed)
+        np.add.at(sums, (fold, place), weight * residual)
         np.add.at(rows, (fold, place), weight)
 
         def smoothed(width: float) -> Floats:
@@ -248,25 +249,20 @@ class AmountOptions(Options):
             total, count = ((each.sum(axis=0) - each) @ kernel for each in (sums, rows))
             return np.asarray(total / (count + DETAIL_PRIOR))
 
-        curves = min(map(smoothed, WIDTHS), key=lambda c: weight @ (missed - c[fold, place]) ** 2)
-        gained = weight * (missed**2 - (missed - curves[fold, place]) ** 2)
-        return np.asarray(curves.mean(axis=0) * is_clear(gained))
+        curves = min(map(smoothed, WIDTHS), key=lambda c: weight @ (residual - c[fold, place]) ** 2)
+        gained = weight * (residual**2 - (residual - curves[fold, place]) ** 2)
+        return np.asarray(curves.mean(axis=0) * is_positive(gained))
 
     @property
     def _amount(self) -> Floats:
-        return np.asarray(self.examples.block.done["action"][:, 0])
-
-
-def is_clear(terms: Floats) -> bool:
-    """Whether their sum is well above 0."""
-    return bool(terms.sum() > CLEAR * np.linalg.norm(terms))
+        return np.asarray(self.examples.block.steps["action"][:, 0])
 
 
 def _polynomials(position: Floats) -> Floats:
     return np.asarray(legvander(position, len(WAVES))[:, 1:] * WAVES)
 
 
-OPTIONS: dict[str, Callable[[Dataset, Examples, Sample], Options]] = {
-    "choices": ChoiceOptions,
-    "amounts": AmountOptions,
+DESIGNS: dict[str, Callable[[Dataset, Examples, Sample], ActionDesign]] = {
+    "choices": ChoiceDesign,
+    "amounts": AmountDesign,
 }
