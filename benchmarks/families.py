@@ -237,4 +237,8 @@ FAMILIES = {
         for percent in (10, 30, 100)
     },
     "fixed/icu-sepsis": Family(outside.IcuSepsis(), 1000, 0, 100, good, needs=ICU),
+    # Each needs one of the interval's allowances, which ordinary logs do not.
+    "traps/dip": Family(designs.Dip, 5000, 0, 60, good),
+    "traps/forgotten": Family(designs.Forgotten(), 3000, 0, 60, good),
+    "traps/gap": Family(designs.Gap(), 6000, 0, 60, first_contact),
 }

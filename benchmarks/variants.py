@@ -130,7 +130,15 @@ BLENDED = (*ONE_STEP, *STEPS)
 NARROW = (*BLENDED, "small/narrow", "small/never-varied")
 SEQUENTIAL = tuple(
     f"fixed/{name}"
-    for name in ("lending", "hidden", "generated", "few-states-[36l]*", "sepsis-*", "icu-sepsis")
+    for name in (
+        "lending",
+        "offers",
+        "hidden",
+        "generated",
+        "few-states-[36l]*",
+        "sepsis-*",
+        "icu-sepsis",
+    )
 )
 FIXED = (*SEQUENTIAL, "fixed/rare", "fixed/plain", "fixed/tails", "fixed/units", "fixed/overlap")
 
@@ -195,7 +203,7 @@ VARIANTS = {
         SEQUENTIAL,
         {"nextbest.evaluation.value_models.StateRatioModel.__call__": Around(level_ratios)},
     ),
-    "nuisances/no-outlook": Variant(
+    "nuisances/no-policy-summary": Variant(
         "that model does not see what the policy would do",
         SEQUENTIAL,
         {"nextbest.evaluation.value_models.MOST_SUMMARISED": 0},
@@ -232,9 +240,11 @@ VARIANTS = {
     ),
     "interval/symmetric": Variant("no room for missed events or skew", FIXED, SYMMETRIC),
     "interval/normal": Variant("normal quantiles in place of Student's", FIXED, NORMAL),
-    "interval/no-bias-room": Variant("no room for marginal DR's bias", SEQUENTIAL, NO_BIAS_ROOM),
+    "interval/no-bias-room": Variant(
+        "no room for marginal DR's bias", (*SEQUENTIAL, "traps/forgotten"), NO_BIAS_ROOM
+    ),
     "interval/no-untried-room": Variant(
-        "no room for actions that the log never tried", FIXED, NO_UNTRIED_ROOM
+        "no room for actions that the log never tried", (*FIXED, "traps/gap"), NO_UNTRIED_ROOM
     ),
     "interval/plain": Variant(
         "the mean and 1.96 standard errors",
@@ -243,8 +253,13 @@ VARIANTS = {
     ),
     "interval/no-window-room": Variant(
         "no room for the bias of a window around an amount",
-        ("fixed/amounts", "fixed/prices"),
+        ("fixed/amounts", "fixed/prices", "traps/dip"),
         {"nextbest.evaluation.verdict.WINDOW_BIAS": 0},
+    ),
+    "interval/one-level": Variant(
+        "every check has the lower rate of false alarms",
+        ("traps/*",),
+        {f"nextbest.evaluation.{module}.LIKELY": 0.999 for module in ("scores", "verdict")},
     ),
     "interval/no-lead": Variant(
         "the stages' interval, with no shift to the saved policy",

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from scipy.special import expit, ndtri, softmax
 
-from benchmarks.worlds import ROLES, OneStep, Panel, Rule, World, chances, drawn, picks
+from benchmarks.worlds import ROLES, OneStep, Panel, Rule, World, always, chances, drawn, picks
 from benchmarks.worlds.generated import Generated
 
 PANEL = 8_000
@@ -330,3 +330,78 @@ def confounded(odds, seed, count):
     reward = x + spread * np.where(acted, noise, tilted)
     sharp = 0.5 * 1.5 * (odds - 1 / odds) * np.exp(-(ndtri(level) ** 2) / 2) / (2 * np.pi) ** 0.5
     return pl.DataFrame({"x": x, "action": acted, "reward": reward}), sharp
+
+
+class Dip(World):
+    """A dose's reward is a hill, with a narrow dip at the top that a wide window smooths over."""
+
+    columns: ClassVar = ROLES | {"continuous": True, "propensity": 1.0}
+
+    def __init__(self, seed):
+        self.depth, doses = (0.2, 0.45)[seed % 2], np.linspace(0, 1, 2001)
+        self.old, self.best = float(self.mean(doses).mean()), float(self.mean(doses).max())
+
+    def mean(self, dose):
+        return 1 - 4 * (dose - 0.5) ** 2 - self.depth * np.exp(-0.5 * ((dose - 0.5) / 0.025) ** 2)
+
+    def log(self, seed, size):
+        dose = (random := np.random.default_rng(seed)).random(size)
+        return pl.DataFrame(
+            {"action": dose, "reward": self.mean(dose) + random.normal(0, 0.5, size)}
+        )
+
+    def value(self, policy):
+        return float(self.mean(picks(policy, pl.DataFrame({"x": [0]}))).mean())
+
+    def good(self):
+        return always(0.5)
+
+
+@dataclass(frozen=True)
+class Forgotten(World):
+    """Three steps. The first row's sign is gone from the second, whose reward depends on it."""
+
+    columns: ClassVar = ROLES | {"episode": "id", "propensity": 0.5}
+    effect: float = -0.15  # of acting as the sign says
+    gamma, old, best = 1.0, 0.0, 0.15
+
+    def log(self, seed, size):
+        random = np.random.default_rng(seed)
+        offer, sign = random.random((size, 3)) < 0.5, random.choice([-1.0, 1.0], size)
+        x, reward = np.column_stack([sign, np.zeros((size, 2))]), random.normal(0, 1, (size, 3))
+        reward[:, 1] += self.effect * np.where(offer[:, 0], sign, -sign)
+        cells = {"x": x.ravel(), "action": offer.ravel().astype(int), "reward": reward.ravel()}
+        return pl.DataFrame({"id": np.repeat(np.arange(size), 3), **cells})
+
+    def value(self, policy):
+        offer = picks(policy, pl.DataFrame({"x": [-1.0, 1.0]}))
+        return float(self.effect * np.where(offer, [-1, 1], [1, -1]).mean())
+
+    def good(self):
+        return Rule(lambda rows: (rows["x"].to_numpy() >= 0).astype(int))
+
+
+@dataclass(frozen=True)
+class Gap(OneStep):
+    """The action gains a little, but loses much in the 1.5% of rows where it was never tried."""
+
+    columns: ClassVar = ROLES | {"propensity": "chance"}
+
+    @staticmethod
+    def at(x):
+        """The action's chance, and its effect."""
+        return np.where(x > 2.17, 0, 0.5), np.where(x > 2.17, -3, 0.09)
+
+    @cached_property
+    def panel(self):
+        x = ndtri((np.arange(PANEL) + 0.5) / PANEL)
+        chance, effect = self.at(x)
+        means, usual = np.column_stack([0 * x, effect]), np.column_stack([1 - chance, chance])
+        return Panel(pl.DataFrame({"x": x}), means, usual)
+
+    def log(self, seed, size):
+        x = (random := np.random.default_rng(seed)).normal(size=size)
+        chance, effect = self.at(x)
+        taken = random.random(size) < chance
+        rows = {"x": x, "action": taken.astype(int), "chance": np.where(taken, chance, 1 - chance)}
+        return pl.DataFrame(rows | {"reward": effect * taken + random.normal(size=size)})

@@ -18,7 +18,6 @@ from nextbest.api.gate import GateEvidence, Promotion, decide, obstacles, stored
 from nextbest.api.read import noted, read_for
 from nextbest.api.terms import LiveTerms
 from nextbest.api.unseen import (
-    FEWEST_UNSEEN,
     Period,
     begun,
     current_period,
@@ -30,6 +29,7 @@ from nextbest.errors import InputError
 from nextbest.evaluation.result import VERDICTS, Estimate
 from nextbest.files import PathLike, copy_whole
 from nextbest.logs.log import Log
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.outputs import REPORT
 from nextbest.policies.policy import Policy
 from nextbest.runs.learned import is_own_log, journal_of, learned_by
@@ -267,9 +267,9 @@ def contest(
     count = most.size.episodes if most else 0
     few = count < ENOUGH_UNSEEN * own.get("episodes", 0)
     found = paired or (_indirect(run, live, logs) if own and few else None)
-    if found and (count < FEWEST_UNSEEN or (found.verdict != "unclear" and not paired)):
+    if found and (count < FEWEST_EFFECTIVE or (found.verdict != "unclear" and not paired)):
         return found
-    if most and count >= FEWEST_UNSEEN:
+    if most and count >= FEWEST_EFFECTIVE:
         later = GateEvidence.of(
             evaluate(most, run, against=live, costs=costs, report=page).to_dict()
         )
@@ -303,7 +303,7 @@ def over_old_rule(run: Policy, source: Any) -> GateEvidence:
     """By the run's own verdict, or where it has none, on the episodes of `source` that are new."""
     if not (own := _verdict(run)):
         log = None if source is None else noted(read_for([run], each_of(source), {}))
-        if log and (unseen := log.where(unseen_by(run, log))).size.episodes >= FEWEST_UNSEEN:
+        if log and (unseen := log.where(unseen_by(run, log))).size.episodes >= FEWEST_EFFECTIVE:
             return GateEvidence.of(evaluate(unseen, run).to_dict())
         return _unjudged(
             "It has no verdict of its own. After LIVE, name a log that it did not learn from; or "

@@ -20,7 +20,6 @@ from nextbest.api.read import noted, read_log, with_outcomes
 from nextbest.api.terms import LiveTerms, live_settings
 from nextbest.api.train import fit_into
 from nextbest.api.unseen import (
-    FEWEST_UNSEEN,
     Period,
     begun,
     current_period,
@@ -37,6 +36,7 @@ from nextbest.journal.format import ServedId
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.logs.exclusions import without_copies
 from nextbest.logs.log import Log
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.outputs import CANDIDATE, KEPT, REPORT
 from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import Limit
@@ -133,7 +133,7 @@ def retrain(
         if not new_items and _has_withdrawn(whole, rival):
             # Judge only on decisions that were made after those items were withdrawn.
             unseen &= served_since(rival, whole)
-        if (count := learned.where(unseen).size.episodes) < FEWEST_UNSEEN:
+        if (count := learned.where(unseen).size.episodes) < FEWEST_EFFECTIVE:
             reason = f"Only {count} episodes with rewards are new to the live policy. Try later."
             return Promotion(False, reason, rival.id)
         tried = tried_stages(folder, learned, period, settings, method)
@@ -255,7 +255,7 @@ def tried_stages(
         if own and _is_current(folder, event, period, settings) and (size := _count(log, judged)):
             found.append((~begun(log, start), judged, size, event.policy))
             followed += own
-    if followed < FEWEST_UNSEEN:
+    if followed < FEWEST_EFFECTIVE:
         return ()
     total = sum(size for *_, size, _ in found)
     return tuple(

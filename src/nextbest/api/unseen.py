@@ -18,8 +18,6 @@ from nextbest.runs.live_folder import LiveFolder
 from nextbest.tables.columns import Columns
 from nextbest.tables.layout import EPISODE, ROW
 
-FEWEST_UNSEEN = 30  # episodes; fewer could prove nothing
-
 
 def journal_start(log: Log) -> int:
     """The first of the log's rows that came from a journal. They follow those of any tables."""

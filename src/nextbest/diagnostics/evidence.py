@@ -1,4 +1,7 @@
-"""A sample of a log's decisions, with each feature as numbers that can be ranked and grouped."""
+"""What the checks of a log look at: a sample of its decisions, and the one test that they share.
+
+Each column is held as codes that can be ranked and grouped, whatever its type.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +14,14 @@ from numpy.typing import NDArray
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, REWARD, WEIGHT
 
-FEW_VALUES = 12
+FEW_VALUES = 12  # a column with more is a measure, and one with fewer is a set of labels
 FEWEST_ROWS = 100  # that must agree, before agreement is more than luck
-NEARLY_ALL = 0.998
+NEARLY_ALL = 0.998  # of the rows; a pattern that holds in these is exact, but for a few slips
+MOST_COMPARED = 8  # the commonest actions, which bound the time that a check takes
 
 
 def codes_of(cells: pl.Series) -> Indices:
-    """Each cell's place among the sorted values. Blank cells come first."""
+    """Return each cell's place among the sorted values. Blank cells come first."""
     return cells.rank("dense").fill_null(0).to_numpy().astype(np.intp)
 
 
@@ -27,12 +31,13 @@ def standardised(values: NDArray[np.number]) -> Floats:
 
 
 def ranked(codes: Indices) -> Floats:
+    """Return the standardised ranks, where ties share their middle one."""
     counts = np.bincount(codes)
     return standardised((counts.cumsum() - counts / 2)[codes])
 
 
 def group_means(codes: Indices, values: Floats) -> Floats:
-    """For each row, the mean of its group."""
+    """Return the mean of each row's group."""
     return np.asarray((np.bincount(codes, values) / np.maximum(np.bincount(codes), 1))[codes])
 
 
@@ -65,7 +70,7 @@ class Feature:
         return len(np.unique(within * len(self.counts) + self.codes)) == len(np.unique(within))
 
     def sides(self) -> list[Flags]:
-        """Sets of rows that a column of outcomes would single out, such as those that are not 0.
+        """Return the sets of rows that an outcome would single out, such as those that are not 0.
 
         A threshold is not among them: far enough out, any good predictor is always right.
         """
@@ -124,5 +129,24 @@ class Evidence:
         """The rows where there was more than one action to choose from."""
         return np.asarray(self.rows[AVAILABLE].list.len().fill_null(2).to_numpy() > 1)
 
+    @cached_property
+    def common_actions(self) -> list[int]:
+        return [int(a) for a in np.argsort(-np.bincount(self.action))[:MOST_COMPARED]]
+
+    def z_scores(self, terms: Floats, group: Indices | None = None) -> Floats:
+        """Return how many standard errors the terms' sum lies above 0, in each group of rows.
+
+        This is the score test of terms whose mean should be 0, clustered by unit.
+        """
+        group = np.zeros(len(terms), np.intp) if group is None else group
+        if self.rows_are_units:
+            squares = np.bincount(group, terms**2)
+            return np.asarray(np.bincount(group, terms) / np.sqrt(squares + 1e-300))
+        count = group.max() + 1
+        sums = np.bincount(self.unit * count + group, terms, (self.unit.max() + 1) * count)
+        sums = sums.reshape(-1, count)
+        return np.asarray(sums.sum(axis=0) / np.sqrt((sums**2).sum(axis=0) + 1e-300))
+
     def offers(self, action: int) -> Flags:
+        """Return the rows where the action was available."""
         return np.asarray(self.rows[AVAILABLE].list.contains(action).fill_null(True).to_numpy())

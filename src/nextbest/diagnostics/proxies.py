@@ -14,6 +14,7 @@ from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.logs.exclusions import memberships, one_row_an_episode, value_codes
 from nextbest.logs.groups import Proxy
 from nextbest.logs.log import Log
+from nextbest.maths.significance import FALSE_ALARMS, critical_z
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.decisions import Describer
 from nextbest.tables.kinds import KINDS
@@ -21,16 +22,13 @@ from nextbest.tables.layout import GROUP
 
 FEWEST_IN_GROUP, FEWEST_FOR_TREES = 20, 500  # episodes
 STRONG = 0.08  # a correlation of nearly 0.3, or a yes/no column that agrees on two rows in three
-FALSE_ALARMS = 0.001  # the chance of naming any feature of a log where all are unrelated
 BINS = 10  # of a number
-MOST_JOINT, MOST_TOGETHER = (
-    3,
-    0.8,
-)  # groups that trees try; the share of gains whose columns are named
+MOST_JOINT = 3  # groups that trees try
+MOST_TOGETHER = 0.8  # the share of the trees' gains whose columns are named
 
 
 def proxies(log: Log) -> list[Proxy]:
-    """From one decision of each episode, since an episode's rows are not independent."""
+    """Find them in one decision of each episode, since an episode's rows are not independent."""
     names = log.grouped("protected")
     if not names:
         return []
@@ -41,7 +39,7 @@ def proxies(log: Log) -> list[Proxy]:
         if not len(members := _members(rows[GROUP + name])):
             continue
         level = FALSE_ALARMS / (len(members) * max(len(codes), 1))
-        strengths = {column: _strength(own, members, level) for column, own in codes.items()}
+        strengths = {column: _strength(codes[column], members, level) for column in codes}
         strong = sorted((c for c in codes if strengths[c] >= STRONG), key=lambda c: -strengths[c])
         found += [Proxy(name, [column], strengths[column]) for column in strong]
         rest = {column: kind for column, kind in log.features.items() if column not in strong}
@@ -51,15 +49,15 @@ def proxies(log: Log) -> list[Proxy]:
 
 
 def _members(cells: pl.Series) -> Floats:
-    """[group, row], the largest first. A column with an order also gives its ranks."""
-    found = memberships(cells, FEWEST_IN_GROUP)
-    if len(found) > 2 and cells.dtype != pl.String:
-        found.insert(0, (cells.rank() / len(cells)).fill_null(0.5).to_numpy())
-    return np.array(found)
+    """Return [group, row], the largest first. A column with an order also gives its ranks."""
+    members = memberships(cells, FEWEST_IN_GROUP)
+    if len(members) > 2 and cells.dtype != pl.String:
+        members.insert(0, (cells.rank() / len(cells)).fill_null(0.5).to_numpy())
+    return np.array(members)
 
 
 def _strength(codes: Indices, members: Floats, level: float) -> float:
-    """For the group that the codes tell best, or 0 if chance could explain that."""
+    """Return the strength for the group that the codes tell best, or 0 if it fails an F-test."""
     sizes, best = np.bincount(codes), 0.0
     between, within = len(sizes) - 1, len(codes) - len(sizes)
     for member in members - members.mean(axis=1, keepdims=True) if between and within else ():
@@ -71,18 +69,20 @@ def _strength(codes: Indices, members: Floats, level: float) -> float:
 
 def _together(name: str, describer: Describer, rows: pl.DataFrame, members: Floats) -> list[Proxy]:
     nothing: Matrix = np.empty((len(rows), 0), np.float32)
-    seen = describer(rows, nothing, nothing, 0)
-    if not seen.state.shape[1]:
+    decisions = describer(rows, nothing, nothing, 0)
+    if not decisions.state.shape[1]:
         return []
     held, found = np.arange(len(rows)) % 3 == 0, []
     owners = [slot.column for slot in describer.encoder.slots[: describer.encoder.plain]]
     for member in members[: 1 if len(members) == 2 else MOST_JOINT]:
         target = member - member.mean()
         settings: dict[str, Any] = {"num_leaves": 8, "learning_rate": 0.3, "max_bin": 31}
-        trees = BoostedTrees.fit(seen.state, target, 40, held, seen.categorical, **settings)
-        gained = target[held] ** 2 - (target[held] - trees(seen.state[held])) ** 2
+        trees = BoostedTrees.fit(
+            decisions.state, target, 40, held, decisions.categorical, **settings
+        )
+        gained = target[held] ** 2 - (target[held] - trees(decisions.state[held])) ** 2
         strength = gained.mean() / target.var()
-        if strength >= STRONG and gained.sum() > 3 * np.linalg.norm(gained):
+        if strength >= STRONG and gained.sum() > critical_z() * np.linalg.norm(gained):
             gains = pl.DataFrame({"column": owners, "gain": trees.gains(len(owners))})
             gains = gains.group_by("column").sum().sort("gain", "column", descending=True)
             before = (pl.col("gain").cum_sum() - pl.col("gain")) / pl.sum("gain")

@@ -15,11 +15,11 @@ import numpy as np
 from nextbest import memory
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.estimators import DR, DecisionTable
-from nextbest.evaluation.intervals import FEWEST_EFFECTIVE
 from nextbest.evaluation.result import Allowance, Balance
 from nextbest.evaluation.scores import Scores, terms
 from nextbest.evaluation.verdict import Assessment, Obstacle
 from nextbest.logs.groups import strata_of
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.boosting import BoostedTrees
 
 LONGEST = 8  # steps; the bound compounds, so on longer episodes it says nothing

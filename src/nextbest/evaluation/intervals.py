@@ -13,18 +13,18 @@ from scipy.special import stdtrit
 
 from nextbest.arrays import Flags, Floats
 from nextbest.evaluation.result import Estimate
+from nextbest.maths.significance import CHEAP_FALSE_ALARMS, FALSE_ALARMS
 from nextbest.models.decisions import Decisions
 
-USUAL = 0.95
-SURE = 0.999  # for checks, which must seldom raise a false alarm
-ONE_ERROR, LIKELY = 0.68, 0.99  # levels of intervals
-FEWEST_EFFECTIVE = 30  # episodes, for a verdict
-FEWEST_SHOWN = 5  # the same, for an estimator to have an interval or contradict another
+# Levels of intervals: the verdict's, those of the two kinds of check, and one standard error.
+USUAL, SURE, LIKELY, ONE_ERROR = 0.95, 1 - FALSE_ALARMS, 1 - CHEAP_FALSE_ALARMS, 0.68
+FEWEST_SHOWN = 5  # effective episodes, for an estimator to have an interval or contradict another
 # Effective units. Twenty of uneven sizes count as about this many, and fewer leave the variance
 # itself too uncertain.
 FEWEST_UNITS = 12
-# With the heaviest tails, the next large episode is taken to be this many times the largest so far.
-# The fewer the effective events that a log holds, the further the next record may pass the last.
+# With the heaviest tails, the next large episode is taken to be this many times the largest so far,
+# and the fewer the effective events, the further. With 30 lognormal sales in a log, intervals held
+# 94% of 1,500 means; with a flat factor of 1, 91%; with none, 90%. See tests/evaluation.
 EVENTS, NEXT_LARGE = (100, 180), (1.5, 0.5)
 GROUPS = 4096  # episodes are summed in random groups, so memory does not grow with the log
 ROUNDING = 1e-10  # of the sums that a difference is taken between

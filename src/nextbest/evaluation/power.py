@@ -7,11 +7,11 @@ normal mixture (1970) with an estimated variance.
 import math
 
 from nextbest.evaluation.result import USUAL_ERRORS, Estimate
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 
 POWER_ERRORS = 0.84  # the normal quantile of 0.8, so a test finds a lift four times in five
 ALPHA = 0.05
 TIGHTEST_AT = 3_000  # episodes. From a tenth to a hundred times that, it is within a sixth of this
-FEWEST_IN_ARM = 30  # episodes; a variance from fewer cannot be trusted
 
 
 def growth_needed(errors: float, critical: float = USUAL_ERRORS) -> float:
@@ -46,5 +46,5 @@ def live_episodes(lift: float | None, error: float | None, episodes: int) -> int
     needed = TIGHTEST_AT
     for _ in range(20):  # the width depends a little on the size
         enough = episodes * growth_needed(errors, standard_errors(needed))
-        needed = math.ceil(math.sqrt(needed * max(enough, 2 * FEWEST_IN_ARM)))
+        needed = math.ceil(math.sqrt(needed * max(enough, 2 * FEWEST_EFFECTIVE)))
     return int(float(f"{needed:.2g}"))

@@ -31,20 +31,12 @@ from nextbest.evaluation.estimators import (
     NormalisedMean,
     arriving,
 )
-from nextbest.evaluation.intervals import (
-    FEWEST_EFFECTIVE,
-    FEWEST_SHOWN,
-    LIKELY,
-    ONE_ERROR,
-    SURE,
-    Mean,
-    Term,
-    added,
-)
+from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, ONE_ERROR, SURE, Mean, Term, added
 from nextbest.evaluation.nuisances import Nuisances, Scorer, TargetModels, predicted
 from nextbest.evaluation.target import Target, meets
 from nextbest.evaluation.value_models import ValueModel
 from nextbest.logs.log import Log
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.crossfit import CrossFit
 from nextbest.models.decisions import Decisions
 from nextbest.parallel import INLINE, stream
@@ -60,6 +52,7 @@ COMPARED = ("policy", "against")
 # One more exact ratio removes only part of marginal DR's bias, so the gap that it opens counts
 # several times. If each further ratio removed half of what is left, the bias would be twice the
 # gap. Where the gap is beyond doubt, the memory is taken to be longer: a quarter for each ratio.
+# The scoreboard's `traps/forgotten` leans on this (`interval/no-bias-room`).
 SUSPECTED_BIAS, SHOWN_BIAS = 2, 4
 
 

@@ -4,30 +4,37 @@ Both may see an episode's earlier actions and rewards. `is_markov` tests whether
 """
 
 from dataclasses import dataclass
-
+from nextbest import memory
+from nextbest.arrays import Floats
+from nextbest.arrays import Indices
+from nextbest.arrays import Matrix
+from nextbest.evaluation.target import TargetActions
+from nextbest.maths.significance import critical_z
+from nextbest.models.boosting import BoostedTrees
+from nextbest.models.boosting import LEAST_GAIN
+from nextbest.models.decisions import Decisions
+from nextbest.models.decisions import carried
+from nextbest.models.returns import returns_to_go
+from nextbest.tables.layout import ACTION
 import numpy as np
 import polars as pl
 
-from nextbest import memory
-from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.evaluation.target import TargetActions
-from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
-from nextbest.models.decisions import Decisions, carried
-from nextbest.models.returns import returns_to_go
-from nextbest.tables.layout import ACTION
-
+# These bound the time that a fit takes.
 FITTED_OPTIONS = 2  # of a decision, drawn at random, that a fit's targets average over
 ROUNDS_A_SWEEP = 4  # between updates of the targets
-MOST_SUMMARISED = 8  # columns; the first describe an action best
-MARKOV_GAIN = 0.5  # of a split, as a chi-squared statistic
+MEMORY_ROWS, MEMORY_MARKS = 3000, 4  # that `ratio_memory` looks at; a rough figure is enough
 
+# Columns of an action that the model of state ratios sees. Without them, `fixed/offers` is narrower
+# but holds less often (`nuisances/no-policy-summary`).
+MOST_SUMMARISED = 8
 LEVEL_PRIOR = 10  # episodes; a step with fewer takes its rate of endings from the log
-MEMORY_ROWS, MEMORY_MARKS = 3000, 4  # a rough figure is enough
 # Where rows tell little of the last action, the next weight still keeps this much of its ratio.
 # It keeps all of it as the share of the action's variance that they tell rises across TOLD.
+# `fixed/lending` needs that rise (`nuisances/fixed-ratio-memory`).
 LEAST_MEMORY, TOLD = 0.4, (0.4, 0.7)
+# Where states repeat and need no history, intervals halve (`nuisances/no-markov-test`).
 FEWEST_ALIKE = 8  # rows that share a state, a step and an action, on average
-TELLING = 3.0  # standard errors; of a dozen idle columns, one passes this in 3% of logs
+MARKOV_GAIN = 0.5  # the least gain of a split there, as a chi-squared statistic
 
 
 @dataclass(frozen=True)
@@ -262,7 +269,8 @@ def is_markov(decisions: Decisions, columns: int, gamma: float) -> bool:
     scores = (
         residual * _centred(column.astype(float), cell) for column in decisions.state.T[columns:]
     )
-    return all(abs(score.sum()) <= TELLING * np.linalg.norm(score) for score in scores)
+    # A false alarm here only keeps the history, so the number of columns is not corrected for.
+    return all(abs(score.sum()) <= critical_z() * np.linalg.norm(score) for score in scores)
 
 
 def _numbered(keys: np.ndarray) -> Indices:

@@ -14,18 +14,24 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nextbest.evaluation.estimators import Estimator
-from nextbest.evaluation.intervals import FEWEST_EFFECTIVE, FEWEST_SHOWN, LIKELY, SURE, Mean
+from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, SURE, Mean
+from nextbest.evaluation.kinds.kind import MOST_EXCESS
 from nextbest.evaluation.power import growth_needed
 from nextbest.evaluation.result import USUAL_ERRORS, VERDICTS, Allowance, Effect, Estimate, Verdict
 from nextbest.evaluation.scores import OutcomeSums, Scores, Totals
 from nextbest.evaluation.value_models import return_bounds
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 
-FEWEST_REWARDED = 10  # episodes
+FEWEST_REWARDED = 10  # episodes; the usual rule of thumb for the events behind a rate
 FEWEST_JUDGING = 20  # units; with fewer, intervals that cluster by them are known to be too short
-MOST_UNSUPPORTED = 0.02  # of decisions; a smaller share widens the interval by its worst case
-MOST_EXCESS = 0.1  # how far ratios may average from 1 by rounding, or by a model's error
-# Times the step to the next narrower window. That window keeps a little of the bias itself.
+# Of decisions. A smaller share widens the interval by its worst case, which the scoreboard's
+# `traps/gap` needs (`interval/no-untried-room`).
+MOST_UNSUPPORTED = 0.02
+# Times the step to the next narrower window, which keeps a little of the bias itself. The
+# scoreboard's `traps/dip` needs it (`interval/no-window-room`), and held less often with 1.
 WINDOW_BIAS = 1.25
+# The next three have no theory. Without them, the interval score of `trained/*` is worse by 20 ± 10
+# (`interval/no-lead`).
 # The most that the saved policy is likely to lead its stages, as a share of their gain. A learner
 # that finds nothing on new episodes may lead only by fitting noise.
 LIKELY_LEAD = 0.2

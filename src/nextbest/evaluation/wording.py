@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from nextbest.errors import counted, listing
 from nextbest.evaluation.estimators import MARGINAL_DR, Estimator
-from nextbest.evaluation.hidden_bias import LONGEST, HiddenBias
+from nextbest.evaluation.hidden_bias import LONGEST, MOST_LISTED, HiddenBias
 from nextbest.evaluation.result import OTHER_RUN, Balance, figure, percent, span
 from nextbest.evaluation.verdict import MOST_UNSUPPORTED, Assessment, Doubt, Obstacle
+from nextbest.maths.significance import critical_z
 
 STRAINED = (
     "The estimate moves when it follows episodes further back, so the rows may hide something "
@@ -33,9 +34,7 @@ OBSTACLES: dict[Obstacle, str] = {
     "long_episodes": f"for episodes of more than {LONGEST} steps",
     "few_paths": "where so few whole episodes went as the policy would have gone",
 }
-# A standardised difference above a tenth is the usual sign of imbalance. Chance adds up to about
-# three standard errors, each 2 / sqrt(episodes) or more.
-UNBALANCED, CHANCE_IMBALANCE = 0.1, 8
+UNBALANCED = 0.1  # a standardised difference above this is the usual sign of imbalance
 MOST_CUT_OFF = 0.1  # of the episodes, before it is remarked on
 
 
@@ -201,7 +200,8 @@ def warnings(assessment: Assessment, balance: Sequence[Balance]) -> list[str]:
             "the log stops, so what would have been earned later is not counted."
         )
     said += ratios.warnings(scores.tables["policy"].actions)
-    most = UNBALANCED + CHANCE_IMBALANCE / episodes**0.5
+    # The standard error of a standardised difference is 2 / sqrt(episodes) or more.
+    most = UNBALANCED + critical_z(2 * MOST_LISTED) * 2 / episodes**0.5
     # Where ranges of amounts differ by row, no weights balance them, and windows need none.
     if ratios.discrete and (names := [row.column for row in balance if row.after > most]):
         said.append(

@@ -17,14 +17,16 @@ from nextbest.actions.amounts import Amounts
 from nextbest.actions.choices import availability
 from nextbest.arrays import Flags, Floats
 from nextbest.evaluation.estimators import DR
-from nextbest.evaluation.intervals import FEWEST_EFFECTIVE, Term
+from nextbest.evaluation.intervals import Term
 from nextbest.evaluation.kinds.choices import as_options, in_proportion, probabilities, served
+from nextbest.evaluation.kinds.kind import MOST_EXCESS
 from nextbest.evaluation.result import CurvePoint, Estimate, LimitUse
 from nextbest.evaluation.scores import Scores, terms
 from nextbest.evaluation.target import Target, meets
-from nextbest.evaluation.verdict import MOST_EXCESS, Assessment
+from nextbest.evaluation.verdict import Assessment
 from nextbest.limited.accounts import Accounts
 from nextbest.limited.uses import limit_use, untargeted
+from nextbest.maths.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.models.decisions import Decisions
 from nextbest.policies.amounts import AmountPolicy
 from nextbest.policies.choices import ChoicePolicy
@@ -248,7 +250,7 @@ class OneStepLifts:
         weight = sample.weight * ratio
         size = weight.sum() ** 2 / (weight @ weight or 1)
         covered = weight.sum() / sample.weight.sum()
-        thin = size < FEWEST_EFFECTIVE or covered < 1 - MOST_EXCESS - 3 / np.sqrt(size)
+        thin = size < FEWEST_EFFECTIVE or covered < 1 - MOST_EXCESS - critical_z() / np.sqrt(size)
         if thin or self.assessment.lift.low is None:
             lift = Estimate(lift.value)
         return lift.times(scores.log.sign)

@@ -21,6 +21,7 @@ from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
 from nextbest.limited.accounts import Accounts
 from nextbest.logs.outcomes import unknown_share
+from nextbest.maths.significance import critical_z
 from nextbest.policies.limits import COST, MOST_MARGIN, Limit, margin
 from nextbest.policies.manifest import Manifest
 
@@ -273,7 +274,9 @@ def _multiplied(scores: Scores) -> list[str]:
     new = volumes(scores.served, actions.count)
     old, rows = (np.bincount(taken, each, len(new)) for each in (decisions.weight, None))
     # The old count is itself noisy, by about its square root.
-    clear = (rows > 0) & (new > MULTIPLIED * old * (1 + 3 / np.sqrt(np.maximum(rows, 1))))
+    clear = (rows > 0) & (
+        new > MULTIPLIED * old * (1 + critical_z() / np.sqrt(np.maximum(rows, 1)))
+    )
     grown = np.flatnonzero(clear & (new - old > FEWEST_MORE * old.sum()))
     episodes, names = decisions.weight[decisions.first].sum(), scores.nuisances.ratios.bars
     return [

@@ -13,12 +13,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from nextbest.evaluation.power import FEWEST_IN_ARM, anytime_interval
+from nextbest.evaluation.power import anytime_interval
 from nextbest.evaluation.result import Estimate
 from nextbest.journal.format import CONTROL, POLICY, opened_to_read
 from nextbest.journal.rows import last_number, narrow_batches
+from nextbest.maths.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.monitoring.recent import net_reward, stamp
-from nextbest.monitoring.result import ALARM, ArmTotal, Point
+from nextbest.monitoring.result import ArmTotal, Point
 from nextbest.policies.policy import Policy
 from nextbest.tables.columns import Columns
 
@@ -127,7 +128,7 @@ def difference(cells: pl.DataFrame) -> Estimate:
             strata.append((n + m, mean - other, error, min(n, m)))
     if not strata:
         return Estimate()
-    sound = [each for each in strata if each[3] >= FEWEST_IN_ARM]
+    sound = [each for each in strata if each[3] >= FEWEST_EFFECTIVE]
     sizes, differences, variances, _ = np.array(sound or strata).T
     shares = sizes / sizes.sum()
     if not sound:
@@ -144,7 +145,9 @@ def _notes(arms: dict[str, ArmTotal]) -> list[str]:
     sizes = np.array([max(arm.episodes + arm.waiting, 1) for arm in arms.values()])
     waiting = np.array([arm.waiting for arm in arms.values()]) / sizes
     pooled = waiting @ sizes / sizes.sum()
-    if abs(waiting[0] - waiting[1]) <= ALARM * math.sqrt(pooled * (1 - pooled) * (1 / sizes).sum()):
+    if abs(waiting[0] - waiting[1]) <= critical_z() * math.sqrt(
+        pooled * (1 - pooled) * (1 / sizes).sum()
+    ):
         return []
     return [
         f"{waiting[0]:.0%} of the policy's episodes wait for a reward, and {waiting[1]:.0%} of the "

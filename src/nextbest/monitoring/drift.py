@@ -19,13 +19,13 @@ from nextbest.evaluation.result import percent
 from nextbest.features.labels import Vocabulary
 from nextbest.features.profile import ColumnProfile, Profile, fit_profile
 from nextbest.logs.privacy import ADDRESS, FEWEST_CUSTOMERS, common_labels, labels_by_row
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.monitoring.recent import Recent
 from nextbest.monitoring.result import Alert, ColumnDrift
 from nextbest.tables.kinds import KINDS, Kind
 from nextbest.tables.layout import EPISODE, ROW
 
 WINDOWS = (1_000, 250, 5_000)  # the latest rows: short ones react fast, long ones see small gaps
-FEWEST_ROWS = 30
 FALSE_ALARMS = 0.01  # of runs of `monitor`, over all columns and windows
 LEAST_GAP = 0.1  # in the share of rows under some value, or with some label
 LEAST_MOVE = 0.2  # of a mean, in standard deviations
@@ -50,8 +50,8 @@ def drift(
         notes.append(
             "The run keeps no profile of its log, so columns are compared with earlier decisions."
         )
-    if kinds and len(rows) < FEWEST_ROWS:
-        return [], {}, [f"Columns are checked once {FEWEST_ROWS} episodes have begun."]
+    if kinds and len(rows) < FEWEST_EFFECTIVE:
+        return [], {}, [f"Columns are checked once {FEWEST_EFFECTIVE} episodes have begun."]
     alerts, columns, common = [], {}, _common(recent)
     for name, kind in kinds.items():
         known = own.encoder.vocabularies.get(name) if own.profile else None
@@ -125,7 +125,7 @@ class _Check:
 
     def _numbers(self) -> Iterator[str]:
         was, now = np.array(self.was.quantiles), self.values
-        if not len(was) or len(now) < FEWEST_ROWS:
+        if not len(was) or len(now) < FEWEST_EFFECTIVE:
             return
         error = math.sqrt(1 / len(now) + 1 / (self.was_size * (1 - self.was.missing)))
         bound = error * math.sqrt(2 * math.log(2 / self.chance))  # in deviations

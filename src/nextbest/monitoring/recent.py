@@ -24,7 +24,7 @@ from nextbest.errors import InputError
 from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import episode_starts, last_number, narrow_batches, stored_batches
 from nextbest.logs.outcomes import is_young, known_reward
-from nextbest.monitoring.result import ALARM
+from nextbest.maths.significance import critical_z
 from nextbest.policies.choices import ChoicePolicy
 from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import cost_of, labelled
@@ -100,7 +100,7 @@ class Recent:
             came = self.rows[name].is_not_null().to_numpy()
             longest = float(self.rows.select(pl.max(name).fill_null(0)).item())
             young = int(self.rows["time"].search_sorted(time.time() - longest))
-            while (shift := largest_shift(came[:end], young)) and shift.z < -ALARM:
+            while (shift := largest_shift(came[:end], young)) and shift.z < -critical_z():
                 end = shift.at
         return pl.int_range(pl.len()) < end
 

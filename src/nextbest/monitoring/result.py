@@ -9,9 +9,6 @@ from nextbest.evaluation.result import Estimate, LimitUse, figure, span
 from nextbest.files import strict_json
 from nextbest.journal.format import CALLER, CONTROL, POLICY
 
-# Standard errors. A check is repeated every week, so a false alarm is held to 1 in 1,000.
-ALARM = 3.1
-
 
 @dataclass(frozen=True)
 class Alert:

@@ -7,8 +7,9 @@ from nextbest.arrays import Floats
 from nextbest.evaluation.intervals import plain_interval
 from nextbest.evaluation.result import USUAL_ERRORS, Estimate, LimitUse, figure
 from nextbest.journal.format import parsed
+from nextbest.maths.significance import critical_z
 from nextbest.monitoring.recent import Recent, by_action, largest_shift, stamp
-from nextbest.monitoring.result import ALARM, Alert, Point
+from nextbest.monitoring.result import Alert, Point
 from nextbest.policies.limits import COST, Limit, cost_of
 
 WINDOWS = (1_000, 250, 4_000, 16_000)  # the latest episodes
@@ -56,7 +57,7 @@ def _shortfall(
         # The promise is uncertain by its allowances too, so its whole interval counts.
         error = np.hypot(found.half_width or 0, promised.half_width) / USUAL_ERRORS
         short = (promised.value - found.value) * (-1 if recent.columns.minimize else 1)
-        if short > max(ALARM * error, LEAST_SHORTFALL * abs(promised.value)):
+        if short > max(critical_z() * error, LEAST_SHORTFALL * abs(promised.value)):
             message = (
                 f"The latest {len(values):,} episodes earned {figure(found.value, found)} each, "
                 f"where the verdict promised {figure(promised.value, promised)}. Retrain, or roll "
@@ -87,7 +88,7 @@ def episode_totals(recent: Recent, matured: pl.Expr, **each: pl.Expr) -> pl.Data
     episodes = episodes.filter("matured", pl.col("step") == 0)
     # Leave out the latest episodes if only the short ones among them have ended.
     end, ended = len(episodes), episodes["ended"].to_numpy()
-    while (shift := largest_shift(ended[:end])) and shift.z < -ALARM:
+    while (shift := largest_shift(ended[:end])) and shift.z < -critical_z():
         end = shift.at
     return episodes.head(end).filter("ended").drop_nulls(list(each))
 
@@ -159,7 +160,7 @@ def _is_broken(limit: Limit, bound: float, used: Estimate) -> bool:
     if used.value is None or used.half_width is None:
         return False
     beyond = limit.sign * (used.value - bound)
-    return beyond > ALARM * used.half_width / USUAL_ERRORS + LEAST_SHORTFALL * abs(bound)
+    return beyond > critical_z() * used.half_width / USUAL_ERRORS + LEAST_SHORTFALL * abs(bound)
 
 
 def _used(recent: Recent, limit: Limit, of: str | None, metrics: Metrics) -> pl.Expr:

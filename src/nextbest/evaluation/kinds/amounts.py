@@ -34,11 +34,12 @@ from nextbest.evaluation.kinds.kind import (
     mean_advantages,
     sample_mean,
 )
-from nextbest.evaluation.result import Estimate
+from nextbest.evaluation.result import USUAL_ERRORS, Estimate
 from nextbest.evaluation.target import Target, TargetActions, describe
 from nextbest.logs.log import Log
 from nextbest.logs.privacy import rounded
 from nextbest.maths import kernels
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions
 from nextbest.models.support import AmountSupport, fit_support
@@ -55,7 +56,6 @@ HALVINGS = 3  # of a window, to show its bias; an eighth of one holds too few ro
 COARSE = 0.005  # amounts in steps this large are spread over their step, to give them a density
 MISFIT = (0.5, 1.15)  # logged densities may be this far from the log's own
 STRETCHES = 10  # of an amount's range, in the report's curve
-FEWEST_EFFECTIVE = 20  # decisions in a stretch, for its mean to be near enough to normal
 TREE_LEVELS = 8  # amounts that a small tree's search picks among, before each leaf gets its mean
 
 Random = np.random.Generator
@@ -403,7 +403,9 @@ def _mean(values: Floats, weight: Floats, episode: Indices) -> Estimate:
     if weight.sum() ** 2 <= FEWEST_EFFECTIVE * (weight @ weight):
         return Estimate()
     mean = float(weight @ values / weight.sum())
-    half = 2 * float(np.linalg.norm(np.bincount(episode, weight * (values - mean))) / weight.sum())
+    half = USUAL_ERRORS * float(
+        np.linalg.norm(np.bincount(episode, weight * (values - mean))) / weight.sum()
+    )
     return Estimate(mean, mean - half, mean + half)
 
 

@@ -7,51 +7,60 @@ of 1 goes to actions that the log does not have.
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
-
-import numpy as np
-import polars as pl
-
 from nextbest import memory
-from nextbest.actions.choices import Choices, availability, index_of
-from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.errors import InputError, listing, suggestion
+from nextbest.actions.choices import Choices
+from nextbest.actions.choices import availability
+from nextbest.actions.choices import index_of
+from nextbest.arrays import Flags
+from nextbest.arrays import Floats
+from nextbest.arrays import Indices
+from nextbest.arrays import Matrix
+from nextbest.errors import InputError
+from nextbest.errors import listing
+from nextbest.errors import suggestion
 from nextbest.evaluation.estimators import DecisionTable
-from nextbest.evaluation.kinds.kind import (
-    AT_RANDOM,
-    BEST_SINGLE,
-    MOST_OPTIONS,
-    NEAREST_TREE,
-    NONE_AVAILABLE,
-    UNTARGETED,
-    ActionKind,
-    Imitator,
-    NamedActions,
-    RatioModel,
-    Shape,
-    StatedProbabilities,
-    decisions_of,
-    mean_advantages,
-    sample_mean,
-)
-from nextbest.evaluation.target import Target, TargetActions, describe, joined
+from nextbest.evaluation.kinds.kind import AT_RANDOM
+from nextbest.evaluation.kinds.kind import ActionKind
+from nextbest.evaluation.kinds.kind import BEST_SINGLE
+from nextbest.evaluation.kinds.kind import Imitator
+from nextbest.evaluation.kinds.kind import MOST_EXCESS
+from nextbest.evaluation.kinds.kind import MOST_OPTIONS
+from nextbest.evaluation.kinds.kind import NEAREST_TREE
+from nextbest.evaluation.kinds.kind import NONE_AVAILABLE
+from nextbest.evaluation.kinds.kind import NamedActions
+from nextbest.evaluation.kinds.kind import RatioModel
+from nextbest.evaluation.kinds.kind import Shape
+from nextbest.evaluation.kinds.kind import StatedProbabilities
+from nextbest.evaluation.kinds.kind import UNTARGETED
+from nextbest.evaluation.kinds.kind import decisions_of
+from nextbest.evaluation.kinds.kind import mean_advantages
+from nextbest.evaluation.kinds.kind import sample_mean
+from nextbest.evaluation.target import Target
+from nextbest.evaluation.target import TargetActions
+from nextbest.evaluation.target import describe
+from nextbest.evaluation.target import joined
 from nextbest.logs.log import Log
+from nextbest.maths.significance import ROUNDED_PROPENSITY
 from nextbest.models.behaviour import fit_choice_behaviour
 from nextbest.models.decisions import Decisions
 from nextbest.policies.choices import ChoicePolicy
-from nextbest.reasons.tree import Rule, Tree
+from nextbest.reasons.tree import Rule
+from nextbest.reasons.tree import Tree
 from nextbest.tables import spellings
 from nextbest.tables.labels import KnownLabels
-from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
+from nextbest.tables.layout import ACTION
+from nextbest.tables.layout import AVAILABLE
+from nextbest.tables.layout import PROPENSITY
+from nextbest.tables.layout import ROW
 from nextbest.tables.spellings import label_of
+import numpy as np
+import polars as pl
 
 MOST_MARKED = 10  # actions that a history counts one by one
 MOST_MASKED = 32  # actions whose availability the models see
 # As shares of an even chance: below RARE, see whether the log really took the action there.
 # Below FLOOR, an estimated propensity is too rough to divide by.
 RARE, FLOOR = 0.2, 0.05
-
-MOST_INFLATION = 1.1  # weights that average more are a fault, and must show
-MISFIT = 1.02  # ratios may average this much, since logged propensities are often rounded
 UNKNOWN = "(not in the log)"
 
 
@@ -208,7 +217,7 @@ class ChoiceRatios(RatioModel):
             sample.rows[ACTION].to_numpy(), weight / self.propensities(sample), count
         )
         offered = sum(part.weight @ self._available(part) for part in self._cut(sample))
-        self.inflation = np.clip(weighed / np.maximum(offered, 1e-9), 1, MOST_INFLATION)
+        self.inflation = np.clip(weighed / np.maximum(offered, 1e-9), 1, 1 + MOST_EXCESS)
 
     def _misfit(self, sample: Decisions) -> str | None:
         """Under true propensities, no rule's ratios average above 1, its own model's included."""
@@ -216,7 +225,7 @@ class ChoiceRatios(RatioModel):
             [self._taken(part, self._behaviour(part)) for part in self._cut(sample)]
         )
         mean = sample_mean(sample, behaviour / sample.rows[PROPENSITY].to_numpy())
-        if mean.low is None or mean.low < MISFIT:
+        if mean.low is None or mean.low < 1 + ROUNDED_PROPENSITY:
             return None
         return (
             "The logged propensities do not fit the logged actions: actions were taken about "

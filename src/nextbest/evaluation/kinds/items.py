@@ -5,56 +5,75 @@ are open to the target in each, and their "scores". The target's `sampler` selec
 """
 
 from abc import ABC
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from collections.abc import Iterator
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import numpy as np
-import polars as pl
-from scipy.special import expit, gammaln
-
 from nextbest import memory
-from nextbest.actions.catalogue import Listed, Places
+from nextbest.actions.catalogue import Listed
+from nextbest.actions.catalogue import Places
 from nextbest.actions.items import Described
-from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.arrays import Flags
+from nextbest.arrays import Floats
+from nextbest.arrays import Indices
+from nextbest.arrays import Matrix
 from nextbest.errors import InputError
-from nextbest.evaluation.kinds.choices import FLOOR, RARE
-from nextbest.evaluation.kinds.kind import (
-    AT_RANDOM,
-    BEST_SINGLE,
-    NEAREST_TREE,
-    NONE_AVAILABLE,
-    ActionKind,
-    Imitator,
-    NamedActions,
-    RatioModel,
-    Shape,
-    StatedProbabilities,
-    decisions_of,
-    mean_advantages,
-)
-from nextbest.evaluation.target import Target, TargetActions, describe
+from nextbest.evaluation.kinds.choices import FLOOR
+from nextbest.evaluation.kinds.choices import RARE
+from nextbest.evaluation.kinds.kind import AT_RANDOM
+from nextbest.evaluation.kinds.kind import ActionKind
+from nextbest.evaluation.kinds.kind import BEST_SINGLE
+from nextbest.evaluation.kinds.kind import Imitator
+from nextbest.evaluation.kinds.kind import MOST_OPTIONS
+from nextbest.evaluation.kinds.kind import NEAREST_TREE
+from nextbest.evaluation.kinds.kind import NONE_AVAILABLE
+from nextbest.evaluation.kinds.kind import NamedActions
+from nextbest.evaluation.kinds.kind import RatioModel
+from nextbest.evaluation.kinds.kind import Shape
+from nextbest.evaluation.kinds.kind import StatedProbabilities
+from nextbest.evaluation.kinds.kind import decisions_of
+from nextbest.evaluation.kinds.kind import mean_advantages
+from nextbest.evaluation.target import Target
+from nextbest.evaluation.target import TargetActions
+from nextbest.evaluation.target import describe
 from nextbest.features.graph import Feed
-from nextbest.logs.log import Log, episode_uniform
-from nextbest.models.behaviour import CLOSE_ROUNDS, ROUGH_ROUNDS
-from nextbest.models.decisions import Decisions, Describer
-from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_item_behaviour
-from nextbest.models.rankings import MOST_OPTIONS
+from nextbest.logs.log import Log
+from nextbest.logs.log import episode_uniform
+from nextbest.maths.significance import ROUNDED_PROPENSITY
+from nextbest.models.behaviour import CLOSE_ROUNDS
+from nextbest.models.behaviour import ROUGH_ROUNDS
+from nextbest.models.decisions import Decisions
+from nextbest.models.decisions import Describer
+from nextbest.models.pairs import Descriptions
+from nextbest.models.pairs import Offers
+from nextbest.models.pairs import PairTrees
+from nextbest.models.pairs import fit_item_behaviour
+from nextbest.models.rankings import MOST_OPTIONS as MOST_IN_TREE
 from nextbest.policies.items import ItemPolicy
-from nextbest.policies.samplers import Sampler, top
-from nextbest.reasons.tree import Rule, Tree
+from nextbest.policies.samplers import Sampler
+from nextbest.policies.samplers import top
+from nextbest.reasons.tree import Rule
+from nextbest.reasons.tree import Tree
 from nextbest.tables import spellings
 from nextbest.tables.kinds import Kind
-from nextbest.tables.layout import ACTION, AVAILABLE, LOGGED, PROPENSITY, ROW
+from nextbest.tables.layout import ACTION
+from nextbest.tables.layout import AVAILABLE
+from nextbest.tables.layout import LOGGED
+from nextbest.tables.layout import PROPENSITY
+from nextbest.tables.layout import ROW
+from scipy.special import expit
+from scipy.special import gammaln
+from typing import Any
+import numpy as np
+import polars as pl
 
 MOST_PAIRS = 200_000_000  # of a row and a candidate, that a verdict scores
 MOST_IMITATED = 200_000  # the same, for the report's small tree
 MOST_NAMED = 200  # items that the models and the report know one by one
 MOST_FITTED = 50_000  # items that their descriptions are fitted on
 MOST_MARKED = 8  # columns of an item's description that a history keeps
-DRAWS = 8  # stand for all that an exploring policy might do in a row
 _THINNING = 14  # a purpose of episode_uniform
 
 Batches = Iterator[tuple[Indices, Places, Feed]]
@@ -310,7 +329,7 @@ class ItemRatios(CatalogueRatios):
 
     def target_actions(self, decisions: Decisions, target: Target) -> TargetActions:
         offers, sampler = Offers(decisions, len(self.items)), target.sampler
-        draws = DRAWS if sampler.explores else 1
+        draws = MOST_OPTIONS if sampler.explores else 1
         # The logged item first, then the policy's: each with its chance and its score.
         items = np.empty((len(decisions), 1 + draws), np.int32)
         probabilities, scores = np.empty((2, *items.shape))
@@ -357,7 +376,7 @@ def _at_random(decisions: Decisions, offers: Offers) -> bool:
     logged = np.log(decisions.rows[PROPENSITY].to_numpy())
     ordered = gammaln(offers.choices - offers.sizes + 1) - gammaln(offers.choices + 1)
     ways = (ordered, ordered + gammaln(offers.sizes + 1))
-    return any(np.abs(logged - way).max() < 0.02 for way in ways)
+    return any(np.abs(logged - way).max() < ROUNDED_PROPENSITY for way in ways)
 
 
 class ItemImitator(Imitator):
@@ -382,7 +401,7 @@ class ItemImitator(Imitator):
     def tree(self, choices: Indices, shape: Shape) -> Tree:
         if not len(self._named):
             items, counts = np.unique(choices[choices >= 0], return_counts=True)
-            most = max(MOST_OPTIONS, 4 * choices.shape[1])
+            most = max(MOST_IN_TREE, 4 * choices.shape[1])
             self._named = items[np.argsort(-counts, kind="stable")[:most]]
         # An earlier place in a slate counts for more.
         worth = 1 / np.arange(1, choices.shape[1] + 1)

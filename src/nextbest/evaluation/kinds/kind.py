@@ -12,10 +12,11 @@ import polars as pl
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.errors import InputError, suggestion
 from nextbest.evaluation.estimators import DecisionTable
-from nextbest.evaluation.intervals import FEWEST_EFFECTIVE, GROUPS, SURE, interval
+from nextbest.evaluation.intervals import GROUPS, SURE, interval
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.target import Target, TargetActions
 from nextbest.logs.log import Log
+from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.decisions import Decisions
 from nextbest.models.rankings import ScoredRows
 from nextbest.reasons.tree import Rule, Tree, rules_of
@@ -23,6 +24,7 @@ from nextbest.tables.kinds import Kind
 from nextbest.tables.layout import ACTION, AVAILABLE, WEIGHT
 
 MOST_OPTIONS = 8  # a decision with more is judged on a random draw of them, which biases no mean
+MOST_EXCESS = 0.1  # how far ratios may average from 1 by a model's error; more is a fault
 MOST_COMPARED = 6  # actions in the balance table
 # For the report's small tree, which changes no verdict: the standard errors that a split must gain,
 # and the columns that the search pairs.
