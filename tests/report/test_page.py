@@ -80,7 +80,7 @@ def labels():
 
 
 @pytest.fixture(scope="module")
-def portrayed(labels):
+def reported(labels):
     log, policy = labels
     scores = Scores(Nuisances(log, 0.99), served(policy, log))
     found = nextbest.evaluate(log, policy)
@@ -136,9 +136,9 @@ def test_the_contrast_finds_what_changes():
     assert found.moves == [("1", "0", 0.375), ("0", "1", 0.125)]
 
 
-def test_the_sketch_is_the_policy_without_its_exception(portrayed):
+def test_the_sketch_is_the_policy_without_its_exception(reported):
     """The best action gains 0.5 on even odds, and 0.45 if it strays a twentieth of the time."""
-    found, about = portrayed
+    found, about = reported
     sketch = about.sketch
     assert found.lift.value == pytest.approx(0.45, abs=0.03)
     assert sketch.agreement > 0.99
@@ -150,8 +150,8 @@ def test_the_sketch_is_the_policy_without_its_exception(portrayed):
     assert sketch.drivers == pytest.approx({COLUMN: 0.5, "noise": 0.095}, abs=0.06)
 
 
-def test_the_approver_reads_no_flag_and_users_text_stays_text(browser, portrayed, tmp_path):
-    found, about = portrayed
+def test_the_approver_reads_no_flag_and_users_text_stays_text(browser, reported, tmp_path):
+    found, about = reported
     some = Estimate(0.3, 0.25, 0.35)
     found = replace(
         found,

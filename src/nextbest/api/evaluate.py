@@ -112,8 +112,8 @@ def evaluate(
     else:
         log = noted(read_for(runs, log, merged(file.get("columns", {}), columns), terms.all_limits))
 
-    own = run.manifest.limits if run else ()
-    log = with_outcomes(log, terms.all_limits, own)
+    run_limits = run.manifest.limits if run else ()
+    log = with_outcomes(log, terms.all_limits, run_limits)
     hidden = [] if choice is None else [log.table.need(choice, "--choice")]
     log = with_choices(log, runs, [*hidden, *baseline.hidden(log)])
     if run:
@@ -127,7 +127,7 @@ def evaluate(
     other = baseline.target(log)
 
     log = diagnosed(log)
-    accounts = _accounts(log, terms, runs, own)
+    accounts = _accounts(log, terms, runs, run_limits)
     overlaps = [warning for each in runs if (warning := overlap_warning(log, each))]
     with connect(cluster) as executor:
         net = accounts.net(log)
@@ -143,8 +143,10 @@ def evaluate(
     return evaluation
 
 
-def _accounts(log: Log, terms: Terms, runs: list[Policy], own: Sequence[Limit]) -> Accounts:
+def _accounts(log: Log, terms: Terms, runs: list[Policy], run_limits: Sequence[Limit]) -> Accounts:
     """Costs and limits that are given replace the run's."""
     first = runs[0].manifest if runs else None
     costs = first.costs if first and terms.costs is None else terms.costs
-    return Accounts.of(log, costs or {}, terms.all_limits or own, first.actions if first else None)
+    return Accounts.of(
+        log, costs or {}, terms.all_limits or run_limits, first.actions if first else None
+    )

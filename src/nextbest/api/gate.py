@@ -37,7 +37,7 @@ class Promotion:
     report: str | None = None  # the path of the page that shows the verdict
 
     def to_dict(self) -> dict[str, Any]:
-        """As `--json` prints it."""
+        """Return it as `--json` prints it."""
         return asdict(self)
 
 
@@ -150,12 +150,12 @@ def _differences(run: Policy, live: Policy, journal: Path) -> list[str]:
             nouns = f"{nouns[0]} ({new.columns.action})", f"others ({old.columns.action})"
         differences.append(f"It chooses {nouns[0]}, but the live policy chooses {nouns[1]}.")
     elif isinstance(new.actions, Choices) and isinstance(old.actions, Choices):
-        its, known = (set(map(label_of, each.labels)) for each in (new.actions, old.actions))
-        if added := sorted(its - known):
+        labels, known = (set(map(label_of, each.labels)) for each in (new.actions, old.actions))
+        if added := sorted(labels - known):
             differences.append(
                 f"It has actions that callers have never been given: {listing(added)}."
             )
-        if dropped := sorted(known - its):
+        if dropped := sorted(known - labels):
             differences.append(f"It lacks actions that the live policy has: {listing(dropped)}.")
     sent = _sent(journal, run) | set(map(fold, old.features))
     if sent and (unsent := [name for name in new.features if fold(name) not in sent]):

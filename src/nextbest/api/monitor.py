@@ -65,33 +65,33 @@ def monitor(
     given = {name: value for name, value in given.items() if value is not None}
     columns = Columns.parse(policy.manifest.columns.given() | given, "columns")
 
-    found = Monitoring(policy.id, stamp(time.time()), minimize=columns.minimize)
+    checked = Monitoring(policy.id, stamp(time.time()), minimize=columns.minimize)
     with ThreadPoolExecutor(1) as beside:  # SQLite reads a long experiment on another core
         comparing = beside.submit(lambda: path.exists() and compare_arms(path, policy, columns))
         if recent := path.exists() and read_recent(path, policy, columns):
-            found = _checked(found, recent, folder)
+            checked = _checked(checked, recent, folder)
     if recent and (compared := comparing.result()):
-        found = replace(
-            found,
+        checked = replace(
+            checked,
             experiment=compared.so_far[-1].estimate,
             control=compared.control,
             arms=compared.arms,
             experiment_so_far=compared.so_far,
-            notes=[*found.notes, *compared.notes],
+            notes=[*checked.notes, *compared.notes],
         )
-    if silence := _silence(found, recent or None, folder, path):
-        found = replace(found, alerts=[*found.alerts, Alert("unchecked", None, silence)])
+    if silence := _silence(checked, recent or None, folder, path):
+        checked = replace(checked, alerts=[*checked.alerts, Alert("unchecked", None, silence)])
     with suppress(PermissionError):  # who may only read the folder still gets the result
-        write_whole(folder.path / MONITOR, strict_json(found.to_dict()) + "\n")
+        write_whole(folder.path / MONITOR, strict_json(checked.to_dict()) + "\n")
     if page:
-        write_monitor_page(page, found, folder.events())
-    return found
+        write_monitor_page(page, checked, folder.events())
+    return checked
 
 
 def _silence(
-    found: Monitoring, recent: Recent | None, folder: LiveFolder, journal: Path
+    checked: Monitoring, recent: Recent | None, folder: LiveFolder, journal: Path
 ) -> str | None:
-    """A message if the journal has nothing new to check."""
+    """Return a message if the journal has nothing new to check."""
     way_out = "Check that the service is running, and name its journal with --journal."
     if recent is None:
         state = "holds no decisions" if journal.exists() else "is not there"
@@ -101,16 +101,16 @@ def _silence(
         return f"No decision has come since {stamp(times[-1])}. {way_out}"
     with suppress(OSError, ValueError, KeyError):
         before = json.loads((folder.path / MONITOR).read_bytes())
-        if before["decisions"] == found.decisions:
+        if before["decisions"] == checked.decisions:
             return f"No decision has come since the check at {before['time']}, so nothing is new."
     return None
 
 
-def _checked(found: Monitoring, recent: Recent, folder: LiveFolder) -> Monitoring:
+def _checked(checked: Monitoring, recent: Recent, folder: LiveFolder) -> Monitoring:
     alerts, columns, notes = drift(recent, recent.columns.ignore)
     if notes and not columns:  # then they say why no column was checked
         alerts, notes = [*alerts, *(Alert("unchecked", None, each) for each in notes)], []
-    promised = Estimate(**folder.verdict_of(found.policy).get("policy", {}))
+    promised = Estimate(**folder.verdict_of(checked.policy).get("policy", {}))
     reward, short, capped = against_promise(recent, promised)
     notes += capped
     if promised.low is None:
@@ -123,7 +123,7 @@ def _checked(found: Monitoring, recent: Recent, folder: LiveFolder) -> Monitorin
             )
         else:
             notes.append(few)
-    if change := latest_change(recent, folder.since(found.policy)):
+    if change := latest_change(recent, folder.since(checked.policy)):
         message = (
             f'Since {stamp(change.time)}, "{change.action[:80]}" has earned {figure(change.after)} '
             f"a decision, where like cases used to earn {figure(change.before)}."
@@ -132,7 +132,7 @@ def _checked(found: Monitoring, recent: Recent, folder: LiveFolder) -> Monitorin
         short.append(Alert("reward", None, message + advice))
     limits, broken = limits_use(recent)
     return replace(
-        found,
+        checked,
         decisions=recent.decisions,
         alerts=[*alerts, *short, *broken],
         notes=notes,

@@ -206,8 +206,9 @@ def settle(
 
 
 def _tries(folder: LiveFolder, candidate: Policy, evidence: GateEvidence, since: float) -> int:
-    """Against the policy in service, with this one. The same run on the same evidence is one.
+    """Count the tries against the policy in service, with this one.
 
+    The same run on the same evidence is one try.
     Those before a change in the world asked another question, on other episodes.
     """
     serving = folder.serving
@@ -248,15 +249,18 @@ def _result(folder: LiveFolder, event: Event) -> Promotion:
 def contest(
     run: Policy, terms: LiveTerms, source: Any, journal: Path, period: Period, page: Path
 ) -> GateEvidence:
-    """If it is judged on unseen episodes, the report goes to `page`. `period` is the journal's.
+    """Return the best evidence on how the run fares against the live policy.
 
+    If it is judged on unseen episodes, the report goes to `page`. `period` is the journal's.
     Both are judged on the live policy's costs, or on the run's where the live policy has none.
     """
     live, stored = terms.live, _verdict(run)
     costs = dict(terms.costs or run.manifest.costs)
-    own = stored if costs == run.manifest.costs else {}
+    on_live_costs = stored if costs == run.manifest.costs else {}
     paired = (
-        GateEvidence.of(own) if own.get("against_policy") == live.id and source is None else None
+        GateEvidence.of(on_live_costs)
+        if on_live_costs.get("against_policy") == live.id and source is None
+        else None
     )
     learned = None if paired else learned_by(run)  # then its own log has had its say
     paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
@@ -265,10 +269,10 @@ def contest(
     unseen = [period.of(log) if journal_of(log) else log for log in unseen]
     most = max(unseen, key=lambda log: log.size.episodes, default=None)
     count = most.size.episodes if most else 0
-    few = count < ENOUGH_UNSEEN * own.get("episodes", 0)
-    found = paired or (_indirect(run, live, logs) if own and few else None)
-    if found and (count < FEWEST_EFFECTIVE or (found.verdict != "unclear" and not paired)):
-        return found
+    few = count < ENOUGH_UNSEEN * on_live_costs.get("episodes", 0)
+    evidence = paired or (_indirect(run, live, logs) if on_live_costs and few else None)
+    if evidence and (count < FEWEST_EFFECTIVE or (evidence.verdict != "unclear" and not paired)):
+        return evidence
     if most and count >= FEWEST_EFFECTIVE:
         later = GateEvidence.of(
             evaluate(most, run, against=live, costs=costs, report=page).to_dict()
@@ -283,7 +287,7 @@ def contest(
             page.unlink()  # the run's own report is the one that approves it
             return paired
         return replace(later, earlier=paired.episodes)
-    if stored and not own and learned and (log := _own_log(run, logs)):
+    if stored and not on_live_costs and learned and (log := _own_log(run, logs)):
         # Its own log flatters it, so that can show it to be worse, but never better.
         flattered = GateEvidence.of(evaluate(log, run, against=live, costs=costs).to_dict())
         if flattered.verdict == "worse":
@@ -300,8 +304,8 @@ def contest(
 
 
 def over_old_rule(run: Policy, source: Any) -> GateEvidence:
-    """By the run's own verdict, or where it has none, on the episodes of `source` that are new."""
-    if not (own := _verdict(run)):
+    """Return the run's own verdict, or else judge it on the episodes of `source` that are new."""
+    if not (stored := _verdict(run)):
         log = None if source is None else noted(read_for([run], each_of(source), {}))
         if log and (unseen := log.where(unseen_by(run, log))).size.episodes >= FEWEST_EFFECTIVE:
             return GateEvidence.of(evaluate(unseen, run).to_dict())
@@ -309,19 +313,19 @@ def over_old_rule(run: Policy, source: Any) -> GateEvidence:
             "It has no verdict of its own. After LIVE, name a log that it did not learn from; or "
             "train it again, or pass --force."
         )
-    if own.get("against") is None:
-        return GateEvidence.of(own)
-    return _between(own, "policy", own, "logged", run)
+    if stored.get("against") is None:
+        return GateEvidence.of(stored)
+    return _between(stored, "policy", stored, "logged", run)
 
 
 def waits(run: Policy, live: Policy) -> dict[str, Any]:
-    """What either was told about rewards that come late, or never. It holds for the journal."""
+    """Return what either was told about late or missing rewards. It holds for the journal."""
     told = live.manifest.columns.given() | run.manifest.columns.given()
     return {name: told[name] for name in ("reward_wait", "default_reward") if name in told}
 
 
 def _logs(run: Policy, live: Policy, source: Any, paths: list[Path]) -> tuple[list[Log], list[str]]:
-    """What was named, and those of `paths` that are still there and can be read."""
+    """Read the source, and those of `paths` that are still there. Return any faults too."""
     logs = [] if source is None else [noted(read_for([run, live], each_of(source), {}))]
     faults = []
     for path in filter(Path.exists, dict.fromkeys(path.resolve() for path in paths)):
@@ -335,16 +339,19 @@ def _logs(run: Policy, live: Policy, source: Any, paths: list[Path]) -> tuple[li
 
 
 def _indirect(run: Policy, live: Policy, logs: list[Log]) -> GateEvidence | None:
-    """If the live policy learned from a part of that log, that only raises the bar."""
-    own, its, learned = _verdict(run), _verdict(live), learned_by(run)
-    if not own or learned is None:
+    """Compare the two by their lifts over the old rule, on the run's own log.
+
+    If the live policy learned from a part of that log, that only raises the bar.
+    """
+    of_run, of_live, learned = _verdict(run), _verdict(live), learned_by(run)
+    if not of_run or learned is None:
         return None
-    if not (its and _had_one_log(run, live, logs)):
+    if not (of_live and _had_one_log(run, live, logs)):
         if (log := _own_log(run, logs)) is None:
             return None
-        its = evaluate(log, live, gamma=run.manifest.gamma, costs=run.manifest.costs).to_dict()
-    figure = "policy" if own.get("against") or its.get("against") else "lift"
-    return _between(own, figure, its, figure, run)
+        of_live = evaluate(log, live, gamma=run.manifest.gamma, costs=run.manifest.costs).to_dict()
+    figure = "policy" if of_run.get("against") or of_live.get("against") else "lift"
+    return _between(of_run, figure, of_live, figure, run)
 
 
 def _had_one_log(run: Policy, live: Policy, logs: list[Log]) -> bool:
@@ -369,19 +376,19 @@ def _own_log(run: Policy, logs: list[Log]) -> Log | None:
 
 
 def _between(
-    own: dict[str, Any], figure: str, its: dict[str, Any], its_figure: str, run: Policy
+    stored: dict[str, Any], figure: str, rival: dict[str, Any], rival_figure: str, run: Policy
 ) -> GateEvidence:
     """Subtract a figure of another verdict. Errors add in full, so they may be related anyhow."""
-    mine, other = Estimate(**own[figure]), Estimate(**its[its_figure])
-    evidence = GateEvidence.of(own)
-    ends = mine.value, mine.low, mine.high, other.value, other.high, other.low
+    first, second = Estimate(**stored[figure]), Estimate(**rival[rival_figure])
+    evidence = GateEvidence.of(stored)
+    ends = first.value, first.low, first.high, second.value, second.high, second.low
     doubted = evidence.verdict == "unclear" and evidence.lift.sign  # for more than its width
     if doubted or any(end is None for end in ends):
-        reason = evidence.reason if doubted or mine.low is None else NO_INTERVAL
+        reason = evidence.reason if doubted or first.low is None else NO_INTERVAL
         return replace(_unjudged(reason), broken=evidence.broken)
     lift = Estimate(*(a - b for a, b in zip(ends[:3], ends[3:], strict=True)))  # type: ignore[operator]
     sign = -lift.sign if run.manifest.columns.minimize else lift.sign
-    error = stored_error(own, figure) + stored_error(its, its_figure)
+    error = stored_error(stored, figure) + stored_error(rival, rival_figure)
     return replace(evidence, verdict=VERDICTS[sign], lift=lift, reason=APART, standard_error=error)
 
 

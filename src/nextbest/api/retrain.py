@@ -110,14 +110,16 @@ def retrain(
             return Promotion(False, "Another retrain of this folder is running.", serving)
         with folder.changing():
             rival = load(folder.kept(str(folder.serving)))
-        asked, own = learner_section(learner)
+        asked, custom = learner_section(learner)
         file, terms = read_toml(config), LiveTerms.of(folder, rival)
         values = _settings(folder, rival, {"learner": asked}, file, columns)
         settings = parse_spec(values | {"columns": {}})
         if terms.costs and settings.costs != terms.costs:
             raise InputError(f"--config {config} has other costs than the live policy. {TO_CHANGE}")
         new_items = "action_features" in merged(file.get("columns", {}), columns)
-        method = own_learner(own, settings.learner) if own else parse_learner(settings.learner)
+        method = (
+            own_learner(custom, settings.learner) if custom else parse_learner(settings.learner)
+        )
         path, baseline = folder.journal(journal), Baseline(rival)
         try:
             whole = noted(_read(log, path, values["columns"]))
@@ -145,19 +147,21 @@ def retrain(
         run = fit_into(out, recipe, resume=False, overwrite=True)
         if run.policy.id == rival.id:
             return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
-        found = run.evaluation
+        evaluation = run.evaluation
         objections, evidence = (
             obstacles(run.policy, terms, path, new_items),
-            GateEvidence.of(found.to_dict()),
+            GateEvidence.of(evaluation.to_dict()),
         )
-        out_of_reach = is_out_of_reach(found)
+        out_of_reach = is_out_of_reach(evaluation)
         trial = (out_of_reach or bool(tried)) and can_be_tried(learned, settings, evidence)
         result = settle(
             folder, run.policy, rival, evidence, objections, since=period.since, trial=trial
         )
         if result.promoted:
             return result
-        looks_better = found.verdict == "unclear" and (found.lift.value or 0) * learned.sign > 0
+        looks_better = (
+            evaluation.verdict == "unclear" and (evaluation.lift.value or 0) * learned.sign > 0
+        )
         advice = TRY_IT.format(out) if out_of_reach and looks_better and not trial else ""
         return replace(result, reason=result.reason + advice, report=str(out / REPORT))
 
@@ -165,7 +169,7 @@ def retrain(
 def _named_features(
     folder: LiveFolder, live: Policy, flags: Mapping[str, Any], log: Log
 ) -> tuple[str, ...]:
-    """Those that a user named while knowing what is protected, unlike those that carry over."""
+    """Return the features that a user named while knowing which columns are protected."""
     same = set(log.columns.protected) <= set(live.manifest.columns.protected)
     stated = merged(live_settings(folder, live).get("columns", {}) if same else {}, flags)
     return Columns.parse({"features": stated.get("features")}).features or ()
@@ -175,12 +179,14 @@ def _has_withdrawn(log: Log, live: Policy) -> bool:
     """Whether the journal's earlier policies had items that the live one lacks."""
     if not (isinstance(live, ItemPolicy) and live.actions.key and (journal := journal_of(log))):
         return False
-    served, own = journal.actions.items(), live.catalogue
-    return served is not None and any(own.label(k) not in own.indices for k in served.to_series())
+    served, catalogue = journal.actions.items(), live.catalogue
+    return served is not None and any(
+        catalogue.label(k) not in catalogue.indices for k in served.to_series()
+    )
 
 
 def _mostly_has_propensities(log: Log) -> bool:
-    """If it has, a few rows of a table with no propensities would only weaken the verdict."""
+    """Whether most rows have one. A few without would then only weaken the verdict."""
     logged = log.parts.select(pl.col(PROPENSITY).count()).sum().item()
     return bool(2 * logged >= log.size.rows)
 
@@ -188,8 +194,8 @@ def _mostly_has_propensities(log: Log) -> bool:
 def _settings(
     folder: LiveFolder, live: Policy, given: dict[str, Any], file: Any, flags: dict[str, Any]
 ) -> dict[str, Any]:
-    """The live folder's settings, overridden by a config file and then by what is given."""
-    own, stored = live.manifest, live_settings(folder, live)
+    """Return the live folder's settings, overridden by a config file and then by keywords."""
+    manifest, stored = live.manifest, live_settings(folder, live)
     if stored.get("holdout") == 0:  # the gate needs a verdict
         del stored["holdout"]
     overriding = merged(file, given, {"columns": flags})
@@ -197,7 +203,7 @@ def _settings(
         stored.pop("learner", None)
     # A column that callers have begun to send becomes no feature unasked.
     stated = stored.get("columns", {}).get("features") if folder.is_edited else None
-    features = {"columns": {"features": stated or list(own.features) or None}}
+    features = {"columns": {"features": stated or list(manifest.features) or None}}
     values = merged({"columns": {}}, stored, features, overriding)
     return {name: value for name, value in values.items() if name not in BASELINES}
 
@@ -230,7 +236,7 @@ def _with_reward_renamed(settings: Spec, name: str | None, log: Log) -> Spec:
 
 
 def can_be_tried(log: Log, spec: Spec, evidence: GateEvidence) -> bool:
-    """Random exploration serves single steps, and a cautious step is proved in its own way."""
+    """Whether a trial is the way to judge it. Single steps and cautious ones need none."""
     several = isinstance(log.actions, Choices) and log.size.longest > 1
     unsafe = evidence.broken or evidence.unchecked
     return several and not (spec.cautious or unsafe or evidence.verdict == "worse")
@@ -239,7 +245,7 @@ def can_be_tried(log: Log, spec: Spec, evidence: GateEvidence) -> bool:
 def tried_stages(
     folder: LiveFolder, log: Log, period: Period, spec: Spec, learner: Learner
 ) -> tuple[Stage, ...]:
-    """The candidates that were learned with these settings, and then followed in this log."""
+    """Return the candidates that were learned with these settings, and followed in this log."""
     if not (trials := folder.trials()[-MOST_STAGES:]) or (journal := journal_of(log)) is None:
         return ()
     settings = spec.model_dump(mode="json", exclude={"columns"})
@@ -248,16 +254,16 @@ def tried_stages(
     within = journal.seconds.is_between(period.since, period.until)
     served = journal.table.frame.filter(within).group_by(journal.column("policy")).len()
     decisions = dict(journal.table.collect(served).iter_rows())
-    found, followed = [], 0
+    tried, followed = [], 0
     for event, start, end in zip(trials, starts, [*starts[1:], math.inf], strict=True):
-        own = decisions.get(str(ServedId(str(event.previous), candidate=event.policy)), 0)
+        count = decisions.get(str(ServedId(str(event.previous), candidate=event.policy)), 0)
         judged = begun(log, start, end)
-        if own and _is_current(folder, event, period, settings) and (size := _count(log, judged)):
-            found.append((~begun(log, start), judged, size, event.policy))
-            followed += own
+        if count and _is_current(folder, event, period, settings) and (size := _count(log, judged)):
+            tried.append((~begun(log, start), judged, size, event.policy))
+            followed += count
     if followed < FEWEST_EFFECTIVE:
         return ()
-    total = sum(size for *_, size, _ in found)
+    total = sum(size for *_, size, _ in tried)
     return tuple(
         Stage(
             learned,
@@ -266,7 +272,7 @@ def tried_stages(
             size / total,
             load(folder.kept(policy)),
         )
-        for learned, judged, size, policy in found
+        for learned, judged, size, policy in tried
     )
 
 

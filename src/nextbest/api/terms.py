@@ -22,25 +22,29 @@ LIMIT_KEYS = ("budget", "limit", "limits")
 
 
 def live_settings(folder: LiveFolder, live: Policy) -> dict[str, Any]:
-    """The settings that the live policy was asked for, or those of an edited config.toml.
+    """Return the settings that the live policy was asked for, or those of an edited config.toml.
 
     Limits and protected columns that came with a later policy hold too, since the file's owner
     cannot have meant to drop them.
     """
-    own, (trained, asked) = live.manifest, _trained_with(live)
-    if _terms(trained).all_limits != own.limits:  # as `with_limits` leaves it
+    manifest, (trained, asked) = live.manifest, _trained_with(live)
+    if _terms(trained).all_limits != manifest.limits:  # as `with_limits` leaves it
         trained = {key: value for key, value in trained.items() if key not in LIMIT_KEYS}
-        trained |= own.model_dump(mode="json", include={"limits"})
+        trained |= manifest.model_dump(mode="json", include={"limits"})
     if not folder.is_edited:
-        return merged(trained | {"learner": asked, "costs": _costs(folder, own) or None})
+        return merged(trained | {"learner": asked, "costs": _costs(folder, manifest) or None})
     edited, before = read_toml(folder.path / CONFIG), tomllib.loads(folder.unedited().decode())
     keeps_auto = asked.get("name") == "auto" and edited.get("learner") == before.get("learner")
     if keeps_auto or edited.get("learner") in (None, trained.get("learner")):
         edited["learner"] = asked  # the file names only the winner of a race
-    seen = [_subject(x, own) for each in (before, edited) for x in _terms(each).all_limits]
-    later = [each.model_dump(mode="json") for each in own.limits if _subject(each, own) not in seen]
-    protected = {*_protected(edited), *(set(own.columns.protected) - set(_protected(before)))}
-    costs = None if "costs" in before else _costs(folder, own)
+    stated = [_subject(x, manifest) for each in (before, edited) for x in _terms(each).all_limits]
+    later = [
+        each.model_dump(mode="json")
+        for each in manifest.limits
+        if _subject(each, manifest) not in stated
+    ]
+    protected = {*_protected(edited), *(set(manifest.columns.protected) - set(_protected(before)))}
+    costs = None if "costs" in before else _costs(folder, manifest)
     return merged(
         {"columns": {} if "columns" in edited else trained.get("columns", {})},
         {"costs": costs or None},
@@ -51,12 +55,14 @@ def live_settings(folder: LiveFolder, live: Policy) -> dict[str, Any]:
 
 
 def _trained_with(policy: Policy) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its config.toml, and the learner that was asked for."""
+    """Return the policy's config.toml, and the learner that was asked for."""
     folder = policy.folder
     assert folder is not None
-    own = policy.manifest  # all that is known of one that came by `init`, or as two files alone
-    trained = own.model_dump(mode="json", include={"gamma", "limits"})
-    trained["columns"] = own.columns.given()
+    manifest = (
+        policy.manifest
+    )  # all that is known of one that came by `init`, or as two files alone
+    trained = manifest.model_dump(mode="json", include={"gamma", "limits"})
+    trained["columns"] = manifest.columns.given()
     for name in (CONFIG, UNEDITED):
         if (folder / LEARNED).exists() and (folder / name).exists():
             trained = read_toml(folder / name)
@@ -70,7 +76,7 @@ def _protected(settings: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _costs(folder: LiveFolder, live: Manifest) -> dict[str, float]:
-    """The costs that the last promotion was judged on outlast a policy that lacks them."""
+    """Return the costs in force. Those of the last promotion outlast a policy that lacks them."""
     for each in reversed(folder.lineage()):
         if each.event == "promoted":
             stand = each.policy == live.id or not live.costs
@@ -98,16 +104,16 @@ class LiveTerms:
         return cls(live, terms.costs or {}, terms.all_limits, _protected(settings))
 
     def dropped_by(self, run: Manifest) -> list[str]:
-        """A sentence for each limit or protected column that the run does not keep."""
-        found = [
+        """Return a sentence for each limit or protected column that the run does not keep."""
+        dropped = [
             f"It does not keep the live policy's limit {self._worded(limit)}."
             for limit in self.limits
             if not self._is_kept(limit, run)
         ]
-        its = set(map(fold, run.columns.protected))
-        if open_ := [name for name in self.protected if fold(name) not in its]:
-            found.append(f"It does not protect {listing(open_)}, as the live policy does.")
-        return found
+        protected = set(map(fold, run.columns.protected))
+        if open_ := [name for name in self.protected if fold(name) not in protected]:
+            dropped.append(f"It does not protect {listing(open_)}, as the live policy does.")
+        return dropped
 
     def _is_kept(self, limit: Limit, run: Manifest) -> bool:
         """Whether the run has a limit on the same thing that is at least as tight."""
@@ -115,19 +121,23 @@ class LiveTerms:
             return False
         live, bound = self.live.manifest, self._bound(limit)
         bounds = run.prices.bounds if run.prices else [each.bound for each in run.limits]
-        for other, its in zip(run.limits, bounds, strict=True):
+        for other, other_bound in zip(run.limits, bounds, strict=True):
             if _subject(other, run) != _subject(limit, live):
                 continue
             if limit.bound is None and other.bound is None:  # both are what the old rule had
                 return True
-            if bound is not None and its is not None and limit.sign * (its - bound) <= 0:
+            if (
+                bound is not None
+                and other_bound is not None
+                and limit.sign * (other_bound - bound) <= 0
+            ):
                 return True
         return False
 
     def _bound(self, limit: Limit) -> float | None:
-        own = self.live.manifest
-        if limit.bound is None and own.prices and limit in own.limits:
-            return own.prices.bounds[own.limits.index(limit)]
+        manifest = self.live.manifest
+        if limit.bound is None and manifest.prices and limit in manifest.limits:
+            return manifest.prices.bounds[manifest.limits.index(limit)]
         return limit.bound
 
     def _worded(self, limit: Limit) -> str:
@@ -136,7 +146,7 @@ class LiveTerms:
 
 
 def _subject(limit: Limit, run: Manifest) -> tuple[Any, ...]:
-    """What a limit is on, however it is spelled. A journal has its own name for the reward."""
+    """Return what a limit is on, however it is spelled, and whatever the reward is called."""
     reward = fold(run.columns.reward or "reward")
     sides = [name and fold(name) for name in (limit.of, limit.per)]
     actions: Any = limit.actions

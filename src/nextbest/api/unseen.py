@@ -20,7 +20,7 @@ from nextbest.tables.layout import EPISODE, ROW
 
 
 def journal_start(log: Log) -> int:
-    """The first of the log's rows that came from a journal. They follow those of any tables."""
+    """Return the first row that came from a journal. Such rows follow those of any tables."""
     return log.table.rows - (journal.table.rows if (journal := journal_of(log)) else 0)
 
 
@@ -34,7 +34,7 @@ def begun(log: Log, since: float = 0, until: float = math.inf) -> pl.Expr:
 
 
 def rows_until(log: Log, time: float) -> int:
-    """How many decisions its journal held at this time."""
+    """Return how many decisions the log's journal held at this time."""
     if (journal := journal_of(log)) is None:
         return 0
     earlier = journal.table.frame.select((journal.seconds <= time).sum())
@@ -57,7 +57,7 @@ def unseen_by(policy: Policy, log: Log) -> pl.Expr:
 
 
 def read_until(policy: Policy, journal: JournalTable) -> float:
-    """The time of the last decision, in any journal, that the policy may have learned from."""
+    """Return the time of the last decision in a journal that the policy may have learned from."""
     if (learned := learned_by(policy)) and learned.journal_until is not None:
         return learned.journal_until
     assert policy.folder is not None
@@ -72,7 +72,7 @@ def served_since(policy: Policy, log: Log) -> pl.Expr:
 
 
 def _before_serving(policy: Policy, journal: JournalTable) -> float:
-    """A moment just before the policy's first decision."""
+    """Return a moment just before the policy's first decision."""
     times = journal.seconds.filter(journal.decided_by(policy.id))
     first = journal.table.collect(journal.table.frame.select(times.min()))
     return float((first.item() or math.inf) - 1e-6)
@@ -86,7 +86,7 @@ class Period:
     until: float = math.inf
 
     def of(self, log: Log) -> Log:
-        """The log's episodes in this period. Tables predate the journal, so a change drops them."""
+        """Return the episodes in this period. A change drops tables, which predate the journal."""
         if self == Period():
             return log
         tables = (pl.col(EPISODE) < journal_start(log)) & pl.lit(not self.since)

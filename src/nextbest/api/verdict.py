@@ -57,11 +57,11 @@ class Baseline:
         return [self.run] if self.run else []
 
     def hidden(self, log: Log) -> list[str]:
-        """A column of choices is no feature."""
+        """Return the baseline's column of choices, if it has one. No model may see it."""
         return [] if self.choice is None else [log.table.need(self.choice, "--against-choice")]
 
     def read(self, log: Log) -> Log:
-        """With the columns that the baseline needs, and no more features than it had."""
+        """Return the log with the columns that the baseline needs, but no more features."""
         if not (hidden := self.hidden(log)) and not self.run:
             return log
         read = with_choices(log, self.runs, hidden)
@@ -70,7 +70,7 @@ class Baseline:
         return replace(read, features=features, spellings=spellings, history=log.history)
 
     def target(self, log: Log) -> Target | None:
-        """The log must come from `with_choices`."""
+        """Return the baseline as a target. The log must come from `with_choices`."""
         if self.always is not None:
             return targets.always(self.always, log, "--against-always")
         if self.run:
@@ -79,7 +79,7 @@ class Baseline:
 
 
 def with_choices(log: Log, runs: list[Policy], hidden: list[str]) -> Log:
-    """The log with the runs' features, and with columns of choices that are no features."""
+    """Return the log with the runs' features, and with columns of choices that are no features."""
     kinds, spellings = needs(runs)
     log = with_features(log, kinds | dict.fromkeys(hidden, log.actions.cell_kind), spellings)
     recalls = [

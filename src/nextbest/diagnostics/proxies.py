@@ -34,18 +34,18 @@ def proxies(log: Log) -> list[Proxy]:
         return []
     rows = one_row_an_episode(log)
     single = {name: kind for name, kind in log.features.items() if not KINDS[kind].is_nested}
-    codes, found = {name: value_codes(rows[name], BINS) for name in single}, []
+    codes, named = {name: value_codes(rows[name], BINS) for name in single}, []
     for name in names:
         if not len(members := _members(rows[GROUP + name])):
             continue
         level = FALSE_ALARMS / (len(members) * max(len(codes), 1))
         strengths = {column: _strength(codes[column], members, level) for column in codes}
         strong = sorted((c for c in codes if strengths[c] >= STRONG), key=lambda c: -strengths[c])
-        found += [Proxy(name, [column], strengths[column]) for column in strong]
+        named += [Proxy(name, [column], strengths[column]) for column in strong]
         rest = {column: kind for column, kind in log.features.items() if column not in strong}
         if rest and len(rows) >= FEWEST_FOR_TREES:
-            found += _together(name, Describer(rows, rest, False), rows, members)
-    return found
+            named += _together(name, Describer(rows, rest, False), rows, members)
+    return named
 
 
 def _members(cells: pl.Series) -> Floats:
@@ -72,7 +72,7 @@ def _together(name: str, describer: Describer, rows: pl.DataFrame, members: Floa
     decisions = describer(rows, nothing, nothing, 0)
     if not decisions.state.shape[1]:
         return []
-    held, found = np.arange(len(rows)) % 3 == 0, []
+    held, joint = np.arange(len(rows)) % 3 == 0, []
     owners = [slot.column for slot in describer.encoder.slots[: describer.encoder.plain]]
     for member in members[: 1 if len(members) == 2 else MOST_JOINT]:
         target = member - member.mean()
@@ -87,5 +87,5 @@ def _together(name: str, describer: Describer, rows: pl.DataFrame, members: Floa
             gains = gains.group_by("column").sum().sort("gain", "column", descending=True)
             before = (pl.col("gain").cum_sum() - pl.col("gain")) / pl.sum("gain")
             named = gains.filter(before < MOST_TOGETHER, pl.col("gain") > pl.max("gain") / 5)
-            found.append(Proxy(name, named["column"].to_list(), min(float(strength), 1.0)))
-    return sorted(found, key=lambda each: -each.strength)[:1]
+            joint.append(Proxy(name, named["column"].to_list(), min(float(strength), 1.0)))
+    return sorted(joint, key=lambda each: -each.strength)[:1]

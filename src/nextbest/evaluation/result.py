@@ -237,7 +237,7 @@ class Evaluation:
         return bool(self.proviso) and self.verdict != "unclear"
 
     def to_dict(self) -> dict[str, Any]:
-        """As `--json` prints it."""
+        """Return it as `--json` prints it."""
         fields = asdict(replace(self, episode_scores=None))
         del fields["episode_scores"]
         return dict(json.loads(strict_json(fields)))
@@ -255,14 +255,16 @@ class Evaluation:
         Returns:
             By name: "figures" and "estimates", and any metrics, limits, segments and curve.
         """
-        own = {name: getattr(self, name) for name in ("logged", "against", "policy", "lift")}
+        figures = {name: getattr(self, name) for name in ("logged", "against", "policy", "lift")}
         groups = [
             ({"column": column, "group": title}, segment)
             for column, titles in self.segments.items()
             for title, segment in titles.items()
         ]
         records = {
-            "figures": [{"figure": n, **vars(e)} for n, e in own.items() if e and self.estimator],
+            "figures": [
+                {"figure": n, **vars(e)} for n, e in figures.items() if e and self.estimator
+            ],
             "metrics": [{"metric": n, **_flat(effect)} for n, effect in self.metrics.items()],
             "limits": list(map(_flat, self.limits)),
             "segments": [key | _flat(segment) for key, segment in groups],
@@ -289,7 +291,7 @@ class Evaluation:
 
 
 def _flat(record: Any) -> dict[str, Any]:
-    """As a table's row, where an estimate takes three columns."""
+    """Return it as a table's row, where an estimate takes three columns."""
     row: dict[str, Any] = {}
     for name, cell in vars(record).items():
         if isinstance(cell, Estimate):

@@ -225,9 +225,10 @@ def ratio_memory(decisions: Decisions, marks: Matrix, columns: int) -> float:
 
 
 def policy_summary(policy: TargetActions, value: Floats) -> Matrix:
-    """An error in the weights does harm only where it lines up with an error in the values.
+    """Return each state's value, and the mean of what the policy would do there.
 
-    So their model also sees each state's value, and the mean of what the policy would do there.
+    The model of state ratios sees these, since an error in a weight does harm only where it lines
+    up with an error in the values.
     """
     means = [policy.expected(column) for column in policy.options.T[:MOST_SUMMARISED]]
     return np.column_stack([value, *means]).astype(np.float32)

@@ -39,7 +39,7 @@ class Accounts:
         return cls(log, actions, costs, limits)
 
     def net(self, log: Log) -> Log:
-        """Some of the log's episodes, with costs taken off their rewards."""
+        """Return some of the log's episodes, with costs taken off their rewards."""
         return charged(log, _by_action(cost_of(self.actions, self.costs))) if self.costs else log
 
     def lacks(self, limit: Limit) -> str | None:
@@ -50,11 +50,11 @@ class Accounts:
         return self.log.size.longest == 1 and not limit.columns
 
     def above(self, limit: Limit) -> pl.Expr:
-        """What a decision adds to the limit's total, or to the numerator of its ratio."""
+        """Return what a decision adds to the limit's total, or to the numerator of its ratio."""
         return self.amount(limit, limit.of)
 
     def below(self, limit: Limit) -> pl.Expr:
-        """And to the denominator, which for a plain total is the count of episodes."""
+        """Return what it adds to the denominator, which for a plain total counts episodes."""
         return self.amount(limit, limit.per) if limit.per else (pl.col(STEP) == 0).cast(float)
 
     @cached_property
@@ -64,7 +64,7 @@ class Accounts:
 
     @cached_property
     def uses(self) -> list[pl.Expr]:
-        """Each as `Limit.charged` has it: one total, to be kept within the ledger's room."""
+        """What a decision uses of each limit, signed and with any ratio multiplied out."""
         return [
             limit.sign * (self.above(limit) - (bound * self.below(limit) if limit.per else 0))
             for limit, bound in zip(self.limits, self.ledger.bounds, strict=True)
@@ -72,14 +72,14 @@ class Accounts:
 
     @cached_property
     def sizes(self) -> Floats:
-        """What a share of each limit is a share of, in an episode."""
+        """The scale of each limit in an episode: its bound, or else the old rule's use."""
         below = [self._total(self.below(each)) / self._episodes for each in self.limits]
         usual = [self._total(self.above(each).abs()) / self._episodes for each in self.limits]
         sizes = np.abs(np.multiply(self.ledger.bounds, below))
         return np.where(sizes > 0, sizes, np.where(usual, usual, 1.0))
 
     def amount(self, limit: Limit, name: str | None) -> pl.Expr:
-        """Of the limit's `of` or its `per`, in each row."""
+        """Return each row's amount of `name`, which is the limit's `of` or its `per`."""
         if name is None or name == COST:
             return _by_action(limit.per_action(self.actions, self.costs, name))
         outcome = pl.col(METRIC + self.log.table.need(name, f'The limit "{limit.title}"'))
@@ -103,11 +103,11 @@ class Accounts:
 
 
 def _by_action(values: Floats) -> pl.Expr:
-    """0 in a row that is only a state."""
+    """Look up each row's action in the values. A row that is only a state gets 0."""
     return pl.lit(pl.Series(values, dtype=pl.Float64)).gather(pl.col(ACTION)).fill_null(0)
 
 
 def charged(log: Log, amount: pl.Expr) -> Log:
-    """With this taken off each reward."""
+    """Return the log with this amount taken off each reward."""
     net = (query.with_columns(pl.col(REWARD) - amount) for query in log.parts.queries)
     return replace(log, parts=Parts(tuple(net)))

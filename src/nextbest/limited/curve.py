@@ -44,7 +44,7 @@ class PricedPolicy:
     """One policy at every level of its first limit, priced on the rows that it answers."""
 
     policy: ChoicePolicy
-    own: Flags  # those rows, among the sample's
+    answered: Flags  # those rows, among the sample's
     market: Market  # whose rooms are what the run's own level allows
 
     @classmethod
@@ -58,20 +58,20 @@ class PricedPolicy:
     ) -> "PricedPolicy":
         prices = policy.manifest.prices
         assert prices is not None
-        own = meets(decisions.rows, rows)
-        part, each = decisions.rows.filter(own), np.array(prices.each)
+        answered = meets(decisions.rows, rows)
+        part, each = decisions.rows.filter(answered), np.array(prices.each)
         outputs, available = policy.scored(part), availability(part[AVAILABLE], len(policy.labels))
         uses, rooms = policy.ledger.uses(outputs), policy.ledger.rooms - prices.missed
-        market = Market(outputs["scores"], available, uses, rooms, visits[own])
-        rooms = rooms * visits[own & decisions.first].sum()
+        market = Market(outputs["scores"], available, uses, rooms, visits[answered])
+        rooms = rooms * visits[answered & decisions.first].sum()
         used = market.used(market.probabilities(each, policy.manifest.sampler, prices.tie))
         if not decisions.first.all():  # then uses are totals to come, and only their changes add up
-            rooms = used + slack * visits[own & decisions.first].sum()
+            rooms = used + slack * visits[answered & decisions.first].sum()
         else:  # on these rows, a modelled limit may be out of reach at any price
             rooms = np.where(
                 [bool(x.columns) for x in policy.ledger.limits], np.maximum(rooms, used), rooms
             )
-        return cls(policy, own, replace(market, rooms=rooms))
+        return cls(policy, answered, replace(market, rooms=rooms))
 
     def ends(self) -> tuple[float, float]:
         """Return the least that the first limit's room can be, and the most that would be used."""
@@ -154,7 +154,7 @@ def _swept(
     for level in tracked("Drawing the curve", [*levels, of_run]):
         chances = np.zeros(available.shape)
         for stage, count in zip(stages, episodes, strict=True):
-            chances[stage.own] = stage.probabilities(level * count)
+            chances[stage.answered] = stage.probabilities(level * count)
         random = in_proportion(sample.weight @ chances, sample.rows, available)
         lift = assessment.lift if level == of_run else lift_of(chances)
         yield CurvePoint(sign * level + 0, lift, lift_of(random))

@@ -38,10 +38,10 @@ class ArmComparison:
 def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison | None:
     """Compare the arms since the control last changed, or give None if there never was one."""
     with opened_to_read(path) as journal:
-        found = journal.execute("SELECT control FROM arms ORDER BY number DESC LIMIT 1").fetchone()
-        if found is None:
+        latest = journal.execute("SELECT control FROM arms ORDER BY number DESC LIMIT 1").fetchone()
+        if latest is None:
             return None
-        batches = _batch_totals(journal, path, found[0], policy, columns)
+        batches = _batch_totals(journal, path, latest[0], policy, columns)
         first, last = batches[0]["number"].to_numpy().min(), batches[-1]["number"].to_numpy().max()
         ends = np.unique(np.linspace(first, last, LOOKS + 1)[1:].round().astype(int))
         times = [_time_of(journal, path, int(end)) for end in ends]
@@ -53,7 +53,7 @@ def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison 
     arms = {
         arm: _total(cells.filter(pl.col("held") == (arm == CONTROL))) for arm in (POLICY, CONTROL)
     }
-    return ArmComparison(found[0], arms, so_far, _notes(arms))
+    return ArmComparison(latest[0], arms, so_far, _notes(arms))
 
 
 def _batch_totals(
@@ -118,13 +118,13 @@ def difference(cells: pl.DataFrame) -> Estimate:
     """The policy's mean less the control's, stratified by share, as a confidence sequence."""
     strata = []
     for alike in cells.partition_by("share"):
-        (n, mean, variance), (m, other, its) = (
+        (n, mean, variance), (m, other, other_variance) = (
             _moments(alike.filter(pl.col("held") == held)) for held in (False, True)
         )
         if n and m:
             # A small arm may have missed the rare large rewards, so the pooled variance is a floor.
-            pooled = (n * variance + m * its) / (n + m)
-            error = max(variance / n + its / m, pooled * (1 / n + 1 / m))
+            pooled = (n * variance + m * other_variance) / (n + m)
+            error = max(variance / n + other_variance / m, pooled * (1 / n + 1 / m))
             strata.append((n + m, mean - other, error, min(n, m)))
     if not strata:
         return Estimate()

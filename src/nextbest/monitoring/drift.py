@@ -37,12 +37,12 @@ def drift(
     recent: Recent, ignore: Sequence[str]
 ) -> tuple[list[Alert], dict[str, ColumnDrift], list[str]]:
     """Check each feature for drift. Returns the alerts, every column's figures, and notes."""
-    own = recent.policy.manifest
-    kinds = {n: k for n, k in own.features.items() if not any(fnmatch(n, p) for p in ignore)}
+    manifest = recent.policy.manifest
+    kinds = {n: k for n, k in manifest.features.items() if not any(fnmatch(n, p) for p in ignore)}
     rows = recent.features.filter(recent.rows["step"] == 0)
-    profiles, notes = [own.profile.first or own.profile] if own.profile else [], []
-    if own.profile and own.profile.first and not recent.rows["episode"].count():
-        profiles.append(own.profile)  # the requests do not say which are an episode's first
+    profiles, notes = [manifest.profile.first or manifest.profile] if manifest.profile else [], []
+    if manifest.profile and manifest.profile.first and not recent.rows["episode"].count():
+        profiles.append(manifest.profile)  # the requests do not say which are an episode's first
     if kinds and not profiles:
         earliest = rows.head(min(len(rows) // 2, max(WINDOWS)))
         rows = rows.slice(len(earliest))
@@ -54,16 +54,16 @@ def drift(
         return [], {}, [f"Columns are checked once {FEWEST_EFFECTIVE} episodes have begun."]
     alerts, columns, common = [], {}, _common(recent)
     for name, kind in kinds.items():
-        known = own.encoder.vocabularies.get(name) if own.profile else None
+        known = manifest.encoder.vocabularies.get(name) if manifest.profile else None
         chance = FALSE_ALARMS / (len(kinds) * len(WINDOWS) * 3)  # a column has three tests
         for size in dict.fromkeys(min(size, len(rows)) for size in WINDOWS):
             cells, shown = rows[name].tail(size), common.get(name, ())
             checks = [_Check(cells, kind, each, chance, known, shown) for each in profiles]
-            found = [next(check.alerts(recent), None) for check in checks]
-            if name not in columns or all(found):
+            raised = [next(check.alerts(recent), None) for check in checks]
+            if name not in columns or all(raised):
                 columns[name] = checks[0].figures()
-            if found[0] and all(found):
-                alerts.append(found[0])
+            if raised[0] and all(raised):
+                alerts.append(raised[0])
                 break
     return alerts, columns, notes
 
@@ -73,12 +73,12 @@ def _common(recent: Recent) -> dict[str, frozenset[str]]:
 
     In a column that had no common label in training, a frequent new one may be one caller's.
     """
-    own, row = recent.policy.manifest, pl.int_range(pl.len())
+    manifest, row = recent.policy.manifest, pl.int_range(pl.len())
     customer = pl.col("episode").rank("dense").cast(pl.Int64).fill_null(-1 - row)
     now = common_labels(recent.features.hstack(recent.rows.select(customer.alias(EPISODE))))
-    if own.profile is None:
+    if manifest.profile is None:
         return now
-    trained = {name: own.common_labels(name) for name in now}
+    trained = {name: manifest.common_labels(name) for name in now}
     return {name: labels and labels | now[name] for name, labels in trained.items()}
 
 

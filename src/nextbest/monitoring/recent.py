@@ -46,7 +46,7 @@ class Shift:
 
 
 def largest_shift(series: NDArray[Any], earliest: int = 0) -> Shift | None:
-    """The split with the largest two-sample z (the CUSUM scan), or None in too short a series."""
+    """Return the split with the largest two-sample z (the CUSUM scan), or None if too short."""
     count = len(series)
     places = np.arange(max(FEWEST_ON_A_SIDE, earliest), count - FEWEST_ON_A_SIDE + 1)
     if not len(places) or not np.ptp(values := series.astype(float)):
@@ -106,7 +106,7 @@ class Recent:
 
 
 def net_reward(policy: Policy, columns: Columns, name: str = "reward") -> pl.Expr:
-    """A decision's reward with its cost counted, or null while it waits."""
+    """Return a decision's reward with its cost counted, or null while it waits."""
     reward = known_reward(pl.col(name), _is_young(columns), columns.default_reward)
     if not policy.manifest.costs:
         return reward
@@ -152,9 +152,11 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
 def _with_served_ids(rows: pl.DataFrame, policy: Policy) -> pl.DataFrame:
     """Add `own` and `explore`."""
     ids = {text: ServedId.parse(text) for text in rows["policy"].unique()}
-    own = pl.col("policy").is_in([text for text, served in ids.items() if served.is_of(policy.id)])
+    by_policy = pl.col("policy").is_in(
+        [text for text, served in ids.items() if served.is_of(policy.id)]
+    )
     explore = pl.col("policy").replace_strict({text: each.explore for text, each in ids.items()})
-    return rows.with_columns(own=own & pl.col("arm").ne_missing(CONTROL), explore=explore)
+    return rows.with_columns(own=by_policy & pl.col("arm").ne_missing(CONTROL), explore=explore)
 
 
 def _random_probabilities(policy: Policy, batch: pl.DataFrame) -> list[float]:
@@ -170,11 +172,13 @@ def _random_probabilities(policy: Policy, batch: pl.DataFrame) -> list[float]:
     stored = zip(
         *(parsed(batch[name]) for name in ("available", "candidates", "action")), strict=True
     )
-    found = []
+    chances = []
     for available, candidates, action in stored:
         options = len(available or candidates or ()) or len(policy.catalogue)
-        found.append(1 / max(math.perm(options, len(action) if isinstance(action, list) else 1), 1))
-    return found
+        chances.append(
+            1 / max(math.perm(options, len(action) if isinstance(action, list) else 1), 1)
+        )
+    return chances
 
 
 def _at_random(policy: ChoicePolicy, available: str | None, action: str) -> float:
@@ -200,12 +204,12 @@ def _as_read(policy: Policy, requests: list[dict[str, Any]]) -> pl.DataFrame:
 def _begun_earlier(
     journal: sqlite3.Connection, path: Path, episodes: pl.Series, until: int
 ) -> pl.Series:
-    """Those of these episodes that were under way at decision number `until`."""
-    found = pl.DataFrame(schema={"episode": pl.String, "terminal": pl.Int8})
-    for batch in narrow_batches(journal, path, found.columns, 0, until * bool(len(episodes))):
+    """Return those of these episodes that were under way at decision number `until`."""
+    latest = pl.DataFrame(schema={"episode": pl.String, "terminal": pl.Int8})
+    for batch in narrow_batches(journal, path, latest.columns, 0, until * bool(len(episodes))):
         theirs = batch.filter(pl.col("episode").is_in(episodes.implode()))
-        found = pl.concat([found, theirs]).unique("episode", keep="last")
-    return found.filter(pl.col("terminal").ne_missing(1))["episode"]
+        latest = pl.concat([latest, theirs]).unique("episode", keep="last")
+    return latest.filter(pl.col("terminal").ne_missing(1))["episode"]
 
 
 def _in_episodes(rows: pl.DataFrame, begun: pl.Series) -> pl.DataFrame:

@@ -63,33 +63,32 @@ class Monitoring:
     minimize: bool = False
 
     def to_dict(self) -> dict[str, Any]:
-        """As `--json` prints it."""
+        """Return it as `--json` prints it."""
         return dict(json.loads(strict_json(asdict(self))))
 
 
-def findings(found: Monitoring) -> list[str]:
-    sentences = [reward(found), experiment(found), *map(limit, found.limits)]
-    size = (
-        f"Policy {found.policy} is live. The journal holds {counted(found.decisions, 'decision')}."
-    )
+def findings(checked: Monitoring) -> list[str]:
+    sentences = [reward(checked), experiment(checked), *map(limit, checked.limits)]
+    decisions = counted(checked.decisions, "decision")
+    size = f"Policy {checked.policy} is live. The journal holds {decisions}."
     return [size, *filter(None, sentences)]
 
 
-def reward(found: Monitoring) -> str | None:
-    if found.reward is None:
+def reward(checked: Monitoring) -> str | None:
+    if checked.reward is None:
         return None
-    promise = f" Its verdict promised {_shown(found.promised)}." if found.promised else ""
-    return f"Where it does not explore, it earns {_shown(found.reward)} an episode.{promise}"
+    promise = f" Its verdict promised {_shown(checked.promised)}." if checked.promised else ""
+    return f"Where it does not explore, it earns {_shown(checked.reward)} an episode.{promise}"
 
 
-def experiment(found: Monitoring) -> str | None:
-    if (lift := found.experiment) is None:
+def experiment(checked: Monitoring) -> str | None:
+    if (lift := checked.experiment) is None:
         return None
-    control = "your own rule" if found.control == CALLER else f"policy {found.control}"
-    sizes = f"{found.arms[POLICY].episodes:,} episodes against {found.arms[CONTROL].episodes:,}"
+    control = "your own rule" if checked.control == CALLER else f"policy {checked.control}"
+    sizes = f"{checked.arms[POLICY].episodes:,} episodes against {checked.arms[CONTROL].episodes:,}"
     if lift.low is None:
         return f"The test against {control} has too few episodes so far: {sizes}."
-    sign = -lift.sign if found.minimize else lift.sign
+    sign = -lift.sign if checked.minimize else lift.sign
     standing = {1: "better than", -1: "worse than", 0: "not yet clearly apart from"}[sign]
     return f"It is {standing} the control, {control}: {_shown(lift, '+')} an episode, from {sizes}."
 
@@ -99,5 +98,5 @@ def limit(use: LimitUse) -> str:
     return f'The limit "{use.name}" is {bound}, and stands at {_shown(use.policy)}.'
 
 
-def _shown(found: Estimate, sign: str = "") -> str:
-    return f"{figure(found.value, found, sign)} ({span(found, sign)})"
+def _shown(estimate: Estimate, sign: str = "") -> str:
+    return f"{figure(estimate.value, estimate, sign)} ({span(estimate, sign)})"

@@ -27,20 +27,20 @@ OVERDUE = 1_000  # rewards; a metric that is sent only when it happens should ha
 def against_promise(
     recent: Recent, promised: Estimate
 ) -> tuple[Estimate | None, list[Alert], list[str]]:
-    """The reward of an episode, an alert if it is below the verdict's promise, and notes.
+    """Return the reward of an episode, an alert if it is below the verdict's promise, and notes.
 
     The verdict judged the policy without --explore, so importance weights take exploring out. A
     shortfall that a full cap explains is only a note, since no retrain would mend it.
     """
     episodes = episode_totals(recent, recent.matured("delay", "revised"), value=_discounted(recent))
     episodes = episodes.filter("own", pl.col("weight") > 0)
-    found, short = _shortfall(recent, episodes, promised)
+    earned, short = _shortfall(recent, episodes, promised)
     if short and len(free := episodes.filter(pl.col("capped") == 0)) < len(episodes):
         freely, still = _shortfall(recent, free, promised)
-        if found and not still:
+        if earned and not still:
             free_ones = FREE.format(figure(freely.value)) if freely else FEW_FREE
-            return found, [], [CAPPED.format(figure(found.value)) + free_ones]
-    return found, short, []
+            return earned, [], [CAPPED.format(figure(earned.value)) + free_ones]
+    return earned, short, []
 
 
 def _shortfall(
@@ -51,24 +51,24 @@ def _shortfall(
     estimates = []
     for size in WINDOWS:
         values, weights = episodes.tail(size).select("value", "weight").to_numpy().T
-        estimates.append(found := ratio_interval(values * weights, weights))
-        if found.value is None or promised.value is None or promised.half_width is None:
+        estimates.append(earned := ratio_interval(values * weights, weights))
+        if earned.value is None or promised.value is None or promised.half_width is None:
             continue
         # The promise is uncertain by its allowances too, so its whole interval counts.
-        error = np.hypot(found.half_width or 0, promised.half_width) / USUAL_ERRORS
-        short = (promised.value - found.value) * (-1 if recent.columns.minimize else 1)
+        error = np.hypot(earned.half_width or 0, promised.half_width) / USUAL_ERRORS
+        short = (promised.value - earned.value) * (-1 if recent.columns.minimize else 1)
         if short > max(critical_z() * error, LEAST_SHORTFALL * abs(promised.value)):
             message = (
-                f"The latest {len(values):,} episodes earned {figure(found.value, found)} each, "
+                f"The latest {len(values):,} episodes earned {figure(earned.value, earned)} each, "
                 f"where the verdict promised {figure(promised.value, promised)}. Retrain, or roll "
                 "back if this began with a promotion."
             )
-            return found, [Alert("reward", None, message)]
+            return earned, [Alert("reward", None, message)]
     return estimates[0], []
 
 
 def over_time(recent: Recent) -> list[Point]:
-    """The mean reward of an episode over time, whichever policy or arm decided."""
+    """Return the mean reward of an episode over time, whichever policy or arm decided."""
     episodes = episode_totals(recent, recent.matured("delay"), value=_discounted(recent))
     count = min(POINTS, len(episodes) // FEWEST_EPISODES)
     parts = np.array_split(episodes.select("time", "value").to_numpy(), count) if count else []
@@ -76,7 +76,7 @@ def over_time(recent: Recent) -> list[Point]:
 
 
 def episode_totals(recent: Recent, matured: pl.Expr, **each: pl.Expr) -> pl.DataFrame:
-    """Whole episodes in order, with the total of `each`, which is null if any decision's is."""
+    """Return whole episodes in order, with the total of `each`, or null if any part of it is."""
     rows = recent.rows.with_columns(matured=matured, ratio=_importance_ratio(), **each)
     episodes = rows.group_by("start", maintain_order=True).agg(
         *(pl.when(pl.col(name).null_count() == 0).then(pl.sum(name)).alias(name) for name in each),
@@ -94,7 +94,7 @@ def episode_totals(recent: Recent, matured: pl.Expr, **each: pl.Expr) -> pl.Data
 
 
 def ratio_interval(numerator: Floats, denominator: Floats) -> Estimate:
-    """The ratio of two totals over episodes, with its interval by the delta method."""
+    """Return the ratio of two totals over episodes, with its interval by the delta method."""
     if not (mean := denominator.mean()):
         return Estimate()
     value = numerator.mean() / mean
@@ -102,7 +102,7 @@ def ratio_interval(numerator: Floats, denominator: Floats) -> Estimate:
 
 
 def _importance_ratio() -> pl.Expr:
-    """An action's probability without --explore, over the one that it was served with."""
+    """Return an action's probability without --explore, over the one that it was served with."""
     share = pl.col("explore")
     ratio = (1 - share * pl.col("at_random") / pl.col("probability")) / (1 - share)
     ratio = pl.when(share == 1).then(0).when(share > 0).then(ratio.round(9).clip(0))
@@ -114,11 +114,13 @@ def _discounted(recent: Recent) -> pl.Expr:
 
 
 def limits_use(recent: Recent) -> tuple[list[LimitUse], list[Alert]]:
-    own, uses, alerts = recent.policy.manifest, [], []
-    bounds = own.prices.bounds if own.prices else [limit.bound for limit in own.limits]
-    metrics = [each or {} for each in parsed(recent.rows["metrics"])] if own.limits else []
-    sent = {name for each in metrics for name in each} | {own.columns.reward}
-    for limit, bound in zip(own.limits, bounds, strict=True):
+    manifest, uses, alerts = recent.policy.manifest, [], []
+    bounds = (
+        manifest.prices.bounds if manifest.prices else [limit.bound for limit in manifest.limits]
+    )
+    metrics = [each or {} for each in parsed(recent.rows["metrics"])] if manifest.limits else []
+    sent = {name for each in metrics for name in each} | {manifest.columns.reward}
+    for limit, bound in zip(manifest.limits, bounds, strict=True):
         if lacking := [name for name in limit.columns if name not in sent]:
             if recent.rows["reward"].count() >= OVERDUE:
                 message = (
@@ -147,9 +149,9 @@ def _use(recent: Recent, limit: Limit, bound: float, metrics: Metrics) -> LimitU
     episodes = episodes.filter("own").select(pl.col("of", "per").cast(pl.Float64))
     if len(episodes) < FEWEST_EPISODES:
         return None
-    found = [ratio_interval(*episodes.tail(size).to_numpy().T) for size in WINDOWS]
-    broken = [each for each in found if _is_broken(limit, bound, each)]
-    used, holds = (broken[0], False) if broken else (found[0], None)
+    estimates = [ratio_interval(*episodes.tail(size).to_numpy().T) for size in WINDOWS]
+    broken = [each for each in estimates if _is_broken(limit, bound, each)]
+    used, holds = (broken[0], False) if broken else (estimates[0], None)
     if (worst := used.times(limit.sign).high) is not None and worst <= limit.sign * bound:
         holds = True
     at_most, at_least = (bound, None) if limit.sign > 0 else (None, bound)
@@ -165,13 +167,13 @@ def _is_broken(limit: Limit, bound: float, used: Estimate) -> bool:
 
 def _used(recent: Recent, limit: Limit, of: str | None, metrics: Metrics) -> pl.Expr:
     """How much each decision used of the quantity `of`. An outcome is null while it waits."""
-    policy, own = recent.policy, recent.policy.manifest
-    counted = by_action(policy, limit.counted(own.actions)) if limit.actions else pl.lit(1.0)
+    policy, manifest = recent.policy, recent.policy.manifest
+    counted = by_action(policy, limit.counted(manifest.actions)) if limit.actions else pl.lit(1.0)
     if of is None:
         return counted
     if of == COST:
-        return counted * by_action(policy, cost_of(own.actions, own.costs))
-    if of == own.columns.reward:
+        return counted * by_action(policy, cost_of(manifest.actions, manifest.costs))
+    if of == manifest.columns.reward:
         return counted * pl.col("reward")
     values = pl.lit(pl.Series([each.get(of) for each in metrics], dtype=pl.Float64))
     # As in a log, a metric that is ever sent as 0 is unknown where an episode ends without it.

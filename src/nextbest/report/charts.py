@@ -58,16 +58,19 @@ def intervals(
 ) -> Figure | None:
     """Points with their intervals, and a dotted line to compare them with."""
     traces, ends = [], [] if line is None else [line]
-    for place, (found, colour) in enumerate(zip(estimates.values(), colours, strict=True)):
-        if found.value is None:
+    for place, (estimate, colour) in enumerate(zip(estimates.values(), colours, strict=True)):
+        if estimate.value is None:
             continue
-        dot = {"x": [found.value], "y": [place], "mode": "markers", "hoverinfo": "x"}
+        dot = {"x": [estimate.value], "y": [place], "mode": "markers", "hoverinfo": "x"}
         dot["marker"] = {"color": colour, "size": 12}
-        if found.low is not None and found.high is not None:
-            arms = {"array": [found.high - found.value], "arrayminus": [found.value - found.low]}
+        if estimate.low is not None and estimate.high is not None:
+            arms = {
+                "array": [estimate.high - estimate.value],
+                "arrayminus": [estimate.value - estimate.low],
+            }
             dot["error_x"] = arms | {"color": colour, "thickness": 3, "width": 6}
         traces.append(dot)
-        ends += [end for end in (found.low, found.value, found.high) if end is not None]
+        ends += [end for end in (estimate.low, estimate.value, estimate.high) if end is not None]
     if not traces:
         return None
     room = (max(ends) - min(ends)) / 12 or abs(ends[0]) or 1
@@ -143,8 +146,8 @@ def curves(steps: Sequence[float], series: Mapping[str, Sequence[Any]], along: s
     return _figure(traces, 240, xaxis=_title(along), showlegend=True)
 
 
-def budget_curve(found: Evaluation, title: str) -> Figure | None:
-    points = [point for point in found.curve if point.lift.low is not None]
+def budget_curve(evaluation: Evaluation, title: str) -> Figure | None:
+    points = [point for point in evaluation.curve if point.lift.low is not None]
     if len(points) < 2:
         return None
     spends = [point.spend for point in points]
@@ -152,7 +155,9 @@ def budget_curve(found: Evaluation, title: str) -> Figure | None:
     random = {"x": spends, "y": [point.random.value for point in points], "name": "at random"}
     traces.append(random | {"mode": "lines", "line": {"color": OLD}, "connectgaps": True})
     name, bound = (
-        (found.limits[0].name, found.limits[0].at_most) if found.limits else ("spend", None)
+        (evaluation.limits[0].name, evaluation.limits[0].at_most)
+        if evaluation.limits
+        else ("spend", None)
     )
     mark = {"type": "line", "x0": bound, "x1": bound, "yref": "paper", "y0": 0, "y1": 1}
     return _figure(
@@ -164,18 +169,26 @@ def budget_curve(found: Evaluation, title: str) -> Figure | None:
     )
 
 
-def dose_response(found: DoseResponse, reward: str) -> tuple[Figure | None, Figure]:
+def dose_response(response: DoseResponse, reward: str) -> tuple[Figure | None, Figure]:
     """The reward at each amount, and how often the old rule and the policy go there."""
-    known = [at for at, each in enumerate(found.rewards) if each.low is not None]
-    rewards = _within([found.amounts[at] for at in known], [found.rewards[at] for at in known])
+    known = [at for at, each in enumerate(response.rewards) if each.low is not None]
+    rewards = _within(
+        [response.amounts[at] for at in known], [response.rewards[at] for at in known]
+    )
     shares = [
-        {"type": "bar", "x": found.amounts, "y": own, "name": name, "marker": {"color": colour}}
-        for name, own, colour in (
-            ("the old rule", found.old, OLD),
-            ("the new policy", found.new, NEW),
+        {
+            "type": "bar",
+            "x": response.amounts,
+            "y": heights,
+            "name": name,
+            "marker": {"color": colour},
+        }
+        for name, heights, colour in (
+            ("the old rule", response.old, OLD),
+            ("the new policy", response.new, NEW),
         )
     ]
-    along, share = _title(found.name), _title("share of decisions") | {"tickformat": ".0%"}
+    along, share = _title(response.name), _title("share of decisions") | {"tickformat": ".0%"}
     drawn = _figure(rewards, 280, xaxis=along, yaxis=_title(reward), showlegend=False)
     return drawn if known else None, _figure(shares, 280, xaxis=along, yaxis=share)
 

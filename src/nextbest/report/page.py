@@ -39,20 +39,24 @@ MOST_EVENTS = 30
 
 
 def write_report(
-    path: Path, found: Evaluation, about: ReportContents, records: Sequence[Record] = ()
+    path: Path, evaluation: Evaluation, about: ReportContents, records: Sequence[Record] = ()
 ) -> None:
     """`records` are those of the run's metrics.jsonl."""
-    colour = charts.VERDICT_COLOURS["unclear" if found.is_provisional else found.verdict]
-    total = (x and float(f"{x * about.data.represented:.3g}") for x in vars(found.lift).values())
+    colour = charts.VERDICT_COLOURS["unclear" if evaluation.is_provisional else evaluation.verdict]
+    total = (
+        x and float(f"{x * about.data.represented:.3g}") for x in vars(evaluation.lift).values()
+    )
     page = render(
         "report.html.j2",
-        found=found,
+        found=evaluation,
         about=about,
         worth=Estimate(*total),
-        concerns=[plain(x) for x in found.warnings if x not in (found.reason, *about.technical)],
+        concerns=[
+            plain(x) for x in evaluation.warnings if x not in (evaluation.reason, *about.technical)
+        ],
         flags=_flags(about.data.flags),
         training=summarise(records),
-        charts=_charts(found, about, colour),
+        charts=_charts(evaluation, about, colour),
         colour=colour,
         methods={each.name: each.method for each in ESTIMATORS},
         titles=TITLES,
@@ -74,18 +78,23 @@ def render(template: str, **values: Any) -> str:
     return pages.get_template(template).render(plotly=get_plotlyjs(), **values)
 
 
-def _charts(found: Evaluation, about: ReportContents, colour: str) -> dict[str, Any]:
+def _charts(evaluation: Evaluation, about: ReportContents, colour: str) -> dict[str, Any]:
     reward, contrast, drivers = about.data.flags["reward"], about.contrast, about.sketch.drivers
-    estimates = {TITLES[name]: each for name, each in found.estimates.items()}
-    colours = [charts.NEW if name == found.estimator else charts.OLD for name in found.estimates]
-    baseline, change = (found.against or found.logged).value, f"change in {reward} per case"
+    estimates = {TITLES[name]: each for name, each in evaluation.estimates.items()}
+    colours = [
+        charts.NEW if name == evaluation.estimator else charts.OLD for name in evaluation.estimates
+    ]
+    baseline, change = (
+        (evaluation.against or evaluation.logged).value,
+        f"change in {reward} per case",
+    )
     moved = "of decisions change" if about.sketch.discrete else "of the range, on average"
-    shares = {found.over: contrast.old, "the new policy": contrast.new} if contrast else {}
+    shares = {evaluation.over: contrast.old, "the new policy": contrast.new} if contrast else {}
     return {
-        "lift": charts.intervals({"lift": found.lift}, [colour], change, 0),
+        "lift": charts.intervals({"lift": evaluation.lift}, [colour], change, 0),
         "drivers": drivers and charts.bars(list(drivers), {"": list(drivers.values())}, moved),
         "actions": contrast and charts.bars(contrast.bars, shares, "share of decisions"),
-        "curve": charts.budget_curve(found, change),
+        "curve": charts.budget_curve(evaluation, change),
         "responses": [charts.dose_response(each, reward) for each in about.responses],
         "estimators": charts.intervals(estimates, colours, f"{reward} per episode", baseline),
         "overlap": contrast and charts.overlap(contrast),
@@ -118,9 +127,9 @@ def plain(text: str) -> str:
     return "".join(pieces)
 
 
-def write_monitor_page(path: Path, found: Monitoring, events: Sequence[Event]) -> None:
-    alerted = {alert.column for alert in found.alerts}
-    ranked = sorted(found.columns.items(), key=lambda c: (c[0] not in alerted, -c[1].distance))
+def write_monitor_page(path: Path, checked: Monitoring, events: Sequence[Event]) -> None:
+    alerted = {alert.column for alert in checked.alerts}
+    ranked = sorted(checked.columns.items(), key=lambda c: (c[0] not in alerted, -c[1].distance))
     drawn = {
         name: charts.bars(
             [*column.bins, "(missing)"],
@@ -132,14 +141,14 @@ def write_monitor_page(path: Path, found: Monitoring, events: Sequence[Event]) -
         )
         for name, column in ranked[:MOST_CHARTS]
     }
-    promised = found.promised.value if found.promised else None
+    promised = checked.promised.value if checked.promised else None
     page = render(
         "monitor.html.j2",
-        found=found,
+        found=checked,
         says=monitoring,
-        colour=charts.VERDICT_COLOURS["worse" if found.alerts else "better"],
-        rewards=_over_time(found.rewards, "reward of an episode", promised),
-        experiment=_over_time(found.experiment_so_far, "policy less control", 0),
+        colour=charts.VERDICT_COLOURS["worse" if checked.alerts else "better"],
+        rewards=_over_time(checked.rewards, "reward of an episode", promised),
+        experiment=_over_time(checked.experiment_so_far, "policy less control", 0),
         columns=ranked,
         drawn=drawn,
         events=list(reversed(events))[:MOST_EVENTS],

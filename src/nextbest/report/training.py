@@ -57,7 +57,7 @@ def summarise(records: Sequence[Record]) -> Training | None:
 
 
 def _curves(records: Sequence[Record]) -> list[charts.Figure]:
-    """Of the last fit that made updates, which is the one that was kept."""
+    """Draw the last fit that made updates, which is the one that was kept."""
     starts = [n for n, record in enumerate(records) if record.get("event") == "start"]
     fit = records[starts[-1]].get("fit") if starts else None
     updates = [r for r in records if r.get("event") == "update" and r.get("fit") == fit]

@@ -154,7 +154,7 @@ class LoggedRange(NamedTuple):
         return np.asarray(((amounts > self.low - POINT) & (amounts < self.high + POINT)).all(-1))
 
     def described(self, amounts: Floats, target: Floats) -> Matrix:
-        """For the value model: the amounts, their place in the range, and the way to the target."""
+        """Return the value model's inputs: amounts, their place in the range, and their miss."""
         width = np.maximum(self.high - self.low, POINT)
         parts = [amounts, (amounts - self.low) / width, (amounts - target) / width]
         return np.concatenate(parts, axis=-1, dtype=np.float32)

@@ -244,7 +244,7 @@ class CatalogueRatios(RatioModel, ABC):
         return Listed(rows[AVAILABLE], len(self.items)).lengths[:, None].astype(np.float32)
 
     def marks_of(self, items: Places) -> Matrix:
-        """An item's first features, and whether it is each of the commonest. -1 is no item."""
+        """Return an item's first features, and flags for the commonest items. -1 is no item."""
         features = np.delete(self.described.matrix[items], self.categorical, axis=1)
         common = self.bar[items, None] == np.arange(MOST_MARKED)
         marks = np.column_stack([np.ones(len(items)), features[:, :MOST_MARKED], common])

@@ -231,7 +231,7 @@ class SlateRatios(CatalogueRatios):
 
 
 def odds_scale(expected: Floats, happened: Floats) -> float:
-    """The factor that makes the ratios average what they should, on the target's own items."""
+    """Return the factor that makes the ratios average what they should, on the target's items."""
     return float((expected.sum() + 1) / (happened.sum() + 1))
 
 
