@@ -7,7 +7,6 @@ from typing import Any
 
 from scipy.special import ndtri
 
-from nextbest.actions.choices import Choices
 from nextbest.api.terms import LiveTerms
 from nextbest.errors import listing
 from nextbest.evaluation.result import USUAL_ERRORS, Estimate, figure, span
@@ -149,8 +148,8 @@ def _differences(run: Policy, live: Policy, journal: Path) -> list[str]:
         if nouns[0] == nouns[1]:
             nouns = f"{nouns[0]} ({new.columns.action})", f"others ({old.columns.action})"
         differences.append(f"It chooses {nouns[0]}, but the live policy chooses {nouns[1]}.")
-    elif isinstance(new.actions, Choices) and isinstance(old.actions, Choices):
-        labels, known = (set(map(label_of, each.labels)) for each in (new.actions, old.actions))
+    elif new.actions.is_labelled:
+        labels, known = (set(map(label_of, each.actions.by_index(None))) for each in (new, old))
         if added := sorted(labels - known):
             differences.append(
                 f"It has actions that callers have never been given: {listing(added)}."

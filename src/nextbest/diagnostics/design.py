@@ -112,7 +112,7 @@ def drifts(evidence: Evidence, log: Log) -> list[Finding]:
 
     for each in actions:
         if shift := _shift(1.0 * (action == each), period, weight, unit, critical):
-            named = isinstance(log.actions, Choices) and f'"{log.actions.labels[each]}"'
+            named = log.actions.is_labelled and f'"{log.actions.by_index(None)[each]}"'
             message = (
                 f"The old rule changed {when}: the share of {named or 'some actions'} went from "
                 f"{shift[0]:.0%} to {shift[1]:.0%}. The verdict allows for when a row was logged, "

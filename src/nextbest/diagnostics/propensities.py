@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats
 from nextbest.diagnostics.evidence import Evidence, Feature
 from nextbest.diagnostics.leaks import shows_action
@@ -184,12 +183,11 @@ class _Names:
         self.customers = customers  # of the rows that are checked
         given = log.columns.propensity
         self.given = f'"{given}"' if isinstance(given, str) else f"--propensity {given:.3g}"
-        self._labels = log.actions.labels if isinstance(log.actions, Choices) else None
-        self._keys = pl.Series([]) if log.items is None else log.item_names
+        self._names = log.actions.by_index(None) if log.items is None else log.item_names
 
     def often(self, excess: Excess) -> str:
         action = self.action(excess.action)
         return f"{action} was taken {excess.times:.2f} times as often as {self.given} allows"
 
     def action(self, index: int) -> str:
-        return f'"{(self._labels or self._keys)[int(index)]}"'
+        return f'"{self._names[int(index)]}"'

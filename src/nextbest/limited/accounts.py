@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from nextbest.actions.choices import Choices
 from nextbest.actions.space import ActionSpace
 from nextbest.arrays import Floats
 from nextbest.errors import InputError
@@ -32,9 +31,7 @@ class Accounts:
         known: ActionSpace | None = None,
     ) -> "Accounts":
         """`known` are a run's actions, which a later log need not all have taken."""
-        actions = log.actions
-        if isinstance(actions, Choices) and isinstance(known, Choices):
-            actions = actions.including(known)
+        actions = log.actions.including(known) if known else log.actions
         check_terms(actions, costs, limits)
         return cls(log, actions, costs, limits)
 

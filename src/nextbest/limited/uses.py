@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from nextbest.actions.choices import Choices
 from nextbest.arrays import Floats
 from nextbest.errors import listing
 from nextbest.evaluation.intervals import Mean, Term
@@ -268,7 +267,7 @@ def _unkept(uses: Sequence[LimitUse]) -> list[str]:
 
 def _multiplied(scores: Scores) -> list[str]:
     target, actions = scores.target, scores.log.actions
-    if not isinstance(actions, Choices) or target.is_single or target.is_uniform:
+    if not actions.is_labelled or target.is_single or target.is_uniform:
         return []
     decisions, taken = scores.sample, scores.served.actions.taken_bar
     new = volumes(scores.served, actions.count)
