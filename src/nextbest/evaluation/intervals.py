@@ -24,7 +24,7 @@ FEWEST_SHOWN = 5  # effective episodes, for an estimator to have an interval or 
 FEWEST_UNITS = 12
 # With the heaviest tails, the next large episode is taken to be this many times the largest so far,
 # and the fewer the effective events, the further. With 30 lognormal sales in a log, intervals held
-# 94% of 1,500 means; with a flat factor of 1, 91%; with none, 90%. See tests/evaluation.
+# 94% of 1,500 means; with a flat factor of 1, 91%; with none, 90%. A test has that log.
 EVENTS, NEXT_LARGE = (100, 180), (1.5, 0.5)
 GROUPS = 4096  # episodes are summed in random groups, so memory does not grow with the log
 ROUNDING = 1e-10  # of the sums that a difference is taken between
