@@ -30,6 +30,13 @@ def test_a_minimised_reward_keeps_its_sign():
     assert "less per episode" in found.reason
 
 
+def test_other_policies_and_baselines_are_functions_of_the_same_scores():
+    log = nextbest.read_log(pl.DataFrame(shop(effect=1)), **ROLES)
+    scores = Scores(Nuisances(log, 0.99), always("B", log))
+    assert holds(Assessment(scores.of(always("A", log))).lift, -0.5)
+    assert holds(Assessment(scores.against(always("A", log))).lift, 1)
+
+
 @pytest.mark.parametrize("sampled", [10_000, 1200])
 def test_groups_and_undiscounted_totals_cover_every_episode(sampled):
     offer, rows = steps(1000, 3)

@@ -14,9 +14,8 @@ from typing import Any
 import polars as pl
 
 from nextbest.api.evaluate import evaluate
-from nextbest.api.gate import GateEvidence, Promotion, decide, obstacles, stored_error
+from nextbest.api.gate import GateEvidence, LiveTerms, Promotion, decide, obstacles, stored_error
 from nextbest.api.read import noted, read_for
-from nextbest.api.terms import LiveTerms
 from nextbest.api.unseen import (
     Period,
     begun,

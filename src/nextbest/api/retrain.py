@@ -4,69 +4,53 @@ A candidate that the journal cannot judge goes on trial. It was learned before t
 trial, so it is a stage of forward validation for the next verdict, and one that really ran.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
-from nextbest.actions.choices import Choices
-from nextbest.api.fit import Recipe
-from nextbest.api.fit import Succession
-from nextbest.api.gate import GateEvidence
-from nextbest.api.gate import Promotion
-from nextbest.api.gate import TO_CHANGE
-from nextbest.api.gate import obstacles
-from nextbest.api.promote import live_folder
-from nextbest.api.promote import settle
-from nextbest.api.read import noted
-from nextbest.api.read import read_log
-from nextbest.api.read import with_outcomes
-from nextbest.api.terms import LiveTerms
-from nextbest.api.terms import live_settings
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from nextbest.api.fit import Recipe, Succession
+from nextbest.api.gate import (
+    TO_CHANGE,
+    GateEvidence,
+    LiveTerms,
+    Promotion,
+    live_settings,
+    obstacles,
+)
+from nextbest.api.promote import live_folder, settle
+from nextbest.api.read import noted, read_log, with_outcomes
 from nextbest.api.train import fit_into
-from nextbest.api.unseen import Period
-from nextbest.api.unseen import begun
-from nextbest.api.unseen import current_period
-from nextbest.api.unseen import served_since
-from nextbest.api.unseen import unseen_by
+from nextbest.api.unseen import Period, begun, current_period, served_since, unseen_by
 from nextbest.api.verdict import Baseline
 from nextbest.auto.cautious import is_out_of_reach
 from nextbest.auto.chooser import parse_learner
-from nextbest.errors import InputError
-from nextbest.errors import NotYetError
+from nextbest.errors import InputError, NotYetError
 from nextbest.evaluation.target import Stage
-from nextbest.files import PathLike
-from nextbest.files import locked
+from nextbest.files import PathLike, locked
 from nextbest.journal.format import ServedId
-from nextbest.learners.own import learner_section
-from nextbest.learners.own import own_learner
+from nextbest.learners.own import learner_section, own_learner
 from nextbest.logs.exclusions import without_copies
 from nextbest.logs.log import Log
 from nextbest.maths.significance import FEWEST_EFFECTIVE
-from nextbest.outputs import CANDIDATE
-from nextbest.outputs import KEPT
-from nextbest.outputs import REPORT
+from nextbest.outputs import CANDIDATE, KEPT, REPORT
 from nextbest.policies.items import ItemPolicy
 from nextbest.policies.limits import Limit
 from nextbest.policies.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.folder import check_free
-from nextbest.runs.folder import stored_request
+from nextbest.runs.folder import check_free, stored_request
 from nextbest.runs.learned import journal_of
-from nextbest.runs.live_folder import Event
-from nextbest.runs.live_folder import LiveFolder
+from nextbest.runs.live_folder import Event, LiveFolder
 from nextbest.runs.loading import load
-from nextbest.runs.spec import Spec
-from nextbest.runs.spec import merged
-from nextbest.runs.spec import parse_spec
-from nextbest.runs.spec import read_toml
+from nextbest.runs.spec import Spec, merged, parse_spec, read_toml
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
 from nextbest.tables.columns import Columns
-from nextbest.tables.layout import PROPENSITY
-from nextbest.tables.layout import STEP
+from nextbest.tables.layout import PROPENSITY, STEP
 from nextbest.training.learner import Learner
-from pathlib import Path
-from typing import Any
-import math
-import polars as pl
 
 # What an earlier verdict was asked. This one is against the live policy.
 BASELINES = ("against", "against_always", "against_choice")

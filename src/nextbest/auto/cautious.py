@@ -4,54 +4,38 @@ The policy is pi(a | s) proportional to mu(a | s) exp(Q(s, a) / T), so it leaves
 where that gains most. That is a softmax of Q + T log mu, which is served like any other policy.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
-from dataclasses import replace
-from functools import cache
-from functools import cached_property
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+
+import numpy as np
+import polars as pl
+from scipy.optimize import brentq
+
 from nextbest import memory
-from nextbest.actions.choices import Choices
-from nextbest.actions.choices import availability
+from nextbest.actions.choices import Choices, availability
 from nextbest.actions.kinds import Actions
-from nextbest.arrays import Flags
-from nextbest.arrays import Floats
-from nextbest.arrays import Indices
+from nextbest.arrays import Flags, Floats, Indices
 from nextbest.evaluation.kinds.choices import probabilities
 from nextbest.evaluation.kinds.registry import served
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import Target
-from nextbest.evaluation.verdict import Assessment
-from nextbest.evaluation.verdict import MOST_UNSUPPORTED
-from nextbest.features.encoder import Encoder
-from nextbest.features.encoder import run_rows
-from nextbest.features.graph import Graph
-from nextbest.features.graph import Outputs
-from nextbest.features.graph import Session
-from nextbest.logs.log import Log
-from nextbest.logs.log import Parts
+from nextbest.evaluation.verdict import MOST_UNSUPPORTED, Assessment
+from nextbest.features.encoder import Encoder, run_rows
+from nextbest.features.graph import Graph, Outputs, Session
+from nextbest.logs.log import Log, Parts
 from nextbest.maths.significance import FEWEST_EFFECTIVE
-from nextbest.models.behaviour import as_decisions
-from nextbest.models.behaviour import fit_choice_behaviour
-from nextbest.models.behaviour import imitate
+from nextbest.models.behaviour import as_decisions, fit_choice_behaviour, imitate
 from nextbest.policies.policy import Policy
 from nextbest.policies.samplers import Sampler
 from nextbest.progress import advance
 from nextbest.runs.spec import Spec
-from nextbest.tables.layout import ACTION
-from nextbest.tables.layout import AVAILABLE
-from nextbest.tables.layout import PROPENSITY
-from nextbest.tables.layout import ROW
-from nextbest.training.learner import Fitted
-from nextbest.training.learner import Learner
-from nextbest.training.learner import Task
-from scipy.optimize import brentq
-import math
-import numpy as np
-import polars as pl
+from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
+from nextbest.training.learner import Fitted, Learner, Task
 
 SAMPLE_ROWS = 40_000  # the steps are coarse, so a larger rehearsal would pick the same one
 # Shares of the gain that the scores expect. The boldest still explores, so its journal can teach.

@@ -1,34 +1,30 @@
 """How the log was made: what was assigned as one, what changed, and whether the rule varied."""
 
+import shlex
 from collections import Counter
+
+import numpy as np
+import polars as pl
+
 from nextbest import memory
-from nextbest.actions.choices import Choices
-from nextbest.arrays import Floats
-from nextbest.arrays import Indices
-from nextbest.diagnostics.evidence import Evidence
-from nextbest.diagnostics.evidence import FEWEST_ROWS
-from nextbest.diagnostics.evidence import Feature
-from nextbest.diagnostics.evidence import MOST_COMPARED
-from nextbest.diagnostics.evidence import NEARLY_ALL
-from nextbest.diagnostics.evidence import codes_of
-from nextbest.diagnostics.evidence import group_means
-from nextbest.diagnostics.evidence import standardised
+from nextbest.arrays import Floats, Indices
+from nextbest.diagnostics.evidence import (
+    FEWEST_ROWS,
+    MOST_COMPARED,
+    NEARLY_ALL,
+    Evidence,
+    Feature,
+    codes_of,
+    group_means,
+    standardised,
+)
 from nextbest.diagnostics.leaks import copies_amount
-from nextbest.errors import Finding
-from nextbest.errors import listing
+from nextbest.errors import Finding, listing
 from nextbest.logs.log import Log
 from nextbest.maths.significance import critical_z
 from nextbest.models.behaviour import fit_choice_behaviour
 from nextbest.models.decisions import Decisions
-from nextbest.tables.layout import ACTION
-from nextbest.tables.layout import AVAILABLE
-from nextbest.tables.layout import EPISODE
-from nextbest.tables.layout import EVERY_ACTION
-from nextbest.tables.layout import STEP
-from nextbest.tables.layout import TIME
-import numpy as np
-import polars as pl
-import shlex
+from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION, STEP, TIME
 
 # A column is a unit if the action never varies within it. tests/evaluation/test_traps.py and
 # tests/logs/test_suspects.py hold the logs on either side of these.

@@ -1,41 +1,28 @@
 """What seems to be wrong with a log: findings, each with its kind and the flag that mends it."""
 
-from collections.abc import Callable
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+
+import polars as pl
+
 from nextbest import memory
-from nextbest.diagnostics.design import advice
-from nextbest.diagnostics.design import deciding_columns
-from nextbest.diagnostics.design import drifts
-from nextbest.diagnostics.design import fixed_rule
-from nextbest.diagnostics.design import groupings
-from nextbest.diagnostics.design import unit_advice
-from nextbest.diagnostics.evidence import Evidence
-from nextbest.diagnostics.evidence import Feature
-from nextbest.diagnostics.evidence import codes_of
-from nextbest.diagnostics.leaks import follows_action
+from nextbest.diagnostics.design import (
+    drifts,
+    fixed_rule,
+    groupings,
+    unit_advice,
+)
+from nextbest.diagnostics.evidence import Evidence, Feature, codes_of
 from nextbest.diagnostics.leaks import leak
-from nextbest.diagnostics.leaks import shows_action
-from nextbest.diagnostics.leaks import shows_reward
 from nextbest.diagnostics.propensities import check_propensities
 from nextbest.diagnostics.proxies import proxies
 from nextbest.errors import Finding
-from nextbest.errors import listing
-from nextbest.logs.log import Diagnosis
-from nextbest.logs.log import Log
+from nextbest.logs.log import Diagnosis, Log
 from nextbest.logs.past import own_features
 from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.parallel import side_by_side
-from nextbest.tables.layout import ACTION
-from nextbest.tables.layout import EPISODE
-from nextbest.tables.layout import ROW
-from nextbest.tables.layout import TIME
-from nextbest.tables.layout import UNIT
-import numpy as np
-import polars as pl
-import re
-import shlex
+from nextbest.tables.layout import ACTION, EPISODE, TIME, UNIT
 
 MOST_ROWS = 60_000  # enough to see a leak that touches one row in a hundred
 MOST_UNUSED = 60  # columns that are read again, only to be checked

@@ -4,20 +4,18 @@ Both may see an episode's earlier actions and rewards. `is_markov` tests whether
 """
 
 from dataclasses import dataclass
-from nextbest import memory
-from nextbest.arrays import Floats
-from nextbest.arrays import Indices
-from nextbest.arrays import Matrix
-from nextbest.evaluation.target import TargetActions
-from nextbest.maths.significance import critical_z
-from nextbest.models.boosting import BoostedTrees
-from nextbest.models.boosting import LEAST_GAIN
-from nextbest.models.decisions import Decisions
-from nextbest.models.decisions import carried
-from nextbest.models.returns import returns_to_go
-from nextbest.tables.layout import ACTION
+
 import numpy as np
 import polars as pl
+
+from nextbest import memory
+from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.evaluation.target import TargetActions
+from nextbest.maths.significance import critical_z
+from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
+from nextbest.models.decisions import Decisions, carried
+from nextbest.models.returns import returns_to_go
+from nextbest.tables.layout import ACTION
 
 # These bound the time that a fit takes.
 FITTED_OPTIONS = 2  # of a decision, drawn at random, that a fit's targets average over

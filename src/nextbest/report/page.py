@@ -16,8 +16,7 @@ from nextbest.files import write_whole
 from nextbest.monitoring import result as monitoring
 from nextbest.monitoring.result import Monitoring, Point
 from nextbest.report import charts
-from nextbest.report.contents import ReportContents
-from nextbest.report.training import Record, summarise
+from nextbest.report.contents import Record, ReportContents, summarise
 from nextbest.runs.live_folder import Event
 from nextbest.tables.columns import flag
 

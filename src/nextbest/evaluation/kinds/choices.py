@@ -7,54 +7,44 @@ of 1 goes to actions that the log does not have.
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
+import polars as pl
+
 from nextbest import memory
-from nextbest.actions.choices import Choices
-from nextbest.actions.choices import availability
-from nextbest.actions.choices import index_of
-from nextbest.arrays import Flags
-from nextbest.arrays import Floats
-from nextbest.arrays import Indices
-from nextbest.arrays import Matrix
-from nextbest.errors import InputError
-from nextbest.errors import listing
-from nextbest.errors import suggestion
+from nextbest.actions.choices import Choices, availability, index_of
+from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.errors import InputError, listing, suggestion
 from nextbest.evaluation.estimators import DecisionTable
-from nextbest.evaluation.kinds.kind import AT_RANDOM
-from nextbest.evaluation.kinds.kind import ActionKind
-from nextbest.evaluation.kinds.kind import BEST_SINGLE
-from nextbest.evaluation.kinds.kind import Imitator
-from nextbest.evaluation.kinds.kind import MOST_EXCESS
-from nextbest.evaluation.kinds.kind import MOST_OPTIONS
-from nextbest.evaluation.kinds.kind import NEAREST_TREE
-from nextbest.evaluation.kinds.kind import NONE_AVAILABLE
-from nextbest.evaluation.kinds.kind import NamedActions
-from nextbest.evaluation.kinds.kind import RatioModel
-from nextbest.evaluation.kinds.kind import Shape
-from nextbest.evaluation.kinds.kind import StatedProbabilities
-from nextbest.evaluation.kinds.kind import UNTARGETED
-from nextbest.evaluation.kinds.kind import decisions_of
-from nextbest.evaluation.kinds.kind import mean_advantages
-from nextbest.evaluation.kinds.kind import sample_mean
-from nextbest.evaluation.target import Target
-from nextbest.evaluation.target import TargetActions
-from nextbest.evaluation.target import describe
-from nextbest.evaluation.target import joined
+from nextbest.evaluation.kinds.kind import (
+    AT_RANDOM,
+    BEST_SINGLE,
+    MOST_EXCESS,
+    MOST_OPTIONS,
+    NEAREST_TREE,
+    NONE_AVAILABLE,
+    UNTARGETED,
+    ActionKind,
+    Imitator,
+    NamedActions,
+    RatioModel,
+    Shape,
+    StatedProbabilities,
+    decisions_of,
+    mean_advantages,
+    sample_mean,
+)
+from nextbest.evaluation.target import Target, TargetActions, describe, joined
 from nextbest.logs.log import Log
 from nextbest.maths.significance import ROUNDED_PROPENSITY
 from nextbest.models.behaviour import fit_choice_behaviour
 from nextbest.models.decisions import Decisions
 from nextbest.policies.choices import ChoicePolicy
-from nextbest.reasons.tree import Rule
-from nextbest.reasons.tree import Tree
+from nextbest.reasons.tree import Rule, Tree
 from nextbest.tables import spellings
 from nextbest.tables.labels import KnownLabels
-from nextbest.tables.layout import ACTION
-from nextbest.tables.layout import AVAILABLE
-from nextbest.tables.layout import PROPENSITY
-from nextbest.tables.layout import ROW
+from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
 from nextbest.tables.spellings import label_of
-import numpy as np
-import polars as pl
 
 MOST_MARKED = 10  # actions that a history counts one by one
 MOST_MASKED = 32  # actions whose availability the models see

@@ -5,69 +5,51 @@ are open to the target in each, and their "scores". The target's `sampler` selec
 """
 
 from abc import ABC
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
-from nextbest import memory
-from nextbest.actions.catalogue import Listed
-from nextbest.actions.catalogue import Places
-from nextbest.actions.items import Described
-from nextbest.arrays import Flags
-from nextbest.arrays import Floats
-from nextbest.arrays import Indices
-from nextbest.arrays import Matrix
-from nextbest.errors import InputError
-from nextbest.evaluation.kinds.choices import FLOOR
-from nextbest.evaluation.kinds.choices import RARE
-from nextbest.evaluation.kinds.kind import AT_RANDOM
-from nextbest.evaluation.kinds.kind import ActionKind
-from nextbest.evaluation.kinds.kind import BEST_SINGLE
-from nextbest.evaluation.kinds.kind import Imitator
-from nextbest.evaluation.kinds.kind import MOST_OPTIONS
-from nextbest.evaluation.kinds.kind import NEAREST_TREE
-from nextbest.evaluation.kinds.kind import NONE_AVAILABLE
-from nextbest.evaluation.kinds.kind import NamedActions
-from nextbest.evaluation.kinds.kind import RatioModel
-from nextbest.evaluation.kinds.kind import Shape
-from nextbest.evaluation.kinds.kind import StatedProbabilities
-from nextbest.evaluation.kinds.kind import decisions_of
-from nextbest.evaluation.kinds.kind import mean_advantages
-from nextbest.evaluation.target import Target
-from nextbest.evaluation.target import TargetActions
-from nextbest.evaluation.target import describe
-from nextbest.features.graph import Feed
-from nextbest.logs.log import Log
-from nextbest.logs.log import episode_uniform
-from nextbest.maths.significance import ROUNDED_PROPENSITY
-from nextbest.models.behaviour import CLOSE_ROUNDS
-from nextbest.models.behaviour import ROUGH_ROUNDS
-from nextbest.models.decisions import Decisions
-from nextbest.models.decisions import Describer
-from nextbest.models.pairs import Descriptions
-from nextbest.models.pairs import Offers
-from nextbest.models.pairs import PairTrees
-from nextbest.models.pairs import fit_item_behaviour
-from nextbest.models.rankings import MOST_OPTIONS as MOST_IN_TREE
-from nextbest.policies.items import ItemPolicy
-from nextbest.policies.samplers import Sampler
-from nextbest.policies.samplers import top
-from nextbest.reasons.tree import Rule
-from nextbest.reasons.tree import Tree
-from nextbest.tables import spellings
-from nextbest.tables.kinds import Kind
-from nextbest.tables.layout import ACTION
-from nextbest.tables.layout import AVAILABLE
-from nextbest.tables.layout import LOGGED
-from nextbest.tables.layout import PROPENSITY
-from nextbest.tables.layout import ROW
-from scipy.special import expit
-from scipy.special import gammaln
 from typing import Any
+
 import numpy as np
 import polars as pl
+from scipy.special import expit, gammaln
+
+from nextbest import memory
+from nextbest.actions.catalogue import Listed, Places
+from nextbest.actions.items import Described
+from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.errors import InputError
+from nextbest.evaluation.kinds.choices import FLOOR, RARE
+from nextbest.evaluation.kinds.kind import (
+    AT_RANDOM,
+    BEST_SINGLE,
+    MOST_OPTIONS,
+    NEAREST_TREE,
+    NONE_AVAILABLE,
+    ActionKind,
+    Imitator,
+    NamedActions,
+    RatioModel,
+    Shape,
+    StatedProbabilities,
+    decisions_of,
+    mean_advantages,
+)
+from nextbest.evaluation.target import Target, TargetActions, describe
+from nextbest.features.graph import Feed
+from nextbest.logs.log import Log, episode_uniform
+from nextbest.maths.significance import ROUNDED_PROPENSITY
+from nextbest.models.behaviour import CLOSE_ROUNDS, ROUGH_ROUNDS
+from nextbest.models.decisions import Decisions, Describer
+from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_item_behaviour
+from nextbest.models.rankings import MOST_OPTIONS as MOST_IN_TREE
+from nextbest.policies.items import ItemPolicy
+from nextbest.policies.samplers import Sampler, top
+from nextbest.reasons.tree import Rule, Tree
+from nextbest.tables import spellings
+from nextbest.tables.kinds import Kind
+from nextbest.tables.layout import ACTION, AVAILABLE, LOGGED, PROPENSITY, ROW
 
 MOST_PAIRS = 200_000_000  # of a row and a candidate, that a verdict scores
 MOST_IMITATED = 200_000  # the same, for the report's small tree

@@ -8,35 +8,24 @@ where P(taken | slate) is from a conditional logit. The targets are those of sin
 """
 
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from scipy.optimize import minimize
+from scipy.special import softmax
+
 from nextbest.actions.catalogue import Places
-from nextbest.arrays import Flags
-from nextbest.arrays import Floats
-from nextbest.arrays import Indices
-from nextbest.arrays import Matrix
-from nextbest.evaluation.kinds.items import CatalogueRatios
-from nextbest.evaluation.kinds.items import DRAWS
-from nextbest.evaluation.kinds.items import ITEMS
-from nextbest.evaluation.kinds.items import among
-from nextbest.evaluation.kinds.items import picked
-from nextbest.evaluation.kinds.items import scored
+from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.evaluation.kinds.items import ITEMS, CatalogueRatios, among, picked, scored
 from nextbest.evaluation.kinds.kind import MOST_OPTIONS
-from nextbest.evaluation.target import Target
-from nextbest.evaluation.target import TargetActions
+from nextbest.evaluation.target import Target, TargetActions
 from nextbest.logs.log import Log
 from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.decisions import Decisions
-from nextbest.models.pairs import Descriptions
-from nextbest.models.pairs import Offers
-from nextbest.models.pairs import PairTrees
-from nextbest.models.pairs import fit_pair_trees
+from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_pair_trees
 from nextbest.tables.layout import CLICKED
-from scipy.optimize import minimize
-from scipy.special import softmax
-from typing import NamedTuple
-import numpy as np
-import polars as pl
 
 ASSUMPTIONS = (
     "The reward, and what happens next, depend on the item that the user took, and not on the "
