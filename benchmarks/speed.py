@@ -614,8 +614,8 @@ def lspi_large(job, _):
 
 def time_sums(count, workers, actions=5):
     """For the policy that steps along whichever side of the square is shorter."""
-    from nextbest.learners.lspi.batch import split, summed
-    from nextbest.learners.lspi.samples import worker_pool
+    from nextbest.rl.lspi.batch import split, summed
+    from nextbest.rl.lspi.samples import worker_pool
 
     basis = lspi.Tiles([0, 0], [1, 1], count=50, tilings=8)
     states = np.random.default_rng(1).random((100_000, 2))

@@ -188,7 +188,7 @@ REWARDS = {
 
 def equal_arms(job, _):
     """The share of `size` experiments with a false lead, each looked at 50 times."""
-    from nextbest.monitoring.arms import difference, moments_of
+    from nextbest.operations.monitoring.arms import difference, moments_of
 
     def is_false(draw, held):
         rows = {"reward": draw(random, 10_000), "held": random.random(10_000) < held}

@@ -196,7 +196,7 @@ VARIANTS = {
     "auto/no-race": Variant(
         "the favourite is always taken",
         ("ids/*", "prices/*"),
-        {"nextbest.auto.chooser.FEWEST_EPISODES": 10**9},
+        {"nextbest.learners.auto.FEWEST_EPISODES": 10**9},
     ),
     "nuisances/no-state-ratios": Variant(
         "the model of state ratios always gives 1",

@@ -12,7 +12,7 @@ import polars as pl
 from nextbest.journal.caps import Caps
 from nextbest.journal.journal import Journal
 from nextbest.journal.records import Outcome, Question
-from nextbest.runs.deployment import Deployment
+from nextbest.operations.deployment import Deployment
 from nextbest.serving.decider import Decider
 
 OFFERS = ("call", "email", "none")

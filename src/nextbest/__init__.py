@@ -25,45 +25,45 @@ from typing import TYPE_CHECKING, Any
 from nextbest.errors import InputError
 
 if TYPE_CHECKING:
-    from nextbest.api.archive import archive as archive
     from nextbest.api.evaluate import evaluate as evaluate
     from nextbest.api.log import Log as Log
-    from nextbest.api.monitor import monitor as monitor
     from nextbest.api.online import online as online
-    from nextbest.api.promote import promote as promote
-    from nextbest.api.promote import rollback as rollback
     from nextbest.api.read import read_log as read_log
-    from nextbest.api.retrain import retrain as retrain
     from nextbest.api.rollout import rollout as rollout
     from nextbest.api.run import Run as Run
     from nextbest.api.run import open_run as open_run
     from nextbest.api.train import train as train
     from nextbest.evaluation.result import Evaluation as Evaluation
     from nextbest.learners.own import TrainingData as TrainingData
-    from nextbest.networks.approximator import Approximator as Approximator
-    from nextbest.policies.policy import Decision as Decision
-    from nextbest.policies.policy import Policy as Policy
-    from nextbest.runs.loading import load as load
+    from nextbest.operations.archive import archive as archive
+    from nextbest.operations.monitor import monitor as monitor
+    from nextbest.operations.promote import promote as promote
+    from nextbest.operations.promote import rollback as rollback
+    from nextbest.operations.retrain import retrain as retrain
+    from nextbest.policy.loading import load as load
+    from nextbest.policy.policy import Decision as Decision
+    from nextbest.policy.policy import Policy as Policy
+    from nextbest.rl.approximator import Approximator as Approximator
 
 # Imported on first use, so that serving never loads JAX and --help loads nothing.
 _HOMES = {
-    "Approximator": "networks.approximator",
-    "Decision": "policies.policy",
+    "Approximator": "rl.approximator",
+    "Decision": "policy.policy",
     "Evaluation": "evaluation.result",
     "Log": "api.log",
-    "Policy": "policies.policy",
+    "Policy": "policy.policy",
     "Run": "api.run",
     "TrainingData": "learners.own",
-    "archive": "api.archive",
+    "archive": "operations.archive",
     "evaluate": "api.evaluate",
-    "load": "runs.loading",
-    "monitor": "api.monitor",
+    "load": "policy.loading",
+    "monitor": "operations.monitor",
     "online": "api.online",
     "open_run": "api.run",
-    "promote": "api.promote",
+    "promote": "operations.promote",
     "read_log": "api.read",
-    "retrain": "api.retrain",
-    "rollback": "api.promote",
+    "retrain": "operations.retrain",
+    "rollback": "operations.promote",
     "rollout": "api.rollout",
     "train": "api.train",
 }

@@ -18,12 +18,12 @@ leads to state 1, where it ends the episode with a reward of 4.
 The example on each name in this module goes on from this one.
 """
 
-from nextbest.learners.lspi.basis import Custom, OneHot
-from nextbest.learners.lspi.batch import Incremental, Model, fit, lstdq
-from nextbest.learners.lspi.numbers import Polynomial, Radial, Tiles
-from nextbest.learners.lspi.rmax import RMax, Tracker
-from nextbest.learners.lspi.samples import Samples
-from nextbest.learners.lspi.system import Solution
+from nextbest.rl.lspi.basis import Custom, OneHot
+from nextbest.rl.lspi.batch import Incremental, Model, fit, lstdq
+from nextbest.rl.lspi.numbers import Polynomial, Radial, Tiles
+from nextbest.rl.lspi.rmax import RMax, Tracker
+from nextbest.rl.lspi.samples import Samples
+from nextbest.rl.lspi.system import Solution
 
 __all__ = [
     "Custom",

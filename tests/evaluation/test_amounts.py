@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, stats
 
 import nextbest
-from tests.policies.tanh_run import tanh_policy
+from tests.policy.tanh_run import tanh_policy
 
 COLUMNS = {"action": "price", "reward": "profit", "continuous": True}
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from nextbest.data.layout import ACTION, EPISODE, REWARD
 from nextbest.evaluation import intervals
 from nextbest.evaluation.estimators import (
     DR,
@@ -22,7 +23,6 @@ from nextbest.evaluation.estimators import (
 from nextbest.evaluation.kinds.choices import repeats
 from nextbest.evaluation.target import TargetActions
 from nextbest.models.decisions import Decisions, history
-from nextbest.tables.layout import ACTION, EPISODE, REWARD
 
 
 def decisions(episodes, rewards=None, actions=None):

@@ -13,7 +13,7 @@ from nextbest.evaluation.hidden_bias import breaking_point, pinball
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.verdict import for_saved_policy, within
-from nextbest.runs.spec import Spec
+from nextbest.spec import Spec
 from tests.evaluation.test_traps import share_of, stores, trained
 from tests.evaluation.test_verdict import ROLES, holds, judged, said, shop, steps
 

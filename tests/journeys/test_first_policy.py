@@ -2,7 +2,7 @@ import csv
 import io
 import json
 
-from nextbest.tables.columns import flag
+from nextbest.data.columns import flag
 from nextbest.worlds import lending
 
 FLAGS = [part for role, name in lending.COLUMNS.items() for part in (flag(role), name)]

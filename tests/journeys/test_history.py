@@ -7,7 +7,7 @@ import pytest
 import nextbest
 from harness.service import Server
 from nextbest import InputError
-from nextbest.training.history import choose_history, history_hint
+from nextbest.learners.history import choose_history, history_hint
 from nextbest.worlds import lending
 
 ROLES = {"action": "offer", "reward": "paid", "episode": "who", "time": "day", "propensity": 0.5}

@@ -13,10 +13,10 @@ import pytest
 from harness.service import Server
 from nextbest import InputError, evaluate, load, open_run, read_log, train
 from nextbest.evaluation.result import Estimate, figure
-from nextbest.live.environment import Environment, opened
-from nextbest.live.play import _observed
+from nextbest.policy.learned import content_digest
 from nextbest.progress import listening
-from nextbest.runs.learned import content_digest
+from nextbest.rl.live.environment import Environment, opened
+from nextbest.rl.live.play import _observed
 from tests.serving.runs import OFFERS, at_random, offers, shop
 
 RANDOM = np.random.default_rng(0)

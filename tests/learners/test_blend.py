@@ -5,13 +5,13 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.learners.blend.learner import Blend
 from nextbest.learners.blend.values import Perceptrons
+from nextbest.learners.dataset import prepare, winsorised
+from nextbest.learners.learner import Task, fit
 from nextbest.models.effects import RLoss, boosted_effects, effect_members, linear_effects
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
-from nextbest.training.dataset import prepare, winsorised
-from nextbest.training.learner import Task, fit
+from nextbest.policy.features.graph import ROWS, Graph, Session
 from tests.learners.test_direct import learned
 
 

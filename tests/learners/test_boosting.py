@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.models.boosting import BoostedTrees
+from nextbest.policy.features.graph import ROWS, Graph, Session
 
 
 def drawn(booster, inputs):

@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.training.confounding import balanced
-from nextbest.training.dataset import prepare
+from nextbest.learners.confounding import balanced
+from nextbest.learners.dataset import prepare
 from tests.learners.test_direct import learned
 
 DIRECT = pytest.mark.parametrize("name", ["blend", "trees", "table"])

@@ -5,13 +5,13 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.auto.chooser import parse_learner
+from nextbest.learners.auto import parse_learner
+from nextbest.learners.dataset import prepare
 from nextbest.learners.examples import distinct
+from nextbest.learners.learner import Task, fit, to_policy
 from nextbest.learners.table import in_order
 from nextbest.learners.trees import first_share
 from nextbest.models.linear import NormalEquations
-from nextbest.training.dataset import prepare
-from nextbest.training.learner import Task, fit, to_policy
 from nextbest.worlds import lending
 
 ALL = pytest.mark.parametrize("name", ["trees", "table", "single", "clone"])

@@ -20,13 +20,13 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.auto.chooser import parse_learner
+from nextbest.learners.auto import parse_learner
+from nextbest.learners.dataset import prepare
 from nextbest.learners.registry import LEARNERS
+from nextbest.policy.run_folder import opened_checkpoint
 from nextbest.progress import listening
-from nextbest.runs.folder import opened_checkpoint
-from nextbest.training import logged
-from nextbest.training.dataset import prepare
-from nextbest.training.gradient import GradientLearner, restored
+from nextbest.rl import logged
+from nextbest.rl.gradient import GradientLearner, restored
 from tests.hasty import jit
 from tests.serving.runs import row_outputs
 

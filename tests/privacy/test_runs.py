@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nextbest
-from nextbest.actions.catalogue import packed
-from nextbest.features.encoder import Encoder
-from nextbest.features.graph import hashes
-from nextbest.features.labels import Vocabulary
-from nextbest.logs.privacy import rounded, rounded_among
+from nextbest.data.actions.catalogue import packed
+from nextbest.data.privacy import rounded, rounded_among
+from nextbest.policy.features.encoder import Encoder
+from nextbest.policy.features.graph import hashes
+from nextbest.policy.features.labels import Vocabulary
 from nextbest.serving.app import openapi_document
 from tests.privacy.planted import MARK, customers, leaks, logged, produced
 from tests.promises.runs import STORED

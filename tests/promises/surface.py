@@ -10,14 +10,14 @@ import typer
 import nextbest
 from nextbest import cli, lspi
 from nextbest.api.online import LiveRun
-from nextbest.auto.chooser import parse_learner
+from nextbest.data.columns import Columns
 from nextbest.journal.records import Outcome, Question
+from nextbest.learners.auto import parse_learner
 from nextbest.learners.registry import LEARNERS
-from nextbest.live.config import Exploration, Live, Outline
-from nextbest.policies.samplers import Sampler
-from nextbest.runs.spec import Spec
+from nextbest.policy.samplers import Sampler
+from nextbest.rl.live.config import Exploration, Live, Outline
 from nextbest.serving.app import App
-from nextbest.tables.columns import Columns
+from nextbest.spec import Spec
 
 RECORD = Path(__file__).parents[1] / "stored" / "surface.txt"
 # The docs show only these members of these classes.

@@ -1,11 +1,11 @@
-"""What a release stored still opens. The stored journals are in tests/logs/test_journal.py."""
+"""What a release stored still opens. The stored journals are in tests/data/test_journal.py."""
 
 import zipfile
 
 import pytest
 
 import nextbest
-from nextbest.runs.folder import read_metrics
+from nextbest.policy.run_folder import read_metrics
 from tests.promises.runs import STORED, read
 
 ROW = {"size": None, "city": "Porto", "day": "2025-04-25", "tags": ["u", "v"]}

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from nextbest.runs.folder import read_metrics
+from nextbest.policy.run_folder import read_metrics
 from tests.promises.runs import STORED, read
 from tests.promises.unfinished import LIVE, LOGGED, STEPS
 

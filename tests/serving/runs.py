@@ -7,16 +7,16 @@ import numpy as np
 import polars as pl
 
 from nextbest import read_log
-from nextbest.features.encoder import CANDIDATES, ENCODED
-from nextbest.features.graph import ROWS
 from nextbest.journal.journal import Journal
 from nextbest.journal.records import Outcome, Question
 from nextbest.learners.baselines import Single
-from nextbest.policies.mixture import Component, Mixture, ScoredRow
-from nextbest.policies.samplers import Sampler
-from nextbest.runs.export import parse_actions, random_policy
-from nextbest.training.dataset import prepare
-from nextbest.training.learner import Fitted, to_policy
+from nextbest.learners.dataset import prepare
+from nextbest.learners.learner import Fitted, to_policy
+from nextbest.policy.export import parse_actions, random_policy
+from nextbest.policy.features.encoder import CANDIDATES, ENCODED
+from nextbest.policy.features.graph import ROWS
+from nextbest.policy.mixture import Component, Mixture, ScoredRow
+from nextbest.policy.samplers import Sampler
 
 OFFERS = {
     "x": [90, 110, 90, 110],

@@ -9,7 +9,7 @@ from nextbest.journal.format import ServedId
 from nextbest.journal.journal import Journal
 from nextbest.journal.records import CapError, ConflictError, Outcome, UnknownIdError
 from nextbest.journal.table import open_journals
-from nextbest.policies.mixture import Component, Mixture
+from nextbest.policy.mixture import Component, Mixture
 from tests.serving.runs import entry, offers
 
 

@@ -10,7 +10,7 @@ from harness.strain import capped_under_load
 from nextbest import InputError
 from nextbest.journal import caps
 from nextbest.journal.journal import Journal
-from nextbest.policies.mixture import Component, Mixture
+from nextbest.policy.mixture import Component, Mixture
 from tests.serving.runs import Step, at_random, entry, journal, offers, shop
 
 

@@ -216,8 +216,8 @@ def test_a_wide_journal_reads_the_same_a_group_of_columns_at_a_time(path, monkey
     cells = {"city": "Faro", "paid": "1.234,5", "member": "yes", "day": "2025-04-25", "n": "7"}
     journal(path, [Step(cells)] * 20 + [Step({"n": "many"})])
     whole = read_log(path)
-    monkeypatch.setattr("nextbest.tables.table.WIDE", 2)
-    monkeypatch.setattr("nextbest.tables.table.GROUP", 2)
+    monkeypatch.setattr("nextbest.data.table.WIDE", 2)
+    monkeypatch.setattr("nextbest.data.table.GROUP", 2)
     grouped = read_log(path)
     kinds = ["number", "label", "number", "boolean", "date", "label"]
     assert list(grouped.features.values()) == kinds

@@ -13,7 +13,7 @@ import pytest
 from harness.service import Client, Server, until
 from harness.strain import kill_under_load
 from nextbest import read_log
-from tests.policies.tanh_run import save_tanh_run
+from tests.policy.tanh_run import save_tanh_run
 from tests.serving.runs import offers, shop
 
 

@@ -12,8 +12,8 @@ from pydantic_core import to_jsonable_python
 from harness.service import Server
 from nextbest import read_log
 from nextbest.api.read import read_for
+from nextbest.data.layout import AVAILABLE, EVERY_ACTION
 from nextbest.sources.write import write_table
-from nextbest.tables.layout import AVAILABLE, EVERY_ACTION
 from tests.serving.runs import indifferent, policy_for
 
 ROWS = 24

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nextbest import InputError, evaluate, read_log
+from nextbest.data import spellings
+from nextbest.data.features import CellReader
 from nextbest.sources.write import write_table
-from nextbest.tables import spellings
-from nextbest.tables.features import CellReader
 from tests.serving.runs import Step, at_random, indifferent, journal, policy_for
 
 FLAGS = {"action": "a", "reward": "r"}

@@ -11,9 +11,9 @@ import pytest
 import xlsxwriter
 
 from nextbest import InputError, read_log
+from nextbest.data import layout
 from nextbest.files import Scratch
 from nextbest.sources.write import write_table
-from nextbest.tables import layout
 from tests.serving.runs import indifferent
 
 FLAGS = {"action": "a", "reward": "r"}

@@ -11,7 +11,7 @@ import pytest
 
 import nextbest
 from harness.shop import COLUMNS
-from nextbest.runs.export import parse_actions, random_policy, start_run
+from nextbest.policy.export import parse_actions, random_policy, start_run
 from tests.writing.conftest import contents
 
 SETTINGS = {"learner": "single", "holdout": 0, "seed": 1, **COLUMNS}

@@ -5,25 +5,25 @@ from typing import Any
 
 from nextbest.api.read import noted, paths_read, read_for, refuse_columns, with_outcomes
 from nextbest.api.verdict import Baseline, loaded, verdict, with_choices
-from nextbest.diagnostics.diagnose import diagnosed
+from nextbest.data.log import Log
 from nextbest.errors import InputError
+from nextbest.evaluation.diagnostics.diagnose import diagnosed
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.kinds.registry import Function, answered
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.files import PathLike
-from nextbest.limited.accounts import Accounts
-from nextbest.logs.log import Log
+from nextbest.learners.limited.accounts import Accounts
 from nextbest.outputs import check_report
 from nextbest.parallel import connect
-from nextbest.policies.limits import Limit, Terms
-from nextbest.policies.policy import Policy
+from nextbest.policy.learned import overlap_warning
+from nextbest.policy.limits import Limit, Terms
+from nextbest.policy.policy import Policy
+from nextbest.policy.run_folder import read_metrics
 from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
-from nextbest.runs.folder import read_metrics
-from nextbest.runs.learned import overlap_warning
-from nextbest.runs.spec import merged, parse_spec, read_toml
+from nextbest.spec import merged, parse_spec, read_toml
 
 
 def evaluate(

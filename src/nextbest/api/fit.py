@@ -18,31 +18,31 @@ import polars as pl
 
 from nextbest.api.run import Record, Run
 from nextbest.api.verdict import Baseline, no_verdict, verdict
-from nextbest.auto.cautious import cautious, cautious_obstacle
-from nextbest.diagnostics.diagnose import diagnosed
+from nextbest.data.layout import REWARD
+from nextbest.data.log import Log
+from nextbest.data.past import succeeding, with_history
 from nextbest.errors import InputError
+from nextbest.evaluation.diagnostics.diagnose import diagnosed
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import Stage, staged
+from nextbest.learners import learner as learning
+from nextbest.learners.cautious import cautious, cautious_obstacle
+from nextbest.learners.dataset import Dataset, check_learnable, prepare
+from nextbest.learners.history import choose_history, history_hint
+from nextbest.learners.learner import Fitted, Learner, Task
+from nextbest.learners.limited.accounts import Accounts
+from nextbest.learners.limited.learn import check_limits, learn_within
 from nextbest.learners.registry import check_fits
-from nextbest.limited.accounts import Accounts
-from nextbest.limited.learn import check_limits, learn_within
-from nextbest.logs.log import Log
-from nextbest.logs.past import succeeding, with_history
 from nextbest.parallel import INLINE, both
-from nextbest.policies.policy import Policy
+from nextbest.policy.learned import content_digest, overlap_warning, remembered
+from nextbest.policy.policy import Policy
+from nextbest.policy.run_folder import Workspace
 from nextbest.progress import advance, note, quietly
 from nextbest.report.contents import ReportContents
-from nextbest.runs.folder import Workspace
-from nextbest.runs.learned import content_digest, overlap_warning, remembered
-from nextbest.runs.spec import Spec
-from nextbest.tables.layout import REWARD
-from nextbest.training import learner as learning
-from nextbest.training.dataset import Dataset, check_learnable, prepare
-from nextbest.training.history import choose_history, history_hint
-from nextbest.training.learner import Fitted, Learner, Task
+from nextbest.spec import Spec
 
 HOLDOUT = 0.3  # of a large log, or of one that is split by time
 # A cautious step is proved for the very policy that is served, so it has no stages. Learning it and

@@ -4,9 +4,9 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any, Self
 
+from nextbest.data import log
 from nextbest.display import Output, as_html, as_tables
 from nextbest.errors import counted
-from nextbest.logs import log
 
 
 class Log(log.Log):
@@ -65,6 +65,8 @@ class Log(log.Log):
 
     @cached_property
     def _warnings(self) -> list[str]:
-        from nextbest.diagnostics.diagnose import diagnose  # reading alone needs no LightGBM
+        from nextbest.evaluation.diagnostics.diagnose import (
+            diagnose,  # reading alone needs no LightGBM
+        )
 
         return [*self.warnings, *diagnose(self).warnings]

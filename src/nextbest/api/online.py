@@ -9,22 +9,22 @@ from typing import Any
 
 import jax
 
-from nextbest.auto.chooser import parse_learner
 from nextbest.errors import InputError
 from nextbest.files import PathLike
+from nextbest.learners.auto import parse_learner
+from nextbest.learners.learner import Learner
+from nextbest.learners.problem import Problem
 from nextbest.learners.registry import LEARNERS, learner_names
-from nextbest.live.agents import EpisodeAgent, ReplayAgent
-from nextbest.live.config import LiveConfig, Outline, with_defaults
-from nextbest.live.environment import Environment, Source, opened
-from nextbest.live.loop import Loop
-from nextbest.policies.policy import Policy
+from nextbest.policy.policy import Policy
+from nextbest.policy.run_folder import check_free, claim, publish, stored_request, write_request
 from nextbest.progress import note
-from nextbest.runs.folder import check_free, claim, publish, stored_request, write_request
-from nextbest.runs.spec import merged, read_toml, section
-from nextbest.training.agent import Agent, LiveLearner
-from nextbest.training.gradient import GradientLearner
-from nextbest.training.learner import Learner
-from nextbest.training.problem import Problem
+from nextbest.rl.agent import Agent, LiveLearner
+from nextbest.rl.gradient import GradientLearner
+from nextbest.rl.live.agents import EpisodeAgent, ReplayAgent
+from nextbest.rl.live.config import LiveConfig, Outline, with_defaults
+from nextbest.rl.live.environment import Environment, Source, opened
+from nextbest.rl.live.loop import Loop
+from nextbest.spec import merged, read_toml, section
 
 # For each kind of action: Gymnasium's name for its space, and what `auto` stands for.
 SPACES = {"choices": ("Discrete", "dqn"), "amounts": ("Box", "sac")}

@@ -5,24 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nextbest.actions.catalogue import PATTERNS
 from nextbest.api import log as public
+from nextbest.data.actions.catalogue import PATTERNS
+from nextbest.data.columns import Columns
+from nextbest.data.features import find_features
+from nextbest.data.kinds import Kind, interchangeable
+from nextbest.data.log import Log
+from nextbest.data.table import Table
 from nextbest.errors import InputError
 from nextbest.files import PathLike
-from nextbest.logs.log import Log
 from nextbest.outputs import MANIFEST
-from nextbest.policies.limits import Limit
-from nextbest.policies.policy import Policy
+from nextbest.policy.limits import Limit
+from nextbest.policy.policy import Policy
 from nextbest.progress import advance, note
-from nextbest.runs.spec import merged, parse_spec, read_toml
 from nextbest.sources.databases import is_sql_source
 from nextbest.sources.journals import origin_of
 from nextbest.sources.pieces import is_path
 from nextbest.sources.registry import each_of, log_of, open_table
-from nextbest.tables.columns import Columns
-from nextbest.tables.features import find_features
-from nextbest.tables.kinds import Kind, interchangeable
-from nextbest.tables.table import Table
+from nextbest.spec import merged, parse_spec, read_toml
 
 ACCESS = {"encoding", "query", "date_format"}  # the flags that a source is opened with
 

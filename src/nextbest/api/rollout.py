@@ -9,11 +9,11 @@ from pydantic import Field
 
 from nextbest.errors import InputError
 from nextbest.files import PathLike
-from nextbest.live.environment import EnvironmentFaultError, Source, opened
-from nextbest.live.play import Player, Recorder
-from nextbest.policies.policy import Policy
+from nextbest.policy.loading import load
+from nextbest.policy.policy import Policy
 from nextbest.progress import advance
-from nextbest.runs.loading import load
+from nextbest.rl.live.environment import EnvironmentFaultError, Source, opened
+from nextbest.rl.live.play import Player, Recorder
 from nextbest.settings import Settings
 from nextbest.sources.write import check_table, write_table
 

@@ -12,12 +12,12 @@ from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.target import describe
 from nextbest.files import PathLike, strict_json, write_whole
 from nextbest.outputs import EVALUATION, MANIFEST, METRICS, REPORT, is_own
-from nextbest.policies.manifest import rules_of_run
-from nextbest.policies.policy import Policy
+from nextbest.policy.loading import load, read_manifest, stored_verdict
+from nextbest.policy.manifest import rules_of_run
+from nextbest.policy.policy import Policy
+from nextbest.policy.run_folder import check_free, claim, copy_run, publish, read_metrics
 from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
-from nextbest.runs.folder import check_free, claim, copy_run, publish, read_metrics
-from nextbest.runs.loading import load, read_manifest, stored_verdict
 
 UNJUDGED = "This run holds no verdict. Judge it with nextbest evaluate."
 

@@ -9,17 +9,17 @@ from nextbest.api.fit import Recipe, fit
 from nextbest.api.read import noted, paths_read, read_source, refuse_columns, with_outcomes
 from nextbest.api.run import Run, write_run
 from nextbest.api.verdict import Baseline
-from nextbest.auto.chooser import parse_learner
+from nextbest.data.log import Log
 from nextbest.errors import InputError
 from nextbest.files import PathLike
+from nextbest.learners.auto import parse_learner
 from nextbest.learners.own import learner_section, own_learner
-from nextbest.logs.log import Log
 from nextbest.outputs import RULE_FILES, check_folder
 from nextbest.parallel import INLINE, connect
-from nextbest.policies.policy import Policy
-from nextbest.runs.folder import check_free, claim, stored_request
-from nextbest.runs.spec import merged, parse_spec, read_toml, section
+from nextbest.policy.policy import Policy
+from nextbest.policy.run_folder import check_free, claim, stored_request
 from nextbest.sources.pieces import is_path
+from nextbest.spec import merged, parse_spec, read_toml, section
 
 
 def train(

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nextbest.api.read import needs, with_features
-from nextbest.auto.cautious import advice_on_caution
+from nextbest.data.history import History
+from nextbest.data.log import Log
+from nextbest.data.past import with_history
 from nextbest.errors import InputError
 from nextbest.evaluation import wording
 from nextbest.evaluation.breakdowns import BREAKDOWNS, group_warnings, over_single
@@ -20,16 +22,20 @@ from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
-from nextbest.limited.accounts import Accounts
-from nextbest.limited.curve import curve
-from nextbest.limited.uses import limit_uses, limit_warnings, objection, objections, over_random
-from nextbest.logs.history import History
-from nextbest.logs.log import Log
-from nextbest.logs.past import with_history
-from nextbest.policies.policy import Policy
-from nextbest.runs.loading import load
-from nextbest.runs.spec import Spec
+from nextbest.learners.cautious import advice_on_caution
+from nextbest.learners.limited.accounts import Accounts
+from nextbest.learners.limited.curve import curve
+from nextbest.learners.limited.uses import (
+    limit_uses,
+    limit_warnings,
+    objection,
+    objections,
+    over_random,
+)
+from nextbest.policy.loading import load
+from nextbest.policy.policy import Policy
 from nextbest.sources.pieces import is_path
+from nextbest.spec import Spec
 
 
 @dataclass(frozen=True)

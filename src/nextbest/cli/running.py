@@ -60,8 +60,8 @@ def predict(
 ) -> None:
     """Choose an action for each row of a table."""
     from nextbest.cli.terminal import working
-    from nextbest.policies.policy import predictions
-    from nextbest.runs.loading import load
+    from nextbest.policy.loading import load
+    from nextbest.policy.policy import predictions
     from nextbest.sources.registry import open_table
     from nextbest.sources.write import check_table, write_table
 
@@ -104,8 +104,8 @@ def catalogue(
 ) -> None:
     """Replace a run's table of items, without retraining."""
     from nextbest.cli.terminal import err
-    from nextbest.runs.live_folder import LiveFolder
-    from nextbest.runs.loading import load
+    from nextbest.operations.live_folder import LiveFolder
+    from nextbest.policy.loading import load
 
     policy, folder = load(run).with_items(items, encoding), LiveFolder(run.expanduser())
     with folder.changing():  # which keeps the policy before, with its verdict, for a rollback
@@ -125,7 +125,7 @@ def init(
     from shlex import quote
 
     from nextbest.cli.terminal import err
-    from nextbest.runs.export import parse_actions, random_policy, start_run
+    from nextbest.policy.export import parse_actions, random_policy, start_run
 
     start_run(random_policy(parse_actions(actions, bounds)), out.expanduser(), overwrite)
     err.print(f"Saved a random policy in {out}. Start it with:\n  nextbest serve {quote(str(out))}")
@@ -183,7 +183,7 @@ def serve(
 
 
 if TYPE_CHECKING:
-    from nextbest.api.gate import Promotion
+    from nextbest.operations.gate import Promotion
 
 
 def _flag(name: str) -> Any:
@@ -202,8 +202,8 @@ def promote(
     json: options.Json = False,
 ) -> None:
     """Put a run in service, if it beats the live policy and its limits hold."""
-    from nextbest.api.promote import promote
     from nextbest.cli import terminal
+    from nextbest.operations.promote import promote
 
     with terminal.working():
         result = promote(run, live, log or None, force=force, journal=journal)
@@ -212,8 +212,8 @@ def promote(
 
 def rollback(live: Live, json: options.Json = False) -> None:
     """Go back to the policy that was served before."""
-    from nextbest.api.promote import rollback
     from nextbest.cli import terminal
+    from nextbest.operations.promote import rollback
 
     result = rollback(live)
     terminal.print_json(result.to_dict()) if json else terminal.out.print(result.reason)
@@ -238,8 +238,8 @@ def retrain(
     columns: dict[str, Any],
 ) -> None:
     """Train again with the live policy's settings and journal, and promote what is better."""
-    from nextbest.api.retrain import retrain
     from nextbest.cli import terminal
+    from nextbest.operations.retrain import retrain
 
     flags = {"journal": journal, "learner": learner, "config": config, "keep_old": keep_old}
     with terminal.working():
@@ -259,9 +259,9 @@ def monitor(
     json: options.Json = False,
 ) -> None:
     """Check the live policy for drift, lost reward and broken limits, and compare its arms."""
-    from nextbest.api.monitor import monitor
     from nextbest.cli import terminal
-    from nextbest.monitoring.result import findings
+    from nextbest.operations.monitor import monitor
+    from nextbest.operations.monitoring.result import findings
 
     with terminal.working():
         found = monitor(
@@ -290,9 +290,9 @@ def archive(
     json: options.Json = False,
 ) -> None:
     """Move old decisions from the journal to Parquet. It still reads as one log."""
-    from nextbest.api.archive import archive
     from nextbest.cli import terminal
     from nextbest.errors import counted
+    from nextbest.operations.archive import archive
 
     with terminal.working():
         moved = archive(live, older_than)

@@ -134,7 +134,7 @@ def described(returns: list[float]) -> str:
 def _flags(columns: dict[str, Any]) -> str:
     import shlex
 
-    from nextbest.tables.columns import flag
+    from nextbest.data.columns import flag
 
     words: list[str] = []
     for role, value in columns.items():
@@ -151,8 +151,8 @@ def simulate(
 ) -> None:
     """Write a log from a built-in world."""
     from nextbest.cli.terminal import err
+    from nextbest.data.columns import flag
     from nextbest.sources.write import check_table, write_table
-    from nextbest.tables.columns import flag
     from nextbest.worlds import world
 
     simulator = world(name)

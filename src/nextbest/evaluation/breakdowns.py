@@ -12,17 +12,17 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Floats, Indices
+from nextbest.data.groups import OTHERS, groups_of
+from nextbest.data.layout import GROUP, METRIC
+from nextbest.data.log import Log
+from nextbest.data.outcomes import unknown_share
+from nextbest.data.privacy import customers_of, shared_values
 from nextbest.evaluation import wording
 from nextbest.evaluation.hidden_bias import HiddenBias
 from nextbest.evaluation.result import Effect, OverSingle, Segment
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import TargetActions, meets
 from nextbest.evaluation.verdict import Assessment
-from nextbest.logs.groups import OTHERS, groups_of
-from nextbest.logs.log import Log
-from nextbest.logs.outcomes import unknown_share
-from nextbest.logs.privacy import customers_of, shared_values
-from nextbest.tables.layout import GROUP, METRIC
 
 MOST_BARS = 12  # actions that a reader can take in
 

@@ -14,13 +14,13 @@ import numpy as np
 
 from nextbest import memory
 from nextbest.arrays import Flags, Floats, Indices
+from nextbest.data.groups import strata_of
 from nextbest.evaluation.estimators import DR, DecisionTable
 from nextbest.evaluation.result import Allowance, Balance
 from nextbest.evaluation.scores import Scores, terms
 from nextbest.evaluation.verdict import Assessment, Obstacle
-from nextbest.logs.groups import strata_of
-from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.boosting import BoostedTrees
+from nextbest.models.significance import FEWEST_EFFECTIVE
 
 LONGEST = 8  # steps; the bound compounds, so on longer episodes it says nothing
 # These four only make the bound sharper. It is valid with any cells.

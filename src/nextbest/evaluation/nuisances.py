@@ -16,6 +16,8 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Flags, Floats
+from nextbest.data.layout import ACTION, REWARD
+from nextbest.data.log import Log
 from nextbest.errors import InputError
 from nextbest.evaluation.estimators import DecisionTable, Estimator, arriving, products
 from nextbest.evaluation.kinds.kind import MOST_OPTIONS, RatioModel
@@ -30,12 +32,10 @@ from nextbest.evaluation.value_models import (
     policy_summary,
     ratio_memory,
 )
-from nextbest.logs.log import Log
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions, Describer, clock_of
 from nextbest.parallel import INLINE
 from nextbest.progress import advance
-from nextbest.tables.layout import ACTION, REWARD
 
 M = TypeVar("M")
 

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from pydantic import SkipValidation
 
+from nextbest.data.groups import Proxy
 from nextbest.display import Output, as_html, as_output, as_tables
 from nextbest.errors import InputError
 from nextbest.files import strict_json
-from nextbest.logs.groups import Proxy
 
 Verdict = Literal["better", "worse", "unclear"]
 VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "unclear"}  # by a lift's sign

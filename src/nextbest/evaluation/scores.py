@@ -20,6 +20,8 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Flags, Floats
+from nextbest.data.layout import EPISODE, ROW
+from nextbest.data.log import Log
 from nextbest.evaluation.estimators import (
     DR,
     ESTIMATORS,
@@ -35,13 +37,11 @@ from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, ONE_ERROR, SURE,
 from nextbest.evaluation.nuisances import Nuisances, Scorer, TargetModels, predicted
 from nextbest.evaluation.target import Target, meets
 from nextbest.evaluation.value_models import ValueModel
-from nextbest.logs.log import Log
-from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.crossfit import CrossFit
 from nextbest.models.decisions import Decisions
+from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.parallel import INLINE, stream
 from nextbest.progress import advance, tracked
-from nextbest.tables.layout import EPISODE, ROW
 
 S = TypeVar("S")
 K = TypeVar("K", bound=Hashable)

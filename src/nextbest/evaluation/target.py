@@ -13,8 +13,8 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.policies.policy import Policy
-from nextbest.policies.samplers import Sampler
+from nextbest.policy.policy import Policy
+from nextbest.policy.samplers import Sampler
 
 
 @dataclass(frozen=True, eq=False)

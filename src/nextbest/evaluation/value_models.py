@@ -10,12 +10,12 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.data.layout import ACTION
 from nextbest.evaluation.target import TargetActions
-from nextbest.maths.significance import critical_z
 from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
 from nextbest.models.decisions import Decisions, carried
 from nextbest.models.returns import returns_to_go
-from nextbest.tables.layout import ACTION
+from nextbest.models.significance import critical_z
 
 # These bound the time that a fit takes.
 FITTED_OPTIONS = 2  # of a decision, drawn at random, that a fit's targets average over

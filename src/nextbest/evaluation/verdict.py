@@ -20,7 +20,7 @@ from nextbest.evaluation.power import growth_needed
 from nextbest.evaluation.result import USUAL_ERRORS, VERDICTS, Allowance, Effect, Estimate, Verdict
 from nextbest.evaluation.scores import OutcomeSums, Scores, Totals
 from nextbest.evaluation.value_models import return_bounds
-from nextbest.maths.significance import FEWEST_EFFECTIVE
+from nextbest.models.significance import FEWEST_EFFECTIVE
 
 FEWEST_REWARDED = 10  # episodes; the usual rule of thumb for the events behind a rate
 FEWEST_JUDGING = 20  # units; with fewer, intervals that cluster by them are known to be too short

@@ -10,7 +10,7 @@ from nextbest.evaluation.estimators import MARGINAL_DR, Estimator
 from nextbest.evaluation.hidden_bias import LONGEST, MOST_LISTED, HiddenBias
 from nextbest.evaluation.result import OTHER_RUN, Balance, figure, percent, span
 from nextbest.evaluation.verdict import MOST_UNSUPPORTED, Assessment, Doubt, Obstacle
-from nextbest.maths.significance import critical_z
+from nextbest.models.significance import critical_z
 
 STRAINED = (
     "The estimate moves when it follows episodes further back, so the rows may hide something "

@@ -20,12 +20,12 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from nextbest.actions.choices import Choices
-from nextbest.actions.space import ActionSpace
+from nextbest.data.actions.choices import Choices
+from nextbest.data.actions.space import ActionSpace
+from nextbest.data.spellings import items_of, label_of
 from nextbest.errors import InputError
 from nextbest.journal.records import CapError, Chooser
 from nextbest.journal.rows import last_number
-from nextbest.tables.spellings import items_of, label_of
 
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 MONDAY = 4 * 86_400  # periods are counted from the first one in 1970, so weeks start on a Monday

@@ -13,15 +13,15 @@ from typing import Any
 
 import polars as pl
 
+from nextbest.data.features import unprinted
+from nextbest.data.kinds import KINDS, MAP, Kind
+from nextbest.data.layout import MOST_CELL_BYTES, MOST_COLUMNS, RESERVED
+from nextbest.data.roles import MAP_FIELDS
+from nextbest.data.spellings import items_of, label_of
+from nextbest.data.survey import MOSTLY
+from nextbest.data.table import fold
 from nextbest.errors import counted, listing
 from nextbest.journal.format import parsed
-from nextbest.logs.roles import MAP_FIELDS
-from nextbest.tables.features import unprinted
-from nextbest.tables.kinds import KINDS, MAP, Kind
-from nextbest.tables.layout import MOST_CELL_BYTES, MOST_COLUMNS, RESERVED
-from nextbest.tables.spellings import items_of, label_of
-from nextbest.tables.survey import MOSTLY
-from nextbest.tables.table import fold
 
 Cells = dict[int, Any]  # one feature's values, by their rows' places in a batch
 Rows = Sequence[Mapping[str, Any]]

@@ -10,7 +10,9 @@ import polars as pl
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
-from nextbest.actions.kinds import Actions
+from nextbest.data.actions.kinds import Actions
+from nextbest.data.columns import Columns
+from nextbest.data.kinds import Kind
 from nextbest.errors import InputError
 from nextbest.journal.sqlite import (
     PATIENCE,
@@ -22,8 +24,6 @@ from nextbest.journal.sqlite import (
     is_locked,
     is_side_file,
 )
-from nextbest.tables.columns import Columns
-from nextbest.tables.kinds import Kind
 
 FORMAT_VERSION = 2  # kept as SQLite's user_version
 APPLICATION_ID = int.from_bytes(b"NXBT")

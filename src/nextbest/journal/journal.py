@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json
 
+from nextbest.data.spellings import items_of, label_of
 from nextbest.errors import InputError, listing
 from nextbest.journal.caps import Caps
 from nextbest.journal.features import MOST_METRICS
@@ -33,7 +34,6 @@ from nextbest.journal.records import (
 from nextbest.journal.rows import last_number
 from nextbest.journal.sqlite import PATIENCE, LockedError, Pin, recover
 from nextbest.progress import note
-from nextbest.tables.spellings import items_of, label_of
 
 WAL_BYTES = 16_000_000  # what SQLite's log file shrinks back to, after a reader made it grow
 

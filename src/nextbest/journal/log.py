@@ -14,20 +14,20 @@ from typing import Any
 
 import polars as pl
 
+from nextbest.data.columns import Columns, flag
+from nextbest.data.features import CellReader, as_given, declared_kinds
+from nextbest.data.kinds import KIND_FLAGS, KINDS, Kind, interchangeable
+from nextbest.data.layout import ROW
+from nextbest.data.log import Log
+from nextbest.data.outcomes import default_note, is_young, known_reward, uneven_warning
+from nextbest.data.read import read_table
+from nextbest.data.spellings import ZONED
+from nextbest.data.survey import survey
+from nextbest.data.table import Table, fold
 from nextbest.errors import InputError, NotYetError, counted, listing
 from nextbest.journal.format import CONTROL
 from nextbest.journal.rows import episode_starts
 from nextbest.journal.table import JournalTable
-from nextbest.logs.log import Log
-from nextbest.logs.outcomes import default_note, is_young, known_reward, uneven_warning
-from nextbest.logs.read import read_table
-from nextbest.tables.columns import Columns, flag
-from nextbest.tables.features import CellReader, as_given, declared_kinds
-from nextbest.tables.kinds import KIND_FLAGS, KINDS, Kind, interchangeable
-from nextbest.tables.layout import ROW
-from nextbest.tables.spellings import ZONED
-from nextbest.tables.survey import survey
-from nextbest.tables.table import Table, fold
 
 FEWEST_OVERDUE, OVERDUE_SHARE = 5, 0.1  # so many suggest that failures are never reported
 

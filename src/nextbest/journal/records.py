@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from nextbest.actions.space import ActionSpace, Label
+from nextbest.data.actions.space import ActionSpace, Label
 from nextbest.errors import InputError
 from nextbest.journal.features import MOST_METRICS
 from nextbest.journal.format import Description

@@ -15,22 +15,22 @@ import numpy as np
 import polars as pl
 
 from nextbest import memory
-from nextbest.actions.amounts import Amounts
-from nextbest.actions.catalogue import unpacked
-from nextbest.actions.choices import Choices, Levers
-from nextbest.actions.items import Items, Slates
+from nextbest.data.actions.amounts import Amounts
+from nextbest.data.actions.catalogue import unpacked
+from nextbest.data.actions.choices import Choices, Levers
+from nextbest.data.actions.items import Items, Slates
+from nextbest.data.features import as_given
+from nextbest.data.kinds import KINDS, Kind
+from nextbest.data.labels import KnownLabels
+from nextbest.data.layout import ROW
+from nextbest.data.spellings import label_of
+from nextbest.data.table import Piece, Table, fold
 from nextbest.errors import NotYetError
 from nextbest.files import Scratch
 from nextbest.journal.features import TEXTS, FeatureTypes, Form, MetricCells
 from nextbest.journal.format import CONTROL, Description, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import PROPENSITY_COLUMNS, mixture_propensities, stored_batches
 from nextbest.progress import advance
-from nextbest.tables.features import as_given
-from nextbest.tables.kinds import KINDS, Kind
-from nextbest.tables.labels import KnownLabels
-from nextbest.tables.layout import ROW
-from nextbest.tables.spellings import label_of
-from nextbest.tables.table import Piece, Table, fold
 
 OWN = (
     *("id", "time", "policy", "episode", "action", "probability", "available", "reward"),

@@ -1,1 +1,1 @@
-"""One module for each family of learners."""
+"""From a Log to a fitted model: the learners that need no JAX, and `auto`, which picks one."""

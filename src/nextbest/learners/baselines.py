@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from nextbest.actions.choices import Choices
-from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.data.actions.choices import Choices
 from nextbest.learners.examples import Examples
+from nextbest.learners.learner import Fitted, Learner, Task
 from nextbest.learners.table import in_order
 from nextbest.models.behaviour import fit_behaviour
 from nextbest.models.outcome import fit_linear
-from nextbest.training.learner import Fitted, Learner, Task
+from nextbest.policy.features.graph import ROWS, Graph, Outputs
 
 MOST_ROWS = 300_000
 MOST_WEIGHT = 50  # times that of a row of a uniform log

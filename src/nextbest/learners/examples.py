@@ -10,12 +10,12 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.features.graph import ROWS, Graph, Session
+from nextbest.data.layout import EPISODE, UNIT
+from nextbest.learners.dataset import Dataset, to_block
+from nextbest.learners.problem import Block, Problem
 from nextbest.models.outcome import Sample
 from nextbest.models.returns import returns_to_go
-from nextbest.tables.layout import EPISODE, UNIT
-from nextbest.training.dataset import Dataset, to_block
-from nextbest.training.problem import Block, Problem
+from nextbest.policy.features.graph import ROWS, Graph, Session
 
 ToOnnx = Callable[[Graph, str], str]  # from the encoded state to a column for each action
 

@@ -11,17 +11,17 @@ import onnx
 from numpy.typing import NDArray
 from pydantic import ConfigDict, PrivateAttr
 
-from nextbest.actions.amounts import Amounts
-from nextbest.actions.choices import Choices
 from nextbest.arrays import Matrix
+from nextbest.data.actions.amounts import Amounts
+from nextbest.data.actions.choices import Choices
 from nextbest.errors import InputError, counted, listing
-from nextbest.features.graph import OPSETS, ROWS, Graph, Outputs, Session
+from nextbest.learners.dataset import Dataset
+from nextbest.learners.learner import Fitted, Learner, Task
 from nextbest.models.boosting import trees_to_onnx
 from nextbest.plugins import import_own, name_of
-from nextbest.policies.amounts import plain_amounts_to_onnx
-from nextbest.runs.spec import section
-from nextbest.training.dataset import Dataset
-from nextbest.training.learner import Fitted, Learner, Task
+from nextbest.policy.amounts import plain_amounts_to_onnx
+from nextbest.policy.features.graph import OPSETS, ROWS, Graph, Outputs, Session
+from nextbest.spec import section
 
 MODELS = "an ONNX model, a nextbest.Approximator, or a LightGBM model for each"
 CHECKED_ROWS = 1000  # that the model must give finite numbers for

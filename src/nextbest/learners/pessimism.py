@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from nextbest.features.graph import Graph
+from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Examples
 from nextbest.models.behaviour import ChoiceBehaviour, fit_behaviour
-from nextbest.training.dataset import Dataset
+from nextbest.policy.features.graph import Graph
 
 UNKNOWN = 5  # spreads of returns, taken off an action that such states never saw
 NEVER = 0.1  # with fewer visits than this nearby, an action counts as never tried there

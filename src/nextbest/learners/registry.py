@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from nextbest.errors import InputError, suggestion
 
 if TYPE_CHECKING:  # the command's help lists the names, and must load nothing
-    from nextbest.actions.kinds import Actions
-    from nextbest.training.learner import Learner
+    from nextbest.data.actions.kinds import Actions
+    from nextbest.learners.learner import Learner
 
 
 class Registered(NamedTuple):
@@ -24,18 +24,18 @@ _ACTORS = {"exploration": {"start": 0.3, "end": 0.1}}
 
 LEARNERS = {
     "auto": Registered("", ("choices", "amounts", "items", "slates"), priced=True),
-    "dqn": Registered("learners.dqn:DQN", ("choices", "items"), _VALUES, priced=True),
-    "c51": Registered("learners.distributional:C51", ("choices", "items"), _VALUES),
-    "qr-dqn": Registered("learners.distributional:QRDQN", ("choices", "items"), _VALUES),
+    "dqn": Registered("rl.dqn:DQN", ("choices", "items"), _VALUES, priced=True),
+    "c51": Registered("rl.distributional:C51", ("choices", "items"), _VALUES),
+    "qr-dqn": Registered("rl.distributional:QRDQN", ("choices", "items"), _VALUES),
     "blend": Registered("learners.blend.learner:Blend", ("choices", "amounts"), priced=True),
     "trees": Registered("learners.trees:Trees", priced=True),
     "table": Registered("learners.table:Tabular", priced=True),
-    "reinforce": Registered("learners.reinforce:Reinforce", live=_EPISODES),
-    "lspi": Registered("learners.lspi.learner:LSPI", live={}),
-    "ddpg": Registered("learners.actor_critic:DDPG", ("amounts",), _ACTORS, priced=True),
-    "td3": Registered("learners.actor_critic:TD3", ("amounts",), _ACTORS, priced=True),
-    "sac": Registered("learners.actor_critic:SAC", ("amounts",), _ACTORS, priced=True),
-    "slate-q": Registered("learners.slate_q:SlateQ", ("slates",)),
+    "reinforce": Registered("rl.reinforce:Reinforce", live=_EPISODES),
+    "lspi": Registered("rl.lspi.learner:LSPI", live={}),
+    "ddpg": Registered("rl.actor_critic:DDPG", ("amounts",), _ACTORS, priced=True),
+    "td3": Registered("rl.actor_critic:TD3", ("amounts",), _ACTORS, priced=True),
+    "sac": Registered("rl.actor_critic:SAC", ("amounts",), _ACTORS, priced=True),
+    "slate-q": Registered("rl.slate_q:SlateQ", ("slates",)),
     "single": Registered("learners.baselines:Single"),
     "rules": Registered("learners.rules:Rules", priced=True),
     "clone": Registered("learners.baselines:Clone"),

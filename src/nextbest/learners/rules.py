@@ -7,24 +7,24 @@ import polars as pl
 from pydantic import Field
 
 from nextbest import memory
-from nextbest.actions.choices import availability
 from nextbest.arrays import Floats
+from nextbest.data.actions.choices import availability
+from nextbest.data.layout import ACTION, AVAILABLE, PROPENSITY, TIME, WEIGHT
+from nextbest.data.log import Log
 from nextbest.errors import counted, listing
-from nextbest.features.graph import ROWS, Graph, Outputs
 from nextbest.learners.blend.learner import Blend
 from nextbest.learners.examples import has_long_episodes
+from nextbest.learners.learner import Fitted, Learner, Task, fit, to_policy
 from nextbest.learners.trees import Trees
-from nextbest.logs.log import Log
 from nextbest.models.behaviour import fit_choice_behaviour
 from nextbest.models.decisions import Describer
 from nextbest.models.effects import MOST_TREE_OUTPUTS
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.rankings import ScoredRows
+from nextbest.policy.features.graph import ROWS, Graph, Outputs
+from nextbest.policy.reasons.tree import Tree
+from nextbest.policy.run_folder import Workspace
 from nextbest.progress import advance
-from nextbest.reasons.tree import Tree
-from nextbest.runs.folder import Workspace
-from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, TIME, WEIGHT
-from nextbest.training.learner import Fitted, Learner, Task, fit, to_policy
 
 MOST_ROWS = 200_000  # with more, a threshold hardly moves
 MOST_DEPTH = 4  # each level takes about four times as long, and 16 leaves are enough to read

@@ -15,15 +15,15 @@ from scipy import sparse
 
 from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.data.privacy import FEWEST_CUSTOMERS, rounded, rounded_states
 from nextbest.errors import counted
-from nextbest.features.encoder import Encoder
-from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEW_STATES, MOST_STATES, distinct, repeated_share
-from nextbest.logs.privacy import FEWEST_CUSTOMERS, rounded, rounded_states
+from nextbest.learners.learner import Fitted, Learner, Task
+from nextbest.learners.problem import Problem
+from nextbest.policy.features.encoder import Encoder
+from nextbest.policy.features.graph import ROWS, Graph, Outputs
 from nextbest.progress import advance
-from nextbest.training.dataset import Dataset
-from nextbest.training.learner import Fitted, Learner, Task
-from nextbest.training.problem import Problem
 
 MOST_GROUPS = 500
 BLUR = 0.1  # states this much further than the nearest, in squared distance, still count

@@ -12,15 +12,15 @@ from pydantic import Field
 
 from nextbest.arrays import Floats
 from nextbest.errors import counted
-from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEW_STATES, Examples, ToOnnx, has_long_episodes
+from nextbest.learners.learner import Fitted, Learner, Task
 from nextbest.learners.pessimism import Pessimism
 from nextbest.models.boosting import PATIENCE
 from nextbest.models.outcome import OutcomeModel, fit_linear
 from nextbest.models.returns import returns_to_go
+from nextbest.policy.features.graph import ROWS, Graph, Outputs
 from nextbest.progress import advance
-from nextbest.training.dataset import Dataset
-from nextbest.training.learner import Fitted, Learner, Task
 
 MOST_ROWS = 300_000  # so that a fit takes about a minute at most
 MOST_PAIRS = 2_000_000  # of a state and an action, to be valued in each round

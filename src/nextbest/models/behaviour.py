@@ -17,16 +17,16 @@ from scipy.optimize import minimize_scalar
 from scipy.special import softmax
 
 from nextbest import memory
-from nextbest.actions.choices import availability
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.features.encoder import Encoder
-from nextbest.features.graph import Graph
-from nextbest.logs.log import Log
+from nextbest.data.actions.choices import availability
+from nextbest.data.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION, ROW
+from nextbest.data.log import Log
 from nextbest.models.boosting import FEWEST_IN_LEAF, BoostedTrees
 from nextbest.models.crossfit import FOLDS, CrossFit, cross_fit
 from nextbest.models.decisions import Decisions
 from nextbest.parallel import INLINE
-from nextbest.tables.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION, ROW
+from nextbest.policy.features.encoder import Encoder
+from nextbest.policy.features.graph import Graph
 
 MOST_MODELLED = 40  # actions with trees of their own; the rarer ones keep their overall odds
 # Rounds. A rough model finds gaps and misfits. One that is divided by needs to be closer.

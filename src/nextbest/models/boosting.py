@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.features.graph import Graph
+from nextbest.policy.features.graph import Graph
 
 FEWEST_IN_LEAF = 20  # rows; fewer would let one lucky episode make a leaf
 # Where losses are log-likelihoods, a split's gain is a chi-squared statistic. Asking for this much

@@ -8,13 +8,13 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.features.encoder import fit_encoder
-from nextbest.logs.history import windows
-from nextbest.logs.log import Log, episode_uniform, unit_uniform
+from nextbest.data.history import windows
+from nextbest.data.kinds import Kind
+from nextbest.data.layout import ACTION, EPISODE, REWARD, STEP, TIME, UNIT, WEIGHT
+from nextbest.data.log import Log, episode_uniform, unit_uniform
 from nextbest.models.crossfit import FOLDS
 from nextbest.models.returns import returns_to_go
-from nextbest.tables.kinds import Kind
-from nextbest.tables.layout import ACTION, EPISODE, REWARD, STEP, TIME, UNIT, WEIGHT
+from nextbest.policy.features.encoder import fit_encoder
 
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
 # A date is counted from 1970 in days, or in seconds down to nanoseconds. Its size tells which.

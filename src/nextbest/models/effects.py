@@ -14,7 +14,6 @@ import numpy as np
 from scipy.optimize import nnls
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.features.graph import Graph
 from nextbest.models.boosting import BoostedTrees, sum_to_onnx
 from nextbest.models.linear import (
     MOST_PRODUCTS,
@@ -23,6 +22,7 @@ from nextbest.models.linear import (
 )
 from nextbest.models.outcome import Sample
 from nextbest.parallel import side_by_side
+from nextbest.policy.features.graph import Graph
 
 FOLDS = 3
 SHARE_PRIOR = 0.25  # how far a member's share is expected to lie from an equal one

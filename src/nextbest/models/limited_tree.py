@@ -14,7 +14,7 @@ from scipy.optimize import linprog
 
 from nextbest.arrays import Flags, Floats
 from nextbest.models.policy_tree import LEAST_ADDED, ROUNDING, TreeSearch, binned
-from nextbest.reasons.tree import Condition, Tree
+from nextbest.policy.reasons.tree import Condition, Tree
 
 MOST_ROUNDS = 8  # of pricing; one limit usually needs four
 FINE = 100  # times all that the gains span, for using as much too much as the uses span

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import chdtri, ndtri
 
 from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.features.graph import Graph
+from nextbest.policy.features.graph import Graph
 
 # The chance that a search over many inputs keeps a useless one, which costs little.
 SCREENING_RATE = 0.1

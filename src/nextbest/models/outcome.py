@@ -14,7 +14,6 @@ import numpy as np
 from scipy import sparse
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.features.graph import Graph
 from nextbest.models.boosting import BINNED_ROWS, BoostedTrees
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.linear import (
@@ -26,6 +25,7 @@ from nextbest.models.linear import (
     score_test,
     screened_rows,
 )
+from nextbest.policy.features.graph import Graph
 
 # Small trees, stopped early on held-out rows. The model only takes noise off, so it may be rough.
 BOOSTING: dict[str, Any] = {

@@ -8,12 +8,12 @@ import numpy as np
 from scipy.special import expit, logit
 
 from nextbest import memory
-from nextbest.actions.catalogue import Listed, Places, taken_first
 from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.data.actions.catalogue import Listed, Places, taken_first
+from nextbest.data.layout import ACTION, AVAILABLE
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions
-from nextbest.tables.layout import ACTION, AVAILABLE
 
 # From some rows and the trees' scores in them, to the loss's gradient and curvature there.
 Slopes = Callable[[Indices, Floats], tuple[Floats, Floats]]

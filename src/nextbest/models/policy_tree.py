@@ -17,7 +17,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.reasons.tree import Condition, Tree
+from nextbest.policy.reasons.tree import Condition, Tree
 
 BINS = 32  # of a column, in the search over pairs. `best_condition` then tries every value.
 EVERY_SUBSET = 6  # up to this many labels, every way to part them is tried

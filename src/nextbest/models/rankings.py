@@ -13,10 +13,10 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.logs.privacy import CommonLabels, rounded_among
+from nextbest.data.kinds import Kind
+from nextbest.data.privacy import CommonLabels, rounded_among
 from nextbest.models.policy_tree import RawColumn, TreeSearch
-from nextbest.reasons.tree import Tree
-from nextbest.tables.kinds import Kind
+from nextbest.policy.reasons.tree import Tree
 
 MOST_OPTIONS = 16  # the search's time grows with them
 MOST_RIVALS = 4  # actions that are also tried in each order of two, where some can be closed

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextbest.arrays import Floats, Matrix
-from nextbest.features.graph import ROWS, Graph, Session
 from nextbest.models.boosting import BoostedTrees
+from nextbest.policy.features.graph import ROWS, Graph, Session
 
 BOOSTING: dict[str, Any] = {"learning_rate": 0.15, "num_leaves": 15, "min_data_in_leaf": 40}
 MOST_TREES = 200

@@ -7,17 +7,17 @@ from typing import Any, Self
 
 import polars as pl
 
+from nextbest.data.layout import STEP, WEIGHT
+from nextbest.data.log import Log
+from nextbest.data.survey import survey
 from nextbest.evaluation.kinds.kind import DoseResponse
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
 from nextbest.evaluation.wording import on_estimators
-from nextbest.logs.log import Log
 from nextbest.progress import advance
 from nextbest.report import charts
 from nextbest.report.sketch import Contrast, Sketch, contrast, sketch
-from nextbest.tables.layout import STEP, WEIGHT
-from nextbest.tables.survey import survey
 
 Record = Mapping[str, Any]
 MOST_POINTS = 400

@@ -1,4 +1,4 @@
-"""The pages of a verdict and of `monitor`. Each is one HTML file that works offline."""
+"""The page of a verdict: one HTML file that works offline."""
 
 import re
 import shlex
@@ -9,16 +9,13 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from nextbest.data.columns import flag
 from nextbest.evaluation import result
 from nextbest.evaluation.estimators import ESTIMATORS, TITLES
 from nextbest.evaluation.result import MANY_GROUPS, Estimate, Evaluation, Segment
 from nextbest.files import write_whole
-from nextbest.monitoring import result as monitoring
-from nextbest.monitoring.result import Monitoring, Point
 from nextbest.report import charts
 from nextbest.report.contents import Record, ReportContents, summarise
-from nextbest.runs.live_folder import Event
-from nextbest.tables.columns import flag
 
 MOST_ACTIONS, LEAST_SHARE = 5, 0.005  # in a group's row
 
@@ -32,9 +29,6 @@ EVERYDAY = {
     r" \(the effective sample size\)": "",
     r"(?<![\w-])--(?=[a-z])": "",
 }
-
-MOST_CHARTS = 6  # of columns: those with an alert, and then those that moved most
-MOST_EVENTS = 30
 
 
 def write_report(
@@ -124,38 +118,3 @@ def plain(text: str) -> str:
     for pattern, everyday in EVERYDAY.items():
         pieces[::2] = [re.sub(pattern, everyday, piece) for piece in pieces[::2]]
     return "".join(pieces)
-
-
-def write_monitor_page(path: Path, checked: Monitoring, events: Sequence[Event]) -> None:
-    alerted = {alert.column for alert in checked.alerts}
-    ranked = sorted(checked.columns.items(), key=lambda c: (c[0] not in alerted, -c[1].distance))
-    drawn = {
-        name: charts.bars(
-            [*column.bins, "(missing)"],
-            {
-                "in training": [*column.was_shares, column.was_missing],
-                "now": [*column.shares, column.missing],
-            },
-            "share of episodes",
-        )
-        for name, column in ranked[:MOST_CHARTS]
-    }
-    promised = checked.promised.value if checked.promised else None
-    page = render(
-        "monitor.html.j2",
-        found=checked,
-        says=monitoring,
-        colour=charts.VERDICT_COLOURS["worse" if checked.alerts else "better"],
-        rewards=_over_time(checked.rewards, "reward of an episode", promised),
-        experiment=_over_time(checked.experiment_so_far, "policy less control", 0),
-        columns=ranked,
-        drawn=drawn,
-        events=list(reversed(events))[:MOST_EVENTS],
-    )
-    write_whole(path, page)
-
-
-def _over_time(points: Sequence[Point], title: str, line: float | None) -> charts.Figure | None:
-    known = [point for point in points if point.estimate.low is not None]
-    times = [point.time[:16].replace("T", " ") for point in known]
-    return charts.band(times, [point.estimate for point in known], title, line) if known else None

@@ -6,6 +6,8 @@ import numpy as np
 import polars as pl
 
 from nextbest import memory
+from nextbest.data.layout import ACTION
+from nextbest.data.log import Log
 from nextbest.evaluation.breakdowns import action_shares
 from nextbest.evaluation.kinds.kind import Imitator
 from nextbest.evaluation.kinds.registry import kind_of
@@ -13,10 +15,8 @@ from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
-from nextbest.logs.log import Log
-from nextbest.policies.manifest import rules_of_run
-from nextbest.reasons.tree import Rule
-from nextbest.tables.layout import ACTION
+from nextbest.policy.manifest import rules_of_run
+from nextbest.policy.reasons.tree import Rule
 
 IMITATED_ROWS = 3_000  # place a threshold to within about a hundredth of the rows
 FAITHFUL = 0.85  # a tree of two levels that agrees less often gets a third

@@ -18,15 +18,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from nextbest.actions.space import Schema
+from nextbest.data.actions.space import Schema
+from nextbest.data.kinds import KINDS
+from nextbest.data.layout import MOST_NESTING
 from nextbest.errors import InputError
 from nextbest.journal.format import CONTROL, POLICY
 from nextbest.journal.records import Outcome, Question
-from nextbest.policies.policy import Policy
+from nextbest.policy.policy import Policy
 from nextbest.serving.decider import Decider
 from nextbest.serving.messages import MOST_BODY_BYTES, RefusalError, admit, parse, status_of
-from nextbest.tables.kinds import KINDS
-from nextbest.tables.layout import MOST_NESTING
 
 Handler = Callable[[bytes], Awaitable[Response]]
 SHORT_BYTES = 20_000  # a longer request is scored alone, or its lists would widen every row

@@ -13,16 +13,16 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from nextbest.errors import InputError
-from nextbest.features.blocks import Cells
-from nextbest.features.graph import Feed
 from nextbest.journal.journal import Journal
 from nextbest.journal.records import Answer, Outcome, Question
 from nextbest.journal.sqlite import PATIENCE, RETRY_SECONDS, is_locked
+from nextbest.operations.deployment import Deployment
 from nextbest.outputs import MONITOR
-from nextbest.policies.mixture import Component, ScoredRow
-from nextbest.policies.policy import Policy
+from nextbest.policy.features.blocks import Cells
+from nextbest.policy.features.graph import Feed
+from nextbest.policy.mixture import Component, ScoredRow
+from nextbest.policy.policy import Policy
 from nextbest.progress import note
-from nextbest.runs.deployment import Deployment
 from nextbest.serving.messages import RefusalError
 from nextbest.serving.metrics import Metrics
 

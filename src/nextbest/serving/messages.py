@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 from starlette.types import Scope
 
+from nextbest.data.layout import MOST_COLUMNS, MOST_NESTING
 from nextbest.errors import InputError, suggestion
 from nextbest.journal.records import CapError, ConflictError, Message, Question, UnknownIdError
-from nextbest.tables.layout import MOST_COLUMNS, MOST_NESTING
 
 MOST_BODY_BYTES = 4_000_000
 STATUSES: dict[type, int] = {UnknownIdError: 404, ConflictError: 409, CapError: 429}

@@ -16,12 +16,12 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from nextbest.actions.space import ActionSpace
-from nextbest.features.blocks import Cells
+from nextbest.data.actions.space import ActionSpace
 from nextbest.journal.records import Answer
-from nextbest.policies.likeness import Notices
-from nextbest.policies.manifest import Manifest
-from nextbest.policies.policy import Row
+from nextbest.policy.features.blocks import Cells
+from nextbest.policy.likeness import Notices
+from nextbest.policy.manifest import Manifest
+from nextbest.policy.policy import Row
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
 SHARED_COUNTS = "PROMETHEUS_MULTIPROC_DIR"  # names the folder where workers keep their counts

@@ -29,9 +29,9 @@ from nextbest.files import Scratch
 from nextbest.journal.caps import Caps
 from nextbest.journal.format import FILE_NAME, is_journal
 from nextbest.journal.journal import Journal
+from nextbest.operations.deployment import Deployment
 from nextbest.outputs import check_file
 from nextbest.progress import note
-from nextbest.runs.deployment import Deployment
 from nextbest.serving.app import App
 from nextbest.serving.decider import Decider
 from nextbest.serving.messages import token_for

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
+from nextbest.data.table import Piece
 from nextbest.errors import InputError
 from nextbest.plugins import from_extra
 from nextbest.progress import tracked
@@ -28,7 +29,6 @@ from nextbest.sources.formats import (
     unmatched_folder,
 )
 from nextbest.sources.pieces import ReadOptions, scheme_of, shown
-from nextbest.tables.table import Piece
 
 PATIENCE = 10  # seconds of silence from the server
 ATTEMPTS, SILENT_ATTEMPTS = 6, 2  # of a request that is told to slow down, and of one unanswered

@@ -15,6 +15,8 @@ from urllib.parse import quote, unquote_to_bytes
 import polars as pl
 
 from nextbest import memory
+from nextbest.data.layout import MOST_EXACT
+from nextbest.data.table import Piece
 from nextbest.errors import InputError, listing
 from nextbest.journal.sqlite import connect, is_database
 from nextbest.plugins import from_extra
@@ -29,8 +31,6 @@ from nextbest.sources.pieces import (
     scheme_of,
     shown,
 )
-from nextbest.tables.layout import MOST_EXACT
-from nextbest.tables.table import Piece
 
 POSTGRES = ("postgresql", "postgres")
 LOCK_SECONDS = 10  # to wait for a program that is writing to an SQLite file

@@ -20,6 +20,8 @@ from urllib.parse import unquote
 import polars as pl
 
 from nextbest import memory
+from nextbest.data.layout import MOST_EXACT
+from nextbest.data.table import Fault, Piece, reading
 from nextbest.errors import InputError, suggestion
 from nextbest.files import PathLike
 from nextbest.journal.sqlite import is_database, is_side_file
@@ -60,8 +62,6 @@ from nextbest.sources.text import (
     scan_delimited,
     scan_workbook,
 )
-from nextbest.tables.layout import MOST_EXACT
-from nextbest.tables.table import Fault, Piece, reading
 
 NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 WILDCARD = re.compile(r"[*?[]")

@@ -11,8 +11,18 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.actions.choices import survey_levers
-from nextbest.actions.items import holds_records
+from nextbest.data import spellings
+from nextbest.data.actions.choices import survey_levers
+from nextbest.data.actions.items import holds_records
+from nextbest.data.columns import Columns
+from nextbest.data.episodes import has_endings
+from nextbest.data.kinds import KIND_FLAGS, MAP, Kind
+from nextbest.data.layout import PROPENSITY, ROW
+from nextbest.data.log import Log
+from nextbest.data.read import read_table
+from nextbest.data.roles import EVERY_EPISODE, assign_roles, episode_key, time_order
+from nextbest.data.survey import survey
+from nextbest.data.table import Table, fold, reading
 from nextbest.errors import InputError, listing
 from nextbest.journal.format import FILE_NAME, is_journal
 from nextbest.journal.log import (
@@ -26,19 +36,9 @@ from nextbest.journal.log import (
 )
 from nextbest.journal.sqlite import SIDE_FILES
 from nextbest.journal.table import JournalTable, open_journals
-from nextbest.logs.episodes import has_endings
-from nextbest.logs.log import Log
-from nextbest.logs.read import read_table
-from nextbest.logs.roles import EVERY_EPISODE, assign_roles, episode_key, time_order
 from nextbest.sources.files import paths_of
 from nextbest.sources.formats import DELTA_LOG
 from nextbest.sources.pieces import alike, is_path, scheme_of
-from nextbest.tables import spellings
-from nextbest.tables.columns import Columns
-from nextbest.tables.kinds import KIND_FLAGS, MAP, Kind
-from nextbest.tables.layout import PROPENSITY, ROW
-from nextbest.tables.survey import survey
-from nextbest.tables.table import Table, fold, reading
 
 OWN = "@journal "  # the prefix of a column for a role that the table has no column for
 Cells = dict[str, tuple[pl.Expr, pl.Expr]]  # for a role, the table's cells and the journal's

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from nextbest.data.layout import MOST_EXACT, RESERVED, ROW
+from nextbest.data.table import Piece, Table, check_width, fold, reading
 from nextbest.errors import InputError, listing
 from nextbest.files import Scratch
-from nextbest.tables.layout import MOST_EXACT, RESERVED, ROW
-from nextbest.tables.table import Piece, Table, check_width, fold, reading
 
 _SCHEME = re.compile(r"(?:jdbc:)?([a-z][a-z0-9]+)(?:\+\w+)?://", re.IGNORECASE)
 # Up to the last @ before any settings, since people leave / and @ in a password unescaped.

@@ -6,11 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nextbest.data.columns import Columns
+from nextbest.data.kinds import Kind
+from nextbest.data.log import Log
+from nextbest.data.read import read_table
+from nextbest.data.spellings import date_spelling
+from nextbest.data.table import Piece, Table
 from nextbest.errors import InputError
 from nextbest.forks import check_polars_runs
 from nextbest.journal.log import read_journal
-from nextbest.logs.log import Log
-from nextbest.logs.read import read_table
 from nextbest.sources.buckets import open_bucket
 from nextbest.sources.databases import is_sql_source, open_database, sqlite_path
 from nextbest.sources.files import open_delta, open_files, shared_root
@@ -24,10 +28,6 @@ from nextbest.sources.pieces import (
     shown,
     stacked,
 )
-from nextbest.tables.columns import Columns
-from nextbest.tables.kinds import Kind
-from nextbest.tables.spellings import date_spelling
-from nextbest.tables.table import Piece, Table
 
 Source = Callable[[Any, ReadOptions], list[Piece] | None]
 

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from nextbest.data.layout import MOST_LINE_BYTES
 from nextbest.errors import InputError
 from nextbest.files import replacing
-from nextbest.tables.layout import MOST_LINE_BYTES
 
 SEPARATORS = ",;\t|"
 PREVIEW_ROWS = 60

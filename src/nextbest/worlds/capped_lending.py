@@ -13,7 +13,7 @@ import polars as pl
 from scipy.special import expit, softmax
 
 from nextbest.arrays import Flags, Floats
-from nextbest.policies.samplers import sample_index
+from nextbest.policy.samplers import sample_index
 from nextbest.worlds import lending
 from nextbest.worlds.lending import FUNDERS, Rule
 

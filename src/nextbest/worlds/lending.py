@@ -16,8 +16,8 @@ from scipy.special import expit, softmax
 
 from nextbest.arrays import Flags, Floats
 from nextbest.errors import InputError
-from nextbest.policies.choices import ChoicePolicy
-from nextbest.policies.samplers import sample_index
+from nextbest.policy.choices import ChoicePolicy
+from nextbest.policy.samplers import sample_index
 
 FUNDERS = ("atlas", "birch", "cedar", "delta", "north")
 PURPOSES = ("car", "home", "business", "study")

@@ -14,7 +14,7 @@ from scipy.special import expit, wrightomega
 from scipy.stats import truncnorm
 
 from nextbest.arrays import Floats
-from nextbest.policies.policy import Policy
+from nextbest.policy.policy import Policy
 
 COLUMNS: dict[str, Any] = {
     "action": "price",

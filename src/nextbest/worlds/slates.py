@@ -14,9 +14,9 @@ import polars as pl
 from scipy.special import softmax
 
 from nextbest.arrays import Floats, Indices
-from nextbest.policies.items import SlatePolicy
-from nextbest.policies.samplers import Sampler, sample_index
-from nextbest.tables.layout import AVAILABLE
+from nextbest.data.layout import AVAILABLE
+from nextbest.policy.items import SlatePolicy
+from nextbest.policy.samplers import Sampler, sample_index
 
 COLUMNS: dict[str, Any] = {
     "episode": "user",

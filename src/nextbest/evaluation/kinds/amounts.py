@@ -15,10 +15,14 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.data.actions.amounts import Amounts
+from nextbest.data.layout import ACTION, PROPENSITY, ROW
+from nextbest.data.log import Log
+from nextbest.data.privacy import rounded
 from nextbest.errors import InputError, counted, listing
 from nextbest.evaluation.estimators import DecisionTable
+from nextbest.evaluation.kinds import kernels
 from nextbest.evaluation.kinds.kind import (
     AT_RANDOM,
     MOST_OPTIONS,
@@ -36,16 +40,12 @@ from nextbest.evaluation.kinds.kind import (
 )
 from nextbest.evaluation.result import USUAL_ERRORS, Estimate
 from nextbest.evaluation.target import Target, TargetActions, describe
-from nextbest.logs.log import Log
-from nextbest.logs.privacy import rounded
-from nextbest.maths import kernels
-from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions
+from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.models.support import AmountSupport, fit_support
-from nextbest.policies.amounts import AmountPolicy
-from nextbest.reasons.tree import Rule, Tree, number
-from nextbest.tables.layout import ACTION, PROPENSITY, ROW
+from nextbest.policy.amounts import AmountPolicy
+from nextbest.policy.reasons.tree import Rule, Tree, number
 
 BARS = 12  # in the report
 POINT = 1e-5  # amounts this close are the same

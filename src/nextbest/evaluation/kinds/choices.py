@@ -12,8 +12,13 @@ import numpy as np
 import polars as pl
 
 from nextbest import memory
-from nextbest.actions.choices import Choices, availability, index_of
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.data import spellings
+from nextbest.data.actions.choices import Choices, availability, index_of
+from nextbest.data.labels import KnownLabels
+from nextbest.data.layout import ACTION, AVAILABLE, PROPENSITY, ROW
+from nextbest.data.log import Log
+from nextbest.data.spellings import label_of
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.evaluation.estimators import DecisionTable
 from nextbest.evaluation.kinds.kind import (
@@ -35,16 +40,11 @@ from nextbest.evaluation.kinds.kind import (
     sample_mean,
 )
 from nextbest.evaluation.target import Target, TargetActions, describe, joined
-from nextbest.logs.log import Log
-from nextbest.maths.significance import ROUNDED_PROPENSITY
 from nextbest.models.behaviour import fit_choice_behaviour
 from nextbest.models.decisions import Decisions
-from nextbest.policies.choices import ChoicePolicy
-from nextbest.reasons.tree import Rule, Tree
-from nextbest.tables import spellings
-from nextbest.tables.labels import KnownLabels
-from nextbest.tables.layout import ACTION, AVAILABLE, PROPENSITY, ROW
-from nextbest.tables.spellings import label_of
+from nextbest.models.significance import ROUNDED_PROPENSITY
+from nextbest.policy.choices import ChoicePolicy
+from nextbest.policy.reasons.tree import Rule, Tree
 
 MOST_MARKED = 10  # actions that a history counts one by one
 MOST_MASKED = 32  # actions whose availability the models see

@@ -16,9 +16,13 @@ import polars as pl
 from scipy.special import expit, gammaln
 
 from nextbest import memory
-from nextbest.actions.catalogue import Listed, Places
-from nextbest.actions.items import Described
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.data import spellings
+from nextbest.data.actions.catalogue import Listed, Places
+from nextbest.data.actions.items import Described
+from nextbest.data.kinds import Kind
+from nextbest.data.layout import ACTION, AVAILABLE, LOGGED, PROPENSITY, ROW
+from nextbest.data.log import Log, episode_uniform
 from nextbest.errors import InputError
 from nextbest.evaluation.kinds.choices import FLOOR, RARE
 from nextbest.evaluation.kinds.kind import (
@@ -37,19 +41,15 @@ from nextbest.evaluation.kinds.kind import (
     mean_advantages,
 )
 from nextbest.evaluation.target import Target, TargetActions, describe
-from nextbest.features.graph import Feed
-from nextbest.logs.log import Log, episode_uniform
-from nextbest.maths.significance import ROUNDED_PROPENSITY
 from nextbest.models.behaviour import CLOSE_ROUNDS, ROUGH_ROUNDS
 from nextbest.models.decisions import Decisions, Describer
 from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_item_behaviour
 from nextbest.models.rankings import MOST_OPTIONS as MOST_IN_TREE
-from nextbest.policies.items import ItemPolicy
-from nextbest.policies.samplers import Sampler, top
-from nextbest.reasons.tree import Rule, Tree
-from nextbest.tables import spellings
-from nextbest.tables.kinds import Kind
-from nextbest.tables.layout import ACTION, AVAILABLE, LOGGED, PROPENSITY, ROW
+from nextbest.models.significance import ROUNDED_PROPENSITY
+from nextbest.policy.features.graph import Feed
+from nextbest.policy.items import ItemPolicy
+from nextbest.policy.reasons.tree import Rule, Tree
+from nextbest.policy.samplers import Sampler, top
 
 MOST_PAIRS = 200_000_000  # of a row and a candidate, that a verdict scores
 MOST_IMITATED = 200_000  # the same, for the report's small tree

@@ -10,18 +10,18 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.data.kinds import Kind
+from nextbest.data.layout import ACTION, AVAILABLE, WEIGHT
+from nextbest.data.log import Log
 from nextbest.errors import InputError, suggestion
 from nextbest.evaluation.estimators import DecisionTable
 from nextbest.evaluation.intervals import GROUPS, SURE, interval
 from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.target import Target, TargetActions
-from nextbest.logs.log import Log
-from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.decisions import Decisions
 from nextbest.models.rankings import ScoredRows
-from nextbest.reasons.tree import Rule, Tree, rules_of
-from nextbest.tables.kinds import Kind
-from nextbest.tables.layout import ACTION, AVAILABLE, WEIGHT
+from nextbest.models.significance import FEWEST_EFFECTIVE
+from nextbest.policy.reasons.tree import Rule, Tree, rules_of
 
 MOST_OPTIONS = 8  # a decision with more is judged on a random draw of them, which biases no mean
 MOST_EXCESS = 0.1  # how far ratios may average from 1 by a model's error; more is a fault

@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from nextbest.actions.choices import Levers
+from nextbest.data.actions.choices import Levers
+from nextbest.data.features import as_given
+from nextbest.data.layout import ACTION, ROW
+from nextbest.data.log import Log
+from nextbest.data.past import own_features
+from nextbest.data.spellings import label_of
 from nextbest.errors import InputError, counted
 from nextbest.evaluation.kinds.amounts import AMOUNTS
 from nextbest.evaluation.kinds.choices import CHOICES
@@ -15,13 +20,8 @@ from nextbest.evaluation.kinds.items import ITEMS
 from nextbest.evaluation.kinds.kind import ActionKind, NamedActions, StatedProbabilities
 from nextbest.evaluation.kinds.slates import SLATES
 from nextbest.evaluation.target import Target
-from nextbest.logs.log import Log
-from nextbest.logs.past import own_features
-from nextbest.policies.policy import Policy
+from nextbest.policy.policy import Policy
 from nextbest.sources.pieces import from_pandas
-from nextbest.tables.features import as_given
-from nextbest.tables.layout import ACTION, ROW
-from nextbest.tables.spellings import label_of
 
 KINDS = {"choices": CHOICES, "amounts": AMOUNTS, "items": ITEMS, "slates": SLATES}
 

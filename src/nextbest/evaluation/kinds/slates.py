@@ -16,16 +16,16 @@ import polars as pl
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from nextbest.actions.catalogue import Places
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.data.actions.catalogue import Places
+from nextbest.data.layout import CLICKED
+from nextbest.data.log import Log
 from nextbest.evaluation.kinds.items import ITEMS, CatalogueRatios, among, picked, scored
 from nextbest.evaluation.kinds.kind import MOST_OPTIONS
 from nextbest.evaluation.target import Target, TargetActions
-from nextbest.logs.log import Log
-from nextbest.maths.significance import FEWEST_EFFECTIVE
 from nextbest.models.decisions import Decisions
 from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_pair_trees
-from nextbest.tables.layout import CLICKED
+from nextbest.models.significance import FEWEST_EFFECTIVE
 
 ASSUMPTIONS = (
     "The reward, and what happens next, depend on the item that the user took, and not on the "

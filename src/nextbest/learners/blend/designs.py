@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 from numpy.polynomial.legendre import legvander
 
-from nextbest.actions.amounts import Amounts
-from nextbest.actions.choices import Levers
 from nextbest.arrays import Flags, Floats
-from nextbest.features.graph import ROWS, Graph, Outputs
+from nextbest.data.actions.amounts import Amounts
+from nextbest.data.actions.choices import Levers
+from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Examples
 from nextbest.learners.pessimism import Pessimism
 from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_choice_behaviour
@@ -19,8 +19,8 @@ from nextbest.models.effects import FOLDS
 from nextbest.models.linear import is_positive
 from nextbest.models.outcome import Sample, residuals
 from nextbest.models.support import fit_amount_behaviour
-from nextbest.policies.amounts import STEADY_DEVIATION, amounts_to_onnx
-from nextbest.training.dataset import Dataset
+from nextbest.policy.amounts import STEADY_DEVIATION, amounts_to_onnx
+from nextbest.policy.features.graph import ROWS, Graph, Outputs
 
 COMBINATION = 0.5  # what is expected of a combination of levers, beside what each lever does
 # An amount's effect is a sum of Legendre polynomials, of which the wavier are expected to be small.

@@ -12,13 +12,16 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
-from nextbest.actions.amounts import Amounts
 from nextbest.arrays import Flags, Floats, Matrix
+from nextbest.data.actions.amounts import Amounts
 from nextbest.errors import InputError, counted
-from nextbest.features.graph import Graph, Outputs
 from nextbest.learners.blend.designs import DESIGNS, ActionDesign
 from nextbest.learners.blend.values import ServedValues, fit_values
+from nextbest.learners.confounding import Context, bounded, changes_effects
+from nextbest.learners.dataset import winsorised
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples, ToOnnx
+from nextbest.learners.learner import Fitted, Learner, Task, fit
+from nextbest.learners.problem import Block
 from nextbest.learners.trees import Trees
 from nextbest.models.effects import (
     FOLDS,
@@ -32,11 +35,8 @@ from nextbest.models.effects import (
 from nextbest.models.linear import CLIP, NormalEquations, is_positive, picked, screened_rows
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.returns import returns_to_go
+from nextbest.policy.features.graph import Graph, Outputs
 from nextbest.progress import advance
-from nextbest.training.confounding import Context, bounded, changes_effects
-from nextbest.training.dataset import winsorised
-from nextbest.training.learner import Fitted, Learner, Task, fit
-from nextbest.training.problem import Block
 
 MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most

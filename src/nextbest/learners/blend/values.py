@@ -14,15 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
-from nextbest.features.graph import Graph
 from nextbest.learners.blend.designs import ActionDesign
+from nextbest.learners.confounding import Context
 from nextbest.learners.trees import common_level
 from nextbest.models.effects import FOLDS
 from nextbest.models.linear import CLIP, Terms, picked
 from nextbest.models.outcome import Sample
 from nextbest.models.returns import returns_to_go
+from nextbest.policy.features.graph import Graph
 from nextbest.progress import advance
-from nextbest.training.confounding import Context
 
 WIDTH, BATCH, RATE = 32, 256, 0.03  # so that a few hundred updates, of under a millisecond, suffice
 LASSO = 1.15  # over the root of the rows, as the noise in a useless column's gradient is

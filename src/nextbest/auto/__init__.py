@@ -1,1 +1,0 @@
-"""`auto`: race a few learners on an inner split, and refit the winner."""

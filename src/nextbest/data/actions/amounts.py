@@ -1,0 +1,184 @@
+"""Actions that are amounts, such as prices and doses."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from pydantic import Field
+
+from nextbest.arrays import Floats
+from nextbest.data.actions.space import ActionSpace, LoggedActions, Schema, TimesTaken
+from nextbest.data.columns import Columns
+from nextbest.data.layout import ACTION, AVAILABLE, EVERY_ACTION, ROW
+from nextbest.data.survey import survey
+from nextbest.data.table import Table
+from nextbest.errors import InputError, counted, listing
+
+FEW_LEVELS = 10  # an amount with no more values than this is probably a list of choices
+METRIC_BINS = 10  # a series for each value would swamp Prometheus
+
+
+class Amounts(ActionSpace):
+    """One or several numbers, each between bounds."""
+
+    kind: Literal["amounts"] = "amounts"
+    names: tuple[str, ...] = Field(min_length=1)
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    struct: bool = False  # whether the log held them as the fields of one column
+
+    noun = "amounts"
+    cell_kind = "number"
+    is_continuous = True
+    request_fields = ()
+
+    @property
+    def count(self) -> int:
+        return len(self.names)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.names
+
+    @property
+    def named(self) -> bool:
+        """Whether an action is a mapping, and not a bare number."""
+        return self.struct or self.count > 1
+
+    @property
+    def bounds(self) -> Iterable[tuple[str, float, float]]:
+        return zip(self.names, self.low, self.high, strict=True)
+
+    def strata(
+        self, table: Table, rows: pl.LazyFrame, items: pl.DataFrame | None
+    ) -> tuple[list[str], pl.Expr]:
+        """Each amount is split in two at its mean."""
+        amounts = [pl.col(ACTION).arr.get(at).alias(str(at)) for at in range(self.count)]
+        means = table.collect(rows.select(amounts).mean()).row(0)
+        names = [
+            f"{name} {side} {mean:.4g}"
+            for name, mean in zip(self.names, means, strict=True)
+            for side in ("up to", "above")
+        ]
+        return names, pl.concat_list((amounts[at] > m) + 2 * at for at, m in enumerate(means))
+
+    def is_like(self, other: ActionSpace) -> bool:
+        """A lone amount may go by any name."""
+        if not isinstance(other, Amounts):
+            return False
+        return set(self.names) == set(other.names) or self.count == other.count == 1
+
+    def scaled(self, actions: NDArray[Any]) -> Floats:
+        """Map the bounds to -1 and 1. An amount that never varied is 0."""
+        low, high = np.array(self.low), np.array(self.high)
+        return np.asarray((2 * actions - low - high) / np.where(high > low, high - low, 1))
+
+    def column_in(self, action: str | None) -> str | None:
+        if self.struct:
+            return action
+        return self.names[0] if self.count == 1 else None
+
+    def cells_of(self, answers: pl.DataFrame) -> pl.Series:
+        answers = answers.unnest(pl.selectors.struct())
+        if answers.width + self.count > 2 and set(answers.columns) != set(self.names):
+            raise InputError(
+                f"The function gave {listing(answers.columns)}, but the amounts are "
+                f"{listing(self.names)}. Give a frame with a column for each."
+            )
+        amounts = answers.select(self.names) if self.count > 1 else answers
+        return pl.Series(amounts.cast(pl.Float64, strict=False).to_numpy())
+
+    def as_served(self, action: Any, subject: str) -> Any:
+        given = action if isinstance(action, dict) else {self.names[0]: action}
+        for name, low, high in self.bounds:
+            if type(given.get(name)) not in (int, float) or not low <= given[name] <= high:
+                raise InputError(
+                    f'{subject} is {action!r:.80}, but "{name}" must be a number from {low:g} to '
+                    f"{high:g}."
+                )
+        amounts = {name: float(given[name]) for name in self.names}
+        return amounts if self.named else amounts[self.names[0]]
+
+    def metric_names(self, action: Any) -> Iterator[str]:
+        for name, low, high in self.bounds:
+            value, step = action[name] if self.named else action, (high - low) / METRIC_BINS
+            start = low + step * min((value - low) // (step or 1), METRIC_BINS - 1)
+            yield f"{name} {start:g} to {start + step:g}"
+
+    def summary(self, times_taken: TimesTaken, items: pl.DataFrame | None) -> dict[str, Any]:
+        return {name: {"low": low, "high": high} for name, low, high in self.bounds}
+
+    def action_schema(self) -> Schema:
+        each = {n: {"type": "number", "minimum": a, "maximum": b} for n, a, b in self.bounds}
+        if not self.named:
+            return each[self.names[0]]
+        return {"type": "object", "properties": each, "required": list(each)}
+
+
+def survey_amounts(table: Table, columns: Columns) -> LoggedActions[Amounts]:
+    """Read the amounts and their bounds. By now, a struct of amounts is several columns."""
+    if columns.available:
+        raise InputError("--available lists choices, so amounts have none. Use --bounds instead.")
+    action = str(columns.action)
+    sources = table.matching(action.split(","), "--action")
+    struct = all(source.startswith(action + ".") for source in sources)
+    names = [source.removeprefix(action + ".") if struct else source for source in sources]
+    readings = survey(table, dict.fromkeys(sources, "number"))
+    amounts = [readings[source].value.alias(source) for source in sources]
+    acted = pl.any_horizontal(amount.is_not_null() for amount in amounts)
+    for source, amount in zip(sources, amounts, strict=True):
+        table.forbid(
+            table.frame,
+            acted & ~amount.is_finite().fill_null(False),
+            f'"{source}" is <cell>, but an amount must be a finite number. Correct the row.',
+            cell=pl.col(source),
+        )
+    low = table.collect(table.frame.select(amounts).min()).row(0)
+    high = table.collect(table.frame.select(amounts).max()).row(0)
+    if None in low:
+        raise InputError(f'{table.name}: "{action}" is empty. Name the column of actions.')
+    if columns.bounds is not None:
+        pairs = columns.bounds * len(names) if len(columns.bounds) == 2 else columns.bounds
+        low, high = pairs[::2], pairs[1::2]
+        if len(pairs) != 2 * len(names) or any(a >= b for a, b in zip(low, high, strict=True)):
+            raise InputError(
+                f"--bounds takes LOW,HIGH with LOW below HIGH, once or for each of the "
+                f"{counted(len(names), 'amount')}."
+            )
+    warnings = (_finding(table, *each) for each in zip(amounts, low, high, strict=True))
+    actions = Amounts(names=tuple(names), low=low, high=high, struct=struct)
+    taken = pl.when(amounts[0].is_not_null()).then(pl.concat_arr(amounts))
+    cells = [taken.alias(ACTION), EVERY_ACTION.alias(AVAILABLE)]
+    return LoggedActions(actions, cells, tuple(filter(None, warnings)))
+
+
+def _finding(table: Table, amount: pl.Expr, low: float, high: float) -> str | None:
+    """Warn of an amount that lies outside its bounds, or takes only a few values."""
+    name, outside = amount.meta.output_name(), ~amount.is_between(low, high)
+    figures = table.frame.select(
+        outside=outside.sum(),
+        first=pl.col(ROW).filter(outside).min(),
+        inside=(~outside).sum(),
+        levels=amount.drop_nulls().approx_n_unique(),
+    )
+    beyond, first, inside, levels = table.collect(figures).row(0)
+    if not inside:
+        raise InputError(
+            f'{table.name}: no value of "{name}" lies within --bounds {low:g},{high:g}. '
+            "Give the bounds in the column's units, or leave them out."
+        )
+    if beyond:
+        return (
+            f'{counted(beyond, "row")} had a "{name}" outside --bounds {low:g},{high:g}, first at '
+            f"{table.place(first)}. They are learned from, but the policy keeps to the bounds."
+        )
+    if levels == 1:
+        return f'"{name}" never varies, so the log cannot show what another amount would earn.'
+    if levels <= FEW_LEVELS and inside >= 10 * levels:
+        return (
+            f'"{name}" takes only {levels} values. If no others are possible, leave out '
+            "--continuous: choices are judged more exactly than amounts."
+        )
+    return None

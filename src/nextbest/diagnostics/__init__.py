@@ -1,1 +1,0 @@
-"""Warnings about columns that spoil a policy quietly, and about a rule that never varied."""

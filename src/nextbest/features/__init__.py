@@ -1,1 +1,0 @@
-"""The fitted encoding of columns, as an ONNX graph."""

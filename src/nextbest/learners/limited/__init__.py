@@ -1,0 +1,1 @@
+"""Learning and judging under costs and limits. A limit is a price on each action."""

@@ -1,1 +1,0 @@
-"""Learning and judging under costs and limits."""

@@ -1,1 +1,0 @@
-"""From a table to a Log: column roles, episodes, endings and checks."""

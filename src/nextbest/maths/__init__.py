@@ -1,1 +1,0 @@
-"""Pure functions on arrays: targets, losses, returns."""

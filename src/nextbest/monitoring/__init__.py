@@ -1,1 +1,0 @@
-"""Watching a served policy through its journal."""

@@ -1,1 +1,0 @@
-"""Equinox modules, their optimiser and their ONNX export."""

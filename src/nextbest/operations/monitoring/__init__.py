@@ -1,0 +1,1 @@
+"""What `monitor` looks for in a journal: drift, changed rewards, and an experiment's arms."""

@@ -1,0 +1,1 @@
+"""A policy and all that running one needs: its encoder, sampler, prices, reasons and folder."""

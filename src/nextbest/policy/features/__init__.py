@@ -1,0 +1,1 @@
+"""The one encoder of columns, as an ONNX graph."""

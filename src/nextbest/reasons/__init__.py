@@ -1,1 +1,0 @@
-"""Why a policy chose as it did, in the columns of the user's table."""

@@ -1,0 +1,1 @@
+"""The learners of reinforcement learning that also run live: JAX networks and LSPI."""

@@ -1,1 +1,0 @@
-"""The run folder: its settings, policy, checkpoints and metrics."""
