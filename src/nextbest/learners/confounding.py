@@ -20,8 +20,8 @@ from nextbest.data.layout import ACTION, AVAILABLE, LEARNED, PROPENSITY, TIME, W
 from nextbest.data.log import Log
 from nextbest.learners.dataset import Dataset, to_block
 from nextbest.models.behaviour import encoded_decisions, fit_choice_behaviour
-from nextbest.models.linear import CORRECTION_RATE, chance_level, is_positive
 from nextbest.models.outcome import Sample, residuals
+from nextbest.models.significance import CHEAP_FALSE_ALARMS, critical_square, is_positive
 from nextbest.models.support import fit_amount_behaviour
 from nextbest.policy.features.encoder import Encoder, fit_encoder
 
@@ -83,7 +83,7 @@ def bounded(ratio: Floats, usual: float | None = None) -> Floats:
 def changes_effects(ratio: Floats, design: Floats, residual: Floats, weight: Floats) -> bool:
     """Whether, weighed by the ratio, the residuals of an outcome model go with the action."""
     terms = (weight * (ratio / np.average(ratio, weights=weight) - 1) * residual)[:, None] * design
-    clear = chance_level(design.shape[1], CORRECTION_RATE)
+    clear = critical_square(design.shape[1], CHEAP_FALSE_ALARMS)
     return bool((terms.sum(axis=0) ** 2 > clear * (terms**2).sum(axis=0) + 1e-9).any())
 
 
@@ -110,7 +110,7 @@ def balanced(data: Dataset, seed: int) -> Dataset:
 
     ratio = np.divide(*chances(rows, state))
     gains = -np.log(ratio if log.actions.kind == "choices" else ratio / ratio.mean())
-    if not is_positive(gains):  # the state alone tells the action as well
+    if not is_positive(gains, CHEAP_FALSE_ALARMS):  # the state alone tells the action as well
         return data
     usual, action = float(np.median(ratio)), block.steps["action"].reshape(block.size, -1)
     design = action if log.actions.kind == "amounts" else action == np.unique(action)[:MOST_CHECKED]

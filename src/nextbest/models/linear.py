@@ -9,15 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import chdtri, ndtri
 
 from nextbest.arrays import Floats, Indices, Matrix
+from nextbest.models.significance import critical_square
 from nextbest.policy.features.graph import Graph
 
-# The chance that a search over many inputs keeps a useless one, which costs little.
-SCREENING_RATE = 0.1
-# The chance that noise alone switches on a correction to a whole model, which costs more.
-CORRECTION_RATE = 0.002
 # Multiplies each learned penalty. At 1, a third of the useless inputs stay (Tipping, 2001).
 STRICTNESS = 1.5
 SCEPTICAL_STRICTNESS = 5  # the same, for groups that are taken to be alike until shown otherwise
@@ -116,16 +112,6 @@ def by_group(group: Indices, count: int) -> list[Indices]:
     return np.split(order, np.bincount(group, minlength=count).cumsum()[:-1])
 
 
-def chance_level(tests: int, rate: float = SCREENING_RATE) -> float:
-    """The squared z-score that any of so many tests passes by chance at this rate (Bonferroni)."""
-    return float(chdtri(1, rate / max(tests, 1)))
-
-
-def is_positive(terms: Floats) -> bool:
-    """A one-sided test, at the CORRECTION_RATE, that independent terms have a mean above 0."""
-    return bool(terms.sum() > -ndtri(CORRECTION_RATE) * np.linalg.norm(terms))
-
-
 def score_test(inputs: Matrix, scores: Scores) -> Floats:
     """Rao's score test of a slope on each input: its largest squared z-score over the outputs."""
     inputs = inputs - inputs.mean(axis=0)
@@ -163,7 +149,7 @@ class Terms:
         products = ((factors[:, [at]] * factors[:, at:]).clip(-CLIP, CLIP) for at in range(count))
         scores = scores[rows]
         strength = np.concatenate([score_test(each, scores) for each in products])
-        passed = int((strength > chance_level(len(strength) * scores.shape[1])).sum())
+        passed = int((strength > critical_square(len(strength) * scores.shape[1])).sum())
         best = np.argsort(-strength)[: min(passed, MOST_PRODUCTS)]
         return replace(self, pairs=np.array(np.triu_indices(count))[:, best])
 

@@ -16,15 +16,8 @@ from scipy import sparse
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.models.boosting import BINNED_ROWS, BoostedTrees
 from nextbest.models.crossfit import CrossFit, cross_fit
-from nextbest.models.linear import (
-    CLIP,
-    NormalEquations,
-    Scores,
-    Terms,
-    chance_level,
-    score_test,
-    screened_rows,
-)
+from nextbest.models.linear import CLIP, NormalEquations, Scores, Terms, score_test, screened_rows
+from nextbest.models.significance import critical_square
 from nextbest.policy.features.graph import Graph
 
 # Small trees, stopped early on held-out rows. The model only takes noise off, so it may be rough.
@@ -80,7 +73,7 @@ class Sample:
         numbers = self.state[rows][:, self.numeric].clip(-CLIP, CLIP)
         shapes = numbers, numbers**2, np.sign(numbers)
         strength = np.max([score_test(shape, scores[rows]) for shape in shapes], axis=0)
-        kept = strength > chance_level(len(shapes) * strength.size * scores.shape[1])
+        kept = strength > critical_square(len(shapes) * strength.size * scores.shape[1])
         terms = Terms(self.numeric[np.argsort(-strength)]).with_products(self.state, scores)
         kept |= np.isin(self.numeric, [*self.relevant, *terms.columns[terms.pairs.ravel()]])
         kept[np.argsort(np.where(kept, -np.inf, -strength))[:RUNNERS_UP]] = True

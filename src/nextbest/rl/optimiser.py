@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba, 2015), as every network here is trained, and the group lasso on its inputs."""
+"""Adam (Kingma and Ba, 2015), which trains every network here, and a group lasso on its inputs."""
 
 from typing import Annotated, Any, Self, TypeVar
 

@@ -16,8 +16,8 @@ from nextbest.learners.examples import Examples
 from nextbest.learners.pessimism import Pessimism
 from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_choice_behaviour
 from nextbest.models.effects import FOLDS
-from nextbest.models.linear import is_positive
 from nextbest.models.outcome import Sample, residuals
+from nextbest.models.significance import is_positive
 from nextbest.models.support import fit_amount_behaviour
 from nextbest.policy.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policy.features.graph import ROWS, Graph, Outputs

@@ -32,9 +32,10 @@ from nextbest.models.effects import (
     linear_effects,
     stack,
 )
-from nextbest.models.linear import CLIP, NormalEquations, is_positive, picked, screened_rows
+from nextbest.models.linear import CLIP, NormalEquations, picked, screened_rows
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.returns import returns_to_go
+from nextbest.models.significance import is_positive
 from nextbest.policy.features.graph import Graph, Outputs
 from nextbest.progress import advance
 
