@@ -5,7 +5,6 @@ from nextbest.errors import counted
 from nextbest.evaluation.estimators import TITLES
 from nextbest.evaluation.result import (
     MANY_GROUPS,
-    OTHER_RUN,
     CurvePoint,
     Estimate,
     Evaluation,
@@ -41,7 +40,7 @@ def _show_figures(evaluation: Evaluation) -> None:
     """A figure without an interval would be read as a finding, so it is left out."""
     rows = {
         "logged": evaluation.logged,
-        "other run" if evaluation.over == OTHER_RUN else "baseline": evaluation.against,
+        "other run" if evaluation.against_policy else "baseline": evaluation.against,
         "policy": evaluation.policy,
         "lift": evaluation.lift,
     }

@@ -22,7 +22,6 @@ MANY_GROUPS = (
     "Do not read much into one group of many: by chance alone, about 1 interval in 20 misses its "
     "true figure. Test a surprise on new data before acting on it."
 )
-OTHER_RUN = "the other run"  # what a lift is `over`, if the baseline is a run
 SHOWN = ("figures", "metrics", "limits", "segments")  # the tables that a notebook shows
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nextbest.errors import counted, listing
 from nextbest.evaluation.estimators import MARGINAL_DR, Estimator
 from nextbest.evaluation.hidden_bias import LONGEST, MOST_LISTED, HiddenBias
-from nextbest.evaluation.result import OTHER_RUN, Balance, figure, percent, span
+from nextbest.evaluation.result import Balance, figure, percent, span
 from nextbest.evaluation.verdict import MOST_UNSUPPORTED, Assessment, Doubt, Obstacle
 from nextbest.models.significance import critical_z
 
@@ -42,7 +42,7 @@ def baseline(assessment: Assessment) -> str:
     """Name what the lift is taken over."""
     if (target := assessment.scores.baseline) is None:
         return "the old rule"
-    return OTHER_RUN if target.policy else target.description
+    return "the other run" if target.policy else target.description
 
 
 def reasons(assessment: Assessment) -> list[str]:

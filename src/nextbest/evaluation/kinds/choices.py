@@ -48,8 +48,9 @@ from nextbest.policy.reasons.tree import Rule, Tree
 
 MOST_MARKED = 10  # actions that a history counts one by one
 MOST_MASKED = 32  # actions whose availability the models see
-# As shares of an even chance: below RARE, see whether the log really took the action there.
-# Below FLOOR, an estimated propensity is too rough to divide by.
+# As shares of an even chance. Below RARE, see whether the log really took the action there; a small
+# gap in what it tried goes unseen without this, as a test shows. FLOOR trims estimated
+# propensities, so that none near 0 is divided by.
 RARE, FLOOR = 0.2, 0.05
 UNKNOWN = "(not in the log)"
 
