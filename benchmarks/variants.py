@@ -180,7 +180,7 @@ VARIANTS = {
     "blend/no-clipping": Variant(
         "extreme rewards stay as they are",
         BLENDED,
-        {"nextbest.learners.blend.learner.winsorised": Around(no_outliers)},
+        {"nextbest.learners.learner.winsorised": Around(no_outliers)},
     ),
     "blend/no-pessimism": Variant(
         "rare actions lose nothing, but the veto stays",

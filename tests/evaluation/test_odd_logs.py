@@ -54,3 +54,16 @@ def test_odd_logs_get_a_verdict_and_a_report(name, propensity, tmp_path, monkeyp
     assert found.logged.value == pytest.approx(rows["r"].sum() / found.episodes)
     assert found.reason in json.loads(json.dumps(found.to_dict(), allow_nan=False))["warnings"]
     assert "It is unclear whether" in (tmp_path / "report.html").read_text()
+
+
+def test_rows_of_weight_0_count_for_nothing_whatever_they_earned():
+    random = np.random.default_rng(0)
+    action = random.integers(2, size=600)
+    rows = pl.DataFrame({"action": action, "reward": action + random.normal(size=600), "w": 1.0})
+    void = pl.DataFrame({"action": [0, 1, 1], "reward": 99_999.0, "w": 0.0})
+    roles = {"action": "action", "reward": "reward", "weight": "w", "propensity": 0.5}
+    without, beside = (
+        nextbest.evaluate(nextbest.read_log(table, **roles), always=1).lift
+        for table in (rows, pl.concat([rows, void]))
+    )
+    assert beside == without

@@ -179,3 +179,8 @@ def test_a_lead_counts_only_if_it_is_clear_paired_and_supported():
 def test_too_few_episodes_are_not_raced():
     data = prepare(read({"x": range(10), "action": list("ab") * 5, "reward": [0, 1] * 5}), 1)
     assert "too few episodes" in Auto(candidates=FIELD).fit(Task(data)).details["rule"]
+
+
+def test_rules_may_not_race_under_a_limit_which_their_sql_would_break(log):
+    with pytest.raises(nextbest.InputError, match="rules cannot keep limits in a race"):
+        nextbest.train(log, learner={"candidates": ["rules", "blend"]}, limit="1=0.1")

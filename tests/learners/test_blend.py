@@ -171,12 +171,13 @@ def test_several_amounts_are_refused():
         fit(Blend(), Task(prepare(log, 0.9)))
 
 
-def test_a_few_freak_rewards_do_not_drown_an_effect():
+@pytest.mark.parametrize("name", ["blend", "trees", "rules"])
+def test_a_few_outlying_rewards_do_not_drown_an_effect(name):
     random = np.random.default_rng(0)
     x, action = random.normal(size=1500), random.integers(2, size=1500)
     reward = action * x + random.normal(size=1500)
     reward[:3] = 1e4, -1e4, 3e3
-    policy = learned("blend", {"x": x, "action": action, "reward": reward})
+    policy = learned(name, {"x": x, "action": action, "reward": reward})
     assert x @ policy.predict(pl.DataFrame({"x": x}))["action"].to_numpy() > 0.9 * x.clip(0).sum()
 
 

@@ -11,7 +11,7 @@ from nextbest.data.columns import Columns
 from nextbest.data.episodes import RowCounts, has_endings, in_episodes
 from nextbest.data.exclusions import without_copies, without_rare_fields
 from nextbest.data.kinds import Kind
-from nextbest.data.layout import ACTION, LOGGED, WEIGHT
+from nextbest.data.layout import ACTION, EPISODE, LOGGED, WEIGHT
 from nextbest.data.log import Log, Parts
 from nextbest.data.outcomes import mark_waiting, settle_blanks
 from nextbest.data.roles import assign_roles, type_rows
@@ -57,7 +57,7 @@ def read_table(
     dated = columns.time is not None and readings[columns.time].kind == "date"
     rows, waiting_notes, waiting_warnings = mark_waiting(table, columns, rows, dated, actions)
     parts, counts = in_episodes(table, columns, rows)
-    _check_weights(table, columns, parts)
+    parts = _without_weightless(table, columns, parts)
     parts, blanks = settle_blanks(table, columns.metrics, parts, actions.space.is_labelled)
 
     if (catalogue := actions.items) is not None:
@@ -88,13 +88,16 @@ def read_table(
     return without_copies(without_rare_fields(log, kept), kept)
 
 
-def _check_weights(table: Table, columns: Columns, parts: Parts) -> None:
+def _without_weightless(table: Table, columns: Columns, parts: Parts) -> Parts:
+    """Drop the episodes of weight 0, so that not even a scale or a range is taken from them."""
     weights = pl.col(WEIGHT).filter(pl.col(ACTION).is_not_null())
-    if columns.weight and not parts.extremes(weights)[1]:
+    least, most = parts.extremes(weights) if columns.weight else (1, 1)
+    if not most:
         raise InputError(
             f'{table.name}: "{columns.weight}" is 0 for every decision, so none would count. '
             "Correct the column, or leave out --weight."
         )
+    return parts if least else parts.where(weights.max().over(EPISODE) > 0)
 
 
 def _assumptions(columns: Columns) -> list[str]:

@@ -150,7 +150,7 @@ class Scores:
             fit = partial(self.nuisances.outcome_values, outcome=outcome, gamma=gamma)
             values = {side: fit(self.targets[side]) for side in COMPARED if side in self.targets}
             mean = _mean_reward(self.sample.earning(outcome))
-            models[name] = OutcomeModel(outcome, gamma, mean, values)
+            models[name] = OtherOutcome(outcome, gamma, mean, values)
         return self.summed(partial(_of_outcomes, models, self.choice.estimator)) if models else {}
 
     def groups(self, groups: Mapping[K, pl.Expr]) -> dict[K, "OutcomeSums"]:
@@ -347,7 +347,7 @@ class OutcomeSums:
 
 
 @dataclass(frozen=True)
-class OutcomeModel:
+class OtherOutcome:
     """An outcome other than the reward, with the compared sides' models of its values."""
 
     outcome: pl.Expr
@@ -366,7 +366,7 @@ class OutcomeModel:
 
 
 def _of_outcomes(
-    models: Mapping[str, OutcomeModel], estimator: Estimator, tables: Tables
+    models: Mapping[str, OtherOutcome], estimator: Estimator, tables: Tables
 ) -> dict[str, OutcomeSums]:
     sums, decisions = {}, tables["policy"].decisions
     for name, model in models.items():

@@ -26,7 +26,7 @@ from nextbest.learners.examples import (
     repeated_share,
 )
 from nextbest.learners.learner import Fitted, Learner, Task, fit
-from nextbest.learners.race import FEWEST_EPISODES, Entries, Outcome, failure, race
+from nextbest.learners.race import FEWEST_EPISODES, Entries, RaceOutcome, failure, race
 from nextbest.learners.registry import LEARNERS, build_learner, check_fits
 from nextbest.models.effects import MOST_TREE_OUTPUTS
 from nextbest.progress import note
@@ -64,20 +64,21 @@ class Auto(Learner):
     def fit(self, task: Task) -> Fitted:
         data, (entries, reason, in_race) = task.data, self._candidates(task.data)
         for name, entry in entries.items() if task.ranks_rows else ():
-            if not LEARNERS[entry["name"]].priced:
+            # The tree of `rules` must keep them by itself, which is no matter of a price.
+            if not LEARNERS[entry["name"]].priced or entry["name"] == "rules":
                 raise InputError(
-                    f"[learner] The candidate {name} cannot keep limits. Leave it out."
+                    f"[learner] The candidate {name} cannot keep limits in a race. Leave it out."
                 )
         favourite = next(iter(entries))
         if (reward := _only_reward(data)) is not None:
             if isinstance(data.log.actions, Choices) and not self.candidates:
                 favourite, reason = "clone", "nothing could do better"
                 entries = {favourite: {"name": favourite}}
-            outcome = Outcome(favourite, f"The reward is always {reward:g}.")
+            outcome = RaceOutcome(favourite, f"The reward is always {reward:g}.")
         elif len(entries) == 1:
-            outcome = Outcome(favourite)
+            outcome = RaceOutcome(favourite)
         elif data.log.size.episodes < FEWEST_EPISODES:
-            outcome = Outcome(favourite, "There are too few episodes to compare candidates on.")
+            outcome = RaceOutcome(favourite, "There are too few episodes to compare candidates on.")
         else:
             raced = {n: e if n == favourite else {**e, **in_race} for n, e in entries.items()}
             outcome = race(task, raced, self.time_budget)
@@ -111,9 +112,9 @@ class Auto(Learner):
         entries: dict[str, dict[str, Any]] = {}
         for number, given in enumerate(self.candidates, start=1):
             entry = dict(section(given) or {})
-            if entry.get("name", "auto") == "auto":
+            if isinstance(learner := parse_learner(entry), Auto):
                 raise InputError("[learner] Each of the candidates needs a name other than auto.")
-            check_fits(name := build_learner(entry).name, data.log.actions)
+            check_fits(name := learner.name, data.log.actions)
             entries[f"{name} ({number})" if name in entries else name] = entry
         return Candidates(entries, "it is the first of the candidates")
 

@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 
 from nextbest.data.log import Log
 from nextbest.data.past import own_features
+from nextbest.errors import counted
 from nextbest.learners.confounding import balanced
-from nextbest.learners.dataset import Dataset
+from nextbest.learners.dataset import Dataset, winsorised
 from nextbest.learners.problem import Problem
 from nextbest.policy.catalogue import with_catalogue
 from nextbest.policy.export import export
@@ -42,6 +43,7 @@ class Learner(Settings, ABC):
     # Whether `fit` takes the log as it is. Otherwise its weights first allow for what else the old
     # rule went by.
     allows_for_confounding: ClassVar[bool] = False
+    clips_outliers: ClassVar[bool] = False  # whether it learns from winsorised rewards
 
     @abstractmethod
     def fit(self, task: Task) -> "Fitted": ...
@@ -83,9 +85,14 @@ def fit(learner: Learner, task: Task) -> Fitted:
     """Fit the learner, free of confounding, and record the fit in the run's metrics."""
     if not learner.records_start:
         task.workspace.record("start", device="cpu", settings=learner.model_dump(mode="json"))
+    data, outliers = winsorised(task.data) if learner.clips_outliers else (task.data, 0)
+    task = replace(task, data=data)
     if not learner.allows_for_confounding:
         task = replace(task, data=balanced(task.data, task.seed))
     fitted = learner.fit(task)
+    if outliers:
+        said = f"Drew in {counted(outliers, 'reward')} far beyond all others, for learning only."
+        fitted = replace(fitted, stopped=f"{fitted.stopped} {said}")
     if (base := task.data.problem.base) and fitted.learner == learner:
         said = f"Rewards differ very little for their size, so scores leave out {base:.9g}."
         fitted = replace(fitted, stopped=f"{fitted.stopped} {said}".lstrip())

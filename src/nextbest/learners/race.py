@@ -71,7 +71,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RaceOutcome:
     winner: str
     said: str = ""  # how it won, or why there was no race
     outright: bool = False  # whether it won by more than this log's noise could explain
@@ -105,7 +105,7 @@ class Outcome:
         ]
 
 
-def race(task: Task, entries: Entries, seconds: float) -> Outcome:
+def race(task: Task, entries: Entries, seconds: float) -> RaceOutcome:
     """Race the candidates, of which the first is the favourite, for at most about this long."""
     results, long = _run(task, entries, seconds), has_long_episodes(task.data)
     favourite, best = results[0], winner(results, OUTRIGHT if long else MARGIN)
@@ -118,7 +118,7 @@ def race(task: Task, entries: Entries, seconds: float) -> Outcome:
     if any(result.fault == OUT_OF_TIME for result in results):
         said += " The time budget cut the race short, so another run may choose otherwise."
     outright = not favourite.lifts or best.beats(favourite, OUTRIGHT)
-    return Outcome(best.name, said, outright, results)
+    return RaceOutcome(best.name, said, outright, results)
 
 
 def winner(results: Sequence[Result], margin: float) -> Result:

@@ -24,7 +24,7 @@ from nextbest.progress import advance
 
 MOST_ROWS = 300_000  # so that a fit takes about a minute at most
 MOST_PAIRS = 2_000_000  # of a state and an action, to be valued in each round
-TRACE = 0.9  # how far a target follows the log for as long as the log did as the policy would
+WATKINS = 0.9  # how far a target follows the log for as long as the log did as the policy would
 # Pessimism and trace. Errors compound along long episodes, so targets lean on what was earned.
 SHORT, LONG = (0.5, 0.0), (1.0, 0.8)
 SETTLED = 0.003  # of the spread of returns
@@ -58,12 +58,12 @@ def common_level(td_errors: Floats, gamma: float) -> float:
 
 
 def targets(
-    examples: Examples, to_onnx: ToOnnx, trace: float, stray: float
+    examples: Examples, to_onnx: ToOnnx, watkins: float, peng: float
 ) -> tuple[Floats, Floats]:
     """Targets for the policy that is greedy in `to_onnx`, and its value of each state.
 
-    A target takes in the next one by the share `trace` where the log did as the policy would
-    (Watkins's rule), and by the share `stray` where it did not (Peng's).
+    A target takes in the next one by the share `watkins` where the log did as the policy would,
+    and by the share `peng` where it did not, after the two forms of Q(lambda).
     """
     block, problem = examples.block, examples.problem
     available, taken = block.states["available"], np.zeros(len(block.states["state"]), np.intp)
@@ -76,7 +76,7 @@ def targets(
     reward, discount = block.steps["reward"], block.steps["discount"]
     if discount.all():
         best += common_level(reward + discount * best[block.there] - own[block.here], problem.gamma)
-    carry = examples.onward * np.where(followed[block.there], trace, stray)
+    carry = examples.onward * np.where(followed[block.there], watkins, peng)
     return returns_to_go(reward + (discount - carry) * best[block.there], carry), best
 
 
@@ -96,6 +96,7 @@ def parts(examples: Examples, target: Floats) -> list[tuple[Floats, bool]]:
 
 class Trees(Learner):
     name: str = "trees"
+    clips_outliers = True
     rounds: int | None = Field(None, ge=1)  # without it, by the length of episodes and of the log
     trees: int = Field(300, ge=1)  # at most, in each model
     leaves: int = Field(8, ge=2, le=256)
@@ -110,9 +111,9 @@ class Trees(Learner):
         rounds, wary = self.rounds or _rounds_for(data, examples.size), Pessimism.of(data, examples)
         # Errors compound along long episodes, unless states are so few that trees fit them all.
         few = len(examples.distinct_states[0]) <= FEW_STATES
-        pessimism, stray = LONG if has_long_episodes(data) and not few else SHORT
+        pessimism, peng = LONG if has_long_episodes(data) and not few else SHORT
         pessimism = pessimism if self.pessimism is None else self.pessimism
-        stray = stray if self.trace is None else self.trace
+        peng = peng if self.trace is None else self.trace
 
         def fitted_to(target: Floats, final: bool) -> PessimisticQ:
             terms, noise = [], 1e-3
@@ -130,8 +131,8 @@ class Trees(Learner):
         while done < rounds:
             advance("Growing trees", done - 1, rounds)
             done += 1
-            trace = TRACE if done < rounds else stray
-            target, best = targets(examples, fitted_to(target, False).to_onnx, trace, stray)
+            watkins = WATKINS if done < rounds else peng
+            target, best = targets(examples, fitted_to(target, False).to_onnx, watkins, peng)
             curve.append(problem.offset + problem.scale * float(best.mean()))
             if np.abs(best - before).max() < SETTLED:
                 break
@@ -165,22 +166,19 @@ class Trees(Learner):
         linear = fit_linear(sample, target, smooth, sceptical)
         noise = np.var(target - linear(sample.state, sample.taken))
         fewest, quick = int(np.clip(examples.size // 150, 1, 20)), held is None or not final
-        fit = partial(
-            OutcomeModel.fit,
-            sample,
-            target,
-            linear=linear,
-            seed=examples.seed,
-            num_leaves=self.leaves,
-            learning_rate=0.3 if quick else 0.1,
-            extra_trees=smooth,
-            min_data_in_leaf=fewest,
-            min_data_per_group=fewest,
-            lambda_l2=(fewest - 1) / 2,
-            min_gain_to_split=SCEPTICAL_GAIN * noise * sceptical,
-            early_stopping_round=PATIENCE // 2 if quick else PATIENCE,
-            early_stopping_min_delta=1e-5 * target.var(),
-        )
+        boosting = {
+            "seed": examples.seed,
+            "num_leaves": self.leaves,
+            "learning_rate": 0.3 if quick else 0.1,
+            "extra_trees": smooth,
+            "min_data_in_leaf": fewest,
+            "min_data_per_group": fewest,
+            "lambda_l2": (fewest - 1) / 2,
+            "min_gain_to_split": SCEPTICAL_GAIN * noise * sceptical,
+            "early_stopping_round": PATIENCE // 2 if quick else PATIENCE,
+            "early_stopping_min_delta": 1e-5 * target.var(),
+        }
+        fit = partial(OutcomeModel.fit, sample, target, linear=linear, boosting=boosting)
         model = fit(held, rounds=min(self.trees, QUICK_TREES) if quick else self.trees)
         if held is None:
             return model, np.zeros(0)

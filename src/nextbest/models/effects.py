@@ -17,8 +17,8 @@ from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.models.boosting import BoostedTrees, sum_to_onnx
 from nextbest.models.linear import (
     MOST_PRODUCTS,
+    LinearTerms,
     NormalEquations,
-    Terms,
 )
 from nextbest.models.outcome import Sample
 from nextbest.parallel import side_by_side
@@ -176,7 +176,7 @@ def linear_effects(
     def solved(equations: NormalEquations) -> Matrix:
         return equations.sparse_weights(sceptical).reshape(-1, loss.outputs).astype(np.float32)
 
-    terms = Terms.screened(
+    terms = LinearTerms.screened(
         state, np.intersect1d(loss.sample.numeric, columns), loss.scores(target), room
     )
     *by_fold, whole = _equations(loss, inputs := terms(state), target)

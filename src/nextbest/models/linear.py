@@ -1,6 +1,6 @@
 """Sparse Bayesian linear regression, and the screening of its inputs.
 
-Every ridge penalty in nextbest is learned by maximising the evidence (MacKay, 1992). With a penalty
+Ridge penalties are learned by maximising the evidence (MacKay, 1992). With a penalty
 for each input, that is automatic relevance determination, which drops the useless ones.
 """
 
@@ -24,7 +24,7 @@ SUMMED_ROWS = 20_000  # at a time, so that the weighted copy stays small
 SCREENED_ROWS = 50_000  # are enough to find the columns and products that matter
 MOST_FACTORS, MOST_PRODUCTS = 40, 8  # columns among which products are sought; products kept
 
-Scores = Any  # [row, output], dense or sparse: the gradient of a loss in each output
+Gradients = Any  # [row, output], dense or sparse: the gradient of a loss in each output
 
 
 class NormalEquations(NamedTuple):
@@ -112,7 +112,7 @@ def by_group(group: Indices, count: int) -> list[Indices]:
     return np.split(order, np.bincount(group, minlength=count).cumsum()[:-1])
 
 
-def score_test(inputs: Matrix, scores: Scores) -> Floats:
+def score_test(inputs: Matrix, scores: Gradients) -> Floats:
     """Rao's score test of a slope on each input: its largest squared z-score over the outputs."""
     inputs = inputs - inputs.mean(axis=0)
     sums, variances = scores.T @ inputs, (scores * scores).T @ inputs**2
@@ -127,20 +127,20 @@ def screened_rows(count: int) -> Indices | slice:
 
 
 @dataclass(frozen=True, eq=False)
-class Terms:
+class LinearTerms:
     """The inputs of a linear model: a constant, some of the state's columns, and their products."""
 
     columns: Indices  # the most relevant first
     pairs: Indices = field(default_factory=lambda: np.zeros((2, 0), np.intp))  # among `columns`
 
     @classmethod
-    def screened(cls, state: Matrix, numeric: Indices, scores: Scores, most: int) -> Self:
+    def screened(cls, state: Matrix, numeric: Indices, scores: Gradients, most: int) -> Self:
         """The `most` of these columns that do best in the score test."""
         rows = screened_rows(len(state))
         strength = score_test(state[rows][:, numeric].clip(-CLIP, CLIP), scores[rows])
         return cls(numeric[np.argsort(-strength, kind="stable")[:most]])
 
-    def with_products(self, state: Matrix, scores: Scores) -> Self:
+    def with_products(self, state: Matrix, scores: Gradients) -> Self:
         """With the squares and products of columns that pass the score test."""
         rows = screened_rows(len(state))
         factors = state[rows][:, self.columns[:MOST_FACTORS]].clip(-CLIP, CLIP)

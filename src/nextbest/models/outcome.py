@@ -5,7 +5,7 @@ of fitted Q iteration. Cross-fitted, it is the baseline of `blend`, the Q of the
 searches, and what `monitor` takes off rewards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -16,7 +16,14 @@ from scipy import sparse
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.models.boosting import BINNED_ROWS, BoostedTrees
 from nextbest.models.crossfit import CrossFit, cross_fit
-from nextbest.models.linear import CLIP, NormalEquations, Scores, Terms, score_test, screened_rows
+from nextbest.models.linear import (
+    CLIP,
+    Gradients,
+    LinearTerms,
+    NormalEquations,
+    score_test,
+    screened_rows,
+)
 from nextbest.models.significance import critical_square
 from nextbest.policy.features.graph import Graph
 
@@ -63,7 +70,7 @@ class Sample:
     def action_count(self) -> int:
         return len(self.groupings[-1])
 
-    def screened(self, scores: Scores) -> Indices:
+    def screened(self, scores: Gradients) -> Indices:
         """The columns worth modelling, since the useless ones would only fit noise.
 
         They are the labels, the relevant columns, and those on which a slope, a bend, a step or a
@@ -74,7 +81,7 @@ class Sample:
         shapes = numbers, numbers**2, np.sign(numbers)
         strength = np.max([score_test(shape, scores[rows]) for shape in shapes], axis=0)
         kept = strength > critical_square(len(shapes) * strength.size * scores.shape[1])
-        terms = Terms(self.numeric[np.argsort(-strength)]).with_products(self.state, scores)
+        terms = LinearTerms(self.numeric[np.argsort(-strength)]).with_products(self.state, scores)
         kept |= np.isin(self.numeric, [*self.relevant, *terms.columns[terms.pairs.ravel()]])
         kept[np.argsort(np.where(kept, -np.inf, -strength))[:RUNNERS_UP]] = True
         return np.union1d(self.numeric[kept], np.array(self.categorical, np.intp))
@@ -92,7 +99,7 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class LinearModel:
-    terms: Terms
+    terms: LinearTerms
     weights: Floats  # [term, action]
 
     def __call__(self, state: Matrix, action: Indices) -> Floats:
@@ -124,13 +131,13 @@ def fit_linear(
 
     means = np.bincount(action, target) / np.maximum(np.bincount(action), 1)
     most = min(MOST_SLOPES, int((1e6 / count) ** 0.5)) * sloped
-    terms = Terms.screened(sample.state, sample.numeric, scores(target - means[action]), most)
+    terms = LinearTerms.screened(sample.state, sample.numeric, scores(target - means[action]), most)
     model = _solved(sample, terms, target, sceptical)
     terms = terms.with_products(sample.state, scores(target - model(sample.state, action)))
     return _solved(sample, terms, target, sceptical) if terms.pairs.size else model
 
 
-def _solved(sample: Sample, terms: Terms, target: Floats, sceptical: bool) -> LinearModel:
+def _solved(sample: Sample, terms: LinearTerms, target: Floats, sceptical: bool) -> LinearModel:
     """Backfitting: what all actions share, then each lever's levels, then each action's own."""
     inputs, mean = terms(sample.state), sample.weight @ target / (sample.weight.sum() or 1)
     centre = np.append(0, inputs[:, 1:].mean(axis=0)).astype(np.float32)
@@ -165,11 +172,11 @@ class OutcomeModel:
         held: Flags | None,
         linear: LinearModel | None = None,
         rounds: int = MOST_ROUNDS,
-        **boosting: Any,
+        boosting: Mapping[str, Any] = BOOSTING,
     ) -> Self:
         """On all but the `held` rows, which say when boosting stops.
 
-        `linear` may be fitted already. `boosting` holds LightGBM's settings, in place of the usual.
+        `linear` may be fitted already. `boosting` holds LightGBM's settings.
         """
         held = held if held is not None and held.any() and not held.all() else None
         if linear is None:
@@ -181,9 +188,7 @@ class OutcomeModel:
         inputs = model._inputs(sample.state, sample.taken)
         coded = [*sample.categorical, *range(sample.state.shape[1], inputs.shape[1])]
         residual = target - linear(sample.state, sample.taken)
-        trees = BoostedTrees.fit(
-            inputs, residual, rounds, held, coded, sample.weight, **boosting or BOOSTING
-        )
+        trees = BoostedTrees.fit(inputs, residual, rounds, held, coded, sample.weight, **boosting)
         return replace(model, trees=trees)
 
     def __call__(self, state: Matrix, action: Indices) -> Floats:

@@ -49,7 +49,7 @@ from nextbest.spec import to_toml
 
 FORMAT_VERSION = 1
 
-CHECKPOINT_VERSION = 2  # training/gradient.py migrates the learners' arrays of version 1
+CHECKPOINT_VERSION = 2  # rl/gradient.py migrates the learners' arrays of version 1
 NOTE = "note.json"
 
 Arrays = dict[str, NDArray[Any]]

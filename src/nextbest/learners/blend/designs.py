@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.legendre import legvander
@@ -31,9 +32,19 @@ WIDTHS = 0.0125, 0.025, 0.05, 0.1  # of the kernels that may smooth what the pol
 DETAIL_PRIOR = 3  # rows, which draw that toward 0 where few were logged
 
 
-# From the state, a level, the networks' slopes and the effects, to the policy's outputs. The old
-# rule earns level + expected . slopes, and an option (option - expected) . effects more.
-Decision = Callable[[Graph, str, str, str, str], Outputs]
+class Tensors(NamedTuple):
+    """What the graph has worked out before it turns to the options.
+
+    The old rule earns level + expected . slopes, and an option (option - expected) . effects more.
+    """
+
+    state: str
+    level: str  # Q where the action's numbers are 0
+    slopes: str  # the networks' own effects
+    effects: str
+
+
+ToOutputs = Callable[[Graph, Tensors], Outputs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +80,7 @@ class ActionDesign(ABC):
         """The logged action's propensity as `expected` has it, unless that is the logged one."""
 
     @abstractmethod
-    def decision(self, penalty: float, residual: Floats) -> Decision:
+    def policy_outputs(self, penalty: float, residual: Floats) -> ToOutputs:
         """The end of the graph, which turns effects into a decision.
 
         `penalty` is taken off an action that was tried once nearby. `residual` is
@@ -125,11 +136,12 @@ class ChoiceDesign(ActionDesign):
             return None
         return Pessimism.of(self.data, self.examples)
 
-    def decision(self, penalty: float, residual: Floats) -> Decision:
+    def policy_outputs(self, penalty: float, residual: Floats) -> ToOutputs:
         problem, table, pessimism = self.data.problem, self.options.T, self.pessimism
         everywhere = self._probabilities[:1].copy()
 
-        def to_onnx(graph: Graph, state: str, level: str, slopes: str, effects: str) -> Outputs:
+        def to_onnx(graph: Graph, tensors: Tensors) -> Outputs:
+            state, level, slopes, effects = tensors
             slopes, effects = (graph.op("MatMul", each, table) for each in (slopes, effects))
             usual = (
                 pessimism.behaviour.probabilities_to_onnx(graph, state)
@@ -220,14 +232,15 @@ class AmountDesign(ActionDesign):
         behaviour = fit_amount_behaviour(state[some], self._amount[some], codes)
         return behaviour.density(state, self._amount)
 
-    def decision(self, penalty: float, residual: Floats) -> Decision:
+    def policy_outputs(self, penalty: float, residual: Floats) -> ToOutputs:
         actions, ranges = self.data.problem.served, self.data.problem.ranges
         assert isinstance(actions, Amounts)
         assert ranges is not None
         # Where no amount is better than another, the middle one is taken.
         shared = self._detail(residual) - 1e-6 * np.abs(POSITIONS)
 
-        def to_onnx(graph: Graph, state: str, level: str, slopes: str, effects: str) -> Outputs:
+        def to_onnx(graph: Graph, tensors: Tensors) -> Outputs:
+            state, effects = tensors.state, tensors.effects
             gains = graph.op("Add", graph.op("MatMul", effects, self.options.T), shared)
             mean = graph.op("Gather", np.arctanh(POSITIONS), graph.op("ArgMax", gains, axis=1))
             ends, deviation = ranges.to_onnx(graph, state), graph.constant(STEADY_DEVIATION)

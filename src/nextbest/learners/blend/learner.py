@@ -15,10 +15,9 @@ from pydantic import Field
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.data.actions.amounts import Amounts
 from nextbest.errors import InputError, counted
-from nextbest.learners.blend.designs import DESIGNS, ActionDesign
+from nextbest.learners.blend.designs import DESIGNS, ActionDesign, Tensors
 from nextbest.learners.blend.values import ServedValues, fit_values
 from nextbest.learners.confounding import Context, bounded, changes_effects
-from nextbest.learners.dataset import winsorised
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples, ToOnnx
 from nextbest.learners.learner import Fitted, Learner, Task, fit
 from nextbest.learners.problem import Block
@@ -43,7 +42,7 @@ MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most
 # Mediators double the time. They add little beyond this ratio of signal to noise, or this
 # chi-squared statistic for each number of an action.
-PLAIN, AMPLE = 0.15, 2_000
+CLEAR_SIGNAL, AMPLE = 0.15, 2_000
 LATE = 0.3  # rewards are late if they vary less on the way than this, beside those at the end
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
 
@@ -51,6 +50,7 @@ LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column
 class Blend(Learner):
     name: str = "blend"
     allows_for_confounding = True
+    clips_outliers = True
     pessimism: float = Field(0.15, ge=0)  # standard errors off a rarely tried action
 
     def fit(self, task: Task) -> Fitted:
@@ -59,8 +59,6 @@ class Blend(Learner):
             raise InputError("The learner blend sets one amount, and not several. Use auto or td3.")
         if not problem.actions.is_continuous and data.log.size.transitions < FEWEST_TO_HOLD:
             return fit(Trees(), task)  # which needs no folds
-        data, outliers = winsorised(data)
-        problem = data.problem
         examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), task.seed)
         block, context = examples.block, Context.fit(data.log, examples.rows, problem.encoder)
         states = context(examples.rows, block.states["state"])
@@ -72,34 +70,34 @@ class Blend(Learner):
         advance("Taking the baseline off")
         observed = replace(observed, relevant=np.flatnonzero(values.relevant).tolist())
         noise, correction = _take_off_baseline(observed, values.target - values.taken)
-        advantage = noise + values.taken - values.usual  # y - m
+        advantage = noise + values.taken - values.mean  # y - m
 
         advance("Learning what actions change")
         served = ServedValues(values, context, observed)
-        plain = _r_loss(design, served, noise)
-        loss = plain.precision_weighted(noise)
+        unweighted = _r_loss(design, served, noise)
+        loss = unweighted.precision_weighted(noise)
         members = effect_members(loss, advantage)
         effects, shares = stack(loss, advantage, members)
         if not problem.one_step and _is_faint(loss, advantage, effects):
             advance("Learning what actions do next")
             moving = states[:, observed.relevant]
-            if mediated := mediated_effects(block, moving, observed, plain, loss, advantage):
+            if mediated := mediated_effects(block, moving, observed, unweighted, loss, advantage):
                 members["next steps"] = mediated.centred()
                 effects, shares = stack(loss, advantage, members)
         residual = advantage - loss.predicted(effects.out_of_fold)
         later = later_effects(loss, residual, effects, examples.onward)
         penalty = self.pessimism * float(np.sqrt(np.average(noise**2, weights=observed.weight)))
-        decide = design.decision(penalty, residual)
+        finish = design.policy_outputs(penalty, residual)
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
             padded, level, slopes, inputs = served.to_onnx(graph, state)
             level = graph.op("Add", level, correction(graph, padded))
             terms = (each.to_onnx(graph, inputs) for each in (effects, later) if each)
-            return decide(graph, state, level, slopes, graph.op("Sum", *terms))
+            return finish(graph, Tensors(state, level, slopes, graph.op("Sum", *terms)))
 
         curve = [problem.offset + problem.scale * each for each in values.curve]
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
-        summary = _summary(shares, examples.size, bool(later), outliers)
+        summary = _summary(shares, examples.size, bool(later))
         return Fitted(self, to_onnx, summary, details={"shares": shares, "curves": curves})
 
 
@@ -132,11 +130,16 @@ def _is_faint(loss: RLoss, advantage: Floats, effects: Effects) -> bool:
     weight = loss.sample.weight
     error = weight @ (advantage - loss.predicted(effects.out_of_fold)) ** 2
     signal = weight @ advantage**2 / (error + 1e-12) - 1
-    return bool(signal < min(PLAIN, AMPLE * loss.outputs / len(advantage)))
+    return bool(signal < min(CLEAR_SIGNAL, AMPLE * loss.outputs / len(advantage)))
 
 
 def mediated_effects(
-    block: Block, moving: Matrix, observed: Sample, plain: RLoss, loss: RLoss, advantage: Floats
+    block: Block,
+    moving: Matrix,
+    observed: Sample,
+    unweighted: RLoss,
+    loss: RLoss,
+    advantage: Floats,
 ) -> Effects | None:
     """Effects by way of three mediators: the reward, whether the episode goes on, and the move.
 
@@ -145,8 +148,8 @@ def mediated_effects(
     of a unit change in a mediator. That is the same for all actions, and is estimated by minimising
     the R-loss with the predicted changes as the treatment.
 
-    `moving` holds the relevant columns of each of the block's states. `loss` is `plain`, weighted
-    by the precision of the `advantage`.
+    `moving` holds the relevant columns of each of the block's states. `loss` is weighted by the
+    precision of the `advantage`, and `unweighted` is not.
     """
     reward, discount = block.steps["reward"], block.steps["discount"]
     every, going = np.ones(block.size, bool), discount > 0
@@ -154,7 +157,7 @@ def mediated_effects(
     late = 0 < going.mean() < 1 and reward[going].std() < LATE * reward[~going].std()
     move = _move(block, moving.clip(-CLIP, CLIP), loss.design, advantage)
     mediators = (reward, ~going if late else every), (discount, every), (move, going)
-    each = (_effect_on(mediator, rows, observed, plain) for mediator, rows in mediators)
+    each = (_effect_on(mediator, rows, observed, unweighted) for mediator, rows in mediators)
     if not (effects := [effect for effect in each if effect]):
         return None
     changes = np.column_stack([loss.predicted(effect.out_of_fold) for effect in effects])
@@ -217,12 +220,10 @@ def later_effects(loss: RLoss, residual: Floats, known: Effects, onward: Floats)
     return effects if outweighs and is_positive(loss.sample.weight * later * predicted) else None
 
 
-def _summary(shares: dict[str, float], rows: int, later: bool, outliers: int) -> str:
+def _summary(shares: dict[str, float], rows: int, later: bool) -> str:
     names = sorted(shares, key=lambda name: -shares[name])
     mixed = ", ".join(f"{name} {shares[name] / sum(shares.values()):.0%}" for name in names)
     said = f"Mixed these models of what actions change: {mixed}."
     said = said if shares else "No model found that the best action depends on the row."
     said += " Actions also have later effects that no column records." * later
-    if outliers:
-        said += f" Drew in {counted(outliers, 'reward')} far beyond all others, for learning only."
     return f"Learned from {counted(rows, 'row')}. {said}"

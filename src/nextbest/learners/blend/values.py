@@ -18,7 +18,7 @@ from nextbest.learners.blend.designs import ActionDesign
 from nextbest.learners.confounding import Context
 from nextbest.learners.trees import common_level
 from nextbest.models.effects import FOLDS
-from nextbest.models.linear import CLIP, Terms, picked
+from nextbest.models.linear import CLIP, LinearTerms, picked
 from nextbest.models.outcome import Sample
 from nextbest.models.returns import returns_to_go
 from nextbest.policy.features.graph import Graph
@@ -164,7 +164,7 @@ class Values(NamedTuple):
     relevant: Flags  # for each numeric column, whether the group lasso kept it
     target: Floats  # r + gamma max Q(s', a')
     taken: Floats  # Q of the logged action
-    usual: Floats  # the mean of Q under the old rule
+    mean: Floats  # the mean of Q under the old rule
     centre: Floats  # the mean action, from which f_0 is measured
     curve: list[float]  # the mean value after each round
 
@@ -174,7 +174,9 @@ def fit_values(design: ActionDesign, states: Matrix) -> Values:
     examples, observed = design.examples, design.observed
     block, target = examples.block, np.tile(examples.returns, (FOLDS, 1))
     scores = (observed.weight * examples.returns)[:, None]
-    columns = np.sort(Terms.screened(observed.state, observed.numeric, scores, MOST_INPUTS).columns)
+    columns = np.sort(
+        LinearTerms.screened(observed.state, observed.numeric, scores, MOST_INPUTS).columns
+    )
     inputs, centre = states[:, columns].clip(-CLIP, CLIP), design.taken.mean(axis=0)
     actions = np.column_stack([np.ones(examples.size), design.taken - centre])
     rows = [np.flatnonzero((observed.fold != k) | (examples.size == 1)) for k in range(FOLDS)]
@@ -201,10 +203,10 @@ def fit_values(design: ActionDesign, states: Matrix) -> Values:
         curve.append(float(backup.mean()))
     unseen = observed.fold, np.arange(examples.size)
     taken, slopes = taken[unseen], outputs[:, block.here, 1:][unseen]
-    usual = taken + ((design.expected - design.taken) * slopes).sum(axis=1)
+    mean = taken + ((design.expected - design.taken) * slopes).sum(axis=1)
     norms, relevant = networks.norms(), np.zeros(len(observed.numeric), bool)
     relevant[columns] = norms > np.clip(RELEVANT * norms.max(), *RELEVANT_BOUNDS)
-    return Values(networks, columns, relevant, backup[unseen], taken, usual, centre, curve)
+    return Values(networks, columns, relevant, backup[unseen], taken, mean, centre, curve)
 
 
 class ServedValues:
@@ -218,9 +220,9 @@ class ServedValues:
         self.networks, self.columns, self.centre = values.networks, values.columns, values.centre
         dense = context.dense
         numbers = observed.state[:, :dense].clip(-CLIP, CLIP)
-        self.usual = np.append(numbers.mean(axis=0), observed.state[0, dense:])
-        self.visible = np.isin(np.arange(len(self.usual)), context.visible)
-        numbers = np.where(self.visible[:dense], numbers, self.usual[:dense])
+        self.padding = np.append(numbers.mean(axis=0), observed.state[0, dense:])
+        self.visible = np.isin(np.arange(len(self.padding)), context.visible)
+        numbers = np.where(self.visible[:dense], numbers, self.padding[:dense])
         # The mean of the folds, as served. Trees would learn the quirks of a single network.
         level = self.networks(numbers[:, self.columns])[..., 0].mean(axis=0)
         self.mean, self.factor = level.mean(), 1 / max(float(level.std()), FLATTEST)
@@ -233,7 +235,7 @@ class ServedValues:
     def to_onnx(self, graph: Graph, state: str) -> tuple[str, str, str, str]:
         """The state padded with its context; Q where the action's numbers are 0; f; `inputs`."""
         padded = picked(graph, state, np.maximum(self.visible.cumsum() - 1, 0))
-        padded = graph.op("Where", graph.constant(self.visible, bool), padded, self.usual)
+        padded = graph.op("Where", graph.constant(self.visible, bool), padded, self.padding)
         numbers = graph.op("Clip", picked(graph, padded, self.columns), -CLIP, CLIP)
         outputs = self.networks.to_onnx(graph, numbers)
         baseline = graph.op("Sub", graph.columns(outputs, 0, 1), self.mean)
