@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Literal
 
 
 class InputError(ValueError):
@@ -46,8 +47,23 @@ def counted(count: int, noun: str) -> str:
 
 @dataclass(frozen=True)
 class Finding:
-    """Code goes by the `kind`, such as "leaks_reward". The `message` is for people alone."""
+    """Something found in a log. Code goes by its `kind`, and the `message` is for people alone.
+
+    Its `effect` is one of three. A "remark" cannot change the verdict. What is "decided" has been
+    acted on, and its message names the flag that overrules it. A "doubt" makes the verdict
+    `unclear`, with its message as the reason.
+    """
 
     kind: str
     message: str
     column: str | None = None
+    effect: Literal["remark", "decided", "doubt"] = "remark"
+
+
+@dataclass(frozen=True)
+class Decided:
+    """What nextbest decided about a log by itself, as users see it."""
+
+    kind: str
+    column: str | None
+    message: str

@@ -1,6 +1,6 @@
 """The Log that users hold: one that can also say how it was understood."""
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from functools import cached_property
 from typing import Any, Self
 
@@ -35,7 +35,8 @@ class Log(log.Log):
             "actions": self.actions.summary(self.parts.times_taken, self.items),
             "features": dict(self.features),
             "notes": list(self.notes),
-            "warnings": list(self._warnings),
+            "decided": list(map(asdict, self._diagnosis.decided)),
+            "warnings": self._warnings,
         }
 
     def tables(self, output: Output = "polars") -> dict[str, Any]:
@@ -60,13 +61,18 @@ class Log(log.Log):
 
     def _repr_html_(self) -> str:
         sizes = counted(self.size.decisions, "decision"), counted(self.size.episodes, "episode")
-        said = ["{} in {}.".format(*sizes), *self.notes, *self._warnings]
+        decided = (each.message for each in self._diagnosis.decided)
+        said = ["{} in {}.".format(*sizes), *self.notes, *decided, *self._warnings]
         return as_html(f"Log of {self.table.name}", said, self.tables())
 
-    @cached_property
+    @property
     def _warnings(self) -> list[str]:
+        return [*self.warnings, *self._diagnosis.warnings]
+
+    @cached_property
+    def _diagnosis(self) -> log.Diagnosis:
         from nextbest.evaluation.diagnostics.diagnose import (
             diagnose,  # reading alone needs no LightGBM
         )
 
-        return [*self.warnings, *diagnose(self).warnings]
+        return diagnose(self)

@@ -156,6 +156,7 @@ def verdict(
         verdict=final.verdict,
         reason=reason,
         warnings=_with_the_logs(warnings, accounts.log),
+        decided=accounts.log.diagnosis.decided,
         logged=final.logged,
         policy=estimates[final.estimator],
         against=final.estimate("against") if scores.baseline else None,
@@ -195,8 +196,13 @@ def verdict(
 
 def no_verdict(reason: str, log: Log, policy: Policy, remarks: Sequence[str]) -> Evaluation:
     """Return the evaluation of a policy that no episode could judge."""
-    warnings, proxies = _with_the_logs([reason, *remarks], log), list(log.diagnosis.proxies)
-    return Evaluation(warnings=warnings, reason=reason, proxies=proxies, policy_id=policy.id)
+    return Evaluation(
+        warnings=_with_the_logs([reason, *remarks], log),
+        reason=reason,
+        decided=log.diagnosis.decided,
+        proxies=list(log.diagnosis.proxies),
+        policy_id=policy.id,
+    )
 
 
 def _with_the_logs(warnings: Sequence[str], log: Log) -> list[str]:

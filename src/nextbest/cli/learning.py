@@ -27,6 +27,7 @@ def inspect(
     else:
         _show(summary)
     terminal.warn(summary["notes"], "note")
+    terminal.warn((each["message"] for each in summary["decided"]), "decided")
     terminal.warn(summary["warnings"])
 
 

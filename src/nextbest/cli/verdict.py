@@ -18,8 +18,10 @@ HOLDS = {True: "yes", False: "no", None: "too close to tell"}
 
 
 def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
+    decided = [each.message for each in evaluation.decided]
     if json:
         terminal.print_json(evaluation.to_dict())
+        terminal.warn(decided, "decided")
         terminal.warn(evaluation.warnings)
         return
     said = f"{evaluation.reason} {evaluation.proviso}".rstrip()
@@ -33,6 +35,7 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
         if needed := evaluation.live_episodes:
             terminal.out.print(f"A live test with equal arms would need about {needed:,} episodes.")
         _show_balance(evaluation)
+    terminal.warn(decided, "decided")
     terminal.warn(warning for warning in evaluation.warnings if warning != evaluation.reason)
 
 

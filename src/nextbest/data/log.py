@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import polars as pl
@@ -30,7 +30,7 @@ from nextbest.data.layout import (
 )
 from nextbest.data.privacy import CommonLabels, common_labels, common_offers, holds_labels
 from nextbest.data.table import Table, fold
-from nextbest.errors import Finding
+from nextbest.errors import Decided, Finding
 
 LEAKS = {"id", "leaks_action", "leaks_reward", "follows_action"}  # kinds of finding
 MISFITS = {"wrong_propensities", "doubtful_propensities"}
@@ -95,11 +95,21 @@ class Diagnosis:
         return next((each for each in self.findings if each.kind == kind), None)
 
     @property
+    def decided(self) -> list[Decided]:
+        acted = (each for each in self.findings if each.effect == "decided")
+        return [Decided(each.kind, each.column, each.message) for each in acted]
+
+    @property
+    def doubts(self) -> list[Finding]:
+        return [each for each in self.findings if each.effect == "doubt"]
+
+    @property
     def warnings(self) -> list[str]:
         """Where a column is both a leak and a sign of wrong propensities, the leak speaks."""
         leaking = {each.column for each in self.findings if each.kind in LEAKS}
         said = (x for x in self.findings if not (x.kind in MISFITS and x.column in leaking))
-        return [each.message for each in said] + [each.warning for each in self.proxies]
+        messages = [each.message for each in said if each.effect != "decided"]
+        return messages + [each.warning for each in self.proxies]
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,7 +129,7 @@ class Log:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     history: History | None = None  # which of the features were worked out from earlier rows
-    diagnosis: Diagnosis = Diagnosis()  # empty until `diagnosed` has looked; subsets keep it
+    diagnosis: Diagnosis = Diagnosis()  # from reading, and then `diagnosed`; subsets keep it
 
     def __repr__(self) -> str:
         return f"<Log of {self.table.name}: {self.size.episodes:,} episodes>"
@@ -211,6 +221,11 @@ class Log:
         assert self.items is not None
         rows = self.sample(memory.SMALL_SAMPLE // (len(self.features) + 10))
         return common_offers(rows, len(self.items))
+
+    def with_findings(self, *findings: Finding) -> Self:
+        """Return the log with these among its findings."""
+        every = tuple(dict.fromkeys((*self.diagnosis.findings, *findings)))
+        return replace(self, diagnosis=replace(self.diagnosis, findings=every))
 
     def with_units(self, name: str) -> "Log":
         """Return the log with a unit for each value of this column of the source."""

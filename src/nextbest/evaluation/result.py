@@ -10,7 +10,7 @@ from pydantic import SkipValidation
 
 from nextbest.data.groups import Proxy
 from nextbest.display import Output, as_html, as_output, as_tables
-from nextbest.errors import InputError
+from nextbest.errors import Decided, InputError
 from nextbest.files import strict_json
 
 Verdict = Literal["better", "worse", "unclear"]
@@ -160,6 +160,7 @@ class Evaluation:
         policy: What the policy would earn.
         lift: What it would earn over the baseline, which is the old rule unless one was named.
         warnings: What to know before acting on the verdict.
+        decided: What nextbest decided about the log by itself, and the flags that overrule it.
 
     Example:
         >>> run.evaluation.lift.low > 0
@@ -202,6 +203,7 @@ class Evaluation:
     # Of the sampling noise alone, for each of the four figures above that has an interval.
     standard_errors: dict[str, float] = field(default_factory=dict)
     allowances: dict[str, Allowance] = field(default_factory=dict)  # in the lift's, by their cause
+    decided: list[Decided] = field(default_factory=list)
     episode_scores: SkipValidation[Callable[[], Any] | None] = field(
         default=None, repr=False, compare=False
     )
@@ -285,6 +287,7 @@ class Evaluation:
             n: t for n, t in self.tables().items() if n in SHOWN and self.lift.low is not None
         }
         said = [self.reason, self.proviso, self.single.reason if self.single else ""]
+        said += [f"Decided: {each.message}" for each in self.decided]
         said += [f"Warning: {each}" for each in self.warnings if each != self.reason]
         return as_html(f"Verdict: {self.headline}", said, tables)
 

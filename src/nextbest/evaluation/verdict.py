@@ -54,6 +54,7 @@ class Doubt(NamedTuple):
         "few_units",
         "few_weights",
         "wrong_propensities",
+        "finding",
         "unsupported",
         "too_alike",
         "little_overlap",
@@ -63,6 +64,7 @@ class Doubt(NamedTuple):
     ]
     side: str = "policy"
     growth: float | None = None  # how many times larger a log would remove it, if any would
+    message: str = ""  # of a finding about the log
 
 
 @dataclass(frozen=True)
@@ -231,6 +233,7 @@ class Assessment:
         growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
         unbounded = [Doubt("no_bound")] if self.unbounded else []
         doubts = [Doubt("wrong_propensities")] if self.misfit else []
+        doubts += [Doubt("finding", message=each.message) for each in log.diagnosis.doubts]
         for side, share in self.unsupported.items():
             if share > MOST_UNSUPPORTED:
                 doubts.append(Doubt("unsupported", side))

@@ -93,6 +93,8 @@ def _doubt(assessment: Assessment, doubt: Doubt) -> str:
             )
         case "wrong_propensities":
             return str(assessment.misfit)
+        case "finding":
+            return doubt.message
         case "unsupported":
             logged = not assessment.scores.nuisances.ratios.estimated
             return (

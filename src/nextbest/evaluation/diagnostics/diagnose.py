@@ -41,14 +41,14 @@ def diagnosed(log: Log) -> Log:
 def diagnose(log: Log) -> Diagnosis:
     """Run every check. They see a sample of bounded size, and take about a second on any log."""
     checked = replace(log, features=own_features(log))
-    findings: list[Finding] = []
+    findings = list(log.diagnosis.findings)
     if evidence := _evidence(checked):
         if grouped := groupings(evidence):
             evidence = replace(evidence, unit=grouped[0].codes)
             findings.append(Finding("unit", unit_advice(grouped[0]), grouped[0].name))
         findings += _of_columns(evidence, checked, {each.name for each in grouped})
         findings += [finding for check in CHECKS for finding in check(evidence, checked)]
-    return Diagnosis(tuple(findings), tuple(proxies(log)))
+    return Diagnosis(tuple(dict.fromkeys(findings)), tuple(proxies(log)))
 
 
 def _of_columns(evidence: Evidence, log: Log, units: set[str]) -> list[Finding]:
