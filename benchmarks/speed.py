@@ -162,6 +162,7 @@ def scale(shape, job, folder):
     }
     found = {}
     for name, arguments in commands.items():
+        (run / "learned.json").unlink(missing_ok=True)  # so that every row judges
         found |= timed(name, *arguments).figures(f"{name}: ")
     return found
 

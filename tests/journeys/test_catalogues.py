@@ -123,6 +123,7 @@ def test_other_settings_compose_and_values_travel_over_candidates(tmp_path):
     assert first.scores == pytest.approx({0: 1, 1: 1}, abs=0.1)
     assert second.action == policy.predict(table)["action"][1] == {"size": 2.0}
     assert second.distributions[1]["returns"] == pytest.approx([2] * 4, abs=0.2)
+    policy.learned = b""  # so that its own log may judge it
     assert nextbest.evaluate(log, policy).policy.value == pytest.approx(1, abs=0.1)
 
 

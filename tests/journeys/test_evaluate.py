@@ -34,9 +34,8 @@ def run(tmp_path_factory):
     return trained(offers(1500, 0), tmp_path_factory.mktemp("run"), gamma=0.9, holdout=0.3)
 
 
-def learned_from(rows, run):
-    found = nextbest.evaluate(nextbest.read_log(rows, **ROLES), run)
-    return [warning for warning in found.warnings if "learned from" in warning]
+def judging(rows, run):
+    return nextbest.evaluate(nextbest.read_log(rows, **ROLES), run).episodes
 
 
 def test_a_run_brings_its_columns_and_gamma(command, run, tmp_path):
@@ -77,17 +76,17 @@ def test_an_action_that_the_log_lacks_counts_as_untried(run):
 
 
 def test_learned_episodes_are_recognised_in_any_order_and_format(run, tmp_path):
-    assert "about 70%" in learned_from(offers(1500, 0), run.folder)[0]
+    assert judging(offers(1500, 0), run.folder) == 450
     mixed = pl.concat([offers(1500, 0), offers(1500, 1)]).sample(fraction=1, shuffle=True, seed=0)
     mixed.write_csv(tmp_path / "mixed.csv")
-    assert "about 35%" in learned_from(tmp_path / "mixed.csv", run.folder)[0]
-    assert not learned_from(offers(1500, 1), run.folder)
+    assert judging(tmp_path / "mixed.csv", run.folder) == 450 + 1500
+    assert judging(offers(1500, 1), run.folder) == 1500
 
 
 def test_rows_that_repeat_by_chance_are_not_taken_for_learned_ones(tmp_path):
     coarse = trained(offers(600, 0, coarse=True), tmp_path / "run")
-    assert learned_from(offers(600, 0, coarse=True), coarse.folder)
-    assert not learned_from(offers(600, 1, coarse=True), coarse.folder)
+    assert judging(offers(600, 0, coarse=True), coarse.folder) == 0
+    assert judging(offers(600, 1, coarse=True), coarse.folder) == 600
 
 
 def test_the_two_policy_files_are_enough(run, tmp_path):

@@ -79,8 +79,8 @@ def test_any_corrected_cell_changes_the_digest():
 def test_a_run_knows_its_log_under_another_reward_and_a_damaged_metrics_file(run):
     (run / "metrics.jsonl").write_bytes(b"\xff\xfe{}\n[1]\n")
     for rows in (ROWS, ROWS.reverse()):
-        warnings = evaluate(rows, run, reward="other", report=run / "again.html").warnings
-        assert any("learned from about 70%" in warning for warning in warnings)
+        found = evaluate(rows, run, reward="other", report=run / "again.html")
+        assert found.episodes == round(0.3 * len(ROWS))
 
 
 def test_weights_that_are_all_0_are_refused(tmp_path):

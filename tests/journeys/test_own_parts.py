@@ -190,4 +190,5 @@ def test_the_examples_run(name, capsys):
 
 def test_python_reads_a_source_with_a_runs_columns_as_the_command_does(table, tmp_path):
     run = nextbest.train(table, tmp_path, learner="table", holdout=0, **ROLES)
+    (tmp_path / "learned.json").unlink()  # so that its own log may judge it
     assert nextbest.evaluate(table, run.folder).policy.value == pytest.approx(1, abs=0.02)

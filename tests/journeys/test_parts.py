@@ -37,7 +37,7 @@ def test_a_run_needs_no_folder_and_saves_what_train_would_have(run, tmp_path):
 
 def test_a_run_in_memory_knows_what_it_learned_from(run):
     policy = pickle.loads(pickle.dumps(run.policy))
-    assert "learned from about 50%" in " ".join(nextbest.evaluate(simulate(400), policy).warnings)
+    assert nextbest.evaluate(simulate(400), policy).episodes == 200
 
 
 def test_scores_average_to_the_lift(run):

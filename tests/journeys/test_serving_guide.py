@@ -14,7 +14,6 @@ def test_the_guide_closes_the_loop(tmp_path, command):
 
     assert json.loads((tmp_path / "next/evaluation.json").read_text())["lift"]["value"] > 0
     judged = json.loads(command("evaluate", "live", "--run", "next", "--json").stdout)
-    assert (judged["verdict"], judged["episodes"]) == ("better", 160)
-    assert judged["policy"]["value"] == pytest.approx(1, abs=0.25)
+    assert (judged["verdict"], "own verdict" in judged["reason"]) == ("unclear", True)
     answers = command("predict", "next", "live/journal.sqlite", "--keep", "member").stdout
     assert set(answers.splitlines()[1:]) == {"true,email,1.0", "false,call,1.0"}

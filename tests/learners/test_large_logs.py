@@ -42,6 +42,7 @@ def shrink(monkeypatch, tmp_path):
 def test_streaming_gives_the_same_answers_and_cleans_up(folder, shrink, tmp_path, monkeypatch):
     whole = read_log(folder, **lending.COLUMNS)
     run = train(whole, tmp_path / "whole", learner=LEARNER, holdout=0)
+    run.policy.learned = b""  # so that its own log may judge it
     judged, answers = evaluate(whole, run.policy), run.policy.predict(folder)
     shrink()
     cut = read_log(folder, **lending.COLUMNS)

@@ -13,6 +13,7 @@ from scipy.stats import norm
 import nextbest
 from harness.shop import COLUMNS, Shop, simulate, worth
 from nextbest import InputError, load, promote, rollback
+from nextbest.api.evaluate import evaluate_in_sample
 from nextbest.operations.gate import GateEvidence, decide, errors_needed
 
 
@@ -57,7 +58,7 @@ def test_a_run_that_fits_the_journals_noise_is_not_judged_on_it(flat, tmp_path):
     """Nothing matters here, but a table with a cell for each age looks good on what it learned."""
     Shop(flat, explore=1).week(1500, worth=lambda *_: 0.0)
     run = train(flat, tmp_path / "next", learner="table", holdout=0.3, features="age,member")
-    assert nextbest.evaluate(flat, run.policy, against=flat).lift.value > 0.3
+    assert evaluate_in_sample(nextbest.read_log(flat), run.policy, load(flat), {}).lift.value > 0.3
     result = promote(run.folder, flat)
     assert (result.promoted, abs(result.lift.value) < 0.3) == (False, True)
 

@@ -49,7 +49,9 @@ def test_a_race_resumes():
 def test_a_config_reruns_and_the_learned_episodes_are_known(command):
     command("train", "choices.parquet", "--config", "race/config.toml", "--out", "again")
     assert choices(nextbest.load("again")) == BEST["choices"]
-    assert "learned from" in command("evaluate", "choices.parquet", "--run", "choices").stderr
+    assert (
+        "surely new" in command("evaluate", "choices.parquet", "--run", "choices", "--json").stdout
+    )
 
 
 @pytest.mark.parametrize("name", ["live", "live-lspi"])

@@ -127,7 +127,7 @@ def test_a_run_is_trained_and_judged_on_both(tmp_path, mailing):
     second = train(both, tmp_path / "second", config=config)
     written = tomllib.loads((second.folder / "config.toml").read_text())["columns"]
     assert ROLES.items() - {("ignore", "n")} <= written.items()
-    assert evaluate(both, run.policy).episodes == len(second.policy.predict(both)) == 450
+    assert (evaluate(both, run.policy).episodes, len(second.policy.predict(both))) == (50, 450)
 
 
 @pytest.fixture

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import polars as pl
+
 from nextbest.api.read import noted, paths_read, read_for, refuse_columns, with_outcomes
-from nextbest.api.verdict import Baseline, loaded, verdict, with_choices
+from nextbest.api.verdict import Baseline, loaded, no_verdict, verdict, with_choices
 from nextbest.data.log import Log
-from nextbest.errors import InputError
+from nextbest.errors import Finding, InputError, counted
 from nextbest.evaluation.diagnostics.diagnose import diagnosed
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.kinds.registry import Function, answered
@@ -15,9 +17,10 @@ from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.files import PathLike
 from nextbest.learners.limited.accounts import Accounts
+from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.outputs import check_report
 from nextbest.parallel import connect
-from nextbest.policy.learned import overlap_warning
+from nextbest.policy.learned import learned_by, unseen_by
 from nextbest.policy.limits import Limit, Terms
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import read_metrics
@@ -50,7 +53,8 @@ def evaluate(
     """Say whether a policy beats the rule that made a log, or another baseline.
 
     Name one thing to judge: `policy`, `choice`, `always` or `uniform`. A run brings its own
-    columns, costs, limits and gamma, unless others are given.
+    columns, costs, limits and gamma, unless others are given. Episodes that it or a baseline run
+    learned from are left out.
 
     Args:
         log: A `Log`, or a source as `read_log` takes it.
@@ -116,6 +120,7 @@ def evaluate(
     log = with_outcomes(log, terms.all_limits, run_limits)
     hidden = [] if choice is None else [log.table.need(choice, "--choice")]
     log = with_choices(log, runs, [*hidden, *baseline.hidden(log)])
+    log, too_few = _new_to(runs, log)
     if run:
         target = targets.served(run, log)
     elif callable(policy):
@@ -128,19 +133,60 @@ def evaluate(
 
     log = diagnosed(log)
     accounts = _accounts(log, terms, runs, run_limits)
-    overlaps = [warning for each in runs if (warning := overlap_warning(log, each))]
     with connect(cluster) as executor:
-        net = accounts.net(log)
-        nuisances = Nuisances(net, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
-        scores = Scores(nuisances, target, other)
-        evaluation, assessment = verdict(
-            scores, accounts, hidden_bias=settings.hidden_bias, remarks=overlaps
-        )
-        contents = path and ReportContents.of(net, "episodes", target, other, assessment)
+        net, assessment = accounts.net(log), None
+        if too_few:
+            evaluation = no_verdict(too_few, log, run, [])
+        else:
+            nuisances = Nuisances(net, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
+            scores = Scores(nuisances, target, other)
+            evaluation, assessment = verdict(scores, accounts, hidden_bias=settings.hidden_bias)
+        scope = "" if too_few else "episodes"
+        contents = path and ReportContents.of(net, scope, target, other, assessment)
     if path and contents:
         records = read_metrics(run.folder) if run and run.folder else []
         write_report(path, evaluation, contents, records)
     return evaluation
+
+
+def evaluate_in_sample(
+    log: Log,
+    run: Policy,
+    against: Policy | None,
+    costs: Mapping[str, float],
+    gamma: float | None = None,
+) -> Evaluation:
+    """Judge a run on all of a log that was read for it, even on the episodes that it learned from.
+
+    Those flatter it, so the result can show the run to be worse, but never better.
+    """
+    baseline = Baseline(against)
+    log = diagnosed(with_choices(log, [run, *baseline.runs], []))
+    accounts = Accounts.of(log, costs, (), run.manifest.actions)
+    nuisances = Nuisances(accounts.net(log), run.manifest.gamma if gamma is None else gamma)
+    return verdict(Scores(nuisances, targets.served(run, log), baseline.target(log)), accounts)[0]
+
+
+def _new_to(runs: list[Policy], log: Log) -> tuple[Log, str]:
+    """Return the episodes that no run learned from. If too few, return all, and the reason."""
+    if not (known := [run for run in runs if learned_by(run)]):
+        return log, ""
+    new = log.where(pl.all_horizontal(unseen_by(run, log) for run in known))
+    if (count := new.size.episodes) == log.size.episodes:
+        return log, ""
+    left = f"{count:,} of the {counted(log.size.episodes, 'episode')}"
+    who = "the run" if len(runs) == 1 else "both runs"
+    if count < FEWEST_EFFECTIVE:
+        return log, (
+            f"Only {left} are surely new to {who}, and a run is never judged on what it learned "
+            "from. Its own verdict, in its evaluation.json and report.html, allows for that. Or "
+            "judge it on a newer log."
+        )
+    message = (
+        f"Only the {left} that are surely new to {who} judge, since a run is flattered by what it "
+        "learned from. To keep more for judging, train with --holdout."
+    )
+    return new.with_findings(Finding("learned", message, effect="decided")), ""
 
 
 def _accounts(log: Log, terms: Terms, runs: list[Policy], run_limits: Sequence[Limit]) -> Accounts:

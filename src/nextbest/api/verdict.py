@@ -194,14 +194,14 @@ def verdict(
     return evaluation, final
 
 
-def no_verdict(reason: str, log: Log, policy: Policy, remarks: Sequence[str]) -> Evaluation:
+def no_verdict(reason: str, log: Log, policy: Policy | None, remarks: Sequence[str]) -> Evaluation:
     """Return the evaluation of a policy that no episode could judge."""
     return Evaluation(
         warnings=_with_the_logs([reason, *remarks], log),
         reason=reason,
         decided=log.diagnosis.decided,
         proxies=list(log.diagnosis.proxies),
-        policy_id=policy.id,
+        policy_id=policy.id if policy else None,
     )
 
 

@@ -1,6 +1,7 @@
 """What a run must show before it takes the place of the policy in service.
 
-It must keep the live folder's terms, serve the same callers, and win by more than chance.
+It must keep the live folder's terms, serve the same callers, and win by more than chance, on
+evidence that assumes nothing of the old rule.
 """
 
 import math
@@ -204,6 +205,7 @@ class GateEvidence:
     unchecked: tuple[str, ...] = ()  # limits on an outcome that is too often unknown
     earlier: int | None = None  # the episodes of a verdict that was tried first, and is a try too
     standard_error: float = 0.0  # of the lift's sampling noise, without its allowances
+    assumed: bool = False  # whether it rests on estimated propensities, and so proves nothing
 
     @classmethod
     def of(cls, evaluation: dict[str, Any]) -> "GateEvidence":
@@ -219,7 +221,17 @@ class GateEvidence:
             evaluation.get("proviso", ""),
             tuple(each["name"] for each in limits if not each.get("checked", True)),
             standard_error=stored_error(evaluation, "lift"),
+            assumed=evaluation.get("propensities") == "estimated",
         )
+
+    @property
+    def is_proved(self) -> bool:
+        return self.verdict == "better" and not self.assumed
+
+    def margin(self, errors: float) -> float:
+        """Return how far the interval would clear 0 if it were this many standard errors wide."""
+        clearance = min(abs(self.lift.low or 0), abs(self.lift.high or 0))
+        return clearance - (errors - errors_needed(1)) * self.standard_error
 
 
 def stored_error(evaluation: dict[str, Any], name: str) -> float:
@@ -260,11 +272,13 @@ def decide(evidence: GateEvidence, rival: str, tries: int) -> tuple[bool, str]:
     if evidence.verdict != "better":
         why = f" {evidence.reason}" if lift.sign else ""
         return False, f"It is not clearly better than {rival}: the lift is {shown}.{why}"
-    # The interval's near end must clear 0 by the further standard errors that this try needs.
-    clearance = min(abs(lift.low), abs(lift.high))
-    further = (errors_needed(tries) - errors_needed(1)) * evidence.standard_error
-    if clearance < further:
-        needed = math.copysign(abs(lift.value) + further - clearance, lift.value)
+    if evidence.assumed:
+        return False, (
+            f"It leads {rival} by {shown}, but only on an assumption: the log has no propensities, "
+            "so something outside its columns may have made that lead."
+        )
+    if (margin := evidence.margin(errors_needed(tries))) < 0:
+        needed = math.copysign(abs(lift.value) - margin, lift.value)
         return False, (
             f"It leads {rival} by {shown}, which could be luck after {tries} tries. It needs "
             f"{figure(needed, lift, '+')}, or more episodes."

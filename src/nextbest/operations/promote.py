@@ -3,7 +3,7 @@
 Neither a run nor the live policy may be judged on an episode that it learned from. So the evidence
 is one of three: the run's own verdict, if that was against this policy and the journal has not
 since overruled it; episodes that neither has seen; or each one's lift over the old rule, on the
-run's own log.
+run's own log. Evidence that rests on estimated propensities gives way to a live test.
 """
 
 from dataclasses import asdict, replace
@@ -13,7 +13,7 @@ from typing import Any
 
 import polars as pl
 
-from nextbest.api.evaluate import evaluate
+from nextbest.api.evaluate import evaluate, evaluate_in_sample
 from nextbest.api.read import noted, read_for
 from nextbest.data.layout import EPISODE
 from nextbest.data.log import Log
@@ -30,16 +30,21 @@ from nextbest.operations.gate import (
     stored_error,
 )
 from nextbest.operations.live_folder import Event, LiveFolder
+from nextbest.operations.live_test import live_test, way_to_test
 from nextbest.operations.unseen import (
     Period,
-    begun,
     current_period,
-    journal_start,
     rows_until,
-    unseen_by,
 )
 from nextbest.outputs import REPORT
-from nextbest.policy.learned import is_own_log, journal_of, learned_by
+from nextbest.policy.learned import (
+    begun,
+    is_own_log,
+    journal_of,
+    journal_start,
+    learned_by,
+    unseen_by,
+)
 from nextbest.policy.loading import load, read_manifest, rehearse, stored_verdict
 from nextbest.policy.policy import Policy
 from nextbest.sources.journals import journal_paths
@@ -73,7 +78,8 @@ def promote(
         live: The folder that is served. If it holds no policy, the run must beat the old rule.
         log: Episodes to judge it on, beside those of the journal.
         force: Whether to promote it whatever the verdict.
-        journal: The journal, if it is not in the live folder.
+        journal: The journal, if it is not in the live folder, or in the run's before the first
+            promotion.
 
     Returns:
         The outcome: whether it was `promoted`, the `reason`, the id of the `policy` in service,
@@ -95,22 +101,28 @@ def promote(
         if folder.unfinished():
             with folder.changing() as finished:
                 if finished and finished.event == "promoted":
-                    return _result(folder, finished)
+                    return outcome(folder, finished)
         return Promotion(False, "It is in service already.", candidate.id, candidate.id)
     if not (serving := folder.serving):
-        evidence = None if force else over_old_rule(candidate, log)
+        tested = LiveFolder(Path(run).expanduser()).journal(journal)
+        evidence = None if force else over_old_rule(candidate, log, tested)
         return settle(folder, candidate, None, evidence, force=force)
     rival = load(folder.run_of(serving))
     if force:
         return settle(folder, candidate, rival, None, force=True)
     terms = LiveTerms.of(folder, rival)
-    if objections := obstacles(candidate, terms, path):
+    if objections := obstacles(candidate, terms, path) or _rolled_back(folder, candidate, rival):
         return settle(folder, candidate, rival, None, objections)
     with TemporaryDirectory() as scratch:
         page = Path(scratch) / f"against-{rival.id}.html"
         columns = rival.manifest.columns.model_copy(update=waits(candidate, rival))
         period = current_period(folder, rival, path, columns)
         evidence = contest(candidate, terms, log, path, period, page)
+        if evidence.assumed or evidence.lift.low is None:
+            tested_live = live_test(candidate, rival, path, columns)
+            evidence = tested_live or evidence
+            if tested_live:
+                page.unlink(missing_ok=True)
         shown = page if page.exists() else None
         costs = dict(terms.costs) if terms.costs != candidate.manifest.costs else None
         return settle(
@@ -138,20 +150,28 @@ def rollback(live: PathLike) -> Promotion:
     read_manifest(folder.path)  # what is no live folder is refused, and not made into one
     with folder.changing() as finished:
         if finished and finished.event == "rolled back":  # this call is that one, run again
-            return _result(folder, finished)
-        *earlier, serving = (each.policy for each in folder.lineage())
-        if not earlier:
-            raise InputError(
-                f"{folder.path} has no history before policy {serving}, so there is no earlier "
-                "policy to go back to. Put another in service with nextbest promote."
-            )
-        reason = f"Rolled back from policy {serving} to {earlier[-1]}."
-        report = folder.report_of(earlier[-1])
-        event = Event(
-            event="rolled back", policy=earlier[-1], previous=serving, reason=reason, report=report
+            return outcome(folder, finished)
+        return outcome(folder, step_back(folder))
+
+
+def step_back(folder: LiveFolder, why: str = "", **evidence: Any) -> Event:
+    """Switch to the policy before the live one. The caller holds the folder."""
+    *earlier, serving = (each.policy for each in folder.lineage())
+    if not earlier:
+        raise InputError(
+            f"{folder.path} has no history before policy {serving}, so there is no earlier "
+            "policy to go back to. Put another in service with nextbest promote."
         )
-        folder.switch(event)
-    return _result(folder, event)
+    event = Event(
+        event="rolled back",
+        policy=earlier[-1],
+        previous=serving,
+        reason=f"Rolled back from policy {serving} to {earlier[-1]}.{why}",
+        report=folder.report_of(earlier[-1]),
+        **evidence,
+    )
+    folder.switch(event)
+    return event
 
 
 def live_folder(live: PathLike) -> LiveFolder:
@@ -180,7 +200,8 @@ def settle(
     """
     assert candidate.folder is not None
     if rival is None and evidence and not (first := decide(evidence, "the old rule", 1))[0]:
-        return _result(folder, _event(candidate, None, evidence, *first))  # and no folder is made
+        reason = first[1] + _way_out(folder, candidate, evidence, False)
+        return outcome(folder, _event(candidate, None, evidence, False, reason))  # and no folder
     rehearse(candidate)
     with folder.changing():
         serving = folder.serving
@@ -193,7 +214,7 @@ def settle(
         else:
             name = f"the live policy {serving}" if serving else "the old rule"
             passed, reason = decide(evidence, name, _tries(folder, candidate, evidence, since))
-            reason += ON_LIVE_COSTS * bool(costs)
+            reason += ON_LIVE_COSTS * bool(costs) + _way_out(folder, candidate, evidence, True)
         event = _event(candidate, serving, evidence, passed, reason)
         event.since, event.costs = since or None, costs
         if not passed:
@@ -202,13 +223,28 @@ def settle(
                 folder.keep(candidate.folder, candidate.id)
                 event.reason, event.report = reason + TRIED, folder.report_of(candidate.id)
             folder.record(event)
-            return _result(folder, event)
+            return outcome(folder, event)
         folder.keep(candidate.folder, candidate.id)
         if page:
             copy_whole(page, folder.kept(candidate.id) / page.name)
         event.report = folder.report_of(candidate.id, page.name if page else REPORT)
         folder.switch(event)
-    return _result(folder, event)
+    return outcome(folder, event)
+
+
+def _way_out(folder: LiveFolder, run: Policy, evidence: GateEvidence, has_rival: bool) -> str:
+    """Return the way to a live test, if no more of the same log could prove the run."""
+    assert run.folder is not None
+    hopeless = evidence.verdict == "worse" or evidence.broken or evidence.unchecked
+    return way_to_test(run.folder, folder.path, has_rival) * (evidence.assumed and not hopeless)
+
+
+def _rolled_back(folder: LiveFolder, run: Policy, live: Policy) -> list[str]:
+    """Object to a run that `retrain` took out of service, since its own verdict is out of date."""
+    lost = ("rolled back", run.id, live.id, "worse")
+    if any((x.event, x.previous, x.policy, x.verdict) == lost for x in folder.events()):
+        return ["It was rolled back, since the journal showed it to be worse. Train it again."]
+    return []
 
 
 def _tries(folder: LiveFolder, candidate: Policy, evidence: GateEvidence, since: float) -> int:
@@ -243,7 +279,8 @@ def _event(
     return event
 
 
-def _result(folder: LiveFolder, event: Event) -> Promotion:
+def outcome(folder: LiveFolder, event: Event) -> Promotion:
+    """Return an event as the commands give it."""
     switched = event.event != "refused"
     serving = event.policy if switched else event.previous
     candidate = None if event.event == "rolled back" else event.policy
@@ -273,10 +310,12 @@ def contest(
     logs, faults = _logs(run, live, source, paths)
     unseen = [log.where(unseen_by(run, log) & unseen_by(live, log)) for log in logs]
     unseen = [period.of(log) if journal_of(log) else log for log in unseen]
-    most = max(unseen, key=lambda log: log.size.episodes, default=None)
+    most = max(unseen, key=lambda log: (can_prove(log), log.size.episodes), default=None)
     count = most.size.episodes if most else 0
     few = count < ENOUGH_UNSEEN * on_live_costs.get("episodes", 0)
     evidence = paired or (_indirect(run, live, logs) if on_live_costs and few else None)
+    if evidence and evidence.assumed and most and can_prove(most):
+        evidence = paired = None
     if evidence and (count < FEWEST_EFFECTIVE or (evidence.verdict != "unclear" and not paired)):
         return evidence
     if most and count >= FEWEST_EFFECTIVE:
@@ -295,7 +334,7 @@ def contest(
         return replace(later, earlier=paired.episodes)
     if stored and not on_live_costs and learned and (log := _own_log(run, logs)):
         # Its own log flatters it, so that can show it to be worse, but never better.
-        flattered = GateEvidence.of(evaluate(log, run, against=live, costs=costs).to_dict())
+        flattered = GateEvidence.of(evaluate_in_sample(log, run, live, costs).to_dict())
         if flattered.verdict == "worse":
             return flattered
     return _unjudged(
@@ -309,19 +348,35 @@ def contest(
     )
 
 
-def over_old_rule(run: Policy, source: Any) -> GateEvidence:
-    """Return the run's own verdict, or else judge it on the episodes of `source` that are new."""
-    if not (stored := _verdict(run)):
-        log = None if source is None else noted(read_for([run], each_of(source), {}))
-        if log and (unseen := log.where(unseen_by(run, log))).size.episodes >= FEWEST_EFFECTIVE:
+def can_prove(log: Log) -> bool:
+    """Whether these episodes could give a verdict that rests on no assumption."""
+    return log.size.episodes >= FEWEST_EFFECTIVE and log.has_propensities
+
+
+def over_old_rule(run: Policy, source: Any, journal: Path) -> GateEvidence:
+    """Return the best evidence on how the run fares against the old rule.
+
+    That is a live test in `journal`, its own verdict, or the episodes of `source` that are new.
+    """
+    own = None
+    if stored := _verdict(run):
+        own = GateEvidence.of(stored)
+        if stored.get("against") is not None:
+            own = _between(stored, "policy", stored, "logged", run)
+    tested = live_test(run, None, journal, run.manifest.columns)
+    if tested and (
+        tested.verdict != "unclear" or not (source is not None or (own and own.is_proved))
+    ):
+        return tested
+    if source is not None and (own is None or own.assumed):
+        log = noted(read_for([run], each_of(source), {}))
+        unseen = log.where(unseen_by(run, log))
+        if can_prove(unseen) if own else unseen.size.episodes >= FEWEST_EFFECTIVE:
             return GateEvidence.of(evaluate(unseen, run).to_dict())
-        return _unjudged(
-            "It has no verdict of its own. After LIVE, name a log that it did not learn from; or "
-            "train it again, or pass --force."
-        )
-    if stored.get("against") is None:
-        return GateEvidence.of(stored)
-    return _between(stored, "policy", stored, "logged", run)
+    return own or _unjudged(
+        "It has no verdict of its own. After LIVE, name a log that it did not learn from; or "
+        "train it again, or pass --force."
+    )
 
 
 def waits(run: Policy, live: Policy) -> dict[str, Any]:
@@ -355,7 +410,8 @@ def _indirect(run: Policy, live: Policy, logs: list[Log]) -> GateEvidence | None
     if not (of_live and _had_one_log(run, live, logs)):
         if (log := _own_log(run, logs)) is None:
             return None
-        of_live = evaluate(log, live, gamma=run.manifest.gamma, costs=run.manifest.costs).to_dict()
+        costs, gamma = run.manifest.costs, run.manifest.gamma
+        of_live = evaluate_in_sample(log, live, None, costs, gamma).to_dict()
     figure = "policy" if of_run.get("against") or of_live.get("against") else "lift"
     return _between(of_run, figure, of_live, figure, run)
 
@@ -391,10 +447,11 @@ def _between(
     doubted = evidence.verdict == "unclear" and evidence.lift.sign  # for more than its width
     if doubted or any(end is None for end in ends):
         reason = evidence.reason if doubted or first.low is None else NO_INTERVAL
-        return replace(_unjudged(reason), broken=evidence.broken)
+        return replace(_unjudged(reason), broken=evidence.broken, assumed=evidence.assumed)
     lift = Estimate(*(a - b for a, b in zip(ends[:3], ends[3:], strict=True)))  # type: ignore[operator]
     sign = -lift.sign if run.manifest.columns.minimize else lift.sign
     error = stored_error(stored, figure) + stored_error(rival, rival_figure)
+    evidence = replace(evidence, assumed=evidence.assumed or GateEvidence.of(rival).assumed)
     return replace(evidence, verdict=VERDICTS[sign], lift=lift, reason=APART, standard_error=error)
 
 

@@ -18,7 +18,7 @@ from nextbest.api.train import fit_into
 from nextbest.api.verdict import Baseline
 from nextbest.data.columns import Columns
 from nextbest.data.exclusions import without_copies
-from nextbest.data.layout import PROPENSITY, STEP
+from nextbest.data.layout import STEP
 from nextbest.data.log import Log
 from nextbest.errors import InputError, NotYetError
 from nextbest.evaluation.target import Stage
@@ -38,11 +38,12 @@ from nextbest.operations.gate import (
     obstacles,
 )
 from nextbest.operations.live_folder import Event, LiveFolder
-from nextbest.operations.promote import live_folder, settle
-from nextbest.operations.unseen import Period, begun, current_period, served_since, unseen_by
+from nextbest.operations.promote import can_prove, live_folder, settle
+from nextbest.operations.review import review
+from nextbest.operations.unseen import Period, current_period, served_since
 from nextbest.outputs import CANDIDATE, KEPT, REPORT
 from nextbest.policy.items import ItemPolicy
-from nextbest.policy.learned import journal_of
+from nextbest.policy.learned import begun, journal_of, unseen_by
 from nextbest.policy.limits import Limit
 from nextbest.policy.loading import load
 from nextbest.policy.policy import Policy
@@ -76,7 +77,8 @@ def retrain(
 ) -> Promotion:
     """Train again with the live policy's settings and journal, and promote what is better.
 
-    Only episodes that the live policy did not learn from judge the result.
+    Only episodes that the live policy did not learn from judge the result. Before that, the
+    last promotion is judged again, and rolled back if the journal now shows it to be clearly worse.
 
     Args:
         live: The folder that is served.
@@ -128,9 +130,14 @@ def retrain(
         whole = baseline.read(without_copies(whole, named))
         settings = _with_reward_renamed(settings, rival.manifest.columns.reward, whole)
         period = current_period(folder, rival, path, whole.columns, keep_old)
+        waits = whole.columns.model_dump(
+            include={"reward_wait", "default_reward", "missing_reward"}
+        )
+        if rolled_back := review(folder, terms, path, period, waits):
+            return replace(rolled_back, promoted=False)
         learned, unseen = period.of(whole), unseen_by(rival, whole)
-        if not whole.has_propensities and _mostly_has_propensities(learned.where(unseen)):
-            unseen &= begun(whole)
+        if not whole.has_propensities and can_prove(learned.where(unseen & begun(whole))):
+            unseen &= begun(whole)  # a table without propensities would leave it unproved
         if not new_items and _has_withdrawn(whole, rival):
             # Judge only on decisions that were made after those items were withdrawn.
             unseen &= served_since(rival, whole)
@@ -161,7 +168,11 @@ def retrain(
         looks_better = (
             evaluation.verdict == "unclear" and (evaluation.lift.value or 0) * learned.sign > 0
         )
-        advice = TRY_IT.format(out) if out_of_reach and looks_better and not trial else ""
+        advice = (
+            TRY_IT.format(out)
+            if out_of_reach and looks_better and not (trial or evidence.assumed)
+            else ""
+        )
         return replace(result, reason=result.reason + advice, report=str(out / REPORT))
 
 
@@ -182,12 +193,6 @@ def _has_withdrawn(log: Log, live: Policy) -> bool:
     return served is not None and any(
         catalogue.label(k) not in catalogue.indices for k in served.to_series()
     )
-
-
-def _mostly_has_propensities(log: Log) -> bool:
-    """Whether most rows have one. A few without would then only weaken the verdict."""
-    logged = log.parts.select(pl.col(PROPENSITY).count()).sum().item()
-    return bool(2 * logged >= log.size.rows)
 
 
 def _settings(

@@ -1,4 +1,4 @@
-"""Fingerprints of the episodes that a run learned from, to notice when it is judged on them.
+"""Fingerprints of the episodes that a run learned from, so that it is never judged on them.
 
 They follow content alone, so a log may be converted, shuffled or joined to another. The hashes are
 spelled out here, since a library's may change with its version.
@@ -21,7 +21,7 @@ from nextbest.data.layout import ACTION, EPISODE, REWARD, ROW, STEP
 from nextbest.data.log import Log
 from nextbest.data.spellings import label_of
 from nextbest.journal.table import JournalTable
-from nextbest.outputs import LEARNED, is_own
+from nextbest.outputs import LEARNED, MANIFEST, is_own
 from nextbest.policy.policy import Policy
 from nextbest.sources.journals import origin_of
 
@@ -79,6 +79,52 @@ def _fingerprinted(whole: Log, learned: Log, policy: Policy, rewarded: bool) -> 
 def journal_of(log: Log) -> JournalTable | None:
     origin = origin_of(log.table)
     return origin.journal if origin else None
+
+
+def journal_start(log: Log) -> int:
+    """Return the first row that came from a journal. Such rows follow those of any tables."""
+    return log.table.rows - (journal.table.rows if (journal := journal_of(log)) else 0)
+
+
+def begun(log: Log, since: float = 0, until: float = math.inf) -> pl.Expr:
+    """Whether an episode is a journal's, and began after `since`, and no later than `until`."""
+    if (journal := journal_of(log)) is None:
+        return pl.lit(False)
+    within = journal.seconds.is_between(since, until, closed="right")
+    rows = journal.table.collect(journal.table.frame.filter(within).select(ROW))[ROW]
+    return pl.col(EPISODE).is_in((rows + journal_start(log)).implode())
+
+
+def unseen_by(policy: Policy, log: Log) -> pl.Expr:
+    """Whether an episode is one that the policy cannot have learned from.
+
+    A table's episodes are recognised by their content. A journal's go by their time, since revised
+    rewards change their content.
+    """
+    if not policy.manifest.features and policy.manifest.learner == "random":
+        return pl.lit(True)
+    tables = pl.col(EPISODE) < journal_start(log)
+    unseen = tables & unlearned(log.where(tables), policy) if journal_start(log) else pl.lit(False)
+    if journal := journal_of(log):
+        unseen |= begun(log, since=read_until(policy, journal))
+    return unseen
+
+
+def read_until(policy: Policy, journal: JournalTable) -> float:
+    """Return the time of the last decision in a journal that the policy may have learned from."""
+    if (learned := learned_by(policy)) and learned.journal_until is not None:
+        return learned.journal_until
+    if policy.folder is None:
+        return before_serving(policy, journal)
+    saved = (policy.folder / MANIFEST).stat().st_mtime  # later than the truth, if it was copied
+    return min(saved, before_serving(policy, journal))
+
+
+def before_serving(policy: Policy, journal: JournalTable) -> float:
+    """Return a moment just before the policy's first decision."""
+    times = journal.seconds.filter(journal.decided_by(policy.id))
+    first = journal.table.collect(journal.table.frame.select(times.min()))
+    return float((first.item() or math.inf) - 1e-6)
 
 
 def _journal_until(log: Log) -> float:

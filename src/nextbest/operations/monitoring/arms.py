@@ -16,7 +16,7 @@ import polars as pl
 from nextbest.data.columns import Columns
 from nextbest.evaluation.power import anytime_interval
 from nextbest.evaluation.result import Estimate
-from nextbest.journal.format import CONTROL, POLICY, opened_to_read
+from nextbest.journal.format import CONTROL, POLICY, ServedId, opened_to_read
 from nextbest.journal.rows import last_number, narrow_batches
 from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.operations.monitoring.recent import net_reward, stamp
@@ -35,13 +35,19 @@ class ArmComparison:
     notes: list[str]
 
 
-def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison | None:
-    """Compare the arms since the control last changed, or give None if there never was one."""
+def compare_arms(
+    path: Path, policy: Policy, columns: Columns, alone: bool = False
+) -> ArmComparison | None:
+    """Compare the arms since the control last changed, or give None if there never was one.
+
+    With `alone`, the comparison also starts anew wherever another policy decided in this one's arm.
+    """
     with opened_to_read(path) as journal:
         latest = journal.execute("SELECT control FROM arms ORDER BY number DESC LIMIT 1").fetchone()
         if latest is None:
             return None
-        batches = _batch_totals(journal, path, latest[0], policy, columns)
+        if not (batches := _batch_totals(journal, path, latest[0], policy, columns, alone)):
+            return None
         first, last = batches[0]["number"].to_numpy().min(), batches[-1]["number"].to_numpy().max()
         ends = np.unique(np.linspace(first, last, LOOKS + 1)[1:].round().astype(int))
         times = [_time_of(journal, path, int(end)) for end in ends]
@@ -57,16 +63,25 @@ def compare_arms(path: Path, policy: Policy, columns: Columns) -> ArmComparison 
 
 
 def _batch_totals(
-    journal: sqlite3.Connection, path: Path, control: str, policy: Policy, columns: Columns
+    journal: sqlite3.Connection,
+    path: Path,
+    control: str,
+    policy: Policy,
+    columns: Columns,
+    alone: bool,
 ) -> list[pl.DataFrame]:
     """For each batch of decisions, its episodes' totals. An episode may span several."""
-    names = ["number", "episode", "reward", "arm", "control", "share"]
+    names = ["number", "episode", "reward", "arm", "control", "share"] + ["policy"] * alone
+    restarts = pl.col("control") != control
     names += ["action"] * bool(policy.manifest.costs) + ["time"] * bool(columns.reward_wait)
     archived = journal.execute("SELECT count(*) FROM archives").fetchone()[0]
     start = 0 if archived else journal.execute("SELECT min(number) - 1 FROM arms").fetchone()[0]
     batches: list[pl.DataFrame] = []
     for batch in narrow_batches(journal, path, names, start, last_number(journal)):
-        if len(other := batch.filter(pl.col("control") != control)):
+        if alone:
+            others = [x for x in batch["policy"].unique() if not ServedId.parse(x).is_of(policy.id)]
+            restarts |= (pl.col("arm") == POLICY) & pl.col("policy").is_in(others)
+        if len(other := batch.filter(restarts)):
             batch, batches = batch.filter(pl.col("number") > other["number"][-1]), []
         key = pl.when(pl.col("episode").is_null()).then(pl.col("number").hash())
         rows = batch.drop_nulls("arm").select(

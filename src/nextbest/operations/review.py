@@ -1,0 +1,63 @@
+"""The last promotion, judged again on the journal as it stands now.
+
+Outcomes arrive and change after a promotion, and a leak or a confounder may show only in service.
+The live policy is set against the one before it, on the episodes that the earlier one did not learn
+from. The live policy may have learned from them. That flatters it, so a loss is all the surer.
+"""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from nextbest.api.evaluate import evaluate_in_sample
+from nextbest.api.read import read_for
+from nextbest.errors import InputError
+from nextbest.evaluation.result import figure, span
+from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
+from nextbest.operations.gate import GateEvidence, LiveTerms, Promotion, obstacles
+from nextbest.operations.live_folder import LiveFolder
+from nextbest.operations.promote import outcome, step_back
+from nextbest.operations.unseen import Period
+from nextbest.policy.learned import unseen_by
+from nextbest.policy.loading import load, stored_verdict
+
+
+def review(
+    folder: LiveFolder, terms: LiveTerms, journal: Path, period: Period, waits: dict[str, object]
+) -> Promotion | None:
+    """Roll the live policy back if it is clearly worse than the one before, and say so.
+
+    This look is repeated at every retrain, so it takes the threshold of an alarm, not a verdict's.
+    """
+    live, (*earlier, last) = terms.live, folder.lineage()
+    if not (earlier and last.event == "promoted" and journal.exists()):
+        return None
+    try:
+        before = load(kept := folder.kept(earlier[-1].policy))
+        log = read_for([live, before], journal, waits)
+    except InputError:  # it was removed, it reads other columns, or no reward has come
+        return None
+    # The earlier policy returns only on the terms that the gate holds any run to.
+    if obstacles(before, terms, journal) or _breaks_limit(stored_verdict(kept)):
+        return None
+    log = period.of(log.where(unseen_by(before, log)))
+    if log.size.episodes < FEWEST_EFFECTIVE or not log.has_propensities:
+        return None
+    evidence = GateEvidence.of(evaluate_in_sample(log, live, before, terms.costs).to_dict())
+    if evidence.verdict != "worse" or evidence.margin(critical_z()) < 0:
+        return None
+    lift = evidence.lift
+    found = (
+        f" On the journal as it stands, it is worse by {figure(lift.value, lift, '+')} an episode "
+        f"({span(lift, '+')}), on {evidence.episodes:,} episodes. Retrain again for a new policy."
+    )
+    with folder.changing():
+        if folder.serving != live.id:
+            return None
+        event = step_back(
+            folder, found, verdict="worse", lift=asdict(lift), episodes=evidence.episodes
+        )
+    return outcome(folder, event)
+
+
+def _breaks_limit(verdict: dict[str, object]) -> bool:
+    return bool(verdict and GateEvidence.of(verdict).broken)
