@@ -26,6 +26,7 @@ from nextbest.policy.policy import Policy
 from nextbest.sources.journals import origin_of
 
 MOST_KEPT = 10_000  # fingerprints, about 200 kB; beyond that, the lowest are a random sample of all
+FEWEST_KEPT = 9_500  # of that sample, by chance: five standard deviations fewer
 
 Hashes = NDArray[np.uint64]
 
@@ -164,7 +165,8 @@ def unlearned(log: Log, policy: Policy) -> pl.Expr:
     if stored is None or not overlap_warning(log, policy):
         return pl.lit(True)
     found = pl.col(EPISODE) >= (stored.rows if is_own_log(log, policy) else math.inf)
-    if stored.twins:  # then a learned episode may have no fingerprint
+    expected = stored.episodes if stored.share == 1 else FEWEST_KEPT
+    if stored.twins or len(stored.prints) < expected:  # episodes that repeat have no fingerprint
         return found
     known = np.array([int(each, 16) for each in stored.prints], np.uint64)
     others = [
