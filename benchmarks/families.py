@@ -11,7 +11,7 @@ import polars as pl
 import nextbest
 from benchmarks.jobs import FIRST_REPORT_SEED, Case, fingerprint
 from benchmarks.processes import ROOT, cache, made_once
-from benchmarks.worlds import always, catalogue, designs, limited, outside, small
+from benchmarks.worlds import always, catalogue, designs, limited, outside, small, strains
 from benchmarks.worlds.builtin import Lending, Pricing, Slates
 from benchmarks.worlds.generated import Generated, by_trait
 
@@ -85,6 +85,7 @@ ONE_STEP = ("x-learner", "causal-forest", "extra-trees", "lightgbm", "one-action
 MANY_ACTIONS = ("extra-trees", "lightgbm", "one-action")
 STEPS = ("fitted-q", "one-action")
 SCRIPTED = {"horizon": 12, "rule": "script", "straying": 0.25, "propensities": True, "useless": 4}
+MILD_TAIL = strains.EqualMeans("exponential")
 SIMULATOR, ICU = ("sepsis_simulator/",), ("icu_sepsis/",)
 # Each design of a one-step log, and its rows. Most of those of "weights" are then dropped.
 DESIGNS = {
@@ -237,6 +238,21 @@ FAMILIES = {
         for percent in (10, 30, 100)
     },
     "fixed/icu-sepsis": Family(outside.IcuSepsis(), 1000, 0, 100, good, needs=ICU),
+    # Where an interval is apt to miss, or to be needlessly wide.
+    **{
+        f"strains/{name}{suffix}": Family(world, size, 0, 100 if judged else 40, judged)
+        for name, strained, clean, size, judged in [
+            ("linear", strains.Linear(0.1), strains.Linear(0.1, slopes=0), 3000, first_contact),
+            ("plain-test", strains.Linear(0.128, 0), strains.Linear(0.0, 0), 3000, None),
+            ("stores", strains.Stores(1000), strains.Stores(20), 4000, None),
+            ("parity", strains.Parity(3), strains.Parity(1), 4000, None),
+            ("minors", strains.Minors(0.06), strains.Minors(0.0), 3000, None),
+            ("lognormal", strains.EqualMeans("lognormal"), MILD_TAIL, 3000, first_contact),
+            ("pareto", strains.EqualMeans("pareto"), MILD_TAIL, 3000, first_contact),
+            ("teaser", strains.Teaser(12), strains.Teaser(6), 400, good),
+        ]
+        for suffix, world in (("", strained), ("-clean", clean))
+    },
     # Each needs one of the interval's allowances, which ordinary logs do not.
     "traps/dip": Family(designs.Dip, 5000, 0, 60, good),
     "traps/forgotten": Family(designs.Forgotten(), 3000, 0, 60, good),

@@ -112,12 +112,8 @@ def symmetric(real, sums, counts, jumps=None, level=0.95):
     return real(sums, counts, None, level)
 
 
-def nothing_untried(real, assessment, extremes, mean):
-    return real(assessment, [mean], mean)
-
-
-def no_lead(real, stages, *_, **__):
-    return real(stages, 0, 0, 0, 0)
+def nothing_untried(real, assessment, *_):
+    return real(assessment, [0.0], 0.0)
 
 
 def normal_quantile(real, freedom, level):
@@ -231,7 +227,7 @@ VARIANTS = {
     "interval/no-heavy-tails": Variant(
         "no room for a reward larger than any seen",
         FIXED,
-        {"nextbest.evaluation.intervals.NEXT_LARGE": (0, 0)},
+        {"nextbest.evaluation.intervals._next_record": Giving(0.0)},
     ),
     "interval/no-jumps": Variant(
         "no room for any missed event, but skew counts",
@@ -264,6 +260,6 @@ VARIANTS = {
     "interval/no-lead": Variant(
         "the stages' interval, with no shift to the saved policy",
         ("trained/plain", "trained/episodes", "trained/amounts"),
-        {"nextbest.evaluation.verdict.for_saved_policy": Around(no_lead)},
+        {"nextbest.api.fit.lead_over_stages": Giving(None)},
     ),
 }

@@ -9,6 +9,7 @@ import tomli_w
 from pydantic import BeforeValidator, Field
 
 from nextbest.data.columns import Columns, Text
+from nextbest.data.log import Log
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.policy.limits import Terms
@@ -29,7 +30,7 @@ def _action(value: Any) -> str | None:
 class Spec(Terms):
     """The whole statement of a run. Flags, keywords and config.toml are views of it."""
 
-    gamma: float = Field(0.99, ge=0, le=1)
+    gamma: float = Field(0.99, ge=0, le=1)  # but see `gamma_for`
     holdout: float | None = Field(None, ge=0, lt=1)
     holdout_by: Literal["random", "time"] = "random"
     seed: int = Field(0, ge=0, lt=2**31)
@@ -42,6 +43,15 @@ class Spec(Terms):
     columns: Columns = Columns()
     learner: dict[str, Any] = Field(default_factory=dict)  # checked by the learner that it names
     sampler: Sampler | None = None
+
+    def gamma_for(self, log: Log) -> float:
+        """Return the discount that was stated, or else the default for this log.
+
+        Where most episodes end, a user means the plain total. Where they do not, only a discount
+        keeps the values finite. With one step it plays no part.
+        """
+        ends = log.size.longest > 1 and 2 * log.size.terminal >= log.size.episodes
+        return 1.0 if ends and "gamma" not in self.model_fields_set else self.gamma
 
 
 def parse_spec(values: Layer) -> Spec:

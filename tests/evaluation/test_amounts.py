@@ -55,7 +55,8 @@ def test_the_edge_of_what_was_tried_is_judged_without_leaning(propensity):
 @pytest.mark.parametrize("propensity", [1 / 8, None])
 def test_a_price_that_half_the_customers_never_saw_gets_no_verdict(propensity):
     evaluation = judged(logged(lambda z, price: price), propensity=propensity, always=24)
-    assert (evaluation.verdict, evaluation.lift.low) == ("unclear", None)
+    assert evaluation.verdict == "unclear"
+    assert f"In {evaluation.unsupported:.0%} of rows" in evaluation.reason
     assert evaluation.unsupported == pytest.approx(0.5, abs=0.08)
 
 
@@ -67,7 +68,7 @@ def test_a_gap_between_tried_prices_gets_no_verdict():
 def test_a_price_list_is_judged_with_estimated_densities():
     table = logged(peak, lean=0).with_columns(pl.col("price").round())
     table = table.with_columns(profit=pl.col("price") + pl.col("x") / 10)
-    assert_holds(judged(table, propensity=None, always=22).policy, 32, within=0.4)
+    assert_holds(judged(table, propensity=None, always=22).policy, 22 + table["x"].mean() / 10, 0.4)
 
 
 def test_a_uniform_policy_is_spread_over_the_bounds():

@@ -135,10 +135,11 @@ def test_a_column_recorded_afterwards_cannot_hide_the_effect():
 def test_leaving_what_the_log_tried_is_unclear_with_the_share_of_rows(propensity):
     rows = shop(chance=lambda x: np.where(x > 0.5244, 0, 0.5))  # in 30% of rows
     found = judged(rows, {"always": "B"}, propensity=propensity, features="x")
-    assert (found.verdict, found.lift.low, found.more_episodes) == ("unclear", None, None)
+    assert (found.verdict, found.more_episodes) == ("unclear", None)
+    assert found.lift.low < 0.25 * (rows["r"].min() - rows["r"].mean()) + found.lift.value
     assert found.unsupported == pytest.approx(0.3, abs=0.04)
     assert f"In {found.unsupported:.0%} of rows" in found.reason
-    assert all(each.low is None for each in found.estimates.values())
+    assert [name for name, each in found.estimates.items() if each.low is not None] == ["dr"]
 
 
 def test_a_small_gap_widens_the_interval_by_its_worst_case():
@@ -199,7 +200,8 @@ def test_propensities_that_do_not_fit_the_actions_are_noticed(wrong):
     shuffled = np.random.default_rng(1).permutation(rows["p"])
     rows["p"] = {"even": 0.5, "other": 1 - rows["p"], "shuffled": shuffled, "high": 1.0}[wrong]
     found = judged(rows, {"always": "B"})
-    assert (found.verdict, found.lift.low) == ("unclear", None)
+    assert found.verdict == "unclear"
+    assert found.lift.low is None or wrong == "high"  # where weight is missing, it is bounded
     assert "propensities" in found.reason
 
 

@@ -3,16 +3,20 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy import stats
 from scipy.optimize import linprog
 
 import nextbest
+from benchmarks.worlds import strains
 from benchmarks.worlds.designs import Doses, FewStates, confounded
 from nextbest.api import fit
 from nextbest.api.fit import hold_out
 from nextbest.evaluation.hidden_bias import breaking_point, pinball
+from nextbest.evaluation.intervals import interval, jump_sizes, tails
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Estimate
-from nextbest.evaluation.verdict import for_saved_policy, within
+from nextbest.evaluation.stages import Lead
+from nextbest.evaluation.verdict import within
 from nextbest.spec import Spec
 from tests.evaluation.test_traps import share_of, stores, trained
 from tests.evaluation.test_verdict import ROLES, holds, judged, said, shop, steps
@@ -120,28 +124,72 @@ def test_a_baseline_that_cannot_be_judged_is_refused_before_learning(given, word
     assert not (tmp_path / "run").exists()
 
 
-def saved(stages, lead, gain):
-    return for_saved_policy(stages, 0, lead, 0.4, gain).applied(stages)
+def saved(stages, least, most):
+    return Lead(least, most).allowance(stages).applied(stages)
 
 
-@pytest.mark.parametrize("stages", [Estimate(1, -0.5, 1.5), Estimate(0, -1, 1), Estimate(5, 4, 6)])
-@pytest.mark.parametrize("lead", [0.1, 30])
-def test_a_lead_on_learned_episodes_counts_in_part_and_never_makes_a_verdict(stages, lead):
-    moved = saved(stages, lead, gain=stages.value)
-    assert moved.sign == stages.sign
-    assert stages.low <= moved.low <= stages.low + 0.4 * lead
-    assert stages.high < moved.high <= stages.high + 0.4 * lead + 1e-9
+def test_a_lead_moves_each_end_by_its_own_bound_and_never_makes_a_verdict():
+    assert saved(Estimate(5, 4, 6), 1, 3) == Estimate(6, 5, 9)
+    assert saved(Estimate(5, 4, 6), -1, 3) == Estimate(5, 4, 9)
+    assert saved(Estimate(0, -1, 1), 20, 30) == Estimate(0, -1, 31)
+    assert saved(Estimate(-10, -11, -9), 2, 10) == Estimate(-10, -11, 1)
 
 
 def test_a_saved_policy_that_trails_its_stages_is_charged_in_full():
-    moved = saved(Estimate(5, 4, 6), -10, gain=5)
-    assert (moved.low, moved.high) == (-6, 6)
+    assert saved(Estimate(5, 4, 6), -12, -10) == Estimate(-5, -6, 6)
 
 
-def test_stages_that_learned_nothing_do_not_make_the_saved_policy_worse():
-    stages = Estimate(-10, -11, -9)
-    assert saved(stages, 10, gain=0) == Estimate(-10, -11, 1)
-    assert saved(stages, 2, gain=0) == Estimate(-10, -11, -7)
+def strained(world, size, seed=0):
+    run = nextbest.train(world.log(seed, size), **world.columns)
+    return run.evaluation, world.value(run.policy) - world.old
+
+
+def test_the_interval_holds_where_the_stages_fall_far_short_of_the_saved_policy():
+    found, truth = strained(strains.Stores(1000), 4000)
+    assert truth > 0.9
+    assert found.verdict == "better"
+    assert holds(found.lift, truth)
+
+
+def test_a_single_action_is_judged_on_every_row_as_a_t_test_would():
+    world = strains.Linear(0.3, slopes=0)
+    rows = world.log(0, 2000).select("action", "chance", "reward")
+    found = nextbest.train(rows, **world.columns).evaluation
+    arms = [rows.filter(action=arm)["reward"] for arm in (1, 0)]
+    expected = stats.ttest_ind(*arms).confidence_interval()
+    assert found.episodes == 2000
+    assert (2 * found.lift.low, 2 * found.lift.high) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_linear_reward_is_judged_as_closely_as_by_least_squares():
+    world = strains.Linear(0.1)
+    found = nextbest.evaluate(world.log(0, 3000), always=1, **world.columns)
+    assert half_width(found.lift) < 1.1 * 1.96 / 3000**0.5
+
+
+def test_rows_that_never_got_an_action_are_bounded_and_the_rest_are_judged():
+    world = strains.Minors(0.06)
+    found = nextbest.evaluate(world.log(0, 3000), always=1, **world.columns)
+    assert found.verdict == "better"
+    assert found.unsupported == pytest.approx(0.06, abs=0.015)
+    assert holds(found.lift, 0.53)
+
+
+def test_where_episodes_end_the_lift_is_the_plain_total():
+    world = strains.Teaser(cost=12)
+    rows = world.log(0, 200).with_columns(pick=(pl.col("month") == 0).cast(int))
+    found = nextbest.evaluate(rows, choice="pick", **world.columns)
+    assert (found.verdict, found.gamma) == ("worse", 1)
+    assert holds(found.lift, -1)
+
+
+def test_a_heavy_tail_that_the_log_hardly_shows_seldom_gives_a_verdict():
+    random, false = np.random.default_rng(0), 0
+    for _ in range(200):
+        rewards = random.pareto(1.5, 1500) - 2
+        jumps = jump_sizes(tails(np.ones(1500)), tails(rewards - rewards.mean()))
+        false += interval(rewards, np.ones(1500), jumps).sign != 0
+    assert false <= 16  # 5%, and two standard errors; a plain interval gives about 70
 
 
 def test_what_the_rewards_rule_out_is_not_shown():

@@ -73,7 +73,8 @@ def evaluate(
             a list of such texts.
         limits: Limits in their general form: mappings with `actions`, `of`, `per`, and `at_most`
             or `at_least`.
-        gamma: What a reward one step later is worth; 0.99 by default.
+        gamma: What a reward one step later is worth. By default that is 1 where most episodes end,
+            and otherwise 0.99.
         report: An HTML file to write.
         config: A TOML file of settings, which the keywords override.
         cluster: The address of a Dask scheduler to share the work with.
@@ -106,16 +107,13 @@ def evaluate(
     terms = Terms.parse(merged({key: file.get(key) for key in asked}, asked))
     baseline = Baseline.asked(settings, against)
     runs = [*([run] if run else []), *baseline.runs]
-    gamma = (
-        settings.gamma
-        if "gamma" in settings.model_fields_set or not runs
-        else runs[0].manifest.gamma
-    )
     if isinstance(log, Log):
         refuse_columns("evaluate", columns)
     else:
         log = noted(read_for(runs, log, merged(file.get("columns", {}), columns), terms.all_limits))
 
+    as_the_run = runs and "gamma" not in settings.model_fields_set
+    gamma = runs[0].manifest.gamma if as_the_run else settings.gamma_for(log)
     run_limits = run.manifest.limits if run else ()
     log = with_outcomes(log, terms.all_limits, run_limits)
     hidden = [] if choice is None else [log.table.need(choice, "--choice")]

@@ -18,16 +18,19 @@ import polars as pl
 
 from nextbest.api.run import Record, Run
 from nextbest.api.verdict import Baseline, no_verdict, verdict
-from nextbest.data.layout import REWARD
+from nextbest.data.actions.choices import Choices, availability
+from nextbest.data.layout import AVAILABLE, REWARD
 from nextbest.data.log import Log
 from nextbest.data.past import succeeding, with_history
 from nextbest.errors import InputError
 from nextbest.evaluation.diagnostics.diagnose import diagnosed
 from nextbest.evaluation.kinds import registry as targets
+from nextbest.evaluation.kinds.choices import probabilities
+from nextbest.evaluation.kinds.kind import decisions_of
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
-from nextbest.evaluation.target import Stage, staged
+from nextbest.evaluation.stages import Stage, lead_over_stages, staged
 from nextbest.learners import learner as learning
 from nextbest.learners.cautious import cautious, cautious_obstacle
 from nextbest.learners.dataset import Dataset, check_learnable, prepare
@@ -105,8 +108,7 @@ def hold_out(
     left = [(1 - each) / (1 - STAGES[0]) for each in STAGES]  # of the judged episodes
     ends = [(part, last(share * part)) for part in left] + [(0, pl.lit(False))]
     stages = tuple(
-        Stage(~own, own & ~later, 1 - part * share * (1 - spent), part - rest)
-        for (part, own), (rest, later) in pairwise(ends)
+        Stage(~own, own & ~later, part - rest) for (part, own), (rest, later) in pairwise(ends)
     )
     return Split(log, log, log.where(held), stages=stages)
 
@@ -151,6 +153,7 @@ class Recipe:
         log = baseline.read(log)
         baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
         check_fits(learner.name, log.actions)
+        spec = spec.model_copy(update={"gamma": spec.gamma_for(log)})
         if spec.cautious and (obstacle := cautious_obstacle(spec, learner, log.actions)):
             raise InputError(f"--cautious {obstacle}.")
         split = hold_out(diagnosed(log), spec, succession.fresh, succession.trials)
@@ -284,18 +287,38 @@ def _judge(
         evaluation = no_verdict(split.reason or stages.failure, log, policy, remarks)
         return evaluation, ReportContents.of(log, "", targets.served(policy, log), against)
 
-    target = targets.served(policy, held)
-    if split.stages:
+    target, in_stages = targets.served(policy, held), bool(split.stages)
+    if in_stages and not baseline.run and _is_one_action(policy, log):
+        # There are so few such policies that the whole log can both pick one and judge it.
+        held, in_stages = log, False
+        target = replace(targets.served(policy, log), picked_from=log.actions.count)
+    if in_stages:
         each = (targets.served(own, held) for own in stages.policies)
         target = staged(target, list(zip(split.stages, each, strict=True)))
     nuisances = Nuisances(accounts.net(held), spec.gamma, spec.seed, executor, baseline.hidden(log))
+    lead = (
+        lead_over_stages(nuisances, target, split.stages, accounts.net(log)) if in_stages else None
+    )
     caution = not (spec.cautious or cautious_obstacle(spec, recipe.learner, log.actions))
     evaluation, assessment = verdict(
-        Scores(nuisances, target, against),
+        Scores(nuisances, target, against, lead),
         accounts,
         hidden_bias=spec.hidden_bias,
         remarks=remarks,
         suggests_caution=caution,
     )
-    scope = IN_STAGES if split.stages else HELD_OUT
+    scope = IN_STAGES if in_stages else "episodes" if held is log else HELD_OUT
     return evaluation, ReportContents.of(accounts.net(log), scope, target, against, assessment)
+
+
+def _is_one_action(policy: Policy, log: Log) -> bool:
+    """Whether the policy takes one and the same label in every row of the log."""
+    if not isinstance(log.actions, Choices):
+        return False
+    target, always = targets.served(policy, log), True
+    for rows in decisions_of(log):
+        for some in (rows.head(100), rows):  # a few rows mostly tell
+            chances = probabilities(target, some, availability(some[AVAILABLE], log.actions.count))
+            if not (always := always & (chances == 1).all(axis=0)).any():
+                return False
+    return True

@@ -150,7 +150,8 @@ def evaluate(
     against_choice: options.AgainstChoice = None,
     hidden_bias: options.HiddenBias = None,
     gamma: Annotated[
-        float | None, Option(help="What a reward one step later is worth; the run's, or 0.99.")
+        float | None,
+        Option(help="What a reward one step later is worth; the run's, or as for train."),
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE", help="An HTML report to write.")] = None,
     costs: options.Costs = None,

@@ -20,7 +20,8 @@ Out = Annotated[Path, Option(metavar="RUN", help="The run folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Seed = Annotated[int | None, Option(min=0, help="Makes the result repeatable; 0 by default.")]
 Gamma = Annotated[
-    float | None, Option(help="What a reward one step later is worth; 0.99 by default.")
+    float | None,
+    Option(help="What a reward one step later is worth; 1 if a log's episodes end, else 0.99."),
 ]
 ConfigFile = Annotated[
     Path | None, Option(metavar="FILE.toml", help="Settings. A flag overrides the file.")

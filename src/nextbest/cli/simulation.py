@@ -188,9 +188,8 @@ def demo(
         log = read_log(lending.simulate(EPISODES, seed or 0), **lending.COLUMNS)
         run = train(log, out, seed=seed, overwrite=overwrite)
     show_verdict(run.evaluation)
-    logged = lending.true_value(lending.logging_rule)
-    learned, best = lending.true_value(lending.rule_of(run.policy)), lending.true_value(None)
-    found = run.evaluation
+    found, rules = run.evaluation, (lending.logging_rule, lending.rule_of(run.policy), None)
+    logged, learned, best = (lending.true_value(rule, run.policy.manifest.gamma) for rule in rules)
     terminal.out.print("\nThis world is simulated, so the truth is known:")
     rows = (
         ("old rule", found.logged, logged),

@@ -62,7 +62,7 @@ def segments(assessment: Assessment) -> dict[str, dict[str, Segment]]:
         weight = sample.weight * meets(first, groups[name, title])[sample.episode]
         if weight.any():
             share = float(sums.logged.episodes.sum() / scores.totals.logged.episodes.sum())
-            lift = assessment.effect(sums, is_reward=True).lift.times(log.sign)
+            lift = assessment.effect(sums).lift.times(log.sign)
             logged, policy = (np.average(shares, 0, weight).tolist() for shares in (old, new))
             actions = {b: {"logged": logged[n], "policy": policy[n]} for n, b in enumerate(bars)}
             by_column[name][title] = Segment(share, lift, actions)

@@ -22,10 +22,10 @@ FEWEST_SHOWN = 5  # effective episodes, for an estimator to have an interval or 
 # Effective units. Twenty of uneven sizes count as about this many, and fewer leave the variance
 # itself too uncertain.
 FEWEST_UNITS = 12
-# With the heaviest tails, the next large episode is taken to be this many times the largest so far,
-# and the fewer the effective events, the further. With 30 lognormal sales in a log, intervals held
-# 94% of 1,500 means; with a flat factor of 1, 91%; with none, 90%. A test has that log.
-EVENTS, NEXT_LARGE = (100, 180), (1.5, 0.5)
+# The heaviest tail that is allowed for. A Pareto tail passes any level by 1 / (index - 1) of that
+# level on average. The scoreboard's `strains/pareto` needs all of it.
+HEAVIEST_INDEX = 1.5
+NEXT_RECORD = 1 / (HEAVIEST_INDEX - 1)
 GROUPS = 4096  # episodes are summed in random groups, so memory does not grow with the log
 ROUNDING = 1e-10  # of the sums that a difference is taken between
 
@@ -158,7 +158,7 @@ def interval(
     freedom = min(groups - 1, 2 / max(((shares - 1 / groups) ** 2).sum(), 1e-12))
     half_width = stdtrit(freedom, (1 + level) / 2) * _standard_error(errors)
     largest = (errors @ shares**2) / (shares @ shares or 1)  # with its sign
-    largest *= jumps.tail * np.interp(np.sqrt(shares).sum() ** 2, EVENTS, NEXT_LARGE)
+    largest *= jumps.tail and jumps.tail * _next_record(np.sign(largest) * errors)
     skew = is_skewed * (errors @ shares)
     squared = stdtrit(groups - 1, (1 + level) / 2) ** 2
     down = squared / 2 * max(jumps.down / total, -largest, -skew)
@@ -167,6 +167,20 @@ def interval(
     low = mean - down - math.hypot(half_width, down) + max(drawn, 0)
     high = mean + up + math.hypot(half_width, up) + min(drawn, 0)
     return Estimate(mean, float(low), float(high))
+
+
+def _next_record(errors: Floats) -> float:
+    """Return how large a missed error may be, as a multiple of the largest positive one.
+
+    Hill's (1975) estimator gives the tail's index, from about 2 sqrt(events) of the largest. From
+    an index of 2 up, the variance is finite, and the standard error already speaks for the tail.
+    """
+    events = np.abs(errors).sum() ** 2 / (errors @ errors or 1)
+    top = np.sort(errors[errors > 0])[::-1][: 1 + int(2 * events**0.5)]
+    if len(top) < 2:
+        return NEXT_RECORD
+    index = 1 / (np.log(top[:-1] / top[-1]).mean() or 1e-9)
+    return float(np.interp(index, (HEAVIEST_INDEX, 2), (NEXT_RECORD, 0)))
 
 
 def _errors(sums: Floats, counts: Floats) -> Floats:

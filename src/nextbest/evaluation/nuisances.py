@@ -139,7 +139,8 @@ class Nuisances:
         self._fitted = WeakKeyDictionary[Target, tuple[TargetModels, DecisionTable]]()
         sequential = log.size.longest > 1
         width = len(self.columns) + 10 + 20 * sequential  # with the log's own, and a history
-        sample = log.sample(min(rows, memory.SAMPLE // width), seed).drop_nulls(ACTION)
+        self.most_rows = min(rows, memory.SAMPLE // width)
+        sample = log.sample(self.most_rows, seed).drop_nulls(ACTION)
         if sample.is_empty():
             raise InputError(f"{log.table.name} holds no decision to judge. Check --action.")
         self.is_whole = len(sample) == log.size.decisions

@@ -35,6 +35,7 @@ from nextbest.evaluation.estimators import (
 )
 from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, ONE_ERROR, SURE, Mean, Term, added
 from nextbest.evaluation.nuisances import Nuisances, Scorer, TargetModels, predicted
+from nextbest.evaluation.stages import Lead
 from nextbest.evaluation.target import Target, meets
 from nextbest.evaluation.value_models import ValueModel
 from nextbest.models.crossfit import CrossFit
@@ -59,8 +60,15 @@ SUSPECTED_BIAS, SHOWN_BIAS = 2, 4
 class Scores:
     """The scores of `target` on the nuisances' log, beside those of `against` or the log's own."""
 
-    def __init__(self, nuisances: Nuisances, target: Target, against: Target | None = None) -> None:
-        self.nuisances, self.target, self.baseline = nuisances, target, against
+    def __init__(
+        self,
+        nuisances: Nuisances,
+        target: Target,
+        against: Target | None = None,
+        lead: Lead | None = None,
+    ) -> None:
+        """`lead` is that of the saved policy, where the target is its stages."""
+        self.nuisances, self.target, self.baseline, self.lead = nuisances, target, against, lead
         self.targets = {"policy": target} | ({"against": against} if against else {})
         self.tables = {side: nuisances.table(each) for side, each in self.targets.items()}
         if saved := target.stands_for:
@@ -86,7 +94,7 @@ class Scores:
 
     def against(self, baseline: Target) -> "Scores":
         """Return the scores of the same policy, over another baseline."""
-        return Scores(self.nuisances, self.target, self._borrowing(baseline))
+        return Scores(self.nuisances, self.target, self._borrowing(baseline), self.lead)
 
     def of(self, target: Target) -> "Scores":
         """Return the scores of another policy, over the same baseline."""
@@ -201,6 +209,7 @@ class SideTotals:
     # These two are 0 on average, where the log covers the policy and its propensities are right.
     excess: Mean  # of the ratios, over 1
     unsupported: Mean
+    unsupported_value: Mean  # the same, times what the model says of each state
     narrower: dict[int, Mean]  # what each halving of an amount's window adds, from none on
 
     @classmethod
@@ -218,6 +227,7 @@ class SideTotals:
             {estimator: powers(estimator.weights(table)) for estimator in ESTIMATORS},
             total(table.ratio - 1, table.ratio),
             total(table.actions.unsupported, table.actions.unsupported),
+            total(table.actions.unsupported * table.value, table.actions.unsupported),
             dict(enumerate(term.summed(decisions) for term in _narrower(table))),
         )
 
@@ -242,7 +252,6 @@ class Totals:
     sides: dict[str, SideTotals]  # those that are COMPARED
     lifts: dict[Estimator, Mean]
     gaps: dict[Estimator, Mean]  # an estimator's lift, less that of the one that it checks
-    leads: dict[Estimator, Mean]  # of the saved policy over its stages, if they stand for it
 
     @classmethod
     def of(cls, mean_reward: float, tables: Tables) -> Self:
@@ -255,7 +264,6 @@ class Totals:
         def mean(difference: Term) -> Mean:
             return difference.summed(decisions, logged.by_group)
 
-        saved = tables.get("served")
         return cls(
             episodes=len(returns.values),
             decisions=len(decisions),
@@ -265,7 +273,6 @@ class Totals:
             sides={side: SideTotals.of(table) for side, table in compared.items()},
             lifts={each: mean(lifts[each]) for each in LADDER},
             gaps={safer: mean(lifts[safer] - lifts[bolder]) for bolder, safer in checks},
-            leads={each: mean(saved.term(each) - policy.term(each)) for each in LADDER if saved},
         )
 
     @property
@@ -277,6 +284,14 @@ class Totals:
     def length(self) -> float:
         """An episode's mean number of decisions."""
         return self.decisions / self.episodes
+
+    @property
+    def lacks_weight(self) -> bool:
+        """Whether a side surely takes actions that the log does not show."""
+        return any(
+            side.unsupported.nearest_to_zero(LIKELY) > 0 or side.excess.nearest_to_zero(SURE) < 0
+            for side in self.sides.values()
+        )
 
     @property
     def differs(self) -> bool:
@@ -306,9 +321,9 @@ def choose_estimator(totals: Totals, one_step: bool, estimated: bool) -> Choice:
     """Take the first of the ladder that the next does not contradict (after Hausman, 1978).
 
     The direction of an estimate plays no part. With one step, marginal DR is DR. IPS has no model
-    to make up for `estimated` propensities, so it then overrules nothing.
+    to make up for `estimated` propensities or for untried actions, so it then overrules nothing.
     """
-    ladder = LADDER[one_step : 2 if estimated else None]
+    ladder = LADDER[one_step : 2 if estimated or totals.lacks_weight else None]
     for rung, (bolder, safer) in enumerate(pairwise(ladder)):
         size = totals.effective_size(safer)
         if size >= FEWEST_SHOWN and totals.gaps[safer].nearest_to_zero(SURE):

@@ -7,7 +7,7 @@ A run, a rule, a user's function and the stages of forward validation are all on
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -32,7 +32,7 @@ class Target:
     # Other targets that act in its place, each in the rows that meet its condition.
     stages: tuple[tuple[pl.Expr, "Target"], ...] = ()
     stands_for: "Target | None" = None  # the saved policy, if they are those of forward validation
-    real_share: float = 0.0  # of that policy's lead over them, as `staged` explains
+    picked_from: int = 1  # how many fixed policies the judged episodes chose it from
     # Tells it from every other target of this process, also after it has been sent to a worker.
     key: int = field(default_factory=count().__next__, init=False)
 
@@ -46,14 +46,10 @@ class Target:
         """Each target that acts, with the condition on its rows."""
         return self.stages or [(pl.lit(True), self)]
 
-    def with_stages(
-        self, stages: Sequence["Target"], stands_for: "Target | None" = None
-    ) -> "Target":
+    def with_stages(self, stages: Sequence["Target"]) -> "Target":
         """Return a target that deals the rows as this one does, to a new target for each part."""
         dealt = tuple((rows, stage) for (rows, _), stage in zip(self.parts, stages, strict=True))
-        return replace(
-            stages[0], policy=None, stages=dealt, stands_for=stands_for, real_share=self.real_share
-        )
+        return replace(stages[0], policy=None, stages=dealt)
 
     def deal(self, rows: pl.DataFrame) -> Iterator[tuple[Indices, pl.DataFrame, "Target"]]:
         """Yield each target that acts in some of the rows, after their places and those rows."""
@@ -62,33 +58,6 @@ class Target:
         for condition, stage in self.stages:
             if len(places := np.flatnonzero(meets(rows, condition))):
                 yield places, rows[places], stage
-
-
-class Stage(NamedTuple):
-    """One fold of forward validation (Luedtke and van der Laan, 2016)."""
-
-    learned: pl.Expr  # whether a row's episode is one that the stage's policy learns from
-    judged: pl.Expr  # and one that judges it
-    share: float  # of the log, that it learns from
-    weight: float  # its share of the judged episodes
-    policy: Policy | None = None  # if it is learned already, as a candidate that was on trial is
-
-
-def staged(saved: Target, stages: Sequence[tuple[Stage, Target]]) -> Target:
-    """Return the target that stands for a policy which learned from every episode.
-
-    A policy from n episodes falls short of the best by about c / n, and on those episodes it seems
-    to pass it by as much (Akaike, 1974). The stages fall short by m c / n. So of the saved
-    policy's lead over them on its own episodes, the share (m - 1) / (m + 1) is real.
-    """
-    m = sum(stage.weight / stage.share for stage, _ in stages)
-    return replace(
-        saved,
-        description=f"the earlier stages of {saved.description}",
-        stages=tuple((stage.judged, target) for stage, target in stages),
-        stands_for=saved,
-        real_share=(m - 1) / (m + 1),
-    )
 
 
 def describe(policy: Policy) -> str:

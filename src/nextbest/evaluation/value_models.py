@@ -3,28 +3,32 @@
 Both may see an episode's earlier actions and rewards. `is_markov` tests whether they need to.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.data.layout import ACTION
+from nextbest.data.layout import ACTION, UNIT
 from nextbest.evaluation.target import TargetActions
 from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
 from nextbest.models.decisions import Decisions, carried
+from nextbest.models.outcome import LinearModel, Sample, fit_linear
 from nextbest.models.returns import returns_to_go
 from nextbest.models.significance import critical_z
 
 # These bound the time that a fit takes.
 FITTED_OPTIONS = 2  # of a decision, drawn at random, that a fit's targets average over
 ROUNDS_A_SWEEP = 4  # between updates of the targets
+MOST_SLOPED = 32  # labels that each have slopes of their own
 MEMORY_ROWS, MEMORY_MARKS = 3000, 4  # that `ratio_memory` looks at; a rough figure is enough
 
 # Columns of an action that the model of state ratios sees. Without them, `fixed/offers` is narrower
 # but holds less often (`nuisances/no-policy-summary`).
 MOST_SUMMARISED = 8
+LARGE_UNIT = 10  # rows; a test of 40 stores has intervals half as wide again without this
 LEVEL_PRIOR = 10  # episodes; a step with fewer takes its rate of endings from the log
 # Where rows tell little of the last action, the next weight still keeps this much of its ratio.
 # It keeps all of it as the share of the action's variance that they tell rises across TOLD.
@@ -36,20 +40,60 @@ MARKOV_GAIN = 0.5  # the least gain of a split there, as a chi-squared statistic
 
 
 @dataclass(frozen=True)
+class LinearStart:
+    """A sparse linear model of the logged return, from which the trees of Q start.
+
+    Trees only approach a slope in steps, so alone they would leave more noise than least squares.
+    Where an action is a label, which then describes it first, each has its own slopes.
+    """
+
+    model: LinearModel
+    mean: Matrix  # of the state's columns, which a history leaves unscaled
+    deviation: Matrix
+
+    @classmethod
+    def fit(cls, decisions: Decisions, taken: Matrix, labelled: bool, target: Floats) -> Self:
+        state = np.nan_to_num(decisions.state)
+        mean, deviation = state.mean(axis=0), state.std(axis=0)
+        varies = deviation > 1e-6 * np.abs(mean)
+        if UNIT in decisions.rows.columns:
+            _, first, unit = np.unique(decisions.rows[UNIT].to_numpy(), True, True)
+            # Rows would pass for separate evidence on a column that describes a large unit.
+            if LARGE_UNIT * len(first) <= len(unit):
+                varies &= (state != state[first[unit]]).any(axis=0)
+        deviation = np.where(varies, deviation, np.inf).astype(np.float32)
+        weight = decisions.weight / (decisions.weight.mean() or 1)
+        sample = Sample((state - mean) / deviation, decisions.categorical, weight, decisions.fold)
+        if labelled and (action := _labels(taken)).max() < MOST_SLOPED:
+            # The last stands for any label that these rows never took.
+            sample = replace(sample, action=action, groupings=[np.arange(action.max() + 2)])
+        return cls(fit_linear(sample, target), mean, deviation)
+
+    def __call__(self, state: Matrix, actions: Matrix) -> Floats:
+        action = _labels(actions).clip(0, self.model.weights.shape[1] - 1)
+        return self.model((np.nan_to_num(state) - self.mean) / self.deviation, action)
+
+
+def _labels(actions: Matrix) -> Indices:
+    return np.nan_to_num(actions[:, 0]).clip(0, MOST_SLOPED).astype(np.intp)
+
+
+@dataclass(frozen=True)
 class ValueModel:
     """Q(s, a): what the policy earns after this action, up to where the log stops."""
 
     by_step: Floats
+    linear: LinearStart
     scale: float
     trees: BoostedTrees
     bounds: tuple[float, float]
 
     def __call__(self, decisions: Decisions, row: Indices, actions: Matrix) -> Floats:
         size = memory.BATCH // (decisions.state.shape[1] + actions.shape[1])
-        lifts = [
-            self.trees(np.hstack([actions[at : at + size], decisions.state[row[at : at + size]]]))
-            for at in range(0, len(row) + 1, size)
-        ]
+        lifts = []
+        for at in range(0, len(row) + 1, size):
+            state, some = decisions.state[row[at : at + size]], actions[at : at + size]
+            lifts.append(self.linear(state, some) + self.trees(np.hstack([some, state])))
         usual = self.by_step.take(decisions.step[row], mode="clip")
         return np.clip(usual + self.scale * np.concatenate(lifts), *self.bounds)
 
@@ -121,10 +165,14 @@ def fit_values(
     by_step = step_means(returns)
     missed = returns - by_step[decisions.step]
     scale = float(np.std(missed)) or 1.0
+    linear = LinearStart.fit(decisions, policy.taken, categorical == (0,), missed / scale)
+    start = linear(decisions.state, policy.taken)
+    missed -= scale * start
 
     later = ~decisions.first[policy.row]
     options = np.hstack([policy.options[later], decisions.state[policy.row[later]]])
     lifts, value = np.zeros(len(policy.row)), np.zeros(len(decisions))
+    lifts[later] = linear(decisions.state[policy.row[later]], policy.options[later])
     # No first split shows an effect that hangs on both state and action. Only the policy's own
     # actions count, and among those the state alone shows it, so they go on when the rest stall.
     focuses = np.ones(len(decisions)), 1.0 * (policy.ratio > 0)
@@ -138,14 +186,14 @@ def fit_values(
         if sweep and trees.rounds == since:
             break
         lifts[later] += trees(options, since)
-        value, taken = scale * policy.expected(lifts), scale * trees.fitted
+        value, taken = scale * policy.expected(lifts), scale * (start + trees.fitted)
         # Each step's mean is solved for exactly, and the trees learn the rest.
         rest = decisions.reward + discount * np.roll(value, -1) - taken
         by_step = returns_to_go(step_means(rest), step_means(discount))
         value = np.clip(value + by_step[decisions.step], *bounds)
         errors = decisions.reward + discount * np.roll(value, -1) - taken - by_step[decisions.step]
         missed = returns_to_go(errors, trace)
-    return ValueModel(by_step, scale, trees.finish(), bounds), value
+    return ValueModel(by_step, linear, scale, trees.finish(), bounds), value
 
 
 def fit_state_ratios(

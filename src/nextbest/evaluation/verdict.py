@@ -19,26 +19,15 @@ from nextbest.evaluation.kinds.kind import MOST_EXCESS
 from nextbest.evaluation.power import growth_needed
 from nextbest.evaluation.result import USUAL_ERRORS, VERDICTS, Allowance, Effect, Estimate, Verdict
 from nextbest.evaluation.scores import OutcomeSums, Scores, Totals
+from nextbest.evaluation.stages import for_selection
 from nextbest.evaluation.value_models import return_bounds
-from nextbest.models.significance import FEWEST_EFFECTIVE
+from nextbest.models.significance import FEWEST_EFFECTIVE, ROUNDED_PROPENSITY
 
 FEWEST_REWARDED = 10  # episodes; the usual rule of thumb for the events behind a rate
 FEWEST_JUDGING = 20  # units; with fewer, intervals that cluster by them are known to be too short
-# Of decisions. A smaller share widens the interval by its worst case, which the scoreboard's
-# `traps/gap` needs (`interval/no-untried-room`).
-MOST_UNSUPPORTED = 0.02
 # Times the step to the next narrower window, which keeps a little of the bias itself. The
 # scoreboard's `traps/dip` needs it (`interval/no-window-room`), and held less often with 1.
 WINDOW_BIAS = 1.25
-# The next three have no theory. Without them, the interval score of `trained/*` is worse by 20 ± 10
-# (`interval/no-lead`).
-# The most that the saved policy is likely to lead its stages, as a share of their gain. A learner
-# that finds nothing on new episodes may lead only by fitting noise.
-LIKELY_LEAD = 0.2
-SURE_LEAD = 0.7  # the share of a likely lead that moves the whole interval
-# Where the stages gain nothing, a lead is mostly noise that was learned by heart, and only this
-# share of it counts. All of it does once they gain as much as their interval is wide.
-UNPROVEN_LEAD = 0.4
 # Of the way from the estimate to the near end of its interval. With 0 closer than this, about 1.3
 # standard errors, the lift may well be 0, and then no number of episodes settles it.
 PROMISING = 0.66
@@ -55,7 +44,6 @@ class Doubt(NamedTuple):
         "few_weights",
         "wrong_propensities",
         "finding",
-        "unsupported",
         "too_alike",
         "little_overlap",
         "constant",
@@ -123,26 +111,22 @@ class Assessment:
 
     def measurement(self, figure: str) -> Measurement:
         """Return the same figure before it is withheld or cut to what the rewards allow."""
-        totals, choice = self.totals, self.scores.choice
+        choice = self.scores.choice
         mean, window = self._smoothed(figure)
         allowances = {
             "window": window,
-            "untried_actions": self._untried(self.return_range, totals.logged.value)[figure],
+            "untried_actions": self._untried(self.return_range)[figure],
             "hidden_bias": self.hidden.get(figure, Allowance()),
         }
         if figure == "against":
             return Measurement(mean, allowances)
         allowances["history"] = Allowance.towards(choice.bias)
-        if totals.leads:
-            policy, logged = totals.sides["policy"], totals.logged.value
-            allowances["saved_policy"] = for_saved_policy(
-                Measurement(mean, allowances).estimate,
-                baseline=0 if figure == "lift" else logged,
-                lead=totals.leads[self.estimator].value,
-                real_share=self.scores.target.real_share,
-                gain=(policy.values[self.estimator].estimate().value or 0) - logged,
-                blurred=bool(policy.narrower),
-            )
+        if (candidates := self.scores.target.picked_from) > 1:
+            allowances["selection"] = for_selection(mean.standard_error or 0, candidates)
+        if lead := self.scores.lead:
+            # The same lead moves the policy's value, so the lift says whether it may rise.
+            lift = Measurement(self._smoothed("lift")[0], allowances).estimate
+            allowances["saved_policy"] = lead.allowance(lift)
         return Measurement(mean, allowances)
 
     @property
@@ -168,7 +152,7 @@ class Assessment:
             if 0 < np.abs(astuple(each)).max() < math.inf
         }
 
-    def effect(self, sums: OutcomeSums, is_reward: bool = False) -> Effect:
+    def effect(self, sums: OutcomeSums) -> Effect:
         """Return the estimates of another outcome, or of the reward in a group of episodes.
 
         They have intervals only where the verdict does, and are in the sign of the sums.
@@ -178,19 +162,13 @@ class Assessment:
             return Effect(logged, Estimate(policy.value), Estimate(lift.value))
         untried = self._untried(sums.extremes, sums.logged.value)
 
-        def allowed(figure: str, estimate: Estimate, baseline: float) -> Estimate:
-            estimate = untried[figure].applied(estimate)
-            if sums.lead is None:
-                return estimate
-            if not is_reward:  # nothing tells how far it is flattered, so all the lead may be real
-                return Allowance.towards(sums.lead.value).applied(estimate)
-            share, gain = self.scores.target.real_share, sums.policy.value - sums.logged.value
-            allowance = for_saved_policy(estimate, baseline, sums.lead.value, share, gain)
-            return allowance.applied(estimate)
-
-        return Effect(
-            logged, allowed("policy", policy, sums.logged.value), allowed("lift", lift, 0)
+        # The saved policy learned from these episodes, so any part of its lead on them may be real.
+        lead = Allowance.towards(sums.lead.value if sums.lead else 0)
+        policy, lift = (
+            (untried["policy"] + lead).applied(policy),
+            (untried["lift"] + lead).applied(lift),
         )
+        return Effect(logged, policy, lift)
 
     @property
     def totals(self) -> Totals:
@@ -212,13 +190,23 @@ class Assessment:
     def unsupported(self) -> dict[str, float]:
         """The share of each side's decisions that surely leave what the log tried."""
         length, shares = self.totals.length, {}
-        slack = MOST_EXCESS if self.scores.nuisances.ratios.estimated else MOST_UNSUPPORTED / 2
+        slack = MOST_EXCESS if self.scores.nuisances.ratios.estimated else ROUNDED_PROPENSITY / 2
         for side, totals in self.totals.sides.items():
             rare = totals.unsupported.value * (totals.unsupported.nearest_to_zero(LIKELY) > 0)
             # Ratios average below 1 by the share of the policy that the old rule never follows.
             missing = -totals.excess.value * (totals.excess.nearest_to_zero(SURE) < -slack * length)
             shares[side] = min(max(0.0, rare, missing) / length, 1.0)
         return shares
+
+    @property
+    def is_hidden_by_untried(self) -> bool:
+        """Whether untried actions, more than noise, keep the lift's interval around 0."""
+        if self.doubts or self.direction or not any(self.unsupported.values()):
+            return False
+        lift = self.measurement("lift")
+        others = {name: each for name, each in lift.allowances.items() if name != "untried_actions"}
+        without = Measurement(lift.mean, others).estimate
+        return bool(without.sign or (lift.estimate.half_width or 0) > 2 * (without.half_width or 0))
 
     @cached_property
     def misfit(self) -> str | None:
@@ -234,9 +222,7 @@ class Assessment:
         unbounded = [Doubt("no_bound")] if self.unbounded else []
         doubts = [Doubt("wrong_propensities")] if self.misfit else []
         doubts += [Doubt("finding", message=each.message) for each in log.diagnosis.doubts]
-        for side, share in self.unsupported.items():
-            if share > MOST_UNSUPPORTED:
-                doubts.append(Doubt("unsupported", side))
+        for side in totals.sides:
             if totals.sides[side].excess.nearest_to_zero(SURE) > MOST_EXCESS * totals.length:
                 doubts.append(Doubt("too_alike", side))
         if totals.episodes < FEWEST_EFFECTIVE:
@@ -286,7 +272,7 @@ class Assessment:
     def more_episodes(self) -> int | None:
         """To two figures, how many would settle a lift that is what it seems, if any would."""
         lift = self.lift
-        if self.contradicting or self.is_impossible or self.hidden:
+        if self.contradicting or self.is_impossible or self.hidden or self.is_hidden_by_untried:
             return None
         if self.doubts:
             growth = max(doubt.growth or math.inf for doubt in self.doubts)
@@ -303,6 +289,7 @@ class Assessment:
         """The policy's value by each estimator, with an interval only where that can be trusted."""
         totals, estimates = self.totals, {}
         biased = totals.rewarded < FEWEST_REWARDED or any(not x.growth for x in self.doubts)
+        biased = biased or self.unsupported["policy"] > 0  # these intervals have no allowances
         for estimator, estimate in self._unadjusted.items():
             enough = totals.effective_size(estimator, ["policy"]) >= FEWEST_SHOWN
             sound = estimator.has_interval and enough and estimator not in self.out_of_range
@@ -368,11 +355,19 @@ class Assessment:
         bias = WINDOW_BIAS * (steps[narrower] - steps[narrower - 1]).value
         return widest + steps[self.halvings], Allowance.towards(bias)
 
-    def _untried(self, extremes: list[float], mean: float) -> dict[str, Allowance]:
-        """Allow for untried actions to earn as little or as much as any episode (Manski, 1990)."""
-        worst = Allowance(abs(mean - min(extremes)), abs(max(extremes) - mean))
-        length = self.totals.length
-        sides = {side: worst.times(share * length) for side, share in self.unsupported.items()}
+    def _untried(self, extremes: list[float], mean: float | None = None) -> dict[str, Allowance]:
+        """Allow for untried actions to earn as little or as much as any episode (Manski, 1990).
+
+        The estimate holds the model's word for them. For another outcome, that is about its `mean`.
+        """
+        low, high, sides = min(extremes), max(extremes), {}
+        for side, share in self.unsupported.items():
+            totals, assumed = self.totals.sides[side], mean
+            if assumed is None and totals.unsupported.nearest_to_zero(LIKELY) > 0:
+                assumed = totals.unsupported_value.value / totals.unsupported.value
+            assumed = np.clip(self.totals.logged.value if assumed is None else assumed, low, high)
+            worst = Allowance(float(assumed - low), float(high - assumed))
+            sides[side] = worst.times(min(share * self.totals.length, 1))
         lift = sides["policy"] + sides.get("against", Allowance()).times(-1)
         return sides | {"lift": lift if self.totals.differs else Allowance()}
 
@@ -389,40 +384,6 @@ class Assessment:
         if self.episodes >= FEWEST_EFFECTIVE:  # fewer do not show what the rewards allow
             estimate = within(estimate, low, high)
         return estimate.times(self.scores.log.sign)
-
-
-def for_saved_policy(
-    stages: Estimate,
-    baseline: float,
-    lead: float,
-    real_share: float,
-    gain: float,
-    blurred: bool = False,
-) -> Allowance:
-    """Return the allowance that turns an estimate of the stages into one of the saved policy.
-
-    It never lifts the lower end past the baseline, so a lead cannot make a verdict `better`. And
-    the stages alone cannot make it `worse`, as they may have had too few episodes to learn at all.
-
-    Args:
-        stages: The estimate of the stages, which were judged on episodes new to them.
-        baseline: What that estimate is compared with.
-        lead: The saved policy's estimated lead over them, on episodes that it learned from. Those
-            flatter it, so a positive lead counts in part and a negative one in full.
-        real_share: The share of a positive lead that may be real.
-        gain: The stages' lift over the old rule.
-        blurred: Whether a kernel hides as much of the lead as those episodes add to it.
-    """
-    if stages.value is None or stages.low is None or stages.high is None:
-        return Allowance()
-    if lead < 0:
-        return Allowance(down=-lead, shift=SURE_LEAD * lead)
-    likely = min(real_share * lead, LIKELY_LEAD * abs(gain))
-    shift = min(SURE_LEAD * likely, max(stages.low - baseline, 0))
-    proof = (stages.value - baseline) / (stages.high - stages.low or 1)
-    most = lead if blurred else real_share * lead
-    up = max(most * float(np.interp(proof, (0, 1), (UNPROVEN_LEAD, 1))), shift)
-    return Allowance(-shift, up if stages.high + up >= baseline else lead, shift)
 
 
 def within(estimate: Estimate, low: float, high: float) -> Estimate:

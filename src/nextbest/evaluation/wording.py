@@ -9,7 +9,7 @@ from nextbest.errors import counted, listing
 from nextbest.evaluation.estimators import MARGINAL_DR, Estimator
 from nextbest.evaluation.hidden_bias import LONGEST, MOST_LISTED, HiddenBias
 from nextbest.evaluation.result import Balance, figure, percent, span
-from nextbest.evaluation.verdict import MOST_UNSUPPORTED, Assessment, Doubt, Obstacle
+from nextbest.evaluation.verdict import Assessment, Doubt, Obstacle
 from nextbest.models.significance import critical_z
 
 STRAINED = (
@@ -25,7 +25,12 @@ UNWIDENED = (
 )
 STAGED = (
     "The policy learned from every episode, so policies that were learned in the same way from "
-    "parts of the log were judged in its place. The interval allows for what the rest added."
+    "parts of the log were judged in its place. The interval allows for what the rest added, and "
+    "takes more data to do no harm unless the log shows that it did."
+)
+PICKED = (
+    "The policy takes one action for everyone, so every episode judged it. The interval allows for "
+    "its having been picked as the best of the actions."
 )
 NAMES = {"policy": "the policy", "against": "the baseline"}
 OBSTACLES: dict[Obstacle, str] = {
@@ -62,6 +67,13 @@ def _finding(assessment: Assessment) -> str:
     if lift.value is None or lift.low is None or lift.high is None:
         return "The weights are too extreme for any estimate to be worked out."
     ends = span(lift, "+")
+    if assessment.is_hidden_by_untried:
+        side = max(assessment.unsupported, key=assessment.unsupported.__getitem__)
+        logged = not assessment.scores.nuisances.ratios.estimated
+        return (
+            f"{_untried(assessment, side)}. With the worst and the best that those could earn, the "
+            f"lift's interval, {ends}, holds 0. Try those actions on a small share of decisions."
+        ) + " If the log did try them, its propensities are too high." * logged
     if not lift.sign:
         return f"The log cannot tell the policy from {other}: the lift's interval, {ends}, holds 0."
     way = "more" if lift.sign > 0 else "less"
@@ -95,12 +107,6 @@ def _doubt(assessment: Assessment, doubt: Doubt) -> str:
             return str(assessment.misfit)
         case "finding":
             return doubt.message
-        case "unsupported":
-            logged = not assessment.scores.nuisances.ratios.estimated
-            return (
-                f"{_untried(assessment, doubt.side)}, so that part of the estimate rests on a "
-                "model's word. Try those actions on a small share of decisions first."
-            ) + " If the log did try them, its propensities are too high." * logged
         case "too_alike":
             times = _mean_ratio(assessment, doubt.side)
             return (
@@ -175,7 +181,7 @@ def warnings(assessment: Assessment, balance: Sequence[Balance]) -> list[str]:
     ratios, size = scores.nuisances.ratios, scores.log.size
     said = [STRAINED] * scores.choice.strained + [SHARP] * (assessment.halvings > 0)
     for side, share in assessment.unsupported.items():
-        if 0 < share <= MOST_UNSUPPORTED:
+        if share and not assessment.is_hidden_by_untried:
             said.append(
                 f"{_untried(assessment, side)}. The interval allows for the worst and best that "
                 "the log saw."
@@ -270,7 +276,12 @@ def assumptions(assessment: Assessment) -> list[str]:
             "A row, with the episode's earlier actions and rewards, holds all of the past that "
             "matters. A second method, which does not assume this, did not contradict it."
         )
-    return [*said, *ratios.assumptions, *[STAGED] * bool(scores.target.stands_for)]
+    return [
+        *said,
+        *ratios.assumptions,
+        *[STAGED] * bool(scores.target.stands_for),
+        *[PICKED] * (scores.target.picked_from > 1),
+    ]
 
 
 def over_single(action: str, assessment: Assessment) -> str:
@@ -287,6 +298,6 @@ def over_single(action: str, assessment: Assessment) -> str:
     if verdict == "worse":
         return f"The policy does worse than {best} ({figures}). Take that action, with no model."
     return (
-        f"The log cannot tell whether the policy beats {best} ({figures}). If that gain is too "
-        "small to matter, no model is needed."
+        f"The log cannot tell whether the policy beats {best} ({figures}). Only if even the "
+        "interval's best end is too small to matter is no model needed."
     )

@@ -26,7 +26,7 @@ from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import Target
-from nextbest.evaluation.verdict import MOST_UNSUPPORTED, Assessment
+from nextbest.evaluation.verdict import Assessment
 from nextbest.learners.learner import Fitted, Learner, Task
 from nextbest.models.behaviour import as_decisions, fit_choice_behaviour, imitate
 from nextbest.models.significance import FEWEST_EFFECTIVE
@@ -128,7 +128,7 @@ def is_out_of_reach(found: Evaluation | Assessment) -> bool:
 
 def advice_on_caution(assessment: Assessment) -> str:
     """Sentences to add to the reason, where it is unclear for want of actions like the policy's."""
-    lacking = is_out_of_reach(assessment) or assessment.unsupported["policy"] > MOST_UNSUPPORTED
+    lacking = is_out_of_reach(assessment) or assessment.is_hidden_by_untried
     if assessment.verdict != "unclear" or assessment.episodes < FEWEST_POINTED or not lacking:
         return ""
     said = bool(assessment.doubts) and assessment.doubts[0].kind == "little_overlap"

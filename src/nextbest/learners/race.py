@@ -23,7 +23,6 @@ from nextbest.evaluation.estimators import MARGINAL_DR
 from nextbest.evaluation.intervals import plain_interval
 from nextbest.evaluation.kinds.registry import served
 from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.verdict import MOST_UNSUPPORTED
 from nextbest.files import check_version, write_whole
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import has_long_episodes
@@ -35,6 +34,7 @@ from nextbest.progress import advance, listening
 
 JUDGED = 0.25  # of the training episodes
 FEWEST_EPISODES = 40  # so that ten judge
+MOST_UNSUPPORTED = 0.02  # of decisions, beyond the favourite's share
 MARGIN = 1.5  # standard errors by which a challenger must beat the favourite
 OUTRIGHT = 3.0  # the same on long episodes, where a few of them decide an estimate
 # Rows that are enough to tell apart candidates which differ by what a user would notice.

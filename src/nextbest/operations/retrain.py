@@ -21,7 +21,7 @@ from nextbest.data.exclusions import without_copies
 from nextbest.data.layout import STEP
 from nextbest.data.log import Log
 from nextbest.errors import InputError, NotYetError
-from nextbest.evaluation.target import Stage
+from nextbest.evaluation.stages import Stage
 from nextbest.files import PathLike, locked
 from nextbest.journal.format import ServedId
 from nextbest.learners.auto import parse_learner
@@ -272,7 +272,6 @@ def tried_stages(
         Stage(
             learned,
             judged,
-            max(_count(log, learned), 1) / log.size.episodes,
             size / total,
             load(folder.kept(policy)),
         )

@@ -64,11 +64,12 @@ def sketch(log: Log, target: Target, assessment: Assessment | None = None) -> Sk
     small = imitator.target(tree)
     if target.stages:
         trees = (imitator.tree(imitator.choices(x, imitator.rows), tree) for _, x in target.stages)
-        small = target.with_stages(list(map(imitator.target, trees)), stands_for=small)
+        small = target.with_stages(list(map(imitator.target, trees)))
     lift = Assessment(assessment.scores.of(small)).lift
-    if lift.low is None or lift.value is None or not assessment.lift.value:
+    whole = assessment.measurement("lift").mean.value * assessment.scores.log.sign  # of the stages
+    if lift.low is None or lift.value is None or not whole:
         return unjudged
-    return replace(unjudged, lift=lift, kept=lift.value / assessment.lift.value)
+    return replace(unjudged, lift=lift, kept=lift.value / whole)
 
 
 def _drivers(imitator: Imitator, target: Target, columns: list[str]) -> dict[str, float]:

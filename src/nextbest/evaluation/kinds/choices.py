@@ -253,18 +253,26 @@ class ChoiceRatios(RatioModel):
         chances = np.column_stack([known, unknown])
         even = 1 / available.sum(axis=1, keepdims=True)
         taken_chance, rare = self._taken(decisions, chances), behaviour < RARE * even
+        row, action = np.nonzero(chances)
+        taken = decisions.rows[ACTION].to_numpy().astype(np.intp)
         if self.estimated:
             ratio = taken_chance / self._floored(decisions, behaviour)
         else:
-            ratio = taken_chance / decisions.rows[PROPENSITY].to_numpy()
-        row, action = np.nonzero(chances)
-        taken = decisions.rows[ACTION].to_numpy().astype(np.intp)
+            ratio = taken_chance / (logged := decisions.rows[PROPENSITY].to_numpy())
+            # Where the logged action was certain, no model need tell that no other was tried.
+            rare |= (logged == 1)[:, None] & (taken[:, None] != np.arange(len(self.labels)))
+        options, done = as_options(action, chances[row, action]), as_options(taken, taken_chance)
+        if self.sequential:
+            # With mu(a | s), one split finds what it costs to leave a good old rule, in all states.
+            usual = np.pad(behaviour, ((0, 0), (0, 1))).astype(np.float32)
+            options = np.column_stack([options, usual[row, action]])
+            done = np.column_stack([done, usual[np.arange(len(taken)), taken]])
         return TargetActions(
             row=row,
             probability=chances[row, action],
-            options=as_options(action, chances[row, action]),
+            options=options,
             bar=action,
-            taken=as_options(taken, taken_chance),
+            taken=done,
             taken_bar=taken,
             ratio=ratio,
             unsupported=unknown + (known * rare).sum(axis=1) - ratio * self._taken(decisions, rare),
