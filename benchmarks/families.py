@@ -11,7 +11,7 @@ import polars as pl
 import nextbest
 from benchmarks.jobs import FIRST_REPORT_SEED, Case, fingerprint
 from benchmarks.processes import ROOT, cache, made_once
-from benchmarks.worlds import always, catalogue, designs, limited, outside, small, strains
+from benchmarks.worlds import always, catalogue, designs, limited, outside, small, strains, unseen
 from benchmarks.worlds.builtin import Lending, Pricing, Slates
 from benchmarks.worlds.generated import Generated, by_trait
 
@@ -252,6 +252,21 @@ FAMILIES = {
             ("teaser", strains.Teaser(12), strains.Teaser(6), 400, good),
         ]
         for suffix, world in (("", strained), ("-clean", clean))
+    },
+    # Outcomes that the log has not seen.
+    **{
+        f"mishaps/{name}{'-clean' * clean}": Family(world(clean), size, 0, 100, judged)
+        for name, world, size, judged in [
+            ("unripe-loans", unseen.Loans, 4000, first_contact),
+            ("unripe-nudge", unseen.Nudge, 3000, first_contact),
+            ("running-leads", unseen.Leads, 2000, methodcaller("closing")),
+            ("blank-by-income", unseen.BlankByIncome, 3000, first_contact),
+            ("blank-if-bad-12", unseen.BlankIfBad, 3000, first_contact),
+            ("blank-if-bad-30", partial(unseen.BlankIfBad, share=0.3), 3000, first_contact),
+            ("censored", unseen.Lifetimes, 3000, first_contact),
+            ("counted", unseen.Visitors, 24_000, first_contact),
+        ]
+        for clean in (False, True)
     },
     # Each needs one of the interval's allowances, which ordinary logs do not.
     "traps/dip": Family(designs.Dip, 5000, 0, 60, good),

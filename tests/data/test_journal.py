@@ -143,11 +143,11 @@ def test_a_default_reward_comes_after_the_wait_and_young_successes_wait_too(path
 
 @pytest.mark.parametrize(
     ("rewards", "suspected"),
-    [([3, None, None] * 5, True), ([0, 3, None] * 5, False), ([3] * 50 + [None], False)],
+    [([3, None, None] * 6, True), ([0, 3, None] * 5, False), ([3] * 50 + [None], False)],
 )
 def test_reporting_only_successes_is_noticed(path, rewards, suspected):
     journal(path, [Step(reward=reward) for reward in rewards])
-    assert warns(read_log(path), "only successes") == suspected
+    assert bool(read_log(path).diagnosis.first("silence")) == suspected
     assert not warns(read_log(path, default_reward=0, reward_wait=0), "only successes")
 
 

@@ -84,20 +84,19 @@ def test_refusals(flags, message):
 
 
 @pytest.mark.parametrize("continuous", [False, True])
-@pytest.mark.parametrize(("share", "warned"), [(0.1, False), (0.3, True)])
-def test_blanks_that_differ_by_action_get_a_warning(continuous, share, warned):
+@pytest.mark.parametrize(("share", "weights"), [(0.1, [1, 1]), (0.3, [1 / 0.8, 1 / 0.4])])
+def test_blanks_that_differ_by_action_are_weighted(continuous, share, weights):
     action = np.arange(1000) % 2
-    blank = np.arange(1000) < 1000 * np.where(action, share, 0.1)
+    blank = np.arange(1000) < 2000 * np.where(action, share, 0.1)
     rows = pl.DataFrame({"a": action, "r": np.where(blank, np.nan, 1)})
     log = read_log(rows, **FLAGS, continuous=continuous, missing_reward="skip")
-    name = "a above 0.5" if continuous else "1"
-    assert warns(log, f'30% of the decisions for "{name}", but for 10%') == warned
-    assert len(log.warnings) == 1 + warned + continuous
+    assert [each for (each,) in rows_of(log, "@weight")[-2:]] == pytest.approx(weights)
 
 
 def test_a_journal_waits_alike(tmp_path):
     steps = [Step(reward=None, available=["a"]), Step(available=["b"])] * 20
     journal(tmp_path / "j", steps)
-    assert warns(read_log(tmp_path / "j"), '100% of the decisions for "a", but for 0%')
+    log = read_log(tmp_path / "j", missing_reward="skip")
+    assert (log.counts["rows"], log.counts["waiting"], log.size.episodes) == (20, 20, 20)
     with pytest.raises(InputError, match="None is as old"):
         read_log(tmp_path / "j", reward_wait="1h")

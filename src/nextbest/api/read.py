@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ from nextbest.data.columns import Columns
 from nextbest.data.features import find_features
 from nextbest.data.kinds import Kind, interchangeable
 from nextbest.data.log import Log
+from nextbest.data.outcomes import unknown_share
 from nextbest.data.table import Table
 from nextbest.errors import InputError
+from nextbest.evaluation.unseen.ripeness import ripe
 from nextbest.files import PathLike
+from nextbest.journal.log import SINGLE
 from nextbest.outputs import MANIFEST
 from nextbest.policy.limits import Limit
 from nextbest.policy.policy import Policy
@@ -82,7 +86,7 @@ def read_for(
         # Only the run's own features are read, so what it left out need not be there.
         stored |= dict.fromkeys(PATTERNS, ())
     # These describe the log that the run learned from, and another log need not have them.
-    stored = {k: v for k, v in stored.items() if k not in ("weight", "unit") or table.find(v)}
+    stored = {k: v for k, v in stored.items() if k not in SINGLE or table.find(v)}
     for role in ("metrics", "protected", "segments"):
         stored[role] = [name for name in stored.get(role, ()) if table.matches((name,))]
     if runs and runs[0].manifest.columns.minimize:
@@ -185,7 +189,19 @@ def _read(
 ) -> public.Log:
     if items is None and given.action_features:
         items = open_table(given.action_features, given.encoding, date_format=given.date_format)
-    return public.Log.of(log_of(table, given, kinds, spellings, items))
+    return public.Log.of(_with_unseen(log_of(table, given, kinds, spellings, items)))
+
+
+def _with_unseen(log: Log) -> Log:
+    """Leave out what is too young, and let the outcomes that were seen stand in for the rest."""
+    log = ripe(log)
+    unknown = [name for name in log.columns.metrics if unknown_share(log, name)]
+    if log.lost is None and not unknown:
+        return log
+    from nextbest.evaluation.unseen import weighting  # reading a complete log needs no LightGBM
+
+    log = log if log.lost is None else weighting.weighted(log)
+    return replace(reduce(weighting.with_metric_filled, unknown, log), lost=None)
 
 
 def paths_read(log: Any, *runs: Any) -> list[Any]:

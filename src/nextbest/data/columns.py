@@ -77,6 +77,9 @@ class Columns(Settings):
     date_format: str | None = None
     protected: Names = ()
     segments: Names = ()
+    count: str | None = None
+    censored: str | None = None
+    horizon: float | None = Field(None, gt=0, lt=1e30)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -84,6 +87,11 @@ class Columns(Settings):
             raise ValueError("--end-marker needs --next-action, the column that holds it")
         if self.bounds is not None and not self.continuous:
             raise ValueError("--bounds is for amounts. Add --continuous, or leave it out")
+        if self.censored is not None and self.horizon is None:
+            raise ValueError(
+                f'--censored "{self.censored}" needs --horizon, the time within which durations '
+                "count, in the reward's own unit"
+            )
         if self.default_reward is not None and self.reward_wait is None:
             raise ValueError(
                 "--default-reward and --reward-wait go together: the reward that silence stands "
@@ -102,7 +110,7 @@ class Columns(Settings):
     @property
     def may_wait(self) -> bool:
         """Whether some decisions may be left out for want of their reward."""
-        return self.reward_wait is not None or self.missing_reward is not None
+        return self.reward_wait is not None or bool(self.missing_reward or self.censored)
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

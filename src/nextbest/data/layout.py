@@ -23,6 +23,10 @@ GROUP = "@group "  # and a name from --segments or --protected: its cells, in th
 UNIT = "@unit"  # only with --unit: the lowest ROW of the unit
 PROPENSITY = "@propensity"  # null throughout where the log has none
 WEIGHT = "@weight"
+LOST = "@lost"  # only while outcomes are weighted: this one is blank for good, or censored
+# Only where outcomes went unseen: how far the true mean of its action's rewards may lie below and
+# above the seen one.
+SLACK = ("@slack down", "@slack up")
 TERMINAL = "@terminal"  # this decision really ended its episode
 LEARNED = "@learned"  # a transition: terminal, or linked to the row below
 
@@ -30,8 +34,8 @@ LEARNED = "@learned"  # a transition: terminal, or linked to the row below
 RESERVED = re.compile(
     r"@(row|episode|step|time|action|available|clicked|reward|propensity|weight|terminal|learned"
     r"|broken|candidates|cut|ended|ends|item|key|logged|named|own|pile|position|record|taken|unit"
-    r"|waiting"
-    r"|(group|journal|keep|metric|next) .*)|\^.*\$|\*"
+    r"|waiting|lost|censored"
+    r"|(group|journal|keep|metric|next|slack) .*)|\^.*\$|\*"
 )
 
 EVERY_ACTION = pl.lit(None, pl.List(pl.Int32))  # as AVAILABLE holds it
@@ -44,5 +48,6 @@ MOST_SHOWN = 100  # items in a slate
 MOST_CELL_BYTES = 1_000_000
 MOST_LINE_BYTES = 16_000_000
 MOST_NESTING = 16
+MOST_COUNTED = 50_000_000  # cases, by --count
 
 MOST_EXACT = 2**53  # from here on, a float no longer holds every integer

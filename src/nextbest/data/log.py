@@ -35,7 +35,7 @@ from nextbest.errors import Decided, Finding
 LEAKS = {"id", "leaks_action", "leaks_reward", "follows_action"}  # kinds of finding
 MISFITS = {"wrong_propensities", "doubtful_propensities"}
 NAMING_ROLES = {"action", "reward", "episode", "time", "propensity", "available", "weight", "unit"}
-NAMING_ROLES |= {"terminal", "truncated", "next_action", "clicked"}
+NAMING_ROLES |= {"count", "censored", "terminal", "truncated", "next_action", "clicked"}
 MOST_IDS = 20  # ignored columns, and numbers, that are tried as customers' ids; it bounds the time
 TEXTS = (pl.String, pl.Categorical, pl.Enum)
 
@@ -129,6 +129,7 @@ class Log:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     history: History | None = None  # which of the features were worked out from earlier rows
+    lost: pl.LazyFrame | None = None  # decisions whose reward went unseen, until they are weighted
     diagnosis: Diagnosis = Diagnosis()  # from reading, and then `diagnosed`; subsets keep it
 
     def __repr__(self) -> str:

@@ -1,19 +1,17 @@
-"""Outcomes that are missing: rewards that have not come yet, and blank cells of metrics.
+"""Outcomes that are missing: rewards that are late, blank or censored, and blank metrics.
 
-A decision whose reward is blank, or too recent to trust, waits and is left out.
+A decision whose reward is too recent to trust waits, and is left out. One whose reward is blank
+after that, or censored, is left out too, and is lost: evaluation/unseen/ weights the rest for it.
 
 A metric's blank counts as 0 where it means that there was nothing to record, and is otherwise
-unknown. Known cells stand in for unknown ones by augmented inverse probability weighting (Robins,
-Rotnitzky and Zhao, 1994) among decisions with the same action. That assumes that blanks fall at
-random there, so each row also records whether its cell was unknown, and a limit can ask.
+unknown. Each row records whether its cell was, so that it can be filled and a limit can ask.
 """
 
 from collections.abc import Sequence
-from statistics import NormalDist
+from typing import NamedTuple
 
 import polars as pl
 
-from nextbest.data.actions.space import ActionSpace, LoggedActions
 from nextbest.data.columns import Columns
 from nextbest.data.layout import ACTION, EPISODE, METRIC, REWARD, ROW, TERMINAL, TIME
 from nextbest.data.log import Log, Parts
@@ -21,9 +19,10 @@ from nextbest.data.spellings import MICROSECONDS_A_DAY
 from nextbest.data.table import Table
 from nextbest.errors import InputError, counted
 
-WAITING = "@waiting"  # exists only until the rows are arranged into episodes
-FALSE_ALARMS = 0.05  # the share of logs that get a warning, where rewards go missing at random
+# These exist only until the rows are arranged into episodes.
+WAITING, CENSORED = "@waiting", "@censored"
 TICKS_A_SECOND = {"ms": 1e3, "us": 1e6, "ns": 1e9}
+FEWEST_SILENT, SILENT_SHARE = 5, 0.1  # so many suggest that failures are never reported
 
 _acted, _reward = pl.col(ACTION).is_not_null(), pl.col(REWARD)
 
@@ -46,30 +45,50 @@ def known_reward(reported: pl.Expr, young: pl.Expr, default: float | None) -> pl
     return pl.when(~young).then(reported if default is None else reported.fill_null(default))
 
 
-def mark_waiting(
-    table: Table,
-    columns: Columns,
-    rows: pl.LazyFrame,
-    dated: bool,
-    actions: LoggedActions[ActionSpace],
-) -> tuple[pl.LazyFrame, list[str], list[str]]:
-    """Add WAITING to a table's rows, with a null REWARD there. Also return notes and warnings.
+def only_successes(rows: pl.DataFrame, columns: Columns) -> bool:
+    """Whether a journal's silence means 0, since its caller never reports a failure.
 
-    `dated` says whether --time holds dates.
+    No first reward is 0 or of the other sign, and many of the older decisions have none. `rows`
+    holds each decision's `time`, `reward` and `revised`. Either flag for blanks settles it instead.
     """
-    if not columns.may_wait:
-        return rows.with_columns(pl.lit(False).alias(WAITING)), [], []
+    if columns.default_reward is not None or columns.missing_reward:
+        return False
+    reward, time = pl.col("reward"), pl.col("time")
+    due, first = time.filter(reward.is_not_null()).max(), reward.filter(pl.col("revised").is_null())
+    older = time <= time.filter(time <= due).median()
+    silent = (reward.is_null() & (time <= due)).sum() >= FEWEST_SILENT
+    many = silent & (reward.filter(older).is_null().mean() >= SILENT_SHARE)
+    return bool(rows.select(many & ((first.min() > 0) | (first.max() < 0))).item())
+
+
+class Marked(NamedTuple):
+    rows: pl.LazyFrame  # with WAITING, and a null REWARD there
+    lost: pl.LazyFrame | None  # those of them that wait for good
+    notes: list[str]
+    warnings: list[str]
+
+
+def mark_waiting(table: Table, columns: Columns, rows: pl.LazyFrame, dated: bool) -> Marked:
+    """Find the decisions whose reward is not known. `dated` says whether --time holds dates."""
+    rows, censored = _within_horizon(table, columns, rows)
+    journals = [piece for piece in table.pieces if piece.settled]
+    if not (columns.may_wait or journals):
+        return Marked(rows.with_columns(pl.lit(False).alias(WAITING)), None, [], [])
     young, notes = _young(table, columns, rows, dated)
     blank = _acted & ~young & _reward.is_null()
-    skipped = blank & (columns.default_reward is None) & bool(columns.missing_reward)
-    query = rows.select(
-        acted=_acted.sum(), young=young.sum(), blank=blank.sum(), skipped=skipped.sum()
-    )
+    silent = blank & table.within(journals)  # a journal has spoken of its own
+    skipped = blank & ~silent & (columns.default_reward is None) & bool(columns.missing_reward)
+    censored &= _acted & ~young
+    sorts = {"acted": _acted, "young": young, "blank": blank & ~silent, "skipped": skipped}
+    sorts |= {"lost": (lost := skipped | silent | censored)}
+    query = rows.select(each.sum().alias(name) for name, each in sorts.items())
     count = table.collect(query).row(0, named=True)
-    if count["young"] + count["skipped"] == count["acted"]:
+    if count["young"] + count["lost"] == count["acted"]:
         way_out = "Name the column of outcomes with --reward"
         if count["young"]:
             way_out = "Shorten --reward-wait, or log for longer. " + " ".join(notes)
+        elif columns.censored:
+            way_out = "Shorten --horizon, and check that --censored marks the unseen endings"
         raise InputError(
             f"{table.name}: every decision is still waiting for its reward. {way_out.rstrip('. ')}."
         )
@@ -80,11 +99,31 @@ def mark_waiting(
     causes = {"young": "younger than --reward-wait", "skipped": f'with a blank "{columns.reward}"'}
     if left := [f"{counted(count[n], 'decision')} {why}" for n, why in causes.items() if count[n]]:
         warnings.append(f"Left out as still waiting: {' and '.join(left)}.")
-    reward = pl.when(_acted).then(known_reward(_reward, young, default)).otherwise(_reward)
-    rows = rows.with_columns((young | skipped).alias(WAITING), reward.alias(REWARD))
-    if left:
-        warnings += uneven_warning(_by_action(table, rows.filter(_acted), actions))
-    return rows, notes, warnings
+    reward = pl.when(_acted).then(known_reward(_reward, young | lost, default)).otherwise(_reward)
+    marked = rows.with_columns((young | lost).alias(WAITING), reward.alias(REWARD))
+    unseen = rows.filter(lost) if count["lost"] else None
+    return Marked(marked.drop(CENSORED, strict=False), unseen, notes, warnings)
+
+
+def _within_horizon(
+    table: Table, columns: Columns, rows: pl.LazyFrame
+) -> tuple[pl.LazyFrame, pl.Expr]:
+    """Cut durations at --horizon. Also return which rows were censored before they reached it."""
+    if columns.horizon is None:
+        return rows, pl.lit(False)
+    sign = -1 if columns.minimize else 1
+    duration = sign * _reward
+    message = f'"{columns.reward}" is <cell>, but under --horizon it is a duration, of 0 or more.'
+    table.forbid(rows, _acted & (duration < 0), f"{message} Correct the row.", cell=duration)
+    rows = rows.with_columns((sign * duration.clip(upper_bound=columns.horizon)).alias(REWARD))
+    if columns.censored is None:
+        return rows, pl.lit(False)
+    mark, message = (
+        pl.col(CENSORED),
+        f'"{columns.censored}" is <cell>, but --censored is true or false.',
+    )
+    table.forbid(rows, ~mark.is_in([0.0, 1.0]), f"{message} Correct the row.", cell=mark)
+    return rows, ((mark == 1) & (duration < columns.horizon)).fill_null(False)
 
 
 def default_note(count: int, default: float | None) -> list[str]:
@@ -125,69 +164,24 @@ def _young(
     return _acted & unsettled & is_young(latest - pl.col(TIME), wait), notes
 
 
-def _by_action(
-    table: Table, rows: pl.LazyFrame, actions: LoggedActions[ActionSpace]
-) -> pl.DataFrame:
-    """Count each action's rows, and those that wait. A slate counts for each of its items."""
-    names, action = actions.space.strata(table, rows, actions.items)
-    taken = rows.select(WAITING, pl.concat_list(action).alias(ACTION)).explode(ACTION)
-    counts = table.collect(taken.group_by(ACTION).agg(waiting=pl.sum(WAITING), rows=pl.len())).sort(
-        ACTION
-    )
-    return counts.with_columns(pl.Series(names).gather(counts[ACTION]).alias(ACTION))
-
-
-def uneven_warning(counts: pl.DataFrame) -> list[str]:
-    """Warn if rewards are unknown more often for one action than for the others.
-
-    `counts` has each action's name, `rows` and `waiting`. Each action is tested against the others,
-    with Bonferroni's correction.
-    """
-    waiting, rows = pl.col("waiting").cast(pl.Float64), pl.col("rows").cast(pl.Float64)
-    pooled, rest = waiting.sum() / rows.sum(), rows.sum() - rows
-    spread = (pooled * (1 - pooled) * rows * rest / rows.sum()).sqrt()
-    # With a correction for continuity, lest one blank in a rare action count as a pattern.
-    score = (((waiting - pooled * rows).abs() - 0.5) / spread).fill_nan(0)
-    ranked = counts.select(
-        pl.nth(0), share=waiting / rows, others=(waiting.sum() - waiting) / rest, score=score
-    ).sort(pl.col("score").round(6), "share", descending=True)
-    name, share, others, highest = ranked.row(0)
-    tests = len(counts) if len(counts) > 2 else 1  # of two actions, each is the other's test
-    if highest < NormalDist().inv_cdf(1 - FALSE_ALARMS / (2 * tests)):
-        return []
-    return [
-        f'The reward is unknown for {share:.0%} of the decisions for "{str(name)[:80]}", but for '
-        f"{others:.0%} of the others. If the action affects whether a reward is recorded, the "
-        "rows that remain are not comparable, and the verdict may be biased."
-    ]
-
-
-def settle_blanks(
-    table: Table, names: Sequence[str], parts: Parts, labelled: bool
-) -> tuple[Parts, list[str]]:
-    """Fill in the metrics' blanks. Return the parts, and a warning for each such metric.
-
-    `labelled` says whether actions are a few labels, and not amounts, items or slates.
-    """
+def settle_blanks(table: Table, names: Sequence[str], parts: Parts) -> tuple[Parts, list[str]]:
+    """Mark the metrics' unknown cells, and put 0 in all blanks. Also warn of each such metric."""
     filled, warnings = [], []
     # Tables and journals are judged apart, since callers need not send what a table held.
     journal = table.within(piece for piece in table.pieces if piece.settled).alias("journal")
-    keys = [journal, pl.col(TERMINAL), pl.col(ACTION) if labelled else pl.lit(0).alias(ACTION)]
     for name in names:
         cell = pl.col(METRIC + name)
         if not (blank := _count(parts, cell.is_null())):
             continue
+        filled.append(cell.fill_null(0))
         unknown = cell.is_null() & _acted & ~_means_none(parts, name, names, journal)
         if count := _count(parts, unknown):
-            known = pl.when(~unknown).then(cell.fill_null(0))
-            filled += [_weighted(parts, known, keys).alias(METRIC + name)]
-            filled += [unknown.alias(UNKNOWN + name)]
+            filled.append(unknown.alias(UNKNOWN + name))
             warnings.append(
-                f'The metric "{name}" is unknown in {_rows(table, parts, unknown, count)}. The '
-                "other rows stand in for them. If a blank means that there was none, write 0."
+                f'The metric "{name}" is unknown in {_rows(table, parts, unknown, count)}. Like '
+                "rows stand in for them. If a blank means that there was none, write 0."
             )
         else:
-            filled.append(cell.fill_null(0))
             rows = _rows(table, parts, cell.is_null(), blank)
             warnings.append(f'The metric "{name}" is blank in {rows}. A blank counts as 0.')
     if not filled:
@@ -236,25 +230,6 @@ def _where_events_are_written(parts: Parts, cell: pl.Expr, source: pl.Expr) -> p
         if (1 - share) ** _count(parts, source & outside) < FALSE_GAPS:
             source &= ~outside
     return source
-
-
-def _weighted(parts: Parts, known: pl.Expr, keys: list[pl.Expr]) -> pl.Expr:
-    """m + (y - m) / p where y is known, and else m: the mean m and share p that are known, in the
-    rows with the same keys. Where none of those is known, m is the mean of all known rows.
-    """
-    group = pl.concat_str(keys, separator=" ").alias("group")
-    sums = {"rows": pl.len(), "seen": known.count(), "total": known.sum()}
-    each = (query.filter(_acted).group_by(group).agg(**sums).collect() for query in parts.queries)
-    groups = pl.concat(each).group_by("group").sum().sort("group")
-    overall = groups.select(pl.sum("total") / pl.sum("seen")).fill_nan(0).item()
-
-    def of_group(figure: pl.Expr) -> pl.Expr:
-        figures = groups.select(figure).to_series()
-        return group.replace_strict(groups["group"], figures, default=None)
-
-    mean = of_group((pl.col("total") / pl.col("seen")).fill_nan(overall))
-    weighted = mean + ((known - mean) / of_group(pl.col("seen") / pl.col("rows"))).fill_null(0)
-    return pl.when(_acted).then(weighted).otherwise(0.0)
 
 
 def _count(parts: Parts, rows: pl.Expr) -> int:

@@ -55,10 +55,10 @@ def read_table(
     actions = survey_actions(table, columns, items)
     rows, readings = type_rows(roles, actions.cells, kinds, spellings)
     dated = columns.time is not None and readings[columns.time].kind == "date"
-    rows, waiting_notes, waiting_warnings = mark_waiting(table, columns, rows, dated, actions)
+    rows, lost, waiting_notes, waiting_warnings = mark_waiting(table, columns, rows, dated)
     parts, counts = in_episodes(table, columns, rows)
     parts = _without_weightless(table, columns, parts)
-    parts, blanks = settle_blanks(table, columns.metrics, parts, actions.space.is_labelled)
+    parts, blanks = settle_blanks(table, columns.metrics, parts)
 
     if (catalogue := actions.items) is not None:
         catalogue = catalogue.with_columns(pl.Series(LOGGED, parts.times_taken(len(catalogue))))
@@ -73,6 +73,7 @@ def read_table(
         parts=parts,
         items=catalogue,
         item_table=items,
+        lost=lost,
         spellings={name: how for name, how in spelled.items() if how and how != "plain"},
         counts=({"waiting": 0} if columns.may_wait else {}) | counts.counts,
         notes=(*roles.notes, *waiting_notes, *_assumptions(columns)),

@@ -23,12 +23,22 @@ from nextbest.data.layout import (
     UNIT,
     WEIGHT,
 )
-from nextbest.data.outcomes import WAITING
+from nextbest.data.outcomes import CENSORED, WAITING
 from nextbest.data.survey import Reading, Wanted, survey
 from nextbest.data.table import Table, fold
 from nextbest.errors import InputError, listing
 
-OPTIONAL = ("episode", "time", "propensity", "available", "weight", "terminal", "truncated", "unit")
+OPTIONAL: tuple[str, ...] = (
+    "episode",
+    "time",
+    "propensity",
+    "available",
+    "weight",
+    "terminal",
+    "truncated",
+    "unit",
+)
+OPTIONAL += ("count", "censored")
 MAP_FIELDS = 256  # a struct with more numeric fields than this is a map from id to score
 EVERY_EPISODE = "all"
 
@@ -203,7 +213,11 @@ def type_rows(
     truncated = None if columns.truncated == EVERY_EPISODE else columns.truncated
     numbers = (columns.reward, columns.propensity, columns.weight, *columns.metrics)
     wanted |= {name: "number" for name in numbers if isinstance(name, str)}
-    wanted |= {name: "boolean" for name in (columns.terminal, truncated) if name is not None}
+    wanted |= {
+        name: "boolean"
+        for name in (columns.terminal, truncated, columns.censored)
+        if name is not None
+    }
     if columns.time:
         wanted[columns.time] = "order"
     readings = survey(table, wanted, known)
@@ -231,6 +245,8 @@ def type_rows(
         if name:
             message = f'"{name}" is <cell>, but an ending is true or false. Correct the row.'
             table.forbid(table.frame, ~mark.is_in([0.0, 1.0]), message, cell=pl.col(name))
+    if columns.censored:
+        cells[CENSORED] = readings[columns.censored].value
     if columns.episode:
         cells[KEY] = episode_key(table, columns.episode)
     cells |= {METRIC + name: readings[name].value for name in columns.metrics}
@@ -328,8 +344,8 @@ def check_rows(table: Table, columns: Columns, rows: pl.DataFrame) -> None:
 
     reward, propensity, weight = pl.col(REWARD), pl.col(PROPENSITY), pl.col(WEIGHT)
     rule = (
-        "a decision needs its reward. If it is not known, pass --missing-reward skip to leave "
-        "such rows out; if a blank means that nothing was earned, write 0"
+        "a decision needs its reward. If it is not known, pass --missing-reward skip, and "
+        "like rows will stand in for it; if a blank means that nothing was earned, write 0"
     )
     demand(columns.reward, REWARD, reward.is_not_null(), rule, acted & ~pl.col(WAITING))
     rule = "a reward must be a finite number. Correct the row"

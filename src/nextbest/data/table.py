@@ -39,6 +39,7 @@ class Piece:
     settled: bool = False  # whether its rewards have had their wait, as a journal sees to itself
     gaps: tuple[int, ...] = ()  # rows that are only empty lines
     empty: bool = False  # whether it lacks even a header, as the output of an idle task does
+    copies: np.ndarray | None = None  # under --count, how many rows it has up to each of its own
     # For a column whose file stored codes for its labels: each label's code.
     codes: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
@@ -84,7 +85,9 @@ class Table:
         """Return the file and row number of a ROW value, as a user would look it up."""
         index = bisect_right(self.starts, row) - 1
         piece = self.pieces[index]
-        return f"{piece.name}, row {row - self.starts[index] + piece.above + 1:,}"
+        row -= self.starts[index]
+        row = row if piece.copies is None else int(piece.copies.searchsorted(row, "right"))
+        return f"{piece.name}, row {row + piece.above + 1:,}"
 
     @property
     def starts(self) -> list[int]:

@@ -20,6 +20,7 @@ from nextbest.evaluation.power import growth_needed
 from nextbest.evaluation.result import USUAL_ERRORS, VERDICTS, Allowance, Effect, Estimate, Verdict
 from nextbest.evaluation.scores import OutcomeSums, Scores, Totals
 from nextbest.evaluation.stages import for_selection
+from nextbest.evaluation.unseen.bounds import unseen_allowance
 from nextbest.evaluation.value_models import return_bounds
 from nextbest.models.significance import FEWEST_EFFECTIVE, ROUNDED_PROPENSITY
 
@@ -116,6 +117,7 @@ class Assessment:
         allowances = {
             "window": window,
             "untried_actions": self._untried(self.return_range)[figure],
+            "unseen_outcomes": unseen_allowance(self.scores.tables, figure),
             "hidden_bias": self.hidden.get(figure, Allowance()),
         }
         if figure == "against":

@@ -19,17 +19,20 @@ from nextbest.data.features import CellReader, as_given, declared_kinds
 from nextbest.data.kinds import KIND_FLAGS, KINDS, Kind, interchangeable
 from nextbest.data.layout import ROW
 from nextbest.data.log import Log
-from nextbest.data.outcomes import default_note, is_young, known_reward, uneven_warning
+from nextbest.data.outcomes import default_note, is_young, known_reward, only_successes
 from nextbest.data.read import read_table
 from nextbest.data.spellings import ZONED
 from nextbest.data.survey import survey
 from nextbest.data.table import Table, fold
-from nextbest.errors import InputError, NotYetError, counted, listing
+from nextbest.errors import Finding, InputError, NotYetError, counted, listing
 from nextbest.journal.format import CONTROL
 from nextbest.journal.rows import episode_starts
 from nextbest.journal.table import JournalTable
 
-FEWEST_OVERDUE, OVERDUE_SHARE = 5, 0.1  # so many suggest that failures are never reported
+ONLY_SUCCESSES = (
+    "No reward is 0 and many decisions have none, so it seems that only successes are reported. "
+    "Silence counts as 0. If it means that the reward is unknown, pass --missing-reward skip."
+)
 
 # The flags that describe a file's layout. A journal has its own.
 ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
@@ -37,7 +40,7 @@ LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "contin
 # The other flags that name columns. Those in LASTING are kept even if no request has the columns.
 LASTING = ("features", "ignore", "confounders", "protected", "segments")
 NAMING = (*LASTING, *KIND_FLAGS, "metrics")
-SINGLE = ("weight", "unit")
+SINGLE = ("weight", "unit", "count", "censored")
 
 
 @dataclass(frozen=True)
@@ -51,16 +54,18 @@ class JournalRows:
     counts: dict[str, int]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    findings: tuple[Finding, ...]
 
 
 @dataclass(frozen=True)
 class Settlement:
-    # For each decision, in order: its `reward` if it is settled, whether it is `kept` in the log,
-    # and the first row of its `stretch`.
+    # For each decision, in order: its `reward` if it is settled, whether it is `lost`, whether it
+    # is `kept` in the log, and the first row of its `stretch`.
     rows: pl.DataFrame
     counts: dict[str, int]
     notes: list[str]
     warnings: list[str]
+    findings: tuple[Finding, ...]
 
 
 def read_journal(
@@ -81,7 +86,7 @@ def read_journal(
     if moved:
         notes.append(f"A journal has its own columns in place of {', '.join(map(flag, moved))}.")
     return replace(
-        log,
+        log.with_findings(*rows.findings),
         columns=log.columns.model_copy(update={role: getattr(lasting, role) for role in LASTING}),
         counts=log.counts | rows.counts,
         notes=(*notes, *log.notes),
@@ -115,18 +120,21 @@ def journal_rows(
     table, columns, odd = _with_readable_text(journal, table, columns, kinds, known)
     warnings = [*settled.warnings, *role_warnings, *journal.feature_types.warnings()]
     warnings += [*journal.metrics.warnings(), *odd]
-    counts = {name: settled.counts[name] for name in ("rows", "waiting")}
-    return JournalRows(table, columns, known, items, counts, (*settled.notes,), (*warnings,))
+    counts = {name: settled.counts[name] for name in ("rows", "waiting", "lost")}
+    said = (*settled.notes,), (*warnings,), settled.findings
+    return JournalRows(table, columns, known, items, counts, *said)
 
 
 def _settled_rows(journal: JournalTable, settled: Settlement) -> Table:
-    """Decisions that have their reward, each stretch closed by the state that followed it."""
+    """Decisions that are settled or lost. A stretch closes with the state that followed it."""
     beside = settled.rows.select(pl.all().name.prefix("@journal "))
     reward = pl.col("@journal reward")
     own = {
         "reward": reward,
         "episode": pl.col("@journal stretch"),
-        "action": pl.when(reward.is_not_null()).then(journal.column("action")),
+        "action": pl.when(reward.is_not_null() | pl.col("@journal lost")).then(
+            journal.column("action")
+        ),
         "clicked": pl.when(reward.is_not_null()).then(journal.column("clicked")),
         "terminal": reward.is_not_null() & journal.column("terminal"),
     }
@@ -266,7 +274,7 @@ def _read_by_cell(
 
 def settle(journal: JournalTable, columns: Columns) -> Settlement:
     """Find which decisions have their reward, and cut the episodes at those that do not."""
-    own = ("time", "episode", "reward", "delay", "terminal")
+    own = ("time", "episode", "reward", "revised", "terminal", "probability")
     # A control that never explored has no propensity. Arms are random, so dropping it is unbiased.
     certain = journal.column("arm").eq_missing(CONTROL) & journal.column("probability").is_null()
     readable = journal.column("action").is_not_null() & ~certain
@@ -278,11 +286,17 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
         reported=pl.col("reward").is_not_null(),
     )
     young = is_young(pl.col("age"), columns.reward_wait)
-    reward = known_reward(pl.col("reward"), young, columns.default_reward)
-    rows = _in_stretches(rows.with_columns(reward=pl.when("readable").then(reward)))
+    default, findings = columns.default_reward, []
+    if only_successes(rows.filter("readable"), columns):
+        default, findings = 0.0, [Finding("silence", ONLY_SUCCESSES, None, "decided")]
+        young |= pl.col("age") < pl.col("age").filter("reported").min()
+    reward = pl.when("readable").then(known_reward(pl.col("reward"), young, default))
+    lost = pl.col("readable") & reward.is_null() & ~young & pl.col("probability").is_not_null()
+    rows = _in_stretches(rows.with_columns(reward=reward, lost=lost))
     counts = rows.select(
         rows=pl.col("settled").sum(),
         waiting=(pl.col("readable") & ~pl.col("settled")).sum(),
+        lost=pl.col("lost").sum(),
         defaulted=(pl.col("settled") & ~pl.col("reported")).sum(),
         unreadable=(~pl.col("readable") & ~pl.col("certain")).sum(),
         certain=pl.col("certain").sum(),
@@ -297,15 +311,13 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
             f"{journal.table.name} holds {counted(counts['waiting'], 'decision')}, all still "
             f"waiting for a reward. {way_out}."
         )
-    notes = default_note(counts["defaulted"], columns.default_reward)
+    notes = default_note(counts["defaulted"], default)
     if counts["certain"]:
         notes.append(
             f"Left out: {counted(counts['certain'], 'decision')} of a control that never explored."
         )
-    warnings = _warnings(rows, counts, columns)
-    if counts["waiting"] and journal.latest.actions.is_labelled:
-        warnings += _uneven(journal, rows)
-    return Settlement(rows.select("reward", "kept", "stretch"), counts, notes, warnings)
+    kept = rows.select("reward", "lost", "kept", "stretch")
+    return Settlement(kept, counts, notes, _warnings(counts, columns), (*findings,))
 
 
 def _in_stretches(rows: pl.DataFrame) -> pl.DataFrame:
@@ -315,13 +327,13 @@ def _in_stretches(rows: pl.DataFrame) -> pl.DataFrame:
     stretch = episode_starts(rows["episode"], rows["terminal"] | ~rows["settled"])
     place = pl.int_range(pl.len())
     return rows.with_columns(
-        kept=pl.col("settled") | (place != stretch),
+        kept=pl.col("settled") | pl.col("lost") | (place != stretch),
         stretch=pl.col(ROW).gather(stretch),
         resumed=pl.col("settled") & (place == stretch) & (place != episode),
     ).sort(ROW)
 
 
-def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> list[str]:
+def _warnings(counts: dict[str, int], columns: Columns) -> list[str]:
     found = []
     if waiting := counts["waiting"]:
         cause = "with no reward yet"
@@ -335,12 +347,6 @@ def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> l
             f"{counted(counts['resumed'], 'decision')} followed a waiting one in the same episode. "
             "The episode is cut off at the gap, and what comes after counts as a new one."
         )
-    if columns.default_reward is None and _only_successes(rows.filter("readable")):
-        found.append(
-            "It seems that only successes are reported: no reward is 0, and many decisions are "
-            "overdue. Without the failures every action looks good. If silence means failure, pass "
-            "--default-reward 0 and the time after which it does, such as --reward-wait 2h."
-        )
     if not counts["ended"]:
         found.append(
             'No reward said "terminal", so every episode is cut off and its last reward teaches '
@@ -352,28 +358,6 @@ def _warnings(rows: pl.DataFrame, counts: dict[str, int], columns: Columns) -> l
             "of action than the latest one's."
         )
     return found
-
-
-def _uneven(journal: JournalTable, rows: pl.DataFrame) -> list[str]:
-    """Test only up to the last settled decision, since a new policy's latest ones all wait."""
-    actions = journal.table.collect(journal.table.frame.select(action=journal.column("action")))
-    due = pl.col("time") <= pl.col("time").filter("settled").max()
-    each = rows.hstack(actions).filter("readable", due).group_by("action")
-    return uneven_warning(
-        each.agg(waiting=(~pl.col("settled")).sum(), rows=pl.len()).sort("action")
-    )
-
-
-def _only_successes(rows: pl.DataFrame) -> bool:
-    """Whether no reward is 0 and many are overdue, as when failures are never reported.
-
-    A decision is overdue if it has waited longer than any reward took, or a later one has its own.
-    """
-    reward, reported, age = pl.col("reward"), pl.col("reported"), pl.col("age")
-    late = (age > pl.col("delay").max()) | (age > age.filter(reported).min())
-    overdue = (~reported & late).sum()
-    many = (overdue >= FEWEST_OVERDUE) & (overdue >= OVERDUE_SHARE * (overdue + reported.sum()))
-    return bool(rows.select(many & ((reward.min() > 0) | (reward.max() < 0))).item())
 
 
 def inherited_flags(journal: JournalTable, given: Columns) -> Columns:

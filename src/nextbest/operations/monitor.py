@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -66,11 +65,9 @@ def monitor(
     columns = Columns.parse(policy.manifest.columns.given() | given, "columns")
 
     checked = Monitoring(policy.id, stamp(time.time()), minimize=columns.minimize)
-    with ThreadPoolExecutor(1) as beside:  # SQLite reads a long experiment on another core
-        comparing = beside.submit(lambda: path.exists() and compare_arms(path, policy, columns))
-        if recent := path.exists() and read_recent(path, policy, columns):
-            checked = _checked(checked, recent, folder)
-    if recent and (compared := comparing.result()):
+    if recent := path.exists() and read_recent(path, policy, columns):
+        checked = _checked(checked, recent, folder)
+    if recent and (compared := compare_arms(path, policy, recent.columns)):
         checked = replace(
             checked,
             experiment=compared.so_far[-1].estimate,

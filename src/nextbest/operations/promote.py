@@ -51,6 +51,7 @@ from nextbest.sources.journals import journal_paths
 from nextbest.sources.pieces import is_path
 from nextbest.sources.registry import each_of
 
+WAITS = {"reward_wait", "default_reward", "missing_reward"}
 ON_LIVE_COSTS = " Both were judged on the live policy's costs, which stay in force."
 TRIED = (
     " It is now on trial: a service with --explore gives it a share of the episodes, as evidence "
@@ -382,7 +383,7 @@ def over_old_rule(run: Policy, source: Any, journal: Path) -> GateEvidence:
 def waits(run: Policy, live: Policy) -> dict[str, Any]:
     """Return what either was told about late or missing rewards. It holds for the journal."""
     told = live.manifest.columns.given() | run.manifest.columns.given()
-    return {name: told[name] for name in ("reward_wait", "default_reward") if name in told}
+    return {name: told[name] for name in WAITS if name in told}
 
 
 def _logs(run: Policy, live: Policy, source: Any, paths: list[Path]) -> tuple[list[Log], list[str]]:

@@ -111,7 +111,7 @@ def read_joined(
     ignored = [name for name in given.ignore if name not in outer.values()]
     outer["ignore"] = tuple(dict.fromkeys([*ignored, *[layout.propensity] * lost]))
     return replace(
-        log,
+        log.with_findings(*later.findings),
         columns=log.columns.model_copy(update=outer),
         counts=log.counts | _counts(log, later),
         notes=(*later.notes, *inherited_notes(log, asked, given), *log.notes),
@@ -160,8 +160,9 @@ def _with_propensities(log: Log, later: JournalRows, start: int) -> Log:
 def _counts(log: Log, later: JournalRows) -> dict[str, int]:
     """Count rows and waiting decisions. One that is kept only as a last state is no row."""
     states = later.table.collect(later.table.frame.select(pl.len())).item() - later.counts["rows"]
-    waiting = log.counts.get("waiting", 0) + later.counts["waiting"]
-    return {"rows": log.counts["rows"] - states, "waiting": waiting}
+    lost = later.counts["lost"]  # which the log has counted as waiting too
+    waiting = log.counts.get("waiting", 0) + later.counts["waiting"] - lost
+    return {"rows": log.counts["rows"] - states + lost, "waiting": waiting}
 
 
 def _differences(log: Log, table: Table, layout: Columns, later: JournalRows) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nextbest.data.columns import Columns
+from nextbest.data.counts import repeated
 from nextbest.data.kinds import Kind
 from nextbest.data.log import Log
 from nextbest.data.read import read_table
@@ -85,11 +86,13 @@ def log_of(
 ) -> Log:
     """Read what `open_table` gave as a log. The arguments are those of `read_table`."""
     if (origin := origin_of(table)) is None:
-        return read_table(table, given, kinds, spellings, items)
+        return read_table(repeated(table, given), given, kinds, spellings, items)
     if origin.beside is None:
         log = read_journal(origin.journal, given, kinds, spellings, items)
     else:
-        log = read_joined(origin.journal, origin.beside, given, kinds, spellings, items)
+        log = read_joined(
+            origin.journal, repeated(origin.beside, given), given, kinds, spellings, items
+        )
     return replace(log, table=replace(log.table, origin=origin))
 
 

@@ -51,19 +51,6 @@ class Amounts(ActionSpace):
     def bounds(self) -> Iterable[tuple[str, float, float]]:
         return zip(self.names, self.low, self.high, strict=True)
 
-    def strata(
-        self, table: Table, rows: pl.LazyFrame, items: pl.DataFrame | None
-    ) -> tuple[list[str], pl.Expr]:
-        """Each amount is split in two at its mean."""
-        amounts = [pl.col(ACTION).arr.get(at).alias(str(at)) for at in range(self.count)]
-        means = table.collect(rows.select(amounts).mean()).row(0)
-        names = [
-            f"{name} {side} {mean:.4g}"
-            for name, mean in zip(self.names, means, strict=True)
-            for side in ("up to", "above")
-        ]
-        return names, pl.concat_list((amounts[at] > m) + 2 * at for at, m in enumerate(means))
-
     def is_like(self, other: ActionSpace) -> bool:
         """A lone amount may go by any name."""
         if not isinstance(other, Amounts):

@@ -15,9 +15,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.data.kinds import Kind
-from nextbest.data.layout import ACTION
 from nextbest.data.spellings import label_of
-from nextbest.data.table import Table
 from nextbest.settings import Settings
 
 Label = bool | int | float | str
@@ -56,15 +54,6 @@ class ActionSpace(Settings, ABC):
     def by_index(self, items: pl.DataFrame | None) -> Sequence[Any]:
         """Return the label or item that each index in ACTION stands for. Amounts have none."""
         return ()
-
-    def strata(
-        self, table: Table, rows: pl.LazyFrame, items: pl.DataFrame | None
-    ) -> tuple[list[str], pl.Expr]:
-        """Sort the actions of these rows into groups, for checks that compare them.
-
-        Returns the groups' names, and for each row the index of its group, or a list of indices.
-        """
-        return list(map(str, self.by_index(items))), pl.col(ACTION)
 
     def including(self, other: "ActionSpace") -> "ActionSpace":
         """Return these actions, followed by any labels that only the other has."""

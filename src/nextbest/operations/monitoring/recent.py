@@ -22,7 +22,7 @@ from nextbest.arrays import Floats
 from nextbest.data.actions.amounts import Amounts
 from nextbest.data.columns import Columns
 from nextbest.data.kinds import KINDS
-from nextbest.data.outcomes import is_young, known_reward
+from nextbest.data.outcomes import is_young, known_reward, only_successes
 from nextbest.errors import InputError
 from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import episode_starts, last_number, narrow_batches, stored_batches
@@ -146,6 +146,8 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
         if policy.takes_one_step:  # then an episode's id only keeps a customer in one arm
             rows = rows.with_columns(episode=pl.lit(None, pl.String))
         begun = _begun_earlier(journal, path, rows["episode"].drop_nulls().unique(), after)
+    if only_successes(rows, columns):
+        columns = columns.model_copy(update={"default_reward": 0.0})
     return Recent(policy, columns, _in_episodes(rows, begun), pl.concat(typed), keys, last)
 
 
