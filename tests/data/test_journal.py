@@ -118,7 +118,9 @@ def test_a_transition_leads_to_the_very_next_decision_of_its_episode(tmp_path_fa
         elif paid and later:
             expected[x] = later[0]
     after = pl.when(~pl.col(TERMINAL)).then(pl.col("x").shift(-1)).alias("after")
-    learned = pl.concat(read_log(path).parts).with_columns(after).filter(LEARNED)
+    learned = (
+        pl.concat(read_log(path, missing_reward="skip").parts).with_columns(after).filter(LEARNED)
+    )
     assert dict(learned.select("x", "after").rows()) == expected
 
 

@@ -56,7 +56,9 @@ def only_successes(rows: pl.DataFrame, columns: Columns) -> bool:
     reward, time = pl.col("reward"), pl.col("time")
     due, first = time.filter(reward.is_not_null()).max(), reward.filter(pl.col("revised").is_null())
     older = time <= time.filter(time <= due).median()
-    silent = (reward.is_null() & (time <= due)).sum() >= FEWEST_SILENT
+    silent = (
+        pl.min_horizontal((reward.is_null() & (time <= due)).sum(), first.count()) >= FEWEST_SILENT
+    )
     many = silent & (reward.filter(older).is_null().mean() >= SILENT_SHARE)
     return bool(rows.select(many & ((first.min() > 0) | (first.max() < 0))).item())
 

@@ -25,7 +25,8 @@ AMOUNT_ARMS = 3
 
 def arms_of(actions: pl.Series) -> Indices:
     """Number the actions from the commonest. Amounts go by thirds, and slates by first item."""
-    first = actions.to_frame().select(pl.concat_list(pl.nth(0)).list.first()).to_series()
+    listed = actions.arr.to_list() if actions.dtype == pl.Array else actions
+    first = listed.list.first() if listed.dtype == pl.List else listed
     codes = first.fill_null(0).to_numpy()
     if first.dtype.is_float():
         codes = np.quantile(codes, np.arange(1, AMOUNT_ARMS) / AMOUNT_ARMS).searchsorted(codes)

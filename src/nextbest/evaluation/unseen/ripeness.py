@@ -190,7 +190,8 @@ def _without_unripe(log: Log) -> Log:
     """Leave out the episodes that are too young to have had a kind of outcome that older ones had.
 
     The cut lies twice as far back as the fall, which comes midway through the ripening. What the
-    last doubling of age brought is the bound on what is still to come.
+    last doubling of age brought is the bound on what is still to come. Where a table is too short
+    for that cut, the bound is what the oldest rows have over all the younger ones.
     """
     episodes, earliest = _episodes(log), _longest_delay(log)
     if len(episodes) < 2 * FEWEST_EFFECTIVE:
@@ -211,7 +212,9 @@ def _without_unripe(log: Log) -> Log:
     fallen = np.count_nonzero(times > min(each.until for each in found))
     left = int(np.min([2 * fallen, MOST_LEFT * len(times), np.count_nonzero(times >= earliest)]))
     kept = times <= times[left]
-    doubling, slack = ~kept & (times <= times[left // 2]), np.zeros((len(times), 2))
+    is_short = left < 2 * fallen and earliest == -np.inf
+    doubling = ~kept if is_short else ~kept & (times <= times[left // 2])
+    slack = np.zeros((len(times), 2))
     for own in (own for own, its in zip(arms, each_arms, strict=True) if its):
         if (own & kept).any() and (own & doubling).any():
             ripest, riper, young = (reward[own & x].mean() for x in (kept, doubling, ~kept))
