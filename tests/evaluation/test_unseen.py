@@ -102,7 +102,7 @@ def test_uneven_blanks_in_longer_episodes_leave_the_verdict_unclear():
     hidden = (pl.col("action") == 0) & (pl.col("lead") % 2 == 0)
     rows = rows.with_columns(pl.when(~hidden).then("reward"))
     found = evaluate(rows, always=0, missing_reward="skip", **unseen.Leads.columns)
-    assert (found.verdict, "are blank" in found.reason) == ("unclear", True)
+    assert (found.verdict, "are blank" in " ".join(found.warnings)) == ("unclear", True)
 
 
 def test_a_journal_of_sales_alone_counts_silence_as_0(tmp_path):
