@@ -189,9 +189,9 @@ def _thinnings(times: Floats, reward: Floats, earliest: float, tests: int) -> It
 def _without_unripe(log: Log) -> Log:
     """Leave out the episodes that are too young to have had a kind of outcome that older ones had.
 
-    The cut lies twice as far back as the fall, which comes midway through the ripening. What the
-    last doubling of age brought is the bound on what is still to come. Where a table is too short
-    for that cut, the bound is what the oldest rows have over all the younger ones.
+    The cut lies twice as far back as the fall, which comes midway through the ripening. A slow
+    tail may outlast that, so the kept rows get a slack: together they lack no more than the
+    younger ones do.
     """
     episodes, earliest = _episodes(log), _longest_delay(log)
     if len(episodes) < 2 * FEWEST_EFFECTIVE:
@@ -212,12 +212,10 @@ def _without_unripe(log: Log) -> Log:
     fallen = np.count_nonzero(times > min(each.until for each in found))
     left = int(np.min([2 * fallen, MOST_LEFT * len(times), np.count_nonzero(times >= earliest)]))
     kept = times <= times[left]
-    is_short = left < 2 * fallen and earliest == -np.inf
-    doubling = ~kept if is_short else ~kept & (times <= times[left // 2])
-    slack = np.zeros((len(times), 2))
+    slack, share = np.zeros((len(times), 2)), min((~kept).sum() / kept.sum(), 1)
     for own in (own for own, its in zip(arms, each_arms, strict=True) if its):
-        if (own & kept).any() and (own & doubling).any():
-            ripest, riper, young = (reward[own & x].mean() for x in (kept, doubling, ~kept))
-            slack[own, int(ripest > young)] = max((ripest - riper) * np.sign(ripest - young), 0)
+        if (own & kept).any() and (own & ~kept).any():
+            lacking = reward[own & kept].mean() - reward[own & ~kept].mean()
+            slack[own, int(lacking > 0)] = share * abs(lacking)
     log = with_slack(log, episodes[ROW], slack)
     return _until(log, times[left].item(), "unripe", f"{why}, as if it had not come yet.")
