@@ -11,7 +11,17 @@ import polars as pl
 import nextbest
 from benchmarks.jobs import FIRST_REPORT_SEED, Case, fingerprint
 from benchmarks.processes import ROOT, cache, made_once
-from benchmarks.worlds import always, catalogue, designs, limited, outside, small, strains, unseen
+from benchmarks.worlds import (
+    always,
+    catalogue,
+    designs,
+    limited,
+    mishaps,
+    outside,
+    small,
+    strains,
+    unseen,
+)
 from benchmarks.worlds.builtin import Lending, Pricing, Slates
 from benchmarks.worlds.generated import Generated, by_trait
 
@@ -267,6 +277,29 @@ FAMILIES = {
             ("counted", unseen.Visitors, 24_000, first_contact),
         ]
         for clean in (False, True)
+    },
+    # Ordinary logs that mislead, each with a clean twin. A leak misleads only a learned policy.
+    **{
+        f"mishaps/{name}{suffix}": Family(
+            partial(mishaps.Mishap, design, clean=bool(suffix)),
+            size,
+            calibration=100 if judged else 40,
+            judged=judged,
+        )
+        for name, design, size, judged in [
+            ("joined", mishaps.joined, 1500, first_contact),
+            ("customers", mishaps.customers, 3600, first_contact),
+            ("ramped", mishaps.ramped, 3000, first_contact),
+            ("sorted", mishaps.in_order, 3000, first_contact),
+            ("bought", mishaps.bought, 3000, None),
+            ("days-late", mishaps.late, 3000, None),
+            ("left-out", mishaps.risky, 3000, first_contact),
+            ("mediated", mishaps.mediated, 3000, first_contact),
+            ("faded", mishaps.faded, 3000, first_contact),
+            ("faded-trained", mishaps.faded, 3000, None),
+            ("lost-rows", mishaps.lost, 3000, first_contact),
+        ]
+        for suffix in ("", "-clean")
     },
     # Each needs one of the interval's allowances, which ordinary logs do not.
     "traps/dip": Family(designs.Dip, 5000, 0, 60, good),

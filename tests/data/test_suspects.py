@@ -20,7 +20,13 @@ def trial(seed=0, rows=ROWS):
 
 def warnings_of(frame, **columns):
     roles = {"action": "action", "reward": "reward"} | columns
-    return nextbest.read_log(frame, **roles).summary()["warnings"]
+    return said_of(nextbest.read_log(frame, **roles))
+
+
+def said_of(log):
+    summary = log.summary()
+    assert not {each["column"] for each in summary["decided"]} & set(summary["features"])
+    return [each["message"] for each in summary["decided"]] + summary["warnings"]
 
 
 def noise(random, size=1.0):
@@ -47,14 +53,14 @@ def test_a_column_that_shows_the_reward_is_named_with_its_flag(leak):
     frame, random = trial()
     [warning] = warnings_of(frame.with_columns(later=leak(random)))
     assert '"later" gives away the reward' in warning
-    assert "--ignore later" in warning
+    assert "--features" in warning
 
 
 def test_propensities_expose_a_noisy_outcome():
     frame, random = trial()
     frame = frame.with_columns(later=BOUGHT + noise(random, 0.4))
     [warning] = warnings_of(frame, propensity=1 / 3)
-    assert '"later" gives away' in warning
+    assert "--after later" in warning
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_a_column_that_shows_the_action_is_named(leak, propensity):
     frame, random = trial()
     [warning] = warnings_of(frame.with_columns(later=leak(random)), propensity=propensity)
     assert '"later" gives away the action' in warning
-    assert "--ignore later" in warning
+    assert "--features" in warning
 
 
 def test_a_copy_of_an_amount_is_named():
@@ -107,12 +113,12 @@ def test_a_column_that_merely_predicts_well_is_not_accused(reward, propensity):
 
 @pytest.mark.parametrize("world", [lending, chain])
 def test_the_worlds_draw_no_warning(world):
-    assert nextbest.read_log(world.simulate(800), **world.COLUMNS).summary()["warnings"] == []
+    assert said_of(nextbest.read_log(world.simulate(800), **world.COLUMNS)) == []
 
 
 def test_a_leak_is_found_in_episodes_too():
     frame = lending.simulate(800).with_columns(accepted=pl.col("margin") > 0, case="applicant")
-    leak, identifier = nextbest.read_log(frame, **lending.COLUMNS).summary()["warnings"]
+    leak, identifier = said_of(nextbest.read_log(frame, **lending.COLUMNS))
     assert '"accepted" gives away the reward' in leak
     assert '"case" looks like an id: each episode' in identifier
 
@@ -126,7 +132,7 @@ def test_ids_are_named_and_measurements_are_not():
         income=pl.Series(random.choice(10**6, 300, replace=False)),
     )
     found = [w for w in warnings_of(frame) if "like an id" in w]
-    assert [w.split("--ignore ")[1] for w in found] == ["customer.", "ticket.", "orderId."]
+    assert [w.split('"')[1] for w in found] == ["customer", "ticket", "orderId"]
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_ordinary_dr_takes_over_where_the_rows_forget_what_matters():
 
 def test_a_column_recorded_afterwards_cannot_hide_the_effect():
     rows = shop(8000, effect=0.3)
-    found = judged(rows | {"spent": rows["r"]}, {"always": "B"})
+    found = judged(rows | {"spent": rows["r"]}, {"always": "B"}, features="x,spent")
     assert found.estimator == "ips"
     assert holds(found.lift, 0.15)
     assert said(found, "recorded after the action")
@@ -175,7 +175,8 @@ def test_estimated_propensities_use_confounders_and_say_so():
     assert holds(found.lift, -0.25)
     assert said(found, "estimated")
     blind = judged(rows, {"always": "B"}, propensity=None, ignore="p,x")
-    assert blind.lift.low > 0  # an ignored column is seen by nothing
+    assert blind.lift.value > 0  # no model sees an ignored column, so the user is asked
+    assert (blind.verdict, "--confounders x" in blind.reason) == ("unclear", True)
 
 
 def test_the_logs_own_rule_has_no_lift():

@@ -9,7 +9,7 @@ from nextbest.api.read import noted, paths_read, read_for, refuse_columns, with_
 from nextbest.api.verdict import Baseline, loaded, no_verdict, verdict, with_choices
 from nextbest.data.log import Log
 from nextbest.errors import Finding, InputError, counted
-from nextbest.evaluation.diagnostics.diagnose import diagnosed
+from nextbest.evaluation.diagnostics.diagnose import diagnosed, leaks_used
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.kinds.registry import Function, answered
 from nextbest.evaluation.nuisances import Nuisances
@@ -129,7 +129,9 @@ def evaluate(
         target = targets.uniform(log) if uniform else targets.always(always, log)
     other = baseline.target(log)
 
-    log = diagnosed(log)
+    log, read = diagnosed(log, runs), log
+    if callable(policy):
+        log = log.with_findings(*leaks_used(policy, read, log))
     accounts = _accounts(log, terms, runs, run_limits)
     with connect(cluster) as executor:
         net, assessment = accounts.net(log), None
@@ -159,7 +161,7 @@ def evaluate_in_sample(
     Those flatter it, so the result can show the run to be worse, but never better.
     """
     baseline = Baseline(against)
-    log = diagnosed(with_choices(log, [run, *baseline.runs], []))
+    log = diagnosed(with_choices(log, runs := [run, *baseline.runs], []), runs)
     accounts = Accounts.of(log, costs, (), run.manifest.actions)
     nuisances = Nuisances(accounts.net(log), run.manifest.gamma if gamma is None else gamma)
     return verdict(Scores(nuisances, targets.served(run, log), baseline.target(log)), accounts)[0]

@@ -23,7 +23,7 @@ from nextbest.data.layout import AVAILABLE, REWARD
 from nextbest.data.log import Log
 from nextbest.data.past import succeeding, with_history
 from nextbest.errors import InputError
-from nextbest.evaluation.diagnostics.diagnose import diagnosed
+from nextbest.evaluation.diagnostics.diagnose import as_released, diagnosed
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.kinds.choices import probabilities
 from nextbest.evaluation.kinds.kind import decisions_of
@@ -58,6 +58,7 @@ STAGES = (0.25, 0.55)
 LARGE_ROWS, LARGE_UNITS, LARGE_EARNING = 150_000, 20_000, 3_000
 FEWEST_HELD = 10  # episodes; fewer would give no verdict, and are better learned from
 WAY_OUT = "Judge the run on other episodes with nextbest evaluate."
+UNDERSTOOD = "features used"  # in a run's request; those of earlier releases lack it
 TOO_SMALL = f"The log is too small to split, so all of it was learned from. {WAY_OUT}"
 
 
@@ -84,7 +85,7 @@ def hold_out(
         return Split(log, log, log.where(judged), stages=tried)
     if spec.holdout == 0:
         return Split(log, log, reason=f"No episode was held out, since --holdout is 0. {WAY_OUT}")
-    if spec.holdout_by == "time" and not log.columns.time:
+    if spec.holdout_by == "time" and not log.time:
         note("With no --time column, the latest episodes are the last in the file.")
     pool = log if fresh is None else log.where(fresh)
     holdout = spec.holdout or (CAUTIOUS_HOLDOUT if spec.cautious else None)
@@ -95,7 +96,7 @@ def hold_out(
     if not FEWEST_HELD <= round(share * pool.size.episodes) < log.size.episodes:
         return Split(log, log, reason=TOO_SMALL)
     if log.units < 2:
-        reason = f'"{log.columns.unit}" has only one unit, so nothing could judge. {WAY_OUT}'
+        reason = f'"{log.unit}" has only one unit, so nothing could judge. {WAY_OUT}'
         return Split(log, log, reason=reason)
 
     def last(part: float) -> pl.Expr:
@@ -139,6 +140,7 @@ class Recipe:
     log: Log  # as it was read, with the columns that the limits and the baseline need
     split: Split
     accounts: Accounts  # of the whole log
+    released: bool = False  # whether it resumes a run that was begun before logs were acted on
 
     @classmethod
     def of(
@@ -148,6 +150,7 @@ class Recipe:
         learner: Learner,
         baseline: Baseline,
         succession: Succession | None = None,
+        released: bool = False,
     ) -> "Recipe":
         succession = succession or Succession()
         log = baseline.read(log)
@@ -156,14 +159,20 @@ class Recipe:
         spec = spec.model_copy(update={"gamma": spec.gamma_for(log)})
         if spec.cautious and (obstacle := cautious_obstacle(spec, learner, log.actions)):
             raise InputError(f"--cautious {obstacle}.")
-        split = hold_out(diagnosed(log), spec, succession.fresh, succession.trials)
+        has_period = succession.fresh is not None  # `retrain` chooses its own
+        understood = (
+            as_released(log)
+            if released
+            else diagnosed(log, baseline.runs, learns=True, whole_period=has_period)
+        )
+        split = hold_out(understood, spec, succession.fresh, succession.trials)
         check_learnable(split.learned, spec.gamma, spec.sampler)
         if spec.history:
             split = _with_history(split, spec.gamma, baseline.run)
         accounts = Accounts.of(split.whole, spec.costs or {}, spec.all_limits)
         if accounts.limits:
             check_limits(accounts, learner, spec.gamma, spec.sampler)
-        return cls(spec, learner, baseline, succession, log, split, accounts)
+        return cls(spec, learner, baseline, succession, log, split, accounts, released)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -181,6 +190,7 @@ class Recipe:
         reward = log.parts.select(pl.col(REWARD).sum()).sum().item()
         outline = {"rows": log.size.rows, "features": list(log.features)}
         outline |= {"total reward": f"{reward:.9g}", "contents": content_digest(log)}
+        outline |= {} if self.released else {UNDERSTOOD: list(self.split.whole.features)}
         return {"settings": self.settings, "log": outline}
 
 
@@ -223,8 +233,10 @@ def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor =
         stages = _learn_stages(recipe, stage_learner, executor)
 
     advance("Preparing the verdict")
+    # Episodes from before a change are not new to the policy, although it did not learn from them.
+    seen = recipe.log if split.whole.diagnosis.first("period") else split.learned
     policy.learned, hint = both(
-        lambda: remembered(split.whole, split.learned, policy),
+        lambda: remembered(recipe.log, seen, policy),
         lambda: history_hint(split.whole, recipe.spec.gamma),
     )
     evaluation, contents = _judge(recipe, policy, stages, executor, [hint] if hint else [])
@@ -281,8 +293,8 @@ def _judge(
 ) -> tuple[Evaluation, ReportContents]:
     spec, split, accounts, baseline = recipe.spec, recipe.split, recipe.accounts, recipe.baseline
     log, held, against = split.whole, split.held, baseline.target(split.whole)
-    if held and baseline.run and (overlap := overlap_warning(held, baseline.run)):
-        remarks = [overlap, *remarks]
+    overlap = overlap_warning(held, baseline.run) if held and baseline.run else None
+    remarks = [overlap, *remarks] if overlap else remarks
     if held is None or stages.failure:
         evaluation = no_verdict(split.reason or stages.failure, log, policy, remarks)
         return evaluation, ReportContents.of(log, "", targets.served(policy, log), against)
@@ -307,6 +319,9 @@ def _judge(
         remarks=remarks,
         suggests_caution=caution,
     )
+    if overlap and evaluation.verdict == "worse":  # only a win over a flattered baseline counts
+        unjudged = no_verdict(overlap, log, policy, remarks)
+        return unjudged, ReportContents.of(log, "", targets.served(policy, log), against)
     scope = IN_STAGES if in_stages else "episodes" if held is log else HELD_OUT
     return evaluation, ReportContents.of(accounts.net(log), scope, target, against, assessment)
 

@@ -33,7 +33,7 @@ class Log(log.Log):
             "broken_links": self.counts.get("broken_links", 0),
             **({"waiting": self.counts["waiting"]} if "waiting" in self.counts else {}),
             "actions": self.actions.summary(self.parts.times_taken, self.items),
-            "features": dict(self.features),
+            "features": dict(self._diagnosed.features),
             "notes": list(self.notes),
             "decided": list(map(asdict, self._diagnosis.decided)),
             "warnings": self._warnings,
@@ -52,7 +52,10 @@ class Log(log.Log):
             self.features | self.confounders,
             self.actions.summary(self.parts.times_taken, self.items),
         )
-        columns = [{"column": n, "role": r, "kind": kinds.get(n)} for n, r in self.roles().items()]
+        columns = [
+            {"column": n, "role": r, "kind": kinds.get(n)}
+            for n, r in self._diagnosed.roles().items()
+        ]
         taken = [
             {"action": name, **(own if isinstance(own, dict) else {"taken": own})}
             for name, own in actions.items()
@@ -69,10 +72,14 @@ class Log(log.Log):
     def _warnings(self) -> list[str]:
         return [*self.warnings, *self._diagnosis.warnings]
 
-    @cached_property
+    @property
     def _diagnosis(self) -> log.Diagnosis:
+        return self._diagnosed.diagnosis
+
+    @cached_property
+    def _diagnosed(self) -> log.Log:
         from nextbest.evaluation.diagnostics.diagnose import (
-            diagnose,  # reading alone needs no LightGBM
+            diagnosed,  # reading alone needs no LightGBM
         )
 
-        return diagnose(self)
+        return diagnosed(self, learns=True)

@@ -87,7 +87,7 @@ def read_for(
         stored |= dict.fromkeys(PATTERNS, ())
     # These describe the log that the run learned from, and another log need not have them.
     stored = {k: v for k, v in stored.items() if k not in SINGLE or table.find(v)}
-    for role in ("metrics", "protected", "segments"):
+    for role in ("metrics", "protected", "segments", "after"):
         stored[role] = [name for name in stored.get(role, ()) if table.matches((name,))]
     if runs and runs[0].manifest.columns.minimize:
         stored["minimize"] = True

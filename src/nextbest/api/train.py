@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from nextbest.api.fit import Recipe, fit
+from nextbest.api.fit import UNDERSTOOD, Recipe, fit
 from nextbest.api.read import noted, paths_read, read_source, refuse_columns, with_outcomes
 from nextbest.api.run import Run, write_run
 from nextbest.api.verdict import Baseline
@@ -116,8 +116,8 @@ def train(
         "seed": seed,
     }
     # What is given overrides the file, which overrides the run that is resumed.
-    stored = stored_request(folder).get("settings", {}) if folder and resume else {}
-    values = merged(stored, read_toml(config), given)
+    stored = stored_request(folder) if folder and resume else {}
+    values = merged(stored.get("settings", {}), read_toml(config), given)
     spec = parse_spec(values | {"columns": {}})
     method = parse_learner(spec.learner) if own is None else own_learner(own, spec.learner)
     baseline = Baseline.asked(spec, against)
@@ -128,7 +128,8 @@ def train(
         log = noted(
             read_source(log, merged(values, {"columns": columns})["columns"], spec.all_limits)
         )
-    recipe = Recipe.of(spec, log, method, baseline)
+    released = "log" in stored and UNDERSTOOD not in stored["log"]
+    recipe = Recipe.of(spec, log, method, baseline, released=released)
     with connect(cluster) as executor:
         if folder is None:
             return fit(recipe, executor=executor)

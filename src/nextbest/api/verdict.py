@@ -15,6 +15,7 @@ from nextbest.data.past import with_history
 from nextbest.errors import InputError
 from nextbest.evaluation import wording
 from nextbest.evaluation.breakdowns import BREAKDOWNS, group_warnings, over_single
+from nextbest.evaluation.diagnostics.left_out import effect_of_left_out
 from nextbest.evaluation.hidden_bias import HiddenBias
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.power import live_episodes
@@ -126,12 +127,13 @@ def verdict(
     plain, bias = Assessment(scores), HiddenBias(scores)
     uses = limit_uses(plain, accounts)
     unkept, odds = objections(uses, accounts), hidden_bias if (hidden_bias or 1) > 1 else None
-    final = replace(bias.allowing(odds), breaks_limit=bool(unkept))
+    left_out = effect_of_left_out(plain)
+    final = replace(bias.allowing(odds), breaks_limit=bool(unkept), left_out=left_out)
 
     estimated = scores.nuisances.ratios.estimated
     breaks_at, balance = (bias.breaks_at(), bias.balance()) if estimated else (None, [])
     breakdowns = {name: function(plain) for name, function in BREAKDOWNS.items()}
-    if scores.target.is_single:
+    if scores.target.is_single or left_out.changes_verdict:
         single = None
     else:
         single = over_random(scores) if any(x.price for x in uses) else over_single(scores, odds)

@@ -80,6 +80,8 @@ class Columns(Settings):
     count: str | None = None
     censored: str | None = None
     horizon: float | None = Field(None, gt=0, lt=1e30)
+    after: Names = ()
+    overrule: Annotated[tuple[Literal["unit", "time", "period"], ...], BeforeValidator(_split)] = ()
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

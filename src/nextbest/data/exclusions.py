@@ -14,7 +14,7 @@ from nextbest import memory
 from nextbest.arrays import Floats, Indices
 from nextbest.data.groups import FEW_NUMBERS, OTHERS, groups_of
 from nextbest.data.kinds import KINDS
-from nextbest.data.layout import ACTION, EPISODE, GROUP, ROW, UNIT
+from nextbest.data.layout import ACTION, EPISODE, GROUP, UNIT
 from nextbest.data.log import Log
 from nextbest.data.privacy import ADDRESS, FEWEST_CUSTOMERS, fewest_of
 from nextbest.data.table import fold
@@ -72,7 +72,7 @@ def one_row_an_episode(log: Log) -> pl.DataFrame:
     """Sample at most one decision from each episode, so that they are independent."""
     rows = log.sample(min(5 * MOST_ROWS, memory.SMALL_SAMPLE // (len(log.features) + 10)))
     rows = rows.drop_nulls(ACTION).sample(fraction=1, shuffle=True, seed=0)
-    return rows.unique(EPISODE, keep="first", maintain_order=True).head(MOST_ROWS).sort(ROW)
+    return rows.unique(EPISODE, keep="first", maintain_order=True).head(MOST_ROWS)
 
 
 def memberships(cells: pl.Series, fewest: int) -> list[Floats]:

@@ -10,6 +10,7 @@ import polars as pl
 
 ROW = "@row"  # position in the source, for messages
 EPISODE = "@episode"  # the lowest ROW of the episode
+PLACE = "@place"  # once diagnosed: the episode's place in an order that follows its contents
 STEP = "@step"  # decisions made before this row, in its episode
 TIME = "@time"  # a number that orders rows
 ACTION = "@action"  # an index into the labels; an array of amounts; for slates, a list of indices
@@ -20,7 +21,7 @@ LOGGED = "@logged"  # of Log.items: how often the whole table took or showed eac
 REWARD = "@reward"  # higher is better: with --minimize, it is the column's negative
 METRIC = "@metric "  # and a name from --metrics: a number for each decision, in its own sign
 GROUP = "@group "  # and a name from --segments or --protected: its cells, in their own type
-UNIT = "@unit"  # only with --unit: the lowest ROW of the unit
+UNIT = "@unit"  # only with units: the lowest ROW of the unit, or once diagnosed its lowest PLACE
 PROPENSITY = "@propensity"  # null throughout where the log has none
 WEIGHT = "@weight"
 LOST = "@lost"  # only while outcomes are weighted: this one is blank for good, or censored
@@ -34,7 +35,7 @@ LEARNED = "@learned"  # a transition: terminal, or linked to the row below
 RESERVED = re.compile(
     r"@(row|episode|step|time|action|available|clicked|reward|propensity|weight|terminal|learned"
     r"|broken|candidates|cut|ended|ends|item|key|logged|named|own|pile|position|record|taken|unit"
-    r"|waiting|lost|censored"
+    r"|place|waiting|lost|censored"
     r"|(group|journal|keep|metric|next|slack) .*)|\^.*\$|\*"
 )
 

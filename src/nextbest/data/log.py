@@ -1,6 +1,6 @@
 """A log of decisions, held as parts that each fit in memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Self
@@ -21,6 +21,7 @@ from nextbest.data.layout import (
     GROUP,
     ITEM,
     LEARNED,
+    PLACE,
     PROPENSITY,
     ROW,
     STEP,
@@ -32,12 +33,12 @@ from nextbest.data.privacy import CommonLabels, common_labels, common_offers, ho
 from nextbest.data.table import Table, fold
 from nextbest.errors import Decided, Finding
 
-LEAKS = {"id", "leaks_action", "leaks_reward", "follows_action"}  # kinds of finding
-MISFITS = {"wrong_propensities", "doubtful_propensities"}
 NAMING_ROLES = {"action", "reward", "episode", "time", "propensity", "available", "weight", "unit"}
 NAMING_ROLES |= {"count", "censored", "terminal", "truncated", "next_action", "clicked"}
 MOST_IDS = 20  # ignored columns, and numbers, that are tried as customers' ids; it bounds the time
 TEXTS = (pl.String, pl.Categorical, pl.Enum)
+# What an episode is drawn and ordered by. Until a log is diagnosed, that is its first row.
+EPISODE_NUMBER = pl.coalesce(pl.col(f"^{PLACE}$"), EPISODE).alias(EPISODE)
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Diagnosis:
 
     findings: tuple[Finding, ...] = ()
     proxies: tuple[Proxy, ...] = ()
+    # Columns of the rows that no model sees, and that may have guided the old rule.
+    unasked: dict[str, Kind] = field(default_factory=dict)
 
     def first(self, kind: str) -> Finding | None:
         return next((each for each in self.findings if each.kind == kind), None)
@@ -105,10 +108,7 @@ class Diagnosis:
 
     @property
     def warnings(self) -> list[str]:
-        """Where a column is both a leak and a sign of wrong propensities, the leak speaks."""
-        leaking = {each.column for each in self.findings if each.kind in LEAKS}
-        said = (x for x in self.findings if not (x.kind in MISFITS and x.column in leaking))
-        messages = [each.message for each in said if each.effect != "decided"]
+        messages = [each.message for each in self.findings if each.effect != "decided"]
         return messages + [each.warning for each in self.proxies]
 
 
@@ -153,6 +153,19 @@ class Log:
     def sign(self) -> int:
         """REWARD times this is in the user's own sign."""
         return -1 if self.columns.minimize else 1
+
+    @property
+    def time(self) -> str | None:
+        """The column that tells when a decision was made: that of --time, or one that was found."""
+        return self.columns.time or self._found("time")
+
+    @property
+    def unit(self) -> str | None:
+        """The column that names each unit, likewise. A unit that was found may have none."""
+        return self.columns.unit or self._found("unit")
+
+    def _found(self, kind: str) -> str | None:
+        return finding.column if (finding := self.diagnosis.first(kind)) else None
 
     @cached_property
     def has_propensities(self) -> bool:
@@ -200,7 +213,7 @@ class Log:
         numbers = [n for n in numbers if n in source and not source[n].is_float()][:MOST_IDS]
         ignored = [n for n in self.table.matches(self.columns.ignore) if n not in schema]
         ignored = [n for n in ignored if source[n].is_numeric() or source[n] in TEXTS][:MOST_IDS]
-        kept = [name for name in (ROW, UNIT, EPISODE, *names, *numbers) if name in schema]
+        kept = [name for name in (ROW, UNIT, EPISODE, PLACE, *names, *numbers) if name in schema]
         narrow = Parts(tuple(query.select(kept) for query in self.parts.queries))
         rows = self._sample(narrow, memory.SMALL_SAMPLE // (len(kept) + 10), 0)
         ids = [cells for cells in rows.select(numbers) if not (cells % 1 != 0).any()]
@@ -228,16 +241,20 @@ class Log:
         every = tuple(dict.fromkeys((*self.diagnosis.findings, *findings)))
         return replace(self, diagnosis=replace(self.diagnosis, findings=every))
 
-    def with_units(self, name: str) -> "Log":
-        """Return the log with a unit for each value of this column of the source."""
-        lowest = pl.when(pl.col(name).is_null()).then(ROW).otherwise(pl.col(ROW).min().over(name))
-        units = self.table.collect(self.table.frame.select(ROW, lowest.alias(UNIT)))
+    def without_features(self, names: Collection[str]) -> Self:
+        """Return the log without these features. Its rows keep them, for a run that reads them."""
+        return replace(
+            self,
+            features={name: kind for name, kind in self.features.items() if name not in names},
+            spellings={name: how for name, how in self.spellings.items() if name not in names},
+        )
 
-        def numbered(part: pl.DataFrame) -> pl.DataFrame:
-            joined = part.join(units, ROW, "left", maintain_order="left")
-            return joined.with_columns(pl.col(UNIT).first().over(EPISODE))
-
-        return self.with_parts(numbered)
+    def with_cells(self, cells: Mapping[str, pl.Expr]) -> "Log":
+        """Return the log with more columns in its rows, which are read from the source's."""
+        if not cells:
+            return self
+        read = self.table.collect(self.table.frame.select(ROW, **cells))
+        return self.with_parts(lambda part: part.join(read, ROW, "left", maintain_order="left"))
 
     def cells(self, names: Sequence[str], rows: pl.DataFrame) -> pl.DataFrame:
         """Return the source's own cells for some rows of the log, even of unused columns."""
@@ -259,6 +276,7 @@ class Log:
             named = str(given).split(",") if role == "action" else [given]
             if role in NAMING_ROLES:
                 roles |= {name: role for name in (given, *named) if name in roles}
+        roles |= dict.fromkeys(self.table.matches(flags.after), "after")
         roles |= dict.fromkeys(flags.metrics, "metric") | dict.fromkeys(
             self.confounders, "confounder"
         )
@@ -282,8 +300,8 @@ class Log:
                 episode_uniform(seed) <= np.partition(draws, wanted - 1)[wanted - 1]
             )
         frame = pl.concat(query.collect() for query in parts.queries)
-        # In the source's order, so that the sample does not depend on how the log was cut.
-        return frame.sort(EPISODE, maintain_order=True) if len(parts) > 1 else frame
+        # In one order, so that the sample does not depend on how the log was cut.
+        return frame.sort(EPISODE_NUMBER, maintain_order=True) if len(parts) > 1 else frame
 
     def chunks(self, rows: int) -> Iterator[pl.DataFrame]:
         """Yield every episode once, in random shares of at most about this many rows."""
@@ -313,10 +331,10 @@ class Log:
             units = starts.group_by(UNIT).min().sort("rank", UNIT)[UNIT]
             held = min(max(round(share * len(units)), 1), len(units) - 1)
             return pl.col(UNIT).is_in(units.tail(held).implode())
-        ranks, episodes = self._per_episode(rank), self._per_episode(pl.col(EPISODE))
+        ranks, episodes = self._per_episode(rank), self._per_episode(EPISODE_NUMBER)
         kept = len(ranks) - round(share * len(ranks))
         last = np.lexsort((episodes, ranks))[max(kept, 1) - 1]
-        tied = rank.eq(ranks[last]) & pl.col(EPISODE).gt(episodes[last])
+        tied = rank.eq(ranks[last]) & EPISODE_NUMBER.gt(episodes[last])
         return rank.gt(ranks[last]) | tied
 
     def where(self, episodes: pl.Expr) -> "Log":
@@ -340,16 +358,16 @@ class Log:
 
 
 def episode_uniform(seed: int, purpose: int = 0) -> pl.Expr:
-    """Return a uniform draw in [0, 1) for each episode, as a hash of its first row.
+    """Return a uniform draw in [0, 1) for each episode, as a hash of its number.
 
     Draws with another seed or purpose are independent.
     """
-    return _uniform(pl.col(EPISODE), seed, purpose)
+    return _uniform(EPISODE_NUMBER, seed, purpose)
 
 
 def unit_uniform(seed: int, purpose: int = 0) -> pl.Expr:
     """As `episode_uniform`, for each unit. Without a UNIT column, each episode is one."""
-    return _uniform(pl.coalesce(pl.col(f"^{UNIT}$"), EPISODE), seed, purpose)
+    return _uniform(pl.coalesce(pl.col(f"^{UNIT}$"), EPISODE_NUMBER), seed, purpose)
 
 
 def _uniform(number: pl.Expr, seed: int, purpose: int) -> pl.Expr:

@@ -99,6 +99,7 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
     protected = _groups(table, columns, "protected")
     groups = list(dict.fromkeys(_groups(table, columns, "segments") + protected))
     taken |= {*successors.values(), *set(table.matching(columns.ignore, "--ignore")) - {*protected}}
+    taken |= set(_after(table, columns, needed))
     unseen = dict.fromkeys(table.matching(columns.confounders, "--confounders") + protected)
     confounders = [name for name in unseen if name not in taken]
     chosen = (
@@ -122,6 +123,21 @@ def _groups(table: Table, columns: Columns, role: str) -> list[str]:
     return names
 
 
+def _after(table: Table, given: Columns, needed: Mapping[str, Kind]) -> list[str]:
+    after = table.matching(given.after, "--after")
+    before = {"a feature": (*(given.features or ()), *needed)}
+    before |= {
+        flag(role): getattr(given, role) for role in ("confounders", "protected", "segments")
+    }
+    for role, names in before.items():
+        if name := next((name for name in map(table.find, names) if name in after), None):
+            raise InputError(
+                f'"{name}" is both --after and {role}, but what was recorded after a decision '
+                f"cannot bear on it. Leave it out of --after, or train without it as {role}."
+            )
+    return after
+
+
 def _metrics(table: Table, given: Columns, needed: Mapping[str, Kind]) -> tuple[str, ...]:
     metrics = table.matching(given.metrics, "--metrics")
     # A pattern such as x* passes over columns that have a role, but a name is a contradiction.
@@ -140,7 +156,7 @@ def _untouched(table: Table, given: Columns, needed: Mapping[str, Kind]) -> list
     named = [*needed, *(given.features or ()), *given.confounders, *given.categorical]
     named += [*given.protected, *given.segments]
     named += [value for value in given.given().values() if isinstance(value, str)]
-    ignored = table.matches(given.ignore)
+    ignored = table.matches((*given.ignore, *given.after))
     return labels + [n for n in ignored if not any(fold(n) + "." in fold(own) for own in named)]
 
 

@@ -20,7 +20,7 @@ import polars as pl
 
 from nextbest import memory
 from nextbest.arrays import Flags, Floats
-from nextbest.data.layout import EPISODE, ROW
+from nextbest.data.layout import EPISODE, ROW, UNIT
 from nextbest.data.log import Log
 from nextbest.evaluation.estimators import (
     DR,
@@ -141,8 +141,7 @@ class Scores:
             return log.cells([column], scores).to_series() if column else otherwise
 
         episode = ids(log.columns.episode, scores[EPISODE])
-        seeming = log.diagnosis.first("unit")
-        unit = ids(log.columns.unit or (seeming.column if seeming else None), episode)
+        unit = ids(log.unit, scores[UNIT] if log.has_units else episode)
         signed = pl.col("baseline", "policy") * log.sign
         return scores.select(episode.alias("episode"), unit.alias("unit"), "weight", signed)
 
@@ -193,7 +192,7 @@ def terms(tables: Tables, estimator: Estimator, mean_reward: float = 0.0) -> dic
 def _by_episode(estimator: Estimator, tables: Tables) -> list[pl.DataFrame]:
     """Return a list, so that adding those of two parts of a log puts one after the other."""
     decisions, scores = tables["policy"].decisions, terms(tables, estimator)
-    rows = decisions.rows.select(ROW, EPISODE).filter(decisions.first)
+    rows = decisions.rows.select(ROW, EPISODE, pl.col(f"^{UNIT}$")).filter(decisions.first)
     columns = {name: scores[name].values for name in ("baseline", "policy")}
     return [rows.with_columns(weight=decisions.weight[decisions.first], **columns)]
 

@@ -56,6 +56,14 @@ class Doubt(NamedTuple):
     message: str = ""  # of a finding about the log
 
 
+class LeftOut(NamedTuple):
+    """What columns that no model saw would do to the lift, if they came before the decision."""
+
+    allowance: Allowance = Allowance()
+    question: str = ""
+    changes_verdict: bool = False
+
+
 @dataclass(frozen=True)
 class Measurement:
     """A mean of scores, with its sampling noise apart from its other errors."""
@@ -76,10 +84,13 @@ class Assessment:
     hidden: Mapping[str, Allowance] = field(default_factory=dict)  # for hidden bias, by figure
     unbounded: Obstacle | None = None  # why hidden bias cannot be allowed for, if that was asked
     breaks_limit: bool = False  # or could not be checked against one; it is then never `better`
+    left_out: LeftOut = field(default_factory=LeftOut)
 
     @cached_property
     def verdict(self) -> Verdict:
         if self.contradicting or self.is_impossible or self.is_vetoed:
+            return "unclear"
+        if self.left_out.changes_verdict:
             return "unclear"
         return VERDICTS[self.direction]
 
@@ -122,6 +133,7 @@ class Assessment:
         }
         if figure == "against":
             return Measurement(mean, allowances)
+        allowances["left_out_columns"] = self.left_out.allowance
         allowances["history"] = Allowance.towards(choice.bias)
         if (candidates := self.scores.target.picked_from) > 1:
             allowances["selection"] = for_selection(mean.standard_error or 0, candidates)
@@ -213,7 +225,8 @@ class Assessment:
     @cached_property
     def misfit(self) -> str | None:
         """The finding that the logged propensities cannot be right, if there is one."""
-        finding = self.scores.log.diagnosis.first("wrong_propensities")
+        diagnosis = self.scores.log.diagnosis
+        finding = diagnosis.first("wrong_propensities") or diagnosis.first("lost_rows")
         return finding.message if finding else self.scores.nuisances.ratios.misfit
 
     @cached_property
@@ -229,7 +242,7 @@ class Assessment:
                 doubts.append(Doubt("too_alike", side))
         if totals.episodes < FEWEST_EFFECTIVE:
             return [Doubt("few_episodes", growth=growth), *doubts, *unbounded]
-        if log.columns.unit and (log.units < FEWEST_JUDGING or not totals.logged.is_ample):
+        if log.has_units and (log.units < FEWEST_JUDGING or not totals.logged.is_ample):
             doubts.insert(0, Doubt("few_units", growth=2 * FEWEST_JUDGING / totals.logged.units))
         elif totals.weighed_size < FEWEST_EFFECTIVE:
             doubts.insert(0, Doubt("few_weights", growth=growth))
@@ -275,6 +288,8 @@ class Assessment:
         """To two figures, how many would settle a lift that is what it seems, if any would."""
         lift = self.lift
         if self.contradicting or self.is_impossible or self.hidden or self.is_hidden_by_untried:
+            return None
+        if self.left_out.changes_verdict:
             return None
         if self.doubts:
             growth = max(doubt.growth or math.inf for doubt in self.doubts)

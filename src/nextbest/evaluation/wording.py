@@ -53,6 +53,7 @@ def baseline(assessment: Assessment) -> str:
 def reasons(assessment: Assessment) -> list[str]:
     """Say why the verdict is what it is. The first sentence is the main reason."""
     said = [_doubt(assessment, doubt) for doubt in assessment.doubts]
+    said += [assessment.left_out.question] * assessment.left_out.changes_verdict
     said += [_disagreement(assessment, bolder) for bolder in assessment.contradicting]
     if assessment.is_impossible:
         said.append("The estimate lies outside what the logged rewards allow.")
@@ -94,8 +95,9 @@ def _doubt(assessment: Assessment, doubt: Doubt) -> str:
             uneven = f", which by their sizes count as {effective:.0f}" * (
                 effective < 0.8 * log.units
             )
+            named = f' of "{log.unit}"' if log.unit else ""
             return (
-                f'Only {counted(log.units, "unit")} of "{log.columns.unit}" could judge{uneven}. '
+                f"Only {counted(log.units, 'unit')}{named} could judge{uneven}. "
                 "That is too few, since the rows of one unit are no separate evidence."
             )
         case "few_weights":
@@ -153,7 +155,7 @@ def _disagreement(assessment: Assessment, bolder: Estimator) -> str:
 def _cause(bolder: Estimator) -> str:
     if bolder == MARGINAL_DR:
         return "The rows may hide something from earlier in the episode."
-    return "A column may have been recorded after the action; leave it out with --ignore."
+    return "A column may have been recorded after the action; name it in --after."
 
 
 def on_estimators(assessment: Assessment) -> list[str]:
@@ -180,6 +182,8 @@ def warnings(assessment: Assessment, balance: Sequence[Balance]) -> list[str]:
     scores, episodes = assessment.scores, assessment.episodes
     ratios, size = scores.nuisances.ratios, scores.log.size
     said = [STRAINED] * scores.choice.strained + [SHARP] * (assessment.halvings > 0)
+    if (left_out := assessment.left_out).question and not left_out.changes_verdict:
+        said.append(left_out.question)
     for side, share in assessment.unsupported.items():
         if share and not assessment.is_hidden_by_untried:
             said.append(

@@ -38,7 +38,7 @@ ONLY_SUCCESSES = (
 ROLES = ("action", "reward", "episode", "time", "propensity", "available", "terminal", "truncated")
 LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "continuous")
 # The other flags that name columns. Those in LASTING are kept even if no request has the columns.
-LASTING = ("features", "ignore", "confounders", "protected", "segments")
+LASTING = ("features", "ignore", "confounders", "protected", "segments", "after")
 NAMING = (*LASTING, *KIND_FLAGS, "metrics")
 SINGLE = ("weight", "unit", "count", "censored")
 
@@ -216,7 +216,10 @@ def _with_readable_text(
 
     Cells that do not fit their column's kind become missing, or else the column is read as labels.
     """
-    settled = [*declared_kinds(table, columns, strict=False), *table.matches(columns.ignore)]
+    settled = [
+        *declared_kinds(table, columns, strict=False),
+        *table.matches((*columns.ignore, *columns.after)),
+    ]
     wanted = {table.find(name): kind for name, kind in kinds.items()}
     if columns.features is not None:
         seen = table.matches((*columns.features, *columns.confounders, *columns.protected, *kinds))
@@ -426,6 +429,7 @@ def _non_features(columns: Columns, journal: JournalTable) -> list[str]:
     numbers = {str(columns.propensity)} if str(columns.propensity)[0] in ".0123456789" else set()
     return [
         *columns.ignore,
+        *columns.after,
         *columns.metrics,
         *twins,
         *(n for n in names if n not in {"all", *numbers}),

@@ -37,8 +37,8 @@ class Context:
     @classmethod
     def fit(cls, log: Log, rows: pl.DataFrame, encoder: Encoder) -> Self:
         confounders = fit_encoder(rows, log.confounders) if log.confounders else None
-        # Without --time, the order of rows may come from their actions or their outcomes.
-        return cls(encoder, confounders, np.sort(_times(rows)) if log.columns.time else None)
+        # Without a time, the order of rows may come from their actions or their outcomes.
+        return cls(encoder, confounders, np.sort(_times(rows)) if log.time else None)
 
     def __call__(self, rows: pl.DataFrame, state: Matrix) -> Matrix:
         parts = [(state, self.encoder)]
@@ -91,7 +91,7 @@ def balanced(data: Dataset, seed: int) -> Dataset:
     """The same data, or with weights and propensities as if the rule had seen only the state."""
     log, encoder = data.log, data.problem.encoder
     low, high = log.parts.extremes(pl.col(PROPENSITY))
-    could_differ = low != high if log.columns.propensity else log.confounders or log.columns.time
+    could_differ = low != high if log.columns.propensity else log.confounders or log.time
     if not could_differ or log.actions.kind not in MODELS or log.size.transitions < FEWEST_ROWS:
         return data
     rows = log.sample(min(MOST_ROWS, data.block_rows), seed)

@@ -18,7 +18,7 @@ from nextbest.data import layout
 from nextbest.data.actions.amounts import Amounts
 from nextbest.data.actions.choices import availability
 from nextbest.data.layout import ACTION, AVAILABLE, LEARNED
-from nextbest.data.log import Log
+from nextbest.data.log import EPISODE_NUMBER, Log
 from nextbest.data.privacy import FEWEST_CUSTOMERS, rounded
 from nextbest.errors import InputError
 from nextbest.learners.problem import Block, Problem, Transitions, encode_items, with_candidates
@@ -265,7 +265,10 @@ def to_block(rows: pl.DataFrame, problem: Problem, steps: int = 1) -> Block:
     reward, terminal, learned = _flow(rows)
     summed, discount, there = n_step_transitions(reward, terminal, learned, problem.gamma, steps)
     here = np.flatnonzero(learned)
-    taken = rows.select(pl.col("^@(weight|propensity|episode|step)$").filter(layout.LEARNED))
+    taken = rows.select(
+        each.filter(layout.LEARNED)
+        for each in (pl.col("^@(weight|propensity|step)$"), EPISODE_NUMBER)
+    )
     fields = {name.removeprefix("@"): taken[name].to_numpy() for name in taken.columns}
     fields["reward"], fields["discount"] = summed, discount
     fields["returns"] = returns_to_go(reward, problem.gamma * (learned & ~terminal))[here]

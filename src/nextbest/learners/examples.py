@@ -10,7 +10,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.data.layout import EPISODE, UNIT
+from nextbest.data.layout import UNIT
+from nextbest.data.log import EPISODE_NUMBER
 from nextbest.learners.dataset import Dataset, to_block
 from nextbest.learners.problem import Block, Problem
 from nextbest.models.outcome import Sample
@@ -115,7 +116,8 @@ class Examples:
 
     def folds(self, count: int) -> Indices:
         """Each row's fold. A unit or an episode stays whole, unless there are too few of those."""
-        whole = self.rows[UNIT if UNIT in self.rows.columns else EPISODE].fill_null(-1).to_numpy()
+        number = pl.col(UNIT) if UNIT in self.rows.columns else EPISODE_NUMBER
+        whole = self.rows.select(number).to_series().fill_null(-1).to_numpy()
         units, unit = np.unique(whole[self.block.here], return_inverse=True)
         if len(units) < FEWEST_UNITS:
             unit = np.arange(self.size)

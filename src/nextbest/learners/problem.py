@@ -15,7 +15,7 @@ from nextbest.data.actions.amounts import Amounts
 from nextbest.data.actions.catalogue import Listed, taken_first
 from nextbest.data.actions.items import Described
 from nextbest.data.actions.kinds import Actions
-from nextbest.data.layout import ACTION, AVAILABLE, CLICKED, ROW
+from nextbest.data.layout import ACTION, AVAILABLE, CLICKED, PLACE, ROW
 from nextbest.data.log import Log
 from nextbest.models.behaviour import ChoiceBehaviour
 from nextbest.models.returns import scaled_reward
@@ -106,7 +106,7 @@ def encode_items(log: Log, sampler: Sampler | None) -> EncodedItems:
 
 def with_candidates(block: Block, rows: pl.DataFrame, items: EncodedItems) -> Block:
     """The block of these rows, where what was taken stands first among the candidates."""
-    random = np.random.default_rng(rows[ROW].head(1).to_list())
+    random = np.random.default_rng(rows[PLACE if PLACE in rows else ROW].head(1).to_list())
     taken = Listed.taken(rows[ACTION])
     shown = taken.first(taken.lengths.max(initial=1))
     others = Listed(rows[AVAILABLE], len(items.matrix)).sample(items.width, random)

@@ -86,7 +86,7 @@ def doubly_robust_scores(log: Log, rows: pl.DataFrame, seed: int) -> Floats:
     any policy's actions is unbiased for its value, if either Q or mu is right. Both models also see
     the confounders, and when a row was logged.
     """
-    clock = rows.select(pl.col(TIME).rank() / pl.len()).to_numpy()[:, : bool(log.columns.time)]
+    clock = rows.select(pl.col(TIME).rank() / pl.len()).to_numpy()[:, : bool(log.time)]
     describer = Describer(rows, log.features | log.confounders, sequential=False)
     seen = describer(rows, clock, np.empty(0, np.float32), seed)
     count, action = log.actions.count, rows[ACTION].to_numpy().astype(np.intp)

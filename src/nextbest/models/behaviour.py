@@ -19,7 +19,7 @@ from scipy.special import softmax
 from nextbest import memory
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.data.actions.choices import availability
-from nextbest.data.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION, ROW
+from nextbest.data.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION, PLACE, ROW, STEP
 from nextbest.data.log import Log
 from nextbest.models.boosting import FEWEST_IN_LEAF, BoostedTrees
 from nextbest.models.crossfit import FOLDS, CrossFit, cross_fit
@@ -172,7 +172,10 @@ def as_decisions(rows: pl.DataFrame, encoder: Encoder) -> Decisions:
 def encoded_decisions(rows: pl.DataFrame, state: Matrix, dense: int) -> Decisions:
     """Folds go by row, or by unit. Given its state, one row's action says nothing of another's."""
     codes = range(dense, state.shape[1])
-    return Decisions(rows.with_columns(pl.col(ROW).alias(EPISODE)), state, tuple(codes))
+    numbers = {EPISODE: pl.col(ROW)}
+    if PLACE in rows:
+        numbers[PLACE] = pl.col(PLACE) * 2**31 + pl.col(STEP)
+    return Decisions(rows.with_columns(**numbers), state, tuple(codes))
 
 
 def fit_behaviour(log: Log, encoder: Encoder, seed: int, masked: bool) -> ChoiceBehaviour:
@@ -185,7 +188,8 @@ def fit_behaviour(log: Log, encoder: Encoder, seed: int, masked: bool) -> Choice
     if not masked:
         rows = rows.with_columns(EVERY_ACTION.alias(AVAILABLE))
     if len(rows) < FEWEST_TO_SPLIT:
-        rows = rows.with_columns(pl.lit(0).alias(ROW))  # one fold, so each model sees every row
+        # One fold, so that each model sees every row.
+        rows = rows.drop(PLACE, strict=False).with_columns(pl.lit(0).alias(ROW))
     return fit_choice_behaviour(as_decisions(rows, encoder), log.actions.count, rough=True)
 
 

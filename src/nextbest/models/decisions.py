@@ -143,7 +143,7 @@ class Describer:
 
 def clock_of(log: Log) -> tuple[pl.Expr, ...]:
     """When a row was logged: how far into the log, and for a date, its weekday and time of day."""
-    if not log.columns.time:
+    if not log.time:
         return ()
     time = pl.col(TIME).cast(pl.Float64)
     low, high = log.parts.extremes(time)

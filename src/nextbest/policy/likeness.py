@@ -32,6 +32,7 @@ SAMPLE = 2_000  # rows of each batch that are looked at; a share is then known t
 FAR, FAR_ALONE = 2, 10
 NAMED, REFUSED = 0.05, 0.5  # shares of a column's cells: 1 in 20 warns, and a majority refuses
 FEWEST_VALUES = 10  # distinct numbers; fewer may be the next weeks or years of a counter
+FEWEST_CONSTANT = 200  # rows; so many are not all 0 by chance, where 1 in 20 was not
 FEWEST_QUANTILES = 20  # fewer, from a log of under 200 rows, say little of its range
 RESCALED = 5  # times off, for a column with the log's shape; half of 10, to allow for real change
 # Two samples have one shape within this Kolmogorov-Smirnov distance. It is the 5% critical value
@@ -108,6 +109,8 @@ def _of_numbers(name: str, now: Floats, was: Floats) -> Iterator[Difference]:
     zeros = np.mean(now == 0)
     if zeros > REFUSED and len(now) >= FEWEST_VALUES and np.mean(was == 0) < NAMED:
         yield Difference(name, f"it is 0 in {zeros:.0%} of the rows")
+    elif zeros == 1 and len(now) >= FEWEST_CONSTANT and np.mean(was != 0) >= NAMED:
+        yield Difference(name, "it is 0 in every row, as if it were filled in after the decision")
     sizes, was_sizes = np.sort(np.abs(now[now != 0])), np.sort(np.abs(was[was != 0]))
     if not (len(sizes) and len(was_sizes)):
         return
@@ -183,6 +186,7 @@ class RowCheck:
         roles = (own.action, own.reward, own.episode, own.time, own.available, own.unit)
         others = (
             *own.ignore,
+            *own.after,
             *own.protected,
             *own.segments,
             *own.confounders,

@@ -1,124 +1,175 @@
-"""What seems to be wrong with a log: findings, each with its kind and the flag that mends it."""
+"""Work out how a log was made, and act on it: its order, unit, time, period and features.
 
-from collections.abc import Callable, Iterable
+Each step sees a sample of bounded size, so together they take about a second on any log.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import methodcaller
 
 import polars as pl
 
-from nextbest import memory
-from nextbest.data.layout import ACTION, EPISODE, TIME, UNIT
-from nextbest.data.log import Diagnosis, Log
-from nextbest.data.past import own_features
+from nextbest.data.log import Log
 from nextbest.errors import Finding
-from nextbest.evaluation.diagnostics.design import (
-    drifts,
-    fixed_rule,
-    groupings,
-    unit_advice,
+from nextbest.evaluation.diagnostics.evidence import (
+    FEW_VALUES,
+    Evidence,
+    Feature,
+    evidence_of,
+    unused_columns,
 )
-from nextbest.evaluation.diagnostics.evidence import Evidence, Feature, codes_of
-from nextbest.evaluation.diagnostics.leaks import leak
+from nextbest.evaluation.diagnostics.fixed_rule import fixed_rule
+from nextbest.evaluation.diagnostics.leaks import Leak, leak
+from nextbest.evaluation.diagnostics.left_out import suspects
+from nextbest.evaluation.diagnostics.order import in_own_order
+from nextbest.evaluation.diagnostics.periods import (
+    drifts,
+    find_clock,
+    in_current_period,
+    with_clock,
+)
 from nextbest.evaluation.diagnostics.propensities import check_propensities
 from nextbest.evaluation.diagnostics.proxies import proxies
-from nextbest.models.significance import FEWEST_EFFECTIVE
+from nextbest.evaluation.diagnostics.units import MANY_UNITS, find_clusters, with_units
+from nextbest.evaluation.kinds.registry import ANSWER, Function, answered
 from nextbest.parallel import side_by_side
+from nextbest.policy.policy import Policy
+from nextbest.sources.journals import origin_of
 
-MOST_ROWS = 60_000  # enough to see a leak that touches one row in a hundred
-MOST_UNUSED = 60  # columns that are read again, only to be checked
-TEXTS = (pl.String, pl.Categorical, pl.Enum, pl.Boolean)
+LEADING_NUMBER = r"^\s*(-?[0-9]+\.?[0-9]*)(?: ?[^0-9\s]{0,8})\s*$"  # as in "12.5" and "12.5 kg"
 # Checks that depend on no other. A new one is a function, and its name here.
 CHECKS: tuple[Callable[[Evidence, Log], list[Finding]], ...] = (drifts,)
 
 
-def diagnosed(log: Log) -> Log:
-    """Return the log with its diagnosis. A column that seems to be a unit counts as one."""
-    log = replace(log, diagnosis=(diagnosis := diagnose(log)))
-    unit = diagnosis.first("unit")
-    return log.with_units(unit.column) if unit and unit.column and not log.has_units else log
+def diagnosed(
+    log: Log, runs: Sequence[Policy] = (), *, learns: bool = False, whole_period: bool = False
+) -> Log:
+    """Return the log as it should be learned from and judged, with what was found.
+
+    Args:
+        log: As it was read.
+        runs: The policies that will be judged on it.
+        learns: Whether a policy will learn from it, and so see any date among the features.
+        whole_period: Whether the caller has chosen the period already.
+    """
+    log = in_own_order(log, unused_columns(log))
+    overruled = log.columns.overrule
+    if evidence := evidence_of(log):
+        steady: set[str] = set()
+        if "unit" not in overruled and (clusters := find_clusters(evidence)):
+            log, steady = log.with_findings(clusters.finding), clusters.steady
+            if not log.has_units:
+                log = with_units(log, clusters.key)
+            evidence = replace(evidence, unit=clusters.of_rows(evidence))
+        cuts = is_sure = bool(log.time)
+        if not log.time and "time" not in overruled and (clock := find_clock(evidence)):
+            log, evidence = with_clock(log, evidence, clock)
+            is_learned = learns and clock.column.kind == "date" and log.time in log.features
+            cuts, is_sure = not is_learned, clock.is_sure
+        log = _with_misread_numbers(log, evidence)
+        log, evidence = _with_sound_columns(log, evidence, steady, runs)
+        log = log.with_findings(*(each for check in CHECKS for each in check(evidence, log)))
+        if cuts and not (whole_period or "period" in overruled or log.diagnosis.doubts):
+            log = in_current_period(log, evidence, is_sure)
+    return replace(log, diagnosis=replace(log.diagnosis, proxies=tuple(proxies(log))))
 
 
-def diagnose(log: Log) -> Diagnosis:
-    """Run every check. They see a sample of bounded size, and take about a second on any log."""
-    checked = replace(log, features=own_features(log))
-    findings = list(log.diagnosis.findings)
-    if evidence := _evidence(checked):
-        if grouped := groupings(evidence):
-            evidence = replace(evidence, unit=grouped[0].codes)
-            findings.append(Finding("unit", unit_advice(grouped[0]), grouped[0].name))
-        findings += _of_columns(evidence, checked, {each.name for each in grouped})
-        findings += [finding for check in CHECKS for finding in check(evidence, checked)]
-    return Diagnosis(tuple(dict.fromkeys(findings)), tuple(proxies(log)))
+def leaks_used(function: Function, answers: Log, understood: Log) -> list[Finding]:
+    """Doubt a function whose `answers` change once a column that leaks is turned upside down."""
+    doubts = []
+    for each in understood.diagnosis.decided:
+        if each.kind.startswith("leaks_") and (name := each.column):
+            turned = answers.with_parts(methodcaller("with_columns", pl.col(name).reverse()))
+            again = answered(function, turned)[1]
+            if not again.parts.select(ANSWER).equals(answers.parts.select(ANSWER)):
+                sign = f"gives away the {each.kind.removeprefix('leaks_')}"
+                doubts.append(Leak("leaks_reward", name, sign).finding(named=False, read=True))
+    return list(filter(None, doubts))
 
 
-def _of_columns(evidence: Evidence, log: Log, units: set[str]) -> list[Finding]:
-    """Find wrong propensities, leaks and a rule that never varied. Each can mimic another."""
+def as_released(log: Log) -> Log:
+    """Return the log as releases without `decided` learned from it, for a run that one began.
+
+    Its checkpoint needs the same rows, order and features. So what would be decided now is a doubt.
+    """
+    now = diagnosed(log, learns=True).diagnosis
+    if not log.has_units and (evidence := evidence_of(log)):
+        clusters = find_clusters(evidence)
+        log = with_units(log, clusters.key) if clusters and clusters.is_whole else log
+    kept = [each for each in now.findings if each.effect != "decided"]
+    for each in (each for each in now.findings if each.effect == "decided"):
+        if each.kind == "unit" and log.has_units:
+            kept.append(each)
+            continue
+        said = (
+            "An earlier release began this run, which goes on as it was. Train it again with "
+            f"--overwrite, and then: {each.message}"
+        )
+        kept.append(Finding("released", said, each.column, "doubt"))
+    return replace(log, diagnosis=replace(now, findings=tuple(kept), unasked={}))
+
+
+def _with_misread_numbers(log: Log, evidence: Evidence) -> Log:
+    """Let the verdict go by the numbers in a column that stray text turned into many labels.
+
+    As labels they tell its models next to nothing, and the old rule may have gone by them.
+    """
+    if log.has_propensities:
+        return log
+    declared, numbers = log.table.matches(log.columns.categorical), {}
+    for each in (*evidence.features, *evidence.context):
+        if each.kind == "label" and each.distinct > FEW_VALUES and each.name not in declared:
+            number = pl.col(each.name).str.extract(LEADING_NUMBER).cast(pl.Float64)
+            if evidence.rows.select(number.is_not_null().mean()).item() >= 1 / 2:
+                numbers[f"{each.name}, as a number"] = number
+    if not numbers:
+        return log
+    log = log.with_parts(lambda part: part.with_columns(**numbers))
+    return replace(log, confounders=log.confounders | dict.fromkeys(numbers, "number"))
+
+
+def _with_sound_columns(
+    log: Log, evidence: Evidence, steady: set[str], runs: Sequence[Policy]
+) -> tuple[Log, Evidence]:
+    """Find leaks, wrong propensities and a rule that never varied, each of which mimics another."""
     # What describes a whole unit goes with the action by the design, and not by a leak.
-    clustered = bool(units or log.columns.unit)
-    spared = units | {f.name for f in evidence.features if clustered and f.is_steady(evidence.unit)}
+    whole = (each for each in evidence.features if log.has_units and each.is_steady(evidence.unit))
+    spared = steady | {each.name for each in whole if not evidence.rows_are_units}
     misfit = check_propensities(evidence, log)
-    explained, column = (misfit.explains, misfit.column) if misfit else (False, None)
-    spared |= {column.name} if column and explained else set()
-    suspects = [each for each in evidence.features if each.name not in spared]
-    leaking = side_by_side(partial(leak, evidence, log, explained), suspects)
-    leaks = {finding.column: finding for finding in leaking if finding and finding.column}
-    findings = list(leaks.values())
+    explained = bool(misfit and misfit.explains)
+    spared |= {misfit.column.name} if misfit and misfit.column and explained else set()
+    tried = [each for each in evidence.features if each.name not in spared]
+    leaks = [each for each in side_by_side(partial(leak, evidence, explained), tried) if each]
+    leaks += [Leak.of_unit(each) for each in evidence.features if _only_names_units(each, log)]
+    if (origin := origin_of(log.table)) and origin.beside is None:
+        leaks = [each for each in leaks if each.kind == "id"]  # a request precedes its decision
+
+    flags = (log.columns, *(run.manifest.columns for run in runs))
+    named = log.table.matches(name for each in flags for name in each.features or ())
+    read = {name for run in runs for name in run.manifest.features}
+    findings = [each.finding(each.name in named, each.name in read) for each in leaks]
+    out = [each for each in leaks if each.leaves_out and each.name not in named]
+    unasked = {each.name: log.features[each.name] for each in out if not each.is_certain}
+    if out:
+        log = log.without_features({each.name for each in out})
+        kept = [each for each in evidence.features if each.name in log.features]
+        evidence = replace(evidence, features=kept)
+        misfit = misfit and check_propensities(evidence, log)
     if misfit:
-        kind = "wrong_propensities" if misfit.sure else "doubtful_propensities"
-        findings.insert(0, Finding(kind, misfit.message, column.name if column else None))
-    fixed = fixed_rule(evidence, {*leaks, *spared}, log)
-    return [*findings, *(Finding("fixed_rule", message) for message in fixed)]
+        column = misfit.finding.column
+        findings = [misfit.finding, *(x for x in findings if x and x.column != column)]
+    fixed = fixed_rule(evidence, {*(each.name for each in leaks), *spared}, log)
+    log = log.with_findings(*filter(None, findings), *(Finding("fixed_rule", x) for x in fixed))
+    if log.has_propensities:  # they are believed, so the old rule went by nothing else
+        return log, evidence
+    others = suspects(evidence, steady)
+    log = log.with_cells({each.name: each.reading for each in others})
+    unasked |= {each.name: each.kind for each in others}
+    return replace(log, diagnosis=replace(log.diagnosis, unasked=unasked)), evidence
 
 
-def _evidence(log: Log) -> Evidence | None:
-    rows = log.sample(min(MOST_ROWS, max(300, memory.SMALL_SAMPLE // (len(log.features) + 10))))
-    rows = rows.filter(pl.col(ACTION).is_not_null()).head(2 * MOST_ROWS)
-    if len(rows) < FEWEST_EFFECTIVE:
-        return None
-
-    def varied(cells: Iterable[pl.Series]) -> list[Feature]:
-        plain = (Feature(each) for each in cells if not each.dtype.is_nested())
-        return [each for each in plain if each.distinct > 1]
-
-    context = [rows[name] for name in log.confounders if name != log.columns.time]
-    context += [rows[TIME].alias(log.columns.time)] if log.columns.time else []
-    unused = _unused(log)
-    return Evidence(
-        rows=rows,
-        features=varied(rows[name] for name in log.features),
-        sequential=log.size.longest > 1,
-        labelled=rows.schema[ACTION].is_integer(),
-        unit=codes_of(rows[UNIT if log.columns.unit else EPISODE]),
-        context=varied(context),
-        left_out=varied(map(_typed, log.cells(unused, rows))) if unused else (),
-    )
-
-
-def _unused(log: Log) -> list[str]:
-    """Return the source's columns that have no role, and that no model sees."""
-    columns = log.columns
-    roles = [value for value in vars(columns).values() if isinstance(value, str)]
-    used = {
-        *log.features,
-        *log.confounders,
-        *columns.metrics,
-        *roles,
-        *str(columns.action).split(","),
-    }
-    return [
-        name
-        for name, dtype in log.table.schema.items()
-        if name not in used
-        and not name.startswith("@journal ")  # a role of a table and a journal together
-        and (dtype.is_numeric() or dtype.is_temporal() or dtype in TEXTS)
-        and not (columns.next_prefix and name.startswith(columns.next_prefix))
-    ][:MOST_UNUSED]
-
-
-def _typed(cells: pl.Series) -> pl.Series:
-    """Nobody has said what these hold, so they are numbers if all of them read as numbers."""
-    if cells.dtype.is_temporal():
-        return cells.to_physical()
-    texts = cells if cells.dtype.is_numeric() else cells.cast(pl.String).replace("", None)
-    numbers = texts.cast(pl.Float64, strict=False)
-    return numbers.fill_nan(None) if numbers.null_count() == texts.null_count() else texts
+def _only_names_units(feature: Feature, log: Log) -> bool:
+    """Whether a feature is the unit that was found, and an id, as --unit would have taken it."""
+    many = feature.distinct >= MANY_UNITS and not feature.ordered and log.size.longest == 1
+    return feature.name == log.unit and (many or feature.is_named_id)

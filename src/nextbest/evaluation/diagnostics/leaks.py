@@ -4,18 +4,19 @@ That a column predicts well is no sign of a leak. The signs are that it copies t
 action, or differs by action in a way that the propensities rule out.
 """
 
-import re
 import shlex
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
 import polars as pl
 from scipy.special import chdtri
 
 from nextbest.arrays import Flags, Floats, Indices
-from nextbest.data.layout import ACTION, EPISODE, ROW
-from nextbest.data.log import Log
+from nextbest.data.layout import ACTION, EPISODE, STEP
 from nextbest.errors import Finding
 from nextbest.evaluation.diagnostics.evidence import (
+    FEW_VALUES,
     FEWEST_ROWS,
     NEARLY_ALL,
     Evidence,
@@ -28,81 +29,154 @@ from nextbest.evaluation.diagnostics.evidence import (
 from nextbest.models.significance import FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z
 
 COPY = 0.99  # the correlation from which a column may be a copy of the reward
-ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|guid|key|no|number|index)$|[a-z](Id|ID)$")
+
+How = Literal["side", "exact", "near", ""]
 
 
-def leak(evidence: Evidence, log: Log, explained: bool, feature: Feature) -> Finding | None:
+@dataclass(frozen=True)
+class Leak:
+    kind: Literal["id", "leaks_action", "leaks_reward", "follows_action"]
+    name: str
+    sign: str  # what was seen, to follow the column's name
+    # What is done about it. One that is left out "for now" may yet have guided the old rule.
+    step: Literal["leave out", "leave out for now", "ask", "remark"] = "leave out"
+
+    @classmethod
+    def of_unit(cls, feature: Feature) -> Self:
+        return cls("id", feature.name, "only names the units")
+
+    @property
+    def leaves_out(self) -> bool:
+        return self.step.startswith("leave out")
+
+    @property
+    def is_certain(self) -> bool:
+        return self.step == "leave out"
+
+    def finding(self, named: bool, read: bool) -> Finding | None:
+        """Say what was done, if --features `named` the column, or a run to be judged `read` it."""
+        said, name = f'"{self.name}" {self.sign}.', shlex.quote(self.name)
+        if self.kind == "id" and (named or read):
+            return None
+        if self.kind == "follows_action":
+            said += (
+                " If it was known before the decision, they are wrong: correct --propensity, or "
+                f"leave it out. If not, pass --after {name}."
+            )
+            return Finding(self.kind, said, self.name, "doubt")
+        if named or self.step == "remark":
+            why = "--features names it" if named else "that is usual for the state of a process"
+            said += f" It is taken as known before the decision, since {why}."
+            return Finding(self.kind, said, self.name)
+        if read or self.step == "ask":
+            said += (
+                f"{' The policy goes by it.' * read} Was it known before the decision? If so, name "
+                f"it in --features, and if not, train with --after {name}."
+            )
+            return Finding(self.kind, said, self.name, "doubt")
+        said += " It is left out of the features. To use it all the same, name it in --features."
+        return Finding(self.kind, said, self.name, "decided")
+
+
+def leak(evidence: Evidence, explained: bool, feature: Feature) -> Leak | None:
     """Return what is wrong with a feature, if anything is.
 
     `explained` says that wrong propensities account for what differs by action.
     """
-    name, ignore = f'"{feature.name}"', f"--ignore {shlex.quote(feature.name)}"
-    afterwards = f"If it was recorded after the decision, leave it out with {ignore}."
-    if log.features[feature.name] != "date" and (unit := _identifies(feature, evidence)):
-        # Ids that count up tell when a row was logged, and the verdict may need that.
-        counts = feature.ordered and feature.cells.is_sorted() and not log.columns.time
-        timing = "" if not counts else " If it counts up with time, make it --time instead."
-        message = (
-            f"{name} looks like an id: each {unit} has a value of its own, which says nothing "
-            f"about new ones. Leave it out with {ignore}.{timing}"
-        )
-        return Finding("id", message, feature.name)
+    name = feature.name
+    if feature.kind != "date" and (unit := _identifies(feature, evidence)):
+        return Leak("id", name, f"looks like an id: each {unit} has a value of its own")
     if shows_action(feature, evidence):
-        message = f"{name} gives away the action. {afterwards}"
-        if evidence.propensity is None:
-            message += " If the old rule went by it alone, that rule never varied."
-        return Finding("leaks_action", message, feature.name)
+        # With no propensities, this is also what a rule looks like that went by it alone.
+        return Leak("leaks_action", name, "gives away the action", "leave out for now")
     # A process with one column has no other state to go by.
     if evidence.sequential and len(evidence.features) == 1:
         return None
+    follows = not explained and follows_action(feature, evidence)
     if how := shows_reward(feature, evidence):
-        message = f"{name} gives away the reward: {how}. {afterwards}"
-        return Finding("leaks_reward", message, feature.name)
-    if not explained and follows_action(feature, evidence):
-        message = (
-            f"{name} gives away part of the reward: it differs by action in a way that the "
-            "propensities cannot explain. If it was known before the decision, they are wrong, and "
-            f"leaving it out would only hide that: correct --propensity. {afterwards}"
-        )
-        return Finding("follows_action", message, feature.name)
+        found = Leak("leaks_reward", name, f"gives away the reward: {SIGNS[how]}")
+        if not evidence.sequential or follows:
+            return replace(found, step="leave out for now") if how == "near" else found
+        return replace(found, step="ask" if evidence.propensity is None else "remark")
+    if follows and is_outcome(feature, evidence):
+        sign = "gives away the reward: it differs by action, and some rewards come only with it"
+        return Leak("leaks_reward", name, sign)
+    if follows:
+        sign = "goes with the reward, and differs by action in a way that the propensities rule out"
+        return Leak("follows_action", name, sign, "ask")
     return None
+
+
+SIGNS: dict[How, str] = {
+    "side": "some of its values come only with certain rewards",
+    "exact": "it is a copy of it",
+    "near": "it is all but a copy of it",
+}
 
 
 def _identifies(feature: Feature, evidence: Evidence) -> str:
     """Return "row" or "episode" if the column only tells those apart, and otherwise nothing."""
-    rows = evidence.rows
-    starts = rows[EPISODE].is_first_distinct().to_numpy()
+    starts = evidence.rows[EPISODE].is_first_distinct().to_numpy()
     steady = evidence.sequential and not np.diff(feature.codes)[~starts[1:]].any()
-    kept = starts if steady else np.ones(len(rows), bool)
-    cells = feature.cells.filter(kept).gather(rows[ROW].filter(kept).arg_sort()).drop_nulls()
+    cells = feature.cells.filter(starts if steady else np.ones(len(starts), bool)).drop_nulls()
     distinct = (1 if feature.ordered else 0.95) * len(cells)
-    if len(cells) < FEWEST_EFFECTIVE or cells.n_unique() < distinct:
+    if len(cells) < FEWEST_EFFECTIVE or cells.n_unique() < distinct or feature.is_measured:
         return ""
-    if feature.ordered:
-        numbers = cells.to_numpy()
-        if (numbers % 1).any():
-            return ""
-        # Whole numbers this close together would not all differ by chance.
-        crowded = len(numbers) ** 2 > 80 * np.ptp(np.quantile(numbers, [0.25, 0.75]))
-        counting = (np.diff(numbers) > 0).all()
-        if not (crowded or counting or ID_NAME.search(feature.name)):
-            return ""
+    if feature.ordered and not (feature.is_named_id or is_crowded(cells)):
+        return ""
     return "episode" if steady else "row"
 
 
-def shows_reward(feature: Feature, evidence: Evidence) -> str:
+def is_crowded(cells: pl.Series) -> bool:
+    """Whether whole numbers lie so close together that they would not all differ by chance."""
+    numbers = cells.unique().to_numpy()
+    return bool(len(numbers) ** 2 > 80 * np.ptp(np.quantile(numbers, [0.25, 0.75])))
+
+
+def shows_reward(feature: Feature, evidence: Evidence) -> How:
     """Say how the column gives away the reward, or nothing if it does not."""
-    reward = evidence.reward
+    reward, sides = evidence.reward, feature.sides()
     if reward.distinct < 2:
         return ""
-    # In a process of several steps, a state may well fix the reward. Then the action does not.
-    if evidence.sequential and not _varies_with_action(ranked(reward.codes), evidence):
-        return ""
+    if evidence.sequential:
+        # A state may well fix the reward, as the last step does. Then the action does not.
+        if not _varies_with_action(ranked(reward.codes), evidence):
+            return ""
+        step = evidence.rows[STEP].to_numpy().astype(np.intp)
+        sides = [side for side in sides if (group_means(step, side.astype(float)) % 1).any()]
     usual = reward.codes == reward.counts.argmax()
-    if usual.mean() >= 0.3 and any(_foretells(side, usual) for side in feature.sides()):
-        value = reward.cells[int(usual.argmax())]
-        return f"some of its values come only with a reward other than {value:g}"
-    return "it is all but a copy of it" if _copies_reward(feature, evidence) else ""
+    if usual.mean() >= 0.3 and any(_foretells(side, usual) for side in sides):
+        return "side"
+    measures_an_event = feature.ordered and feature.distinct > FEW_VALUES
+    if measures_an_event and any(_separates(side, evidence) for side in sides):
+        return "side"
+    return _copies_reward(feature, evidence)
+
+
+def is_outcome(feature: Feature, evidence: Evidence) -> bool:
+    """Whether the column follows from the action, or from the reward as a visit does a sale."""
+    if feature.is_steady(evidence.action) or shows_action(feature, evidence):
+        return True
+    usual, other = (each.codes == each.counts.argmax() for each in (feature, evidence.reward))
+    if min(usual.mean(), other.mean()) < 0.3 or other.all():
+        return False
+    return not (usual & ~other).any() or not (other & ~usual).any()
+
+
+def _separates(side: Flags, evidence: Evidence) -> bool:
+    """Whether, under some action, these rows all earned more than the others, or all less.
+
+    A measure that is 0 or blank unless something happened, such as days late, does that.
+    """
+    for action in evidence.common_actions:
+        own = evidence.action == action
+        inside, count = np.count_nonzero(side[own]), np.count_nonzero(own)
+        if min(inside, count - inside) >= FEWEST_EFFECTIVE and not evidence.sequential:
+            ranks = pl.Series(evidence.reward.codes[own]).rank().to_numpy()
+            above = (ranks[side[own]].mean() - (inside + 1) / 2) / (count - inside)  # the AUC
+            if max(above, 1 - above) >= NEARLY_ALL:
+                return True
+    return False
 
 
 def _foretells(side: Flags, usual: Flags) -> bool:
@@ -116,7 +190,7 @@ def _foretells(side: Flags, usual: Flags) -> bool:
     return bool(rest >= NEARLY_ALL and len(side) >= FEWEST_ROWS)
 
 
-def _copies_reward(feature: Feature, evidence: Evidence) -> bool:
+def _copies_reward(feature: Feature, evidence: Evidence) -> How:
     reward = standardised(evidence.reward.cells.to_numpy())
     if feature.ordered:
         numbers = feature.cells.fill_null(0).to_numpy()
@@ -126,15 +200,17 @@ def _copies_reward(feature: Feature, evidence: Evidence) -> bool:
     elif 10 * feature.distinct <= len(reward):
         pairs = [(standardised(group_means(feature.codes, reward)), reward)]
     else:
-        return False
+        return ""
+    how: How = ""
     for column, target in pairs:
         slope = float(column @ target) / len(target)
         # Beside a cause, however strong, the action still counts. Beside a copy it does not.
         if abs(slope) >= COPY:
             left = target - slope * column
-            if left.std() < 1e-6 or not _action_matters(left, evidence):
-                return True
-    return False
+            if left.std() < 1e-6:
+                return "exact"
+            how = how if _action_matters(left, evidence) else "near"
+    return how
 
 
 def _action_matters(left: Floats, evidence: Evidence) -> bool:
@@ -172,11 +248,11 @@ def follows_action(feature: Feature, evidence: Evidence) -> bool:
         taken = (evidence.action == action)[offered]
         if taken.sum() < FEWEST_ROWS or propensity[offered][taken].min() < 0.02:
             continue
-        weight = taken / propensity[offered]
-        terms = np.zeros(len(values))
-        terms[offered] = (weight - 1) * (values[offered] - values[offered].mean())
+        sampled = evidence.weight[offered] / evidence.weight[offered].mean()
+        excess, terms = sampled * (taken / propensity[offered] - 1), np.zeros(len(values))
+        terms[offered] = excess * (values[offered] - (sampled * values[offered]).mean())
         # Rows where the action had no chance would shift the mean too, but by a bounded amount.
-        slack = 3 * abs(weight.mean() - 1) + 0.03
+        slack = 3 * abs(excess.mean()) + 0.03
         if abs(terms[offered].mean()) > slack and abs(evidence.z_scores(terms)[0]) > critical:
             return True
     return False

@@ -17,8 +17,9 @@ from nextbest.data.groups import BLANK, OTHERS, strata_of
 from nextbest.data.layout import EPISODE
 from nextbest.data.log import Log
 from nextbest.data.privacy import common_labels, customers_of
-from nextbest.evaluation.diagnostics.evidence import Evidence, Feature
-from nextbest.evaluation.diagnostics.leaks import shows_action
+from nextbest.errors import Finding
+from nextbest.evaluation.diagnostics.evidence import MOST_COMPARED, Evidence, Feature
+from nextbest.evaluation.diagnostics.leaks import is_outcome
 from nextbest.models.significance import FEWEST_EFFECTIVE, ROUNDED_PROPENSITY, critical_z
 
 WAY_OUT = "Correct --propensity, or leave it out to have the probabilities estimated."
@@ -36,13 +37,21 @@ class Excess(NamedTuple):
 
 
 class Misfit(NamedTuple):
-    message: str
-    sure: bool = True  # whether the verdict must be withheld
+    finding: Finding
     explains: bool = False  # whether it accounts for every column that differs by action
     column: Feature | None = None  # where it shows most
 
 
+def _wrong(message: str, explains: bool = True, column: Feature | None = None) -> Misfit:
+    return Misfit(
+        Finding("wrong_propensities", message, column.name if column else None, "doubt"),
+        explains,
+        column,
+    )
+
+
 def check_propensities(evidence: Evidence, log: Log) -> Misfit | None:
+    """Propensities that fit the features, the confounders and the time are believed."""
     if (propensity := evidence.propensity) is None:
         return None
     names = _Names(log, customers_of(evidence.rows))
@@ -55,14 +64,62 @@ def check_propensities(evidence: Evidence, log: Log) -> Misfit | None:
     for reading, said in _mistakes(evidence, propensity, names):
         wrong = worst.errors > critical or _miscalibration(evidence, propensity) > critical_z(4)
         if wrong and _fits(evidence, reading, [None, worst.column]):
-            return Misfit(f"The logged propensities do not fit: {said}", True, True, worst.column)
+            return _wrong(f"The logged propensities do not fit: {said}", column=worst.column)
     failed = [excess for excess in known if excess.errors > critical]
+    over_time = [x for x in failed if x.column and x.column.name == log.time]
+    if lost := not (over_time or log.counts.get("waiting")) and _lost_rows(evidence, names):
+        return Misfit(Finding("lost_rows", lost, str(log.columns.action), "doubt"), explains=True)
     if overall := next((excess for excess in failed if excess.column is None), None):
-        return Misfit(_overall(overall, names), explains=True)
+        return _wrong(_overall(overall, names))
     if failed:
         return _by_column(max(failed, key=_errors), names, log)
-    failed = [x for x in left_out if x.errors > critical and not _is_outcome(x, evidence)]
-    return _by_column(max(failed, key=_errors), names, log, sure=False) if failed else None
+    failed = [x for x in left_out if x.errors > critical]
+    later = [x.column for x in failed if x.column and not is_outcome(x.column, evidence)]
+    if not later:
+        return None
+    name = later[0].name
+    said = (
+        f'"{name}" differs by action more than the propensities allow. They fit the features and '
+        "are believed, so it is taken to have come after the decision. If it was known before, "
+        f"pass --confounders {shlex.quote(name)}."
+    )
+    return Misfit(Finding("after", said, name, "decided"))
+
+
+def holds_propensities(column: Feature, evidence: Evidence) -> bool:
+    """Whether a column that no flag names is the logged action's probability."""
+    if not (evidence.labelled and column.is_measured) or column.cells.has_nulls():
+        return False
+    chances = column.cells.to_numpy()
+    return bool(chances.max() <= 1) and _fits(evidence, chances, [None, *evidence.features[:10]])
+
+
+def _lost_rows(evidence: Evidence, names: "_Names") -> str:
+    """Test an experiment with fixed shares for a sample ratio mismatch, and name the short arm."""
+    propensity, action, weight = evidence.propensity, evidence.action, evidence.weight
+    assert propensity is not None
+    arms, firsts = np.unique(action, return_index=True)
+    planned = propensity[firsts]
+    is_fixed = (planned[np.searchsorted(arms, action)] == propensity).all()
+    if not is_fixed or abs(planned.sum() - 1) > ROUNDED_PROPENSITY or len(arms) > MOST_COMPARED:
+        return ""
+    if not all(evidence.offers(int(arm)).all() for arm in arms):
+        return ""
+    # Equal shares stay equal however they were rounded.
+    slack = 1 - ROUNDED_PROPENSITY * bool(np.ptp(planned))
+    kept = np.bincount(action, weight)[arms] / planned
+    short = int(kept.argmin())
+    shortfall = weight * (slack * planned[short] / planned.sum() - (action == arms[short]))
+    if evidence.z_scores(shortfall)[0] <= critical_z(len(arms)):
+        return ""
+    lost = 1 - kept[short] / np.delete(kept, short).mean()
+    return (
+        f"The experiment seems to have lost rows: {names.action(arms[short])} has {lost:.0%} fewer "
+        f"than {names.given} implies (a sample ratio mismatch). If a filter or a join dropped "
+        "them, the rest are no fair sample, and estimated propensities would only hide that. "
+        "Restore them, with a blank reward where it is unknown. Or, if the planned shares were "
+        "not kept, correct --propensity."
+    )
 
 
 def _errors(excess: Excess) -> float:
@@ -141,41 +198,25 @@ def _overall(excess: Excess, names: "_Names") -> str:
     )
 
 
-def _by_column(excess: Excess, names: "_Names", log: Log, sure: bool = True) -> Misfit:
+def _by_column(excess: Excess, names: "_Names", log: Log) -> Misfit:
     assert excess.column is not None
-    often = names.often(excess)
-    if (name := excess.column.name) == log.columns.time:
-        said = f"in a part of the log's period, {often}. The old rule seems to have changed."
-        return Misfit(f"The logged propensities do not fit: {said} {WAY_OUT}", explains=True)
+    often, name = names.often(excess), excess.column.name
+    after = f"Only if it was recorded afterwards, pass --after {shlex.quote(name)}."
+    if name == log.time:
+        said = f'in a part of the period of "{name}", {often}. The old rule seems to have changed.'
+        after = "" if log.columns.time else f" {after}"
+        return _wrong(f"The logged propensities do not fit: {said} {WAY_OUT}{after}")
     group = excess.group
     if not excess.column.ordered and group not in (BLANK, OTHERS):
         held = pl.DataFrame([excess.column.cells.cast(pl.String), names.customers.alias(EPISODE)])
         group = group if group in common_labels(held)[name] else "one of its rare labels"
-    said = f'Where "{name}" is {group}, {often}.'
-    if not sure:
-        return Misfit(
-            f"{said} That is as it should be if the column was recorded after the decision. If it "
-            "was known before, the propensities are wrong, and so is the verdict: name it in "
-            f"--confounders. {WAY_OUT}",
-            sure=False,
-        )
-    return Misfit(
-        f'The logged propensities do not fit the column "{name}". {said} If it was known before '
-        f"the decision, they are wrong, and leaving it out would only hide that. {WAY_OUT} Only "
-        f"if it was recorded afterwards, leave it out with --ignore {shlex.quote(name)}.",
+    return _wrong(
+        f'The logged propensities do not fit the column "{name}". Where "{name}" is {group}, '
+        f"{often}. If it was known before the decision, they are wrong, and leaving it out would "
+        f"only hide that. {WAY_OUT} {after}",
+        explains=False,
         column=excess.column,
     )
-
-
-def _is_outcome(excess: Excess, evidence: Evidence) -> bool:
-    """Whether the column follows from the action, or from the reward as a visit does a sale."""
-    assert excess.column is not None
-    if excess.column.is_steady(evidence.action) or shows_action(excess.column, evidence):
-        return True
-    usual, other = (each.codes == each.counts.argmax() for each in (excess.column, evidence.reward))
-    if min(usual.mean(), other.mean()) < 0.3 or other.all():
-        return False
-    return not (usual & ~other).any() or not (other & ~usual).any()
 
 
 class _Names:

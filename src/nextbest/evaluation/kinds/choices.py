@@ -222,7 +222,7 @@ class ChoiceRatios(RatioModel):
             "The logged propensities do not fit the logged actions: actions were taken about "
             f"{mean.value:.2f} times as often as they say. Check --propensity, or leave it out "
             "to have the probabilities estimated. A column that was recorded after the action has "
-            "the same effect; leave that out with --ignore."
+            "the same effect; name that in --after."
         )
 
     def target_actions(self, decisions: Decisions, target: Target) -> TargetActions:
