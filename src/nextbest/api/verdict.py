@@ -202,6 +202,7 @@ def no_verdict(reason: str, log: Log, policy: Policy | None, remarks: Sequence[s
         warnings=_with_the_logs([reason, *remarks], log),
         reason=reason,
         decided=log.diagnosis.decided,
+        minimize=log.sign < 0,
         proxies=list(log.diagnosis.proxies),
         policy_id=policy.id if policy else None,
     )
