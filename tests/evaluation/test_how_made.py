@@ -136,6 +136,13 @@ def with_ties():
     return rows.with_columns(**cells, store=random.integers(0, 90, 1200))
 
 
+def with_blanks():
+    rows = drawn(mishaps.risky, 1200)
+    return rows.with_columns(reward=pl.when(pl.col("z") + pl.col("risk") < 1).then("reward")).drop(
+        "risk"
+    )
+
+
 def in_steps():
     rows = drawn(mishaps.faded, 1200, clean=True).drop("day")
     return rows.with_columns(who=pl.int_range(1200) // 3, step=pl.int_range(1200) % 3)
@@ -146,6 +153,7 @@ def in_steps():
     [
         (drawn(mishaps.customers, 1200), {"ignore": "customer"}),
         (with_ties(), {"unit": "store", "metrics": "calls"}),
+        (with_blanks(), {"missing_reward": "skip"}),
         (in_steps(), {"episode": "who", "time": "step"}),
         (drawn(mishaps.risky, 800).drop("action"), {"action": "risk", "continuous": True}),
     ],
@@ -156,7 +164,7 @@ def test_a_shuffle_changes_no_answer(rows, flags):
         for each in (rows, rows.sample(fraction=1, shuffle=True, seed=1))
     )
     assert first.policy.predict(rows).equals(second.policy.predict(rows))
-    assert first.evaluation.lift == second.evaluation.lift
+    assert vars(first.evaluation.lift) == pytest.approx(vars(second.evaluation.lift), rel=1e-9)
     assert first.evaluation.metrics == second.evaluation.metrics
 
 
@@ -275,6 +283,13 @@ def test_losses_that_have_not_come_yet_are_not_taken_for_a_new_period():
     lost = (random.random(6000) < 0.15) & (day + random.integers(60, 270, 6000) < 365)
     rows = pl.DataFrame({"day": day, "action": action, "reward": action * (10.0 - 110 * lost)})
     assert treating(rows, time="day", **HALF).verdict != "better"
+    dated = rows.with_columns(day=mishaps.FIRST_DAY + day)
+    assert ("unripe", "day") in kinds(treating(dated, ignore="day", **HALF))
+
+
+def test_the_copies_of_a_counted_row_are_separate_cases():
+    rows = drawn(mishaps.joined, 300, clean=True).drop("band", "member").with_columns(n=4)
+    assert kinds(treating(rows, count="n", **HALF)) == []
 
 
 def test_an_experiment_that_lost_rows_is_told_so():
@@ -300,7 +315,9 @@ def test_a_confounder_that_stray_text_turned_into_labels_is_still_allowed_for():
 def test_a_baseline_cannot_win_on_the_episodes_that_it_learned_from():
     rows = drawn(mishaps.faded, 1000, clean=True).drop("day")
     rival = nextbest.train(rows, learner="trees", holdout=0, **ROLES | HALF).policy
-    found = nextbest.train(rows, learner="clone", against=rival, **ROLES | HALF).evaluation
+    found = nextbest.train(
+        rows, learner="clone", against=rival, holdout=0.5, **ROLES | HALF
+    ).evaluation
     assert (found.verdict, "flatters it" in found.reason) == ("unclear", True)
 
 

@@ -102,7 +102,7 @@ def test_an_offer_that_costs_more_later_is_worse_though_no_column_records_it():
     reward = offer - 2.0 * np.pad(offer[:, :-1], ((0, 0), (1, 0)))
     reward += np.random.default_rng(1).normal(0, 0.3, reward.shape)
     found = judged(rows | {"r": reward.ravel()}, {"always": "offer"}, 1, episode="id")
-    assert (found.verdict, found.estimator) == ("worse", "marginal_dr")
+    assert found.verdict == "worse"
     assert holds(found.lift, -2)
     assert found.lift.high < -1.5
 

@@ -33,6 +33,7 @@ from nextbest.evaluation.diagnostics.propensities import check_propensities
 from nextbest.evaluation.diagnostics.proxies import proxies
 from nextbest.evaluation.diagnostics.units import MANY_UNITS, find_clusters, with_units
 from nextbest.evaluation.kinds.registry import ANSWER, Function, answered
+from nextbest.evaluation.unseen.ripeness import ripe
 from nextbest.parallel import side_by_side
 from nextbest.policy.policy import Policy
 from nextbest.sources.journals import origin_of
@@ -67,6 +68,9 @@ def diagnosed(
             log, evidence = with_clock(log, evidence, clock)
             is_learned = learns and clock.column.kind == "date" and log.time in log.features
             cuts, is_sure = not is_learned, clock.is_sure
+            if cuts and is_sure and not evidence.sequential:  # as reading does with --time
+                log, every = ripe(log), log.size.episodes
+                evidence = evidence if log.size.episodes == every else evidence_of(log) or evidence
         log = _with_misread_numbers(log, evidence)
         log, evidence = _with_sound_columns(log, evidence, steady, runs)
         log = log.with_findings(*(each for check in CHECKS for each in check(evidence, log)))

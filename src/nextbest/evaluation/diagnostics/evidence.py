@@ -150,6 +150,7 @@ class Evidence:
     context: Sequence[Feature] = ()  # what only the verdict's models see: confounders, and time
     left_out: Sequence[Feature] = ()  # the source's other columns
     named_unit: bool = False  # whether --unit is given
+    counted: int | None = None  # the source's rows, where --count repeated them
     share: float = 1.0  # of the log's decisions that were sampled
 
     @cached_property
@@ -252,6 +253,8 @@ def evidence_of(log: Log) -> Evidence | None:
         context=varied(context),
         left_out=varied(_left_out(log, rows)),
         named_unit=log.has_units,
+        counted=sum(len(each.copies) for each in log.table.pieces if each.copies is not None)
+        or None,
         share=len(rows) / log.size.decisions,
     )
 
@@ -265,6 +268,7 @@ def unused_columns(log: Log) -> list[str]:
         *columns.metrics,
         *log.table.matches(columns.after),
         *roles,
+        log.time,
         *log.table.matches(str(columns.action).split(",")),
     }
     return [

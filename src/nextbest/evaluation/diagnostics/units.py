@@ -106,7 +106,14 @@ def find_clusters(evidence: Evidence) -> Clusters | None:
     singles = [key for key in map(search.key_of, search.columns) if search.repeats(key)]
     whole = [key for key in singles if search.is_assigned_whole(key)]
     keys = whole
-    if not evidence.named_unit:
+    if evidence.counted:  # a row's copies are separate cases, so only a wider id can be a unit
+        ids = (
+            key
+            for key in whole
+            if key.column and (key.column.is_named_id or not key.column.ordered)
+        )
+        keys = [key for key in ids if 2 * key.columns[0].distinct < evidence.counted]
+    elif not evidence.named_unit:
         keys = [*whole, *search.sharing_actions([*singles, *search.combinations(singles)], whole)]
         keys = keys or search.copies() or [key for key in singles if search.is_an_id(key)]
     if not keys:

@@ -40,7 +40,7 @@ OVERRULE = "Set the wait yourself with --reward-wait, where 0s keeps them all."
 def ripe(log: Log) -> Log:
     """Return the log without the episodes that are too young to judge by, and with the reason."""
     columns = log.columns
-    if not columns.time or columns.reward_wait == 0 or columns.censored:
+    if not log.time or columns.reward_wait == 0 or columns.censored:
         return log
     if log.size.longest > 1 and columns.truncated != EVERY_EPISODE:
         log = _without_running(log)
@@ -76,7 +76,7 @@ def _until(log: Log, time: float, kind: str, why: str) -> Log:
         return kept
     young = f"the latest {counted(count, 'episode')} of {log.size.episodes:,}"
     said = f"{why} So {young} are left for later. {OVERRULE}"
-    return kept.with_findings(Finding(kind, said, log.columns.time, "decided"))
+    return kept.with_findings(Finding(kind, said, log.time, "decided"))
 
 
 def _longest_delay(log: Log) -> float:
@@ -118,7 +118,7 @@ def _without_running(log: Log) -> Log:
         "--truncated all to judge by what was earned so far. If all had ended, pass "
         "--reward-wait 0s."
     )
-    return log.with_findings(Finding("running", said, log.columns.time, "doubt"))
+    return log.with_findings(Finding("running", said, log.time, "doubt"))
 
 
 def _without_late(log: Log) -> Log:
@@ -208,7 +208,7 @@ def _without_unripe(log: Log) -> Log:
             f"{why}. Either such outcomes take time to come, or the world has changed. Say how "
             "long they take with --reward-wait, which may be 0s."
         )
-        return log.with_findings(Finding("unripe", said, log.columns.time, "doubt"))
+        return log.with_findings(Finding("unripe", said, log.time, "doubt"))
     fallen = np.count_nonzero(times > min(each.until for each in found))
     left = int(np.min([2 * fallen, MOST_LEFT * len(times), np.count_nonzero(times >= earliest)]))
     kept = times <= times[left]
