@@ -66,8 +66,8 @@ def joined(random, size, clean):
 
 def customers(random, size, clean):
     """Each has twelve rows, a level of their own and some traits, and is 95% in one arm."""
-    count = size // 12
-    who = np.repeat(np.arange(count), 12)
+    count = -(-size // 12)
+    who = np.arange(size) // 12
     action = None if clean else (random.random(count) < 0.5)[who] ^ (random.random(size) < 0.05)
     rows = cases(random, size, 0.2 * clean, 0.5, random.normal(size=count)[who], action)
     return rows.with_columns(
