@@ -259,6 +259,8 @@ FAMILIES = {
             ("minors", strains.Minors(0.06), strains.Minors(0.0), 3000, None),
             ("lognormal", strains.EqualMeans("lognormal"), MILD_TAIL, 3000, first_contact),
             ("pareto", strains.EqualMeans("pareto"), MILD_TAIL, 3000, first_contact),
+            ("limit", strains.Harmful(0.03), strains.Harmful(0.5), 4000, None),
+            ("detours", strains.Detours(0.04), strains.Detours(0.5), 3000, first_contact),
             ("teaser", strains.Teaser(12), strains.Teaser(6), 400, good),
         ]
         for suffix, world in (("", strained), ("-clean", clean))

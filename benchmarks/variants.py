@@ -145,8 +145,8 @@ NO_VETO = {
 SYMMETRIC = {"nextbest.evaluation.intervals.interval": Around(symmetric)}
 NORMAL = {"nextbest.evaluation.intervals.stdtrit": Around(normal_quantile)}
 NO_BIAS_ROOM = {
-    "nextbest.evaluation.scores.SUSPECTED_BIAS": 0,
     "nextbest.evaluation.scores.SHOWN_BIAS": 0,
+    "nextbest.evaluation.scores.TOWARDS_MODEL": 0,
 }
 NO_UNTRIED_ROOM = {"nextbest.evaluation.verdict.Assessment._untried": Around(nothing_untried)}
 

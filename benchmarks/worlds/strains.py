@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 import polars as pl
+from scipy.stats import binom
 
 from benchmarks.worlds import ROLES, OneStep, Panel, Rule, World, frame, picks
 
@@ -141,3 +142,61 @@ class Teaser(World):
 
     def good(self):
         return Rule(lambda rows: (rows["month"].to_numpy() == 0).astype(int))
+
+
+@dataclass(frozen=True)
+class Harmful(TwoArms):
+    """Treating pays where x0 is high, but brings complaints, which have a limit."""
+
+    most: float
+
+    @property
+    def settings(self):
+        return {"limits": [{"of": "complained", "at_most": self.most}]}
+
+    def customers(self, count, random):
+        x = random.normal(size=(count, 4))
+        return frame(x), x[:, 2], 0.5 + 0.5 * x[:, 0]
+
+    def log(self, seed, size):
+        rows, random = super().log(seed, size), np.random.default_rng([seed, 28])
+        chance = rows["action"].to_numpy() * np.where(rows["x1"].to_numpy() > 0, 0.15, 0.05)
+        return rows.with_columns(complained=(random.random(size) < chance).astype(int))
+
+    @property
+    def columns(self):
+        return TwoArms.columns | {"metrics": "complained"}
+
+
+@dataclass(frozen=True)
+class Detours(World):
+    """Four steps. The old rule `strays` seldom; once or twice pays 0.5, and more often costs 3.
+
+    A row tells how often its episode has strayed. The policy to judge always strays.
+    """
+
+    strays: float
+    columns: ClassVar = ROLES | {"episode": "id", "propensity": "chance"}
+    gamma, best = 1.0, 0.5
+
+    def log(self, seed, size):
+        strayed = (random := np.random.default_rng(seed)).random((size, 4)) < self.strays
+        times = strayed.cumsum(axis=1)
+        reward = random.normal(0, 0.3, (size, 4))
+        reward[:, -1] += np.select([times[:, -1] > 2, times[:, -1] > 0], [-3, 0.5])
+        rows = {"id": np.repeat(np.arange(size), 4), "before": (times - strayed).ravel()}
+        rows |= {"action": strayed.ravel().astype(int), "reward": reward.ravel()}
+        return pl.DataFrame(rows).with_columns(
+            chance=np.where(strayed.ravel(), self.strays, 1 - self.strays)
+        )
+
+    @property
+    def old(self):
+        never, often = binom.pmf(0, 4, self.strays), binom.sf(2, 4, self.strays)
+        return 0.5 * (1 - never - often) - 3 * often
+
+    def value(self, policy):
+        times = 0
+        for _ in range(4):
+            times += picks(policy, pl.DataFrame({"before": [times]}))[0]
+        return -3.0 if times > 2 else 0.5 * (times > 0)

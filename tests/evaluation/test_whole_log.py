@@ -302,3 +302,24 @@ def test_the_interval_holds_where_only_the_whole_log_finds_a_moving_peak(tmp_pat
     world = Doses(4017)
     run = nextbest.train(world.log(4017, 3000), tmp_path, **world.columns)
     assert holds(run.evaluation.lift, world.value(run.policy) - world.old)
+
+
+def test_the_weight_of_paths_that_the_log_never_took_is_bounded_and_not_averaged():
+    """A fifth of the cases are bold, and stray twice under the policy. The log never shows that."""
+    random, count = np.random.default_rng(0), 6000
+    bold, strayed = random.random(count) < 0.2, random.random((2, count)) < 0.25
+    strayed[1] &= ~(bold & strayed[0])
+    steps = [
+        pl.DataFrame({"id": range(count), "bold": bold, "step": step, "a": 1 * strayed[step]})
+        .with_columns(pick=1 * bold, first=step * (bold & strayed[0]))
+        .with_columns(r=step * random.uniform(-1, 1, count))
+        for step in range(2)
+    ]
+    chance = pl.when(pl.col("first") == 1).then(1).otherwise(0.75 - pl.col("a") / 2)
+    rows = pl.concat(steps).with_columns(p=chance).sort("id", "step")
+    roles = {"action": "a", "reward": "r", "propensity": "p", "episode": "id"}
+    found = nextbest.evaluate(rows, choice="pick", **roles)
+    # Only one bold case in four got so far in the log, but under the policy they all do.
+    assert found.unsupported < 0.05
+    assert found.allowances["untried_actions"].down == pytest.approx(0.2, abs=0.04)
+    assert any("a series of actions" in each for each in found.warnings)

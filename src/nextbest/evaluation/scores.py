@@ -25,6 +25,7 @@ from nextbest.data.log import Log
 from nextbest.evaluation.estimators import (
     DR,
     ESTIMATORS,
+    FQE,
     LADDER,
     MARGINAL_DR,
     TWO_STEP_DR,
@@ -33,7 +34,7 @@ from nextbest.evaluation.estimators import (
     NormalisedMean,
     arriving,
 )
-from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, ONE_ERROR, SURE, Mean, Term, added
+from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, SURE, Mean, Term, added
 from nextbest.evaluation.nuisances import Nuisances, Scorer, TargetModels, predicted
 from nextbest.evaluation.stages import Lead
 from nextbest.evaluation.target import Target, meets
@@ -50,11 +51,13 @@ Tables = Mapping[str, DecisionTable]  # by side, of the same episodes
 
 COMPARED = ("policy", "against")
 
-# One more exact ratio removes only part of marginal DR's bias, so the gap that it opens counts
-# several times. If each further ratio removed half of what is left, the bias would be twice the
-# gap. Where the gap is beyond doubt, the memory is taken to be longer: a quarter for each ratio.
-# The scoreboard's `traps/forgotten` leans on this (`interval/no-bias-room`).
-SUSPECTED_BIAS, SHOWN_BIAS = 2, 4
+# One more exact ratio removes only part of marginal DR's bias, so a clear gap that it opens counts
+# this many times, as if each further ratio removed a quarter of what is left.
+SHOWN_BIAS = 4
+# Over several steps a few large weights can pull the estimate further than its standard error says.
+# So its interval reaches this share of the way to the model's own figure, or one more standard
+# error. On the scoreboard's `fixed/*`, it then held on 159 of 167 logs, from 149.
+TOWARDS_MODEL = 0.25
 
 
 class Scores:
@@ -209,6 +212,8 @@ class SideTotals:
     excess: Mean  # of the ratios, over 1
     unsupported: Mean
     unsupported_value: Mean  # the same, times what the model says of each state
+    # Of the weight with which episodes end, over 1. Less shows paths that the log never took.
+    ending: dict[Estimator, Mean]
     narrower: dict[int, Mean]  # what each halving of an amount's window adds, from none on
 
     @classmethod
@@ -221,12 +226,16 @@ class SideTotals:
         def total(values: Floats, weights: Floats) -> Mean:
             return Term(decisions.per_episode(values), weights, ones).summed(decisions)
 
+        def ending(weights: Floats) -> Mean:
+            return total(weights - decisions.last, weights)
+
         return cls(
             {estimator: estimator.sums(table) for estimator in ESTIMATORS},
             {estimator: powers(estimator.weights(table)) for estimator in ESTIMATORS},
             total(table.ratio - 1, table.ratio),
             total(table.actions.unsupported, table.actions.unsupported),
             total(table.actions.unsupported * table.value, table.actions.unsupported),
+            {each: ending(each.weights(table) * decisions.last) for each in LADDER},
             dict(enumerate(term.summed(decisions) for term in _narrower(table))),
         )
 
@@ -257,8 +266,8 @@ class Totals:
         policy, compared = tables["policy"], {n: tables[n] for n in COMPARED if n in tables}
         decisions, returns = policy.decisions, policy.returns(mean_reward)
         logged = returns.summed(decisions)
-        lifts = {each: terms(compared, each)["lift"] for each in (*LADDER, TWO_STEP_DR)}
-        checks = (*pairwise(LADDER), (MARGINAL_DR, TWO_STEP_DR))
+        lifts = {each: terms(compared, each)["lift"] for each in (*LADDER, TWO_STEP_DR, FQE)}
+        checks = (*pairwise(LADDER), (MARGINAL_DR, TWO_STEP_DR), (MARGINAL_DR, FQE))
 
         def mean(difference: Term) -> Mean:
             return difference.summed(decisions, logged.by_group)
@@ -331,7 +340,9 @@ def choose_estimator(totals: Totals, one_step: bool, estimated: bool) -> Choice:
             return Choice(bolder, ladder[:rung])
         gap = totals.gaps[TWO_STEP_DR]
         if not gap.nearest_to_zero(LIKELY):
-            return Choice(bolder, bias=SUSPECTED_BIAS * gap.nearest_to_zero(ONE_ERROR))
+            error = totals.lifts[bolder].standard_error or 0
+            pull = np.clip(TOWARDS_MODEL * totals.gaps[FQE].value, -error, error)
+            return Choice(bolder, bias=float(pull))
         if size < FEWEST_EFFECTIVE:
             return Choice(bolder, bias=SHOWN_BIAS * gap.value, strained=True)
     return Choice(ladder[-1], ladder[:-1])

@@ -134,7 +134,9 @@ class Assessment:
         if figure == "against":
             return Measurement(mean, allowances)
         allowances["left_out_columns"] = self.left_out.allowance
-        allowances["history"] = Allowance.towards(choice.bias)
+        allowances["history" if choice.strained else "large_weights"] = Allowance.towards(
+            choice.bias
+        )
         if (candidates := self.scores.target.picked_from) > 1:
             allowances["selection"] = for_selection(mean.standard_error or 0, candidates)
         if lead := self.scores.lead:
@@ -212,10 +214,25 @@ class Assessment:
             shares[side] = min(max(0.0, rare, missing) / length, 1.0)
         return shares
 
+    @cached_property
+    def missing(self) -> dict[str, float]:
+        """The share of each side's episodes that take a path which the log does not show.
+
+        An episode's last weight must average 1. A policy that takes two rare actions has paths
+        that no log of this size holds, and their weight is missing (Bottou and others, 2013).
+        """
+        totals, shares = self.totals, {}
+        slack = MOST_EXCESS if self.scores.nuisances.ratios.estimated else ROUNDED_PROPENSITY
+        for side, share in self.unsupported.items():
+            ending = totals.sides[side].ending[self.estimator]
+            lacking = self.scores.log.size.longest > 1 and ending.nearest_to_zero(LIKELY) < -slack
+            shares[side] = min(max(-ending.value * lacking, share * totals.length), 1)
+        return shares
+
     @property
     def is_hidden_by_untried(self) -> bool:
         """Whether untried actions, more than noise, keep the lift's interval around 0."""
-        if self.doubts or self.direction or not any(self.unsupported.values()):
+        if self.doubts or self.direction or not any(self.missing.values()):
             return False
         lift = self.measurement("lift")
         others = {name: each for name, each in lift.allowances.items() if name != "untried_actions"}
@@ -306,7 +323,7 @@ class Assessment:
         """The policy's value by each estimator, with an interval only where that can be trusted."""
         totals, estimates = self.totals, {}
         biased = totals.rewarded < FEWEST_REWARDED or any(not x.growth for x in self.doubts)
-        biased = biased or self.unsupported["policy"] > 0  # these intervals have no allowances
+        biased = biased or self.missing["policy"] > 0  # these intervals have no allowances
         for estimator, estimate in self._unadjusted.items():
             enough = totals.effective_size(estimator, ["policy"]) >= FEWEST_SHOWN
             sound = estimator.has_interval and enough and estimator not in self.out_of_range
@@ -378,13 +395,13 @@ class Assessment:
         The estimate holds the model's word for them. For another outcome, that is about its `mean`.
         """
         low, high, sides = min(extremes), max(extremes), {}
-        for side, share in self.unsupported.items():
+        for side, share in self.missing.items():
             totals, assumed = self.totals.sides[side], mean
             if assumed is None and totals.unsupported.nearest_to_zero(LIKELY) > 0:
                 assumed = totals.unsupported_value.value / totals.unsupported.value
             assumed = np.clip(self.totals.logged.value if assumed is None else assumed, low, high)
             worst = Allowance(float(assumed - low), float(high - assumed))
-            sides[side] = worst.times(min(share * self.totals.length, 1))
+            sides[side] = worst.times(share)
         lift = sides["policy"] + sides.get("against", Allowance()).times(-1)
         return sides | {"lift": lift if self.totals.differs else Allowance()}
 

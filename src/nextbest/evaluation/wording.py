@@ -69,7 +69,7 @@ def _finding(assessment: Assessment) -> str:
         return "The weights are too extreme for any estimate to be worked out."
     ends = span(lift, "+")
     if assessment.is_hidden_by_untried:
-        side = max(assessment.unsupported, key=assessment.unsupported.__getitem__)
+        side = max(assessment.missing, key=assessment.missing.__getitem__)
         logged = not assessment.scores.nuisances.ratios.estimated
         return (
             f"{_untried(assessment, side)}. With the worst and the best that those could earn, the "
@@ -133,6 +133,13 @@ def _doubt(assessment: Assessment, doubt: Doubt) -> str:
 
 
 def _untried(assessment: Assessment, side: str) -> str:
+    if (missing := assessment.missing[side]) > assessment.unsupported[
+        side
+    ] * assessment.totals.length:
+        return (
+            f"In {percent(missing)} of its episodes {NAMES[side]} takes a series of actions that "
+            "the log never or hardly ever took"
+        )
     return (
         f"In {percent(assessment.unsupported[side])} of rows {NAMES[side]} picks an action that "
         "the log never or hardly ever took in such states"
@@ -184,7 +191,7 @@ def warnings(assessment: Assessment, balance: Sequence[Balance]) -> list[str]:
     said = [STRAINED] * scores.choice.strained + [SHARP] * (assessment.halvings > 0)
     if (left_out := assessment.left_out).question and not left_out.changes_verdict:
         said.append(left_out.question)
-    for side, share in assessment.unsupported.items():
+    for side, share in assessment.missing.items():
         if share and not assessment.is_hidden_by_untried:
             said.append(
                 f"{_untried(assessment, side)}. The interval allows for the worst and best that "

@@ -151,6 +151,9 @@ def stack(
         np.vstack([inputs, prior * np.eye(count)]), np.append(wanted, [prior / count] * count)
     )
     shares = np.where(shares < LEAST_SHARE, 0, shares)
+    # The one-standard-error rule (Breiman and others, 1984): else the average effects stand alone.
+    gains = wanted**2 - (wanted - inputs @ shares) ** 2
+    shares *= gains.sum() > np.linalg.norm(gains)
     average = loss.average_effects(target - shares @ predicted)
     kept = {name: float(share) for name, share in zip(members, shares, strict=True) if share}
     exports = [(members[name].to_onnx, share) for name, share in kept.items()]
