@@ -9,6 +9,7 @@ import nextbest
 from benchmarks.worlds import ROLES, mishaps
 from nextbest import InputError
 from nextbest.evaluation.diagnostics.diagnose import as_released
+from nextbest.worlds import slates
 from tests.evaluation.test_verdict import holds
 
 HALF = {"propensity": 0.5}
@@ -336,3 +337,29 @@ def test_a_run_that_an_earlier_release_began_keeps_its_features():
     assert list(earlier.features) == ["x", "z", "bought"]
     assert earlier.sample(600)["x"].equals(rows["x"])
     assert "--overwrite" in earlier.diagnosis.doubts[0].message
+
+
+def test_one_coarse_trait_is_enough_to_keep_customers_together():
+    rows = drawn(mishaps.customers, 3600).drop("customer", "tenure", "region")
+    assert inspected(rows) == inspected(rows, **HALF) == [("unit", "age")]
+
+
+@pytest.mark.parametrize("flags", [{"time": "step"}, {"ignore": "step"} | HALF])
+def test_steps_that_a_join_repeated_give_no_verdict(flags):
+    rows = in_steps()
+    copies = np.repeat(np.arange(1200), np.random.default_rng(0).integers(1, 4, 1200))
+    assert treating(rows, episode="who", **flags).verdict == "better"
+    found = treating(rows[copies], episode="who", **flags)
+    assert (found.verdict, "Remove the copies" in found.reason) == ("unclear", True)
+
+
+def test_slates_that_a_join_repeated_count_once_in_any_order():
+    rows = slates.simulate(600).unique(slates.COLUMNS["episode"], keep="first", maintain_order=True)
+    flags = slates.COLUMNS | {"episode": None, "time": None}
+    copies = rows[np.repeat(np.arange(len(rows)), 3)]
+    once, thrice, shuffled = (
+        nextbest.evaluate(each, uniform=True, **flags)
+        for each in (rows, copies, copies.sample(fraction=1, shuffle=True, seed=0))
+    )
+    assert thrice.lift == shuffled.lift
+    assert thrice.standard_errors["logged"] == pytest.approx(once.standard_errors["logged"], 0.02)

@@ -242,8 +242,7 @@ class Assessment:
     @cached_property
     def misfit(self) -> str | None:
         """The finding that the logged propensities cannot be right, if there is one."""
-        diagnosis = self.scores.log.diagnosis
-        finding = diagnosis.first("wrong_propensities") or diagnosis.first("lost_rows")
+        finding = self.scores.log.diagnosis.first("wrong_propensities")
         return finding.message if finding else self.scores.nuisances.ratios.misfit
 
     @cached_property
@@ -252,8 +251,8 @@ class Assessment:
         totals, log, size = self.totals, self.scores.log, self.effective_sample_size
         growth = 2 * FEWEST_EFFECTIVE / max(size, 1)
         unbounded = [Doubt("no_bound")] if self.unbounded else []
-        doubts = [Doubt("wrong_propensities")] if self.misfit else []
-        doubts += [Doubt("finding", message=each.message) for each in log.diagnosis.doubts]
+        doubts = [Doubt("finding", message=each.message) for each in log.diagnosis.doubts]
+        doubts += [Doubt("wrong_propensities")] if self.misfit and not doubts else []
         for side in totals.sides:
             if totals.sides[side].excess.nearest_to_zero(SURE) > MOST_EXCESS * totals.length:
                 doubts.append(Doubt("too_alike", side))

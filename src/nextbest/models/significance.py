@@ -19,6 +19,8 @@ ROUNDED_PROPENSITY = 0.02
 # The chance that a search among a model's inputs keeps a useless one, which costs very little. It
 # gives about the universal threshold, z^2 = 2 log(inputs) (Donoho and Johnstone, 1994).
 SCREENING_RATE = 0.1
+# The independent tests that a search over all the cuts in time amounts to (Andrews, 1993).
+CUTS = 40
 
 
 def critical_z(tests: int = 1, rate: float = FALSE_ALARMS) -> float:

@@ -31,7 +31,12 @@ from nextbest.evaluation.diagnostics.periods import (
 )
 from nextbest.evaluation.diagnostics.propensities import check_propensities
 from nextbest.evaluation.diagnostics.proxies import proxies
-from nextbest.evaluation.diagnostics.units import MANY_UNITS, find_clusters, with_units
+from nextbest.evaluation.diagnostics.units import (
+    MANY_UNITS,
+    find_clusters,
+    repeated_steps,
+    with_units,
+)
 from nextbest.evaluation.kinds.registry import ANSWER, Function, answered
 from nextbest.evaluation.unseen.ripeness import ripe
 from nextbest.parallel import side_by_side
@@ -40,7 +45,7 @@ from nextbest.sources.journals import origin_of
 
 LEADING_NUMBER = r"^\s*(-?[0-9]+\.?[0-9]*)(?: ?[^0-9\s]{0,8})\s*$"  # as in "12.5" and "12.5 kg"
 # Checks that depend on no other. A new one is a function, and its name here.
-CHECKS: tuple[Callable[[Evidence, Log], list[Finding]], ...] = (drifts,)
+CHECKS: tuple[Callable[[Evidence, Log], list[Finding]], ...] = (drifts, repeated_steps)
 
 
 def diagnosed(
@@ -71,9 +76,9 @@ def diagnosed(
             if cuts and is_sure and not evidence.sequential:  # as reading does with --time
                 log, every = ripe(log), log.size.episodes
                 evidence = evidence if log.size.episodes == every else evidence_of(log) or evidence
+        log = log.with_findings(*(each for check in CHECKS for each in check(evidence, log)))
         log = _with_misread_numbers(log, evidence)
         log, evidence = _with_sound_columns(log, evidence, steady, runs)
-        log = log.with_findings(*(each for check in CHECKS for each in check(evidence, log)))
         if cuts and not (whole_period or "period" in overruled or log.diagnosis.doubts):
             log = in_current_period(log, evidence, is_sure)
     return replace(log, diagnosis=replace(log.diagnosis, proxies=tuple(proxies(log))))

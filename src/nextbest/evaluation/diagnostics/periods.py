@@ -23,7 +23,7 @@ from nextbest.evaluation.diagnostics.evidence import (
     standardised,
 )
 from nextbest.evaluation.diagnostics.leaks import is_crowded
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z
+from nextbest.models.significance import CHEAP_FALSE_ALARMS, CUTS, FEWEST_EFFECTIVE, critical_z
 
 PERIODS = 4  # of the log, whose means are compared
 LEAST_SHIFT = 0.15  # standard deviations of a row; a smaller drift is not worth a remark
@@ -35,7 +35,6 @@ COUNTER = r"^\D*(\d{1,15})$"  # as in "ORD-00123"
 BASELINE_STEPS = 10  # periods in each of which the reward and the old rule have their own level
 MOST_MODIFIERS = 6  # features whose bearing on an effect is tested too
 TIMELY = 0.3  # the correlation with the time from which a feature is not among them
-CUTS = 40  # independent tests that a search over all the cuts amounts to (Andrews, 1993)
 CUT_RANGE = 7.35  # the 95% point of the likelihood ratio for where a cut lies (Hansen, 2000)
 LEAST_CHANGE = 0.25  # of the effects' own size; a smaller change is not worth the older rows
 

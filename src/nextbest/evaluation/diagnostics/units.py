@@ -13,14 +13,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from nextbest.arrays import Indices
-from nextbest.data.layout import ACTION, EPISODE, REWARD, ROW, STEP, UNIT
+from nextbest.arrays import Flags, Indices
+from nextbest.data.layout import ACTION, EPISODE, REWARD, ROW, STEP, TIME, UNIT
 from nextbest.data.log import EPISODE_NUMBER, Log
 from nextbest.errors import Finding, listing
 from nextbest.evaluation.diagnostics.evidence import NEARLY_ALL, Evidence, Feature, codes_of, ranked
 from nextbest.evaluation.diagnostics.fixed_rule import MOST_CLASSES, fitted_rule, rule_inputs
 from nextbest.evaluation.diagnostics.leaks import copies_amount
-from nextbest.models.significance import FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z, is_positive
+from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z, is_positive
 
 # A column is a unit if the action never varies within it. tests/evaluation/test_traps.py and
 # tests/data/test_suspects.py hold the logs on either side of these.
@@ -28,8 +28,8 @@ FEWEST_GROUPS = 6
 FEWEST_PAIRS = 25  # that chance would have parted; all agree by luck about exp(-25) of the time
 LEAST_SHARED = 0.05  # of the rows must share their key with an earlier one
 FEW_RUNS = 0.15  # of its values; an action that changes so seldom along a number follows a rule
-# The least rho_a of a key among the features, whose own effects are lost to a learner once folds
-# keep its clusters whole, and of any other key.
+# The least rho_a of features that the old rule may simply have gone by, whose own effects are lost
+# to a learner once folds keep their clusters whole; and that of any other key.
 LEAST_OF_FEATURES, LEAST_OF_OTHERS = 0.2, 0.05
 MANY_UNITS = 100  # with so many, an interval that clusters needlessly is about 1% wider
 MOST_STARTS, MOST_COMBINED, MOST_FITS = 4, 30, 3  # these bound the time that the search takes
@@ -139,6 +139,38 @@ def with_units(log: Log, key: Key) -> Log:
     unit = pl.when(alone).then(UNIT).otherwise(pl.col(UNIT).min().over(*cells, *unread))
     units = firsts.select(EPISODE, unit.alias(UNIT))
     return log.with_parts(lambda part: part.join(units, EPISODE, "left", maintain_order="left"))
+
+
+def repeated_steps(evidence: Evidence, log: Log) -> list[Finding]:
+    """Doubt episodes in which a step stands several times, as after a join.
+
+    The sign is that a row with the time and features of the one before it always has its action
+    and reward too, although the action varies from one real step to the next.
+    """
+    rows, propensity = evidence.rows, evidence.propensity
+    if not evidence.sequential or "unit" in log.columns.overrule:
+        return []
+    if not log.columns.time and (propensity is None or propensity.mean() > 0.9):
+        return []  # a fixed rule does the same in a state that stays as it was
+
+    def same(*names: str) -> Flags:
+        equal = (pl.col(name).eq_missing(pl.col(name).shift()) for name in names)
+        return rows.select(pl.all_horizontal(equal)).to_series().to_numpy()
+
+    known = (each.name for each in evidence.features)
+    again = same(EPISODE, *[TIME] * bool(log.columns.time), *known)
+    others = same(EPISODE) & ~again
+    if again.mean() < LEAST_SHARED or not others.any():
+        return []
+    expected = again.sum() * (~same(ACTION))[others].mean()  # changes of the action
+    if expected < FEWEST_PAIRS or same(ACTION, REWARD)[again].mean() < NEARLY_ALL:
+        return []
+    said = (
+        f"{again.mean():.0%} of the rows repeat the step before them exactly, as after a join, "
+        "which would count its reward twice. Remove the copies. If they are real steps, pass "
+        "--overrule unit."
+    )
+    return [Finding("repeated_steps", said, effect="doubt")]
 
 
 def _finding(key: Key, whole: bool, evidence: Evidence) -> Finding:
@@ -255,7 +287,10 @@ class _Search:
         evidence, known = self.evidence, max(map(self.strength, whole), default=0)
 
         def least(key: Key) -> float:
-            return LEAST_OF_OTHERS if key.columns[0] in evidence.left_out else LEAST_OF_FEATURES
+            first, *others = key.columns
+            # The propensities, or the neighbours of a number, show what the old rule did there.
+            checked = evidence.propensity is not None or (first.ordered and not others)
+            return LEAST_OF_OTHERS if checked or first in evidence.left_out else LEAST_OF_FEATURES
 
         def may_be_a_state(key: Key) -> bool:
             first = key.columns[0]
@@ -312,7 +347,8 @@ class _Search:
         later, earlier = kept.pairs
         terms = (errors[later] * errors[earlier]).sum(axis=1)
         shared = terms.mean() >= least * (1 - _chance_of_agreeing(action))
-        return bool(shared) and is_positive(terms, FALSE_ALARMS / MOST_FITS)
+        # A few clusters beside a threshold of the rule share their errors too, so each counts once.
+        return bool(shared) and is_positive(np.bincount(kept.codes[later], terms).astype(float))
 
     def copies(self) -> list[Key]:
         """Find equal rows among features with few values, by rewards that would seldom be equal.

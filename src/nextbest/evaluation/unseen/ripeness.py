@@ -20,6 +20,7 @@ from nextbest.errors import Finding, counted
 from nextbest.evaluation.unseen.bounds import arms_of, with_slack
 from nextbest.models.significance import (
     CHEAP_FALSE_ALARMS,
+    CUTS,
     FALSE_ALARMS,
     FEWEST_EFFECTIVE,
     critical_z,
@@ -28,7 +29,6 @@ from nextbest.policy.learned import journal_of, journal_start
 
 MOST_LEFT = 0.75  # of the episodes, that may be left for later
 STILL_RUNNING = 0.01  # the chance of running on, at the age from which episodes are kept
-CUTS = 40  # independent tests that a search over all the cuts amounts to (Andrews, 1993)
 FAR = 9  # median absolute deviations, or six standard ones; noise and trends stay within that
 EXPECTED_EVENTS = 20  # in the newest stretch, at the older rows' rate; none is then no accident
 # That stretch's rate, over the older one. Below the first, the event dies out. Below the second,
