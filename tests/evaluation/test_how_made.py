@@ -1,5 +1,7 @@
 """What nextbest works out about a log by itself, on logs whose true lift is known."""
 
+import json
+
 import numpy as np
 import polars as pl
 import pytest
@@ -363,3 +365,25 @@ def test_slates_that_a_join_repeated_count_once_in_any_order():
     )
     assert thrice.lift == shuffled.lift
     assert thrice.standard_errors["logged"] == pytest.approx(once.standard_errors["logged"], 0.02)
+
+
+@pytest.mark.parametrize("flags", [{}, HALF, {"time": "tick"}, {"features": "x"}, {"ignore": "*"}])
+@pytest.mark.parametrize("design", [mishaps.customers, mishaps.risky, mishaps.ramped])
+def test_columns_of_any_type_can_be_checked(design, flags):
+    rows = drawn(design, 900)
+    row, tied = pl.int_range(pl.len()), (pl.col("reward") + pl.col("action")).round()
+    rows = rows.with_columns(
+        tick=row // 12,
+        long=row.cast(pl.UInt64) + 2**63,
+        exact=tied.cast(pl.Decimal(9, 2)),
+        huge=pl.when(row % 7 == 0).then(1e300).otherwise(tied),
+        gaps=pl.when(row % 3 > 0).then(tied).otherwise(float("nan")),
+        flag=pl.when(row % 5 > 0).then(tied > 0),
+        level=tied.cast(pl.String).cast(pl.Categorical),
+        stamp=(row * 10**10).cast(pl.Datetime("us", "UTC")),
+        tags=pl.concat_list(tied.cast(pl.String)),
+        nothing=None,
+    )
+    found = treating(rows, **flags)
+    assert found.episodes == 900
+    json.dumps(found.to_dict(), allow_nan=False)

@@ -97,6 +97,12 @@ class Feature:
         return self.cells.dtype.is_float() and bool((self.cells % 1 != 0).any())
 
     @cached_property
+    def numbers(self) -> Floats:
+        """The cells of an ordered column, all finite: a blank is their mean."""
+        cells = self.cells.cast(pl.Float64).fill_nan(None).clip(-1e100, 1e100)
+        return cells.fill_null(strategy="mean").fill_null(0).to_numpy()
+
+    @cached_property
     def codes(self) -> Indices:
         return codes_of(self.cells)
 
@@ -159,13 +165,12 @@ class Evidence:
         columns = [np.zeros(len(self.rows))]
         for each in (*self.features, *self.context):
             if each.ordered:
-                numbers = each.cells.cast(pl.Float64).clip(-1e100, 1e100)
-                columns.append(standardised(numbers.fill_null(strategy="mean").to_numpy()))
+                columns.append(standardised(each.numbers))
             elif each.distinct <= FEW_VALUES:
                 columns += [standardised(1.0 * (each.codes == n)) for n in np.unique(each.codes)]
         reward = ranked(self.reward.codes)
         columns.sort(key=lambda column: -abs(column @ reward))
-        return np.nan_to_num(np.column_stack(columns[:MOST_LINEAR]))
+        return np.column_stack(columns[:MOST_LINEAR])
 
     @cached_property
     def weight(self) -> Floats:

@@ -102,7 +102,7 @@ def rule_inputs(features: list[Feature], rows: Indices, action: Indices) -> Inpu
     numeric = [feature for feature in features if feature.ordered]
     if 2 <= len(numeric) <= len(rows) / 20 and np.ptp(action):
         # A rule may go by a weighted sum, which splits on single columns only approach.
-        cells = [each.cells.fill_null(0).clip(-1e100, 1e100).to_numpy()[rows] for each in numeric]
+        cells = [each.numbers[rows] for each in numeric]
         table = np.column_stack([np.ones(len(rows)), *map(standardised, cells)])
         weights = np.linalg.lstsq(table, np.eye(action.max() + 1)[action])[0]
         scores, sizes = table @ weights, np.abs(weights[1:]).max(axis=1)

@@ -64,8 +64,7 @@ def _came_after(column: Feature, evidence: Evidence, residual: Floats) -> bool:
     if is_outcome(column, evidence) or shows_reward(column, evidence) in ("exact", "side"):
         return True
     if column.ordered:  # as a later weight is, where the reward is the weight gained
-        own = standardised(column.cells.cast(float).fill_null(strategy="mean").to_numpy())
-        own = _residual(own, evidence)
+        own = _residual(standardised(column.numbers), evidence)
         if (own @ residual) ** 2 > NEARLY_ALL * (own @ own) * (residual @ residual):
             return True
     numbered = column.distinct == len(column.codes) and is_sorted_by(evidence.reward.codes, column)
