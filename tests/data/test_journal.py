@@ -100,7 +100,7 @@ def test_a_waiting_decision_never_joins_the_steps_beside_it(path):
     ]
     assert rows[ACTION].is_null().to_list() == [False, True, False, False]
     assert (log.summary()["rows"], log.summary()["waiting"]) == (3, 3)
-    assert warns(log, "2 decisions followed a waiting one")
+    assert warns(log, "2 rows followed a waiting decision")
 
 
 @settings(max_examples=12)

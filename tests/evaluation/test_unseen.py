@@ -105,6 +105,14 @@ def test_uneven_blanks_in_longer_episodes_leave_the_verdict_unclear():
     assert (found.verdict, "are blank" in " ".join(found.warnings)) == ("unclear", True)
 
 
+def test_even_blanks_in_longer_episodes_do_not_hide_a_late_reward():
+    rows = unseen.Leads(clean=True).log(0, 4000)
+    seen = pl.Series(np.random.default_rng(0).random(len(rows)) < 0.8)
+    rows = rows.with_columns(pl.when(seen).then("reward"))
+    found = evaluate(rows, always=0, missing_reward="skip", **unseen.Leads.columns)
+    assert (holds(found.lift, -4 * 0.8**4), holds(found.logged, unseen.Leads.old)) == (True, True)
+
+
 def test_a_journal_of_sales_alone_counts_silence_as_0(tmp_path):
     """A sale of 10 comes 20% of the time, and one of 14 only 8.6%: 2 against 1.2."""
     at_random("cheap,dear").save(tmp_path)

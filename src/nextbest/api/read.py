@@ -201,7 +201,7 @@ def _with_unseen(log: Log) -> Log:
     from nextbest.evaluation.unseen import weighting  # reading a complete log needs no LightGBM
 
     log = log if log.lost is None else weighting.weighted(log)
-    return replace(reduce(weighting.with_metric_filled, unknown, log), lost=None)
+    return replace(reduce(weighting.with_metric_filled, unknown, log), lost=None, gapped=())
 
 
 def paths_read(log: Any, *runs: Any) -> list[Any]:

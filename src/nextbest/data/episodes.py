@@ -20,6 +20,7 @@ from nextbest.data.layout import (
     CLICKED,
     EPISODE,
     LEARNED,
+    LOST,
     METRIC,
     REWARD,
     ROW,
@@ -51,6 +52,7 @@ class RowCounts:
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, int] = field(default_factory=dict)
+    gapped: list[pl.Series] = field(default_factory=list)  # the ROWs of episodes with a LOST reward
 
     def add(self, rows: pl.DataFrame, /, **sorts: pl.Expr) -> None:
         for sort, condition in sorts.items():
@@ -112,6 +114,7 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCount
     counts.add(rows, rows=~_waiting, waiting=_waiting, undecided=_first & ~_acted)
     rows = _with_endings(rows.filter(_acted | ~_first), columns)
     if rows[WAITING].any():
+        counts.gapped.append(rows.filter(pl.col(LOST).any().over(EPISODE))[ROW])
         rows = _without_waiting(rows, counts)
     if columns.unit:
         rows = _with_whole_units(table, columns.unit, rows)
@@ -124,7 +127,7 @@ def arrange(table: Table, columns: Columns, rows: pl.DataFrame, counts: RowCount
         broken_links=pl.col(_BROKEN),
         overlong=pl.col(STEP).eq(columns.max_steps or -1) & _acted,
     )
-    return rows.drop(KEY, WAITING, ENDS, CUT, NAMED, TAKEN, _BROKEN, _ENDED, strict=False)
+    return rows.drop(KEY, WAITING, LOST, ENDS, CUT, NAMED, TAKEN, _BROKEN, _ENDED, strict=False)
 
 
 def _with_whole_units(table: Table, name: str, rows: pl.DataFrame) -> pl.DataFrame:

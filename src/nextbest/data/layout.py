@@ -24,7 +24,7 @@ GROUP = "@group "  # and a name from --segments or --protected: its cells, in th
 UNIT = "@unit"  # only with units: the lowest ROW of the unit, or once diagnosed its lowest PLACE
 PROPENSITY = "@propensity"  # null throughout where the log has none
 WEIGHT = "@weight"
-LOST = "@lost"  # only while outcomes are weighted: this one is blank for good, or censored
+LOST = "@lost"  # only while reading and weighting: the outcome is blank for good, or censored
 # Only where outcomes went unseen: how far the true mean of its action's rewards may lie below and
 # above the seen one.
 SLACK = ("@slack down", "@slack up")

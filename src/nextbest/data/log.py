@@ -129,7 +129,10 @@ class Log:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     history: History | None = None  # which of the features were worked out from earlier rows
-    lost: pl.LazyFrame | None = None  # decisions whose reward went unseen, until they are weighted
+    # Until the rest are weighted for them: the decisions whose reward went unseen, and the ROWs of
+    # the episodes that they cut.
+    lost: pl.LazyFrame | None = None
+    gapped: Sequence[pl.Series] = ()
     diagnosis: Diagnosis = Diagnosis()  # from reading, and then `diagnosed`; subsets keep it
 
     def __repr__(self) -> str:

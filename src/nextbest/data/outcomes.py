@@ -13,7 +13,7 @@ from typing import NamedTuple
 import polars as pl
 
 from nextbest.data.columns import Columns
-from nextbest.data.layout import ACTION, EPISODE, METRIC, REWARD, ROW, TERMINAL, TIME
+from nextbest.data.layout import ACTION, EPISODE, LOST, METRIC, REWARD, ROW, TERMINAL, TIME
 from nextbest.data.log import Log, Parts
 from nextbest.data.spellings import MICROSECONDS_A_DAY
 from nextbest.data.table import Table
@@ -64,7 +64,7 @@ def only_successes(rows: pl.DataFrame, columns: Columns) -> bool:
 
 
 class Marked(NamedTuple):
-    rows: pl.LazyFrame  # with WAITING, and a null REWARD there
+    rows: pl.LazyFrame  # with WAITING, a null REWARD there, and LOST if any may be
     lost: pl.LazyFrame | None  # those of them that wait for good
     notes: list[str]
     warnings: list[str]
@@ -102,7 +102,9 @@ def mark_waiting(table: Table, columns: Columns, rows: pl.LazyFrame, dated: bool
     if left := [f"{counted(count[n], 'decision')} {why}" for n, why in causes.items() if count[n]]:
         warnings.append(f"Left out as still waiting: {' and '.join(left)}.")
     reward = pl.when(_acted).then(known_reward(_reward, young | lost, default)).otherwise(_reward)
-    marked = rows.with_columns((young | lost).alias(WAITING), reward.alias(REWARD))
+    marked = rows.with_columns(
+        (young | lost).alias(WAITING), lost.alias(LOST), reward.alias(REWARD)
+    )
     unseen = rows.filter(lost) if count["lost"] else None
     return Marked(marked.drop(CENSORED, strict=False), unseen, notes, warnings)
 

@@ -74,6 +74,7 @@ def read_table(
         items=catalogue,
         item_table=items,
         lost=lost,
+        gapped=counts.gapped,
         spellings={name: how for name, how in spelled.items() if how and how != "plain"},
         counts=({"waiting": 0} if columns.may_wait else {}) | counts.counts,
         notes=(*roles.notes, *waiting_notes, *_assumptions(columns)),

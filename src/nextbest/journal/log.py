@@ -2,8 +2,9 @@
 
 What a served policy was told about its columns, such as which to ignore, still holds here.
 
-A decision is settled once its reward is known. A stretch is a run of an episode's decisions up to
-and including the first that still waits. The log treats each stretch as an episode.
+A decision is settled once its reward is known, and lost if it is old enough but has none. A stretch
+is a run of an episode's decisions up to and including the first that is neither. The log treats
+each stretch as an episode.
 """
 
 from collections.abc import Mapping
@@ -324,10 +325,10 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
 
 
 def _in_stretches(rows: pl.DataFrame) -> pl.DataFrame:
-    """Cut each episode off at a waiting decision, which is kept only as the last state."""
+    """Cut each episode off at a decision that is neither settled nor lost, as its last state."""
     rows = rows.with_columns(settled=pl.col("reward").is_not_null()).sort("time", ROW)
     episode = episode_starts(rows["episode"], rows["terminal"])
-    stretch = episode_starts(rows["episode"], rows["terminal"] | ~rows["settled"])
+    stretch = episode_starts(rows["episode"], rows["terminal"] | ~(rows["settled"] | rows["lost"]))
     place = pl.int_range(pl.len())
     return rows.with_columns(
         kept=pl.col("settled") | pl.col("lost") | (place != stretch),

@@ -14,17 +14,27 @@ import polars as pl
 
 from nextbest.arrays import Floats
 from nextbest.data.kinds import Kind
-from nextbest.data.layout import ACTION, LOST, METRIC, PROPENSITY, REWARD, ROW, TERMINAL, WEIGHT
+from nextbest.data.layout import (
+    ACTION,
+    EPISODE,
+    LOST,
+    METRIC,
+    PROPENSITY,
+    REWARD,
+    ROW,
+    TERMINAL,
+    WEIGHT,
+)
 from nextbest.data.log import Log
 from nextbest.data.outcomes import UNKNOWN
 from nextbest.errors import Finding, InputError, counted
 from nextbest.evaluation.unseen.bounds import trimming_shifts, with_slack
 from nextbest.evaluation.unseen.chances import Losses
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, critical_z
+from nextbest.models.significance import CHEAP_FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z
 from nextbest.policy.learned import journal_start
 
 MOST_WEIGHT = 20  # rows that one may stand for; the rest of a class is bounded
-MOST_LOST_STEPS = 0.01  # of the decisions in longer episodes, that may go unevenly without a doubt
+MOST_LOST_STEPS = 0.01  # of the decisions in longer episodes; so few only cut their episodes off
 IF_ZERO = "If a blank means that nothing was earned, pass --default-reward 0 with --reward-wait."
 
 
@@ -126,20 +136,31 @@ def _slack(log: Log, losses: Losses, weight: Floats, excess: Floats, uncovered: 
 
 
 def _in_longer_episodes(log: Log, losses: Losses, excess: Floats) -> Log:
-    """A blank cuts its episode off, which is fair only if blanks fall evenly."""
+    """Keep the episodes that have no blank, each weighted by its chance of having none."""
     if name := log.columns.censored:
         raise InputError(
             f'{log.table.name}: --censored "{name}" is for single decisions, but episodes here '
             "have several. Mark those that were cut off with --truncated."
         )
-    if losses.lost.mean() <= MOST_LOST_STEPS or not (excess.any() or losses.goes_by_features):
+    if losses.lost.sum() < max(MOST_LOST_STEPS * len(losses.lost), FEWEST_EFFECTIVE):
         return log
-    said = (
-        f"{losses.lost.mean():.0%} of the rewards are blank, and more often for some "
-        f"{'actions' if excess.any() else 'rows'} than for others. Each cuts its episode off, so "
-        f"the episodes that remain are no fair sample. Fill them in. {IF_ZERO}"
+    whole = log.where(~pl.col(EPISODE).is_in(pl.concat(log.gapped).implode()))
+    rows, inverse = losses.rows[ROW], -np.log(losses.chance.clip(1e-9))
+    decision = pl.col(ROW).replace_strict(rows, inverse, default=0.0) * pl.col(ACTION).is_not_null()
+    stands_for = decision.sum().over(EPISODE).exp()
+    blank = f"{losses.lost.mean():.0%} of the rewards are blank"
+    is_scarce = whole.size.decisions * MOST_WEIGHT < len(rows)
+    if excess.any() or is_scarce or whole.parts.extremes(stands_for)[1] > MOST_WEIGHT**2:
+        why = "more often for some actions than for others" if excess.any() else "in most episodes"
+        said = f"{blank}, {why}. The episodes that remain are no fair sample. Fill them in."
+        return log.with_findings(
+            Finding("unseen", f"{said} {IF_ZERO}", log.columns.reward, "doubt")
+        )
+    said = f"{blank}. Only whole episodes count, each weighted by its chance of having no blank."
+    whole = whole.with_parts(lambda part: part.with_columns(pl.col(WEIGHT) * stands_for))
+    return whole.with_findings(
+        Finding("unseen", f"{said} {IF_ZERO}", log.columns.reward, "decided")
     )
-    return log.with_findings(Finding("unseen", said, log.columns.reward, "doubt"))
 
 
 def with_metric_filled(log: Log, name: str) -> Log:
