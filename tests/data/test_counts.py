@@ -13,6 +13,22 @@ def repeated(rows, name):
     return rows.select(pl.exclude(name).repeat_by(name).explode())
 
 
+def test_48_rows_that_count_240_000_visitors():
+    """With equal arms, the lift is half the difference of two rates, and so is its error."""
+    cells = [
+        (f"segment {n}", action, reward, sold if reward else 10_000 - sold)
+        for n in range(12)
+        for action, sold in enumerate((3000, 3426))
+        for reward in (0, 1)
+    ]
+    rows = pl.DataFrame(cells, ["segment", "action", "reward", "visitors"], orient="row")
+    found = evaluate(rows, always=1, **COIN, count="visitors")
+    error = ((0.3 * 0.7 + 0.3426 * 0.6574) / 120_000) ** 0.5 / 2
+    assert (found.verdict, found.episodes, found.decided) == ("better", 240_000, [])
+    assert found.lift.value == pytest.approx(0.0213, abs=1e-4)
+    assert found.lift.half_width == pytest.approx(1.96 * error, rel=0.06)
+
+
 def test_a_run_learns_and_is_judged_as_from_repeated_rows():
     rows = Visitors().log(0, 2000)
     counted = train(rows, learner="table", count="visitors", **COIN)
