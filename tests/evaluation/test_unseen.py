@@ -44,6 +44,17 @@ def test_the_interval_holds_and_a_clean_twin_is_left_alone(world, always, truth,
     assert not read_log(twin.log(0, 6000), **twin.columns).diagnosis.findings
 
 
+def test_a_date_that_nobody_named_shows_them_too():
+    """A policy that saw the date would otherwise learn that new loans never fail."""
+    start = pl.date(2025, 1, 1)
+    loans = unseen.Loans().log(0, 4000).with_columns(day=start + pl.duration(days="day"))
+    policy = train(loans, learner="trees", holdout=0, **unseen.COIN).policy
+    assert policy.predict(loans.sort("day").tail(500))["action"].mean() < 0.5
+    leads = unseen.Leads().log(0, 3000).with_columns(week=start + pl.duration(weeks="week"))
+    found = evaluate(leads, always=0, **unseen.Leads.columns | {"time": None})
+    assert (holds(found.lift, -4 * 0.8**4), "running" in kinds(found)) == (True, True)
+
+
 def test_a_wait_of_0_keeps_every_episode():
     for world in (unseen.Loans(), unseen.Leads()):
         assert read_log(world.log(0, 3000), **world.columns, reward_wait=0).size.episodes == 3000

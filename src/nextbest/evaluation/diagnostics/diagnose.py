@@ -73,7 +73,7 @@ def diagnosed(
             log, evidence = with_clock(log, evidence, clock)
             is_learned = learns and clock.column.kind == "date" and log.time in log.features
             cuts, is_sure = not is_learned, clock.is_sure
-            if cuts and is_sure and not evidence.sequential:  # as reading does with --time
+            if is_sure:  # as reading does with --time
                 log, every = ripe(log), log.size.episodes
                 evidence = evidence if log.size.episodes == every else evidence_of(log) or evidence
         log = log.with_findings(*(each for check in CHECKS for each in check(evidence, log)))
