@@ -43,7 +43,7 @@ def test_lists_and_maps_keep_the_share_of_rows_that_hold_each_id():
 
 def test_a_run_keeps_its_profile_in_policy_json_and_out_of_its_id(tmp_path):
     x = np.random.default_rng(0).normal(size=200)
-    log = pl.DataFrame({"x": x, "a": ["p", "q"] * 100, "r": x})
+    log = pl.DataFrame({"x": x, "a": ["p", "q"] * 100, "r": x**2})
     run = nextbest.train(log, tmp_path, action="a", reward="r", learner="trees", holdout=0)
     stored = json.loads((tmp_path / "policy.json").read_text())
     assert not set(stored.pop("profile")["columns"]["x"]["quantiles"]) & set(x)
