@@ -387,3 +387,72 @@ def test_columns_of_any_type_can_be_checked(design, flags):
     found = treating(rows, **flags)
     assert found.episodes == 900
     json.dumps(found.to_dict(), allow_nan=False)
+
+
+def by_date(name, days, reward_of, seed=0, count=3500, **flags):
+    """Judge treating all over treating none, in a fair test with a column of dates."""
+    random = np.random.default_rng(seed)
+    day, action = random.integers(days, size=count), random.integers(2, size=count)
+    dates = pl.Series(np.datetime64("2024-01-01") + day)
+    dates = dates.scatter(5, None) if flags.pop("blank", False) else dates
+    rows = pl.DataFrame({name: dates, "a": action, "y": 1.0 * reward_of(day, action, random)})
+    roles = {"action": "a", "reward": "y", "propensity": 0.5} | flags
+    return nextbest.evaluate(rows, always=1, against_always=0, **roles)
+
+
+def turning(at):
+    return lambda day, a, random: np.where(at(day), 0.6, -0.6) * a + random.normal(size=len(a))
+
+
+def test_no_row_is_dropped_by_a_date_that_may_be_the_customers_own():
+    found = by_date("contract_start", 1500, turning(lambda day: day > 1100))
+    assert (found.verdict, found.episodes) == ("unclear", 3500)
+    assert "--time contract_start" in found.reason
+    assert by_date("last_order", 1500, turning(lambda day: day > 1100)).verdict == "worse"
+
+
+@pytest.mark.parametrize("flags", [{}, {"time": "date"}])
+def test_a_weekend_is_neither_a_new_period_nor_unripe(flags):
+    found = by_date("date", 14, turning(lambda day: day % 7 >= 5), **flags)
+    assert (found.verdict, found.episodes) == ("worse", 3500)
+
+    def quiet(day, action, random):
+        return random.random(len(day)) < np.where(day % 7 >= 5, 0.04, 0.2) * (1 + action)
+
+    found = by_date("date", 28, quiet, **flags)
+    assert (found.verdict, found.episodes) == ("better", 3500)
+
+
+def test_a_blank_date_does_not_hide_a_change():
+    assert by_date("sent_on", 300, turning(lambda day: day < 220), blank=True).verdict == "worse"
+
+
+def test_unripe_outcomes_along_a_date_of_unknown_meaning_are_asked_about():
+    def loans(day, action, random):
+        due = day + random.integers(60, 240, len(day))
+        return action * np.where((random.random(len(day)) < 0.13) & (due < 365), -100, 11)
+
+    found = by_date("created_at", 365, loans)
+    assert found.verdict == "unclear"
+    assert "--time created_at" in found.reason
+
+
+def test_a_segment_that_never_buys_may_be_what_the_old_rule_went_by():
+    random = np.random.default_rng(0)
+    free = random.random(3000) < 0.3
+    action = 1 * (random.random(3000) < np.where(free, 0.2, 0.65))
+    bought = 1 * (~free & (random.random(3000) < 0.75 - 0.03 * action))
+    rows = pl.DataFrame({"free": free, "a": action, "y": bought})
+    found = nextbest.evaluate(rows, always=1, against_always=0, action="a", reward="y")
+    assert found.verdict != "better"
+
+
+def test_strong_predictors_stay_features():
+    random = np.random.default_rng(0)
+    spent, action = random.lognormal(5, 1, 3000), random.integers(2, size=3000)
+    price = random.choice([9, 19, 49, 99], 3000, p=[0.4, 0.3, 0.2, 0.1])
+    renewed = price * (random.random(3000) < 0.98)
+    for x, y in ((spent, spent * random.lognormal(0, 0.1, 3000)), (price, renewed)):
+        rows = pl.DataFrame({"x": x, "a": action, "y": y})
+        summary = nextbest.read_log(rows, action="a", reward="y", propensity=0.5).summary()
+        assert (list(summary["features"]), summary["decided"]) == (["x"], [])

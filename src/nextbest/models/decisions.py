@@ -12,13 +12,12 @@ from nextbest.data.history import windows
 from nextbest.data.kinds import Kind
 from nextbest.data.layout import ACTION, EPISODE, REWARD, STEP, TIME, UNIT, WEIGHT
 from nextbest.data.log import Log, episode_uniform, unit_uniform
+from nextbest.data.weeks import day_length
 from nextbest.models.crossfit import FOLDS
 from nextbest.models.returns import returns_to_go
 from nextbest.policy.features.encoder import fit_encoder
 
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code
-# A date is counted from 1970 in days, or in seconds down to nanoseconds. Its size tells which.
-DAY_LENGTHS, DATES = (1, 864e2, 864e5, 864e8, 864e11), (7_000, 50_000)
 _FOLD, _GROUP, _ROW = 11, 12, 13  # name independent streams of random numbers
 
 
@@ -148,7 +147,7 @@ def clock_of(log: Log) -> tuple[pl.Expr, ...]:
     time = pl.col(TIME).cast(pl.Float64)
     low, high = log.parts.extremes(time)
     found = {"progress": (time - low) / (high - low or 1)}
-    for day in (each for each in DAY_LENGTHS if DATES[0] < high / each < DATES[1]):
+    if day := day_length(high):
         found |= {"weekday": (time / day).floor() % 7, "hour": time / day % 1}
     return tuple(each.alias(name) for name, each in found.items())
 

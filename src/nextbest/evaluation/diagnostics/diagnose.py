@@ -24,6 +24,7 @@ from nextbest.evaluation.diagnostics.leaks import Leak, leak
 from nextbest.evaluation.diagnostics.left_out import suspects
 from nextbest.evaluation.diagnostics.order import in_own_order
 from nextbest.evaluation.diagnostics.periods import (
+    asked,
     drifts,
     find_clock,
     in_current_period,
@@ -72,16 +73,22 @@ def diagnosed(
         if not log.time and "time" not in overruled and (clock := find_clock(evidence)):
             log, evidence = with_clock(log, evidence, clock)
             is_learned = learns and clock.column.kind == "date" and log.time in log.features
-            cuts, is_sure = not is_learned, clock.is_sure
+            cuts, is_sure = clock.may_be and not is_learned, clock.is_sure
             if is_sure:  # as reading does with --time
                 log, every = ripe(log), log.size.episodes
                 evidence = evidence if log.size.episodes == every else evidence_of(log) or evidence
+            elif clock.may_be and clock.column.kind == "date" and _seems_unripe(log):
+                log = asked(log, "unripe", "Its latest rows look as if outcomes had yet to come.")
         log = log.with_findings(*(each for check in CHECKS for each in check(evidence, log)))
         log = _with_misread_numbers(log, evidence)
         log, evidence = _with_sound_columns(log, evidence, steady, runs)
         if cuts and not (whole_period or "period" in overruled or log.diagnosis.doubts):
             log = in_current_period(log, evidence, is_sure)
     return replace(log, diagnosis=replace(log.diagnosis, proxies=tuple(proxies(log))))
+
+
+def _seems_unripe(log: Log) -> bool:
+    return len(ripe(log).diagnosis.findings) > len(log.diagnosis.findings)
 
 
 def leaks_used(function: Function, answers: Log, understood: Log) -> list[Finding]:

@@ -28,7 +28,8 @@ from nextbest.evaluation.diagnostics.evidence import (
 )
 from nextbest.models.significance import FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z
 
-COPY = 0.99  # the correlation from which a column may be a copy of the reward
+# The correlation from which a column may be a copy of the reward. Last year's spend reaches 0.995.
+COPY = 0.999
 
 How = Literal["side", "exact", "near", ""]
 
@@ -96,7 +97,8 @@ def leak(evidence: Evidence, explained: bool, feature: Feature) -> Leak | None:
     if how := shows_reward(feature, evidence):
         found = Leak("leaks_reward", name, f"gives away the reward: {SIGNS[how]}")
         if not evidence.sequential or follows:
-            return replace(found, step="leave out for now") if how == "near" else found
+            # A segment that never buys looks the same, and the old rule may have gone by it.
+            return found if how == "exact" else replace(found, step="leave out for now")
         return replace(found, step="ask" if evidence.propensity is None else "remark")
     if follows and is_outcome(feature, evidence):
         sign = "gives away the reward: it differs by action, and some rewards come only with it"
@@ -145,7 +147,10 @@ def shows_reward(feature: Feature, evidence: Evidence) -> How:
         step = evidence.rows[STEP].to_numpy().astype(np.intp)
         sides = [side for side in sides if (group_means(step, side.astype(float)) % 1).any()]
     usual = reward.codes == reward.counts.argmax()
-    if usual.mean() >= 0.3 and any(_foretells(side, usual) for side in sides):
+    # The usual reward must be that of nothing happening, and not the commonest of several prices.
+    rewards = reward.cells.to_numpy()
+    is_nothing = rewards[usual][0] in (0, rewards.min(), rewards.max())
+    if is_nothing and usual.mean() >= 0.3 and any(_foretells(side, usual) for side in sides):
         return "side"
     measures_an_event = feature.ordered and feature.distinct > FEW_VALUES
     if measures_an_event and any(_separates(side, evidence) for side in sides):

@@ -11,6 +11,7 @@ import polars as pl
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.data.layout import EPISODE, STEP, TIME
 from nextbest.data.log import Log
+from nextbest.data.weeks import on_same_weekdays
 from nextbest.errors import Finding, counted
 from nextbest.evaluation.diagnostics.evidence import (
     FEWEST_ROWS,
@@ -28,8 +29,15 @@ from nextbest.models.significance import CHEAP_FALSE_ALARMS, CUTS, FEWEST_EFFECT
 PERIODS = 4  # of the log, whose means are compared
 LEAST_SHIFT = 0.15  # standard deviations of a row; a smaller drift is not worth a remark
 LONGEST_DAYS = 15 * 365  # dates that span more are of births, and not of decisions
-# A date with such a name may be the customer's own, and not the decision's.
-EARLIER = re.compile(r"birth|dob|sign|join|regist|creat|since|open|first|last|prev", re.IGNORECASE)
+MOST_BLANK = 0.05  # of a date's cells; they count as the middle of the log
+# No row is dropped by a date unless its name says that it is the decision's. Nothing is asked about
+# one whose name says that it is not.
+OF_DECISION = re.compile(
+    r"^(date|day|time|timestamp|datetime|ts|week|month)$|(^|[\W_])(sent|send|decid|decision|offer"
+    r"|mail|campaign|treat|assign|expos|fund|contact|call|shown|served)",
+    re.IGNORECASE,
+)
+OF_CUSTOMER = re.compile(r"birth|dob|last|prev|since|expir|renew|(^|[\W_])(end|due)", re.IGNORECASE)
 COUNTER = r"^\D*(\d{1,15})$"  # as in "ORD-00123"
 
 BASELINE_STEPS = 10  # periods in each of which the reward and the old rule have their own level
@@ -45,7 +53,8 @@ class Clock(NamedTuple):
     column: Feature
     value: pl.Expr  # a number from the column's cells
     finding: Finding
-    is_sure: bool  # enough to drop the older rows by
+    is_sure: bool  # enough to drop rows by
+    may_be: bool  # enough to ask about
 
 
 def find_clock(evidence: Evidence) -> Clock | None:
@@ -55,9 +64,10 @@ def find_clock(evidence: Evidence) -> Clock | None:
     """
     columns = (*evidence.features, *evidence.context, *evidence.left_out)
     complete = [each for each in columns if not each.cells.has_nulls()]
-    dates = [each for each in complete if each.kind == "date" and each.distinct >= PERIODS]
-    dates = [each for each in dates if np.ptp(each.cells.to_numpy()) <= LONGEST_DAYS]
-    dates.sort(key=lambda each: -each.cells.to_numpy().mean())
+    dates = [each for each in columns if each.kind == "date" and each.distinct >= PERIODS]
+    dates = [each for each in dates if each.cells.null_count() <= MOST_BLANK * len(each.cells)]
+    dates = [each for each in dates if np.ptp(each.cells.drop_nulls().to_numpy()) <= LONGEST_DAYS]
+    dates.sort(key=lambda x: (bool(OF_CUSTOMER.search(x.name)), -np.nanmean(x.cells.to_numpy())))
     options = [(each, each, pl.col(each.name)) for each in dates]
     for each in (each for each in complete if each.kind != "date"):
         value = pl.col(each.name)
@@ -79,8 +89,9 @@ def find_clock(evidence: Evidence) -> Clock | None:
         "decision, so that a trend cannot pass for an effect. Name another with --time, or pass "
         "--overrule time."
     )
-    is_sure = is_date and not EARLIER.search(column.name)
-    return Clock(column, value, Finding("time", said, column.name, "decided"), is_sure)
+    may_be = not OF_CUSTOMER.search(column.name)
+    is_sure = is_date and may_be and bool(OF_DECISION.search(column.name))
+    return Clock(column, value, Finding("time", said, column.name, "decided"), is_sure, may_be)
 
 
 def _counts_up(number: Feature, column: Feature, evidence: Evidence) -> bool:
@@ -125,6 +136,15 @@ def with_clock(log: Log, evidence: Evidence, clock: Clock) -> tuple[Log, Evidenc
     return log.with_findings(clock.finding), evidence
 
 
+def asked(log: Log, kind: str, sign: str) -> Log:
+    """Return the log with the question whether its TIME, which was guessed, is the decision's."""
+    said = (
+        f'Does "{log.time}" tell when each decision was made? {sign} If so, pass --time '
+        f"{shlex.quote(str(log.time))}, and if not, --overrule time."
+    )
+    return log.with_findings(Finding(kind, said, log.time, "doubt"))
+
+
 def in_current_period(log: Log, evidence: Evidence, is_sure: bool) -> Log:
     """Return the episodes that began after the last change in what the actions do.
 
@@ -139,15 +159,12 @@ def in_current_period(log: Log, evidence: Evidence, is_sure: bool) -> Log:
         current = current & (times > cut)
     if current is first:
         return log
+    alike = first & on_same_weekdays(times, current)
+    if alike.sum() < first.sum() and _change(evidence, alike) is None:  # it comes back each week
+        return log
     if not is_sure:
-        if _best(evidence, current) == _best(evidence, first):
-            return log
-        name = shlex.quote(str(log.time))
-        said = (
-            f'Does "{log.time}" tell when each decision was made? Another action is best at its '
-            f"latest values. If so, pass --time {name}, and if not, --overrule time."
-        )
-        return log.with_findings(Finding("period", said, log.time, "doubt"))
+        same = _best(evidence, current) == _best(evidence, first)
+        return log if same else asked(log, "period", "Another action is best at its latest values.")
     since = times[first & ~current].max()
     began = pl.col(TIME).first().over(EPISODE) if evidence.sequential else pl.col(TIME)
     latest = log.where(began > since)

@@ -16,6 +16,7 @@ from nextbest.data.episodes import has_endings
 from nextbest.data.layout import ACTION, EPISODE, REWARD, ROW, STEP, TERMINAL, TIME
 from nextbest.data.log import Log
 from nextbest.data.roles import EVERY_EPISODE
+from nextbest.data.weeks import on_same_weekdays
 from nextbest.errors import Finding, counted
 from nextbest.evaluation.unseen.bounds import arms_of, with_slack
 from nextbest.models.significance import (
@@ -175,6 +176,9 @@ def _thinnings(times: Floats, reward: Floats, earliest: float, tests: int) -> It
     far = FAR * np.median(np.abs(off))
     for events in (reward != 0, off < -far, off > far):
         if not (cut := _fall(times, events, earliest, 3 * tests)):
+            continue
+        alike = on_same_weekdays(times, np.arange(len(times)) < cut)
+        if not (alike.all() or _fall(times[alike], events[alike], earliest)):  # a quiet weekend
             continue
         older, since = events[cut:].mean(), events[:cut].mean()
         if older > 0.9 and not (reward[:cut] == 0).any():  # one price took the place of another
