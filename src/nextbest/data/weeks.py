@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nextbest.arrays import Flags, Floats
+from nextbest.arrays import Floats, Indices
 
 # A date is counted from 1970 in days, or in seconds down to nanoseconds. Its size tells which.
 DAY_LENGTHS, DATES = (1, 864e2, 864e5, 864e8, 864e11), (7_000, 50_000)
@@ -13,7 +13,6 @@ def day_length(time: float) -> float | None:
     return next((each for each in DAY_LENGTHS if DATES[0] < time / each < DATES[1]), None)
 
 
-def on_same_weekdays(times: Floats, some: Flags) -> Flags:
-    """Return whether each row falls on a weekday that `some` do. Bare numbers count as days."""
-    weekday = np.floor(times / (day_length(float(times.max())) or 1)) % 7
-    return np.isin(weekday, weekday[some])
+def weekdays(times: Floats) -> Indices:
+    """Return each time's day of the week, from 0 to 6. Bare numbers count as days."""
+    return np.asarray(np.floor(times / (day_length(float(times.max())) or 1)) % 7, np.intp)

@@ -31,7 +31,7 @@ from nextbest.models.significance import FALSE_ALARMS, FEWEST_EFFECTIVE, critica
 # The correlation from which a column may be a copy of the reward. Last year's spend reaches 0.995.
 COPY = 0.999
 
-How = Literal["side", "exact", "near", ""]
+How = Literal["event", "side", "exact", "near", ""]
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def leak(evidence: Evidence, explained: bool, feature: Feature) -> Leak | None:
         found = Leak("leaks_reward", name, f"gives away the reward: {SIGNS[how]}")
         if not evidence.sequential or follows:
             # A segment that never buys looks the same, and the old rule may have gone by it.
-            return found if how == "exact" else replace(found, step="leave out for now")
+            return found if how in ("exact", "event") else replace(found, step="leave out for now")
         return replace(found, step="ask" if evidence.propensity is None else "remark")
     if follows and is_outcome(feature, evidence):
         sign = "gives away the reward: it differs by action, and some rewards come only with it"
@@ -110,6 +110,7 @@ def leak(evidence: Evidence, explained: bool, feature: Feature) -> Leak | None:
 
 
 SIGNS: dict[How, str] = {
+    "event": "it tells in every row whether there was any",
     "side": "some of its values come only with certain rewards",
     "exact": "it is a copy of it",
     "near": "it is all but a copy of it",
@@ -151,7 +152,7 @@ def shows_reward(feature: Feature, evidence: Evidence) -> How:
     rewards = reward.cells.to_numpy()
     is_nothing = rewards[usual][0] in (0, rewards.min(), rewards.max())
     if is_nothing and usual.mean() >= 0.3 and any(_foretells(side, usual) for side in sides):
-        return "side"
+        return "event" if any((side != usual).mean() >= NEARLY_ALL for side in sides) else "side"
     measures_an_event = feature.ordered and feature.distinct > FEW_VALUES
     if measures_an_event and any(_separates(side, evidence) for side in sides):
         return "side"

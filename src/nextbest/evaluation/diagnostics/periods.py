@@ -11,7 +11,7 @@ import polars as pl
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.data.layout import EPISODE, STEP, TIME
 from nextbest.data.log import Log
-from nextbest.data.weeks import on_same_weekdays
+from nextbest.data.weeks import weekdays
 from nextbest.errors import Finding, counted
 from nextbest.evaluation.diagnostics.evidence import (
     FEWEST_ROWS,
@@ -159,7 +159,7 @@ def in_current_period(log: Log, evidence: Evidence, is_sure: bool) -> Log:
         current = current & (times > cut)
     if current is first:
         return log
-    alike = first & on_same_weekdays(times, current)
+    alike = first & np.isin(weekday := weekdays(times), weekday[current])
     if alike.sum() < first.sum() and _change(evidence, alike) is None:  # it comes back each week
         return log
     if not is_sure:
@@ -209,8 +209,11 @@ def _change(evidence: Evidence, rows: Flags) -> float | None:
     reward = standardised(evidence.reward.cells.to_numpy()[at])
     targets = np.column_stack([reward, evidence.action[at, None] == actions[1:]])
     errors = partialled(targets, np.column_stack([steps, progress, basis]), weight)
-    # A column that follows the time would take the change for its own.
-    basis = basis[:, np.abs(standardised(progress) @ (basis - basis.mean(axis=0))) < TIMELY * count]
+    # A measure that follows the time would take the change for its own. A flag that does so only
+    # says that other cases arrive now.
+    is_timely = np.abs(standardised(progress) @ (basis - basis.mean(axis=0))) >= TIMELY * count
+    is_flag = ((basis == basis.min(axis=0)) | (basis == basis.max(axis=0))).all(axis=0)
+    basis = basis[:, is_flag | ~is_timely]
     strongest = np.argsort(-np.abs((errors[:, 0] * errors[:, 1] * weight) @ basis))
     modifiers = np.column_stack([np.ones(count), basis[:, strongest[:MOST_MODIFIERS]]])
     design = (errors[:, 1:, None] * modifiers[:, None]).reshape(count, -1)

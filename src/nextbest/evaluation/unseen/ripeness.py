@@ -16,7 +16,7 @@ from nextbest.data.episodes import has_endings
 from nextbest.data.layout import ACTION, EPISODE, REWARD, ROW, STEP, TERMINAL, TIME
 from nextbest.data.log import Log
 from nextbest.data.roles import EVERY_EPISODE
-from nextbest.data.weeks import on_same_weekdays
+from nextbest.data.weeks import weekdays
 from nextbest.errors import Finding, counted
 from nextbest.evaluation.unseen.bounds import arms_of, with_slack
 from nextbest.models.significance import (
@@ -171,14 +171,22 @@ class Thinning:
     dies_out: bool  # as an outcome does that takes time; otherwise the world may have changed
 
 
+def _is_weekly(times: Floats, events: Flags, cut: int) -> bool:
+    """Whether the newest rows have about as many events as earlier ones on the same weekdays."""
+    weekday = weekdays(times)
+    rows, counts = (np.bincount(weekday[cut:], each, 7) for each in (None, 1.0 * events[cut:]))
+    expected = np.where(rows > 0, counts / np.maximum(rows, 1), events[cut:].mean())[weekday[:cut]]
+    error = (np.mean(expected * (1 - expected)) * (1 / cut + 1 / (len(events) - cut))) ** 0.5
+    return bool(expected.mean() - events[:cut].mean() <= critical_z() * error)
+
+
 def _thinnings(times: Floats, reward: Floats, earliest: float, tests: int) -> Iterator[Thinning]:
     off = reward - np.median(reward)
     far = FAR * np.median(np.abs(off))
     for events in (reward != 0, off < -far, off > far):
         if not (cut := _fall(times, events, earliest, 3 * tests)):
             continue
-        alike = on_same_weekdays(times, np.arange(len(times)) < cut)
-        if not (alike.all() or _fall(times[alike], events[alike], earliest)):  # a quiet weekend
+        if _is_weekly(times, events, cut):
             continue
         older, since = events[cut:].mean(), events[:cut].mean()
         if older > 0.9 and not (reward[:cut] == 0).any():  # one price took the place of another
