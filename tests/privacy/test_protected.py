@@ -34,7 +34,7 @@ def people(count=1000):
 
 def test_near_copies_are_left_out_and_ordinary_columns_stay():
     found = nextbest.read_log(people(), **ROLES, protected="sex,age").summary()
-    assert list(found["features"]) == ["height", "likes_golf", "income", "order"]
+    assert list(found["features"]) == ["height", "likes_golf", "income"]  # "order" is an id
     copies = [
         each.split('"')[1:4:2] for each in found["warnings"] if "all but a copy of the" in each
     ]

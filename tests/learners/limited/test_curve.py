@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 import nextbest
+from nextbest.data.layout import ROW
 from nextbest.evaluation.result import Estimate
 from nextbest.learners.limited.curve import OneStepLifts
 from nextbest.policy.market import Market
@@ -24,7 +25,11 @@ def test_each_point_earns_what_a_linear_programme_does_on_the_same_scores(monkey
         paid=random.normal(size=rows),
     )
     scores = np.column_stack([z, -z, 0.25 + 0 * z])
-    monkeypatch.setattr(OneStepLifts, "__call__", lambda _, each: Estimate((each * scores).sum()))
+
+    def lift(lifts, chances):
+        return Estimate((chances * scores[lifts.assessment.scores.sample.rows[ROW]]).sum())
+
+    monkeypatch.setattr(OneStepLifts, "__call__", lift)
     policy = offers().revised(costs={"call": 2, "email": 1})
     policy = policy.with_limits(log, budget=0.4321, limit="email=0.2")
     curve = nextbest.evaluate(log, policy, propensity=1 / 3).curve

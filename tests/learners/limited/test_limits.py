@@ -20,8 +20,8 @@ OFFERS = ["none", "email", "call"]
 COSTS = {"email": 0.5, "call": 2}
 
 
-def campaign(rows=6000):
-    random = np.random.default_rng(0)
+def campaign(rows=6000, seed=0):
+    random = np.random.default_rng(seed)
     kind, offer = np.arange(rows) % 4, np.arange(rows) // 4 % 3
     return KINDS[kind].with_columns(
         offer=pl.Series(OFFERS)[offer],
@@ -46,7 +46,7 @@ def test_costs_come_off_the_reward_of_the_log_and_the_policy_alike(tmp_path):
     assert run.evaluation.logged.value == pytest.approx(EARNS.mean() - 2.5 / 3, abs=0.05)
     assert run.evaluation.policy.value == pytest.approx((1 + 2.5 + 7 + 4.5) / 4, abs=0.1)
     again = nextbest.evaluate(
-        campaign().filter(pl.col("offer") != "call"), run.folder, propensity=0.5
+        campaign(seed=1).filter(pl.col("offer") != "call"), run.folder, propensity=0.5
     )
     assert again.logged.value == pytest.approx(EARNS[:, :2].mean() - 0.25, abs=0.05)
 
@@ -94,7 +94,7 @@ def test_the_curve_is_the_gain_at_each_budget(budgeted):
 def test_a_limit_without_a_price_is_not_said_to_be_kept_when_it_is_broken(budgeted):
     """Unpriced, the policy spends 0.75 of a budget of 0.05."""
     free = budgeted.policy.manifest.prices.model_copy(update={"each": (0.0, 0.0)})
-    budget, _ = nextbest.evaluate(campaign(600), budgeted.policy.revised(prices=free)).limits
+    budget, _ = nextbest.evaluate(campaign(600, 1), budgeted.policy.revised(prices=free)).limits
     assert (budget.holds, budget.policy.value) == (False, pytest.approx(0.75))
     assert "does not show that the policy keeps it" in budget.note
 

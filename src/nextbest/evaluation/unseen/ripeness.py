@@ -175,9 +175,12 @@ def _is_weekly(times: Floats, events: Flags, cut: int) -> bool:
     """Whether the newest rows have about as many events as earlier ones on the same weekdays."""
     weekday = weekdays(times)
     rows, counts = (np.bincount(weekday[cut:], each, 7) for each in (None, 1.0 * events[cut:]))
-    expected = np.where(rows > 0, counts / np.maximum(rows, 1), events[cut:].mean())[weekday[:cut]]
-    error = (np.mean(expected * (1 - expected)) * (1 / cut + 1 / (len(events) - cut))) ** 0.5
-    return bool(expected.mean() - events[:cut].mean() <= critical_z() * error)
+    alike = np.flatnonzero(rows[weekday[:cut]])
+    if not len(alike):
+        return False
+    expected = counts[weekday[alike]] / rows[weekday[alike]]
+    error = (np.mean(expected * (1 - expected)) * (1 / len(alike) + 1 / rows.sum())) ** 0.5
+    return bool(expected.mean() - events[alike].mean() <= critical_z() * error)
 
 
 def _thinnings(times: Floats, reward: Floats, earliest: float, tests: int) -> Iterator[Thinning]:
