@@ -34,7 +34,7 @@ def planned(line):
 
 
 def test_quality_runs_in_a_worker_and_keeps_its_results(capsys, monkeypatch):
-    line = "quality small/smooth --size 600 --runs 1 --peers one-action --workers 1 --each"
+    line = "quality small/smooth --size 1500 --runs 1 --peers one-action --workers 1 --each"
     assert command.main(line.split()) == 0
     first = capsys.readouterr().out
     own, single = (job.result() for job in planned(line)[0])

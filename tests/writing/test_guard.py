@@ -162,6 +162,7 @@ def test_an_edit_of_the_live_config_stays_and_applies_to_later_policies(attempt,
     for line in ("promote flat live --force", "rollback live", "promote flat live --force"):
         assert (attempt(line)[0], config.read_text()) == (0, edited)
     Shop(tmp_path / "live", explore=1, seed=1).week(60)
+    assert "worse" in nextbest.retrain("live").reason  # so the forced promotion is undone
     nextbest.retrain("live")
     asked = json.loads((tmp_path / "live/candidate/checkpoints/request.json").read_text())
     assert (asked["settings"]["seed"], asked["settings"]["learner"]["name"]) == (7, "rules")

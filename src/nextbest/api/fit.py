@@ -293,7 +293,10 @@ def _judge(
 ) -> tuple[Evaluation, ReportContents]:
     spec, split, accounts, baseline = recipe.spec, recipe.split, recipe.accounts, recipe.baseline
     log, held, against = split.whole, split.held, baseline.target(split.whole)
-    overlap = overlap_warning(held, baseline.run) if held and baseline.run else None
+    is_fresh = recipe.succession.fresh is not None  # known exactly, which fingerprints cannot match
+    overlap = (
+        overlap_warning(held, baseline.run) if held and baseline.run and not is_fresh else None
+    )
     remarks = [overlap, *remarks] if overlap else remarks
     if held is None or stages.failure:
         evaluation = no_verdict(split.reason or stages.failure, log, policy, remarks)

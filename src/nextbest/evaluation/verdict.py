@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nextbest.evaluation.estimators import Estimator
+from nextbest.evaluation.estimators import DR, Estimator
 from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, SURE, Mean
 from nextbest.evaluation.kinds.kind import MOST_EXCESS
 from nextbest.evaluation.power import growth_needed
@@ -224,7 +224,9 @@ class Assessment:
         totals, shares = self.totals, {}
         slack = MOST_EXCESS if self.scores.nuisances.ratios.estimated else ROUNDED_PROPENSITY
         for side, share in self.unsupported.items():
-            ending = totals.sides[side].ending[self.estimator]
+            # Modelled weights also fall short where their model errs, so exact ones go first.
+            is_exact = totals.effective_size(DR, [side]) >= FEWEST_EFFECTIVE
+            ending = totals.sides[side].ending[DR if is_exact else self.estimator]
             lacking = self.scores.log.size.longest > 1 and ending.nearest_to_zero(LIKELY) < -slack
             shares[side] = min(max(-ending.value * lacking, share * totals.length), 1)
         return shares
