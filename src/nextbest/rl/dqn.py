@@ -52,7 +52,27 @@ class QState(eqx.Module):
         return QState(network, target, moments, updates)
 
 
-class QLearner(GroupLasso, Prioritised, GradientLearner):
+class TargetLearner(GradientLearner):
+    """Descends towards what a copy of its network, `lag` updates old at most, says will follow."""
+
+    @abstractmethod
+    def following(self, state: QState, batch: Transitions) -> Rows: ...
+
+    @abstractmethod
+    def batch_loss(
+        self, network: Any, batch: Transitions, following: Rows, updates: Rows
+    ) -> tuple[Scalar, Stats]: ...
+
+    def update(
+        self, state: QState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
+    ) -> tuple[QState, Stats]:
+        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
+        gradients, stats = slope(state.network, batch, following, state.updates)
+        network, moments = self.descend(state.network, gradients, state.moments, rate_factor)
+        return state.after(network, moments, self.lag), stats
+
+
+class QLearner(GroupLasso, Prioritised, TargetLearner):
     """A subclass says what the atoms of an action mean."""
 
     dueling: bool = True
@@ -96,14 +116,6 @@ class QLearner(GroupLasso, Prioritised, GradientLearner):
             else QNetwork(slots, self.hidden, problem.action_count, *head)
         )
         return QState.of(network, self, problem.one_step)
-
-    def update(
-        self, state: QState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
-    ) -> tuple[QState, Stats]:
-        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
-        gradients, stats = slope(state.network, batch, following, state.updates)
-        network, moments = self.descend(state.network, gradients, state.moments, rate_factor)
-        return state.after(network, moments, self.target_every), stats
 
     def following(self, state: QState, batch: Transitions) -> Float[Array, "row atom"]:
         """The atoms of the best action in each next state."""

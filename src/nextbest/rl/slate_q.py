@@ -20,8 +20,8 @@ from nextbest.learners.problem import Problem, Rows, Transitions
 from nextbest.policy.features.encoder import CANDIDATES
 from nextbest.policy.features.graph import ROWS, Graph, Outputs
 from nextbest.policy.samplers import Sampler
-from nextbest.rl.dqn import QState
-from nextbest.rl.gradient import GradientLearner, Stats
+from nextbest.rl.dqn import QState, TargetLearner
+from nextbest.rl.gradient import Stats
 from nextbest.rl.heads import PairNetwork
 from nextbest.rl.logged import fit_on_log
 from nextbest.rl.losses import REFINEMENTS, Scalar, best_slate, click_loss, slate_value
@@ -48,7 +48,7 @@ class SlateNetwork(eqx.Module):
         return jnp.exp(self.places[np.minimum(np.arange(self.size), len(self.places) - 1)])
 
 
-class SlateQ(GroupLasso, GradientLearner):
+class SlateQ(GroupLasso, TargetLearner):
     name: str = "slate-q"
     double: bool = True
     target_every: int = Field(100, ge=1)  # updates between copies to the target network
@@ -67,14 +67,6 @@ class SlateQ(GroupLasso, GradientLearner):
         pairs = PairNetwork(*slots, self.hidden, 2, True, key, self.module)
         network = SlateNetwork(pairs, jnp.zeros(problem.actions.size), problem.items.served)
         return QState.of(network, self, problem.one_step)
-
-    def update(
-        self, state: QState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
-    ) -> tuple[QState, Stats]:
-        following, slope = self.following(state, batch), jax.grad(self.batch_loss, has_aux=True)
-        gradients, stats = slope(state.network, batch, following, state.updates)
-        network, moments = self.descend(state.network, gradients, state.moments, rate_factor)
-        return state.after(network, moments, self.target_every), stats
 
     def following(self, state: QState, batch: Transitions) -> Float[Array, "row"]:
         if state.target is None:
