@@ -36,6 +36,7 @@ def measure(job, folder):
     found = figures(evaluation.verdict, lift, value - world.old, unit_of(rows, world.columns))
     if least and lift.low is not None:
         found["half-width over the efficiency bound"] = (lift.high - lift.low) / 2 / (Z * least)
+    found |= world.plain_figures(rows)
     return found | ({} if judged else {"gain": world.figures(policy, value)["gain"]})
 
 

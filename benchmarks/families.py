@@ -210,23 +210,23 @@ FAMILIES = {
     ),
     # The verdict of `train`, on the policy that it saves.
     **{
-        f"trained/{name}": Family(world, size, calibration=52, report=4000)
+        f"trained/{name}": Family(world, size, calibration=52)
         for name, (world, size) in DESIGNS.items()
     },
-    "trained/episodes": Family(designs.ShortEpisodes.of, 1500, calibration=51, report=4000),
-    "trained/amounts": Family(designs.Doses, 3000, calibration=75, report=5000),
-    "trained/slates": Family(Slates(), 1500, report=4000),
+    "trained/episodes": Family(designs.ShortEpisodes.of, 1500, calibration=51),
+    "trained/amounts": Family(designs.Doses, 3000, calibration=75),
+    "trained/slates": Family(Slates(), 1500, calibration=40),
     "trained/no-effect": Family(small.Null(width=4, actions=3), 1500, calibration=40),
     # The verdict of `evaluate`, on a fixed policy.
     **{
-        f"fixed/{name}": Family(world, size, 0, 100, first_contact, report=4000)
+        f"fixed/{name}": Family(world, size, 0, 100, first_contact)
         for name, (world, size) in DESIGNS.items()
     },
     "fixed/rare": Family(designs.Shoppers(), 5000, 0, 100, good),
-    "fixed/amounts": Family(designs.Doses, 3000, 0, 100, good, report=5000),
+    "fixed/amounts": Family(designs.Doses, 3000, 0, 100, good),
     "fixed/prices": Family(Pricing(), 5000, 0, 100, good),
     "fixed/slates": Family(Slates(), 1000, 0, 40, learned),
-    "fixed/generated": Family(designs.ShortEpisodes.of, 1500, 0, 100, by_trait, report=4000),
+    "fixed/generated": Family(designs.ShortEpisodes.of, 1500, 0, 100, by_trait),
     "fixed/lending": Family(Lending(people=20_000), 2000, 0, 100, good),
     "fixed/estimated": Family(Lending(propensities=False, people=20_000), 2000, 0, 100, good),
     "fixed/cut-off": Family(Lending(cut_off=True, people=20_000), 2000, 0, 100, good),

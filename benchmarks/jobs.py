@@ -25,7 +25,7 @@ from benchmarks.variants import VARIANTS
 # and the services that are killed keep every core busy.
 RUNNERS = ("quality", "calibration", "answers", "faults", "speed")
 ALONE = ("faults", "speed")
-FIRST_REPORT_SEED = 1000
+FIRST_REPORT_SEED = 6000
 
 
 @dataclass(frozen=True)

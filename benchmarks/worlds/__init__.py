@@ -42,6 +42,10 @@ class World(Protocol):
         """The standard error of an efficient estimate of the policy's lift, if that is known."""
         return None
 
+    def plain_figures(self, rows: pl.DataFrame) -> dict:
+        """What a textbook method says of a log, to set beside the verdict."""
+        return {}
+
 
 def share(value, zero, one):
     """None where there is nothing to gain."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 import polars as pl
-from scipy.stats import binom
+from scipy.stats import binom, ttest_ind
 
 from benchmarks.worlds import ROLES, OneStep, Panel, Rule, World, frame, picks
 
@@ -52,6 +52,10 @@ class Linear(TwoArms):
     def least_error(self, policy, size):
         """That of least squares, for half of the effect, which is what treating all adds."""
         return size**-0.5
+
+    def plain_figures(self, rows):
+        test = ttest_ind(*(rows.filter(action=arm)["reward"] for arm in (1, 0)))
+        return {"better by a t-test": bool(test.statistic > 0 and test.pvalue < 0.05)}
 
 
 @dataclass(frozen=True)
