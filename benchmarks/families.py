@@ -210,11 +210,11 @@ FAMILIES = {
     ),
     # The verdict of `train`, on the policy that it saves.
     **{
-        f"trained/{name}": Family(world, size, calibration=52)
+        f"trained/{name}": Family(world, size, calibration=40)
         for name, (world, size) in DESIGNS.items()
     },
-    "trained/episodes": Family(designs.ShortEpisodes.of, 1500, calibration=51),
-    "trained/amounts": Family(designs.Doses, 3000, calibration=75),
+    "trained/episodes": Family(designs.ShortEpisodes.of, 1500, calibration=40),
+    "trained/amounts": Family(designs.Doses, 3000, calibration=40),
     "trained/slates": Family(Slates(), 1500, calibration=40),
     "trained/no-effect": Family(small.Null(width=4, actions=3), 1500, calibration=40),
     # The verdict of `evaluate`, on a fixed policy.
@@ -225,7 +225,7 @@ FAMILIES = {
     "fixed/rare": Family(designs.Shoppers(), 5000, 0, 100, good),
     "fixed/amounts": Family(designs.Doses, 3000, 0, 100, good),
     "fixed/prices": Family(Pricing(), 5000, 0, 100, good),
-    "fixed/slates": Family(Slates(), 1000, 0, 40, learned),
+    "fixed/slates": Family(Slates(), 1000, 0, 100, learned),
     "fixed/generated": Family(designs.ShortEpisodes.of, 1500, 0, 100, by_trait),
     "fixed/lending": Family(Lending(people=20_000), 2000, 0, 100, good),
     "fixed/estimated": Family(Lending(propensities=False, people=20_000), 2000, 0, 100, good),
@@ -234,7 +234,7 @@ FAMILIES = {
     "fixed/hidden": Family(designs.Subscribers(hidden=True), 1000, 0, 100, good),
     **{
         f"fixed/few-states-{steps}": Family(
-            partial(designs.FewStates, steps=steps), 4000, 0, 40, good
+            partial(designs.FewStates, steps=steps), 4000, 0, 100, good
         )
         for steps in (1, 3, 6, 12)
     },
@@ -304,7 +304,7 @@ FAMILIES = {
         for suffix in ("", "-clean")
     },
     # Each needs one of the interval's allowances, which ordinary logs do not.
-    "traps/dip": Family(designs.Dip, 5000, 0, 60, good),
-    "traps/forgotten": Family(designs.Forgotten(), 3000, 0, 60, good),
-    "traps/gap": Family(designs.Gap(), 6000, 0, 60, first_contact),
+    "traps/dip": Family(designs.Dip, 5000, 0, 100, good),
+    "traps/forgotten": Family(designs.Forgotten(), 3000, 0, 100, good),
+    "traps/gap": Family(designs.Gap(), 6000, 0, 100, first_contact),
 }

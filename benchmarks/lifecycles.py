@@ -9,8 +9,6 @@ import nextbest
 from benchmarks.jobs import Case
 from benchmarks.processes import DATA
 from benchmarks.worlds import small
-from harness.shop import Shop, worth
-from nextbest.policy.export import parse_actions, random_policy
 
 
 def _figures(evaluation, truth, unit):
@@ -20,6 +18,9 @@ def _figures(evaluation, truth, unit):
 
 
 def _shop(actions, job, folder):
+    from harness.shop import Shop  # here, since earlier commits lack these and run other cases
+    from nextbest.policy.export import parse_actions, random_policy
+
     random_policy(parse_actions(actions, None)).save(folder)
     return Shop(folder, explore=0, seed=job.seed)
 
@@ -35,6 +36,8 @@ def sales_only(clean, job, folder):
 
 def refunds(clean, job, folder):
     """After a promotion, refunds turn its lift from 1 into -1. The twin has none."""
+    from harness.shop import worth
+
     shop = _shop("call,email,none", job, folder)
     rows = [{"member": bool(n % 2)} for n in range(job.size)]
     answers = zip(rows, shop.decide({"features": row} for row in rows), strict=True)

@@ -40,11 +40,13 @@ def summary(values):
 def difference(own, base):
     """The mean of `own` less `base` over the runs that both have, with its standard error.
 
-    A star marks one that a paired t-test finds at the 5% level.
+    A star marks one that a paired t-test finds at the 5% level. A yes or no is counted instead.
     """
     gaps = np.array([float(own[run]) - float(base[run]) for run in own if run in base])
     if np.allclose(gaps, 0, atol=ROUNDING):
         return "none" if len(gaps) else ""
+    if all(isinstance(each, bool) for each in own.values()):
+        return f"{np.sum(gaps > 0)} more, {np.sum(gaps < 0)} fewer"
     if len(gaps) == 1:
         return number(gaps[0], "+")
     error = standard_error(gaps)

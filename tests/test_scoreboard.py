@@ -98,6 +98,17 @@ def test_what_the_benchmarks_import_inside_functions_exists():
                     resolve_name(f"{node.module}.{name.name}")
 
 
+def test_the_runners_load_with_any_release():
+    """So they can run beside an earlier commit, whose inner modules have other names."""
+    waiting, public = set((ROOT / "benchmarks").rglob("*.py")), ("nextbest.worlds", "nextbest.lspi")
+    while waiting:
+        nodes = ast.parse((path := waiting.pop()).read_text()).body
+        for node in (each for each in nodes if isinstance(each, ast.ImportFrom)):
+            assert not node.module.startswith("nextbest.") or node.module.startswith(public), path
+            if node.module.startswith("harness."):
+                waiting.add(ROOT / f"{node.module.replace('.', '/')}.py")
+
+
 def test_the_commands_that_the_docs_quote_name_real_cases():
     pages = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     quoted = re.findall(r"python -m benchmarks\b([^`\n#]*)", pages)
@@ -166,6 +177,7 @@ def test_differences_are_paired_by_seed():
     assert table.difference({0: 11.0, 1: 52.0, 2: 93.0, 9: 0.0}, base) == "+2 ± 0.58"
     assert table.difference({0: 12.0, 1: 53.0, 2: 94.0}, base) == "+3 ± 0.58 *"
     assert table.difference({run: x + 1e-14 for run, x in base.items()}, base) == "none"
+    assert table.difference({0: True, 1: False}, {0: False, 1: True}) == "1 more, 1 fewer"
     assert table.summary([True, False, True])[0] == "2 of 3"
     assert table.summary([float(n) for n in range(20)]) == ["9.5 ± 1.3", "0.5", "18.5"]
 

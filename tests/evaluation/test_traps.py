@@ -91,6 +91,15 @@ def stores(count=40, seed=0):
     }
 
 
+def test_a_named_unit_within_a_wider_one_is_a_question():
+    rows = stores() | {"customer": np.arange(4000) // 2}
+    found = judged(rows, {"always": "offer"}, unit="customer")
+    assert (found.verdict, found.lift.low) == ("unclear", None)
+    assert "--overrule unit" in found.reason
+    overruled = judged(rows, {"always": "offer"}, unit="customer", overrule="unit")
+    assert "--overrule unit" not in overruled.reason
+
+
 @pytest.mark.parametrize("roles", [{}, {"propensity": None, "ignore": "p"}])
 def test_intervals_go_by_units(roles):
     found = [judged(stores(seed=n), {"always": "offer"}, unit="store", **roles) for n in range(6)]

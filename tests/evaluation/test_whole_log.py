@@ -7,8 +7,9 @@ from scipy import stats
 from scipy.optimize import linprog
 
 import nextbest
+from benchmarks.calibration import evaluated
 from benchmarks.worlds import strains
-from benchmarks.worlds.designs import Doses, FewStates, confounded
+from benchmarks.worlds.designs import Doses, FewStates, Forgotten, Subscribers, confounded
 from nextbest.api import fit
 from nextbest.api.fit import hold_out
 from nextbest.evaluation.hidden_bias import breaking_point, pinball
@@ -323,3 +324,26 @@ def test_the_weight_of_paths_that_the_log_never_took_is_bounded_and_not_averaged
     assert found.unsupported < 0.05
     assert found.allowances["untried_actions"].down == pytest.approx(0.2, abs=0.04)
     assert any("a series of actions" in each for each in found.warnings)
+
+
+def test_the_interval_holds_where_the_saved_policy_found_a_pattern_that_its_stages_missed():
+    found, truth = strained(strains.Parity(3), 4000, seed=22)
+    assert found.allowances["saved_policy"].up > 0.3
+    assert holds(found.lift, truth)
+
+
+def of_good_policy(world, size, seed):
+    policy = world.good()
+    return evaluated(world, world.log(seed, size), policy), world.value(policy) - world.old
+
+
+def test_weights_too_heavy_to_keep_the_last_ratio_still_give_an_interval():
+    found, truth = of_good_policy(Subscribers(), 150, seed=0)
+    assert found.effective_sample_size > 30
+    assert holds(found.lift, truth)
+
+
+def test_a_gap_that_is_not_yet_clear_widens_the_interval_on_its_side():
+    found, truth = of_good_policy(Forgotten(), 3000, seed=18)
+    assert (found.estimator, found.allowances["history"].up) == ("marginal_dr", 0)
+    assert holds(found.lift, truth)

@@ -133,7 +133,7 @@ def verdict(
     estimated = scores.nuisances.ratios.estimated
     breaks_at, balance = (bias.breaks_at(), bias.balance()) if estimated else (None, [])
     breakdowns = {name: function(plain) for name, function in BREAKDOWNS.items()}
-    if scores.target.is_single or left_out.changes_verdict:
+    if scores.target.is_single or left_out.changes_verdict or final.doubts:
         single = None
     else:
         single = over_random(scores) if any(x.price for x in uses) else over_single(scores, odds)

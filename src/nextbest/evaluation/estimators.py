@@ -54,6 +54,12 @@ class DecisionTable:
         reward, discount = self.decisions.reward, self.discount
         return Term(self.decisions.per_episode(discount * reward), discount, reward - mean_reward)
 
+    @np.errstate(all="ignore")
+    def powers(self, estimator: "Estimator") -> Floats:
+        """Return the discounted sums of 1, of the estimator's weights and of their squares."""
+        weights = self.decisions.weight * estimator.weights(self)
+        return np.array([self.discount @ weights**n for n in range(3)])
+
     @property
     def ratio(self) -> Floats:
         """pi(a | s) / mu(a | s) of the logged action."""
@@ -86,6 +92,14 @@ class DecisionTable:
     def visits(self) -> Floats:
         """How many of the policy's decisions each logged one stands for."""
         return np.asarray(self.decisions.weight * self.state_ratio.clip(0))
+
+
+@np.errstate(all="ignore")
+def effective_size(powers: Floats, episodes: int) -> float:
+    """Return Kish's (sum w)^2 / sum w^2 over decisions, as episodes, from a table's `powers`."""
+    count, total, squares = powers
+    size = episodes * (total / count) * (total / squares)
+    return float(size) if np.isfinite(size) else 0.0
 
 
 def products(decisions: Decisions, ratio: Floats) -> Floats:

@@ -172,14 +172,15 @@ def interval(
 def _next_record(errors: Floats) -> float:
     """Return how large a missed error may be, as a multiple of the largest positive one.
 
-    Hill's (1975) estimator gives the tail's index, from about 2 sqrt(events) of the largest. From
-    an index of 2 up, the variance is finite, and the standard error already speaks for the tail.
+    Hill's (1975) estimator gives the tail's index, from about 2 sqrt(events) of the largest. It is
+    taken one standard error lower, since the logs that lack their large events also look light.
+    From an index of 2 up, the variance is finite, and the standard error speaks for the tail.
     """
     events = np.abs(errors).sum() ** 2 / (errors @ errors or 1)
     top = np.sort(errors[errors > 0])[::-1][: 1 + int(2 * events**0.5)]
     if len(top) < 2:
         return NEXT_RECORD
-    index = 1 / (np.log(top[:-1] / top[-1]).mean() or 1e-9)
+    index = (1 - (len(top) - 1) ** -0.5) / (np.log(top[:-1] / top[-1]).mean() or 1e-9)
     return float(np.interp(index, (HEAVIEST_INDEX, 2), (NEXT_RECORD, 0)))
 
 

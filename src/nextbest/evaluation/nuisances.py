@@ -19,7 +19,14 @@ from nextbest.arrays import Flags, Floats
 from nextbest.data.layout import ACTION, REWARD
 from nextbest.data.log import Log
 from nextbest.errors import InputError
-from nextbest.evaluation.estimators import DecisionTable, Estimator, arriving, products
+from nextbest.evaluation.estimators import (
+    MARGINAL_DR,
+    DecisionTable,
+    Estimator,
+    arriving,
+    effective_size,
+    products,
+)
 from nextbest.evaluation.kinds.kind import MOST_OPTIONS, RatioModel
 from nextbest.evaluation.kinds.registry import kind_of
 from nextbest.evaluation.target import Target, TargetActions
@@ -34,6 +41,7 @@ from nextbest.evaluation.value_models import (
 )
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions, Describer, clock_of
+from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.parallel import INLINE
 from nextbest.progress import advance
 
@@ -45,6 +53,7 @@ SAMPLE_ROWS = 200_000  # with more, the models' errors are already small beside 
 class TargetModels(NamedTuple):
     values: CrossFit[ValueModel]
     state_ratios: CrossFit[StateRatioModel]
+    ratio_memory: float  # as the function of that name gives it, or 0 if the log cannot afford that
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,6 @@ class Scorer:
     longest: int
     clock: tuple[pl.Expr, ...]  # when a row was logged, which the models see
     markov: int | None = None  # how many columns of the state they see, if they need no history
-    ratio_memory: float = 1.0  # as the function of that name gives it
 
     def decisions(self, rows: pl.DataFrame) -> Decisions:
         """Return the rows of whole episodes as the models see them."""
@@ -90,7 +98,7 @@ class Scorer:
             for model, held in models.state_ratios.out_of_fold(decisions.fold):
                 state_ratio[held] = model(decisions.where(held), summary[held])
             exact = arriving(decisions, state_ratio * actions.ratio)
-            state_ratio += self.ratio_memory * (exact - state_ratio)
+            state_ratio += models.ratio_memory * (exact - state_ratio)
         return DecisionTable(
             decisions, actions, value, action_value, state_ratio, self.gamma, self.longest, tilt
         )
@@ -147,15 +155,14 @@ class Nuisances:
         self.ratios = ratio_model(log, sample)
         describer = Describer(sample, self.columns, sequential)
         self.scorer = Scorer(self.ratios, describer, seed, gamma, log.size.longest, clock_of(log))
-        self.sample = self.scorer.decisions(sample)
+        self.sample, self._memory = self.scorer.decisions(sample), 0.0
         if sequential:
             state = describer.encoder.plain + self.ratios.context(sample[:1]).shape[1]
             if self.ratios.coded and is_markov(self.sample, state, gamma):
-                self.scorer = replace(self.scorer, markov=state, ratio_memory=0.0)
+                self.scorer = replace(self.scorer, markov=state)
                 self.sample = self.sample.forgetting(state)
             else:
-                kept = ratio_memory(self.sample, self.ratios.marks(sample), state)
-                self.scorer = replace(self.scorer, ratio_memory=kept)
+                self._memory = ratio_memory(self.sample, self.ratios.marks(sample), state)
         self.ratios.fit(self.sample, executor)
 
     def fitted(
@@ -166,12 +173,30 @@ class Nuisances:
             actions = self.scorer.actions(self.sample, target)
             if like:
                 models = self.fitted(like)[0]
+                self._fitted[target] = models, self.scorer.table(self.sample, actions, models)
             else:
-                advance("Modelling the policy's values")
-                folds = self._cross_fit(fit_nuisances, self.sample, actions, self.gamma).models
-                models = TargetModels(*map(CrossFit, zip(*folds, strict=True)))
-            self._fitted[target] = models, self.scorer.table(self.sample, actions, models)
+                self._fitted[target] = self._fit(actions)
         return self._fitted[target]
+
+    def _fit(self, actions: TargetActions) -> tuple[TargetModels, DecisionTable]:
+        """Weights keep the last action's exact ratio, unless that leaves too few to judge by.
+
+        The choice reads no reward, and the verdict still checks its estimate against that ratio.
+        """
+        advance("Modelling the policy's values")
+        folds = self._cross_fit(fit_nuisances, self.sample, actions, self.gamma).models
+        values, state_ratios = map(CrossFit, zip(*folds, strict=True))
+        models = TargetModels(values, state_ratios, self._memory)
+        table = self.scorer.table(self.sample, actions, models)
+        episodes = int(self.sample.first.sum())
+        if self._memory and effective_size(table.powers(MARGINAL_DR), episodes) < FEWEST_EFFECTIVE:
+            models = models._replace(ratio_memory=0.0)
+            table = self.scorer.table(self.sample, actions, models)
+        return models, table
+
+    def is_coarse(self, target: Target) -> bool:
+        """Whether the target's weights had to give up the last action's exact ratio."""
+        return self.fitted(target)[0].ratio_memory < self._memory
 
     def table(self, target: Target) -> DecisionTable:
         return self.fitted(target)[1]

@@ -10,7 +10,7 @@ Scores have up to three sides: "policy"; "against", if the baseline is not the l
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from itertools import pairwise
 from typing import Self, TypeVar
@@ -33,8 +33,9 @@ from nextbest.evaluation.estimators import (
     Estimator,
     NormalisedMean,
     arriving,
+    effective_size,
 )
-from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, SURE, Mean, Term, added
+from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, ONE_ERROR, SURE, Mean, Term, added
 from nextbest.evaluation.nuisances import Nuisances, Scorer, TargetModels, predicted
 from nextbest.evaluation.stages import Lead
 from nextbest.evaluation.target import Target, meets
@@ -51,12 +52,13 @@ Tables = Mapping[str, DecisionTable]  # by side, of the same episodes
 
 COMPARED = ("policy", "against")
 
-# One more exact ratio removes only part of marginal DR's bias, so a clear gap that it opens counts
-# this many times, as if each further ratio removed a quarter of what is left.
+# One more exact ratio removes only part of marginal DR's bias, so a gap that it opens counts this
+# many times, as if each further ratio removed a quarter of what is left. The first standard error
+# of the gap is put down to chance. `traps/forgotten` needs this where the gap is not yet clear.
 SHOWN_BIAS = 4
 # Over several steps a few large weights can pull the estimate further than its standard error says.
 # So its interval reaches this share of the way to the model's own figure, or one more standard
-# error. On the scoreboard's `fixed/*`, it then held on 159 of 167 logs, from 149.
+# error. The scoreboard's `fixed/*` need it (`interval/no-bias-room`).
 TOWARDS_MODEL = 0.25
 
 
@@ -207,7 +209,7 @@ def _mean_reward(decisions: Decisions) -> float:
 @dataclass(frozen=True)
 class SideTotals:
     values: dict[Estimator, Mean | NormalisedMean]
-    weights: dict[Estimator, Floats]  # the discounted sums of 1, the weights and their squares
+    weights: dict[Estimator, Floats]  # as `DecisionTable.powers` gives them
     # These two are 0 on average, where the log covers the policy and its propensities are right.
     excess: Mean  # of the ratios, over 1
     unsupported: Mean
@@ -220,9 +222,6 @@ class SideTotals:
     def of(cls, table: DecisionTable) -> Self:
         decisions, ones = table.decisions, np.ones(len(table.decisions))
 
-        def powers(weights: Floats) -> Floats:
-            return np.array([table.discount @ (decisions.weight * weights) ** n for n in range(3)])
-
         def total(values: Floats, weights: Floats) -> Mean:
             return Term(decisions.per_episode(values), weights, ones).summed(decisions)
 
@@ -231,7 +230,7 @@ class SideTotals:
 
         return cls(
             {estimator: estimator.sums(table) for estimator in ESTIMATORS},
-            {estimator: powers(estimator.weights(table)) for estimator in ESTIMATORS},
+            {estimator: table.powers(estimator) for estimator in ESTIMATORS},
             total(table.ratio - 1, table.ratio),
             total(table.actions.unsupported, table.actions.unsupported),
             total(table.actions.unsupported * table.value, table.actions.unsupported),
@@ -306,13 +305,10 @@ class Totals:
         """Whether the policy and its baseline ever weigh a decision differently."""
         return bool(self.lifts[DR].weights.max() > 1e-6)
 
-    @np.errstate(all="ignore")
     def effective_size(self, estimator: Estimator, sides: Sequence[str] = ()) -> float:
-        """Return Kish's (sum w)^2 / sum w^2 over decisions, as episodes, for the poorest side."""
-        powers = [self.sides[side].weights[estimator] for side in sides or self.sides]
-        count, total, squares = np.transpose(powers)
-        size = np.min(self.episodes * (total / count) * (total / squares))
-        return float(size) if np.isfinite(size) else 0.0
+        """Return the effective number of episodes, for the poorest side."""
+        powers = (self.sides[side].weights[estimator] for side in sides or self.sides)
+        return min(effective_size(each, self.episodes) for each in powers)
 
 
 @dataclass(frozen=True)
@@ -321,7 +317,8 @@ class Choice:
 
     estimator: Estimator
     overruled: tuple[Estimator, ...] = ()
-    bias: float = 0.0  # how far off the estimate may be beside its noise, and which way
+    # How far off the estimate may be beside its noise, and which way, by the cause.
+    biases: Mapping[str, float] = field(default_factory=dict)
     strained: bool = False  # its assumption fails, but no other estimator has enough to go on
 
 
@@ -339,12 +336,14 @@ def choose_estimator(totals: Totals, one_step: bool, estimated: bool) -> Choice:
         if bolder != MARGINAL_DR:
             return Choice(bolder, ladder[:rung])
         gap = totals.gaps[TWO_STEP_DR]
-        if not gap.nearest_to_zero(LIKELY):
+        strained = bool(gap.nearest_to_zero(LIKELY))
+        if not strained or size < FEWEST_EFFECTIVE:
             error = totals.lifts[bolder].standard_error or 0
-            pull = np.clip(TOWARDS_MODEL * totals.gaps[FQE].value, -error, error)
-            return Choice(bolder, bias=float(pull))
-        if size < FEWEST_EFFECTIVE:
-            return Choice(bolder, bias=SHOWN_BIAS * gap.value, strained=True)
+            biases = {
+                "history": SHOWN_BIAS * gap.nearest_to_zero(ONE_ERROR),
+                "large_weights": np.clip(TOWARDS_MODEL * totals.gaps[FQE].value, -error, error),
+            }
+            return Choice(bolder, biases=biases, strained=strained)
     return Choice(ladder[-1], ladder[:-1])
 
 

@@ -11,6 +11,10 @@ A policy's estimated value on its own episodes is too high, by an amount called 
   policy's. That is a lower bound, as long as optimism does not grow with the data.
 - On the whole log, the two optimisms cancel if each falls as 1 / n (Akaike, 1974). No known rate is
   faster, and at a slower one this lead is too high. So it is an upper bound.
+
+The first counts only where it is beyond chance. Where the second is, the saved policy has found
+something that the stages missed, and their optimism says nothing of its own. The upper bound is
+then the lead on the judged episodes, which assumes only that optimism is not below 0.
 """
 
 from collections.abc import Sequence
@@ -25,10 +29,11 @@ from nextbest.arrays import Flags, Floats
 from nextbest.data.layout import ACTION, EPISODE, PROPENSITY
 from nextbest.data.log import Log
 from nextbest.evaluation.estimators import MARGINAL_DR
-from nextbest.evaluation.intervals import USUAL
+from nextbest.evaluation.intervals import USUAL, Mean, Term
 from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import USUAL_ERRORS, Allowance, Estimate
 from nextbest.evaluation.target import Target, meets
+from nextbest.models.significance import critical_z
 from nextbest.policy.policy import Policy
 
 
@@ -78,22 +83,29 @@ def lead_over_stages(
         lacking = pl.col(PROPENSITY).is_null() & pl.col(ACTION).is_not_null()
         rows = rows.filter(~lacking.any().over(EPISODE))
     decisions, models = scorer.decisions(rows), nuisances.fitted(target)[0]
-    weight = decisions.weight[decisions.first]
 
     def scores(policy: Target) -> Floats:
         table = scorer.table(decisions, scorer.actions(decisions, policy), models)
         return table.term(MARGINAL_DR).values
 
-    def mean(values: Floats, among: Flags) -> float:
-        among = among & np.isfinite(values)
-        return float(weight[among] @ values[among] / (weight[among].sum() or 1))
+    def mean(values: Floats, among: Flags) -> Mean:
+        plain = np.zeros(len(decisions))
+        return Term(values, plain, plain).summed(decisions, among=among & np.isfinite(values))
 
-    saved, least, most = scores(target.served), 0.0, 0.0
+    def meeting(condition: pl.Expr) -> Flags:
+        return meets(decisions.rows, condition)[decisions.first]
+
+    saved = scores(target.served)
+    everywhere, least, most = np.ones(len(saved), bool), 0.0, 0.0
+    paired = np.full(len(saved), np.nan)  # of each episode, over the stage that it judged
     for stage, (_, policy) in zip(stages, target.stages, strict=True):
-        lead, learned = saved - scores(policy), meets(decisions.rows, stage.learned)
-        least += stage.weight * mean(lead, learned[decisions.first])
-        most += stage.weight * mean(lead, np.ones(len(lead), bool))
-    return Lead(least, most)
+        lead = saved - scores(policy)
+        least += stage.weight * mean(lead, meeting(stage.learned)).value
+        most += stage.weight * mean(lead, everywhere).value
+        paired = np.where(meeting(stage.judged), lead, paired)
+    judged = mean(paired, everywhere)
+    chance = critical_z() * (judged.standard_error or np.inf)
+    return Lead(least * (least > chance), max(most, judged.value) if most > chance else most)
 
 
 def for_selection(standard_error: float, candidates: int) -> Allowance:

@@ -134,9 +134,7 @@ class Assessment:
         if figure == "against":
             return Measurement(mean, allowances)
         allowances["left_out_columns"] = self.left_out.allowance
-        allowances["history" if choice.strained else "large_weights"] = Allowance.towards(
-            choice.bias
-        )
+        allowances |= {cause: Allowance.towards(bias) for cause, bias in choice.biases.items()}
         if (candidates := self.scores.target.picked_from) > 1:
             allowances["selection"] = for_selection(mean.standard_error or 0, candidates)
         if lead := self.scores.lead:
@@ -221,13 +219,16 @@ class Assessment:
         An episode's last weight must average 1. A policy that takes two rare actions has paths
         that no log of this size holds, and their weight is missing (Bottou and others, 2013).
         """
-        totals, shares = self.totals, {}
-        slack = MOST_EXCESS if self.scores.nuisances.ratios.estimated else ROUNDED_PROPENSITY
+        totals, nuisances, shares = self.totals, self.scores.nuisances, {}
+        slack = MOST_EXCESS if nuisances.ratios.estimated else ROUNDED_PROPENSITY
         for side, share in self.unsupported.items():
             # Modelled weights also fall short where their model errs, so exact ones go first.
             is_exact = totals.effective_size(DR, [side]) >= FEWEST_EFFECTIVE
             ending = totals.sides[side].ending[DR if is_exact else self.estimator]
-            lacking = self.scores.log.size.longest > 1 and ending.nearest_to_zero(LIKELY) < -slack
+            # Coarse weights have nothing to vouch for them, so all of their shortfall counts.
+            is_coarse = nuisances.is_coarse(self.scores.targets[side])
+            shortfall = ending.value if is_coarse else ending.nearest_to_zero(LIKELY)
+            lacking = self.scores.log.size.longest > 1 and shortfall < -slack
             shares[side] = min(max(-ending.value * lacking, share * totals.length), 1)
         return shares
 

@@ -116,6 +116,8 @@ def find_clusters(evidence: Evidence) -> Clusters | None:
     elif not evidence.named_unit:
         keys = [*whole, *search.sharing_actions([*singles, *search.combinations(singles)], whole)]
         keys = keys or search.copies() or [key for key in singles if search.is_an_id(key)]
+    elif _is_nearly_fixed(evidence):  # which is why the action does not vary
+        keys = []
     if not keys:
         return None
     best = max(keys, key=search.strength)
@@ -147,10 +149,10 @@ def repeated_steps(evidence: Evidence, log: Log) -> list[Finding]:
     The sign is that a row with the time and features of the one before it always has its action
     and reward too, although the action varies from one real step to the next.
     """
-    rows, propensity = evidence.rows, evidence.propensity
+    rows = evidence.rows
     if not evidence.sequential or "unit" in log.columns.overrule:
         return []
-    if not log.columns.time and (propensity is None or propensity.mean() > 0.9):
+    if not log.columns.time and (evidence.propensity is None or _is_nearly_fixed(evidence)):
         return []  # a fixed rule does the same in a state that stays as it was
 
     def same(*names: str) -> Flags:
@@ -173,14 +175,20 @@ def repeated_steps(evidence: Evidence, log: Log) -> list[Finding]:
     return [Finding("repeated_steps", said, effect="doubt")]
 
 
+def _is_nearly_fixed(evidence: Evidence) -> bool:
+    """Whether the logged propensities say that the old rule seldom left its usual action."""
+    return evidence.propensity is not None and bool(evidence.propensity.mean() > 0.9)
+
+
 def _finding(key: Key, whole: bool, evidence: Evidence) -> Finding:
     names = [column.name for column in key.columns]
     if evidence.named_unit:
         said = (
             f"The action never varies within {listing(names)}, which holds several of the units "
-            "that --unit names. Those are taken as separate evidence, as you said."
+            "that --unit names, so those may be no separate evidence. Name it in --unit instead. "
+            "If they were assigned one by one, add --overrule unit."
         )
-        return Finding("wider_unit", said, names[0])
+        return Finding("wider_unit", said, names[0], "doubt")
     if key.usual is not None:
         said = "Many rows are copies of another, as after a join, so equal rows count as one unit."
     elif key.column is None:
