@@ -234,7 +234,7 @@ FAMILIES = {
     "fixed/hidden": Family(designs.Subscribers(hidden=True), 1000, 0, 100, good),
     **{
         f"fixed/few-states-{steps}": Family(
-            partial(designs.FewStates, steps=steps), 4000, 0, 100, good
+            partial(designs.FewStates, steps=steps), 4000, 0, 100, good, report=6100
         )
         for steps in (1, 3, 6, 12)
     },

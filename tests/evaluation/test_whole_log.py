@@ -347,3 +347,11 @@ def test_a_gap_that_is_not_yet_clear_widens_the_interval_on_its_side():
     found, truth = of_good_policy(Forgotten(), 3000, seed=18)
     assert (found.estimator, found.allowances["history"].up) == ("marginal_dr", 0)
     assert holds(found.lift, truth)
+
+
+def test_a_gap_that_chance_explains_adds_three_standard_errors_at_most():
+    """These rows forget nothing, but their gap of six errors is itself three errors wide."""
+    found, truth = of_good_policy(FewStates(7, steps=3), 4000, seed=7)
+    most = 3 * found.standard_errors["lift"]
+    assert found.allowances["history"].down == pytest.approx(most, rel=0.05)
+    assert holds(found.lift, truth)

@@ -56,6 +56,9 @@ COMPARED = ("policy", "against")
 # many times, as if each further ratio removed a quarter of what is left. The first standard error
 # of the gap is put down to chance. `traps/forgotten` needs this where the gap is not yet clear.
 SHOWN_BIAS = 4
+# The lift's standard errors that such a gap may add. A bias much larger would have made it clear,
+# and the gap's own noise would widen one sound interval in ten severalfold (`fixed/few-states-*`).
+MOST_UNCLEAR_BIAS = 3
 # Over several steps a few large weights can pull the estimate further than its standard error says.
 # So its interval reaches this share of the way to the model's own figure, or one more standard
 # error. The scoreboard's `fixed/*` need it (`interval/no-bias-room`).
@@ -339,8 +342,9 @@ def choose_estimator(totals: Totals, one_step: bool, estimated: bool) -> Choice:
         strained = bool(gap.nearest_to_zero(LIKELY))
         if not strained or size < FEWEST_EFFECTIVE:
             error = totals.lifts[bolder].standard_error or 0
+            most = np.inf if strained else MOST_UNCLEAR_BIAS * error
             biases = {
-                "history": SHOWN_BIAS * gap.nearest_to_zero(ONE_ERROR),
+                "history": np.clip(SHOWN_BIAS * gap.nearest_to_zero(ONE_ERROR), -most, most),
                 "large_weights": np.clip(TOWARDS_MODEL * totals.gaps[FQE].value, -error, error),
             }
             return Choice(bolder, biases=biases, strained=strained)
