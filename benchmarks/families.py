@@ -18,8 +18,10 @@ from benchmarks.worlds import (
     limited,
     mishaps,
     outside,
+    papers,
     small,
     strains,
+    tasks,
     unseen,
 )
 from benchmarks.worlds.builtin import Lending, Pricing, Slates
@@ -208,6 +210,42 @@ FAMILIES = {
         settings={"config": ROOT / "examples/cartpole_log.toml"},
         needs=("reagent/",),
     ),
+    # More of them, from their papers and from Gymnasium. Those of `aside/` guide no design.
+    **{
+        f"{'aside' if aside else 'papers'}/{name}": Family(
+            world, size, 5, peers=peers, report=0 if aside else FIRST_REPORT_SEED
+        )
+        for name, world, size, peers, aside in [
+            ("digits", partial(outside.Classes, papers.digits), 1257, MANY_ACTIONS, False),
+            ("waveform", partial(outside.Classes, papers.waveform), 5000, ONE_STEP, True),
+            ("led", partial(outside.Classes, papers.led, skew=0.8), 5000, MANY_ACTIONS, True),
+            ("setup-a", papers.Setup("A", 0.5), 2000, ONE_STEP, False),
+            ("setup-b", papers.Setup("B", 0.8), 2000, ONE_STEP, True),
+            ("setup-d", papers.Setup("D", 0.0), 2000, ONE_STEP, True),
+            ("dose-wave", papers.WAVE, 500, ("lightgbm",), False),
+            ("dose-peak", papers.PEAK, 800, ("lightgbm",), False),
+            ("dose-parabola", papers.PARABOLA, 800, ("lightgbm",), True),
+        ]
+    },
+    **{
+        f"{'aside' if aside else 'tasks'}/{name}-{rule}": Family(
+            world(name, random),
+            size,
+            5,
+            None,
+            peers=STEPS,
+            report=0 if aside else FIRST_REPORT_SEED,
+        )
+        for world, name, size, shares, aside in [
+            (tasks.Grid, "taxi", 300, (0.9, 0.5, 0.1), False),
+            (tasks.Grid, "lake", 1000, (0.9, 0.5, 0.1), False),
+            (tasks.Grid, "cliff", 200, (0.9, 0.5, 0.1), True),
+            (tasks.Control, "pole", 200, (1.0, 0.8, 0.6), False),
+            (tasks.Control, "car", 100, (0.5, 0.3, 0.1), False),
+            (tasks.Control, "acrobot", 100, (0.7, 0.4, 0.15), True),
+        ]
+        for rule, random in zip(("poor", "fair", "good"), shares, strict=True)
+    },
     # The verdict of `train`, on the policy that it saves.
     **{
         f"trained/{name}": Family(world, size, calibration=40)

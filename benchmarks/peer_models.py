@@ -149,6 +149,12 @@ IMPORTS = {
 }
 
 
+def digits():
+    from sklearn.datasets import load_digits
+
+    return [each.tolist() for each in load_digits(return_X_y=True)]
+
+
 def median_seconds(call, times=2000):
     return float(np.median([clocked(call, time.perf_counter)[1] for _ in range(times)]))
 

@@ -86,7 +86,7 @@ class Greedy:
     def __init__(self, coding, scores):
         self.coding, self.scores = coding, scores
 
-    def predict(self, rows):
+    def predict(self, rows, drifting=None):
         scores = np.where(self.coding.available(rows), self.scores(self.coding.x(rows)), -np.inf)
         chosen = self.coding.labels[scores.argmax(axis=1)]
         return pl.DataFrame({"action": chosen.tolist()}).with_columns(probability=1.0)
