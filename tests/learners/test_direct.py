@@ -9,7 +9,7 @@ from nextbest.learners.auto import parse_learner
 from nextbest.learners.dataset import prepare
 from nextbest.learners.examples import distinct
 from nextbest.learners.learner import Task, fit, to_policy
-from nextbest.learners.table import in_order
+from nextbest.learners.table.learner import in_order
 from nextbest.learners.trees import first_share
 from nextbest.models.linear import NormalEquations
 from nextbest.worlds import lending

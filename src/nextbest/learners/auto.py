@@ -34,7 +34,7 @@ from nextbest.spec import section
 
 # The visits to a typical row's state and action from which `table` is the favourite. With one step
 # it takes more, since `blend` then gains by pooling like states.
-WELL_COUNTED, WELL_COUNTED_ONCE = 50, 400
+WELL_COUNTED, WELL_COUNTED_ONCE = 15, 400
 MOST_BLENDED_STEPS = 40  # of an episode; the rounds of `blend` look no further ahead
 NETWORK_ROWS = 20_000  # on smaller logs a network costs most of the time, and seldom wins
 NETWORK_UPDATES = 10_000  # fixed, so that a race takes a time that is known

@@ -5,7 +5,7 @@ import numpy as np
 from nextbest.data.actions.choices import Choices
 from nextbest.learners.examples import Examples
 from nextbest.learners.learner import Fitted, Learner, Task
-from nextbest.learners.table import in_order
+from nextbest.learners.table.learner import in_order
 from nextbest.models.behaviour import fit_behaviour
 from nextbest.models.outcome import fit_linear
 from nextbest.policy.features.graph import ROWS, Graph, Outputs

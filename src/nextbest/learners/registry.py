@@ -29,7 +29,7 @@ LEARNERS = {
     "qr-dqn": Registered("rl.distributional:QRDQN", ("choices", "items"), _VALUES),
     "blend": Registered("learners.blend.learner:Blend", ("choices", "amounts"), priced=True),
     "trees": Registered("learners.trees:Trees", priced=True),
-    "table": Registered("learners.table:Tabular", priced=True),
+    "table": Registered("learners.table.learner:Tabular", priced=True),
     "reinforce": Registered("rl.reinforce:Reinforce", live=_EPISODES),
     "lspi": Registered("rl.lspi.learner:LSPI", live={}),
     "ddpg": Registered("rl.actor_critic:DDPG", ("amounts",), _ACTORS, priced=True),
