@@ -15,6 +15,7 @@ from benchmarks.worlds import (
     always,
     catalogue,
     designs,
+    good_rules,
     limited,
     mishaps,
     outside,
@@ -139,6 +140,11 @@ FAMILIES = {
     "small/offers": Family(small.Offers(actions=5, horizon=6), 5000, 5, peers=STEPS),
     "small/regulars": Family(small.Regulars(horizon=100), 250, 5, peers=STEPS),
     "small/delayed": Family(small.Delayed(4, 3, 200, logged_chances=False), 600, 5, peers=STEPS),
+    "good-rule/thresholds": Family(good_rules.Steps(), 4000, 5, peers=ONE_STEP),
+    "good-rule/smooth": Family(good_rules.Smooth(logged_chances=False), 4000, 5, peers=ONE_STEP),
+    "good-rule/rare": Family(good_rules.Rare(), 20_000, 5, peers=ONE_STEP),
+    "good-rule/offers": Family(good_rules.Offers(actions=5, horizon=6), 5000, 5, peers=STEPS),
+    "good-rule/regulars": Family(good_rules.Regulars(horizon=100), 250, 5, peers=STEPS),
     "lending": Family(Lending(), 5000, 5, peers=STEPS),
     **{
         f"rules/depth-{depth}{suffix}": Family(

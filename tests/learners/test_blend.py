@@ -6,11 +6,11 @@ import pytest
 
 import nextbest
 from nextbest.learners.blend.learner import Blend
-from nextbest.learners.blend.values import Perceptrons
 from nextbest.learners.dataset import prepare, winsorised
 from nextbest.learners.learner import Task, fit
 from nextbest.models.effects import RLoss, boosted_effects, effect_members, linear_effects
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
+from nextbest.models.perceptrons import Perceptrons, Training
 from nextbest.policy.features.graph import ROWS, Graph, Session
 from tests.learners.test_direct import learned
 
@@ -69,7 +69,7 @@ def test_the_outcome_model_finds_a_slope_and_a_step_for_each_action_and_serves_t
 def test_networks_learn_a_product_drop_useless_columns_and_export_what_they_compute(loss):
     sample = loss.sample
     rows = [np.flatnonzero(sample.fold != fold) for fold in range(3)]
-    networks = Perceptrons(sample.state, loss.design, sample.weight, rows, 0)
+    networks = Perceptrons(sample.state, loss.design, sample.weight, rows, 0, Training())
     truth = effects_of(sample.state)
     networks.train(np.tile(loss.predicted(truth), (3, 1)), 300, 300)
     found = networks(sample.state)

@@ -20,6 +20,7 @@ from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import (
     FEWEST_TO_HOLD,
     MOST_STATES,
+    Examples,
     distinct,
     has_long_chains,
     has_long_episodes,
@@ -29,6 +30,8 @@ from nextbest.learners.learner import Fitted, Learner, Task, fit
 from nextbest.learners.race import FEWEST_EPISODES, Entries, RaceOutcome, failure, race
 from nextbest.learners.registry import LEARNERS, build_learner, check_fits
 from nextbest.models.effects import MOST_TREE_OUTPUTS
+from nextbest.models.linear import SCREENED_ROWS
+from nextbest.models.outcome import MOST_CODES, Sample, fit_linear
 from nextbest.progress import note
 from nextbest.spec import section
 
@@ -36,6 +39,7 @@ from nextbest.spec import section
 # it takes more, since `blend` then gains by pooling like states.
 WELL_COUNTED, WELL_COUNTED_ONCE = 15, 400
 MOST_BLENDED_STEPS = 40  # of an episode; the rounds of `blend` look no further ahead
+STRONG = 1.1  # the held-out error of one line for all labels, over that of a line for each
 NETWORK_ROWS = 20_000  # on smaller logs a network costs most of the time, and seldom wins
 NETWORK_UPDATES = 10_000  # fixed, so that a race takes a time that is known
 RACED_AMOUNTS = 5_000  # rows; with fewer, no estimate could tell td3 from blend
@@ -137,7 +141,7 @@ def for_choices(data: Dataset) -> Candidates:
     if visits and (visits >= enough or tiny or chained):
         reason = "the states repeat, and counting assumes least about them"
         candidates = Candidates.alone("table", reason)
-    elif tiny or (long and not ends_soon) or not 1 < problem.action_count <= MOST_TREE_OUTPUTS:
+    elif tiny or (long and not ends_soon) or not _suits_blend(data):
         reason = "it makes the most of few rows, and avoids actions that like rows rarely saw"
         candidates = Candidates.alone("trees", reason)
     else:
@@ -171,6 +175,23 @@ FAVOURITES: dict[str, Callable[[Dataset], Candidates]] = {
     "items": lambda _: Candidates.alone("dqn", "it is the default for such actions"),
     "slates": lambda _: Candidates.alone("slate-q", "it is the default for such actions"),
 }
+
+
+def _suits_blend(data: Dataset) -> bool:
+    """Many labels do only if their effects are strong. Faint ones need pooling, as `trees` does."""
+    problem = data.problem
+    if problem.action_count <= MOST_TREE_OUTPUTS:
+        return problem.action_count > 1
+    if not problem.one_step or problem.action_count > MOST_CODES:
+        return False
+    examples = Examples.of(data, SCREENED_ROWS, 0)
+    own, target, held = examples.sample, examples.returns, examples.sample.fold == 0
+
+    def error(sample: Sample) -> float:
+        model = fit_linear(sample.where(~held), target[~held])
+        return float(np.mean((target - model(sample.state, sample.taken))[held] ** 2))
+
+    return error(Sample(own.state, own.categorical, own.weight, own.fold)) > STRONG * error(own)
 
 
 def _typical_visits(data: Dataset) -> float:

@@ -119,6 +119,20 @@ class Effects(NamedTuple):
     out_of_fold: Floats  # [row, output], each row by the model that did not see it
     to_onnx: Callable[[Graph, str], str]  # for new rows
 
+    def times(self, factor: float) -> "Effects":
+        export = self.to_onnx
+        return Effects(
+            factor * self.out_of_fold, lambda graph, x: graph.op("Mul", export(graph, x), factor)
+        )
+
+    def __sub__(self, other: "Effects | None") -> "Effects":
+        if other is None:
+            return self
+        return Effects(
+            self.out_of_fold - other.out_of_fold,
+            lambda graph, x: graph.op("Sub", self.to_onnx(graph, x), other.to_onnx(graph, x)),
+        )
+
     def centred(self) -> "Effects":
         export, mean = self.to_onnx, self.out_of_fold.mean(axis=0)
         return Effects(

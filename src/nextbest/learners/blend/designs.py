@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,15 +14,16 @@ from nextbest.data.actions.amounts import Amounts
 from nextbest.data.actions.choices import Levers
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import Examples
-from nextbest.learners.pessimism import Pessimism
+from nextbest.learners.pessimism import Pessimism, held_back
 from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_choice_behaviour
-from nextbest.models.effects import FOLDS
+from nextbest.models.effects import FOLDS, Effects
 from nextbest.models.outcome import Sample, residuals
 from nextbest.models.significance import is_positive
 from nextbest.models.support import fit_amount_behaviour
 from nextbest.policy.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policy.features.graph import ROWS, Graph, Outputs
 
+MOST_UNTRIED = 2 / 3  # of the actions beside a row's usual one
 COMBINATION = 0.5  # what is expected of a combination of levers, beside what each lever does
 # An amount's effect is a sum of Legendre polynomials, of which the wavier are expected to be small.
 WAVES = (1.0, 1.0, 0.7, 0.5, 0.35)
@@ -80,12 +81,20 @@ class ActionDesign(ABC):
         """The logged action's propensity as `expected` has it, unless that is the logged one."""
 
     @abstractmethod
-    def policy_outputs(self, penalty: float, residual: Floats) -> ToOutputs:
+    def policy_outputs(self, caution: float, noise: float, residual: Floats) -> ToOutputs:
         """The end of the graph, which turns effects into a decision.
 
-        `penalty` is taken off an action that was tried once nearby. `residual` is
-        what the effects leave of each row's outcome, out of fold.
+        An action that was tried once nearby loses `caution` times the deviation of the `noise`.
+        `residual` is what the effects leave of each row's outcome, out of fold.
         """
+
+    def restraint(self, effects: Floats, noise: float) -> str:
+        """A sentence to add, if the policy holds back from what these effects prefer."""
+        return ""
+
+    def habit(self) -> Effects | None:
+        """Effects that are in proportion to each action's chance, where those vary by state."""
+        return None
 
     @property
     def combinations(self) -> int:
@@ -113,7 +122,7 @@ class ChoiceDesign(ActionDesign):
 
     @cached_property
     def expected(self) -> Floats:
-        return self._probabilities @ self.options
+        return self.probabilities @ self.options
 
     @cached_property
     def allowed(self) -> Flags:
@@ -126,7 +135,24 @@ class ChoiceDesign(ActionDesign):
     def estimated_propensity(self) -> Floats | None:
         if self._exact is not None:
             return None
-        return self._probabilities[np.arange(self.examples.size), self.examples.action]
+        return self.probabilities[np.arange(self.examples.size), self.examples.action]
+
+    def effects_of(self, values: Floats) -> Floats:
+        """From a value for each action, in the last axis, to the effect of each number."""
+        levelled = np.column_stack([np.ones(len(self.options)), self.options])
+        return np.asarray(values @ np.linalg.pinv(levelled)[1:].T)
+
+    def habit(self) -> Effects | None:
+        if self.pessimism is None:
+            return None
+        behaviour, numbers = self.pessimism.behaviour, self.effects_of(np.eye(len(self.options)))
+        width = 1 + self.data.problem.encoder.width
+
+        def to_onnx(graph: Graph, inputs: str) -> str:
+            usual = behaviour.probabilities_to_onnx(graph, graph.columns(inputs, 1, width))
+            return graph.op("MatMul", usual, numbers)
+
+        return Effects(self._by_state[self.examples.block.here] @ numbers, to_onnx)
 
     @cached_property
     def pessimism(self) -> Pessimism | None:
@@ -136,9 +162,10 @@ class ChoiceDesign(ActionDesign):
             return None
         return Pessimism.of(self.data, self.examples)
 
-    def policy_outputs(self, penalty: float, residual: Floats) -> ToOutputs:
-        problem, table, pessimism = self.data.problem, self.options.T, self.pessimism
-        everywhere = self._probabilities[:1].copy()
+    def policy_outputs(self, caution: float, noise: float, residual: Floats) -> ToOutputs:
+        problem, table, pessimism = self.data.problem, self.options.T, self._wary(noise)
+        penalty = caution * noise
+        everywhere = self.probabilities[:1].copy()
 
         def to_onnx(graph: Graph, tensors: Tensors) -> Outputs:
             state, level, slopes, effects = tensors
@@ -156,6 +183,24 @@ class ChoiceDesign(ActionDesign):
             return {"scores": (scores, (ROWS, "actions"))}
 
         return to_onnx
+
+    def restraint(self, effects: Floats, noise: float) -> str:
+        if not (wary := self._wary(noise)):
+            return ""
+        usual, values = self._by_state[self.examples.block.here], effects @ self.options.T
+        return held_back(wary.overrules(usual, values, self.examples.available))
+
+    def _wary(self, noise: float) -> Pessimism | None:
+        """An action may be taken beyond where it was tried, if it gains more than the noise.
+
+        Hardly any offer or loan does. The log must have compared actions widely, the step must
+        be the only one, and no stated propensity may show that the gap was meant.
+        """
+        data, wary = self.data, self.pessimism
+        if not wary or not data.problem.one_step or data.log.has_propensities:
+            return wary
+        untried = (self._by_state < wary.never).sum(axis=1).mean() / (len(self.options) - 1 or 1)
+        return replace(wary, unknown=min(noise, wary.unknown)) if untried < MOST_UNTRIED else wary
 
     @cached_property
     def _exact(self) -> Floats | None:
@@ -180,7 +225,7 @@ class ChoiceDesign(ActionDesign):
         return self.pessimism.behaviour.probabilities(seen, everything)
 
     @cached_property
-    def _probabilities(self) -> Floats:
+    def probabilities(self) -> Floats:
         examples, observed = self.examples, self.observed
         if self._exact is not None:
             return self._exact
@@ -232,7 +277,7 @@ class AmountDesign(ActionDesign):
         behaviour = fit_amount_behaviour(state[some], self._amount[some], codes)
         return behaviour.density(state, self._amount)
 
-    def policy_outputs(self, penalty: float, residual: Floats) -> ToOutputs:
+    def policy_outputs(self, caution: float, noise: float, residual: Floats) -> ToOutputs:
         actions, ranges = self.data.problem.served, self.data.problem.ranges
         assert isinstance(actions, Amounts)
         assert ranges is not None

@@ -16,14 +16,17 @@ from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.data.actions.amounts import Amounts
 from nextbest.errors import InputError, counted
 from nextbest.learners.blend.designs import DESIGNS, ActionDesign, Tensors
+from nextbest.learners.blend.sharp import sharp_effects
 from nextbest.learners.blend.values import ServedValues, fit_values
 from nextbest.learners.confounding import Context, bounded, changes_effects
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples, ToOnnx
 from nextbest.learners.learner import Fitted, Learner, Task, fit
+from nextbest.learners.pessimism import deference
 from nextbest.learners.problem import Block
 from nextbest.learners.trees import Trees
 from nextbest.models.effects import (
     FOLDS,
+    MOST_TREE_OUTPUTS,
     Effects,
     RLoss,
     effect_members,
@@ -41,7 +44,7 @@ from nextbest.progress import advance
 MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most
 # Mediators double the time. They add little beyond this ratio of signal to noise, or this
-# chi-squared statistic for each number of an action.
+# chi-squared statistic for each number of an action. Wide networks add little below that ratio.
 CLEAR_SIGNAL, AMPLE = 0.15, 2_000
 LATE = 0.3  # rewards are late if they vary less on the way than this, beside those at the end
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
@@ -76,28 +79,40 @@ class Blend(Learner):
         served = ServedValues(values, context, observed)
         unweighted = _r_loss(design, served, noise)
         loss = unweighted.precision_weighted(noise)
-        members = effect_members(loss, advantage)
-        effects, shares = stack(loss, advantage, members)
-        if not problem.one_step and _is_faint(loss, advantage, effects):
+        habit = habit_effects(design, loss, advantage)
+        expected = loss.predicted(habit.out_of_fold) if habit else np.zeros(examples.size)
+        members = effect_members(loss, rest := advantage - expected)
+        effects, shares = stack(loss, rest, members)
+        signal, more = _signal(loss, rest, effects), None
+        if not problem.one_step and signal < min(CLEAR_SIGNAL, AMPLE * loss.outputs / len(rest)):
             advance("Learning what actions do next")
-            moving = states[:, observed.relevant]
-            if mediated := mediated_effects(block, moving, observed, unweighted, loss, advantage):
-                members["next steps"] = mediated.centred()
-                effects, shares = stack(loss, advantage, members)
-        residual = advantage - loss.predicted(effects.out_of_fold)
-        later = later_effects(loss, residual, effects, examples.onward)
-        penalty = self.pessimism * float(np.sqrt(np.average(noise**2, weights=observed.weight)))
-        finish = design.policy_outputs(penalty, residual)
+            name, moving = "next steps", states[:, observed.relevant]
+            more = mediated_effects(block, moving, observed, unweighted, loss, advantage)
+        elif problem.one_step and (signal > CLEAR_SIGNAL or loss.outputs > MOST_TREE_OUTPUTS):
+            advance("Learning finer effects")
+            name, more = (
+                "networks",
+                sharp_effects(design, loss, rest - loss.predicted(effects.out_of_fold)),
+            )
+        if more:
+            effects, shares = stack(loss, rest, members | {name: more.centred() - habit})
+        found = loss.predicted(effects.out_of_fold)
+        later = later_effects(loss, rest - found, effects, examples.onward)
+        deviation = float(np.sqrt(np.average(noise**2, weights=observed.weight)))
+        caution = self.pessimism * deference(float(expected.var()), float(found.var()))
+        terms = [each for each in (effects, later, habit) if each]
+        finish = design.policy_outputs(caution, deviation, rest - found)
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
             padded, level, slopes, inputs = served.to_onnx(graph, state)
             level = graph.op("Add", level, correction(graph, padded))
-            terms = (each.to_onnx(graph, inputs) for each in (effects, later) if each)
-            return finish(graph, Tensors(state, level, slopes, graph.op("Sum", *terms)))
+            total = graph.op("Sum", *(each.to_onnx(graph, inputs) for each in terms))
+            return finish(graph, Tensors(state, level, slopes, total))
 
         curve = [problem.offset + problem.scale * each for each in values.curve]
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
-        summary = _summary(shares, examples.size, bool(later))
+        summary = _summary(shares, examples.size, bool(later), bool(habit))
+        summary += design.restraint(np.sum([each.out_of_fold for each in terms], 0), deviation)
         return Fitted(self, to_onnx, summary, details={"shares": shares, "curves": curves})
 
 
@@ -125,12 +140,27 @@ def _r_loss(design: ActionDesign, served: ServedValues, noise: Floats) -> RLoss:
     return RLoss(sample, treatment, examples.seed, design.combinations)
 
 
-def _is_faint(loss: RLoss, advantage: Floats, effects: Effects) -> bool:
-    """Whether noise still hides much of the effects, by their signal-to-noise ratio out of fold."""
+def habit_effects(design: ActionDesign, loss: RLoss, advantage: Floats) -> Effects | None:
+    """The old rule as a prior, if its usual actions did better than the others.
+
+    The members then learn only how the truth departs from it. Its lead need not be clear, since
+    it is leaving the rule that takes evidence.
+    """
+    if not (habit := design.habit()):
+        return None
+    habit, weight = habit.centred(), loss.sample.weight
+    predicted = loss.predicted(habit.out_of_fold)
+    scores = weight * predicted * loss.centred(advantage)
+    if scores.sum() <= 0:
+        return None
+    return habit.times(float(scores.sum() / (weight @ loss.centred(predicted) ** 2)))
+
+
+def _signal(loss: RLoss, advantage: Floats, effects: Effects) -> float:
+    """The ratio of the effects' variance to that of the noise, out of fold."""
     weight = loss.sample.weight
     error = weight @ (advantage - loss.predicted(effects.out_of_fold)) ** 2
-    signal = weight @ advantage**2 / (error + 1e-12) - 1
-    return bool(signal < min(CLEAR_SIGNAL, AMPLE * loss.outputs / len(advantage)))
+    return float(weight @ advantage**2 / (error + 1e-12) - 1)
 
 
 def mediated_effects(
@@ -220,10 +250,16 @@ def later_effects(loss: RLoss, residual: Floats, known: Effects, onward: Floats)
     return effects if outweighs and is_positive(loss.sample.weight * later * predicted) else None
 
 
-def _summary(shares: dict[str, float], rows: int, later: bool) -> str:
+def _summary(shares: dict[str, float], rows: int, later: bool, habit: bool) -> str:
     names = sorted(shares, key=lambda name: -shares[name])
     mixed = ", ".join(f"{name} {shares[name] / sum(shares.values()):.0%}" for name in names)
     said = f"Mixed these models of what actions change: {mixed}."
-    said = said if shares else "No model found that the best action depends on the row."
+    if habit:
+        said = said if shares else "No model found where to leave them."
+        said = (
+            f"Started from the old rule's usual actions, which did better than its others. {said}"
+        )
+    elif not shares:
+        said = "No model found that the best action depends on the row."
     said += " Actions also have later effects that no column records." * later
     return f"Learned from {counted(rows, 'row')}. {said}"

@@ -13,6 +13,7 @@ import numpy as np
 
 from nextbest.arrays import Floats
 from nextbest.learners.examples import FEWEST_TO_HOLD
+from nextbest.learners.pessimism import deference
 from nextbest.learners.table.counts import EmpiricalModel
 from nextbest.learners.table.landmarks import Landmarks
 from nextbest.models.effects import FOLDS, RLoss, fit_effects
@@ -22,9 +23,6 @@ from nextbest.models.significance import CHEAP_FALSE_ALARMS, is_positive
 # The prior counts for at most so many visits for each pair that it was learned from, and in all.
 PRIOR_VISITS, MOST_PRIOR_VISITS = 10, 100
 MOST_SHRUNK = 3  # standard errors, so that a plain difference is never explained away
-# Pessimism grows by this many times the correlation of the old rule's habits with true values.
-# The better it is, the more of the rare actions that look better are only lucky (`sepsis-10`).
-DEFERENCE = 4
 EXACT = 1e-12  # the variance that stands for none
 WIDEST = 4.0  # the variance of a prior that says nothing, in squared spreads of returns
 
@@ -37,7 +35,7 @@ class Posterior:
     variance: Floats  # of one visit's outcome
     prior: Floats  # the mean, up to a level for each state
     spread: float  # the variance of true values around it
-    merit: float = 0.0  # the correlation of the old rule's habits with true values, if above 0
+    deference: float = 1.0  # to the old rule, which multiplies pessimism
 
     @classmethod
     def flat(cls, model: EmpiricalModel, values: Floats) -> Self:
@@ -82,7 +80,7 @@ class Posterior:
         prior = slope * habit + self._effects(q - slope * habit, landmarks, seed)
         found = replace(self, prior=prior).spread_by(q)
         explained = slope**2 * size / (self.precision.sum() or 1)
-        return replace(found, merit=float(np.sqrt(explained / (explained + found.spread))))
+        return replace(found, deference=deference(explained, found.spread))
 
     def _effects(self, q: Floats, landmarks: Landmarks, seed: int) -> Floats:
         """An R-learner on the pairs. Each state gets the word of models that did not see it."""
@@ -123,4 +121,4 @@ class Posterior:
 
     @cached_property
     def _margin(self) -> Floats:
-        return np.asarray((1 + DEFERENCE * self.merit) * np.sqrt(self.spread * self._doubt.clip(0)))
+        return np.asarray(self.deference * np.sqrt(self.spread * self._doubt.clip(0)))
