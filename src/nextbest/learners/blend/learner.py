@@ -257,7 +257,7 @@ def _summary(shares: dict[str, float], rows: int, later: bool, habit: bool) -> s
     if habit:
         said = said if shares else "No model found where to leave them."
         said = (
-            f"Started from the old rule's usual actions, which did better than its others. {said}"
+            f"Started from the old rule's usual actions, which did better. {said}"
         )
     elif not shares:
         said = "No model found that the best action depends on the row."

@@ -43,7 +43,7 @@ def sharp_effects(design: ActionDesign, loss: RLoss, residual: Floats) -> Effect
     weight = design.observed.weight * bounded(design.probabilities[everyone, action]) ** -0.5
     networks = Perceptrons(inputs, flags, weight / weight.mean(), rows, loss.seed, WIDE)
     networks.layers[-1][:, -1] = logit(target.mean())
-    targets, best, errors = np.tile(target, (FOLDS, 1)), networks.flat.copy(), []
+    targets, best, errors = np.tile(target, (FOLDS, 1)), networks.flat.copy(), list[float]()
 
     def held_out(rows: Indices) -> Floats:
         return np.asarray(expit(networks(inputs[rows])[sample.fold[rows], np.arange(len(rows))]))
