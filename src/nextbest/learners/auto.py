@@ -32,6 +32,7 @@ from nextbest.learners.registry import LEARNERS, build_learner, check_fits
 from nextbest.models.effects import MOST_TREE_OUTPUTS
 from nextbest.models.linear import SCREENED_ROWS
 from nextbest.models.outcome import MOST_CODES, Sample, fit_linear
+from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.progress import note
 from nextbest.spec import section
 
@@ -74,11 +75,15 @@ class Auto(Learner):
                     f"[learner] The candidate {name} cannot keep limits in a race. Leave it out."
                 )
         favourite = next(iter(entries))
-        if (reward := _only_reward(data)) is not None:
+        if futile := _why_futile(data):
             if isinstance(data.log.actions, Choices) and not self.candidates:
                 favourite, reason = "clone", "nothing could do better"
                 entries = {favourite: {"name": favourite}}
-            outcome = RaceOutcome(favourite, f"The reward is always {reward:g}.")
+            outcome = RaceOutcome(favourite, futile)
+        elif favourite == "trees" and self._is_scant(task):
+            favourite, reason = "single", "they cannot show that the best action depends on the row"
+            entries = {favourite: {"name": favourite}}
+            outcome = RaceOutcome(favourite, f"There are only {data.log.size.transitions} rows.")
         elif len(entries) == 1:
             outcome = RaceOutcome(favourite)
         elif data.log.size.episodes < FEWEST_EPISODES:
@@ -109,6 +114,10 @@ class Auto(Learner):
         entries = self._candidates(data).entries.values()
         each = [build_learner(entry).likely_stage_learner(data) for entry in entries]
         return None if None in each else each[0]
+
+    def _is_scant(self, task: Task) -> bool:
+        is_free = not (self.candidates or task.ranks_rows)
+        return is_free and task.data.log.size.transitions < FEWEST_EFFECTIVE
 
     def _candidates(self, data: Dataset) -> Candidates:
         if not self.candidates:
@@ -159,7 +168,7 @@ def for_choices(data: Dataset) -> Candidates:
 
 def for_amounts(data: Dataset) -> Candidates:
     problem, rows = data.problem, data.log.size.transitions
-    if problem.one_step and problem.action_count == 1 and rows >= FEWEST_TO_HOLD:
+    if problem.one_step and problem.action_count == 1:
         # Only td3 sees a cliff that moves with the row: 0.98 against 0.87 on `prices/steep`.
         names = ("blend", "td3") if rows >= RACED_AMOUNTS else ("blend",)
         return Candidates({n: {"name": n} for n in names}, BLENDS, {"updates": RACE_UPDATES})
@@ -207,11 +216,13 @@ def _typical_visits(data: Dataset) -> float:
     return typical if fits and repeated_share(sizes) > 0.9 and typical >= 3 else 0
 
 
-def _only_reward(data: Dataset) -> float | None:
-    """The reward, if it never changes, and making episodes longer or shorter is no help either."""
+def _why_futile(data: Dataset) -> str:
+    """Why no policy could beat the old rule, if none could. Episodes' lengths might also count."""
+    if isinstance(data.log.actions, Choices) and data.problem.action_count == 1:
+        return "The log has only one action."
     low, high = data.log.parts.extremes(pl.col(REWARD).filter(LEARNED))
     fixed = low == 0 or data.problem.one_step or not data.log.size.terminal
-    return float(low) if low == high and fixed else None
+    return f"The reward is always {low:g}." if low == high and fixed else ""
 
 
 def _fit_first(

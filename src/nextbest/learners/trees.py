@@ -15,7 +15,7 @@ from nextbest.errors import counted
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEW_STATES, Examples, ToOnnx, has_long_episodes
 from nextbest.learners.learner import Fitted, Learner, Task
-from nextbest.learners.pessimism import Pessimism
+from nextbest.learners.pessimism import Pessimism, held_back
 from nextbest.models.boosting import PATIENCE
 from nextbest.models.outcome import OutcomeModel, fit_linear
 from nextbest.models.returns import returns_to_go
@@ -35,6 +35,7 @@ ROUND_ROWS, ROUNDS = 60_000, (6, 40)
 QUICK_TREES = 50  # at most, at a higher learning rate, in the rounds before the last
 REFIT_GROWTH = 1.1  # the refit has a quarter more rows than the fit that told when to stop
 SCEPTICAL_GAIN = 12  # times the noise: about what the best of all splits gains by chance
+RESTRAINT_ROWS = 1_000  # tell the share that is held back to within a few points
 SHARE_PRIOR = 0.3  # the deviation around a half that is expected of the best mix
 
 
@@ -47,9 +48,25 @@ class PessimisticQ:
     size: float  # of the penalty
 
     def to_onnx(self, graph: Graph, state: str) -> str:
+        return self.pessimism.lowered(graph, *self._parts(graph, state), self.size)
+
+    def restraint(self, examples: Examples) -> str:
+        """A sentence to add, if the policy holds back from what the regressions prefer."""
+        some = np.arange(0, examples.size, examples.size // RESTRAINT_ROWS + 1)
+        share = 0.0
+        for places, found in examples.outputs(
+            lambda graph, state: graph.join(self._parts(graph, state)), examples.block.here[some]
+        ):
+            usual, values = np.split(found, 2, axis=1)
+            available = examples.available[some[places]]
+            share += self.pessimism.overrules(usual, values, available) * len(places) / len(some)
+        return held_back(share * bool(self.size))
+
+    def _parts(self, graph: Graph, state: str) -> tuple[str, str]:
+        """The old rule's probabilities, and the values."""
         shares = (graph.op("Mul", each.to_onnx(graph, state), share) for each, share in self.terms)
         usual = self.pessimism.behaviour.probabilities_to_onnx(graph, state)
-        return self.pessimism.lowered(graph, usual, graph.op("Sum", *shares), self.size)
+        return usual, graph.op("Sum", *shares)
 
 
 def common_level(td_errors: Floats, gamma: float) -> float:
@@ -148,6 +165,7 @@ class Trees(Learner):
             f"Grew {counted(grown, 'tree')} on {counted(examples.size, 'row')}, "
             f"in {counted(done, 'round')} of fitted Q iteration."
         )
+        stopped += values.restraint(examples)
         curves = {"Mean value of the logged states, by round": curve} if done > 1 else {}
         return Fitted(
             self, to_onnx, stopped, details={"rounds": done, "trees": grown, "curves": curves}

@@ -19,7 +19,7 @@ from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_c
 from nextbest.models.effects import FOLDS, Effects
 from nextbest.models.outcome import Sample, residuals
 from nextbest.models.significance import is_positive
-from nextbest.models.support import fit_amount_behaviour
+from nextbest.models.support import TAIL, fit_amount_behaviour
 from nextbest.policy.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policy.features.graph import ROWS, Graph, Outputs
 
@@ -30,6 +30,7 @@ WAVES = (1.0, 1.0, 0.7, 0.5, 0.35)
 POSITIONS = np.linspace(-0.995, 0.995, 81)  # that a policy picks from; -1 and 1 end a row's range
 FARTHEST = 1.15  # a logged position beyond this would outweigh the rest in the polynomials
 WIDTHS = 0.0125, 0.025, 0.05, 0.1  # of the kernels that may smooth what the polynomials miss
+WIDENED = 1 / 3, 2 / 3  # shares of all amounts; less is too little to go on, and more is enough
 DETAIL_PRIOR = 3  # rows, which draw that toward 0 where few were logged
 
 
@@ -261,8 +262,8 @@ class AmountDesign(ActionDesign):
     @cached_property
     def expected(self) -> Floats:
         """A position is about alike in all states, but may move with what else the rule saw."""
-        observed = self.observed
-        if self.sees_more:
+        observed, ranges = self.observed, self.data.problem.ranges
+        if self.sees_more or not (ranges and ranges.follows_state):
             return self.taken - np.column_stack([residuals(observed, t) for t in self.taken.T])
         return np.tile(np.average(self.taken, axis=0, weights=observed.weight), (len(observed), 1))
 
@@ -293,6 +294,12 @@ class AmountDesign(ActionDesign):
 
         return to_onnx
 
+    def restraint(self, effects: Floats, noise: float) -> str:
+        best = (effects @ self.options.T).argmax(axis=1)
+        ranges = self.examples.block.states["ranges"][self.examples.block.here, :, 0]
+        room = np.abs(ranges - np.quantile(self._amount, [TAIL, 1 - TAIL])) > np.ptp(ranges) / 10
+        return held_back(float((room & (best[:, None] == [0, len(POSITIONS) - 1])).any(1).mean()))
+
     def _detail(self, residual: Floats) -> Floats:
         """[option]: a peak or cliff that all rows share, and that polynomials would blur."""
         fold, weight = self.observed.fold, self.observed.weight
@@ -314,6 +321,22 @@ class AmountDesign(ActionDesign):
     @property
     def _amount(self) -> Floats:
         return np.asarray(self.examples.block.steps["action"][:, 0])
+
+
+def widened(data: Dataset) -> Dataset | None:
+    """The same data, where a row may get any amount that others got, if that is worth a try.
+
+    Its own range must be a fair part of the whole, and no stated propensity may show it was meant.
+    """
+    problem = data.problem
+    if not (problem.ranges and problem.one_step) or data.log.has_propensities:
+        return None
+    block = problem.scaled(data.sample(MOST_FITTED_ROWS))
+    state, amounts = block.states["state"][block.here], block.steps["action"]
+    own = np.ptp(block.states["ranges"], axis=1).mean() / (np.ptp(amounts) or 1)
+    if not WIDENED[0] < own < WIDENED[1]:
+        return None
+    return replace(data, problem=replace(problem, ranges=problem.ranges.widened(state, amounts)))
 
 
 def _polynomials(position: Floats) -> Floats:

@@ -15,10 +15,11 @@ from pydantic import Field
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.data.actions.amounts import Amounts
 from nextbest.errors import InputError, counted
-from nextbest.learners.blend.designs import DESIGNS, ActionDesign, Tensors
+from nextbest.learners.blend.designs import DESIGNS, ActionDesign, Tensors, widened
 from nextbest.learners.blend.sharp import sharp_effects
 from nextbest.learners.blend.values import ServedValues, fit_values
 from nextbest.learners.confounding import Context, bounded, changes_effects
+from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples, ToOnnx
 from nextbest.learners.learner import Fitted, Learner, Task, fit
 from nextbest.learners.pessimism import deference
@@ -37,7 +38,7 @@ from nextbest.models.effects import (
 from nextbest.models.linear import CLIP, NormalEquations, picked, screened_rows
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.returns import returns_to_go
-from nextbest.models.significance import is_positive
+from nextbest.models.significance import CHEAP_FALSE_ALARMS, is_positive
 from nextbest.policy.features.graph import Graph, Outputs
 from nextbest.progress import advance
 
@@ -62,7 +63,19 @@ class Blend(Learner):
             raise InputError("The learner blend sets one amount, and not several. Use auto or td3.")
         if not problem.actions.is_continuous and data.log.size.transitions < FEWEST_TO_HOLD:
             return fit(Trees(), task)  # which needs no folds
-        examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), task.seed)
+        fitted, errors = self._fitted(data, task.seed)
+        if wider := widened(data):
+            # One curve for all rows may predict better than one for each row's own range does.
+            other, its = self._fitted(wider, task.seed)
+            if is_positive(errors**2 - its**2, CHEAP_FALSE_ALARMS):
+                said = " Amounts do about the same in all rows, so a row may get what others got."
+                return replace(other, stopped=other.stopped + said)
+        return fitted
+
+    def _fitted(self, data: Dataset, seed: int) -> tuple[Fitted, Floats]:
+        """With each row's error, out of fold."""
+        problem = data.problem
+        examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), seed)
         block, context = examples.block, Context.fit(data.log, examples.rows, problem.encoder)
         states = context(examples.rows, block.states["state"])
         codes = range(context.dense, states.shape[1])
@@ -113,7 +126,8 @@ class Blend(Learner):
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
         summary = _summary(shares, examples.size, bool(later), bool(habit))
         summary += design.restraint(np.sum([each.out_of_fold for each in terms], 0), deviation)
-        return Fitted(self, to_onnx, summary, details={"shares": shares, "curves": curves})
+        details = {"shares": shares, "curves": curves}
+        return Fitted(self, to_onnx, summary, details=details), rest - found
 
 
 def _take_off_baseline(sample: Sample, target: Floats) -> tuple[Floats, ToOnnx]:
@@ -256,9 +270,7 @@ def _summary(shares: dict[str, float], rows: int, later: bool, habit: bool) -> s
     said = f"Mixed these models of what actions change: {mixed}."
     if habit:
         said = said if shares else "No model found where to leave them."
-        said = (
-            f"Started from the old rule's usual actions, which did better. {said}"
-        )
+        said = f"Started from the old rule's usual actions, which did better. {said}"
     elif not shares:
         said = "No model found that the best action depends on the row."
     said += " Actions also have later effects that no column records." * later
