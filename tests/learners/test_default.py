@@ -1,0 +1,131 @@
+"""The default learner under a good rule, beyond what was tried, and on logs that teach nothing."""
+
+import logging
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+import pytest
+
+import nextbest
+from benchmarks.worlds import ROLES, frame, good_rules, papers, share, tasks
+from nextbest.learners.table.posterior import Posterior
+
+
+def learned(rows, **settings):
+    """The policy, and all that the run said."""
+    with patch.object(logging.getLogger("nextbest"), "info") as told:
+        run = nextbest.train(rows, holdout=0, **(ROLES | settings))
+    return run.policy, " ".join(call.args[0] for call in told.call_args_list)
+
+
+def gain(world, size, seed=0):
+    policy, _ = learned(world.log(seed, size), **world.columns)
+    return share(world.value(policy), world.old, world.best)
+
+
+@pytest.mark.parametrize(
+    ("world", "size"), [(good_rules.Steps(), 4000), (good_rules.Rare(), 20_000)]
+)
+def test_a_good_rule_is_left_only_on_evidence(world, size):
+    assert gain(world, size) > 0.9
+
+
+@pytest.mark.parametrize(("edge", "least", "most"), [(0.5, 0.97, 1), (-1, 0, 0.5)])
+def test_the_table_keeps_to_a_good_rule_and_leaves_a_poor_one(edge, least, most):
+    """Each state has about one try of each rare action, and half of the states have a lucky one."""
+    random = np.random.default_rng(0)
+    state, usual = np.arange(15_000) % 300, random.integers(6, size=300)
+    action = np.where(random.random(15_000) < 0.1, random.integers(6, size=15_000), usual[state])
+    reward = edge * (action == usual[state]) + random.normal(size=15_000)
+    rows = pl.DataFrame({"x": state, "action": action, "reward": reward})
+    policy, _ = learned(rows, learner="table")
+    assert least <= (policy.predict(rows[:300])["action"].to_numpy() == usual).mean() <= most
+
+
+def test_a_pair_is_shrunk_by_the_share_of_its_variance_that_is_noise():
+    """Means of 0 and 1 have variances of 1 and 3 around the prior, so their level is 1/4.
+
+    The second keeps a third of its lead of 3/4. The first would rise, which is not allowed.
+    """
+    visits, variance = np.array([[1e12, 1]]), np.full((1, 2), 2.0)
+    posterior, q = Posterior(visits, variance, np.zeros((1, 2)), spread=1), np.array([[0, 1.0]])
+    assert posterior.lower_bound(q, 0)[0] == pytest.approx([0, 0.5])
+    assert posterior.lower_bound(q, 1)[0, 1] == pytest.approx(0.5 - (2 / 3) ** 0.5)
+
+
+def test_a_taxi_does_not_drive_into_a_wall_for_ever_where_the_log_never_went():
+    """One start in ten that looped would give a gain of -3."""
+    assert gain(tasks.Grid("taxi", 0.1), 300) > 0.1
+
+
+def test_many_labels_with_strong_effects_learn_from_each_other():
+    random = np.random.default_rng(0)
+    centres, kind = random.normal(size=(40, 6)), random.integers(40, size=8000)
+    rows, action = frame(random.normal(centres[kind], 0.2)), random.integers(20, size=8000)
+    policy, said = learned(rows.with_columns(action=action, reward=1.0 * (action == kind % 20)))
+    assert "networks" in said
+    assert (policy.predict(rows)["action"].to_numpy() == kind % 20).mean() > 0.85
+
+
+def never_below_zero(effect):
+    """A quarter of the rows were never treated."""
+    random = np.random.default_rng(0)
+    chance = 0.5 * ((x := random.uniform(-1, 3, 3000)) > 0)
+    treated = random.random(3000) < chance
+    rows = {"x": x, "action": 1 * treated, "reward": effect * treated + random.normal(size=3000)}
+    return pl.DataFrame(rows).with_columns(chance=np.where(treated, chance, 1 - chance))
+
+
+@pytest.mark.parametrize(
+    ("effect", "settings"),
+    [
+        (0.5, {"ignore": "chance"}),
+        (4, {"propensity": "chance"}),
+        (0.5, {"ignore": "chance", "learner": "trees"}),
+    ],
+)
+def test_a_policy_holds_back_where_an_action_was_never_tried_and_says_how_often(effect, settings):
+    policy, said = learned(never_below_zero(effect), **settings)
+    assert [policy.decide({"x": x}).action for x in (-0.5, 2)] == [0, 1]
+    percent = int(said.split("% of rows the model prefers")[0].split()[-1])
+    assert percent == pytest.approx(25, abs=4)
+
+
+def test_an_effect_far_beyond_the_noise_is_carried_into_a_gap_that_nothing_states():
+    policy, said = learned(never_below_zero(4), ignore="chance")
+    assert policy.decide({"x": -0.5}).action == 1
+    assert "holds back" not in said
+
+
+def test_a_dose_that_does_the_same_for_all_is_given_beyond_a_rows_usual_range():
+    assert gain(papers.WAVE, 500) > 0.9
+
+
+def test_a_cap_on_a_groups_dose_is_kept_although_more_does_the_others_good():
+    random = np.random.default_rng(0)
+    frail = random.random(3000) < 0.6
+    dose = random.random(3000) * np.where(frail, 0.3, 1)
+    reward = np.sin(9 * dose) + 4 * dose + random.normal(0, 0.3, 3000)
+    rows = pl.DataFrame({"frail": frail, "action": dose, "reward": reward})
+    policy, _ = learned(rows, continuous=True)
+    assert policy.decide({"frail": True}).action <= 0.3
+    assert policy.decide({"frail": False}).action > 0.8
+
+
+@pytest.mark.parametrize(
+    ("rows", "actions", "spread", "learner", "reason"),
+    [
+        (500, 1, 1, "clone", "The log has only one action."),
+        (500, 3, 0, "clone", "The reward is always 2."),
+        (20, 3, 1, "single", "There are only 20 rows."),
+    ],
+)
+def test_a_log_that_teaches_nothing_gets_a_plain_policy_and_the_reason(
+    rows, actions, spread, learner, reason
+):
+    random = np.random.default_rng(0)
+    columns = {"action": np.arange(rows) % actions, "reward": random.normal(2, spread, rows)}
+    policy, said = learned(pl.DataFrame(columns | {"x": random.normal(size=rows)}))
+    assert policy.manifest.learner == learner
+    assert reason in said
