@@ -129,11 +129,11 @@ def test_candidates_can_be_sent_to_other_processes(log):
 @pytest.mark.parametrize(
     ("columns", "said"),
     [
-        ({"x": range(10), "action": list("ab") * 5, "reward": [0, 1] * 5}, "The learner is trees"),
-        ({"x": np.sin(range(300)), "action": "b", "reward": range(300)}, "The learner is trees"),
+        ({"x": range(10), "action": list("ab") * 5, "reward": [0, 1] * 5}, "The learner is single"),
+        ({"x": np.sin(range(300)), "action": "b", "reward": range(300)}, "only one action"),
         ({"action": list("bba") * 99, "reward": 2}, "reward is always 2"),
         ({"action": list("ab") * 99, "reward": [0, 1] * 99}, "The learner is blend"),
-        ({"action": ["b"], "reward": [1]}, "reward is always 1"),
+        ({"action": ["b"], "reward": [1]}, "only one action"),
     ],
 )
 def test_a_thin_log_gives_a_policy_and_a_plain_note(columns, said):

@@ -96,17 +96,15 @@ class Blend(Learner):
         expected = loss.predicted(habit.out_of_fold) if habit else np.zeros(examples.size)
         members = effect_members(loss, rest := advantage - expected)
         effects, shares = stack(loss, rest, members)
-        signal, more = _signal(loss, rest, effects), None
+        missed, weight, more = rest - loss.predicted(effects.out_of_fold), loss.sample.weight, None
+        signal = weight @ advantage**2 / (weight @ missed**2 + 1e-12) - 1  # over noise, out of fold
         if not problem.one_step and signal < min(CLEAR_SIGNAL, AMPLE * loss.outputs / len(rest)):
             advance("Learning what actions do next")
             name, moving = "next steps", states[:, observed.relevant]
             more = mediated_effects(block, moving, observed, unweighted, loss, advantage)
         elif problem.one_step and (signal > CLEAR_SIGNAL or loss.outputs > MOST_TREE_OUTPUTS):
             advance("Learning finer effects")
-            name, more = (
-                "networks",
-                sharp_effects(design, loss, rest - loss.predicted(effects.out_of_fold)),
-            )
+            name, more = "networks", sharp_effects(design, loss, missed)
         if more:
             effects, shares = stack(loss, rest, members | {name: more.centred() - habit})
         found = loss.predicted(effects.out_of_fold)
@@ -168,13 +166,6 @@ def habit_effects(design: ActionDesign, loss: RLoss, advantage: Floats) -> Effec
     if scores.sum() <= 0:
         return None
     return habit.times(float(scores.sum() / (weight @ loss.centred(predicted) ** 2)))
-
-
-def _signal(loss: RLoss, advantage: Floats, effects: Effects) -> float:
-    """The ratio of the effects' variance to that of the noise, out of fold."""
-    weight = loss.sample.weight
-    error = weight @ (advantage - loss.predicted(effects.out_of_fold)) ** 2
-    return float(weight @ advantage**2 / (error + 1e-12) - 1)
 
 
 def mediated_effects(
