@@ -88,11 +88,11 @@ def no_outliers(_, data):
     return data, 0
 
 
-def veto_alone(real, pessimism, graph, probability, values, size):
-    return real(pessimism, graph, probability, values, 1e-9 * size)
+def veto_alone(real, pessimism, graph, state, probability, values, size):
+    return real(pessimism, graph, state, probability, values, 1e-9 * size)
 
 
-def unlowered(_, pessimism, graph, probability, values, size):
+def unlowered(_, pessimism, graph, state, probability, values, size):
     return values
 
 

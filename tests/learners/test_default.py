@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.worlds import ROLES, frame, good_rules, papers, share, tasks
+from benchmarks.worlds import ROLES, frame, good_rules, share, tasks
 from nextbest.learners.table.posterior import Posterior
 
 
@@ -68,49 +68,45 @@ def test_many_labels_with_strong_effects_learn_from_each_other():
     assert (policy.predict(rows)["action"].to_numpy() == kind % 20).mean() > 0.85
 
 
-def never_below_zero(effect):
-    """A quarter of the rows were never treated."""
+def with_gap(effect, in_corner):
+    """A quarter of the rows were never treated: those low in x, or in both x and y."""
     random = np.random.default_rng(0)
-    chance = 0.5 * ((x := random.uniform(-1, 3, 3000)) > 0)
+    x, y = random.uniform(-1, 1, (2, 3000))
+    chance = np.where((x < 0) & (y < 0) if in_corner else x < -0.5, 0, 0.5)
     treated = random.random(3000) < chance
-    rows = {"x": x, "action": 1 * treated, "reward": effect * treated + random.normal(size=3000)}
-    return pl.DataFrame(rows).with_columns(chance=np.where(treated, chance, 1 - chance))
+    reward = effect * treated + random.normal(size=3000)
+    rows = pl.DataFrame({"x": x, "y": y, "action": 1 * treated, "reward": reward})
+    return rows.with_columns(chance=np.where(treated, chance, 1 - chance))
 
 
 @pytest.mark.parametrize(
-    ("effect", "settings"),
+    ("effect", "in_corner", "settings"),
     [
-        (0.5, {"ignore": "chance"}),
-        (4, {"propensity": "chance"}),
-        (0.5, {"ignore": "chance", "learner": "trees"}),
+        (0.5, True, {"ignore": "chance"}),
+        (4, True, {"propensity": "chance"}),
+        (4, False, {"ignore": "chance"}),
+        (4, True, {"ignore": "chance", "learner": "trees"}),
     ],
 )
-def test_a_policy_holds_back_where_an_action_was_never_tried_and_says_how_often(effect, settings):
-    policy, said = learned(never_below_zero(effect), **settings)
-    assert [policy.decide({"x": x}).action for x in (-0.5, 2)] == [0, 1]
+def test_a_policy_holds_back_from_a_gap_and_says_how_often(effect, in_corner, settings):
+    policy, said = learned(with_gap(effect, in_corner), **settings)
+    assert [policy.decide({"x": x, "y": x}).action for x in (-0.8, 0.8)] == [0, 1]
     percent = int(said.split("% of rows the model prefers")[0].split()[-1])
     assert percent == pytest.approx(25, abs=4)
 
 
-def test_an_effect_far_beyond_the_noise_is_carried_into_a_gap_that_nothing_states():
-    policy, said = learned(never_below_zero(4), ignore="chance")
-    assert policy.decide({"x": -0.5}).action == 1
+def test_an_effect_far_beyond_the_noise_is_carried_into_a_gap_that_no_column_marks():
+    policy, said = learned(with_gap(4, in_corner=True), ignore="chance")
+    assert policy.decide({"x": -0.8, "y": -0.8}).action == 1
     assert "holds back" not in said
 
 
-def test_a_dose_that_does_the_same_for_all_is_given_beyond_a_rows_usual_range():
-    assert gain(papers.WAVE, 500) > 0.9
-
-
-def test_a_cap_on_a_groups_dose_is_kept_although_more_does_the_others_good():
-    random = np.random.default_rng(0)
-    frail = random.random(3000) < 0.6
-    dose = random.random(3000) * np.where(frail, 0.3, 1)
-    reward = np.sin(9 * dose) + 4 * dose + random.normal(0, 0.3, 3000)
-    rows = pl.DataFrame({"frail": frail, "action": dose, "reward": reward})
-    policy, _ = learned(rows, continuous=True)
-    assert policy.decide({"frail": True}).action <= 0.3
-    assert policy.decide({"frail": False}).action > 0.8
+def test_a_rule_that_ignored_the_rows_is_no_prior():
+    for seed in range(4):
+        random = np.random.default_rng(seed)
+        columns = {"action": random.integers(3, size=1000), "reward": random.normal(size=1000)}
+        _, said = learned(frame(random.normal(size=(1000, 3))).with_columns(**columns))
+        assert "usual actions" not in said
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import polars as pl
 from numpy.linalg import LinAlgError
 from pydantic import Field
 
+from nextbest.data.actions.amounts import Amounts
 from nextbest.data.actions.choices import Choices
 from nextbest.data.layout import LEARNED, REWARD
 from nextbest.errors import InputError, TrainingError
@@ -81,7 +82,7 @@ class Auto(Learner):
                 entries = {favourite: {"name": favourite}}
             outcome = RaceOutcome(favourite, futile)
         elif favourite == "trees" and self._is_scant(task):
-            favourite, reason = "single", "they cannot show that the best action depends on the row"
+            favourite, reason = "single", "so few can seldom tell a pattern from luck"
             entries = {favourite: {"name": favourite}}
             outcome = RaceOutcome(favourite, f"There are only {data.log.size.transitions} rows.")
         elif len(entries) == 1:
@@ -218,7 +219,10 @@ def _typical_visits(data: Dataset) -> float:
 
 def _why_futile(data: Dataset) -> str:
     """Why no policy could beat the old rule, if none could. Episodes' lengths might also count."""
-    if isinstance(data.log.actions, Choices) and data.problem.action_count == 1:
+    actions = data.log.actions
+    if isinstance(actions, Amounts) and actions.low == actions.high:
+        return "The log has only one amount."
+    if isinstance(actions, Choices) and actions.count == 1:
         return "The log has only one action."
     low, high = data.log.parts.extremes(pl.col(REWARD).filter(LEARNED))
     fixed = low == 0 or data.problem.one_step or not data.log.size.terminal

@@ -35,7 +35,7 @@ ROUND_ROWS, ROUNDS = 60_000, (6, 40)
 QUICK_TREES = 50  # at most, at a higher learning rate, in the rounds before the last
 REFIT_GROWTH = 1.1  # the refit has a quarter more rows than the fit that told when to stop
 SCEPTICAL_GAIN = 12  # times the noise: about what the best of all splits gains by chance
-RESTRAINT_ROWS = 1_000  # tell the share that is held back to within a few points
+REMARKED_ROWS = 1_000  # tell the share that is held back to within a few points
 SHARE_PRIOR = 0.3  # the deviation around a half that is expected of the best mix
 
 
@@ -48,19 +48,19 @@ class PessimisticQ:
     size: float  # of the penalty
 
     def to_onnx(self, graph: Graph, state: str) -> str:
-        return self.pessimism.lowered(graph, *self._parts(graph, state), self.size)
+        return self.pessimism.lowered(graph, state, *self._parts(graph, state), self.size)
 
-    def restraint(self, examples: Examples) -> str:
+    def remark_on_support(self, examples: Examples) -> str:
         """A sentence to add, if the policy holds back from what the regressions prefer."""
-        some = np.arange(0, examples.size, examples.size // RESTRAINT_ROWS + 1)
+        some = np.arange(0, examples.size, examples.size // REMARKED_ROWS + 1)
         share = 0.0
         for places, found in examples.outputs(
             lambda graph, state: graph.join(self._parts(graph, state)), examples.block.here[some]
         ):
             usual, values = np.split(found, 2, axis=1)
-            available = examples.available[some[places]]
-            share += self.pessimism.overrules(usual, values, available) * len(places) / len(some)
-        return held_back(share * bool(self.size))
+            state, available = examples.state[some[places]], examples.available[some[places]]
+            share += len(places) * self.pessimism.overrules(state, usual, values, available)
+        return held_back(share / len(some) * bool(self.size))
 
     def _parts(self, graph: Graph, state: str) -> tuple[str, str]:
         """The old rule's probabilities, and the values."""
@@ -165,7 +165,7 @@ class Trees(Learner):
             f"Grew {counted(grown, 'tree')} on {counted(examples.size, 'row')}, "
             f"in {counted(done, 'round')} of fitted Q iteration."
         )
-        stopped += values.restraint(examples)
+        stopped += values.remark_on_support(examples)
         curves = {"Mean value of the logged states, by round": curve} if done > 1 else {}
         return Fitted(
             self, to_onnx, stopped, details={"rounds": done, "trees": grown, "curves": curves}

@@ -125,7 +125,7 @@ class Effects(NamedTuple):
             factor * self.out_of_fold, lambda graph, x: graph.op("Mul", export(graph, x), factor)
         )
 
-    def __sub__(self, other: "Effects | None") -> "Effects":
+    def less(self, other: "Effects | None") -> "Effects":
         if other is None:
             return self
         return Effects(

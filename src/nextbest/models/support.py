@@ -94,8 +94,6 @@ MOST_ROWS, MOST_SLOTS = 60_000, 50  # supports are fitted on no more, and on few
 WIDE_GAP = 0.1  # of all that was tried
 DEEPEST = 4  # 16 groups, which is more than price lists and dose tables have
 FEWEST_IN_GROUP = 50  # the fewest in a group
-# Amounts crowd at an end if this share of their range, next to it, has so much of the mean density.
-EDGE, CROWDED = 0.1, 0.7
 LEAST_EVIDENCE = 25.0  # the log-likelihood that a split must gain; chance gains about 10
 
 
@@ -119,19 +117,6 @@ class RangeTree:
         column = graph.columns(state, self.slot, self.slot + 1)
         below = graph.op("LessOrEqual", column, self.threshold)
         return graph.op("Where", below, *(side.to_onnx(graph, state) for side in self.sides))
-
-
-def caps_alone(tree: RangeTree, state: Matrix, amount: Floats) -> RangeTree:
-    """Keep the ends at which amounts crowd, as at a cap, and drop those that they fade towards."""
-    if tree.sides:
-        below = state[:, tree.slot] <= tree.threshold
-        pairs = zip(tree.sides, (below, ~below), strict=True)
-        left, right = (caps_alone(side, state[own], amount[own]) for side, own in pairs)
-        return replace(tree, sides=(left, right))
-    near = EDGE * (tree.high - tree.low)
-    low, high = ((abs(amount - end) <= near).sum() for end in (tree.low, tree.high))
-    crowd = CROWDED * EDGE * len(amount)
-    return RangeTree(tree.low if low >= crowd else -1.0, tree.high if high >= crowd else 1.0)
 
 
 def fit_range_tree(state: Matrix, amount: Floats, depth: int = DEEPEST) -> RangeTree:
@@ -182,17 +167,6 @@ class AmountSupport:
     behaviours: tuple[AmountBehaviour, ...]
     range_trees: tuple[RangeTree, ...]
     gaps: Floats  # [gap, 2, amount]: wide stretches that no state was given, as in a price list
-    follows_state: bool = True  # whether the ranges move with the old rule
-
-    def widened(self, state: Matrix, amounts: Floats) -> Self:
-        """Every state gets what any was given, but for caps and gaps."""
-        pairs = list(zip(self.range_trees, amounts.T, strict=True))
-        return replace(
-            self,
-            behaviours=tuple(fit_amount_behaviour(0 * state, each) for _, each in pairs),
-            range_trees=tuple(caps_alone(tree, state, each) for tree, each in pairs),
-            follows_state=False,
-        )
 
     def calibrated(self, state: Matrix, amounts: Floats) -> Self:
         pairs = zip(self.behaviours, amounts.T, strict=True)

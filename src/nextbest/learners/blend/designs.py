@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,13 +13,13 @@ from nextbest.arrays import Flags, Floats
 from nextbest.data.actions.amounts import Amounts
 from nextbest.data.actions.choices import Levers
 from nextbest.learners.dataset import Dataset
-from nextbest.learners.examples import Examples
+from nextbest.learners.examples import FEWEST_TO_HOLD, Examples
 from nextbest.learners.pessimism import Pessimism, held_back
 from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_choice_behaviour
 from nextbest.models.effects import FOLDS, Effects
 from nextbest.models.outcome import Sample, residuals
 from nextbest.models.significance import is_positive
-from nextbest.models.support import TAIL, fit_amount_behaviour
+from nextbest.models.support import TAIL, WIDE_GAP, fit_amount_behaviour
 from nextbest.policy.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policy.features.graph import ROWS, Graph, Outputs
 
@@ -30,7 +30,7 @@ WAVES = (1.0, 1.0, 0.7, 0.5, 0.35)
 POSITIONS = np.linspace(-0.995, 0.995, 81)  # that a policy picks from; -1 and 1 end a row's range
 FARTHEST = 1.15  # a logged position beyond this would outweigh the rest in the polynomials
 WIDTHS = 0.0125, 0.025, 0.05, 0.1  # of the kernels that may smooth what the polynomials miss
-WIDENED = 1 / 3, 2 / 3  # shares of all amounts; less is too little to go on, and more is enough
+TIE = 1e-6  # where no amount is better than another, the middle one is taken
 DETAIL_PRIOR = 3  # rows, which draw that toward 0 where few were logged
 
 
@@ -89,11 +89,11 @@ class ActionDesign(ABC):
         `residual` is what the effects leave of each row's outcome, out of fold.
         """
 
-    def restraint(self, effects: Floats, noise: float) -> str:
+    def remark_on_support(self, effects: Floats, noise: float) -> str:
         """A sentence to add, if the policy holds back from what these effects prefer."""
         return ""
 
-    def habit(self) -> Effects | None:
+    def behaviour_effects(self) -> Effects | None:
         """Effects that are in proportion to each action's chance, where those vary by state."""
         return None
 
@@ -143,9 +143,12 @@ class ChoiceDesign(ActionDesign):
         levelled = np.column_stack([np.ones(len(self.options)), self.options])
         return np.asarray(values @ np.linalg.pinv(levelled)[1:].T)
 
-    def habit(self) -> Effects | None:
+    def behaviour_effects(self) -> Effects | None:
         if self.pessimism is None:
             return None
+        usual, action = self._by_state[self.examples.block.here], self.examples.action
+        if not is_positive(np.log(usual / usual.mean(axis=0) + 1e-9)[range(len(action)), action]):
+            return None  # the state tells nothing of the action
         behaviour, numbers = self.pessimism.behaviour, self.effects_of(np.eye(len(self.options)))
         width = 1 + self.data.problem.encoder.width
 
@@ -153,7 +156,7 @@ class ChoiceDesign(ActionDesign):
             usual = behaviour.probabilities_to_onnx(graph, graph.columns(inputs, 1, width))
             return graph.op("MatMul", usual, numbers)
 
-        return Effects(self._by_state[self.examples.block.here] @ numbers, to_onnx)
+        return Effects(usual @ numbers, to_onnx)
 
     @cached_property
     def pessimism(self) -> Pessimism | None:
@@ -164,7 +167,7 @@ class ChoiceDesign(ActionDesign):
         return Pessimism.of(self.data, self.examples)
 
     def policy_outputs(self, caution: float, noise: float, residual: Floats) -> ToOutputs:
-        problem, table, pessimism = self.data.problem, self.options.T, self._wary(noise)
+        problem, table, pessimism = self.data.problem, self.options.T, self._pessimism_at(noise)
         penalty = caution * noise
         everywhere = self.probabilities[:1].copy()
 
@@ -179,29 +182,35 @@ class ChoiceDesign(ActionDesign):
             gaps = graph.op("Mul", graph.op("Sub", slopes, effects), usual)
             gap = graph.op("ReduceSum", gaps, graph.integers([1]))
             values = graph.op("Add", graph.op("Add", level, gap), effects)
-            values = pessimism.lowered(graph, usual, values, penalty) if pessimism else values
+            values = (
+                pessimism.lowered(graph, state, usual, values, penalty) if pessimism else values
+            )
             scores = problem.untried_last_to_onnx(graph, problem.unscaled_to_onnx(graph, values))
             return {"scores": (scores, (ROWS, "actions"))}
 
         return to_onnx
 
-    def restraint(self, effects: Floats, noise: float) -> str:
-        if not (wary := self._wary(noise)):
+    def remark_on_support(self, effects: Floats, noise: float) -> str:
+        if not (pessimism := self._pessimism_at(noise)):
             return ""
         usual, values = self._by_state[self.examples.block.here], effects @ self.options.T
-        return held_back(wary.overrules(usual, values, self.examples.available))
+        return held_back(
+            pessimism.overrules(self.examples.state, usual, values, self.examples.available)
+        )
 
-    def _wary(self, noise: float) -> Pessimism | None:
-        """An action may be taken beyond where it was tried, if it gains more than the noise.
+    def _pessimism_at(self, noise: float) -> Pessimism | None:
+        """It is lenient only for a single step, in a log that compared actions widely.
 
-        Hardly any offer or loan does. The log must have compared actions widely, the step must
-        be the only one, and no stated propensity may show that the gap was meant.
+        Stated propensities would show that a gap was meant, and labels' codes have no range.
         """
-        data, wary = self.data, self.pessimism
-        if not wary or not data.problem.one_step or data.log.has_propensities:
-            return wary
-        untried = (self._by_state < wary.never).sum(axis=1).mean() / (len(self.options) - 1 or 1)
-        return replace(wary, unknown=min(noise, wary.unknown)) if untried < MOST_UNTRIED else wary
+        data, strict = self.data, self.pessimism
+        is_plain = (
+            data.problem.one_step and data.problem.encoder.dense == data.problem.encoder.plain
+        )
+        if not (strict and is_plain) or data.log.has_propensities:
+            return strict
+        untried = (self._by_state < strict.never).sum(axis=1).mean() / (len(self.options) - 1 or 1)
+        return strict.within_boxes(self.examples, noise) if 0 < untried < MOST_UNTRIED else strict
 
     @cached_property
     def _exact(self) -> Floats | None:
@@ -262,8 +271,8 @@ class AmountDesign(ActionDesign):
     @cached_property
     def expected(self) -> Floats:
         """A position is about alike in all states, but may move with what else the rule saw."""
-        observed, ranges = self.observed, self.data.problem.ranges
-        if self.sees_more or not (ranges and ranges.follows_state):
+        observed = self.observed
+        if self.sees_more:
             return self.taken - np.column_stack([residuals(observed, t) for t in self.taken.T])
         return np.tile(np.average(self.taken, axis=0, weights=observed.weight), (len(observed), 1))
 
@@ -282,8 +291,7 @@ class AmountDesign(ActionDesign):
         actions, ranges = self.data.problem.served, self.data.problem.ranges
         assert isinstance(actions, Amounts)
         assert ranges is not None
-        # Where no amount is better than another, the middle one is taken.
-        shared = self._detail(residual) - 1e-6 * np.abs(POSITIONS)
+        shared = self._detail(residual) - TIE * np.abs(POSITIONS)
 
         def to_onnx(graph: Graph, tensors: Tensors) -> Outputs:
             state, effects = tensors.state, tensors.effects
@@ -294,10 +302,14 @@ class AmountDesign(ActionDesign):
 
         return to_onnx
 
-    def restraint(self, effects: Floats, noise: float) -> str:
-        best = (effects @ self.options.T).argmax(axis=1)
+    def remark_on_support(self, effects: Floats, noise: float) -> str:
+        if len(effects) < FEWEST_TO_HOLD:
+            return ""  # the ends of a range are then mere guesses
+        best = (effects @ self.options.T - TIE * np.abs(POSITIONS)).argmax(axis=1)
         ranges = self.examples.block.states["ranges"][self.examples.block.here, :, 0]
-        room = np.abs(ranges - np.quantile(self._amount, [TAIL, 1 - TAIL])) > np.ptp(ranges) / 10
+        room = np.abs(ranges - np.quantile(self._amount, [TAIL, 1 - TAIL])) > WIDE_GAP * np.ptp(
+            ranges
+        )
         return held_back(float((room & (best[:, None] == [0, len(POSITIONS) - 1])).any(1).mean()))
 
     def _detail(self, residual: Floats) -> Floats:
@@ -321,22 +333,6 @@ class AmountDesign(ActionDesign):
     @property
     def _amount(self) -> Floats:
         return np.asarray(self.examples.block.steps["action"][:, 0])
-
-
-def widened(data: Dataset) -> Dataset | None:
-    """The same data, where a row may get any amount that others got, if that is worth a try.
-
-    Its own range must be a fair part of the whole, and no stated propensity may show it was meant.
-    """
-    problem = data.problem
-    if not (problem.ranges and problem.one_step) or data.log.has_propensities:
-        return None
-    block = problem.scaled(data.sample(MOST_FITTED_ROWS))
-    state, amounts = block.states["state"][block.here], block.steps["action"]
-    own = np.ptp(block.states["ranges"], axis=1).mean() / (np.ptp(amounts) or 1)
-    if not WIDENED[0] < own < WIDENED[1]:
-        return None
-    return replace(data, problem=replace(problem, ranges=problem.ranges.widened(state, amounts)))
 
 
 def _polynomials(position: Floats) -> Floats:

@@ -15,11 +15,10 @@ from pydantic import Field
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.data.actions.amounts import Amounts
 from nextbest.errors import InputError, counted
-from nextbest.learners.blend.designs import DESIGNS, ActionDesign, Tensors, widened
+from nextbest.learners.blend.designs import DESIGNS, ActionDesign, Tensors
 from nextbest.learners.blend.sharp import sharp_effects
 from nextbest.learners.blend.values import ServedValues, fit_values
 from nextbest.learners.confounding import Context, bounded, changes_effects
-from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples, ToOnnx
 from nextbest.learners.learner import Fitted, Learner, Task, fit
 from nextbest.learners.pessimism import deference
@@ -38,7 +37,7 @@ from nextbest.models.effects import (
 from nextbest.models.linear import CLIP, NormalEquations, picked, screened_rows
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.returns import returns_to_go
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, is_positive
+from nextbest.models.significance import is_positive
 from nextbest.policy.features.graph import Graph, Outputs
 from nextbest.progress import advance
 
@@ -63,19 +62,7 @@ class Blend(Learner):
             raise InputError("The learner blend sets one amount, and not several. Use auto or td3.")
         if not problem.actions.is_continuous and data.log.size.transitions < FEWEST_TO_HOLD:
             return fit(Trees(), task)  # which needs no folds
-        fitted, errors = self._fitted(data, task.seed)
-        if wider := widened(data):
-            # One curve for all rows may predict better than one for each row's own range does.
-            other, its = self._fitted(wider, task.seed)
-            if is_positive(errors**2 - its**2, CHEAP_FALSE_ALARMS):
-                said = " Amounts do about the same in all rows, so a row may get what others got."
-                return replace(other, stopped=other.stopped + said)
-        return fitted
-
-    def _fitted(self, data: Dataset, seed: int) -> tuple[Fitted, Floats]:
-        """With each row's error, out of fold."""
-        problem = data.problem
-        examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), seed)
+        examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), task.seed)
         block, context = examples.block, Context.fit(data.log, examples.rows, problem.encoder)
         states = context(examples.rows, block.states["state"])
         codes = range(context.dense, states.shape[1])
@@ -92,8 +79,8 @@ class Blend(Learner):
         served = ServedValues(values, context, observed)
         unweighted = _r_loss(design, served, noise)
         loss = unweighted.precision_weighted(noise)
-        habit = habit_effects(design, loss, advantage)
-        expected = loss.predicted(habit.out_of_fold) if habit else np.zeros(examples.size)
+        prior = prior_effects(design, loss, advantage)
+        expected = loss.predicted(prior.out_of_fold) if prior else np.zeros(examples.size)
         members = effect_members(loss, rest := advantage - expected)
         effects, shares = stack(loss, rest, members)
         missed, weight, more = rest - loss.predicted(effects.out_of_fold), loss.sample.weight, None
@@ -106,12 +93,12 @@ class Blend(Learner):
             advance("Learning finer effects")
             name, more = "networks", sharp_effects(design, loss, missed)
         if more:
-            effects, shares = stack(loss, rest, members | {name: more.centred() - habit})
+            effects, shares = stack(loss, rest, members | {name: more.centred().less(prior)})
         found = loss.predicted(effects.out_of_fold)
         later = later_effects(loss, rest - found, effects, examples.onward)
         deviation = float(np.sqrt(np.average(noise**2, weights=observed.weight)))
         caution = self.pessimism * deference(float(expected.var()), float(found.var()))
-        terms = [each for each in (effects, later, habit) if each]
+        terms = [each for each in (effects, later, prior) if each]
         finish = design.policy_outputs(caution, deviation, rest - found)
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
@@ -122,10 +109,11 @@ class Blend(Learner):
 
         curve = [problem.offset + problem.scale * each for each in values.curve]
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
-        summary = _summary(shares, examples.size, bool(later), bool(habit))
-        summary += design.restraint(np.sum([each.out_of_fold for each in terms], 0), deviation)
-        details = {"shares": shares, "curves": curves}
-        return Fitted(self, to_onnx, summary, details=details), rest - found
+        summary = _summary(shares, examples.size, bool(later), bool(prior))
+        summary += design.remark_on_support(
+            np.sum([each.out_of_fold for each in terms], 0), deviation
+        )
+        return Fitted(self, to_onnx, summary, details={"shares": shares, "curves": curves})
 
 
 def _take_off_baseline(sample: Sample, target: Floats) -> tuple[Floats, ToOnnx]:
@@ -152,20 +140,20 @@ def _r_loss(design: ActionDesign, served: ServedValues, noise: Floats) -> RLoss:
     return RLoss(sample, treatment, examples.seed, design.combinations)
 
 
-def habit_effects(design: ActionDesign, loss: RLoss, advantage: Floats) -> Effects | None:
+def prior_effects(design: ActionDesign, loss: RLoss, advantage: Floats) -> Effects | None:
     """The old rule as a prior, if its usual actions did better than the others.
 
     The members then learn only how the truth departs from it. Its lead need not be clear, since
     it is leaving the rule that takes evidence.
     """
-    if not (habit := design.habit()):
+    if not (prior := design.behaviour_effects()):
         return None
-    habit, weight = habit.centred(), loss.sample.weight
-    predicted = loss.predicted(habit.out_of_fold)
+    prior, weight = prior.centred(), loss.sample.weight
+    predicted = loss.predicted(prior.out_of_fold)
     scores = weight * predicted * loss.centred(advantage)
     if scores.sum() <= 0:
         return None
-    return habit.times(float(scores.sum() / (weight @ loss.centred(predicted) ** 2)))
+    return prior.times(float(scores.sum() / (weight @ loss.centred(predicted) ** 2)))
 
 
 def mediated_effects(
@@ -255,13 +243,13 @@ def later_effects(loss: RLoss, residual: Floats, known: Effects, onward: Floats)
     return effects if outweighs and is_positive(loss.sample.weight * later * predicted) else None
 
 
-def _summary(shares: dict[str, float], rows: int, later: bool, habit: bool) -> str:
+def _summary(shares: dict[str, float], rows: int, later: bool, prior: bool) -> str:
     names = sorted(shares, key=lambda name: -shares[name])
     mixed = ", ".join(f"{name} {shares[name] / sum(shares.values()):.0%}" for name in names)
     said = f"Mixed these models of what actions change: {mixed}."
-    if habit:
-        said = said if shares else "No model found where to leave them."
-        said = f"Started from the old rule's usual actions, which did better. {said}"
+    if prior:
+        said = said if shares else "No model of the rows improved on that."
+        said = f"Started from the old rule's usual actions. {said}"
     elif not shares:
         said = "No model found that the best action depends on the row."
     said += " Actions also have later effects that no column records." * later

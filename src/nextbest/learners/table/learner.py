@@ -42,17 +42,22 @@ class Tabular(Learner):
         model = count(data, landmarks)
         values = self.solve(model, landmarks, problem, seed)
         scores = problem.offset - problem.base + problem.scale * values
-        wanders, tie = landmarks.exact and model.can_trap, problem.scale * STEP / TIED
+        wanders = landmarks.exact and model.can_trap and not task.ranks_rows
+        # Of the actions that are the best somewhere, each is all but tied with the first.
+        useful = np.isin(range(problem.action_count), scores[model.visits.any(axis=1)].argmax(1))
+        tie = problem.scale * STEP / TIED
 
         def to_onnx(graph: Graph, state: str) -> Outputs:
             found, is_known = landmarks.to_onnx(graph, state, scores)
             if wanders:
-                least = graph.op("Sub", graph.op("ReduceMax", found, graph.integers([1])), tie / 2)
+                first = graph.op("ReduceMax", found, graph.integers([1]))
+                least = graph.op("Sub", first, np.where(useful, tie / 2, np.inf))
                 found = graph.op("Where", is_known, found, graph.op("Max", found, least))
             return {"scores": (problem.untried_last_to_onnx(graph, found), (ROWS, "actions"))}
 
         stopped = f"Counted what followed each action in {counted(len(scores), 'distinct state')}."
-        stopped += " In any other state it acts at random, so that it cannot get stuck." * wanders
+        if wanders:
+            stopped += " In any other it draws one of its usual actions, so as not to get stuck."
         if not landmarks.exact:
             stopped = (
                 "The rows do not repeat, so the table pools like rows, in "
