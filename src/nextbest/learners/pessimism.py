@@ -58,8 +58,8 @@ class Pessimism:
     def within_boxes(self, examples: Examples, noise: float) -> Self:
         """Let a gain of more than the noise carry an action into a gap between what was tried.
 
-        A rule that forbids an action goes by a column, such as an age. So each column must have a
-        value at which the action was taken, though the log may lack the combination.
+        A rule that forbids an action mostly sets a limit on one column, such as an age. So each
+        column must lie in the range where the action was taken.
         """
         state, count = examples.state, examples.problem.action_count
         box = np.stack([np.full((count, state.shape[1]), end) for end in (np.inf, -np.inf)])
@@ -99,13 +99,10 @@ class Pessimism:
     def _unknown(self, graph: Graph, state: str) -> str | float:
         if self.box is None:
             return UNKNOWN
-        each = graph.op(
-            "Unsqueeze", graph.columns(state, 0, self.box.shape[2]), graph.integers([1])
-        )
-        below, above = graph.op("Sub", self.box[0], each), graph.op("Sub", each, self.box[1])
-        beyond = graph.op(
-            "ReduceMax", graph.op("Max", below, above), graph.integers([2]), keepdims=0
-        )
+        (low, high), plain = self.box, graph.columns(state, 0, self.box.shape[2])
+        each = graph.op("Unsqueeze", plain, graph.integers([1]))  # for each action
+        beyond = graph.op("Max", graph.op("Sub", low, each), graph.op("Sub", each, high))
+        beyond = graph.op("ReduceMax", beyond, graph.integers([2]), keepdims=0)
         return graph.op("Where", graph.op("Greater", beyond, 0.0), float(UNKNOWN), self.lenient)
 
 

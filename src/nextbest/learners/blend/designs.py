@@ -168,7 +168,6 @@ class ChoiceDesign(ActionDesign):
 
     def policy_outputs(self, caution: float, noise: float, residual: Floats) -> ToOutputs:
         problem, table, pessimism = self.data.problem, self.options.T, self._pessimism_at(noise)
-        penalty = caution * noise
         everywhere = self.probabilities[:1].copy()
 
         def to_onnx(graph: Graph, tensors: Tensors) -> Outputs:
@@ -182,9 +181,8 @@ class ChoiceDesign(ActionDesign):
             gaps = graph.op("Mul", graph.op("Sub", slopes, effects), usual)
             gap = graph.op("ReduceSum", gaps, graph.integers([1]))
             values = graph.op("Add", graph.op("Add", level, gap), effects)
-            values = (
-                pessimism.lowered(graph, state, usual, values, penalty) if pessimism else values
-            )
+            if pessimism:
+                values = pessimism.lowered(graph, state, usual, values, caution * noise)
             scores = problem.untried_last_to_onnx(graph, problem.unscaled_to_onnx(graph, values))
             return {"scores": (scores, (ROWS, "actions"))}
 
@@ -203,11 +201,9 @@ class ChoiceDesign(ActionDesign):
 
         Stated propensities would show that a gap was meant, and labels' codes have no range.
         """
-        data, strict = self.data, self.pessimism
-        is_plain = (
-            data.problem.one_step and data.problem.encoder.dense == data.problem.encoder.plain
-        )
-        if not (strict and is_plain) or data.log.has_propensities:
+        problem, strict = self.data.problem, self.pessimism
+        is_plain = problem.one_step and problem.encoder.dense == problem.encoder.plain
+        if not (strict and is_plain) or self.data.log.has_propensities:
             return strict
         untried = (self._by_state < strict.never).sum(axis=1).mean() / (len(self.options) - 1 or 1)
         return strict.within_boxes(self.examples, noise) if 0 < untried < MOST_UNTRIED else strict
@@ -307,9 +303,8 @@ class AmountDesign(ActionDesign):
             return ""  # the ends of a range are then mere guesses
         best = (effects @ self.options.T - TIE * np.abs(POSITIONS)).argmax(axis=1)
         ranges = self.examples.block.states["ranges"][self.examples.block.here, :, 0]
-        room = np.abs(ranges - np.quantile(self._amount, [TAIL, 1 - TAIL])) > WIDE_GAP * np.ptp(
-            ranges
-        )
+        ends = np.quantile(self._amount, [TAIL, 1 - TAIL])
+        room = np.abs(ranges - ends) > WIDE_GAP * np.ptp(ends)  # beyond the row's own range
         return held_back(float((room & (best[:, None] == [0, len(POSITIONS) - 1])).any(1).mean()))
 
     def _detail(self, residual: Floats) -> Floats:
