@@ -1,7 +1,7 @@
 """The regression behind the linear model of a log: hinge functions, and a ridge fit on them.
 
 The hinges are picked by forward selection, as in MARS (Friedman, 1991). Each outcome is then shrunk
-as far as its own noise calls for.
+as far as its own noise calls for. A rare one is first smoothed by a Poisson regression.
 """
 
 from dataclasses import dataclass
@@ -123,16 +123,7 @@ class Ridge:
         noisy = missed.std(axis=0) > EXACT * np.abs(outcomes).max(axis=0)
         self._shrinkers = {}
         for place in np.flatnonzero(noisy):
-            own = outcomes[:, place]
-            sums = NormalEquations(
-                gram[None], (weighted @ own)[None], float(weight @ own**2), len(own)
-            )
-            penalty = sums.evidence_penalties(
-                lambda each: np.bincount(group, each[0]).astype(float)[group],
-                least=prior,
-                most=np.where(group > 0, 1e9, prior),
-            )
-            penalised = gram + np.diag(penalty)
+            penalised = gram + np.diag(_penalty(inputs, outcomes[:, place], weight, prior, group))
             self._shrinkers[place] = np.linalg.solve(penalised, gram + np.diag(prior))
         self.coefficients = self.shrunk(plain)
         # Each is [row, outcome], and 0 for an outcome without noise.
@@ -145,3 +136,62 @@ class Ridge:
         for place, shrinker in self._shrinkers.items():
             found[:, place] = shrinker @ plain[:, place]
         return found
+
+
+def _penalty(
+    inputs: Floats, target: Floats, weight: Floats, prior: Floats, group: Indices
+) -> Floats:
+    """For each input, the one that makes the target likeliest."""
+    weighted, total = inputs.T * weight, float(weight @ target**2)
+    rows = np.count_nonzero(weight)
+    sums = NormalEquations((weighted @ inputs)[None], (weighted @ target)[None], total, rows)
+    return sums.evidence_penalties(
+        lambda each: np.bincount(group, each[0]).astype(float)[group],
+        least=prior,
+        most=np.where(group > 0, 1e9, prior),
+    )
+
+
+RARE = 1_000  # events; more measure a rate to 3%, and need no model of their own
+NEWTON_STEPS = 5
+MOST_LOG_RATE = 5.0  # over the mean's, either way; it bounds the first steps
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Poisson regression of a rare outcome, in proportion to each row's exposure.
+
+    Risks multiply, so this needs few weights where a linear model needs many noisy ones.
+    """
+
+    fitted: Floats
+    slopes: Floats  # [row, weight]: of the fitted values
+    solver: Floats  # [weight, row]: how far a unit of outcome in each row moves the weights
+
+    @staticmethod
+    def suits(outcome: Floats, exposure: Floats) -> bool:
+        is_rate = min(outcome.min(), exposure.min()) >= 0 and not outcome[exposure == 0].any()
+        return bool(is_rate and 0 < outcome.sum() ** 2 < RARE * (outcome @ outcome))
+
+    @classmethod
+    def fit(
+        cls,
+        inputs: Floats,
+        outcome: Floats,
+        exposure: Floats,
+        weight: Floats,
+        prior: Floats,
+        group: Indices,
+    ) -> "Rate":
+        """By iteratively reweighted least squares, with penalties as in `Ridge`."""
+        usual = exposure * (weight @ outcome) / (weight @ exposure)
+        weight = weight * outcome.sum() / (outcome @ outcome)  # so that an event counts as one
+        fitted, log_rate, prior = usual, np.zeros(len(usual)), np.maximum(prior, 1)
+        for _ in range(NEWTON_STEPS):
+            target = log_rate + (outcome - fitted) / np.where(fitted > 0, fitted, 1)
+            penalty = np.diag(_penalty(inputs, target, weight * fitted, prior, group))
+            weighted = inputs.T * weight
+            solver = np.linalg.solve((weighted * fitted) @ inputs + penalty, weighted)
+            log_rate = (inputs @ (solver @ (fitted * target))).clip(-MOST_LOG_RATE, MOST_LOG_RATE)
+            fitted = usual * np.exp(log_rate)
+        return cls(fitted, fitted[:, None] * inputs, solver)

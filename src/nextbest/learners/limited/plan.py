@@ -14,7 +14,7 @@ from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.data.layout import REWARD
 from nextbest.errors import InputError
 from nextbest.learners.limited.accounts import Accounts
-from nextbest.learners.limited.basis import Ridge, fit_hinges
+from nextbest.learners.limited.basis import Rate, Ridge, fit_hinges
 from nextbest.models.decisions import Decisions
 from nextbest.models.returns import returns_to_go
 from nextbest.policy.features.encoder import Encoder
@@ -72,7 +72,17 @@ class Flow:
         prior = np.repeat([1e-6, OWN_PRIOR, SHARED_PRIOR], [actions, (own - 1) * actions, shared])
         # The actions' own slopes on one hinge are shrunk together.
         group = np.append(np.repeat(np.arange(own), actions), own + np.arange(shared))
-        self.ridge = Ridge(self._inputs(taken), now, self.weight, prior, group)
+        inputs, self.rates = self._inputs(taken), dict[int, Rate]()
+        self.smoothed_off = np.zeros((len(rows), len(accounts.limits)))
+        for place, limit in enumerate(accounts.limits):
+            per = accounts.below(limit) if limit.per else accounts.amount(limit, None)
+            outcome, exposure = rows.select(of=accounts.above(limit), per=per).to_numpy().T
+            if limit.of in limit.columns and Rate.suits(outcome, exposure):
+                rate = Rate.fit(inputs, outcome, exposure, self.weight, prior, group)
+                self.rates[place] = rate
+                self.smoothed_off[:, place] = limit.sign * (outcome - rate.fitted)
+        now = now - np.pad(self.smoothed_off, ((0, 0), (1, 0)))
+        self.ridge = Ridge(inputs, now, self.weight, prior, group)
         below = self.ridge.solver @ outcomes[:, self.uses.stop :]
         self._now = np.hstack([self.ridge.coefficients, below])
         self._onward = np.ascontiguousarray(self.ridge.solver[:, ~seen.last])
