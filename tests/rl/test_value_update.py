@@ -140,8 +140,10 @@ def test_a_lasso_group_is_every_slot_of_a_column_but_not_its_embedding():
 
 
 def test_the_default_lasso_falls_with_the_size_of_a_log_and_a_given_one_stays():
-    assert DQN().suited_to_log(10_000).lasso == approx(10 * DQN().suited_to_log(1_000_000).lasso)
-    assert DQN(lasso=0).suited_to_log(100).lasso == 0
+    for one_step, fall in ((True, 10), (False, 100)):
+        small, large = (DQN().suited_to_log(rows, one_step).lasso for rows in (10_000, 1_000_000))
+        assert small == approx(fall * large)
+    assert DQN(lasso=0).suited_to_log(100, True).lasso == 0
 
 
 @pytest.mark.parametrize(

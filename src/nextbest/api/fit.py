@@ -28,11 +28,11 @@ from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.kinds.choices import probabilities
 from nextbest.evaluation.kinds.kind import decisions_of
 from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.result import Evaluation, SmallerStep, figure, span
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.stages import Stage, lead_over_stages, staged
 from nextbest.learners import learner as learning
-from nextbest.learners.cautious import cautious, cautious_obstacle
+from nextbest.learners.cautious import cautious, cautious_obstacle, may_be_proved
 from nextbest.learners.dataset import Dataset, check_learnable, prepare
 from nextbest.learners.history import choose_history, history_hint
 from nextbest.learners.learner import Fitted, Learner, Task
@@ -208,6 +208,7 @@ def _with_history(split: Split, gamma: float, rival: Policy | None) -> Split:
 
 
 HELD_OUT = "episodes that it did not learn from"
+UNPROVED = "A smaller step from the old rule was tried too, and could not be proved either."
 IN_STAGES = "episodes, each judging a policy that was learned in the same way without it"
 
 
@@ -239,13 +240,46 @@ def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor =
         lambda: remembered(recipe.log, seen, policy),
         lambda: history_hint(split.whole, recipe.spec.gamma),
     )
-    evaluation, contents = _judge(recipe, policy, stages, executor, [hint] if hint else [])
+    evaluation, contents, is_far = _judge(recipe, policy, stages, executor, [hint] if hint else [])
     settings = recipe.settings | {"learner": fitted.learner.model_dump(mode="json")}
     if not recipe.spec.cautious:  # which sets its own sampler anew for each log
         settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
-    return Run(
-        None, policy, evaluation, Record(recipe.request, settings, workspace.read(), contents)
-    )
+    record = Record(recipe.request, settings, workspace.read(), contents)
+    run = Run(None, policy, evaluation, _record=record)
+    smaller = _smaller(recipe, fitted, is_far) if evaluation.verdict == "unclear" else None
+    return _offering(run, smaller, executor) if smaller else run
+
+
+def _smaller(recipe: Recipe, fitted: Fitted, is_far: bool) -> Recipe | None:
+    """The recipe of a step that the log may prove. `retrain` takes such steps by itself."""
+    spec, whole = recipe.spec, recipe.split.whole
+    if recipe.succession.fresh is not None or not recipe.split.held or spec.cautious:
+        return None
+    if fitted.safer:
+        return replace(recipe, learner=fitted.safer)
+    if not is_far or cautious_obstacle(spec, recipe.learner, whole.actions):
+        return None
+    spec = spec.model_copy(update={"cautious": True})
+    return replace(recipe, spec=spec, split=hold_out(whole, spec))
+
+
+def _offering(run: Run, smaller: Recipe, executor: Executor) -> Run:
+    """The run with that step, if it is proved. The reason says how it fared."""
+    advance("Trying a smaller step")
+    with quietly():
+        step = fit(smaller, executor=executor)
+    evaluation, lift, offer, said = run.evaluation, step.evaluation.lift, None, UNPROVED
+    if step.evaluation.verdict == "better":
+        offer = SmallerStep(f"step-{step.policy.id}", lift)
+        said = (
+            f"A smaller step is {step.evaluation.headline}: its lift is "
+            f"{figure(lift.value, lift, '+')} ({span(lift, '+')}). It is ready to promote, in the "
+            f"run's folder {offer.folder}."
+        )
+    reason = f"{evaluation.reason} {said}"
+    warnings = [reason if each == evaluation.reason else each for each in evaluation.warnings]
+    evaluation = replace(evaluation, reason=reason, warnings=warnings, step=offer)
+    return replace(run, evaluation=evaluation, step=step if offer else None)
 
 
 def _dataset(recipe: Recipe, log: Log, executor: Executor) -> Dataset:
@@ -290,7 +324,8 @@ def _learn_stages(recipe: Recipe, learner: Learner, executor: Executor) -> Stage
 
 def _judge(
     recipe: Recipe, policy: Policy, stages: Stages, executor: Executor, remarks: list[str]
-) -> tuple[Evaluation, ReportContents]:
+) -> tuple[Evaluation, ReportContents, bool]:
+    """With whether a smaller step may be proved."""
     spec, split, accounts, baseline = recipe.spec, recipe.split, recipe.accounts, recipe.baseline
     log, held, against = split.whole, split.held, baseline.target(split.whole)
     is_fresh = recipe.succession.fresh is not None  # known exactly, which fingerprints cannot match
@@ -300,7 +335,7 @@ def _judge(
     remarks = [overlap, *remarks] if overlap else remarks
     if held is None or stages.failure:
         evaluation = no_verdict(split.reason or stages.failure, log, policy, remarks)
-        return evaluation, ReportContents.of(log, "", targets.served(policy, log), against)
+        return evaluation, ReportContents.of(log, "", targets.served(policy, log), against), False
 
     target, in_stages = targets.served(policy, held), bool(split.stages)
     if in_stages and not baseline.run and _is_one_action(policy, log):
@@ -314,19 +349,18 @@ def _judge(
     lead = (
         lead_over_stages(nuisances, target, split.stages, accounts.net(log)) if in_stages else None
     )
-    caution = not (spec.cautious or cautious_obstacle(spec, recipe.learner, log.actions))
     evaluation, assessment = verdict(
         Scores(nuisances, target, against, lead),
         accounts,
         hidden_bias=spec.hidden_bias,
         remarks=remarks,
-        suggests_caution=caution,
     )
     if overlap and evaluation.verdict == "worse":  # only a win over a flattered baseline counts
         unjudged = no_verdict(overlap, log, policy, remarks)
-        return unjudged, ReportContents.of(log, "", targets.served(policy, log), against)
+        return unjudged, ReportContents.of(log, "", targets.served(policy, log), against), False
     scope = IN_STAGES if in_stages else "episodes" if held is log else HELD_OUT
-    return evaluation, ReportContents.of(accounts.net(log), scope, target, against, assessment)
+    contents = ReportContents.of(accounts.net(log), scope, target, against, assessment)
+    return evaluation, contents, may_be_proved(assessment)
 
 
 def _is_one_action(policy: Policy, log: Log) -> bool:

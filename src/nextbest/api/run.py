@@ -40,6 +40,7 @@ class Run:
         folder: Where it is saved, or None if it is only in memory.
         policy: The `Policy` that was learned.
         evaluation: The verdict on it.
+        step: Where that is `unclear`, a `Run` nearer to the old rule that is `better`, if any is.
 
     Example:
         >>> run.save("copy").folder.name
@@ -49,6 +50,7 @@ class Run:
     folder: Path | None
     policy: Policy
     evaluation: Evaluation
+    step: "Run | None" = None
     # None for an opened run, whose folder holds it.
     _record: Record | None = field(default=None, repr=False, compare=False)
 
@@ -75,6 +77,7 @@ class Run:
             assert self.folder is not None
             check_free(folder, False, overwrite)
             copy_run(self.folder, self.policy, folder)
+            _save_step(self, folder)
             return open_run(folder)
         with claim(folder, record.request, resume=False, overwrite=overwrite):
             write_whole(folder / METRICS, "".join(strict_json(m) + "\n" for m in record.metrics))
@@ -114,11 +117,22 @@ def write_run(run: Run, folder: Path) -> Run:
     """Into a folder that has been claimed. The report comes last, and marks the run as finished."""
     record = run._record
     assert record is not None
+    step = _save_step(run, folder)
     publish(run.policy, folder, record.settings)
     write_whole(folder / EVALUATION, strict_json(run.evaluation.to_dict(), indent=1) + "\n")
     contents = replace(record.contents, policy=describe(run.policy))  # with its folder's name
     write_report(folder / REPORT, run.evaluation, contents, record.metrics)
-    return replace(run, folder=folder)
+    return replace(run, folder=folder, step=step)
+
+
+def _save_step(run: Run, folder: Path) -> Run | None:
+    """Its folder is named by its policy, so one that is there already is never replaced."""
+    if not (run.step and run.evaluation.step):
+        return None
+    place = folder / run.evaluation.step.folder
+    if is_own(place / REPORT):
+        return replace(run.step, folder=place)
+    return run.step.save(place, overwrite=True)
 
 
 def open_run(folder: PathLike) -> Run:
@@ -138,9 +152,12 @@ def open_run(folder: PathLike) -> Run:
     if not (stored := stored_verdict(folder)):
         return Run(folder, policy, Evaluation(warnings=[UNJUDGED], reason=UNJUDGED))
     try:
-        return Run(folder, policy, TypeAdapter(Evaluation).validate_python(stored))
+        evaluation = TypeAdapter(Evaluation).validate_python(stored)
     except ValidationError:
         raise InputError(
             f"{folder / EVALUATION} is damaged. Restore it from a copy, or open the policy alone "
             "with nextbest.load."
         ) from None
+    place = folder / evaluation.step.folder if evaluation.step else None
+    step = open_run(place) if place and is_own(place / REPORT) else None
+    return Run(folder, policy, evaluation, step)

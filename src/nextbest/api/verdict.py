@@ -23,7 +23,6 @@ from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
-from nextbest.learners.cautious import advice_on_caution
 from nextbest.learners.limited.accounts import Accounts
 from nextbest.learners.limited.curve import curve
 from nextbest.learners.limited.uses import (
@@ -113,7 +112,6 @@ def verdict(
     *,
     hidden_bias: float | None = None,
     remarks: Sequence[str] = (),
-    suggests_caution: bool = False,
 ) -> tuple[Evaluation, Assessment]:
     """Return the verdict on these scores, and the assessment that it puts into words.
 
@@ -122,7 +120,6 @@ def verdict(
         accounts: The costs and limits that the policy is held to.
         hidden_bias: The odds of hidden bias that the verdict must allow for.
         remarks: The caller's own warnings.
-        suggests_caution: Whether --cautious is a way out that an unclear verdict may name.
     """
     plain, bias = Assessment(scores), HiddenBias(scores)
     uses = limit_uses(plain, accounts)
@@ -140,10 +137,9 @@ def verdict(
 
     of_limits = list(map(objection, unkept))
     reasons = of_limits if final.is_vetoed else wording.reasons(final)
-    reason = reasons[0] + (advice_on_caution(final) if suggests_caution else "")
     warnings = [
         *([] if final.is_vetoed else of_limits),
-        *([reason, *reasons[1:]] if final.verdict == "unclear" else []),
+        *(reasons if final.verdict == "unclear" else []),
         *(each for each in wording.on_estimators(final) if each not in reasons),
         *wording.warnings(final, balance),
         *group_warnings(scores),
@@ -156,7 +152,7 @@ def verdict(
     run, rival = scores.target.policy, scores.baseline.policy if scores.baseline else None
     evaluation = Evaluation(
         verdict=final.verdict,
-        reason=reason,
+        reason=reasons[0],
         warnings=_with_the_logs(warnings, accounts.log),
         decided=accounts.log.diagnosis.decided,
         logged=final.logged,

@@ -128,6 +128,8 @@ def train(
         raise
     show_verdict(run.evaluation, json)
     terminal.err.print(f"Saved the policy in {out}.")
+    if run.step:
+        terminal.err.print(f"Saved the smaller step, which is proved, in {run.step.folder}.")
 
 
 @options.with_columns

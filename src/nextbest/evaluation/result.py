@@ -4,9 +4,9 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import SkipValidation
+from pydantic import Field, SkipValidation
 
 from nextbest.data.groups import Proxy
 from nextbest.display import Output, as_html, as_output, as_tables
@@ -127,6 +127,14 @@ class OverSingle:
 
 
 @dataclass(frozen=True)
+class SmallerStep:
+    """A policy nearer to the old rule, which is proved `better` where the best guess is not."""
+
+    folder: Annotated[str, Field(pattern=r"^step-\w+$")]  # within the run's own
+    lift: Estimate
+
+
+@dataclass(frozen=True)
 class Balance:
     """How far a recorded column went with the action."""
 
@@ -204,6 +212,7 @@ class Evaluation:
     standard_errors: dict[str, float] = field(default_factory=dict)
     allowances: dict[str, Allowance] = field(default_factory=dict)  # in the lift's, by their cause
     decided: list[Decided] = field(default_factory=list)
+    step: SmallerStep | None = None
     episode_scores: SkipValidation[Callable[[], Any] | None] = field(
         default=None, repr=False, compare=False
     )

@@ -105,10 +105,11 @@ class Auto(Learner):
         note(said)
         # A narrow win may owe something to the episodes that will judge the stages.
         for_stages = taken if faults or outcome.outright else favourite
+        own = fitted.stage_learner if for_stages == taken else None
         return replace(
             fitted,
             details=fitted.details | {"race": standings, "rule": said},
-            stage_learner=build_learner(entries[for_stages]),
+            stage_learner=own or build_learner(entries[for_stages]),
         )
 
     def likely_stage_learner(self, data: Dataset) -> Learner | None:

@@ -126,14 +126,12 @@ def is_out_of_reach(found: Evaluation | Assessment) -> bool:
     return (found.effective_sample_size or 0) < SELDOM * found.episodes
 
 
-def advice_on_caution(assessment: Assessment) -> str:
-    """Sentences to add to the reason, where it is unclear for want of actions like the policy's."""
+def may_be_proved(assessment: Assessment) -> bool:
+    """Whether it is unclear for want of actions like the policy's, which a smaller step has."""
     lacking = is_out_of_reach(assessment) or assessment.is_hidden_by_untried
-    if assessment.verdict != "unclear" or assessment.episodes < FEWEST_POINTED or not lacking:
-        return ""
-    said = bool(assessment.doubts) and assessment.doubts[0].kind == "little_overlap"
-    cause = "" if said else " The log seldom acts as the policy would."
-    return f"{cause} Train with --cautious for a smaller, provable step."
+    is_sound = all(doubt.kind == "little_overlap" for doubt in assessment.doubts)
+    is_open = assessment.verdict == "unclear" and assessment.episodes >= FEWEST_POINTED
+    return is_open and lacking and is_sound
 
 
 def cautious(

@@ -66,6 +66,7 @@ class Fitted:
     # What learns from parts of the log for the verdict, if not the learner that was asked for.
     # It should be cheap, and owe nothing to this log's noise.
     stage_learner: Learner | None = None
+    safer: Learner | None = None  # one that keeps to what the log tried, where this fit left it
     rules: Tree | None = None  # where the model is that tree, and nothing more
 
     def manifest(self, problem: Problem, sampler: Sampler | None, **read: Any) -> Manifest:

@@ -167,6 +167,11 @@ class AmountSupport:
     behaviours: tuple[AmountBehaviour, ...]
     range_trees: tuple[RangeTree, ...]
     gaps: Floats  # [gap, 2, amount]: wide stretches that no state was given, as in a price list
+    common: Floats  # [2, amount]: the range of all states together
+
+    def pooled(self) -> Self:
+        """With the common range for every state."""
+        return replace(self, behaviours=(), range_trees=())
 
     def calibrated(self, state: Matrix, amounts: Floats) -> Self:
         pairs = zip(self.behaviours, amounts.T, strict=True)
@@ -176,6 +181,9 @@ class AmountSupport:
 
     def to_onnx(self, graph: Graph, state: str, tail: float = TAIL) -> tuple[str, str]:
         """Each row's lowest amounts, and its highest."""
+        if not self.behaviours:
+            low, high = (graph.op("Add", graph.zeros(state, 1), end) for end in self.common)
+            return low, high
         ends = []
         for behaviour, range_trees in zip(self.behaviours, self.range_trees, strict=True):
             line = graph.op("Gemm", state, behaviour.slopes[:, None], [behaviour.intercept])
@@ -190,7 +198,7 @@ class AmountSupport:
 
     def of(self, state: Matrix, tail: float = TAIL) -> Floats:
         """An array of rows, the two ends and amounts, from the graph that is served."""
-        graph, shape = Graph(), (ROWS, len(self.behaviours))
+        graph, shape = Graph(), (ROWS, self.common.shape[1])
         given = graph.input("state", np.float32, (ROWS, state.shape[1]))
         low, high = self.to_onnx(graph, given, tail)
         ends = Session(graph.model({"low": (low, shape), "high": (high, shape)}))
@@ -206,6 +214,7 @@ def fit_support(state: Matrix, amounts: Floats, codes: Sequence[int] = ()) -> Am
         tuple(fit_amount_behaviour(state, amount, codes) for amount in amounts.T),
         tuple(fit_range_tree(state, amount) for amount in amounts.T),
         _gaps(amounts),
+        np.quantile(amounts, [TAIL, 1 - TAIL], axis=0).clip(-1, 1),
     )
 
 

@@ -75,6 +75,10 @@ class TargetLearner(GradientLearner):
 class QLearner(GroupLasso, Prioritised, TargetLearner):
     """A subclass says what the atoms of an action mean."""
 
+    # An action's effect is faint beside the noise of a late reward, so steps must be steady.
+    batch_size: int = Field(256, ge=1)
+    learning_rate: float = Field(2e-3, gt=0)
+    decay: float = Field(0.5, ge=0, le=1)
     dueling: bool = True
     conservative: float = Field(0.0, ge=0)
     double: bool = True

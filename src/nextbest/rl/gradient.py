@@ -59,7 +59,7 @@ class GradientLearner(Learner, Adam, ABC):
         """These settings, with those that depend on the problem filled in."""
         return self
 
-    def suited_to_log(self, transitions: int) -> Self:
+    def suited_to_log(self, transitions: int, one_step: bool) -> Self:
         """These settings, with those that depend on the size of a log filled in."""
         return self
 

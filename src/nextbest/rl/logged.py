@@ -290,7 +290,8 @@ class Checkpoint(NamedTuple):
 
 def fit_on_log(asked: GradientLearner, task: Task) -> Fitted:
     problem, workspace = task.data.problem, task.workspace
-    learner = asked.suited_to(problem).suited_to_log(task.data.log.size.transitions)
+    rows = task.data.log.size.transitions
+    learner = asked.suited_to(problem).suited_to_log(rows, problem.one_step)
     feed = BlockFeed(task.data, learner.n_step, task.seed)
     point, path, saved = _start(learner, task, feed), workspace.checkpoint(), -math.inf
     device, settings = jax.devices()[0].device_kind, learner.model_dump(mode="json")

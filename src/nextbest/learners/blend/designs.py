@@ -14,7 +14,7 @@ from nextbest.data.actions.amounts import Amounts
 from nextbest.data.actions.choices import Levers
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples
-from nextbest.learners.pessimism import Pessimism, held_back
+from nextbest.learners.pessimism import Pessimism
 from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_choice_behaviour
 from nextbest.models.effects import FOLDS, Effects
 from nextbest.models.outcome import Sample, residuals
@@ -31,6 +31,9 @@ POSITIONS = np.linspace(-0.995, 0.995, 81)  # that a policy picks from; -1 and 1
 FARTHEST = 1.15  # a logged position beyond this would outweigh the rest in the polynomials
 WIDTHS = 0.0125, 0.025, 0.05, 0.1  # of the kernels that may smooth what the polynomials miss
 TIE = 1e-6  # where no amount is better than another, the middle one is taken
+CRAMPED = 0.1  # of rows
+# Beyond this position lie 11% of evenly spread amounts, and 3% of those of a bell curve.
+OUTER, THIN = 0.8, 0.07
 DETAIL_PRIOR = 3  # rows, which draw that toward 0 where few were logged
 
 
@@ -89,9 +92,13 @@ class ActionDesign(ABC):
         `residual` is what the effects leave of each row's outcome, out of fold.
         """
 
-    def remark_on_support(self, effects: Floats, noise: float) -> str:
-        """A sentence to add, if the policy holds back from what these effects prefer."""
-        return ""
+    @abstractmethod
+    def held_back(self, effects: Floats, noise: float) -> float:
+        """The share of rows in which the policy holds back from what these effects prefer."""
+
+    def is_cramped(self, effects: Floats) -> bool:
+        """Whether that is common, and comes of the old rule's habit and not of a limit it kept."""
+        return False
 
     def behaviour_effects(self) -> Effects | None:
         """Effects that are in proportion to each action's chance, where those vary by state."""
@@ -188,13 +195,11 @@ class ChoiceDesign(ActionDesign):
 
         return to_onnx
 
-    def remark_on_support(self, effects: Floats, noise: float) -> str:
+    def held_back(self, effects: Floats, noise: float) -> float:
         if not (pessimism := self._pessimism_at(noise)):
-            return ""
+            return 0
         usual, values = self._by_state[self.examples.block.here], effects @ self.options.T
-        return held_back(
-            pessimism.overrules(self.examples.state, usual, values, self.examples.available)
-        )
+        return pessimism.overrules(self.examples.state, usual, values, self.examples.available)
 
     def _pessimism_at(self, noise: float) -> Pessimism | None:
         """It is lenient only for a single step, in a log that compared actions widely.
@@ -298,14 +303,24 @@ class AmountDesign(ActionDesign):
 
         return to_onnx
 
-    def remark_on_support(self, effects: Floats, noise: float) -> str:
-        if len(effects) < FEWEST_TO_HOLD:
-            return ""  # the ends of a range are then mere guesses
+    def held_back(self, effects: Floats, noise: float) -> float:
+        return float(self._stopped(effects).any(axis=1).mean())
+
+    def is_cramped(self, effects: Floats) -> bool:
+        """Amounts crowd against a limit, and thin out toward the end of a habit."""
+        rows, end = np.nonzero(self._stopped(effects))
+        if self.data.log.has_propensities or len(rows) < CRAMPED * len(effects):
+            return False
+        return bool(np.mean(self._position[rows] * (2 * end - 1) > OUTER) < THIN)
+
+    def _stopped(self, effects: Floats) -> Flags:
+        """[row, end]: whether the best amount is at that end of the row's range, but not of all."""
         best = (effects @ self.options.T - TIE * np.abs(POSITIONS)).argmax(axis=1)
         ranges = self.examples.block.states["ranges"][self.examples.block.here, :, 0]
         ends = np.quantile(self._amount, [TAIL, 1 - TAIL])
-        room = np.abs(ranges - ends) > WIDE_GAP * np.ptp(ends)  # beyond the row's own range
-        return held_back(float((room & (best[:, None] == [0, len(POSITIONS) - 1])).any(1).mean()))
+        room = np.abs(ranges - ends) > WIDE_GAP * np.ptp(ends)
+        known = len(effects) >= FEWEST_TO_HOLD  # with fewer, the ends of a range are mere guesses
+        return np.asarray(known & room & (best[:, None] == [0, len(POSITIONS) - 1]))
 
     def _detail(self, residual: Floats) -> Floats:
         """[option]: a peak or cliff that all rows share, and that polynomials would blur."""

@@ -21,7 +21,7 @@ from nextbest.learners.blend.values import ServedValues, fit_values
 from nextbest.learners.confounding import Context, bounded, changes_effects
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples, ToOnnx
 from nextbest.learners.learner import Fitted, Learner, Task, fit
-from nextbest.learners.pessimism import deference
+from nextbest.learners.pessimism import deference, held_back
 from nextbest.learners.problem import Block
 from nextbest.learners.trees import Trees
 from nextbest.models.effects import (
@@ -37,7 +37,7 @@ from nextbest.models.effects import (
 from nextbest.models.linear import CLIP, NormalEquations, picked, screened_rows
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.returns import returns_to_go
-from nextbest.models.significance import is_positive
+from nextbest.models.significance import CHEAP_FALSE_ALARMS, is_positive
 from nextbest.policy.features.graph import Graph, Outputs
 from nextbest.progress import advance
 
@@ -48,6 +48,10 @@ MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute 
 CLEAR_SIGNAL, AMPLE = 0.15, 2_000
 LATE = 0.3  # rewards are late if they vary less on the way than this, beside those at the end
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
+EXTRAPOLATES = (
+    "The amount itself explains the rewards clearly better than its place among those of like "
+    "rows, so the policy may give a row an amount that only other rows got."
+)
 
 
 class Blend(Learner):
@@ -55,6 +59,8 @@ class Blend(Learner):
     allows_for_confounding = True
     clips_outliers = True
     pessimism: float = Field(0.15, ge=0)  # standard errors off a rarely tried action
+    # Whether an amount may lie beyond what like rows were given. By default the log decides.
+    extrapolate: bool | None = None
 
     def fit(self, task: Task) -> Fitted:
         data, problem = task.data, task.data.problem
@@ -62,6 +68,21 @@ class Blend(Learner):
             raise InputError("The learner blend sets one amount, and not several. Use auto or td3.")
         if not problem.actions.is_continuous and data.log.size.transitions < FEWEST_TO_HOLD:
             return fit(Trees(), task)  # which needs no folds
+        fitted, errors, is_cramped = self._fit(task)
+        if is_cramped and self.extrapolate is None:
+            # If all rows follow one curve in the amount itself, each can learn from the others.
+            bolder, safer = (self.model_copy(update={"extrapolate": way}) for way in (True, False))
+            wider, its_errors, _ = bolder._fit(task)
+            if is_positive(errors - its_errors, CHEAP_FALSE_ALARMS):
+                said = f"{wider.stopped} {EXTRAPOLATES}"
+                return replace(wider, learner=self, stopped=said, stage_learner=bolder, safer=safer)
+        return fitted
+
+    def _fit(self, task: Task) -> tuple[Fitted, Floats, bool]:
+        """With each row's squared error out of fold, and whether the policy `is_cramped`."""
+        data, problem = task.data, task.data.problem
+        if self.extrapolate and problem.ranges:
+            data = replace(data, problem=replace(problem, ranges=problem.ranges.pooled()))
         examples = Examples.of(data, min(MOST_ROWS, MOST_CELLS // problem.action_count), task.seed)
         block, context = examples.block, Context.fit(data.log, examples.rows, problem.encoder)
         states = context(examples.rows, block.states["state"])
@@ -110,10 +131,10 @@ class Blend(Learner):
         curve = [problem.offset + problem.scale * each for each in values.curve]
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
         summary = _summary(shares, examples.size, bool(later), bool(prior))
-        summary += design.remark_on_support(
-            np.sum([each.out_of_fold for each in terms], 0), deviation
-        )
-        return Fitted(self, to_onnx, summary, details={"shares": shares, "curves": curves})
+        total = np.sum([each.out_of_fold for each in terms], 0)
+        summary += held_back(design.held_back(total, deviation))
+        fitted = Fitted(self, to_onnx, summary, details={"shares": shares, "curves": curves})
+        return fitted, observed.weight * (rest - found) ** 2, design.is_cramped(total)
 
 
 def _take_off_baseline(sample: Sample, target: Floats) -> tuple[Floats, ToOnnx]:

@@ -143,7 +143,7 @@ def _penalty(
 ) -> Floats:
     """For each input, the one that makes the target likeliest."""
     weighted, total = inputs.T * weight, float(weight @ target**2)
-    rows = np.count_nonzero(weight)
+    rows = int(np.count_nonzero(weight))
     sums = NormalEquations((weighted @ inputs)[None], (weighted @ target)[None], total, rows)
     return sums.evidence_penalties(
         lambda each: np.bincount(group, each[0]).astype(float)[group],
