@@ -27,6 +27,7 @@ from benchmarks.worlds import (
 )
 from benchmarks.worlds.builtin import Lending, Pricing, Slates
 from benchmarks.worlds.generated import Generated, by_trait
+from benchmarks.worlds.nurture import Nurture
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ FAMILIES = {
         5,
         settings={"history": True},
     ),
+    "nurture/seen": Family(Nurture(), 5000, 5, peers=STEPS),
+    "nurture/hidden": Family(Nurture(hidden=True), 20_000, 5, settings={"history": True}),
     "generated/cautious": Family(
         generated(**SCRIPTED), 5000, calibration=5, settings={"cautious": True}, report=300
     ),

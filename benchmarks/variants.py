@@ -139,7 +139,7 @@ SEQUENTIAL = tuple(
 FIXED = (*SEQUENTIAL, "fixed/rare", "fixed/plain", "fixed/tails", "fixed/units", "fixed/overlap")
 
 NO_VETO = {
-    "nextbest.learners.pessimism.never_taken": Giving(0.0),
+    "nextbest.models.behaviour.never_taken": Giving(0.0),
     "nextbest.learners.pessimism.NEVER": 0.0,
 }
 SYMMETRIC = {"nextbest.evaluation.intervals.interval": Around(symmetric)}

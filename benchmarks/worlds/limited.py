@@ -8,7 +8,7 @@ playing it on many new people.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations, product
 from types import SimpleNamespace
@@ -83,7 +83,16 @@ class LimitedWorld(World):
             found["every limit is at most 5% over"] = used.max() <= 1.05
             found["every limit that binds is 90% used"] = used[binding].min(initial=1) >= 0.9
             found |= {f"use of limit {n}": each for n, each in enumerate(used, start=1)}
+            found["gain of the optimum within the margins"] = self.attainable(policy)
         return found
+
+    def attainable(self, policy):
+        """The most that any policy could gain, if it aimed as far inside the limits as this one."""
+        errors = np.array(policy.manifest.prices.errors or [0.0] * len(self.limits))
+        inside = (1.28 * errors - 0.04).clip(0, 0.25)  # as docs/constraints.md states it
+        pairs = zip(self.limits, self.bounds * (1 - inside), strict=True)
+        tighter = replace(self, limits=[limit | {"at_most": aim} for limit, aim in pairs])
+        return share(tighter.optimum[0], self.old, self.best)
 
     def shares_used(self, policy):
         """Of each limit."""

@@ -9,22 +9,17 @@ from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.data.privacy import rounded
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples
-from nextbest.models.behaviour import ChoiceBehaviour, fit_behaviour
+from nextbest.models.behaviour import NEARBY_POWER, ChoiceBehaviour, fit_behaviour
 from nextbest.models.linear import by_group
 from nextbest.models.support import SLIPS
 from nextbest.policy.features.graph import Graph
 
 UNKNOWN = 5  # spreads of returns, taken off an action that such states never saw
 NEVER = 0.1  # with fewer visits than this nearby, an action counts as never tried there
-# A larger log is cut into more neighbourhoods, which also hold more rows each. Regression in a few
-# dimensions is at its best when a neighbourhood holds about this power of the rows.
-NEARBY_POWER = 0.6
-CHECKED_ROWS = 10_000  # are enough to find where the log's actions stop
 # Pessimism grows by this many times the correlation of the old rule's habits with true values. The
 # better that rule is, the more of the rare actions that look better are only lucky (`good-rule/*`).
 DEFERENCE = 4
 TELLING = 7  # takes that were expected beyond a range; chance leaves none once in a thousand times
-MOST_NEVER = 0.1  # no action that is likelier than this counts as never tried
 
 
 def deference(explained: float, rest: float) -> float:
@@ -53,7 +48,7 @@ class Pessimism:
     def of(cls, data: Dataset, examples: Examples) -> Self:
         behaviour = fit_behaviour(data.log, data.problem.encoder, examples.seed, masked=False)
         nearby = examples.size**NEARBY_POWER
-        return cls(behaviour, nearby, max(never_taken(examples, behaviour, nearby), NEVER / nearby))
+        return cls(behaviour, nearby, max(behaviour.never, NEVER / nearby))
 
     def within_boxes(self, examples: Examples, noise: float) -> Self:
         """Let a gain of more than the noise carry an action into a gap between what was tried.
@@ -104,24 +99,3 @@ class Pessimism:
         beyond = graph.op("Max", graph.op("Sub", low, each), graph.op("Sub", each, high))
         beyond = graph.op("ReduceMax", beyond, graph.integers([2]), keepdims=0)
         return graph.op("Where", graph.op("Greater", beyond, 0.0), float(UNKNOWN), self.lenient)
-
-
-def never_taken(examples: Examples, behaviour: ChoiceBehaviour, nearby: float) -> float:
-    """The probability below which the log all but never took an open action, or else 0.
-
-    Boosting only approaches 0, and stops short of it where the behaviour policy was certain.
-    """
-    edges = np.append(0, np.geomspace(1e-6, MOST_NEVER, 50))
-    rows = np.random.default_rng(0).permutation(examples.size)[:CHECKED_ROWS]
-    expected, seen = np.zeros((2, len(edges) - 1))
-    for places, found in examples.outputs(
-        behaviour.probabilities_to_onnx, examples.block.here[rows]
-    ):
-        offered = found[examples.available[rows[places]]]
-        expected += np.histogram(offered, edges, weights=offered)[0]
-        seen += np.histogram(found[np.arange(len(places)), examples.action[rows[places]]], edges)[0]
-    # Far fewer were taken than the model expects, both up to a band and within it.
-    absent = (seen.cumsum() + 0.5 <= 0.15 * expected.cumsum()) & (seen <= 0.3 * expected + 1)
-    # Or none was taken, and not one would be expected among a state's neighbours.
-    absent |= (seen.cumsum() == 0) & (edges[1:] < 1 / nearby)
-    return float(edges[1:][absent].max(initial=0))

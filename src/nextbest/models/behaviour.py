@@ -35,6 +35,10 @@ ROUGH_ROUNDS, CLOSE_ROUNDS = 12, 40
 # estimate. Noise does not. So stumps go on to pick up effects too faint to be sure of.
 FAINT_ROUNDS = 20
 MOST_SHARPNESS = 2.0  # boosting stops short of certainty, but not by more than this factor
+MOST_NEVER = 0.1  # no action that is likelier than this counts as never tried
+# A larger log is cut into more neighbourhoods, which also hold more rows each. Regression in a few
+# dimensions is at its best when a neighbourhood holds about this power of the rows.
+NEARBY_POWER = 0.6
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class ChoiceLogits:
 class ChoiceBehaviour:
     folds: CrossFit[ChoiceLogits]
     sharpness: float = 1.0  # scales the clear trees, as in temperature scaling (Guo, 2017)
+    never: float = 0.0  # the edge of support: a less likely action counts as never tried
 
     def probabilities(self, seen: Decisions, available: Flags) -> Floats:
         """[row, action], each row by the model that did not see its episode."""
@@ -81,7 +86,8 @@ class ChoiceBehaviour:
             return float(-weight @ np.log(probabilities[taken] + 1e-12))
 
         best = minimize_scalar(log_loss, bounds=(0, MOST_SHARPNESS), options={"xatol": 0.03})
-        return replace(self, sharpness=float(best.x))
+        never = never_taken(softmax(fixed + best.x * clear, axis=1), taken[1])
+        return replace(self, sharpness=float(best.x), never=never)
 
     def gains(self, inputs: int) -> Floats:
         """How much each input tells of the action."""
@@ -104,6 +110,21 @@ class ChoiceBehaviour:
 
         self.folds.each(fill, seen.fold)
         return np.where(available, fixed, -np.inf), clear
+
+
+def never_taken(probabilities: Floats, taken: Indices) -> float:
+    """The probability below which the log all but never took an action, or else 0.
+
+    Boosting only approaches 0, and stops short of it where the behaviour policy was certain.
+    """
+    edges = np.append(0, np.geomspace(1e-6, MOST_NEVER, 50))
+    expected = np.histogram(probabilities, edges, weights=probabilities)[0]
+    seen = np.histogram(probabilities[np.arange(len(taken)), taken], edges)[0]
+    # Far fewer were taken than the model expects, both up to a band and within it.
+    absent = (seen.cumsum() + 0.5 <= 0.15 * expected.cumsum()) & (seen <= 0.3 * expected + 1)
+    # Or none was taken, and not one would be expected among a state's neighbours.
+    absent |= (seen.cumsum() == 0) & (edges[1:] < len(taken) ** -NEARBY_POWER)
+    return float(edges[1:][absent].max(initial=0))
 
 
 def fit_choice_behaviour(

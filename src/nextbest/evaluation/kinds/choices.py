@@ -48,9 +48,9 @@ from nextbest.policy.reasons.tree import Rule, Tree
 
 MOST_MARKED = 10  # actions that a history counts one by one
 MOST_MASKED = 32  # actions whose availability the models see
-# As shares of an even chance. Below RARE, see whether the log really took the action there; a small
-# gap in what it tried goes unseen without this, as a test shows. FLOOR trims estimated
-# propensities, so that none near 0 is divided by.
+# As shares of an even chance. Below the edge of support or below RARE, see whether the log really
+# took the action there; a small gap goes unseen without the latter, as a test shows. FLOOR trims
+# estimated propensities, so that none near 0 is divided by.
 RARE, FLOOR = 0.2, 0.05
 UNKNOWN = "(not in the log)"
 
@@ -252,7 +252,8 @@ class ChoiceRatios(RatioModel):
         unknown = (1 - known.sum(axis=1)).round(9).clip(0)
         chances = np.column_stack([known, unknown])
         even = 1 / available.sum(axis=1, keepdims=True)
-        taken_chance, rare = self._taken(decisions, chances), behaviour < RARE * even
+        taken_chance = self._taken(decisions, chances)
+        rare = behaviour < np.maximum(self.behaviour.never, RARE * even)
         row, action = np.nonzero(chances)
         taken = decisions.rows[ACTION].to_numpy().astype(np.intp)
         if self.estimated:

@@ -46,6 +46,7 @@ MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute 
 # Mediators double the time. They add little beyond this ratio of signal to noise, or this
 # chi-squared statistic for each number of an action. Wide networks add little below that ratio.
 CLEAR_SIGNAL, AMPLE = 0.15, 2_000
+PESSIMISM, ONWARD_PESSIMISM = 0.15, 0.4  # over several steps, errors compound (`nurture/*`)
 LATE = 0.3  # rewards are late if they vary less on the way than this, beside those at the end
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
 EXTRAPOLATES = (
@@ -58,7 +59,7 @@ class Blend(Learner):
     name: str = "blend"
     allows_for_confounding = True
     clips_outliers = True
-    pessimism: float = Field(0.15, ge=0)  # standard errors off a rarely tried action
+    pessimism: float | None = Field(None, ge=0)  # standard errors off a rarely tried action
     # Whether an amount may lie beyond what like rows were given. By default the log decides.
     extrapolate: bool | None = None
 
@@ -118,7 +119,9 @@ class Blend(Learner):
         found = loss.predicted(effects.out_of_fold)
         later = later_effects(loss, rest - found, effects, examples.onward)
         deviation = float(np.sqrt(np.average(noise**2, weights=observed.weight)))
-        caution = self.pessimism * deference(float(expected.var()), float(found.var()))
+        usual = PESSIMISM if problem.one_step else ONWARD_PESSIMISM
+        caution = usual if self.pessimism is None else self.pessimism
+        caution *= deference(float(expected.var()), float(found.var()))
         terms = [each for each in (effects, later, prior) if each]
         finish = design.policy_outputs(caution, deviation, rest - found)
 

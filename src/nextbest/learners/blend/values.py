@@ -26,7 +26,7 @@ UPDATES, UPDATE_BOUNDS = 220, (150, 1_200)
 FEWEST_A_ROUND = 50  # updates; with fewer, the value of a rare state falls short
 ONWARD = Training(decay=0.03)  # with several steps, a shrunk value biases every earlier target
 ROUNDS = 6  # of targets, where there are several steps
-TRACE = 0.75  # lambda. Less leaves late rewards undervalued, and more brings in their noise.
+TRACE = 0.85  # lambda. Less leans on the networks' errors, and more brings in the rewards' noise.
 FLATTEST = 0.05  # of the spread of returns; a level that varies less is not stretched to look large
 # A column is relevant if its weights have this share of the largest norm, held within these bounds.
 # A useless column's norm seldom passes the upper one, however strong the others are.
@@ -69,8 +69,10 @@ def fit_values(design: ActionDesign, states: Matrix) -> Values:
         outputs = networks(inputs)
         taken, backup = (outputs[:, block.here] * actions).sum(axis=2), np.tile(reward, (FOLDS, 1))
         for fold in range(FOLDS if rounds > 1 else 0):
-            gains = np.where(design.allowed, outputs[fold, :, 1:] @ options, -np.inf)
-            best = outputs[fold, :, 0] + gains.max(axis=1)
+            # The other networks choose, or each would count on its own luck (van Hasselt, 2010).
+            theirs = (outputs.sum(axis=0) - outputs[fold])[:, 1:] @ options
+            chosen = options.T[np.where(design.allowed, theirs, -np.inf).argmax(axis=1)]
+            best = outputs[fold, :, 0] + (outputs[fold, :, 1:] * chosen).sum(axis=1)
             td_errors = reward + discount * best[block.there] - taken[fold]
             if discount.all():
                 taken[fold] += common_level(td_errors, examples.problem.gamma)
