@@ -4,18 +4,18 @@ Each round regresses r + gamma max Q(s', a') on the state and the action. Q is l
 standard error for actions that such states rarely saw, as in pessimistic value iteration.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from pydantic import Field
 
-from nextbest.arrays import Floats
+from nextbest.arrays import Floats, Indices
 from nextbest.errors import counted
 from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEW_STATES, Examples, ToOnnx, has_long_episodes
 from nextbest.learners.learner import Fitted, Learner, Task
-from nextbest.learners.pessimism import Pessimism, held_back
+from nextbest.learners.pessimism import Pessimism, deference, held_back
 from nextbest.models.boosting import PATIENCE
 from nextbest.models.outcome import OutcomeModel, fit_linear
 from nextbest.models.returns import returns_to_go
@@ -35,7 +35,7 @@ ROUND_ROWS, ROUNDS = 60_000, (6, 40)
 QUICK_TREES = 50  # at most, at a higher learning rate, in the rounds before the last
 REFIT_GROWTH = 1.1  # the refit has a quarter more rows than the fit that told when to stop
 SCEPTICAL_GAIN = 12  # times the noise: about what the best of all splits gains by chance
-REMARKED_ROWS = 1_000  # tell the share that is held back to within a few points
+SAMPLED_ROWS = 1_000  # tell a share or a correlation to within a few points
 SHARE_PRIOR = 0.3  # the deviation around a half that is expected of the best mix
 
 
@@ -50,17 +50,27 @@ class PessimisticQ:
     def to_onnx(self, graph: Graph, state: str) -> str:
         return self.pessimism.lowered(graph, state, *self._parts(graph, state), self.size)
 
-    def remark_on_support(self, examples: Examples) -> str:
-        """A sentence to add, if the policy holds back from what the regressions prefer."""
-        some = np.arange(0, examples.size, examples.size // REMARKED_ROWS + 1)
-        share = 0.0
-        for places, found in examples.outputs(
+    def deferring(self, examples: Examples) -> "PessimisticQ":
+        """With a larger penalty, as far as the old rule's habits follow these values."""
+        _, usual, values = self._sampled(examples)
+        habits, effects = (each - each.mean(axis=1, keepdims=True) for each in (usual, values))
+        explained = max(np.sum(habits * effects), 0) ** 2 / (np.sum(habits**2) or 1)
+        return replace(self, size=self.size * deference(explained, np.sum(effects**2) - explained))
+
+    def held_back(self, examples: Examples) -> float:
+        """The share of rows in which the policy holds back from what the regressions prefer."""
+        rows, usual, values = self._sampled(examples)
+        state, available = examples.state[rows], examples.available[rows]
+        return self.pessimism.overrules(state, usual, values, available) * bool(self.size)
+
+    def _sampled(self, examples: Examples) -> tuple[Indices, Floats, Floats]:
+        """Some rows, with their `_parts`."""
+        some = np.arange(0, examples.size, examples.size // SAMPLED_ROWS + 1)
+        batches = examples.outputs(
             lambda graph, state: graph.join(self._parts(graph, state)), examples.block.here[some]
-        ):
-            usual, values = np.split(found, 2, axis=1)
-            state, available = examples.state[some[places]], examples.available[some[places]]
-            share += len(places) * self.pessimism.overrules(state, usual, values, available)
-        return held_back(share / len(some) * bool(self.size))
+        )
+        places, found = map(np.concatenate, zip(*batches, strict=True))
+        return some[places], *np.split(found, 2, axis=1)
 
     def _parts(self, graph: Graph, state: str) -> tuple[str, str]:
         """The old rule's probabilities, and the values."""
@@ -141,7 +151,8 @@ class Trees(Learner):
                 terms += [term for term in ((smooth, share), (sharp, 1 - share)) if term[1]]
                 residual = part - smooth.linear(examples.state, examples.action)
                 noise = max(noise, float(residual.std()))
-            return PessimisticQ(terms, wary, pessimism * noise)
+            values = PessimisticQ(terms, wary, pessimism * noise)
+            return values if problem.one_step else values.deferring(examples)
 
         target, before, done = examples.returns, np.array(np.inf), 1
         curve = [problem.offset + problem.scale * float(target.mean())]
@@ -165,7 +176,7 @@ class Trees(Learner):
             f"Grew {counted(grown, 'tree')} on {counted(examples.size, 'row')}, "
             f"in {counted(done, 'round')} of fitted Q iteration."
         )
-        stopped += values.remark_on_support(examples)
+        stopped += held_back(values.held_back(examples))
         curves = {"Mean value of the logged states, by round": curve} if done > 1 else {}
         return Fitted(
             self, to_onnx, stopped, details={"rounds": done, "trees": grown, "curves": curves}
