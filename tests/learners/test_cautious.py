@@ -97,20 +97,40 @@ def test_the_boldest_promising_step_is_taken(provable, size, wanted):
     assert boldest(rehearsed, 1, 1)[0] == wanted
 
 
-def test_a_verdict_that_is_unclear_for_its_noise_does_not_point_to_it():
+def test_a_verdict_that_is_unclear_for_its_noise_tries_no_smaller_step():
     rows = scripted(200, straying=0.5).gather_every(STEPS)
     rows = rows.with_columns(paid=np.random.default_rng(1).normal(size=200))
     found = nextbest.train(rows, learner="table", **ROLES).evaluation
-    assert (found.verdict, "--cautious" in found.reason) == ("unclear", False)
+    assert (found.verdict, "smaller step" in found.reason) == ("unclear", False)
 
 
-def test_a_log_that_seldom_acts_as_the_policy_points_to_it(tmp_path):
+def test_a_smaller_step_that_is_not_proved_is_not_offered(tmp_path):
     rows = scripted(300, straying=0.01).with_columns(
         pl.col("paid") + 3 * (pl.col("offer") == "call")
     )
     run = nextbest.train(rows, tmp_path / "run", learner="table", **ROLES)
     assert run.evaluation.verdict == "unclear"
-    assert "--cautious" in run.evaluation.reason
+    assert "could not be proved either" in run.evaluation.reason
+    assert (run.step, run.evaluation.step, list(run.folder.glob("step-*"))) == (None, None, [])
+
+
+def test_a_smaller_step_is_offered_ready_to_promote(tmp_path):
+    """A call also raises every later reward, which only a long series of calls shows in full."""
+    rows = scripted(1200, straying=0.04).with_columns(
+        pl.col("paid") + 2 * (pl.col("offer") == "call").cum_sum().over("who")
+    )
+    run = nextbest.train(rows, tmp_path / "run", learner="table", **ROLES)
+    offered = run.evaluation.step
+    assert (run.evaluation.verdict, run.step.evaluation.verdict) == ("unclear", "better")
+    assert run.step.folder == run.folder / offered.folder
+    assert offered.folder in run.evaluation.reason
+    answers = run.step.policy.predict(rows)
+    more = (answers["action"] == "call").mean() - 0.04
+    assert more > 0
+    assert offered.lift.low < more * (2 * sum(range(STEPS + 1)) + STEPS)  # the most it could earn
+    copy = nextbest.open_run(run.folder).save(tmp_path / "copy")
+    assert copy.step.policy.id == run.step.policy.id
+    assert nextbest.promote(copy.step.folder, tmp_path / "live").promoted
 
 
 @pytest.mark.parametrize(

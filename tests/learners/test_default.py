@@ -8,7 +8,8 @@ import polars as pl
 import pytest
 
 import nextbest
-from benchmarks.worlds import ROLES, frame, good_rules, share, tasks
+from benchmarks.worlds import ROLES, frame, good_rules, papers, share, tasks
+from benchmarks.worlds.nurture import Nurture
 from nextbest.learners.table.posterior import Posterior
 
 
@@ -125,3 +126,37 @@ def test_a_log_that_teaches_nothing_gets_a_plain_policy_and_the_reason(
     policy, said = learned(pl.DataFrame(columns | {"x": random.normal(size=rows)}))
     assert policy.manifest.learner == learner
     assert reason in said
+
+
+def test_rows_that_share_one_dose_curve_learn_from_each_other():
+    world = papers.WAVE
+    policy, said = learned(world.log(0, 500), **world.columns)
+    assert share(world.value(policy), world.old, world.best) > 0.9
+    assert "only other rows got" in said
+
+
+@pytest.mark.parametrize("cause", ["cap", "own curve"])
+def test_a_dose_stays_within_a_cap_or_a_curve_of_its_own(cause):
+    """More is better as far as the log goes, so only the edge of a row's range holds it back."""
+    random = np.random.default_rng(0)
+    frail = random.random(3000) < 0.4
+    if cause == "cap":
+        dose = random.uniform(0, np.where(frail, 40, 100))
+        reward = dose / 20
+    else:
+        dose = random.normal(np.where(frail, 25, 70), 6)
+        reward = np.tanh((dose - np.where(frail, 25, 70)) / 15) * 3
+    rows = pl.DataFrame({"frail": frail, "action": dose, "reward": random.normal(reward, 0.5)})
+    policy, _ = learned(rows, continuous=True)
+    assert 30 < policy.decide({"frail": True}).action < 45
+
+
+def test_trees_keep_a_good_rule_over_long_episodes():
+    world = tasks.Control("car", 0.1)
+    assert gain(world, 100, seed=1) > 0.7
+
+
+def test_dqn_finds_what_leads_to_one_late_sale():
+    world = Nurture()
+    policy, _ = learned(world.log(0, 5000), learner="dqn", **world.columns)
+    assert share(world.value(policy), world.old, world.best) > 0.6

@@ -143,7 +143,8 @@ def test_the_default_lasso_falls_with_the_size_of_a_log_and_a_given_one_stays():
     for one_step, fall in ((True, 10), (False, 100)):
         small, large = (DQN().suited_to_log(rows, one_step).lasso for rows in (10_000, 1_000_000))
         assert small == approx(fall * large)
-    assert DQN(lasso=0).suited_to_log(100, True).lasso == 0
+    given = DQN(lasso=0, batch_size=128).suited_to_log(100, False)
+    assert (given.lasso, given.batch_size, given.decay) == (0, 128, 0.5)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ class Registered(NamedTuple):
     priced: bool = False  # whether it can keep limits: its scores are mean totals of the reward
 
 
-_VALUES = {"learner": {"batch_size": 64, "n_step": 3, "learning_rate": 0.001, "decay": 0.25}}
+_VALUES = {"learner": {"batch_size": 64, "n_step": 3}}
 _EPISODES = {"learner": {"learning_rate": 0.005}, "live": {"train_every": 128}}
 _ACTORS = {"exploration": {"start": 0.3, "end": 0.1}}
 

@@ -70,7 +70,8 @@ class PessimisticQ:
             lambda graph, state: graph.join(self._parts(graph, state)), examples.block.here[some]
         )
         places, found = map(np.concatenate, zip(*batches, strict=True))
-        return some[places], *np.split(found, 2, axis=1)
+        usual, values = np.split(found, 2, axis=1)
+        return some[places], usual, values
 
     def _parts(self, graph: Graph, state: str) -> tuple[str, str]:
         """The old rule's probabilities, and the values."""

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from nextbest.learners.learner import Fitted, Task
 from nextbest.learners.problem import Problem, Rows, Transitions
@@ -75,10 +75,6 @@ class TargetLearner(GradientLearner):
 class QLearner(GroupLasso, Prioritised, TargetLearner):
     """A subclass says what the atoms of an action mean."""
 
-    # An action's effect is faint beside the noise of a late reward, so steps must be steady.
-    batch_size: int = Field(256, ge=1)
-    learning_rate: float = Field(2e-3, gt=0)
-    decay: float = Field(0.5, ge=0, le=1)
     dueling: bool = True
     conservative: float = Field(0.0, ge=0)
     double: bool = True
@@ -168,10 +164,32 @@ class QLearner(GroupLasso, Prioritised, TargetLearner):
         )
 
 
+# Over several steps, an action's effect is faint beside the noise of what follows. Small, noisy
+# updates drown it, and the usual lasso drops the columns that it depends on (`nurture/seen`). So
+# updates are steadier there, and the lasso is a fixed prior, which more rows outweigh.
+STEADY = {"batch_size": 256, "learning_rate": 2e-3, "decay": 0.5}
+LASSO_PRIOR = 300
+
+
 class DQN(QLearner):
     name: str = "dqn"
     # Huber misses the mean of rare, large rewards. A user's own takes (prediction, target).
     loss: Literal["squared", "huber"] | Code = "squared"
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """What depends on the log stays open in a run's settings."""
+        unset = STEADY.keys() - self.model_fields_set
+        return {name: value for name, value in dump(self).items() if name not in unset}
+
+    def suited_to_log(self, transitions: int, one_step: bool) -> Self:
+        usual = super().suited_to_log(transitions, one_step)
+        if one_step:
+            return usual
+        steady = {name: STEADY[name] for name in STEADY.keys() - self.model_fields_set}
+        if self.lasso is None and usual.lasso:
+            steady["lasso"] = min(usual.lasso, float(f"{LASSO_PRIOR / transitions:.1g}"))
+        return usual.model_copy(update=steady)
 
     @property
     def width(self) -> int:

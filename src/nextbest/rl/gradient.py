@@ -60,7 +60,7 @@ class GradientLearner(Learner, Adam, ABC):
         return self
 
     def suited_to_log(self, transitions: int, one_step: bool) -> Self:
-        """These settings, with those that depend on the size of a log filled in."""
+        """These settings, with those that depend on the shape of a log filled in."""
         return self
 
     @abstractmethod

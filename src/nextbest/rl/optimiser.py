@@ -44,9 +44,6 @@ class Adam(Settings):
 
 
 USUAL = 4.0  # over the root of a log's size, as the noise in a useless column's gradient is
-# Over several steps, columns that only change what actions do would be dropped with the useless
-# ones. There the penalty is a fixed prior, which more rows outweigh (`generated/late`).
-PRIOR = 300
 STRONGEST = 0.06  # on a tiny log, more would silence every column
 ONSET = 500  # updates; at full strength from the start, a weak column would never get going
 
@@ -66,9 +63,9 @@ class GroupLasso(Settings):
     def suited_to_log(self, transitions: int, one_step: bool) -> Self:
         if self.lasso is not None or self.module:
             return self
-        strength = min(USUAL / transitions**0.5, STRONGEST, 1 if one_step else PRIOR / transitions)
         # One digit, so that logs of about one size share a compiled loop.
-        return self.model_copy(update={"lasso": float(f"{strength:.1g}")})
+        strength = float(f"{min(USUAL / transitions**0.5, STRONGEST):.1g}")
+        return self.model_copy(update={"lasso": strength})
 
     def pressure(
         self, error: Float[Array, "row"], weight: Float[Array, "row"], updates: ArrayLike

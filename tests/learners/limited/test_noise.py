@@ -4,8 +4,10 @@ import re
 
 import numpy as np
 import polars as pl
+import pytest
 
 import nextbest
+from nextbest.learners.limited.basis import Rate
 
 ROLES = {"action": "offer", "reward": "paid", "propensity": 0.5}
 
@@ -77,3 +79,14 @@ def test_a_margin_that_no_policy_could_reach_costs_nothing(tmp_path):
     )
     _, used = kept(tmp_path, log, np.ones(8), 0.032)
     assert used * 0.032 > 0.9  # with every risk at 1, that is the share that is mailed
+
+
+def test_a_rare_rate_is_each_groups_events_over_its_exposure():
+    """200 events in 4,000 loans, and 600 in 2,000. The prior is worth one event."""
+    group, exposure = np.repeat([0, 1], 4000), np.append(np.ones(4000), np.tile([0, 1], 2000))
+    events = np.append(np.arange(4000) < 200, exposure[4000:] * (np.arange(4000) < 1200))
+    assert Rate.suits(events, exposure)
+    assert not Rate.suits(events, 1 - exposure)
+    fixed = np.zeros(2), np.zeros(2, int)
+    rate = Rate.fit(np.eye(2)[group], events, exposure, np.ones(8000), *fixed)
+    assert rate.fitted[[0, 4000, 4001]] == pytest.approx([0.05, 0, 0.3], rel=0.01)

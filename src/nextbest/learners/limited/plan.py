@@ -75,7 +75,8 @@ class Flow:
         inputs, self.rates = self._inputs(taken), dict[int, Rate]()
         self.smoothed_off = np.zeros((len(rows), len(accounts.limits)))
         for place, limit in enumerate(accounts.limits):
-            per = accounts.below(limit) if limit.per else accounts.amount(limit, None)
+            counts = accounts.amount(limit, None) if limit.actions else pl.lit(1.0)
+            per = accounts.below(limit) if limit.per else counts
             outcome, exposure = rows.select(of=accounts.above(limit), per=per).to_numpy().T
             if limit.of in limit.columns and Rate.suits(outcome, exposure):
                 rate = Rate.fit(inputs, outcome, exposure, self.weight, prior, group)
