@@ -115,19 +115,17 @@ def test_a_smaller_step_that_is_not_proved_is_not_offered(tmp_path):
 
 
 def test_a_smaller_step_is_offered_ready_to_promote(tmp_path):
-    """A call also raises every later reward, which only a long series of calls shows in full."""
-    rows = scripted(1200, straying=0.04).with_columns(
-        pl.col("paid") + 2 * (pl.col("offer") == "call").cum_sum().over("who")
+    """Each call pays 2. The best guess calls eight times running, which the log never did."""
+    called = pl.col("offer") == "call"
+    rows = scripted(1200).with_columns(
+        pl.col("paid") + 2 * called, calls=(called.cum_sum() - called).over("who")
     )
-    run = nextbest.train(rows, tmp_path / "run", learner="table", **ROLES)
+    run = nextbest.train(rows, tmp_path / "run", learner="trees", **ROLES)
     offered = run.evaluation.step
     assert (run.evaluation.verdict, run.step.evaluation.verdict) == ("unclear", "better")
     assert run.step.folder == run.folder / offered.folder
     assert offered.folder in run.evaluation.reason
-    answers = run.step.policy.predict(rows)
-    more = (answers["action"] == "call").mean() - 0.04
-    assert more > 0
-    assert offered.lift.low < more * (2 * sum(range(STEPS + 1)) + STEPS)  # the most it could earn
+    assert 0 < offered.lift.low < 2 * STEPS * (1 - STRAYING)  # what always calling would gain
     copy = nextbest.open_run(run.folder).save(tmp_path / "copy")
     assert copy.step.policy.id == run.step.policy.id
     assert nextbest.promote(copy.step.folder, tmp_path / "live").promoted
