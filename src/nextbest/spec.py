@@ -17,6 +17,7 @@ from nextbest.policy.samplers import Sampler
 
 Layer = Mapping[str, Any]
 
+RECIPE = "tables", "outcome"
 MOST_ODDS = 1e6  # of hidden bias; far less already allows for anything
 
 
@@ -69,13 +70,29 @@ def read_toml(path: PathLike | None) -> dict[str, Any]:
     if path is None:
         return {}
     try:
-        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        file = Path(path).expanduser()
+        return _with_recipe(tomllib.loads(file.read_text(encoding="utf-8-sig")), file.parent)
     except OSError as error:
         raise InputError(f"--config {path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
         raise InputError(f"--config {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"--config {path} is not valid TOML: {error}. Correct it.") from None
+
+
+def _with_recipe(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """[[tables]] and [outcome] are among the columns' settings. Their paths start at the file."""
+
+    def placed(value: Any, is_source: bool = False) -> Any:
+        if isinstance(value, list):
+            return [placed(each, is_source) for each in value]
+        if isinstance(value, dict):
+            return value | {"source": placed(value["source"], True)} if "source" in value else value
+        is_path = is_source and isinstance(value, str) and "://" not in value
+        return str(folder / Path(value).expanduser()) if is_path else value
+
+    recipe = {name: placed(values.pop(name)) for name in RECIPE if name in values}
+    return merged(values, {"columns": recipe}) if recipe else values
 
 
 def merged(*layers: Layer) -> dict[str, Any]:
@@ -96,4 +113,6 @@ def section(given: str | Layer | None) -> Layer | None:
 
 
 def to_toml(values: Layer) -> str:
-    return tomli_w.dumps(merged(values))
+    values = merged(values)
+    columns = values.get("columns", {})
+    return tomli_w.dumps(values | {name: columns.pop(name) for name in RECIPE if name in columns})

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from nextbest.outputs import MANIFEST
 from nextbest.policy.limits import Limit
 from nextbest.policy.policy import Policy
 from nextbest.progress import advance, note
+from nextbest.sources.company import with_company
 from nextbest.sources.databases import is_sql_source
 from nextbest.sources.journals import origin_of
 from nextbest.sources.pieces import is_path
@@ -29,6 +30,8 @@ from nextbest.sources.registry import each_of, log_of, open_table
 from nextbest.spec import merged, parse_spec, read_toml
 
 ACCESS = {"encoding", "query", "date_format"}  # the flags that a source is opened with
+# Those that other tables complete it by.
+RECIPE = {"tables", "outcome", "time", "reward", "categorical", "lists", "ignore", "after"}
 
 
 def read_log(source: Any, *, config: PathLike | None = None, **columns: Any) -> public.Log:
@@ -77,7 +80,7 @@ def read_for(
     stored = runs[0].manifest.columns.given() if runs else {}
     if not any(map(is_sql_source, each_of(source))):
         stored.pop("query", None)
-    access = {k: v for k, v in (stored | flags).items() if k in ACCESS and v != ""}
+    access = {k: v for k, v in (stored | flags).items() if k in ACCESS | RECIPE and v != ""}
     table = _opened(source, Columns.parse(access, "columns"))
     run_items = runs[0].item_table if runs and "action_features" not in columns else None
     if (origin := origin_of(table)) and origin.beside is None:  # a journal knows its own columns
@@ -98,7 +101,8 @@ def read_for(
 
 
 def _opened(source: Any, given: Columns) -> Table:
-    return open_table(source, **given.model_dump(include=ACCESS))
+    completed = partial(with_company, columns=given)
+    return open_table(source, **given.model_dump(include=ACCESS), completed=completed)
 
 
 def _with_outcomes_named(table: Table, given: Columns, limits: Sequence[Limit]) -> Columns:

@@ -1,7 +1,6 @@
 """The roles that users give their columns."""
 
-import re
-from datetime import timedelta
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,13 +12,8 @@ from pydantic import (
     model_validator,
 )
 
+from nextbest.data.recipe import Joined, Outcome, seconds_in, split_names
 from nextbest.settings import Settings
-
-
-def _split(value: Any) -> Any:
-    if isinstance(value, str):
-        return [name.strip() for name in value.split(",") if name.strip()]
-    return value
 
 
 def _text(value: Any) -> Any:
@@ -28,15 +22,7 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float | Path) else value
 
 
-def seconds_in(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value.total_seconds() if isinstance(value, timedelta) else value
-    if not (spelled := re.fullmatch(r"(\d*\.?\d+) ?([smhd]?)", value.strip())):
-        raise ValueError("write a time such as 90s, 15m, 2h or 7d")
-    return float(spelled[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(spelled[2], 1)
-
-
-Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 Text = Annotated[str | None, BeforeValidator(_text)]
 
 
@@ -62,7 +48,7 @@ class Columns(Settings):
     categorical: Names = ()
     lists: Names = ()
     continuous: bool = False
-    bounds: Annotated[tuple[float, ...], BeforeValidator(_split)] | None = None
+    bounds: Annotated[tuple[float, ...], BeforeValidator(split_names)] | None = None
     action_features: Text = None
     clicked: str | None = None
     default_reward: float | None = Field(None, gt=-1e30, lt=1e30)
@@ -81,7 +67,31 @@ class Columns(Settings):
     censored: str | None = None
     horizon: float | None = Field(None, gt=0, lt=1e30)
     after: Names = ()
-    overrule: Annotated[tuple[Literal["unit", "time", "period"], ...], BeforeValidator(_split)] = ()
+    overrule: Annotated[
+        tuple[Literal["unit", "time", "period"], ...], BeforeValidator(split_names)
+    ] = ()
+
+    tables: tuple[Joined, ...] = ()
+    outcome: Outcome | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_recipe(cls, values: Any) -> Any:
+        """Parse each table by itself, so that a message can name the one at fault."""
+        if not isinstance(values, Mapping):
+            return values
+        values, own = dict(values), {"as_of": values.get("time")}
+        if isinstance(tables := values.get("tables"), Mapping):
+            raise ValueError("each table needs a section [[tables]], with double brackets")
+        if isinstance(tables, list | tuple):
+            values["tables"] = [
+                Joined.parse({**own, **each}, f"table {at}") if isinstance(each, Mapping) else each
+                for at, each in enumerate(tables, start=1)
+            ]
+        if isinstance(outcome := values.get("outcome"), Mapping):
+            own["name"] = values["reward"] = values.get("reward") or outcome.get("name", "outcome")
+            values["outcome"] = Outcome.parse({**own, **outcome}, "outcome")
+        return values
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -112,7 +122,8 @@ class Columns(Settings):
     @property
     def may_wait(self) -> bool:
         """Whether some decisions may be left out for want of their reward."""
-        return self.reward_wait is not None or bool(self.missing_reward or self.censored)
+        late = self.missing_reward or self.censored or self.outcome
+        return self.reward_wait is not None or bool(late)
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

@@ -77,6 +77,8 @@ def mark_waiting(table: Table, columns: Columns, rows: pl.LazyFrame, dated: bool
     if not (columns.may_wait or journals):
         return Marked(rows.with_columns(pl.lit(False).alias(WAITING)), None, [], [])
     young, notes = _young(table, columns, rows, dated)
+    if columns.outcome:  # it is blank only where its window is still open
+        young |= _acted & _reward.is_null() & ~table.within(journals)
     blank = _acted & ~young & _reward.is_null()
     silent = blank & table.within(journals)  # a journal has spoken of its own
     skipped = blank & ~silent & (columns.default_reward is None) & bool(columns.missing_reward)
@@ -87,7 +89,9 @@ def mark_waiting(table: Table, columns: Columns, rows: pl.LazyFrame, dated: bool
     count = table.collect(query).row(0, named=True)
     if count["young"] + count["lost"] == count["acted"]:
         way_out = "Name the column of outcomes with --reward"
-        if count["young"]:
+        if columns.outcome:
+            way_out = "Shorten within under [outcome], or give it later rows, or its until"
+        elif count["young"]:
             way_out = "Shorten --reward-wait, or log for longer. " + " ".join(notes)
         elif columns.censored:
             way_out = "Shorten --horizon, and check that --censored marks the unseen endings"
@@ -99,6 +103,7 @@ def mark_waiting(table: Table, columns: Columns, rows: pl.LazyFrame, dated: bool
     if default is not None and columns.minimize:  # REWARD has been negated already
         default = 0 - default
     causes = {"young": "younger than --reward-wait", "skipped": f'with a blank "{columns.reward}"'}
+    causes |= {"young": "whose window under [outcome] is still open"} if columns.outcome else {}
     if left := [f"{counted(count[n], 'decision')} {why}" for n, why in causes.items() if count[n]]:
         warnings.append(f"Left out as still waiting: {' and '.join(left)}.")
     reward = pl.when(_acted).then(known_reward(_reward, young | lost, default)).otherwise(_reward)

@@ -49,6 +49,7 @@ class Reading:
     spelling: str | None = None
     warning: str | None = None
     blank: bool = False  # whether text had no value at all
+    mixes_zones: bool = False  # whether only some of its times state a zone
 
 
 @dataclass(frozen=True)
@@ -280,7 +281,7 @@ def _with_zone(table: Table, name: str, reading: Reading, served: bool, known: s
     elif served and known.endswith(ZONED) not in zones:
         warning = spellings.zone_note(name, True in zones)
     spelling = (reading.spelling or ISO) + ZONED if True in zones else reading.spelling
-    return replace(reading, spelling=spelling, warning=warning)
+    return replace(reading, spelling=spelling, warning=warning, mixes_zones=len(zones) > 1)
 
 
 def _check_sizes(table: Table, names: list[str]) -> None:

@@ -398,6 +398,7 @@ def inherited_flags(journal: JournalTable, given: Columns) -> Columns:
     }
     protected = [*given.protected, *(name for p in policies for name in p.columns.protected)]
     kept |= {"protected": tuple(dict.fromkeys(protected)), "unit": given.unit or last.columns.unit}
+    kept |= {"tables": given.tables or last.columns.tables}
     return given.model_copy(update=kept | {"minimize": given.minimize or last.columns.minimize})
 
 

@@ -4,7 +4,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from nextbest.data.columns import seconds_in
+from nextbest.data.recipe import seconds_in
 from nextbest.errors import InputError
 from nextbest.files import PathLike
 from nextbest.journal.archive import archive_journal

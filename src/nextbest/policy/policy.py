@@ -32,6 +32,7 @@ from nextbest.policy.likeness import NoticeLog, Notices, RowCheck, checked
 from nextbest.policy.limits import Limit, Terms
 from nextbest.policy.manifest import Manifest, save_policy
 from nextbest.policy.reasons.explainer import Explainer
+from nextbest.sources.company import with_features
 from nextbest.sources.registry import open_table
 
 Row = Mapping[str, Any]
@@ -337,7 +338,8 @@ class Policy(ABC):
         asked = Terms.parse({"budget": budget, "limit": limit, "limits": limits}).all_limits
         if not asked:
             return self
-        source, query, _ = typed_query(self, open_table(table, encoding, blank_rows=True))
+        source = completed(self, open_table(table, encoding, blank_rows=True))
+        source, query, _ = typed_query(self, source)
         return self.repriced(source.batches(query, "Pricing"), asked)
 
     def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
@@ -381,6 +383,8 @@ class Policy(ABC):
         output: Output = "polars",
         query: str | None = None,
         date_format: str | None = None,
+        at: Any = None,
+        tables: Sequence[Row] | None = None,
         **limits: Any,
     ) -> Any:
         """Choose for each row of a table.
@@ -399,6 +403,9 @@ class Policy(ABC):
             output: "polars", or "pandas", which keeps the index of a pandas table.
             query: Selects the rows of a database.
             date_format: Settles dates such as 03/04/2025.
+            at: The time as of which features are worked out from the run's other tables. By
+                default that is each row's own time, or else now.
+            tables: Those tables, as `[[tables]]` states them, if they have moved.
             **limits: As `with_limits` takes them.
 
         Returns:
@@ -409,7 +416,7 @@ class Policy(ABC):
         source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
         batches = predictions(
             policy,
-            source,
+            completed(policy, source, at, tables),
             keep,
             explain=explain,
             scores=scores,
@@ -508,6 +515,17 @@ def predictions(
     for batch in noting_blanks(batches, table, manifest.features):
         beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
         yield pl.DataFrame([*beside, *choose(batch, explain)])
+
+
+def completed(
+    policy: Policy, source: Table, at: Any = None, tables: Sequence[Row] | None = None
+) -> Table:
+    """Return the table with the features that the policy's other tables give. See `predict`."""
+    columns = policy.manifest.columns
+    if tables is not None:
+        stated = Columns.parse({"tables": tables, "time": columns.time}).tables
+        columns = columns.model_copy(update={"tables": stated})
+    return with_features(source, columns, policy.manifest.features, at)
 
 
 def _with_available(policy: Policy, table: Table, column: str | None) -> Policy:

@@ -43,10 +43,12 @@ def open_table(
     query: str | None = None,
     date_format: str | None = None,
     blank_rows: bool = False,
+    completed: Callable[[Table], Table] = lambda table: table,
 ) -> Table:
     """Open a source, or a list of them. The rows of any journals come last.
 
-    `blank_rows` keeps rows in which every cell is blank, as `predict` must.
+    `blank_rows` keeps rows in which every cell is blank, as `predict` must. `completed` adds columns
+    to the rows that are no journal's.
     """
     if isinstance(source, Table):
         return source
@@ -70,7 +72,8 @@ def open_table(
     _check_each_once([piece.name for piece in pieces if piece.name != NAME])
     table = None
     if others:
-        table = replace(stacked(_name(others), pieces, options), date_format=date_format)
+        table = stacked(_name(others), pieces, options)
+        table = completed(replace(table, date_format=date_format))
         if not journals:
             return table
     paths = {_identity(str(path)): path for each in journal_files for path in each}

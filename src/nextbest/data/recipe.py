@@ -1,0 +1,111 @@
+"""The settings [[tables]] and [outcome], which say how a company's own tables complete a log."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Self
+from zoneinfo import available_timezones
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
+
+from nextbest.settings import Settings
+
+SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+MOST_SECONDS = 100 * 365 * 86_400  # of a window
+_PASSWORD = re.compile(r"(?<=://)([^:/]*):.*(?=@)|(?<=[?&])password=[^&]*&?", re.DOTALL)
+
+
+def seconds_in(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value.total_seconds() if isinstance(value, timedelta) else value
+    if not (spelled := re.fullmatch(r"(\d*\.?\d+) ?([smhdw]?)", value.strip())):
+        raise ValueError("write a time such as 90s, 15m, 2h or 7d")
+    return float(spelled[1]) * SECONDS[spelled[2]]
+
+
+def microseconds_in(window: str) -> int:
+    return round(float(seconds_in(window)) * 1e6)
+
+
+def split_names(value: Any) -> Any:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
+
+
+def _window(value: Any) -> str:
+    text = f"{value.total_seconds():.0f}s" if isinstance(value, timedelta) else str(value).strip()
+    if not (text[-1:].isalpha() and 0 < seconds_in(text) <= MOST_SECONDS):
+        raise ValueError("write a time above 0 with its unit, such as 12h, 30d or 4w")
+    return text.replace(" ", "")
+
+
+def _sources(value: Any) -> tuple[str, ...]:
+    """Paths become absolute, so that a run finds them from any folder."""
+    each = value if isinstance(value, list | tuple) else [value]
+    if not each or not all(isinstance(one, str | Path) for one in each):
+        raise ValueError("a run keeps this, so name a file, a folder or a URL, and not a frame")
+    return tuple(str(x) if "://" in str(x) else str(Path(x).expanduser().absolute()) for x in each)
+
+
+def _without_passwords(sources: tuple[str, ...]) -> list[str]:
+    return [_PASSWORD.sub(lambda found: found[1] or "", each) for each in sources]
+
+
+def _zone(name: str | None) -> str | None:
+    if name is not None and name not in {"UTC", *available_timezones()}:
+        raise ValueError('name a zone such as "UTC" or "Europe/Lisbon"')
+    return name
+
+
+Window = Annotated[str, BeforeValidator(_window)]
+Sources = Annotated[tuple[str, ...], BeforeValidator(_sources), PlainSerializer(_without_passwords)]
+
+
+class Keyed(Settings):
+    """A table whose rows belong to the log's by a key."""
+
+    source: Sources
+    key: str
+    on: str | None = None  # the log's name for the key, if that is another
+    where: dict[str, bool | int | float | str] = Field(default_factory=dict)  # only such rows count
+    zone: Annotated[str | None, AfterValidator(_zone)] = None  # of times that state none
+    query: str | None = None
+    encoding: str | None = None
+    date_format: str | None = None
+    # The log's --time. It is kept here, since a run that is retrained on a journal has another.
+    as_of: str | None = None
+
+
+class Joined(Keyed):
+    """Without `time` it has a row for each key. With it, its rows are events to be summarised."""
+
+    time: str | None = None
+    windows: Annotated[tuple[Window, ...], BeforeValidator(split_names)] = ()
+    columns: Annotated[tuple[str, ...], BeforeValidator(split_names)] | None = None
+    name: str | None = Field(None, min_length=1)  # with which its summaries' names begin
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.windows and self.time is None:
+            raise ValueError("windows need time, the column that says when each row happened")
+        return self
+
+    @property
+    def title(self) -> str:
+        queried = re.search(r"\bfrom\s+([\w.\"]+)", self.query or "", re.IGNORECASE)
+        parts = (part.partition(".")[0] for part in reversed(Path(self.source[0]).parts))
+        plain = next((part for part in parts if part and not set(part) & set("*?[")), "events")
+        return self.name or (queried[1].split(".")[-1].strip('"') if queried else plain)
+
+
+class Outcome(Keyed):
+    """A decision's reward is the sum of `value` over the rows that follow it `within` a time."""
+
+    time: str
+    within: Window
+    value: str | None = None  # without it, rows are counted
+    until: Annotated[str | None, BeforeValidator(lambda moment: moment and str(moment))] = (
+        None  # by when the table is complete
+    )
+    name: str | None = None  # of the column that it makes, which is the log's --reward
