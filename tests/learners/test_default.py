@@ -130,9 +130,22 @@ def test_a_log_that_teaches_nothing_gets_a_plain_policy_and_the_reason(
 
 def test_rows_that_share_one_dose_curve_learn_from_each_other():
     world = papers.WAVE
-    policy, said = learned(world.log(0, 500), **world.columns)
-    assert share(world.value(policy), world.old, world.best) > 0.9
-    assert "only other rows got" in said
+    run = nextbest.train(world.log(1, 500), **world.columns)
+    assert share(world.value(run.policy), world.old, world.best) > 0.9
+    assert "only other rows got" in " ".join(run.evaluation.warnings)
+    assert run.evaluation.verdict == "unclear"
+    assert "ready for a live test" in run.evaluation.reason
+    assert 0.4 < share(world.value(run.step.policy), world.old, world.best) < 0.8
+
+
+def test_a_cap_on_a_small_group_keeps_every_row_within_its_range():
+    random = np.random.default_rng(0)
+    weight, frail = random.uniform(2, 9, 4000), random.random(4000) < 0.08
+    dose = np.minimum(random.normal(weight, 0.6), np.where(frail, 3.5, np.inf))
+    reward = random.normal(3 - (dose - 7.5) ** 2 / 8, 0.5)
+    rows = pl.DataFrame({"weight": weight, "frail": frail, "action": dose, "reward": reward})
+    policy, _ = learned(rows, continuous=True)
+    assert policy.decide({"weight": 6, "frail": True}).action < 3.7
 
 
 @pytest.mark.parametrize("cause", ["cap", "own curve"])

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from nextbest.api.run import Record, Run
-from nextbest.api.verdict import Baseline, no_verdict, verdict
+from nextbest.api.verdict import Baseline, no_verdict, verdict, with_step
 from nextbest.data.actions.choices import Choices, availability
 from nextbest.data.layout import AVAILABLE, REWARD
 from nextbest.data.log import Log
@@ -28,11 +28,11 @@ from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.kinds.choices import probabilities
 from nextbest.evaluation.kinds.kind import decisions_of
 from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.result import Evaluation, SmallerStep, figure, span
+from nextbest.evaluation.result import Evaluation, SmallerStep
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.stages import Stage, lead_over_stages, staged
 from nextbest.learners import learner as learning
-from nextbest.learners.cautious import cautious, cautious_obstacle, may_be_proved
+from nextbest.learners.cautious import cautious, cautious_obstacle, is_too_far
 from nextbest.learners.dataset import Dataset, check_learnable, prepare
 from nextbest.learners.history import choose_history, history_hint
 from nextbest.learners.learner import Fitted, Learner, Task
@@ -208,7 +208,11 @@ def _with_history(split: Split, gamma: float, rival: Policy | None) -> Split:
 
 
 HELD_OUT = "episodes that it did not learn from"
-UNPROVED = "A smaller step from the old rule was tried too, and could not be proved either."
+BEYOND = (
+    "All rows seem to follow one curve, so the policy may give a row an amount that only other "
+    "rows got. No log shows whether that does harm. If it could, set extrapolate = false under "
+    '[learner], with name = "blend".'
+)
 IN_STAGES = "episodes, each judging a policy that was learned in the same way without it"
 
 
@@ -240,7 +244,8 @@ def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor =
         lambda: remembered(recipe.log, seen, policy),
         lambda: history_hint(split.whole, recipe.spec.gamma),
     )
-    evaluation, contents, is_far = _judge(recipe, policy, stages, executor, [hint] if hint else [])
+    remarks = [each for each in (BEYOND * bool(fitted.safer), hint) if each]
+    evaluation, contents, is_far = _judge(recipe, policy, stages, executor, remarks)
     settings = recipe.settings | {"learner": fitted.learner.model_dump(mode="json")}
     if not recipe.spec.cautious:  # which sets its own sampler anew for each log
         settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
@@ -266,20 +271,14 @@ def _smaller(recipe: Recipe, fitted: Fitted, is_far: bool) -> Recipe | None:
 def _offering(run: Run, smaller: Recipe, executor: Executor) -> Run:
     """The run with that step, if it is proved. The reason says how it fared."""
     advance("Trying a smaller step")
-    with quietly():
-        step = fit(smaller, executor=executor)
-    evaluation, lift, offer, said = run.evaluation, step.evaluation.lift, None, UNPROVED
-    if step.evaluation.verdict == "better":
-        offer = SmallerStep(f"step-{step.policy.id}", lift)
-        said = (
-            f"A smaller step is {step.evaluation.headline}: its lift is "
-            f"{figure(lift.value, lift, '+')} ({span(lift, '+')}). It is ready to promote, in the "
-            f"run's folder {offer.folder}."
-        )
-    reason = f"{evaluation.reason} {said}"
-    warnings = [reason if each == evaluation.reason else each for each in evaluation.warnings]
-    evaluation = replace(evaluation, reason=reason, warnings=warnings, step=offer)
-    return replace(run, evaluation=evaluation, step=step if offer else None)
+    try:
+        with quietly():
+            step = fit(smaller, executor=executor)
+    except InputError:  # half of the log may be too little to learn from
+        return run
+    offer = SmallerStep(f"step-{step.policy.id}", step.evaluation.lift)
+    evaluation = with_step(run.evaluation, step.evaluation, offer)
+    return replace(run, evaluation=evaluation, step=step if evaluation.step else None)
 
 
 def _dataset(recipe: Recipe, log: Log, executor: Executor) -> Dataset:
@@ -325,7 +324,7 @@ def _learn_stages(recipe: Recipe, learner: Learner, executor: Executor) -> Stage
 def _judge(
     recipe: Recipe, policy: Policy, stages: Stages, executor: Executor, remarks: list[str]
 ) -> tuple[Evaluation, ReportContents, bool]:
-    """With whether a smaller step may be proved."""
+    """Return the verdict, the report's contents, and whether the policy `is_too_far`."""
     spec, split, accounts, baseline = recipe.spec, recipe.split, recipe.accounts, recipe.baseline
     log, held, against = split.whole, split.held, baseline.target(split.whole)
     is_fresh = recipe.succession.fresh is not None  # known exactly, which fingerprints cannot match
@@ -360,7 +359,7 @@ def _judge(
         return unjudged, ReportContents.of(log, "", targets.served(policy, log), against), False
     scope = IN_STAGES if in_stages else "episodes" if held is log else HELD_OUT
     contents = ReportContents.of(accounts.net(log), scope, target, against, assessment)
-    return evaluation, contents, may_be_proved(assessment)
+    return evaluation, contents, is_too_far(assessment)
 
 
 def _is_one_action(policy: Policy, log: Log) -> bool:

@@ -126,7 +126,7 @@ def write_run(run: Run, folder: Path) -> Run:
 
 
 def _save_step(run: Run, folder: Path) -> Run | None:
-    """Its folder is named by its policy, so one that is there already is never replaced."""
+    """Its folder is named by its policy, so a finished one that is there is left as it is."""
     if not (run.step and run.evaluation.step):
         return None
     place = folder / run.evaluation.step.folder

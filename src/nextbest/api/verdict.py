@@ -19,7 +19,7 @@ from nextbest.evaluation.diagnostics.left_out import effect_of_left_out
 from nextbest.evaluation.hidden_bias import HiddenBias
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.power import live_episodes
-from nextbest.evaluation.result import Evaluation
+from nextbest.evaluation.result import Evaluation, SmallerStep
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
@@ -190,6 +190,14 @@ def verdict(
         **breakdowns,
     )
     return evaluation, final
+
+
+def with_step(unclear: Evaluation, smaller: Evaluation, offer: SmallerStep) -> Evaluation:
+    """Return the verdict with how a smaller step fared, which is offered if it is `better`."""
+    reason = f"{unclear.reason} {wording.smaller_step(smaller, offer.folder)}"
+    warnings = [reason if each == unclear.reason else each for each in unclear.warnings]
+    step = offer if smaller.verdict == "better" else None
+    return replace(unclear, reason=reason, warnings=warnings, step=step)
 
 
 def no_verdict(reason: str, log: Log, policy: Policy | None, remarks: Sequence[str]) -> Evaluation:

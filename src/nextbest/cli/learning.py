@@ -129,7 +129,7 @@ def train(
     show_verdict(run.evaluation, json)
     terminal.err.print(f"Saved the policy in {out}.")
     if run.step:
-        terminal.err.print(f"Saved the smaller step, which is proved, in {run.step.folder}.")
+        terminal.err.print(f"Saved the smaller step in {run.step.folder}.")
 
 
 @options.with_columns

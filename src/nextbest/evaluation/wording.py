@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nextbest.errors import counted, listing
 from nextbest.evaluation.estimators import MARGINAL_DR, Estimator
 from nextbest.evaluation.hidden_bias import LONGEST, MOST_LISTED, HiddenBias
-from nextbest.evaluation.result import Balance, figure, percent, span
+from nextbest.evaluation.result import Balance, Evaluation, figure, percent, span
 from nextbest.evaluation.verdict import Assessment, Doubt, Obstacle
 from nextbest.models.significance import critical_z
 
@@ -61,6 +61,16 @@ def reasons(assessment: Assessment) -> list[str]:
     if more := assessment.more_episodes:
         first += f" Roughly {counted(more, 'more episode')} might settle it."
     return [first, *others]
+
+
+def smaller_step(step: Evaluation, folder: str) -> str:
+    if step.verdict != "better":
+        return "A smaller step from the old rule was tried too, and could not be proved either."
+    ready = "It is ready for a live test" if step.is_provisional else "It is ready to promote"
+    return (
+        f"A smaller step is {step.headline}: its lift is {figure(step.lift.value, step.lift, '+')} "
+        f"({span(step.lift, '+')}). {ready}, in the run's folder {folder}."
+    )
 
 
 def _finding(assessment: Assessment) -> str:

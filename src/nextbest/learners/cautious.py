@@ -126,12 +126,11 @@ def is_out_of_reach(found: Evaluation | Assessment) -> bool:
     return (found.effective_sample_size or 0) < SELDOM * found.episodes
 
 
-def may_be_proved(assessment: Assessment) -> bool:
-    """Whether it is unclear for want of actions like the policy's, which a smaller step has."""
+def is_too_far(assessment: Assessment) -> bool:
+    """Whether the log lacks actions like the policy's, but could prove a smaller step."""
     lacking = is_out_of_reach(assessment) or assessment.is_hidden_by_untried
     is_sound = all(doubt.kind == "little_overlap" for doubt in assessment.doubts)
-    is_open = assessment.verdict == "unclear" and assessment.episodes >= FEWEST_POINTED
-    return is_open and lacking and is_sound
+    return lacking and is_sound and assessment.episodes >= FEWEST_POINTED
 
 
 def cautious(

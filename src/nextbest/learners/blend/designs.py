@@ -31,10 +31,11 @@ POSITIONS = np.linspace(-0.995, 0.995, 81)  # that a policy picks from; -1 and 1
 FARTHEST = 1.15  # a logged position beyond this would outweigh the rest in the polynomials
 WIDTHS = 0.0125, 0.025, 0.05, 0.1  # of the kernels that may smooth what the polynomials miss
 TIE = 1e-6  # where no amount is better than another, the middle one is taken
-CRAMPED = 0.1  # of rows
+DETAIL_PRIOR = 3  # rows, which draw a smoothed curve toward 0 where few were logged
+CRAMPED = 0.1  # of rows; where fewer are held back, a second fit could gain little
+TIED = 10  # rows with one and the same amount, which is then a cap or an entry in a price list
 # Beyond this position lie 11% of evenly spread amounts, and 3% of those of a bell curve.
 OUTER, THIN = 0.8, 0.07
-DETAIL_PRIOR = 3  # rows, which draw that toward 0 where few were logged
 
 
 class Tensors(NamedTuple):
@@ -307,9 +308,10 @@ class AmountDesign(ActionDesign):
         return float(self._stopped(effects).any(axis=1).mean())
 
     def is_cramped(self, effects: Floats) -> bool:
-        """Amounts crowd against a limit, and thin out toward the end of a habit."""
+        """Amounts thin out toward the end of a habit. They crowd against a limit, or sit on it."""
         rows, end = np.nonzero(self._stopped(effects))
-        if self.data.log.has_propensities or len(rows) < CRAMPED * len(effects):
+        is_listed = np.unique(self._amount, return_counts=True)[1][1:-1].max(initial=0) >= TIED
+        if self.data.log.has_propensities or is_listed or len(rows) < CRAMPED * len(effects):
             return False
         return bool(np.mean(self._position[rows] * (2 * end - 1) > OUTER) < THIN)
 

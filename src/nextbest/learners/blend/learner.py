@@ -37,7 +37,7 @@ from nextbest.models.effects import (
 from nextbest.models.linear import CLIP, NormalEquations, picked, screened_rows
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.returns import returns_to_go
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, is_positive
+from nextbest.models.significance import is_positive
 from nextbest.policy.features.graph import Graph, Outputs
 from nextbest.progress import advance
 
@@ -49,10 +49,6 @@ CLEAR_SIGNAL, AMPLE = 0.15, 2_000
 PESSIMISM, ONWARD_PESSIMISM = 0.15, 0.4  # over several steps, errors compound (`nurture/*`)
 LATE = 0.3  # rewards are late if they vary less on the way than this, beside those at the end
 LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column records
-EXTRAPOLATES = (
-    "The amount itself explains the rewards clearly better than its place among those of like "
-    "rows, so the policy may give a row an amount that only other rows got."
-)
 
 
 class Blend(Learner):
@@ -74,9 +70,8 @@ class Blend(Learner):
             # If all rows follow one curve in the amount itself, each can learn from the others.
             bolder, safer = (self.model_copy(update={"extrapolate": way}) for way in (True, False))
             wider, its_errors, _ = bolder._fit(task)
-            if is_positive(errors - its_errors, CHEAP_FALSE_ALARMS):
-                said = f"{wider.stopped} {EXTRAPOLATES}"
-                return replace(wider, learner=self, stopped=said, stage_learner=bolder, safer=safer)
+            if is_positive(errors - its_errors):
+                return replace(wider, learner=self, stage_learner=bolder, safer=safer)
         return fitted
 
     def _fit(self, task: Task) -> tuple[Fitted, Floats, bool]:

@@ -60,16 +60,17 @@ class Noise:
         self._plan, flow = plan, plan.flow
         self._share = len(flow.rows) / log.size.decisions  # that the model was fitted on
         plain, shrunk = flow.ridge.plain_residuals[:, flow.uses], flow.ridge.residuals[:, flow.uses]
-        influence, off = flow.influence(plan.forecast), flow.smoothed_off
+        influence, rough = flow.influence(plan.forecast), flow.smoothed_off
         variance = influence**2 @ plain**2
         for place, rate in flow.rates.items():
-            variance[place] += (influence @ rate.slopes @ rate.solver) ** 2 @ off[:, place] ** 2
-        plain, shrunk, error = plain + off, shrunk + off, np.sqrt(variance)
-        raw = np.sqrt(influence**2 @ plain**2)
+            variance[place] += rate.influence(influence) ** 2 @ rough[:, place] ** 2
+        # From here on, residuals are those of the outcomes as they were logged.
+        plain, shrunk, error = plain + rough, shrunk + rough, np.sqrt(variance)
+        unsmoothed = np.sqrt(influence**2 @ plain**2)  # the error that those would give
         self.hidden = self._share * error  # the standard error that fitted values do not show
         blind = flow.encoder.width > flow.encoder.dense
         self.roughness = (BLIND_ROUGHNESS if blind else ROUGHNESS) * plan.accounts.sizes
-        trust = self._trust = self.roughness**2 / (self.roughness**2 + raw**2)
+        trust = self._trust = self.roughness**2 / (self.roughness**2 + unsmoothed**2)
         half = 2 * np.random.default_rng(SEED).integers(2, size=(len(flow.rows), 1))
         self.learned = self._uses_less((1 - trust * half) * shrunk)  # what the learner pays for
         # The audit's two parts of each use.
@@ -88,9 +89,7 @@ class Noise:
                 dealt[group] = ridge.plain_residuals[random.choice(group, len(group))]
             signs = random.choice([-1, 1], len(dealt))
             for place, rate in flow.rates.items():
-                dealt[:, 1 + place] += rate.slopes @ (
-                    rate.solver @ (signs * flow.smoothed_off[:, place])
-                )
+                dealt[:, 1 + place] += rate.smoothed(signs * flow.smoothed_off[:, place])
             plain, own = ridge.solver @ dealt, slice(draw, None, DRAWS)
             learned = trust * plain + (1 - trust) * ridge.shrunk(plain)
             for found, errors in ((decided, learned), (audited, plain)):

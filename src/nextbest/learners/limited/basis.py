@@ -168,6 +168,14 @@ class Rate:
     slopes: Floats  # [row, weight]: of the fitted values
     solver: Floats  # [weight, row]: how far a unit of outcome in each row moves the weights
 
+    def smoothed(self, noise: Floats) -> Floats:
+        """How far this noise in the outcome would move the fitted values."""
+        return np.asarray(self.slopes @ (self.solver @ noise))
+
+    def influence(self, weights: Floats) -> Floats:
+        """How far a unit of outcome in each row moves this weighted sum of the fitted values."""
+        return np.asarray(weights @ self.slopes @ self.solver)
+
     @staticmethod
     def suits(outcome: Floats, exposure: Floats) -> bool:
         is_rate = min(outcome.min(), exposure.min()) >= 0 and not outcome[exposure == 0].any()
