@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from nextbest.api.evaluate import evaluate as evaluate
     from nextbest.api.log import Log as Log
     from nextbest.api.online import online as online
+    from nextbest.api.plan import plan as plan
     from nextbest.api.read import read_log as read_log
     from nextbest.api.rollout import rollout as rollout
     from nextbest.api.run import Run as Run
@@ -36,10 +37,12 @@ if TYPE_CHECKING:
     from nextbest.evaluation.result import Evaluation as Evaluation
     from nextbest.learners.own import TrainingData as TrainingData
     from nextbest.operations.archive import archive as archive
+    from nextbest.operations.decide import decide as decide
     from nextbest.operations.monitor import monitor as monitor
     from nextbest.operations.promote import promote as promote
     from nextbest.operations.promote import rollback as rollback
     from nextbest.operations.retrain import retrain as retrain
+    from nextbest.operations.reward import reward as reward
     from nextbest.policy.loading import load as load
     from nextbest.policy.policy import Decision as Decision
     from nextbest.policy.policy import Policy as Policy
@@ -55,14 +58,17 @@ _HOMES = {
     "Run": "api.run",
     "TrainingData": "learners.own",
     "archive": "operations.archive",
+    "decide": "operations.decide",
     "evaluate": "api.evaluate",
     "load": "policy.loading",
     "monitor": "operations.monitor",
     "online": "api.online",
     "open_run": "api.run",
+    "plan": "api.plan",
     "promote": "operations.promote",
     "read_log": "api.read",
     "retrain": "operations.retrain",
+    "reward": "operations.reward",
     "rollback": "operations.promote",
     "rollout": "api.rollout",
     "train": "api.train",

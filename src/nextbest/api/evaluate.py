@@ -21,7 +21,7 @@ from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.outputs import check_report
 from nextbest.parallel import connect
 from nextbest.policy.learned import learned_by, unseen_by
-from nextbest.policy.limits import Limit, Terms
+from nextbest.policy.limits import Costs, Limit, Terms
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import read_metrics
 from nextbest.report.contents import ReportContents
@@ -40,7 +40,7 @@ def evaluate(
     against_always: Any = None,
     against_choice: str | None = None,
     hidden_bias: float | None = None,
-    costs: Mapping[str, float] | str | None = None,
+    costs: Costs | str | None = None,
     budget: float | str | None = None,
     limit: str | Sequence[str] | None = None,
     limits: Sequence[Mapping[str, Any]] | None = None,
@@ -68,6 +68,7 @@ def evaluate(
         hidden_bias: The most that something unlogged may have changed the odds of an action, as a
             factor. The interval is widened to allow for it.
         costs: What each action costs in the reward's units, as a mapping or as "email=0.25,call=4".
+            A cost may also be a column, or a number times one, as in "0.05*basket".
         budget: The most that an episode may cost, on average.
         limit: The most times that actions may be taken in an episode, on average, as "call=0.3" or
             a list of such texts.
@@ -153,7 +154,7 @@ def evaluate_in_sample(
     log: Log,
     run: Policy,
     against: Policy | None,
-    costs: Mapping[str, float],
+    costs: Costs,
     gamma: float | None = None,
 ) -> Evaluation:
     """Judge a run on all of a log that was read for it, even on the episodes that it learned from.

@@ -232,6 +232,7 @@ def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor =
         lambda: _learn_stages(recipe, likely, executor) if likely else Stages(),
     )
     policy, fitted = learned
+    policy = policy.with_gaps(split.learned)
     if fitted.stopped:
         note(fitted.stopped)
     if (stage_learner := fitted.stage_learner or recipe.learner) != likely:

@@ -16,6 +16,7 @@ from nextbest.learners.auto import parse_learner
 from nextbest.learners.own import learner_section, own_learner
 from nextbest.outputs import RULE_FILES, check_folder
 from nextbest.parallel import INLINE, connect
+from nextbest.policy.limits import Costs
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import check_free, claim, stored_request
 from nextbest.sources.pieces import is_path
@@ -33,7 +34,7 @@ def train(
     holdout_by: str | None = None,
     history: bool | None = None,
     cautious: bool | None = None,
-    costs: Mapping[str, float] | str | None = None,
+    costs: Costs | str | None = None,
     budget: float | str | None = None,
     limit: str | Sequence[str] | None = None,
     limits: Sequence[Mapping[str, Any]] | None = None,
@@ -66,6 +67,7 @@ def train(
         history: Whether the policy also goes by an episode's earlier actions and rewards.
         cautious: Whether to leave the old rule only as far as the log can prove.
         costs: What each action costs in the reward's units, as a mapping or as "email=0.25,call=4".
+            A cost may also be a column, or a number times one, as in "0.05*basket".
         budget: The most that an episode may cost, on average.
         limit: The most times that actions may be taken in an episode, on average, as "call=0.3" or
             a list of such texts.

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import nextbest
-from nextbest.cli import learning, running, simulation
+from nextbest.cli import campaigns, learning, running, simulation
 from nextbest.errors import InputError
 from nextbest.parallel import cores
 
@@ -29,6 +29,9 @@ app.command()(learning.inspect)
 app.command()(learning.train)
 app.command()(learning.evaluate)
 app.command()(running.predict)
+app.command()(campaigns.plan)
+app.command()(campaigns.decide)
+app.command()(campaigns.reward)
 app.command()(running.catalogue)
 app.command()(running.init)
 app.command()(running.serve)

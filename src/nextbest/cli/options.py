@@ -86,7 +86,8 @@ HiddenBias = Annotated[
 ]
 
 Costs = Annotated[
-    str | None, Option(metavar="ACTION=COST,...", help="Taken off the reward; others are free.")
+    str | None,
+    Option(metavar="ACTION=COST,...", help="Taken off the reward: 4, a column, or 0.05*column."),
 ]
 Budget = Annotated[
     str | None, Option(metavar="COST", help="The most that an episode may cost, on average.")
@@ -98,6 +99,59 @@ Limits = Annotated[
         help="'email|call=0.3' takes these at most 0.3 times an episode. May be repeated.",
     ),
 ]
+
+
+Live = Annotated[Path, Argument(metavar="LIVE", help="The folder of the policy in use.")]
+Journal = Annotated[Path | None, Option(metavar="FILE", help="LIVE/journal.sqlite by default.")]
+Keep = Annotated[str, Option(metavar="COLUMNS", help="Columns to copy beside the answers.")]
+Explain = Annotated[bool, Option("--explain", help="Add each decision's three main reasons.")]
+Available = Annotated[
+    str | None,
+    Option(metavar="COLUMN", help='The open actions, if not as in the log; "" opens all.'),
+]
+Drifting = Annotated[
+    str, Option(metavar="COLUMNS", help="Columns that may be unlike those of the log.")
+]
+Encoding = Annotated[str, Option(metavar="NAME", help="Of a text file.", show_default=False)]
+Query = Annotated[str | None, Option(metavar="SQL", help=COLUMN_FLAGS["query"][1])]
+DateFormat = Annotated[str | None, Option(metavar="FORMAT", help=COLUMN_FLAGS["date_format"][1])]
+Explore = Annotated[float, Option(metavar="EPSILON", help="The share of decisions to explore on.")]
+Share = Annotated[
+    float | None, Option(help="The share of episodes that the control gets. 0.1 by default.")
+]
+Trial = Annotated[
+    float | None,
+    Option(
+        metavar="SHARE",
+        help="The share of episodes for a candidate that retrain has put on trial. Twice "
+        "--explore by default, and at most 0.5.",
+    ),
+]
+Caps = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ACTIONS=N/PERIOD",
+        help="call=500/1d closes an action once it is full for the period. May be repeated.",
+    ),
+]
+Evenly = Annotated[
+    bool, Option("--evenly", help="Explore in every row alike, not most where it is in doubt.")
+]
+At = Annotated[
+    str | None,
+    Option(metavar="TIME", help="Decide as of then; by default each row's time, or now."),
+]
+Tables = Annotated[
+    Path | None, Option(metavar="FILE.toml", help="Its [[tables]] replace those of the run.")
+]
+
+
+def tables_in(config: Path | None) -> Any:
+    if config is None:
+        return None
+    from nextbest.spec import read_toml
+
+    return read_toml(config).get("columns", {}).get("tables")
 
 
 def with_columns(command: Callable[..., None]) -> Callable[..., None]:

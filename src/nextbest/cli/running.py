@@ -8,24 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from nextbest.cli import options
-from nextbest.cli.options import COLUMN_FLAGS, Budget, Limits, Out, Overwrite, RunPath, Seed
-
-Live = Annotated[Path, Argument(metavar="LIVE", help="The folder that is served.")]
-Journal = Annotated[Path | None, Option(metavar="FILE", help="LIVE/journal.sqlite by default.")]
+from nextbest.cli.options import Budget, Journal, Limits, Live, Out, Overwrite, RunPath, Seed
 
 
 def predict(
     run: RunPath,
     table: Annotated[list[str], Argument(metavar="TABLE...", help="The rows to decide on.")],
-    keep: Annotated[
-        str, Option(metavar="COLUMNS", help="Columns to copy beside the answers.")
-    ] = "",
+    keep: options.Keep = "",
     action_features: Annotated[
         str | None, Option(metavar="FILE", help="The items to choose from, in place of the run's.")
     ] = None,
-    explain: Annotated[
-        bool, Option("--explain", help="Add each decision's three main reasons.")
-    ] = False,
+    explain: options.Explain = False,
     scores: Annotated[
         bool, Option("--scores", help="Add each action's score, before any limit's price.")
     ] = False,
@@ -37,33 +30,26 @@ def predict(
             "one-step list is adjusted only where it would pass a limit.",
         ),
     ] = None,
-    available: Annotated[
-        str | None,
-        Option(metavar="COLUMN", help='The open actions, if not as in the log; "" opens all.'),
-    ] = None,
-    drifting: Annotated[
-        str, Option(metavar="COLUMNS", help="Columns that may be unlike those of the log.")
-    ] = "",
+    available: options.Available = None,
+    drifting: options.Drifting = "",
     budget: Budget = None,
     limit: Limits = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Where to write; CSV is printed by default.")
     ] = None,
-    encoding: Annotated[
-        str, Option(metavar="NAME", help="Of a text file.", show_default=False)
-    ] = "utf-8",
-    query: Annotated[str | None, Option(metavar="SQL", help=COLUMN_FLAGS["query"][1])] = None,
-    date_format: Annotated[
-        str | None, Option(metavar="FORMAT", help=COLUMN_FLAGS["date_format"][1])
-    ] = None,
+    encoding: options.Encoding = "utf-8",
+    query: options.Query = None,
+    date_format: options.DateFormat = None,
+    at: options.At = None,
+    config: options.Tables = None,
     seed: Seed = None,
 ) -> None:
     """Choose an action for each row of a table."""
     from nextbest.cli.terminal import working
     from nextbest.policy.loading import load
-    from nextbest.policy.policy import predictions
+    from nextbest.policy.policy import completed, predictions
     from nextbest.sources.registry import open_table
-    from nextbest.sources.write import check_table, write_table
+    from nextbest.sources.write import check_table, is_earlier_list, write_table
 
     out = out and check_table(out, bool, [table, action_features])
     policy = load(run, seed or 0)
@@ -74,7 +60,7 @@ def predict(
         source = open_table(table, encoding, query=query, date_format=date_format, blank_rows=True)
         answers = predictions(
             policy,
-            source,
+            completed(policy, source, at, options.tables_in(config)),
             kept,
             explain=explain,
             scores=scores,
@@ -85,22 +71,14 @@ def predict(
             limit=limit,
         )
         first = next(answers)
-        out = out and check_table(out, partial(_is_earlier_list, first.columns))
+        out = out and check_table(out, partial(is_earlier_list, first.columns))
         write_table(chain([first], answers), out)
-
-
-def _is_earlier_list(now: list[str], there: list[str]) -> bool:
-    """By their columns: it ends with the answers, and has no other that the new list lacks."""
-    plain = [name for name in there if name != "explanation" and not name.startswith("score.")]
-    return plain[-2:] == ["action", "probability"] and set(plain) <= set(now)
 
 
 def catalogue(
     run: RunPath,
     items: Annotated[str, Argument(metavar="FILE", help="The items to choose from, from now on.")],
-    encoding: Annotated[
-        str, Option(metavar="NAME", help="Of a text file.", show_default=False)
-    ] = "utf-8",
+    encoding: options.Encoding = "utf-8",
 ) -> None:
     """Replace a run's table of items, without retraining."""
     from nextbest.cli.terminal import err
@@ -140,46 +118,30 @@ def serve(
     journal: Annotated[
         Path | None, Option(metavar="FILE", help="RUN/journal.sqlite by default.")
     ] = None,
-    explore: Annotated[
-        float, Option(metavar="EPSILON", help="The share of decisions to make at random.")
-    ] = 0.0,
+    explore: options.Explore = 0.0,
     seed: Annotated[int | None, Option(min=0, help="Makes the random choices repeatable.")] = None,
+    evenly: options.Evenly = False,
     control: Annotated[
         str | None,
         Option(
             metavar="RUN", help='Hold episodes out for this run, or for your own rule: "caller".'
         ),
     ] = None,
-    share: Annotated[
-        float | None, Option(help="The share of episodes that the control gets. 0.1 by default.")
-    ] = None,
-    trial: Annotated[
-        float | None,
-        Option(
-            metavar="SHARE",
-            help="The share of episodes for a candidate that retrain has put on trial. Twice "
-            "--explore by default, and at most 0.5.",
-        ),
-    ] = None,
+    share: options.Share = None,
+    trial: options.Trial = None,
     workers: Annotated[
         int,
         Option(min=1, max=64, metavar="N", help="Processes that share the port and the journal."),
     ] = 1,
-    cap: Annotated[
-        list[str] | None,
-        Option(
-            metavar="ACTIONS=N/PERIOD",
-            help="call=500/1d closes an action once it is full for the period. May be repeated.",
-        ),
-    ] = None,
+    cap: options.Caps = None,
 ) -> None:
     """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
     from nextbest.serving import server
 
     server.configure_logging()
     caps = tuple(cap or ())
-    options = run, host, port, journal, explore, seed, control, share, workers, caps, trial
-    server.serve(server.ServeOptions(*options))
+    given = run, host, port, journal, explore, seed, control, share, workers, caps, trial
+    server.serve(server.ServeOptions(*given, evenly))
 
 
 if TYPE_CHECKING:

@@ -40,6 +40,17 @@ class Past:
     done: Indices  # for each row, how many of the decisions come before it
     step: Indices  # and how many of those are of its own episode
 
+    @classmethod
+    def of(cls, taken: Sequence[Any], reward: Floats, step: Indices, actions: Actions) -> "Past":
+        """From served actions, for rows that each follow the next `step` of them."""
+        names = actions.parts if actions.is_continuous else ()
+        labels = np.array([] if names else list(map(actions.text_of, taken)), object)
+        amounts = {
+            name: np.array([each[name] if isinstance(each, Mapping) else each for each in taken])
+            for name in names
+        }
+        return cls(labels, amounts, reward, step.cumsum(), step)
+
 
 def windows(marks: Floats, done: Indices, step: Indices, steps: int) -> Floats:
     """[row, lag]: the marks of the decisions before each row, latest first; 0 before its first."""

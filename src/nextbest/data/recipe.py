@@ -33,7 +33,7 @@ def split_names(value: Any) -> Any:
     return value
 
 
-def _window(value: Any) -> str:
+def window(value: Any) -> str:
     text = f"{value.total_seconds():.0f}s" if isinstance(value, timedelta) else str(value).strip()
     if not (text[-1:].isalpha() and 0 < seconds_in(text) <= MOST_SECONDS):
         raise ValueError("write a time above 0 with its unit, such as 12h, 30d or 4w")
@@ -58,7 +58,7 @@ def _zone(name: str | None) -> str | None:
     return name
 
 
-Window = Annotated[str, BeforeValidator(_window)]
+Window = Annotated[str, BeforeValidator(window)]
 Sources = Annotated[tuple[str, ...], BeforeValidator(_sources), PlainSerializer(_without_passwords)]
 
 

@@ -83,7 +83,8 @@ def _finding(assessment: Assessment) -> str:
         logged = not assessment.scores.nuisances.ratios.estimated
         return (
             f"{_untried(assessment, side)}. With the worst and the best that those could earn, the "
-            f"lift's interval, {ends}, holds 0. Try those actions on a small share of decisions."
+            f"lift's interval, {ends}, holds 0. Try those actions on a small share of decisions; "
+            "nextbest plan sizes such an experiment."
         ) + " If the log did try them, its propensities are too high." * logged
     if not lift.sign:
         return f"The log cannot tell the policy from {other}: the lift's interval, {ends}, holds 0."

@@ -132,6 +132,9 @@ def _replace_rows(journal: LockingConnection, batch: pl.DataFrame, file: Path) -
         journal.execute(f"DELETE FROM own_ids WHERE id IN ({own})", (last,))
         for table in BY_NUMBER:
             journal.execute(f"DELETE FROM {table} WHERE number <= ?", (last,))
+        journal.execute("UPDATE campaigns SET members = NULL, list = NULL WHERE last <= ?", (last,))
+        oldest = "SELECT coalesce(min(start), 9e18) FROM campaigns WHERE members IS NOT NULL"
+        journal.execute(f"DELETE FROM outcomes WHERE time <= ({oldest})")
         name = f"{file.parent.name}/{file.name}"
         journal.execute("INSERT INTO archives VALUES (?, ?)", (last, name))
     return True

@@ -22,12 +22,12 @@ from pydantic_core import from_json
 
 from nextbest.data.actions.choices import Choices
 from nextbest.data.actions.space import ActionSpace
+from nextbest.data.recipe import SECONDS
 from nextbest.data.spellings import items_of, label_of
 from nextbest.errors import InputError
 from nextbest.journal.records import CapError, Chooser
 from nextbest.journal.rows import last_number
 
-SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 MONDAY = 4 * 86_400  # periods are counted from the first one in 1970, so weeks start on a Monday
 MOST_WEEKS = 5_000  # in a period
 PERIODS_KEPT = 3  # the counts that are kept besides the current one
@@ -110,6 +110,15 @@ class Caps:
             "Every available action has reached its cap, so nothing was decided or stored. "
             f"The next period starts at {opens:%Y-%m-%d %H:%M:%S} UTC."
         )
+
+    def rooms(
+        self, sql: sqlite3.Connection, actions: ActionSpace, now: float
+    ) -> list[tuple[Cap, set[str], int]]:
+        """Each cap, with its labels and how many more of them its period at this time allows."""
+        self._now = now
+        self.count(sql, actions)
+        left = (max(cap.most - self.counts[cap.key].used, 0) for cap in self.each)
+        return [(cap, self._labels[cap], room) for cap, room in zip(self.each, left, strict=True)]
 
     def count(self, sql: sqlite3.Connection, actions: ActionSpace) -> None:
         """Count the decisions since the last count, in the period that `narrowed` last saw."""

@@ -104,6 +104,28 @@ SIDE_TABLES = {
     "capped": """(                 -- the decisions that were made while a --cap was full
     number INTEGER PRIMARY KEY
 )""",
+    "campaigns": """(              -- lists, whose decisions were all stored at once
+    name TEXT PRIMARY KEY,
+    first INTEGER NOT NULL,     -- the numbers of its decisions run from this to the next
+    last INTEGER NOT NULL,
+    single INTEGER NOT NULL,    -- whether each decision is a whole episode
+    start INTEGER NOT NULL,     -- the earliest and the latest time that a row was decided as of,
+    stop INTEGER NOT NULL,      -- in microseconds
+    lag REAL NOT NULL,          -- seconds by which the decisions' time is before their storing
+    digest TEXT NOT NULL,       -- of the rows that it was asked for
+    members BLOB,               -- Parquet: each decision's number, id and time, and the rows behind
+    list BLOB                   -- its reward; and the list itself. Null once it is all archived
+)""",
+    "outcomes": """(               -- such as orders, that were credited to campaigns by their time
+    time INTEGER NOT NULL,      -- in microseconds
+    key TEXT NOT NULL,          -- the id in the lists
+    rows INTEGER NOT NULL,      -- of that id at that time, which are summed here
+    reward REAL NOT NULL,
+    terminal INTEGER,
+    clicked TEXT,
+    metrics TEXT,               -- JSON
+    PRIMARY KEY (time, key)
+) WITHOUT ROWID""",
     "archives": """(               -- the oldest decisions, moved out to Parquet
     last INTEGER PRIMARY KEY,   -- the number of the last that the file holds
     file TEXT NOT NULL          -- from the journal's folder
@@ -150,6 +172,12 @@ class Description(BaseModel):
 
 def as_json(value: Any) -> str:
     return to_json(value, inf_nan_mode="null").decode()
+
+
+def json_cells(cells: pl.Expr) -> pl.Expr:
+    """`as_json`, for a column. A null stays null."""
+    text = pl.struct(cells.alias("x")).struct.json_encode().str.slice(len('{"x":')).str.head(-1)
+    return pl.when(cells.is_not_null()).then(text)
 
 
 def parsed(texts: pl.Series) -> list[Any]:

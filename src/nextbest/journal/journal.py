@@ -95,6 +95,11 @@ class Journal:
         finally:
             self._writing = False
 
+    @property
+    def sql(self) -> sqlite3.Connection:
+        """For the modules of this package that store whole frames. It may change on a reopening."""
+        return self._sql
+
     def answer_to(self, question: Question) -> Answer | None:
         """Return the stored answer, if the question repeats one with the caller's own id."""
         if question.id is None:

@@ -288,10 +288,12 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
     rows = journal.table.collect(query).with_columns(
         age=journal.opened - pl.col("time").dt.epoch("us") / 1e6,
         reported=pl.col("reward").is_not_null(),
+        listed=journal.listed,
     )
     young = is_young(pl.col("age"), columns.reward_wait)
+    young |= pl.col("listed") & ~pl.col("reported")  # `reward` gives all of a campaign's, or none
     default, findings = columns.default_reward, []
-    if only_successes(rows.filter("readable"), columns):
+    if only_successes(rows.filter("readable", ~pl.col("listed")), columns):
         default, findings = 0.0, [Finding("silence", ONLY_SUCCESSES, None, "decided")]
         young |= pl.col("age") < pl.col("age").filter("reported").min()
     reward = pl.when("readable").then(known_reward(pl.col("reward"), young, default))
@@ -309,7 +311,9 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
     ).row(0, named=True)
     if not counts["rows"]:
         way_out = "Send rewards to /reward, or pass --default-reward with --reward-wait"
-        if rows["age"].lt(columns.reward_wait or 0).all():
+        if rows["listed"].all():
+            way_out = "Give them theirs with nextbest reward"
+        elif rows["age"].lt(columns.reward_wait or 0).all():
             way_out = "None is as old as --reward-wait; wait, or shorten it"
         raise NotYetError(
             f"{journal.table.name} holds {counted(counts['waiting'], 'decision')}, all still "

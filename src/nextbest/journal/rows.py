@@ -7,8 +7,9 @@ propensities of the mixture that served are worked out.
 import sqlite3
 import time
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -179,22 +180,17 @@ def _with_possible_delays(batch: pl.DataFrame) -> pl.DataFrame:
 def _narrow(
     journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
 ) -> Iterator[pl.DataFrame]:
-    """Read columns as they are stored. SQLite gives them several times faster as JSON arrays."""
-    arrays = ", ".join(f"json_group_array({COLUMNS[name][1]})" for name in names)
+    """Read columns as they are stored."""
+    kinds, cells = {name: STORED[name] for name in names}, [COLUMNS[name][1] for name in names]
     while after < last:
         until = min(after + NARROW_ROWS, last)
         with journal:
             journal.execute("BEGIN")
             if (archive := archive_after(journal, path, after)) is None:
-                query = f"SELECT {arrays} FROM {NARROW} WHERE number > ? AND number <= ?"
-                texts = journal.execute(query, (after, until)).fetchone()
+                source = f"{NARROW} WHERE number > ? AND number <= ?"
+                batch = selected(journal, kinds, source, (after, until), cells)
         if archive is None:
-            yield pl.DataFrame(
-                [
-                    pl.Series(name, [text]).str.json_decode(pl.List(STORED[name]))[0].alias(name)
-                    for name, text in zip(names, texts, strict=True)
-                ]
-            )
+            yield batch
         else:
             until = min(archive.select(pl.max("number")).collect().item(), last)
             yield (
@@ -203,6 +199,25 @@ def _narrow(
                 .collect()
             )
         after = until
+
+
+def selected(
+    journal: sqlite3.Connection,
+    kinds: Mapping[str, Any],
+    source: str,
+    values: Sequence[Any],
+    cells: Sequence[str] = (),
+) -> pl.DataFrame:
+    """A query's rows, which SQLite gives several times faster as JSON arrays.
+
+    `source` follows FROM, and `cells` is the SQL of the columns if that is not their names.
+    """
+    arrays = ", ".join(f"json_group_array({cell})" for cell in cells or kinds)
+    texts = journal.execute(f"SELECT {arrays} FROM {source}", values).fetchone()
+    return pl.DataFrame(
+        pl.Series([text]).str.json_decode(pl.List(kind))[0].alias(name)
+        for (name, kind), text in zip(kinds.items(), texts, strict=True)
+    )
 
 
 def unarchived(journal: sqlite3.Connection, after: int, last: int) -> pl.DataFrame:

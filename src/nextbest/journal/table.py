@@ -27,6 +27,7 @@ from nextbest.data.spellings import label_of
 from nextbest.data.table import Piece, Table, fold
 from nextbest.errors import NotYetError
 from nextbest.files import Scratch
+from nextbest.journal.campaigns import in_campaigns
 from nextbest.journal.features import TEXTS, FeatureTypes, Form, MetricCells
 from nextbest.journal.format import CONTROL, Description, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import PROPENSITY_COLUMNS, mixture_propensities, stored_batches
@@ -329,6 +330,7 @@ class JournalTable:
     feature_types: FeatureTypes
     actions: ActionCells
     metrics: MetricCells
+    listed: pl.Series  # whether each decision is a campaign's
     opened: float = field(default_factory=time.time)  # ages are counted up to this time
 
     @property
@@ -369,7 +371,7 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
     It takes three passes, through scratch files: copy the stored rows, find the type of each
     feature, action and metric, and convert the rows to those types.
     """
-    scratch, copies, pieces = Scratch(), [], []
+    scratch, copies, pieces, listed = Scratch(), [], [], []
     policies: dict[str, Description] = {}
     items: dict[str, str] = {}
     latest: dict[str, float] = {}
@@ -378,21 +380,28 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
     for path in paths:
         rows = 0
         with opened_to_read(path) as journal:
+            is_listed, is_single = in_campaigns(journal), in_campaigns(journal, single=True)
             for batch in stored_batches(journal, path):
+                ended |= batch["terminal"].count() > 0
+                listed.append(batch.select(is_listed).to_series())
+                batch = batch.with_columns(
+                    terminal=pl.when(is_single).then(1).otherwise("terminal").cast(pl.Int8)
+                )
                 copies.append(scratch.file(".arrow"))
                 batch.write_ipc(copies[-1], compression="lz4")
                 for policy, when in batch.group_by("policy").agg(last_time).iter_rows():
                     latest[policy] = max(when, latest.get(policy, 0))
                 experimented |= batch["arm"].count() > 0
                 tried |= batch["tried"].count() > 0
-                ended |= batch["terminal"].count() > 0
                 advance("Reading the journal", rows := rows + len(batch))
             for policy, description, catalogue in journal.execute("SELECT * FROM policies"):
                 policies[policy] = Description.model_validate_json(description)
                 items[policy] = catalogue
         pieces.append(Piece(str(path), pl.LazyFrame(), rows, settled=True))
     if not copies:
-        raise NotYetError(f"{name} holds no decisions yet. Send the service some, at /decide.")
+        raise NotYetError(
+            f"{name} holds no decisions yet. Make some with nextbest decide, or at /decide."
+        )
 
     policies = {policy: policies[policy] for policy in sorted(latest, key=latest.__getitem__)}
     feature_types = FeatureTypes(
@@ -432,7 +441,7 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
         copy.unlink()
     frame = pl.scan_ipc(typed, glob=False).with_row_index(ROW).cast({ROW: pl.Int64})
     table = Table(name, frame, tuple(pieces), scratch)
-    return JournalTable(table, names, policies, feature_types, actions, metrics)
+    return JournalTable(table, names, policies, feature_types, actions, metrics, pl.concat(listed))
 
 
 def _own_columns(batch: pl.DataFrame, actions: ActionCells, one_step: bool) -> pl.DataFrame:

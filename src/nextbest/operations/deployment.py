@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from nextbest.errors import InputError
-from nextbest.journal.format import CALLER, ServedId
+from nextbest.files import PathLike
+from nextbest.journal.format import CALLER, FILE_NAME, ServedId, is_journal
 from nextbest.operations.live_folder import LiveFolder
-from nextbest.outputs import HISTORY, MANIFEST, MODEL
+from nextbest.outputs import HISTORY, MANIFEST, MODEL, check_file
 from nextbest.policy.loading import load, rehearse
 from nextbest.policy.mixture import Component, Mixture
 from nextbest.progress import note
@@ -28,10 +29,11 @@ class Deployment:
         share: float | None = None,
         trial: float | None = None,
         seed: int | None = None,
+        evenly: bool = False,
     ) -> None:
         # Far apart, so that no component has the seed of another in any worker.
         seeds = [None if seed is None else seed + offset for offset in (0, 2**32, 2**33)]
-        self.live = WatchedRun(folder, explore, seeds[0])
+        self.live = WatchedRun(folder, explore, seeds[0], evenly)
         self._control = None
         if control is not None and control != CALLER:
             self._control = WatchedRun(Path(control), 0, seeds[1])
@@ -75,8 +77,11 @@ class Deployment:
 class WatchedRun:
     """The policy in a run folder. If new files cannot be loaded, the old policy stays."""
 
-    def __init__(self, folder: Path, explore: float, seed: int | None) -> None:
+    def __init__(
+        self, folder: Path, explore: float, seed: int | None, evenly: bool = False
+    ) -> None:
         self.folder, self._explore, self._seed = folder.expanduser(), explore, seed
+        self._evenly = evenly
         self.fault: str | None = None  # why the folder's policy is not the one in service
         self._seen, self._failures = self._stamps(), 0
         self.component = self._load()
@@ -109,8 +114,10 @@ class WatchedRun:
         if not manifest.sampler.explores:
             note(
                 "warning: This policy never explores, so its journal cannot judge another one. "
-                "Pass --explore 0.1 to make one decision in ten at random."
+                "Pass --explore 0.1 to explore on one decision in ten."
             )
+        if cost := self.component.policy.exploring_cost:
+            note(f"Exploring gives up about {cost:.2g} a decision, by the policy's own scores.")
         prices = manifest.prices
         if self._explore and prices and any(prices.each) and not prices.lottery:
             note(
@@ -122,7 +129,7 @@ class WatchedRun:
         return [_stamp(self.folder / name) for name in (MANIFEST, MODEL)]
 
     def _load(self) -> Component:
-        component = Component.of(load(self.folder, self._seed), self._explore)
+        component = Component.of(load(self.folder, self._seed), self._explore, self._evenly)
         rehearse(component.policy)
         return component
 
@@ -155,6 +162,14 @@ class WatchedTrial:
         self.component = Component(policy, ServedId(str(trials[-1].previous), candidate=policy.id))
         share = 100 * self._share
         note(f"{share:g}% of episodes try candidate {policy.id}. --trial 0 stops that.")
+
+
+def journal_path(folder: Path, given: PathLike | None) -> Path:
+    """Where decisions go. Opening the journal checks any file that is there."""
+    path = Path(given).expanduser() if given else folder / FILE_NAME
+    if path.name != FILE_NAME and not (path.exists() and path.stat().st_size):
+        check_file(path, is_earlier=is_journal)
+    return path
 
 
 def _control_share(has_control: bool, share: float | None) -> float:

@@ -25,7 +25,7 @@ from nextbest.journal.format import opened_to_read, parsed
 from nextbest.journal.rows import last_number, stored_batches
 from nextbest.operations.live_folder import LiveFolder
 from nextbest.outputs import CONFIG, LEARNED, UNEDITED
-from nextbest.policy.limits import COST, Limit, Terms, labelled
+from nextbest.policy.limits import COST, Costs, Limit, Terms, labelled
 from nextbest.policy.manifest import Manifest
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import stored_request
@@ -92,7 +92,7 @@ def _protected(settings: Mapping[str, Any]) -> tuple[str, ...]:
     return Columns.parse({"protected": named}, "columns").protected
 
 
-def _costs(folder: LiveFolder, live: Manifest) -> dict[str, float]:
+def _costs(folder: LiveFolder, live: Manifest) -> dict[str, float | str]:
     """Return the costs in force. Those of the last promotion outlast a policy that lacks them."""
     for each in reversed(folder.lineage()):
         if each.event == "promoted":
@@ -110,7 +110,7 @@ class LiveTerms:
     """What the gate holds a run to. Only an edit of config.toml or --force changes it."""
 
     live: Policy
-    costs: Mapping[str, float]
+    costs: Costs
     limits: tuple[Limit, ...]
     protected: tuple[str, ...]
 

@@ -62,7 +62,7 @@ class Event(BaseModel):
     episodes: int = 0  # that judged it
     report: str | None = None  # from the live folder
     since: float | None = None  # a retrain learned only from episodes after this change
-    costs: dict[str, float] | None = None  # those that it was judged on, if it has others
+    costs: dict[str, float | str] | None = None  # those that it was judged on, if it has others
     trial: bool | None = None  # whether a retrain put the run that it refused on trial
 
 

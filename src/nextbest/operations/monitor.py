@@ -13,6 +13,8 @@ import numpy as np
 from nextbest.data.columns import Columns
 from nextbest.evaluation.result import Estimate, figure
 from nextbest.files import PathLike, strict_json, write_whole
+from nextbest.journal.campaigns import campaigns
+from nextbest.journal.format import opened_to_read
 from nextbest.operations.live_folder import LiveFolder
 from nextbest.operations.monitoring.arms import compare_arms
 from nextbest.operations.monitoring.drift import drift
@@ -94,7 +96,11 @@ def _silence(
         state = "holds no decisions" if journal.exists() else "is not there"
         return f"{journal} {state}, so nothing was checked. {way_out}"
     times = recent.rows["time"].sort().to_numpy()
-    if time.time() - times[-1] > max(DAY, 2 * np.diff(times).max(initial=0)):
+    with opened_to_read(journal) as sql:
+        listed = [each for each in campaigns(sql) if each.last == recent.decisions]
+    # A list may be dated before it was made, and the next one is not due for a month.
+    lag, shortest = (listed[0].lag, 31 * DAY) if listed else (0, DAY)
+    if time.time() - lag - times[-1] > max(shortest, 2 * np.diff(times).max(initial=0)):
         return f"No decision has come since {stamp(times[-1])}. {way_out}"
     with suppress(OSError, ValueError, KeyError):
         before = json.loads((folder.path / MONITOR).read_bytes())

@@ -192,7 +192,7 @@ def settle(
     page: Path | None = None,
     since: float = 0,
     trial: bool | None = None,
-    costs: dict[str, float] | None = None,
+    costs: dict[str, float | str] | None = None,
 ) -> Promotion:
     """Apply the gate, switch if it opens, and record either in the folder's history.
 

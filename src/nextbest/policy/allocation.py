@@ -13,9 +13,11 @@ from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
+from numpy.random import Generator
 
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.errors import InputError, counted
+from nextbest.policy.balanced import ROUNDING, balanced_draw, safe_rooms, stated_probabilities
 from nextbest.policy.features.graph import Feed
 from nextbest.policy.limits import USES, Ledger, Prices
 from nextbest.policy.market import Market, refusal
@@ -26,7 +28,6 @@ Picks = tuple[Indices, Floats]  # each row's action, and the probability that it
 CORE_CELLS = 2000  # of rows and actions; searching them takes about a second
 SHRINKS = (8, 2)  # how much smaller each core is; the second is tried if the first finds nothing
 BEAM = 1000  # totals that the search keeps, twice over; it is exact while there are no more
-ROUNDING = 1e-12  # of a total: three times 0.1 is 0.3
 
 
 @dataclass(frozen=True)
@@ -81,37 +82,46 @@ class ScoredTable:
 
     def passed(self, ledger: Ledger, possible: Flags) -> list[str]:
         """The limits on counts and costs, in words, that some draw of these actions passes."""
-        drawn = possible[self.choosing]
-        used = np.array(
-            [np.where(drawn, use, -np.inf).max(axis=1).sum() for use in ledger.known[0]]
-        )
+        most = np.where(possible[:, None], ledger.uses(self.outputs), -np.inf).max(axis=2)
+        used = most[self.choosing].sum(axis=0)
         rooms = len(possible) * ledger.rooms
         over = used - rooms > ROUNDING * np.maximum(np.abs(rooms), 1)
         return list(compress(ledger.worded, over & [not each.columns for each in ledger.limits]))
 
-    def allocated(self, ledger: Ledger, prices: Sequence[float]) -> Picks:
-        """An action for each row. What cannot be counted, as outcomes, is charged its price."""
-        exact = ledger.only([k for k, limit in enumerate(ledger.limits) if not limit.columns])
-        if not exact.limits:
+    def counted_only(self, ledger: Ledger, prices: Sequence[float]) -> "ScoredTable":
+        """For the limits on counts and costs. What cannot be counted is charged its price."""
+        outputs = {name: each for name, each in self.outputs.items() if name != USES}
+        if (modelled := self.outputs.get(USES)) is not None:
+            outputs["scores"] = outputs["scores"] - np.array(prices[: modelled.shape[1]]) @ modelled
+        return replace(self, outputs=outputs)
+
+    def allocated(
+        self, ledger: Ledger, prices: Sequence[float], sampler: Sampler, random: Generator
+    ) -> Picks:
+        """An action for each row, which keep the limits on counts and costs exactly."""
+        if not (exact := ledger.only(ledger.counted)).limits:
             raise InputError(
                 "--allocate needs a limit on a count or on the cost. Add one, such as "
                 "--limit email=0.3 or --budget 0.1, here or in train."
             )
-        scores, chosen = self.outputs["scores"], np.zeros(len(self.available), np.intp)
-        if (modelled := self.outputs.get(USES)) is not None:
-            scores = scores - np.array(prices[: modelled.shape[1]]) @ modelled
-        certain = self.choosing.astype(float)
+        chosen, chance = np.zeros(len(self.available), np.intp), self.choosing.astype(float)
         if not self.choosing.any():
-            return chosen, certain
-        counted_only = replace(self, outputs={"scores": scores})
-        if (found := allocate(counted_only.market(exact))) is not None:
-            chosen[self.choosing] = found
-            return chosen, certain
-        counted_only.check(exact, Sampler())
-        raise InputError(
-            f"No way was found to keep {' and '.join(exact.worded)} exactly over "
-            f"{counted(len(chosen), 'row')}. Loosen a limit, or leave out --allocate."
-        )
+            return chosen, chance
+        market = (table := self.counted_only(ledger, prices)).market(exact)
+        if sampler.explores or len(market.uses) > 1:
+            stated = stated_probabilities(replace(market, rooms=safe_rooms(market)), sampler)
+            if (found := balanced_draw(stated, market, random)) is not None:
+                chance[self.choosing] = stated[np.arange(len(found)), found]
+        else:
+            found = allocate(market)
+        if found is None:
+            table.check(exact, Sampler())
+            raise InputError(
+                f"No way was found to keep {' and '.join(exact.worded)} exactly over "
+                f"{counted(len(chosen), 'row')}. Loosen a limit, or leave out --allocate."
+            )
+        chosen[self.choosing] = found
+        return chosen, chance
 
     def _refusal(self, market: Market, ledger: Ledger, sampler: Sampler) -> str:
         def nearest(place: int, probabilities: Floats) -> str:

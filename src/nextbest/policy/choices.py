@@ -13,20 +13,23 @@ from numpy.typing import NDArray
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.data.actions.choices import Choices, availability, listed_indices, offered_labels
 from nextbest.data.actions.space import Label
-from nextbest.data.layout import AVAILABLE
+from nextbest.data.layout import ACTION, AVAILABLE
+from nextbest.data.log import Log
 from nextbest.data.spellings import items_of, label_of
 from nextbest.data.table import Table
 from nextbest.errors import InputError, listing
-from nextbest.policy.allocation import ROUNDING, Picks, ScoredTable
+from nextbest.policy.allocation import Picks, ScoredTable
+from nextbest.policy.balanced import ROUNDING
 from nextbest.policy.features.blocks import Cells
 from nextbest.policy.features.encoder import run_rows
 from nextbest.policy.features.graph import Feed
-from nextbest.policy.limits import USES, Ledger, Limit
+from nextbest.policy.limits import ROW_COSTS, USES, Ledger, Limit, column_costs, row_costs
 from nextbest.policy.policy import BatchChooser, Decision, Policy, Row
 from nextbest.policy.reasons.explainer import Explanation, as_texts, compare
-from nextbest.policy.samplers import ActionValues, Lottery, Sampler
+from nextbest.policy.samplers import ActionValues, Focused, Lottery, Sampler, typical_gaps
 from nextbest.progress import note
 
+GAPS_ROWS = 2_000  # tell how often the policy is in doubt to within a point or two
 SHORT_TEXT = 1_000  # characters of a list of actions that is remembered once it has been read
 ALONE = "--no-allocate decides each row alone, as the service does."
 
@@ -152,7 +155,7 @@ class ChoicePolicy(Policy):
         )
         if index not in indices:
             return 0.0
-        scores = self._less_charges(outputs)[:, indices]
+        scores = self.less_charges(outputs)[:, indices]
         chances = self._among(indices).probabilities(scores, np.ones(scores.shape, bool), self.tie)
         return float(chances[0, indices.index(index)])
 
@@ -182,14 +185,64 @@ class ChoicePolicy(Policy):
 
     def scored(self, rows: pl.DataFrame) -> Feed:
         """Return the scores, and any modelled use of limits by each action."""
-        return self.outputs(rows) if USES in self.session.outputs else {"scores": self.scores(rows)}
+        modelled = USES in self.session.outputs
+        return self.beside(self.outputs(rows) if modelled else {"scores": self.scores(rows)}, rows)
+
+    @cached_property
+    def column_costs(self) -> dict[str, Floats]:
+        return column_costs(self.choices, self.manifest.costs, self.manifest.features)
+
+    def beside(self, outputs: Feed, cells: Any) -> Feed:
+        """For a row or a frame. A blank in a column of costs counts as the log's median."""
+        if not self.column_costs:
+            return outputs
+        filled, profile = {}, self.manifest.profile
+        for name in self.column_costs:
+            own = np.asarray(cells[name], float)
+            usual = np.median((profile and profile.columns[name].quantiles) or [0])
+            filled[name] = np.where(np.isfinite(own), own, usual)
+        return outputs | {ROW_COSTS: row_costs(self.column_costs, filled)}
+
+    @property
+    def can_focus(self) -> bool:
+        """Whether it may explore by its gaps. Over several steps, those are far less sure."""
+        return self.takes_one_step and not self.manifest.sampler.explores
+
+    def with_gaps(self, log: Log) -> Self:
+        if not (self.can_focus and self.manifest.profile):
+            return self
+        rows = log.sample(GAPS_ROWS).drop_nulls(ACTION)
+        gaps = typical_gaps(self.priced(rows), availability(rows[AVAILABLE], len(self.labels)))
+        return self.revised(profile=self.manifest.profile.model_copy(update={"gaps": gaps}))
+
+    def exploring(self, share: float, evenly: bool = False) -> Self:
+        even, prices = super().exploring(share), self.manifest.prices
+        # Where a limit binds, only the lottery is known to keep it.
+        if evenly or not (self.can_focus and len(self._gaps)) or (prices and any(prices.each)):
+            return even
+        return self.revised(sampler=Focused.among(share, self._gaps, len(self.labels)))
+
+    @property
+    def exploring_cost(self) -> float | None:
+        sampler, gaps, count = self.sampler, self._gaps, len(self.labels)
+        if not len(gaps) or isinstance(sampler, Lottery):
+            return None
+        even = sampler.random_share / count
+        chance = sampler.chance(gaps, count) if isinstance(sampler, Focused) else even
+        return float((count - 1) * np.mean(chance * gaps))
+
+    @property
+    def _gaps(self) -> Floats:
+        return np.array(self.manifest.profile.gaps if self.manifest.profile else ())
 
     def priced(self, rows: pl.DataFrame) -> ActionValues:
         """Return what the policy maximises: the scores, less the price of each use."""
-        return self._less_charges(self.scored(rows))
+        return self.less_charges(self.scored(rows))
 
     def _row_less_charges(self, scores: list[float], outputs: Feed) -> list[float]:
-        """As `_less_charges` for one row, in lists, which are quicker there."""
+        """As `less_charges` for one row, in lists, which are quicker there."""
+        if ROW_COSTS in outputs:
+            return list(self.less_charges(outputs)[0].tolist())
         net = map(sub, scores, self._sure_charges)
         if (modelled := outputs.get(USES)) is not None:
             net = map(sub, net, self._charges[1][: modelled.shape[1]].dot(modelled[0]).tolist())
@@ -199,13 +252,16 @@ class ChoicePolicy(Policy):
     def _sure_charges(self) -> list[float]:
         return list(self._charges[0][0].tolist())
 
-    def _less_charges(self, outputs: Feed) -> ActionValues:
+    def less_charges(self, outputs: Feed) -> ActionValues:
+        """As `priced`, from what `scored` gave."""
         if not self.manifest.prices:
             return outputs["scores"]
         sure, each = self._charges
         priced: ActionValues = outputs["scores"] - sure
         if (modelled := outputs.get(USES)) is not None:
             priced -= each[: modelled.shape[1]] @ modelled
+        if ROW_COSTS in outputs:
+            priced -= each @ self.ledger.per_cost * outputs[ROW_COSTS]
         return priced
 
     def probabilities(
@@ -232,9 +288,10 @@ class ChoicePolicy(Policy):
         limited = self.manifest.prices and self.takes_one_step
         if not (allocate or (allocate is None and limited)):
             return lambda rows, explain: self._answers(rows, self.scored(rows), explain, scores)
-        table, prices, done = self._scored_table(batches), self.manifest.prices, 0
+        table, prices, done = self.scored_table(batches), self.manifest.prices, 0
         if allocate:
-            policy, picks = self, table.allocated(self.ledger, prices.each if prices else ())
+            each = prices.each if prices else ()
+            policy, picks = self, table.allocated(self.ledger, each, Sampler(), self.random)
         else:
             policy, picks = self._within_limits(table)
 
@@ -249,10 +306,7 @@ class ChoicePolicy(Policy):
         return choose
 
     def _within_limits(self, table: ScoredTable) -> tuple[Self, Picks]:
-        """The policy's own choices if they keep its limits here, and else the best that do.
-
-        A sampler that explores keeps them on average, so that its probabilities stay true.
-        """
+        """The policy's own choices if they keep its limits here, and else the best that do."""
         manifest, ledger, policy = self.manifest, self.ledger, self
         assert manifest.prices is not None
         prices = manifest.prices
@@ -264,13 +318,14 @@ class ChoicePolicy(Policy):
                     f"No list of these rows keeps the limits. {error} {ALONE}"
                 ) from None
             policy = self.revised(prices=prices)
-        net = policy._less_charges(table.outputs)
+        net = policy.less_charges(table.outputs)
         picks = policy.sampler.select(net, table.available, self.random, policy.tie)
         # By what any draw could come to. Going by this one would make its probabilities untrue.
         possible = policy.sampler.probabilities(net, table.available, policy.tie) > ROUNDING
-        if not manifest.sampler.explores and (passed := table.passed(ledger, possible)):
+        if passed := table.passed(ledger, possible):
             with suppress(InputError):  # too few rows to keep them exactly, so on average
-                picks, broken = table.allocated(ledger, prices.each), broken or passed
+                picks = table.allocated(ledger, prices.each, policy.sampler, self.random)
+                broken = broken or passed
         if broken:
             note(
                 f"note: Row by row, this list could pass {' and '.join(broken)}, so it was "
@@ -284,7 +339,7 @@ class ChoicePolicy(Policy):
             raise InputError(
                 "This policy is a set of rules, which no price can move. Give the limit to train."
             )
-        table = self._scored_table(batches)
+        table = self.scored_table(batches)
         prices = table.prices(ledger, manifest.sampler, manifest.prices)
         if manifest.columns.episode:
             note(
@@ -298,9 +353,9 @@ class ChoicePolicy(Policy):
                 note(vain if vain and not manifest.columns.episode else idle)
         return self.revised(limits=tuple(ledger.limits), prices=prices)
 
-    def _scored_table(self, batches: Iterable[pl.DataFrame]) -> ScoredTable:
+    def scored_table(self, batches: Iterable[pl.DataFrame]) -> ScoredTable:
         each = [(self.scored(b), availability(b[AVAILABLE], len(self.labels))) for b in batches]
-        names = {"scores", USES} & set(each[0][0])
+        names = {"scores", USES, ROW_COSTS} & set(each[0][0])
         outputs = {name: np.concatenate([own[name] for own, _ in each]) for name in names}
         return ScoredTable(outputs, np.concatenate([available for _, available in each]))
 
@@ -314,14 +369,13 @@ class ChoicePolicy(Policy):
     ) -> pl.DataFrame:
         available = availability(rows[AVAILABLE], len(self.labels))
         chosen, probability = picks or self.sampler.select(
-            self._less_charges(outputs), available, self.random, self.tie
+            self.less_charges(outputs), available, self.random, self.tie
         )
         answers = pl.DataFrame(
             {"action": self.choices.served_series()[chosen], "probability": probability}
         )
         if explain:
-            reasons = self._explained(self.manifest.encoder.pack(rows), outputs, available, chosen)
-            answers = answers.with_columns(as_texts(reasons, rows, self.manifest.inputs))
+            answers = answers.with_columns(self.reasons(rows, outputs, chosen))
         if scores:
             shown = np.where(available, outputs["scores"], np.nan).T
             names = (f"score.{label_of(label)}" for label in self.labels)
@@ -329,6 +383,12 @@ class ChoicePolicy(Policy):
                 pl.DataFrame(dict(zip(names, shown, strict=True)), nan_to_null=True)
             )
         return answers.select(pl.when(pl.col("probability") > 0).then(pl.all()))
+
+    def reasons(self, rows: pl.DataFrame, outputs: Feed, chosen: Indices) -> pl.Series:
+        """Why each row got the action at that index, in words."""
+        available = availability(rows[AVAILABLE], len(self.labels))
+        found = self._explained(self.manifest.encoder.pack(rows), outputs, available, chosen)
+        return as_texts(found, rows, self.manifest.inputs)
 
     def explanation(
         self, cells: Cells, feed: Feed, outputs: Feed, decision: Decision
@@ -341,6 +401,6 @@ class ChoicePolicy(Policy):
     def _explained(
         self, feed: Feed, outputs: Feed, available: Flags, chosen: Indices
     ) -> list[Explanation]:
-        explores, priced = self.manifest.sampler.explores, self._less_charges(outputs)
+        explores, priced = self.manifest.sampler.explores, self.less_charges(outputs)
         comparison = compare(outputs["scores"], available, chosen, explores, priced)
         return self.explainer.of_labels(feed, comparison, self.labels)

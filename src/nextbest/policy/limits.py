@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from operator import not_
 from typing import Annotated, Any, Literal, Self
 
@@ -17,8 +18,10 @@ from pydantic import BeforeValidator, Field, model_serializer, model_validator
 from nextbest.arrays import Flags, Floats
 from nextbest.data.actions.choices import Choices
 from nextbest.data.actions.space import ActionSpace
+from nextbest.data.kinds import KINDS, Kind
 from nextbest.data.spellings import items_of, label_of
-from nextbest.errors import InputError, counted
+from nextbest.data.table import find_name
+from nextbest.errors import InputError, counted, suggestion
 from nextbest.policy.features.graph import Feed
 from nextbest.settings import Settings
 
@@ -26,11 +29,12 @@ COST, LOGGED = "cost", "logged"
 MOST_LIMITS = 20  # each has a price to be searched for, and one on an outcome also has a model
 MOST_SIZE = 1e30  # as for rewards
 
-Cost = Annotated[float, Field(gt=-MOST_SIZE, lt=MOST_SIZE)]
+Costs = Mapping[str, float | str]  # by action: a number, a column, or as in 0.05*basket
 
 # A model's output, [row, limit, action]: the use that is not known beforehand, which is that of
 # outcomes and of later decisions. It is in the form of Limit.charged, and may omit the last limits.
 USES = "uses"
+ROW_COSTS = "row costs"  # beside a model's outputs, [row, action]: the costs that columns give
 
 # A limit may be passed by 5% on one log in ten, and a fifth of that is left for the prices' errors.
 ALLOWED, ONE_IN_TEN = 0.04, 1.28
@@ -116,13 +120,11 @@ class Limit(Settings):
         named = [choices.named(name, f'The limit "{self.title}"') for name in self.actions]
         return np.asarray(np.any(named, axis=0), float)
 
-    def per_action(
-        self, actions: ActionSpace, costs: Mapping[str, float], side: str | None
-    ) -> Floats:
+    def per_action(self, actions: ActionSpace, costs: Costs, side: str | None) -> Floats:
         """What each action adds to `of` or `per`, where that side is a count or the cost."""
         return self.counted(actions) * (cost_of(actions, costs) if side == COST else 1)
 
-    def charged(self, actions: ActionSpace, costs: Mapping[str, float], bound: float) -> Floats:
+    def charged(self, actions: ActionSpace, costs: Costs, bound: float) -> Floats:
         """Return each action's coefficient in the limit, written as one upper bound.
 
         A ratio A / B <= c is A - c B <= 0, and a lower bound changes sign.
@@ -130,15 +132,22 @@ class Limit(Settings):
         below = bound * self.per_action(actions, costs, self.per) if self.per else 0
         return self.sign * (self.per_action(actions, costs, self.of) - below)
 
+    def per_cost(self, actions: ActionSpace, bound: float) -> Floats:
+        """As `charged`, for each unit that an action costs."""
+        if COST not in (self.of, self.per):
+            return np.zeros(actions.count)
+        return self.sign * self.counted(actions) * ((self.of == COST) - bound * (self.per == COST))
+
     def room(self, bound: float) -> float:
         """Return the right-hand side of the constraint that `charged` is the left of."""
         return 0.0 if self.per else self.sign * bound
 
     def beyond_reach(
-        self, actions: ActionSpace, costs: Mapping[str, float], longest: int, episodes: int
+        self, actions: ActionSpace, costs: Costs, longest: int, episodes: int
     ) -> str | None:
         """Words for a bound that no episode could reach, which was probably meant as a total."""
-        if self.columns or self.per or not isinstance(bound := self.at_most, float):
+        by_row = self.of == COST and varies_by_row(costs)
+        if self.columns or self.per or by_row or not isinstance(bound := self.at_most, float):
             return None
         most = longest * max(self.per_action(actions, costs, self.of).max(), 0)
         if bound <= most:
@@ -159,11 +168,56 @@ def labelled(actions: ActionSpace, need: str) -> Choices:
     return actions
 
 
-def cost_of(actions: ActionSpace, costs: Mapping[str, float]) -> Floats:
-    """Return each action's cost. With several levers, it is the sum of what each costs."""
+def cost_of(actions: ActionSpace, costs: Costs, column: str | None = None) -> Floats:
+    """Return each action's fixed cost, or else what it costs for each unit of a column.
+
+    With several levers, it is the sum of what each costs.
+    """
     choices = labelled(actions, "--costs is for actions that have names")
     named = np.reshape([choices.named(name, "--costs") for name in costs], (-1, choices.count))
-    return np.asarray(np.fromiter(costs.values(), float) @ named)
+    each = [factor * (own == column) for factor, own in map(_factor_and_column, costs.values())]
+    return np.asarray(each @ named)
+
+
+def varies_by_row(costs: Costs) -> bool:
+    return any(isinstance(cost, str) for cost in costs.values())
+
+
+def column_costs(
+    actions: ActionSpace, costs: Costs, features: Mapping[str, Kind]
+) -> dict[str, Floats]:
+    """For each feature that a cost names, what each action costs for a unit of it."""
+    numbers = [name for name, kind in features.items() if KINDS[kind].is_quantity]
+    found: dict[str, Floats] = {}
+    for column in {column for _, column in map(_factor_and_column, costs.values()) if column}:
+        if (name := find_name(column, numbers)) is None:
+            raise InputError(
+                f'--costs names "{column[:80]}", which is neither a number nor a feature that '
+                f"holds numbers. A policy must see what its actions cost, so name such a column in "
+                f"--features if it is left out. {suggestion(column, numbers)}".rstrip()
+            )
+        found[name] = found.get(name, 0) + cost_of(actions, costs, column)
+    return found
+
+
+def row_costs(per_unit: Mapping[str, Floats], cells: Any) -> Floats:
+    """[row, action], from `column_costs` and those columns' cells."""
+    return np.asarray(sum(np.outer(cells[name], each) for name, each in per_unit.items()))
+
+
+def _factor_and_column(cost: float | str) -> tuple[float, str | None]:
+    left, _, right = (part.strip() for part in str(cost).partition("*"))
+    for factor, column in ((left, right), (right, left)):
+        with suppress(ValueError):
+            return float(factor), column or None
+    return 1.0, str(cost).strip()
+
+
+def _cost(given: Any) -> float | str:
+    factor, column = _factor_and_column(given)
+    if not isinstance(given, str | Real) or column == "" or not abs(factor) < MOST_SIZE:
+        raise ValueError("a cost is a number, a column, or a number times one, as in 0.05*basket")
+    return factor if column is None else f"{factor:.15g}*{column}".removeprefix("1*")
 
 
 def _pair(text: Any, example: str) -> tuple[str, str]:
@@ -180,7 +234,7 @@ def _costs(value: Any) -> Any:
         pairs = list(value.items())
     else:
         return value
-    costs = {label_of(name): cost for name, cost in pairs}
+    costs = {label_of(name): _cost(cost) for name, cost in pairs}
     if len(costs) < len(pairs):
         raise ValueError("an action is named twice. Give each one cost")
     return costs
@@ -193,7 +247,7 @@ def _listed(value: Any) -> Any:
 class Terms(Settings):
     """Each field is a keyword and a config key. None is not given."""
 
-    costs: Annotated[dict[str, Cost] | None, BeforeValidator(_costs)] = None
+    costs: Annotated[dict[str, float | str] | None, BeforeValidator(_costs)] = None
     budget: Bound = None
     limit: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
     limits: Annotated[tuple[Limit, ...] | None, BeforeValidator(_listed)] = None
@@ -228,7 +282,7 @@ class Terms(Settings):
         return (*found, *(self.limits or ()))
 
 
-def check_terms(actions: ActionSpace, costs: Mapping[str, float], limits: Sequence[Limit]) -> None:
+def check_terms(actions: ActionSpace, costs: Costs, limits: Sequence[Limit]) -> None:
     """Refuse what names no action, and a limit on a cost that nobody gave."""
     if costs:
         cost_of(actions, costs)
@@ -262,7 +316,7 @@ class Ledger:
     """A run's limits as linear constraints: sum(use) <= room, with every bound as a number."""
 
     actions: ActionSpace
-    costs: Mapping[str, float]
+    costs: Costs
     limits: Sequence[Limit]
     bounds: Sequence[float]
 
@@ -289,12 +343,26 @@ class Ledger:
     def worded(self) -> list[str]:
         return list(map(Limit.worded, self.limits, self.bounds))
 
+    @cached_property
+    def per_cost(self) -> Floats:
+        """[limit, action]: what a decision uses for each unit of its cost by row."""
+        each = [x.per_cost(self.actions, b) for x, b in zip(self.limits, self.bounds, strict=True)]
+        return np.reshape(each, (-1, self.actions.count))
+
     def uses(self, outputs: Feed) -> Floats:
         """[row, limit, action], with a single row where all rows are alike."""
-        if USES not in outputs:
-            return self.known
-        omitted = len(self.limits) - outputs[USES].shape[1]
-        return np.asarray(self.known + np.pad(outputs[USES], ((0, 0), (0, omitted), (0, 0))))
+        uses = self.known
+        if ROW_COSTS in outputs and self.per_cost.any():
+            uses = uses + self.per_cost * outputs[ROW_COSTS][:, None]
+        if USES in outputs:
+            omitted = len(self.limits) - outputs[USES].shape[1]
+            uses = uses + np.pad(outputs[USES], ((0, 0), (0, omitted), (0, 0)))
+        return uses
+
+    @property
+    def counted(self) -> list[int]:
+        """The places of the limits on counts and costs, which a list can keep exactly."""
+        return [place for place, limit in enumerate(self.limits) if not limit.columns]
 
     def only(self, places: Sequence[int]) -> "Ledger":
         limits, bounds = [self.limits[k] for k in places], [self.bounds[k] for k in places]

@@ -59,7 +59,7 @@ class Manifest(Settings):
     catalogue: str = ""  # their table, as Parquet in base64
     model_sha256: str = ""  # ties the two files together; set when they are saved
     # Each of these is left out while it is empty, so a policy without them keeps its id.
-    costs: dict[str, float] = Field(default_factory=dict, exclude_if=not_)
+    costs: dict[str, float | str] = Field(default_factory=dict, exclude_if=not_)
     limits: tuple[Limit, ...] = Field((), exclude_if=not_)
     prices: Prices | None = Field(None, exclude_if=not_)
     history: History | None = Field(None, exclude_if=not_)

@@ -28,9 +28,10 @@ class Component:
     id: ServedId
 
     @classmethod
-    def of(cls, policy: Policy, explore: float = 0.0) -> "Component":
+    def of(cls, policy: Policy, explore: float = 0.0, evenly: bool = False) -> "Component":
         """Wrap a run's policy, which acts at random on a further share `explore` of decisions."""
-        return cls(policy.exploring(explore) if explore else policy, ServedId(policy.id, explore))
+        served = policy.exploring(explore, evenly) if explore else policy
+        return cls(served, ServedId(policy.id, explore))
 
     @cached_property
     def record(self) -> PolicyRecord:
@@ -98,6 +99,14 @@ class Mixture:
         live = self.live.policy.manifest.actions
         return live.including(self.control.policy.manifest.actions) if self.control else live
 
+    def holds_out(self, key: object) -> bool:
+        """Whether the episode or customer with this id is the control's."""
+        return _falls_in(self.control_share, key, b"nextbest arm")
+
+    def tries(self, key: object) -> bool:
+        """Whether it is the candidate's, if it is not the control's."""
+        return _falls_in(self.trial_share, key, b"nextbest trial")
+
     def assign(
         self,
         question: Question,
@@ -110,7 +119,7 @@ class Mixture:
         The choice is a hash of the episode's id, so it holds across workers and restarts.
         """
         acting: ScoredRow | CallersRule = live
-        if candidate and _falls_in(self.trial_share, question.episode, b"nextbest trial"):
+        if candidate and self.tries(question.episode):
             acting = candidate
         rule = None
         if self.control_share:
@@ -119,7 +128,7 @@ class Mixture:
             if key is None:
                 held_out = self.live.policy.random.random() < self.control_share
             else:
-                held_out = _falls_in(self.control_share, key, b"nextbest arm")
+                held_out = self.holds_out(key)
             acting = rule if held_out else acting
         return Assignment(self, question, acting, live, rule, candidate)
 

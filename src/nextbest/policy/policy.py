@@ -17,7 +17,9 @@ import polars as pl
 
 from nextbest.data.columns import Columns
 from nextbest.data.features import CellReader, flattened, noting_blanks, typed_features
+from nextbest.data.history import Past
 from nextbest.data.layout import AVAILABLE, EVERY_ACTION, ROW
+from nextbest.data.log import Log
 from nextbest.data.past import recalled
 from nextbest.data.spellings import items_of
 from nextbest.data.table import Table, fold
@@ -217,7 +219,7 @@ class Policy(ABC):
         """As `decide`, for a row that has been read."""
         self.refuse_candidates(candidates)
         feed = self.manifest.encoder.pack_row(cells)
-        decision = self.select(outputs := self.session.run(feed), available)
+        decision = self.select(outputs := self.beside(self.session.run(feed), cells), available)
         if explain:
             return replace(decision, explanation=self.explanation(cells, feed, outputs, decision))
         return decision
@@ -344,14 +346,14 @@ class Policy(ABC):
 
     def repriced(self, batches: Iterable[pl.DataFrame], limits: Sequence[Limit]) -> Self:
         """Return the policy with prices that keep these limits over the batches' rows."""
-        raise self._only_for_labels("Setting a limit without training")
+        raise self.only_for_labels("Setting a limit without training")
 
     def list_chooser(
         self, batches: Iterable[pl.DataFrame], scores: bool, allocate: bool | None
     ) -> BatchChooser | None:
         """Return a function for these batches in turn, or None if `choose` will do."""
         if scores or allocate:
-            raise self._only_for_labels("--allocate" if allocate else "--scores")
+            raise self.only_for_labels("--allocate" if allocate else "--scores")
         return None
 
     @property
@@ -362,7 +364,12 @@ class Policy(ABC):
             return manifest.profile.first is None
         return bool(manifest.features) and not manifest.columns.episode
 
-    def _only_for_labels(self, asked: str) -> InputError:
+    @property
+    def lists_whole_episodes(self) -> bool:
+        """Whether each row of a list is an episode, as it is taken to be for a first policy."""
+        return self.takes_one_step or not self.manifest.columns.episode
+
+    def only_for_labels(self, asked: str) -> InputError:
         noun = self.manifest.actions.noun
         return InputError(
             f"{asked} is for a few named actions, but this policy chooses {noun}. Leave it out."
@@ -458,11 +465,27 @@ class Policy(ABC):
         """Return the candidates that a decision on a blank row needs, if any."""
         return None
 
-    def exploring(self, share: float) -> Self:
-        """Return the same policy, acting at random on a further share of decisions."""
+    def exploring(self, share: float, evenly: bool = False) -> Self:
+        """Return the same policy, acting at random on a further share of decisions.
+
+        Unless that is `evenly`, a policy that can tell does so most where it is in doubt.
+        """
         if not 0 <= share <= 1:
             raise InputError(f"--explore is {share:g}, but it is a share between 0 and 1.")
         return self.revised(sampler=self.manifest.sampler.exploring(share))
+
+    def with_gaps(self, log: Log) -> Self:
+        """Return the policy with what `exploring` needs to know of the log that it learned from."""
+        return self
+
+    @property
+    def exploring_cost(self) -> float | None:
+        """What its random decisions give up by its own scores, on average, if that is known."""
+        return None
+
+    def beside(self, outputs: Feed, cells: Cells) -> Feed:
+        """Return the model's outputs for one row, with all else that `select` needs."""
+        return outputs
 
     def revised(self, **fields: Any) -> Self:
         """Return the same model, with these fields of its manifest changed."""
@@ -495,12 +518,9 @@ def predictions(
     **limits: Any,
 ) -> Iterator[pl.DataFrame]:
     """Yield `Policy.predict` a batch at a time. There is always a first, if only empty."""
-    policy, manifest = _with_available(policy, source, available), policy.manifest
+    policy, manifest = with_available(policy, source, available), policy.manifest
     policy = policy.with_limits(source, **limits)
-    moving = Columns.parse({"ignore": drifting}, "--drifting").ignore
-    moving = tuple(
-        n for n in manifest.features if any(fnmatchcase(fold(n), fold(p)) for p in moving)
-    )
+    moving = drifting_features(manifest, drifting)
     kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
     # The table's own "action" is the logged one.
     answered = ["action", "probability", *["explanation"] * explain]
@@ -517,6 +537,11 @@ def predictions(
         yield pl.DataFrame([*beside, *choose(batch, explain)])
 
 
+def drifting_features(manifest: Manifest, patterns: str | Sequence[str]) -> list[str]:
+    named = Columns.parse({"ignore": patterns}, "--drifting").ignore
+    return [n for n in manifest.features if any(fnmatchcase(fold(n), fold(p)) for p in named)]
+
+
 def completed(
     policy: Policy, source: Table, at: Any = None, tables: Sequence[Row] | None = None
 ) -> Table:
@@ -528,15 +553,20 @@ def completed(
     return with_features(source, columns, policy.manifest.features, at)
 
 
-def _with_available(policy: Policy, table: Table, column: str | None) -> Policy:
+def with_available(policy: Policy, table: Table, column: str | None) -> Policy:
     if column is None:
         return policy
     named = table.need(column, "--available") if column else None
     return policy.revised(columns=policy.manifest.columns.model_copy(update={"available": named}))
 
 
-def typed_query(policy: Policy, source: Table) -> tuple[Table, pl.LazyFrame, BatchChooser]:
-    """Return a table's flattened form, a query for its typed rows, and what chooses for them."""
+def typed_query(
+    policy: Policy, source: Table, past: Past | None = None
+) -> tuple[Table, pl.LazyFrame, BatchChooser]:
+    """Return a table's flattened form, a query for its typed rows, and what chooses for them.
+
+    A policy with history reads it from the table's own rows, unless their `past` is given.
+    """
     table, features = typed_features(
         source, policy.manifest.features, policy.manifest.spellings, policy.available_in(source)
     )
@@ -553,6 +583,10 @@ def typed_query(policy: Policy, source: Table) -> tuple[Table, pl.LazyFrame, Bat
     kept = pl.col("^@(keep (?s:.*)|row)$")
     query = table.frame.select(kept, *features, available.alias(AVAILABLE))
     if (manifest := policy.manifest).history:
-        columns = recalled(manifest.history, source, manifest.columns, manifest.actions)
+        columns = (
+            manifest.history.columns(past)
+            if past
+            else recalled(manifest.history, source, manifest.columns, manifest.actions)
+        )
         query = pl.concat([query, *(each.to_frame().lazy() for each in columns)], how="horizontal")
     return table, query, choose

@@ -3,7 +3,7 @@
 from bisect import bisect
 from itertools import accumulate
 from math import exp
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from nextbest.data.layout import MOST_SHOWN
 from nextbest.settings import Settings
 
 USUAL_EPSILON = 0.1  # enough for a journal to judge other policies, at a tenth of the gain
+FLOOR = 0.25  # of an action's chance under even exploring, which focused exploring keeps
 TIED = 14  # times `tie` behind the best; exp(-14) is under one in a million, and counts as 0
 
 ActionValues = NDArray[np.floating]
@@ -75,6 +76,10 @@ class Sampler(Settings):
         if share := self.random_share:
             chances = (1 - share) * chances + share * self.at_random(available)
         return np.asarray(chances)
+
+    def explored(self, scores: ActionValues, available: Flags) -> Floats:
+        """[row, action]: the part of each probability that is owed to exploring."""
+        return self.random_share * self.at_random(available)
 
     def at_random(self, available: Flags) -> Floats:
         return np.asarray(available / np.maximum(available.sum(axis=1, keepdims=True), 1))
@@ -156,6 +161,64 @@ class Lottery(Sampler):
 
     def at_random(self, available: Flags) -> Floats:
         return Sampler(name="softmax").probabilities(np.array([self.log_odds]), available)
+
+
+class Focused(Sampler):
+    """Explores most where the best action is in doubt, by inverse gap weighting.
+
+    Of K actions, one that scores `gap` below the best has the chance 1 / (K + greed gap) (Foster
+    and Rakhlin, 2020). A floor keeps the journal fit to judge any policy, and to show a change.
+    """
+
+    greed: float
+
+    draws_evenly = False
+
+    @classmethod
+    def among(cls, share: float, gaps: Floats, count: float) -> Self:
+        """The one that leaves the best action as often as even exploring would.
+
+        `gaps` are a sample of those of the other actions, in rows that have about `count` in all.
+        """
+        usual = float(np.mean(gaps)) or 1.0
+        low, high = 1e-9 / usual, 1e9 / usual
+        for _ in range(50):
+            greed = (low * high) ** 0.5
+            is_more = _inverse_gap(share, greed, gaps, count).mean() > share / count
+            low, high = (greed, high) if is_more else (low, greed)
+        return cls(name="epsilon", epsilon=share, greed=greed)
+
+    def chance(self, gaps: Floats, count: Any) -> Floats:
+        return _inverse_gap(self.random_share, self.greed, gaps, count)
+
+    def explored(self, scores: ActionValues, available: Flags) -> Floats:
+        count = np.maximum(available.sum(axis=1, keepdims=True), 1)
+        return np.asarray(available * self.chance(gaps_of(scores, available), count))
+
+    def probabilities(self, scores: ActionValues, available: Flags, tie: float = 0.0) -> Floats:
+        explored = self.explored(scores, available)
+        rest = 1 - explored.sum(axis=1, keepdims=True)
+        return np.asarray(explored + rest * Sampler().probabilities(scores, available, tie))
+
+
+def _inverse_gap(share: float, greed: float, gaps: Floats, count: Any) -> Floats:
+    return np.asarray(np.maximum(1 / (count + greed * gaps), FLOOR * share / count))
+
+
+def gaps_of(scores: ActionValues, available: Flags) -> Floats:
+    """How far each action lies behind its row's best. It is infinite for that, and if closed."""
+    masked = np.where(available, scores.astype(np.float64), -np.inf)
+    gaps = masked.max(axis=1, keepdims=True, initial=np.finfo(np.float32).min) - masked
+    gaps[np.arange(len(gaps)), gaps.argmin(axis=1)] = np.inf
+    return np.asarray(gaps)
+
+
+def typical_gaps(scores: ActionValues, available: Flags) -> tuple[float, ...]:
+    """The middle of each hundredth of the gaps, or none where no row has a choice."""
+    gaps = gaps_of(scores, available)
+    if not len(gaps := gaps[np.isfinite(gaps)]):
+        return ()
+    return tuple(float(f"{x:.6g}") for x in np.quantile(gaps, np.arange(0.005, 1, 0.01)))
 
 
 def top(scores: ActionValues, available: Flags, size: int) -> SlatePlaces:

@@ -85,7 +85,7 @@ class ReportContents:
     policy: str
     against: str | None
     scope: str  # which episodes were judged
-    costs: dict[str, float]
+    costs: dict[str, float | str]
     data: Provenance
     protected: list[str]
     sketch: Sketch

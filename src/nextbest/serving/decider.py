@@ -99,7 +99,7 @@ class Decider:
         outputs = None
         if policy.scores_rows_alone:
             policy.refuse_candidates(candidates)
-            outputs = await self._scorer.outputs(policy, cells, alone)
+            outputs = policy.beside(await self._scorer.outputs(policy, cells, alone), cells)
         return ScoredRow(component, cells, available, candidates, outputs)
 
 

@@ -27,10 +27,8 @@ from prometheus_client import disable_created_metrics
 from nextbest.errors import InputError
 from nextbest.files import Scratch
 from nextbest.journal.caps import Caps
-from nextbest.journal.format import FILE_NAME, is_journal
 from nextbest.journal.journal import Journal
-from nextbest.operations.deployment import Deployment
-from nextbest.outputs import check_file
+from nextbest.operations.deployment import Deployment, journal_path
 from nextbest.progress import note
 from nextbest.serving.app import App
 from nextbest.serving.decider import Decider
@@ -60,10 +58,11 @@ class ServeOptions:
     workers: int
     caps: tuple[str, ...] = ()
     trial: float | None = None
+    evenly: bool = False
 
     def deployment(self) -> Deployment:
         return Deployment(
-            self.folder, self.explore, self.control, self.share, self.trial, self.seed
+            self.folder, self.explore, self.control, self.share, self.trial, self.seed, self.evenly
         )
 
 
@@ -72,10 +71,7 @@ def serve(options: ServeOptions) -> None:
     deployment, caps = options.deployment(), Caps(options.caps)
     caps.check(deployment.mixture.actions)
     run = deployment.live
-    path = options.journal.expanduser() if options.journal else run.folder / FILE_NAME
-    is_new = not path.exists() or not path.stat().st_size  # opening checks any other file
-    if is_new and path.name != FILE_NAME:
-        check_file(path, is_earlier=is_journal)
+    path = journal_path(run.folder, options.journal)
     with _listen(options.host, options.port) as listener:
         # Opened here even for workers, so that it is migrated or refused once.
         journal = Journal(path, caps, patience=0)

@@ -130,7 +130,7 @@ class Company:
                 "date, or pass --at."
             )
         return pairing.mapped(
-            lambda *both: summaries(*both, title, names, lengths).select(ROW, *new)
+            lambda rows, events: summaries(rows, events, title, names, lengths).select(ROW, *new)
         )
 
     def _quantities(self, entry: Joined, other: Table) -> list[str]:

@@ -176,23 +176,28 @@ def _sqlite_batches(path: Path, query: str | None) -> Iterator[pl.DataFrame]:
 def postgres_batches(url: str, query: str | None) -> Iterator[pl.DataFrame]:
     if not query:
         raise InputError(f'{shown(url)} is a database. Add --query "SELECT * FROM ...".')
-    driver = from_extra("adbc_driver_postgresql.dbapi", "postgres", shown(url))
-    rows, connected = f"(\n{query.strip().rstrip(';')}\n) AS q", False
+    rows = f"(\n{query.strip().rstrip(';')}\n) AS q"
+    with postgres(url) as cursor:
+        # Nothing is set on the session, which a pooler would hand on to other clients.
+        cursor.execute("BEGIN READ ONLY")
+        types = _types(cursor, rows, shown(url))
+        cursor.execute(f"SELECT {', '.join(_fetched(*each) for each in types.items())} FROM {rows}")
+        stream = pl.scan_arrow_c_stream(cursor.fetch_arrow())
+        for batch in stream.collect_batches(chunk_size=memory.SMALL_BATCH // len(types)):
+            yield batch.with_columns(_number(batch[n]) for n in types if types[n] in DECIMALS)
+        cursor.execute("ROLLBACK")
+
+
+@contextmanager
+def postgres(url: str, way_out: str | None = None) -> Iterator[Any]:
+    """A cursor whose errors are explained. `way_out` is for a statement that is not a --query."""
+    driver, connected = from_extra("adbc_driver_postgresql.dbapi", "postgres", shown(url)), False
     try:
         with driver.connect(_address(url), autocommit=True) as link, link.cursor() as cursor:
             connected = True
-            # Nothing is set on the session, which a pooler would hand on to other clients.
-            cursor.execute("BEGIN READ ONLY")
-            types = _types(cursor, rows, shown(url))
-            cursor.execute(
-                f"SELECT {', '.join(_fetched(*each) for each in types.items())} FROM {rows}"
-            )
-            stream = pl.scan_arrow_c_stream(cursor.fetch_arrow())
-            for batch in stream.collect_batches(chunk_size=memory.SMALL_BATCH // len(types)):
-                yield batch.with_columns(_number(batch[n]) for n in types if types[n] in DECIMALS)
-            cursor.execute("ROLLBACK")
+            yield cursor
     except (driver.Error, pl.exceptions.PolarsError) as error:
-        raise InputError(_explained(url, str(error), connected)) from None
+        raise InputError(_explained(url, str(error), connected, way_out)) from None
 
 
 def _address(url: str) -> str:
@@ -227,21 +232,21 @@ def _types(cursor: Any, rows: str, name: str) -> dict[str, str]:
     names = pl.DataFrame(cursor.fetch_arrow()).to_series()
     for twice in names.filter(names.is_duplicated()):
         raise InputError(f'{name}: the query has two columns named "{twice}". Rename one.')
-    listed = ", ".join(f"pg_typeof({_quoted(each)})::text" for each in names)
+    listed = ", ".join(f"pg_typeof({quoted(each)})::text" for each in names)
     cursor.execute(f"SELECT unnest(ARRAY[{listed}]) FROM {nulls}")
     return dict(zip(names, pl.DataFrame(cursor.fetch_arrow()).to_series(), strict=True))
 
 
 def _fetched(name: str, kind: str) -> str:
     usual = "{}" if SOUND.fullmatch(kind) else "{}::text[]" if kind.endswith("[]") else "{}::text"
-    cell = CASTS.get(kind, usual).format(_quoted(name))
+    cell = CASTS.get(kind, usual).format(quoted(name))
     if ENDLESS.fullmatch(kind):
         blank = "array_replace({}, '{}', NULL)" if kind.endswith("[]") else "nullif({}, '{}')"
         cell = blank.format(blank.format(cell, "Infinity"), "-Infinity")
-    return f"{cell} AS {_quoted(name)}"
+    return f"{cell} AS {quoted(name)}"
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -252,7 +257,7 @@ def _number(texts: pl.Series) -> pl.Series:
     return texts if (floats.fill_nan(None).abs() >= MOST_EXACT).any() else floats
 
 
-def _explained(url: str, error: str, connected: bool) -> str:
+def _explained(url: str, error: str, connected: bool, own_way: str | None) -> str:
     cause = re.sub(
         r"^.*(\[libpq\] (Failed to connect: )?|ERROR: +)", "", error.strip().splitlines()[0]
     )
@@ -265,4 +270,4 @@ def _explained(url: str, error: str, connected: bool) -> str:
     if connected:
         way_out = "The rows did not all arrive, so none is used. Try again"
     way_out = next((way for sign, way in WAYS_OUT.items() if re.search(sign, error)), way_out)
-    return f"{shown(url)}: {cause.rstrip('.')}. {way_out}."
+    return f"{shown(url)}: {cause.rstrip('.')}. {(connected and own_way) or way_out}."

@@ -1,6 +1,6 @@
 """Any table's keys, times and values, read so that they can be matched with another's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -17,6 +17,13 @@ MOST_VALUE = 1e30  # as for rewards
 # Under this share of the fewer keys, two tables hardly match. Many customers may have no event.
 FEWEST_MATCHED, FEWEST_MATCHED_EVENTS = 0.1, 0.02
 TELLING_KEYS = 20  # so few may all be new customers
+
+
+def reading(function: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A function's further keywords, which must be those that a source is opened with."""
+    for name in given.keys() - {"query", "encoding", "date_format"}:
+        raise InputError(f'{function} takes no "{name}". See help(nextbest.{function}).')
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def keys(table: Table, name: str, purpose: str) -> pl.Expr:

@@ -47,8 +47,8 @@ def open_table(
 ) -> Table:
     """Open a source, or a list of them. The rows of any journals come last.
 
-    `blank_rows` keeps rows in which every cell is blank, as `predict` must. `completed` adds columns
-    to the rows that are no journal's.
+    `blank_rows` keeps rows in which every cell is blank, as `predict` must. `completed` adds
+    columns to the rows that are no journal's.
     """
     if isinstance(source, Table):
         return source

@@ -4,7 +4,7 @@ import csv
 import gzip
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -30,6 +30,12 @@ def check_table(
     if format_of(Path(path)) not in DELIMITED | JSON_LINES | PARQUET:
         raise InputError(f"{path} cannot be written. Name a .csv, .tsv, .parquet or .jsonl file.")
     return check_file(path, lambda there: is_earlier(_columns_of(there)), reads)
+
+
+def is_earlier_list(now: Sequence[str], there: Sequence[str]) -> bool:
+    """By their columns: it ends with the answers, and has no other that the new list lacks."""
+    plain = [n for n in there if n not in ("arm", "explanation") and not n.startswith("score.")]
+    return plain[-2:] == ["action", "probability"] and set(plain) <= set(now)
 
 
 def _columns_of(path: Path) -> list[str]:

@@ -27,7 +27,7 @@ SEARCHED_ROWS, MOST_CLASSES = 4_000, 16  # so that the search takes a fraction o
 # The other rows lie beside its thresholds, which a sample cannot place exactly.
 FORETOLD, CONFIDENT, WRONG = 0.85, 0.9, 0.01
 LEAST_GAIN_SHARE = 0.03  # of a column that is named
-EXPLORE = "Log some decisions made at random: `nextbest serve` does with --explore 0.1."
+EXPLORE = "Log some decisions made at random: `nextbest plan` sizes such an experiment."
 
 
 def fixed_rule(evidence: Evidence, accused: set[str], log: Log) -> list[str]:

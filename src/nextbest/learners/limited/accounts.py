@@ -1,6 +1,6 @@
 """What each logged decision cost, and what it used of each limit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,35 +9,52 @@ import polars as pl
 
 from nextbest.arrays import Floats
 from nextbest.data.actions.space import ActionSpace
-from nextbest.data.layout import ACTION, METRIC, REWARD, STEP, WEIGHT
+from nextbest.data.layout import ACTION, METRIC, REWARD, ROW, STEP, WEIGHT
 from nextbest.data.log import Log, Parts
 from nextbest.errors import InputError
-from nextbest.policy.limits import COST, Ledger, Limit, check_terms, cost_of
+from nextbest.policy.limits import COST, Costs, Ledger, Limit, check_terms, column_costs, cost_of
 
 
 @dataclass(frozen=True)
 class Accounts:
     log: Log  # with the limits' columns among its metrics
     actions: ActionSpace  # the log's, and then any others that costs and limits may name
-    costs: Mapping[str, float]
+    costs: Costs
     limits: Sequence[Limit]
 
     @classmethod
     def of(
         cls,
         log: Log,
-        costs: Mapping[str, float],
+        costs: Costs,
         limits: Sequence[Limit],
         known: ActionSpace | None = None,
     ) -> "Accounts":
         """`known` are a run's actions, which a later log need not all have taken."""
         actions = log.actions.including(known) if known else log.actions
         check_terms(actions, costs, limits)
-        return cls(log, actions, costs, limits)
+        accounts = cls(log, actions, costs, limits)
+        for name in accounts.column_costs:
+            blanks = log.parts.where(
+                pl.col(ACTION).is_not_null() & ~pl.col(name).is_finite().fill_null(False)
+            )
+            for (row,) in blanks.select(pl.min(ROW)).drop_nulls().sort(ROW).iter_rows():
+                log.table.refuse(row, f'"{name}" is blank, but --costs goes by it. Fill it in.')
+        return accounts
+
+    @cached_property
+    def column_costs(self) -> dict[str, Floats]:
+        return column_costs(self.actions, self.costs, self.log.features)
+
+    @property
+    def cost(self) -> pl.Expr:
+        """What each logged decision cost."""
+        by_row = (_by_action(each) * pl.col(name) for name, each in self.column_costs.items())
+        return pl.sum_horizontal(_by_action(cost_of(self.actions, self.costs)), *by_row)
 
     def net(self, log: Log) -> Log:
         """Return some of the log's episodes, with costs taken off their rewards."""
-        return charged(log, _by_action(cost_of(self.actions, self.costs))) if self.costs else log
+        return charged(log, self.cost) if self.costs else log
 
     def lacks(self, limit: Limit) -> str | None:
         return next((name for name in limit.columns if not self.log.table.find(name)), None)
@@ -78,7 +95,7 @@ class Accounts:
     def amount(self, limit: Limit, name: str | None) -> pl.Expr:
         """Return each row's amount of `name`, which is the limit's `of` or its `per`."""
         if name is None or name == COST:
-            return _by_action(limit.per_action(self.actions, self.costs, name))
+            return _by_action(limit.counted(self.actions)) * (self.cost if name else 1)
         outcome = pl.col(METRIC + self.log.table.need(name, f'The limit "{limit.title}"'))
         return outcome * _by_action(limit.counted(self.actions)) if limit.actions else outcome
 

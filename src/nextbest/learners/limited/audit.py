@@ -184,7 +184,7 @@ class Auditor:
         accounts, noise = self.accounts, self.noise
         if accounts.is_certain(accounts.limits[place]):
             known = np.append(accounts.ledger.known[0, place], 0)
-            return counted(scores, known).policy.value, 0
+            return counted(scores, known, accounts, accounts.ledger.per_cost[place]).policy.value, 0
         sums = scores.outcomes({"": noise.fitted[place]}, gamma=1)[""]
         fitted, error = _with_error(sums.policy)
         if not (hidden := noise.hidden[place]):

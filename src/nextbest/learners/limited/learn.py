@@ -64,6 +64,8 @@ def check_limits(
         )
     if isinstance(learner, Rules) and sampler and sampler.name == "softmax":
         raise InputError('Rules cannot keep limits under a softmax. Use the sampler "epsilon".')
+    if isinstance(learner, Rules) and accounts.column_costs and accounts.ledger.per_cost.any():
+        raise InputError("Rules cannot keep a budget whose costs vary by row. Use another learner.")
     advance("Checking the limits")
     if all(map(accounts.is_certain, accounts.limits)):
         population(accounts).check(accounts.ledger, sampler or Sampler())

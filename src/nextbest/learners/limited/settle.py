@@ -27,7 +27,7 @@ from nextbest.policy.allocation import ScoredTable
 from nextbest.policy.amounts import amounts_to_onnx
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.features.graph import ROWS, Graph, Outputs
-from nextbest.policy.limits import USES, Prices
+from nextbest.policy.limits import ROW_COSTS, USES, Prices, row_costs
 from nextbest.policy.market import Market
 from nextbest.policy.policy import Policy
 
@@ -49,7 +49,8 @@ def population(accounts: Accounts, policy: ChoicePolicy | None = None) -> Scored
     rows = rows.drop_nulls(ACTION)
     available = availability(rows[AVAILABLE], log.actions.count)
     scores = policy.scores(rows) if policy else np.zeros(available.shape)
-    return ScoredTable({"scores": scores}, available, rows[WEIGHT].to_numpy())
+    by_row = {ROW_COSTS: row_costs(accounts.column_costs, rows)} if accounts.column_costs else {}
+    return ScoredTable({"scores": scores, **by_row}, available, rows[WEIGHT].to_numpy())
 
 
 def with_uses(fitted: Fitted, policy: Policy, plan: Plan) -> Fitted:
@@ -60,6 +61,9 @@ def with_uses(fitted: Fitted, policy: Policy, plan: Plan) -> Fitted:
     uses[0] += known * ~flow.taken.any(axis=0)
     paid = plan.prices @ uses
     uses[0] -= known
+    if per_unit := plan.accounts.column_costs:  # which the policy works out exactly
+        fitted_costs = np.linalg.lstsq(flow.hinges, row_costs(per_unit, flow.rows))[0]
+        uses -= plan.accounts.ledger.per_cost * fitted_costs[:, None]
 
     def to_onnx(graph: Graph, state: str) -> Outputs:
         scores, shape = fitted.to_onnx(graph, state)["scores"]
@@ -74,8 +78,9 @@ def with_uses(fitted: Fitted, policy: Policy, plan: Plan) -> Fitted:
 
 def settle_choices(policy: Policy, plan: Plan, auditor: Auditor) -> Policy:
     """Newton's method on the prices: the audit gives each use, and the model gives its slopes."""
+    assert isinstance(policy, ChoicePolicy)
     seen, ledger, sampler = auditor.nuisances.sample, plan.accounts.ledger, policy.manifest.sampler
-    outputs, episodes = policy.outputs(seen.rows), seen.weight[seen.first].sum()
+    outputs, episodes = policy.scored(seen.rows), seen.weight[seen.first].sum()
     available = availability(seen.rows[AVAILABLE], ledger.actions.count)
     whole = Market(outputs["scores"], available, ledger.uses(outputs), ledger.rooms, seen.weight)
     prices, dearest, strides = plan.prices, DEARER * plan.dearest, Strides(plan.accounts.sizes)

@@ -131,18 +131,29 @@ def _sums(scores: Scores, accounts: Accounts, limit: Limit, name: str | None) ->
     logged, lacking = np.split(each, [accounts.log.actions.count])
     # The verdict knows all the actions that the log lacks as one, so take the worst of them.
     worst = limit.sign * max(limit.sign * lacking, default=0)
-    return counted(scores, np.append(logged, worst))
+    per_cost = limit.counted(accounts.actions) * (name == COST)
+    return counted(scores, np.append(logged, worst), accounts, per_cost)
 
 
-def counted(scores: Scores, amounts: Floats) -> OutcomeSums:
-    """With one step, what actions use needs no estimate. The last amount is for unknown ones."""
-    return scores.summed(partial(_counted, amounts))
+def counted(scores: Scores, amounts: Floats, accounts: Accounts, per_cost: Floats) -> OutcomeSums:
+    """With one step, what actions use needs no estimate. The last amount is for unknown ones.
+
+    Each action also uses `per_cost` times its cost by row.
+    """
+    known = len(amounts) - 1
+    by_column = {n: np.append((x * per_cost)[:known], 0) for n, x in accounts.column_costs.items()}
+    return scores.summed(partial(_counted, amounts, by_column))
 
 
-def _counted(amounts: Floats, tables: Tables) -> OutcomeSums:
+def _counted(amounts: Floats, by_column: dict[str, Floats], tables: Tables) -> OutcomeSums:
     table = tables.get("served", tables["policy"])
     actions = table.actions
-    old, new = amounts[actions.taken_bar], actions.expected(amounts[actions.bar])
+    old, each = amounts[actions.taken_bar], amounts[actions.bar]
+    for name, per_unit in by_column.items():
+        cells = table.decisions.rows[name].to_numpy()
+        old = old + per_unit[actions.taken_bar] * cells
+        each = each + per_unit[actions.bar] * cells[actions.row]
+    new = actions.expected(each)
     logged, policy, lift = (
         Term(x, 0 * x, 0 * x).summed(table.decisions) for x in (old, new, new - old)
     )

@@ -16,11 +16,13 @@ import polars as pl
 from nextbest.data.columns import Columns
 from nextbest.evaluation.power import anytime_interval
 from nextbest.evaluation.result import Estimate
+from nextbest.journal.campaigns import in_campaigns
 from nextbest.journal.format import CONTROL, POLICY, ServedId, opened_to_read
 from nextbest.journal.rows import last_number, narrow_batches
 from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
-from nextbest.operations.monitoring.recent import net_reward, stamp
+from nextbest.operations.monitoring.recent import net_reward, stamp, with_costs
 from nextbest.operations.monitoring.result import ArmTotal, Point
+from nextbest.policy.limits import varies_by_row
 from nextbest.policy.policy import Policy
 
 LOOKS = 26  # the times at which the chart shows the estimate so far
@@ -74,9 +76,11 @@ def _batch_totals(
     names = ["number", "episode", "reward", "arm", "control", "share"] + ["policy"] * alone
     restarts = pl.col("control") != control
     names += ["action"] * bool(policy.manifest.costs) + ["time"] * bool(columns.reward_wait)
+    names += ["features"] * varies_by_row(policy.manifest.costs)
     archived = journal.execute("SELECT count(*) FROM archives").fetchone()[0]
     start = 0 if archived else journal.execute("SELECT min(number) - 1 FROM arms").fetchone()[0]
     batches: list[pl.DataFrame] = []
+    listed = in_campaigns(journal, single=True)
     for batch in narrow_batches(journal, path, names, start, last_number(journal)):
         if alone:
             others = [x for x in batch["policy"].unique() if not ServedId.parse(x).is_of(policy.id)]
@@ -84,12 +88,14 @@ def _batch_totals(
         if len(other := batch.filter(restarts)):
             batch, batches = batch.filter(pl.col("number") > other["number"][-1]), []
         key = pl.when(pl.col("episode").is_null()).then(pl.col("number").hash())
-        rows = batch.drop_nulls("arm").select(
+        batch = with_costs(policy, batch.drop_nulls("arm"))
+        # A customer who is on every list always has a decision that waits.
+        rows = batch.filter(pl.col("reward").is_not_null() | ~listed).select(
             pl.col("number").cast(pl.UInt32),
             pl.col("share").cast(pl.Float32),
             key=key.otherwise(pl.col("episode").hash()),
             held=pl.col("arm") == CONTROL,
-            reward=net_reward(policy, columns).fill_null(math.nan),
+            reward=net_reward(columns).fill_null(math.nan),
         )
         if len(rows):
             batches.append(_by_episode(rows))

@@ -20,6 +20,7 @@ from pydantic_core import from_json, to_json
 
 from nextbest.arrays import Floats
 from nextbest.data.actions.amounts import Amounts
+from nextbest.data.actions.choices import availability
 from nextbest.data.columns import Columns
 from nextbest.data.kinds import KINDS
 from nextbest.data.outcomes import is_young, known_reward, only_successes
@@ -29,7 +30,7 @@ from nextbest.journal.rows import episode_starts, last_number, narrow_batches, s
 from nextbest.models.significance import critical_z
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.items import ItemPolicy
-from nextbest.policy.limits import cost_of, labelled
+from nextbest.policy.limits import ROW_COSTS, cost_of, labelled
 from nextbest.policy.policy import Policy
 
 FEWEST_ON_A_SIDE = 50  # so that each side's mean is near enough to normal
@@ -71,8 +72,8 @@ class Recent:
     """The latest decisions. `rows` has the stored columns, and these:
 
     own: whether the policy in service decided, and not a control, a candidate or an earlier one.
-    explore: the share of --explore under which it was decided.
-    at_random: the probability that a random decision would have taken the action.
+    ratio: the action's probability without --explore, over the one that it was served with.
+    cost: what the action cost.
     start: the first row of its episode.
     step: its place in that episode, or null if the episode began before these rows.
     """
@@ -85,7 +86,7 @@ class Recent:
     decisions: int  # in the whole journal
 
     def reward(self, name: str = "reward") -> pl.Expr:
-        return net_reward(self.policy, self.columns, name)
+        return net_reward(self.columns, name)
 
     def matured(self, *awaited: str) -> pl.Expr:
         """Whether a decision is old enough that its outcome has come, if it ever will.
@@ -105,13 +106,30 @@ class Recent:
         return pl.int_range(pl.len()) < end
 
 
-def net_reward(policy: Policy, columns: Columns, name: str = "reward") -> pl.Expr:
-    """Return a decision's reward with its cost counted, or null while it waits."""
+def net_reward(columns: Columns, name: str = "reward") -> pl.Expr:
+    """Return a decision's reward with its `cost` counted, or null while it waits."""
     reward = known_reward(pl.col(name), _is_young(columns), columns.default_reward)
-    if not policy.manifest.costs:
-        return reward
-    cost = by_action(policy, cost_of(policy.manifest.actions, policy.manifest.costs))
-    return reward + cost if columns.minimize else reward - cost
+    return reward + pl.col("cost") if columns.minimize else reward - pl.col("cost")
+
+
+def with_costs(policy: Policy, batch: pl.DataFrame) -> pl.DataFrame:
+    """Add `cost` to stored rows. It needs their `action`, and `features` if costs vary by row."""
+    manifest = policy.manifest
+    if not (isinstance(policy, ChoicePolicy) and manifest.costs):
+        return batch.with_columns(cost=0.0)
+    cost = by_action(policy, cost_of(manifest.actions, manifest.costs))
+    if policy.column_costs:
+        each = policy.beside({}, _as_read(policy, parsed(batch["features"])))[ROW_COSTS]
+        cost += pl.Series(_of_actions(policy, batch, each))
+    return batch.with_columns(cost=cost)
+
+
+def _of_actions(policy: Policy, batch: pl.DataFrame, values: Floats) -> Floats:
+    """From [row, action], each row's value of its own action, or 0 for one that is unknown."""
+    places = batch.select(
+        by_action(policy, np.arange(1, values.shape[1] + 1, dtype=float))
+    ).to_series()
+    return np.pad(values, ((0, 0), (1, 0)))[np.arange(len(batch)), places.cast(int)]
 
 
 def _is_young(columns: Columns) -> pl.Expr:
@@ -136,10 +154,8 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
             requests = parsed(batch["features"])
             typed.append(_as_read(policy, requests))
             keys = Counter(key for request in requests[-KEYS_FROM:] for key in request)
-            at_random = pl.Series("at_random", _random_probabilities(policy, batch), pl.Float64)
-            stored.append(
-                batch.drop("features", "candidates", "id", "available").hstack([at_random])
-            )
+            batch = with_costs(policy, batch).with_columns(ratio=_ratio(policy, batch, typed[-1]))
+            stored.append(batch.drop("features", "candidates", "id", "available"))
         if not stored:
             return None
         rows = _with_served_ids(pl.concat(stored), policy)
@@ -152,13 +168,38 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
 
 
 def _with_served_ids(rows: pl.DataFrame, policy: Policy) -> pl.DataFrame:
-    """Add `own` and `explore`."""
-    ids = {text: ServedId.parse(text) for text in rows["policy"].unique()}
-    by_policy = pl.col("policy").is_in(
-        [text for text, served in ids.items() if served.is_of(policy.id)]
+    """Add `own`."""
+    ids = [text for text in rows["policy"].unique() if ServedId.parse(text).is_of(policy.id)]
+    return rows.with_columns(own=pl.col("policy").is_in(ids) & pl.col("arm").ne_missing(CONTROL))
+
+
+def _ratio(policy: Policy, batch: pl.DataFrame, features: pl.DataFrame) -> pl.Expr:
+    """See `Recent`. Exploring that may have been uneven is undone by asking the policy again."""
+    shares = {text: ServedId.parse(text).explore for text in batch["policy"].unique()}
+    share, served = (
+        pl.col("policy").replace_strict(shares, return_dtype=pl.Float64),
+        pl.col("probability"),
     )
-    explore = pl.col("policy").replace_strict({text: each.explore for text, each in ids.items()})
-    return rows.with_columns(own=by_policy & pl.col("arm").ne_missing(CONTROL), explore=explore)
+    if not any(shares.values()):
+        return pl.lit(1.0)
+    if isinstance(policy, ChoicePolicy) and policy.takes_one_step and not policy.manifest.history:
+        offers = batch["available"].fill_null("null")
+        indices = {offer: _open_indices(policy, offer) for offer in offers.unique()}
+        listed = offers.replace_strict(indices, return_dtype=pl.List(pl.Int32))
+        own = policy.probabilities(features, availability(listed, len(policy.labels)))
+        ratio = pl.lit(pl.Series(_of_actions(policy, batch, own))) / served
+    else:
+        at_random = pl.lit(pl.Series(_random_probabilities(policy, batch), dtype=pl.Float64))
+        ratio = (
+            pl.when(share == 1).then(0).otherwise((1 - share * at_random / served) / (1 - share))
+        )
+    return pl.when(share > 0).then(ratio.round(9).clip(0)).fill_null(1)
+
+
+def _open_indices(policy: ChoicePolicy, available: str) -> list[int]:
+    with suppress(InputError):  # another policy's decision, among actions that this one lacks
+        return policy.open_indices(from_json(available))
+    return []
 
 
 def _random_probabilities(policy: Policy, batch: pl.DataFrame) -> list[float]:

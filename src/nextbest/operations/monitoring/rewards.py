@@ -10,7 +10,7 @@ from nextbest.journal.format import parsed
 from nextbest.models.significance import critical_z
 from nextbest.operations.monitoring.recent import Recent, by_action, largest_shift, stamp
 from nextbest.operations.monitoring.result import Alert, Point
-from nextbest.policy.limits import COST, Limit, cost_of
+from nextbest.policy.limits import COST, Limit
 
 WINDOWS = (1_000, 250, 4_000, 16_000)  # the latest episodes
 FEWEST_EPISODES = 50
@@ -77,7 +77,7 @@ def over_time(recent: Recent) -> list[Point]:
 
 def episode_totals(recent: Recent, matured: pl.Expr, **each: pl.Expr) -> pl.DataFrame:
     """Return whole episodes in order, with the total of `each`, or null if any part of it is."""
-    rows = recent.rows.with_columns(matured=matured, ratio=_importance_ratio(), **each)
+    rows = recent.rows.with_columns(matured=matured, **each)
     episodes = rows.group_by("start", maintain_order=True).agg(
         *(pl.when(pl.col(name).null_count() == 0).then(pl.sum(name)).alias(name) for name in each),
         pl.col("own", "matured").all(),
@@ -99,14 +99,6 @@ def ratio_interval(numerator: Floats, denominator: Floats) -> Estimate:
         return Estimate()
     value = numerator.mean() / mean
     return plain_interval(value + (numerator - value * denominator) / mean)
-
-
-def _importance_ratio() -> pl.Expr:
-    """Return an action's probability without --explore, over the one that it was served with."""
-    share = pl.col("explore")
-    ratio = (1 - share * pl.col("at_random") / pl.col("probability")) / (1 - share)
-    ratio = pl.when(share == 1).then(0).when(share > 0).then(ratio.round(9).clip(0))
-    return ratio.fill_null(1)
 
 
 def _discounted(recent: Recent) -> pl.Expr:
@@ -172,7 +164,7 @@ def _used(recent: Recent, limit: Limit, of: str | None, metrics: Metrics) -> pl.
     if of is None:
         return counted
     if of == COST:
-        return counted * by_action(policy, cost_of(manifest.actions, manifest.costs))
+        return counted * pl.col("cost")
     if of == manifest.columns.reward:
         return counted * pl.col("reward")
     values = pl.lit(pl.Series([each.get(of) for each in metrics], dtype=pl.Float64))

@@ -53,6 +53,8 @@ class Profile(Settings):
     # Of episodes' first decisions, where there are later ones. No policy changes their rows.
     first: "Profile | None" = Field(None, exclude_if=lambda kept: kept is None)
     all_open: bool = Field(False, exclude_if=not_)  # whether --available never closed an action
+    # For one step and labels: quantiles of how far actions score behind the best, for exploring.
+    gaps: tuple[float, ...] = Field((), exclude_if=not_)
 
 
 def profile_of(log: Log, encoder: Encoder) -> Profile:
