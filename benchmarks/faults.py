@@ -19,6 +19,7 @@ import numpy as np
 import polars as pl
 
 import nextbest
+from benchmarks import campaigns
 from benchmarks.jobs import Case
 from benchmarks.processes import cache, timed
 from harness import strain
@@ -332,6 +333,7 @@ def monitor(job, folder):
 
 
 CASES = {
+    **campaigns.FAULTS,
     "kills": Case(kills, 50),
     "worker-kills": Case(worker_kills, 50),
     "cap": Case(cap, 5000),

@@ -126,6 +126,7 @@ def _code(module):
         else:
             own.append(ast.dump(node))
     followed = ("benchmarks.worlds", "benchmarks.peer_models", "harness.", "nextbest.worlds.")
+    followed += ("examples.",)
     return digest(own, [_code(each) for each in imported if each.startswith(followed)])
 
 

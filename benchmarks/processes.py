@@ -28,6 +28,7 @@ ENVIRONMENTS = {
     "econml": ["econml==0.17.*", "lightgbm"],
     "mushroom": ["torch==2.13.0", "mushroom-rl==1.10.*"],
     "sb3": ["torch==2.13.0", "stable-baselines3==2.9.*", "sbx-rl==0.28.*"],
+    "vowpalwabbit": ["vowpalwabbit==9.*", "numpy"],
 }
 # OpenMP's, OpenBLAS's, Polars' and XLA's.
 POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS", "NPROC")

@@ -1,6 +1,6 @@
 """How good is the policy that `train` learns, by its true value?"""
 
-from benchmarks import peers, studies
+from benchmarks import campaigns, peers, studies
 from benchmarks.families import FAMILIES, rows_of, trained, world_of
 from benchmarks.processes import clocked
 
@@ -21,8 +21,12 @@ def measure(job, folder):
     return found | {f"gain below {HARM}": harmed, "CPU seconds": seconds}
 
 
-CASES = {
-    name: family.case(measure, family.quality, family.peers)
-    for name, family in FAMILIES.items()
-    if not family.judged
-} | studies.QUALITY
+CASES = (
+    {
+        name: family.case(measure, family.quality, family.peers)
+        for name, family in FAMILIES.items()
+        if not family.judged
+    }
+    | studies.QUALITY
+    | campaigns.QUALITY
+)

@@ -22,6 +22,7 @@ import psutil
 from scipy.optimize import minimize
 
 import nextbest
+from benchmarks import campaigns
 from benchmarks.faults import live_shop
 from benchmarks.jobs import Case
 from benchmarks.peer_models import Live, median_seconds
@@ -640,4 +641,4 @@ LEARNING = {
 }
 
 
-CASES = COMMANDS | DECIDING | LEARNING
+CASES = COMMANDS | DECIDING | LEARNING | campaigns.SPEED

@@ -10,7 +10,7 @@ import pandas as pd
 import polars as pl
 
 import nextbest
-from benchmarks import lifecycles
+from benchmarks import campaigns, lifecycles
 from benchmarks.jobs import Case
 from benchmarks.processes import DATA, ROOT
 from benchmarks.worlds import ROLES, control, designs, frame, share
@@ -249,4 +249,5 @@ CALIBRATION = {
     "daily-caps": Case(daily_caps, 5000, report=200),
     "equal-arms": Case(equal_arms, 200),
     **lifecycles.CASES,
+    **campaigns.CALIBRATION,
 }

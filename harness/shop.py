@@ -50,6 +50,7 @@ class Shop:
     share: float = 0.1
     seed: int = 0
     caps: Sequence[str] = ()
+    evenly: bool = False
 
     def __post_init__(self):
         self.random = np.random.default_rng(self.seed)
@@ -59,7 +60,9 @@ class Shop:
 
         async def run():
             seed, share = int(self.random.integers(2**31)), self.share if self.control else None
-            deployment = Deployment(self.live, self.explore, self.control, share, seed=seed)
+            deployment = Deployment(
+                self.live, self.explore, self.control, share, seed=seed, evenly=self.evenly
+            )
             path = self.live / "journal.sqlite"
             with closing(Journal(path, Caps(self.caps), patience=0)) as journal:
                 return await work(Decider(deployment, journal))

@@ -148,7 +148,7 @@ def test_a_rule_that_never_varied_is_reported(rule, named):
     [warning] = warnings_of(trial()[0].with_columns(action=rule))
     assert "never" in warning
     assert named in warning
-    assert "--explore" in warning
+    assert "nextbest plan" in warning
 
 
 def test_propensities_of_one_say_so_and_a_little_exploration_clears_the_rule():

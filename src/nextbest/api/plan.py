@@ -43,7 +43,7 @@ from nextbest.spec import Spec, merged, parse_spec, read_toml
 
 MOST_ROWS = 100_000  # tell the noise to within a percent, unless rewards are very rare
 FITS = 3  # of a model on as many rows as the experiment's verdict will have, each closer in size
-NEW = 30.0  # what an action that the old rule never took lacks in log-odds
+NEVER = 1e-30  # a chance that has a logarithm
 
 
 @dataclass(frozen=True)
@@ -171,16 +171,20 @@ def _experiment(data: Dataset, compared: Choices, explore: float, spec: Spec) ->
         actions = Choices(labels=tuple(_texts(actions)))
     behaviour = explore < 1 and fit_behaviour(log, data.problem.encoder, spec.seed, masked=True)
 
+    at_random = explore * np.isin(_texts(actions), _texts(compared)) / compared.count
+
     def to_onnx(graph: Graph, state: str) -> Outputs:
-        scores = graph.zeros(state, actions.count)
+        """The logarithms of the chances, which a price then tilts as little as a limit needs."""
+        chances = graph.op("Add", graph.zeros(state, actions.count), at_random + NEVER)
         if behaviour:
-            known = np.eye(log.actions.count, actions.count)
-            unknown = -NEW * (1 - known.sum(axis=0))
-            scores = graph.op("Gemm", behaviour.to_onnx(graph, state), known, unknown)
-        return {"scores": (scores, (ROWS, actions.count))}
+            usual = behaviour.probabilities_to_onnx(graph, state)
+            spread = (1 - explore) * np.eye(log.actions.count, actions.count)
+            chances = graph.op("Gemm", usual, spread, chances)
+        return {"scores": (graph.op("Log", chances), (ROWS, actions.count))}
 
     problem = replace(data.problem, actions=actions)
-    policy = to_policy(Fitted(Clone(name="plan"), to_onnx), replace(data, problem=problem))
+    fitted = Fitted(Clone(name="plan"), to_onnx)
+    policy = to_policy(fitted, replace(data, problem=problem), Sampler(name="softmax"))
     assert isinstance(policy, ChoicePolicy)
     accounts = Accounts.of(log, spec.costs or {}, spec.all_limits, actions)
     policy = policy.revised(costs=dict(accounts.costs))
@@ -196,7 +200,7 @@ def _experiment(data: Dataset, compared: Choices, explore: float, spec: Spec) ->
         ]
         rows = log.sample(MOST_ROWS).with_columns(EVERY_ACTION.alias(AVAILABLE))
         policy = policy.repriced([rows], limits)
-    return policy.revised(sampler=Sampler(name="epsilon", epsilon=explore))
+    return policy
 
 
 def _chances(policy: ChoicePolicy, examples: Examples, logged: Choices) -> Floats:

@@ -265,8 +265,10 @@ def mixture_propensities(rows: pl.DataFrame) -> pl.Series:
     candidate on trial shares the policy's arm with the live policy, and the two mix in the same
     way.
 
-    The result is null for a control that never explored, if the other arm's probability is not
-    known.
+    Customers who return keep their arm, which has by then changed what they are like. So from their
+    second episode on, a policy's arm that explores stands alone.
+
+    The result is null for a control that never explored, unless it is mixed with the other arm.
     """
     own, other, share = pl.col("probability"), pl.col("other"), pl.col("share")
     held = pl.col("arm").eq_missing(CONTROL)
@@ -279,8 +281,11 @@ def mixture_propensities(rows: pl.DataFrame) -> pl.Series:
             other=pl.coalesce(pl.when(held).then("both"), other),
         )
     certain = own.fill_null(1).eq(1).all().over("arm", "control")
+    returns = pl.col("start") != pl.first("start").over("episode", "control")
+    explores = (own.filter(~held) < 1).mean().over("control") > 0.5
+    is_apart = pl.col("episode").is_not_null() & returns & explores.fill_null(False)
     mixed = (
-        pl.when(other.is_not_null())
+        pl.when(other.is_not_null() & ~is_apart)
         .then(_mixed(own, other, pl.when(held).then(1 - share).otherwise(share)))
         .when(~(held & certain))
         .then(own)

@@ -239,7 +239,7 @@ class ListDraw:
                 Market(own, available, uses, usual * weight.sum(), weight),
                 policy.sampler,
             )
-            if who == LIVE and sampler.random_share:
+            if who == LIVE and sampler.name == "epsilon":
                 sampler, cost = _exploring(market, sampler, focus)
             chances[who] = self._spread(who, stated_probabilities(market, sampler))
         return chances, cost
@@ -279,7 +279,8 @@ class ListDraw:
         control = " The control's own actions count too." * (self.callers is not None)
         return (
             f"No list of these {counted(len(self.who), 'row')} was found that keeps {named} in "
-            f"all, so nothing was decided.{control} Loosen a limit, or open a free action in every row."
+            f"all, so nothing was decided.{control} Loosen a limit, or open a free action in "
+            "every row."
         )
 
     def _with_arm(self, answers: pl.DataFrame) -> pl.DataFrame:

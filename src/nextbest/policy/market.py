@@ -106,7 +106,8 @@ class Market:
         first = max(self.gap, last)
         if near is not None:
             first, prices = min(first, COOLING * last), near * self.units
-        for smooth in np.geomspace(first, last, 1 + round(np.log(first / last) / np.log(COOLING))):
+        coolings = max(round(np.log(first / last) / np.log(COOLING)), first > last)
+        for smooth in np.geomspace(first, last, 1 + coolings):
             # Only the last of them needs to be exact.
             enough = SETTLED if smooth < 2 * last else SLACK
             found = _newton(

@@ -214,9 +214,9 @@ def gaps_of(scores: ActionValues, available: Flags) -> Floats:
 
 
 def typical_gaps(scores: ActionValues, available: Flags) -> tuple[float, ...]:
-    """The middle of each hundredth of the gaps, or none where no row has a choice."""
+    """The middle of each hundredth of the gaps, or none if they tell no row from another."""
     gaps = gaps_of(scores, available)
-    if not len(gaps := gaps[np.isfinite(gaps)]):
+    if not len(gaps := gaps[np.isfinite(gaps)]) or not np.ptp(scores, axis=0).any():
         return ()
     return tuple(float(f"{x:.6g}") for x in np.quantile(gaps, np.arange(0.005, 1, 0.01)))
 
