@@ -49,7 +49,7 @@ class Lists:
             orders = self.folder / "orders.csv"
             nextbest.reward(self.live, orders, id="customer", reward="amount", **window)
         rewarded = (number - LATE) * len(self.company.customers)
-        if rewarded >= self.planned.episodes and number % 2:  # every second week
+        if rewarded >= self.planned.episodes and not number % 2:  # every second week
             nextbest.retrain(self.live)
         rows = self.company.customers.select("customer", ours=self.company.old_rule)
         asked = {"explore": EXPLORE, "evenly": self.evenly, "control_column": "ours"}

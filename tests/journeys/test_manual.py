@@ -21,10 +21,11 @@ def examples(page):
     return [(language, "\n".join(code for _, code in run)) for language, run in runs]
 
 
-# The guides that serve need a free port, so they have tests of their own.
+# The guides that serve need a free port, and that of campaigns needs its company, so
+# they have tests of their own.
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if examples(p) and p.stem not in ("serving", "running")],
+    [p for p in PAGES if examples(p) and p.stem not in ("serving", "running", "campaigns")],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path):

@@ -25,7 +25,7 @@ def test_an_episode_keeps_its_arm_across_restarts(good, runs):
 
 def test_the_callers_rule_as_the_control_leaves_a_sound_log(good):
     """It is certain of "none", so by its own probabilities nothing else could have happened."""
-    answers = Shop(good, 0.3, "caller", 0.5).week(3000, control="none")
+    answers = Shop(good, 0.3, "caller", 0.5, evenly=True).week(3000, control="none")
     held = [answer for answer in answers if answer["arm"] == "control"]
     assert {(answer["action"], answer["probability"]) for answer in held} == {("none", 1)}
     found = monitor(good)

@@ -88,7 +88,7 @@ def test_scores_come_before_any_price_and_are_null_where_closed():
 
 
 def test_a_budget_goes_to_the_rows_that_gain_most_for_it(tmp_path, command):
-    offers().revised(costs={"call": 2, "email": 1}).save(tmp_path / "run")
+    offers().revised(costs={"call": 2.0, "email": 1.0}).save(tmp_path / "run")
     CUSTOMERS.write_parquet(tmp_path / "rows.parquet")
     # The calls gain 2.75, 1.75 and 0.75, and the one good email 1.75. There is 5 to spend.
     found = command("predict", "run", "rows.parquet", "--allocate", "--budget", 1).stdout.split()

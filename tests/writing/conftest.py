@@ -17,7 +17,7 @@ def home(tmp_path_factory):
     nextbest.train(log, home / "good", learner="rules", holdout=0.4, **COLUMNS)
     for run in ("flat", "good"):
         nextbest.promote(home / run, home / "live", force=True)
-    Shop(home / "live").week(60)
+    Shop(home / "live", evenly=True).week(60)
     for report in home.rglob("report.html"):  # megabytes of charting would only slow the copies
         page = report.read_text()
         report.write_text(page[: page.index("</title>") + 8] + report.parent.name)

@@ -30,7 +30,7 @@ def test_each_point_earns_what_a_linear_programme_does_on_the_same_scores(monkey
         return Estimate((chances * scores[lifts.assessment.scores.sample.rows[ROW]]).sum())
 
     monkeypatch.setattr(OneStepLifts, "__call__", lift)
-    policy = offers().revised(costs={"call": 2, "email": 1})
+    policy = offers().revised(costs={"call": 2.0, "email": 1.0})
     policy = policy.with_limits(log, budget=0.4321, limit="email=0.2")
     curve = nextbest.evaluate(log, policy, propensity=1 / 3).curve
     uses = np.array([[[2, 1, 0], [0, 1, 0]]])
