@@ -61,7 +61,7 @@ class Lists:
 
 
 class SquareCB:
-    """Vowpal Wabbit keeps no budget, so it is told the optimum's price of one, and gets features."""
+    """Vowpal Wabbit keeps no budget, so it is told the optimum's price. It gets the features."""
 
     def __init__(self, job, worker, company):
         self.worker, self.company, self.sent = worker, company, []

@@ -33,5 +33,11 @@ def test_the_old_rule_with_a_random_share_keeps_a_limit(past, tmp_path):
     assert (listed["action"] == past["offer"].head(2000)).mean() == pytest.approx(0.82, abs=0.04)
 
 
+def test_the_old_rule_is_followed_where_one_column_gives_it_away(past):
+    rows = past.with_columns(z=pl.col("z") > 0)
+    chosen = nextbest.plan(rows, detect=0.5, explore=0.3, **ROLES).policy.predict(rows)["action"]
+    assert (chosen == past["offer"]).mean() == pytest.approx(0.85, abs=0.03)
+
+
 def test_a_fixed_rules_unclear_points_to_plan(past):
     assert "nextbest plan" in nextbest.evaluate(past, always="mail", **ROLES).reason

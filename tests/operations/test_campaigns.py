@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 
 import numpy as np
 import polars as pl
@@ -18,6 +19,7 @@ from harness.shop import COLUMNS, OFFERS, Shop, customers, simulate, worth
 from nextbest import InputError
 from nextbest.journal.journal import Journal
 from nextbest.sources.registry import open_table
+from nextbest.worlds import slates
 
 TIMED = {"id": "who", "reward": "paid", "time": "at", "within": "14d"}
 
@@ -75,7 +77,7 @@ def test_rewards_by_name_never_count_twice_and_a_part_wipes_nothing(good):
     orders = [(0, 2.0), (0, 3.0), (1, 4.0), (9, 7.0)]
     done = reward(good, orders)
     assert (done.matched, done.unmatched, done.rewarded) == (3, 1, 4)
-    for again in (orders, orders[:1], orders[2:3]):
+    for again in (orders, orders[:1], orders[2:3], [(1, None), (9, 1.0)]):
         assert not reward(good, again).revised
         assert rewards(good) == [5, 4, 0, 0]
     assert reward(good, [(2, 6.0), (1, 4.0), (1, -1.0)]).revised == 2  # a late order, and a refund
@@ -95,6 +97,80 @@ def test_rewards_by_time_go_to_the_latest_decision_once_its_window_has_closed(go
     for part in (orders.tail(2), orders, orders.slice(2, 1)):
         nextbest.reward(good, part, **TIMED)
         assert rewards(good) == [2, 0, 8, 16]
+
+
+def paid(*rows):
+    return pl.DataFrame(list(rows), ["who", "at", "paid"], orient="row")
+
+
+def test_new_rows_of_a_day_join_the_stored_ones_and_a_whole_table_corrects_them(good):
+    decide(good, people(2), at="2025-03-03")
+    first, second = (0, "2025-03-05", 50.0), (0, "2025-03-05", 5.0)
+    for rows, total in [
+        ([first], 50),
+        ([second], 55),
+        ([second], 55),
+        ([(1, "2025-03-04", 0.0), (0, "2025-03-05", 40.0), second], 45),
+    ]:
+        nextbest.reward(good, paid(*rows), until="2025-04-01", **TIMED)
+        assert rewards(good) == [total, 0]
+
+
+def test_orders_in_local_time_follow_a_list_that_was_made_in_utc(good):
+    for day in ("2025-01-06", "2025-01-13"):
+        decide(good, people(1), day, at=f"{day}T14:00Z")
+    orders = paid((0, "2025-01-13 08:30", 1.0), (0, "2025-01-13 09:30", 2.0))
+    nextbest.reward(good, orders, until="2025-03-01", zone="America/New_York", **TIMED)
+    assert rewards(good) == [1, 2]
+
+
+def test_a_missing_or_wrong_file_gives_nobody_a_reward_of_0(good):
+    for day in ("2025-01-06", "2025-03-03"):
+        decide(good, people(30), day, at=day)
+    with pytest.raises(InputError, match="all would earn 0"):
+        old = paid(*((n, "2024-12-01", 1.0) for n in range(30)))
+        nextbest.reward(good, old, until="2025-04-01", **TIMED)
+    march = paid(*((n, "2025-03-04", 1.0) for n in range(30)))
+    nextbest.reward(good, march, until="2025-04-01", **TIMED)
+    assert rewards(good) == [None] * 30 + [1] * 30
+
+
+def test_an_edited_limit_holds_in_the_next_list(good):
+    config = good / "config.toml"
+    config.write_text('limit = ["call=0.1"]\n' + config.read_text())
+    assert (decide(good, people(200))["action"] == "call").sum() == 20
+
+
+def test_a_limit_that_does_not_bind_leaves_the_service_free_to_explore(good):
+    nextbest.load(good).with_limits(people(200), limit="call=0.9").save(good / "loose")
+    assert len({answer["action"] for answer in Shop(good / "loose", 0.5).week(100)}) == 3
+
+
+def test_a_change_leads_to_a_trial_and_a_new_policy(good):
+    def turned(customer, offer):
+        return 2 * (offer == "none") + worth(customer, offer) * (offer != "call")
+
+    for number in range(4):
+        rows, day = people(1000, number), f"2025-01-{10 + number}"
+        listed = decide(good, rows, day, at=day, explore=0.03, seed=0)
+        means = list(map(turned if number > 1 else worth, rows.to_dicts(), listed["action"]))
+        reward(good, rows.with_columns(paid=np.random.default_rng(number).normal(means)), day)
+    assert "on trial" in nextbest.retrain(good).reason
+    since = json.loads((good / "history.json").read_text())["events"][-1]["since"]
+    assert since == datetime(2025, 1, 12, tzinfo=UTC).timestamp()
+    listed = decide(good, people(1000), explore=0.1)
+    assert 0.1 < (listed["action"] == "none").mean() < 0.3
+
+
+def test_lists_of_slates(tmp_path):
+    log = slates.simulate(600)
+    settings = {"holdout": 0, "learner": {"name": "dqn", "updates": 5}}
+    nextbest.train(log, tmp_path, action_features=slates.items(), **settings, **slates.COLUMNS)
+    rows = log.head(40).with_columns(who=pl.int_range(40))
+    listed = decide(tmp_path, rows, explore=0.2)
+    clicks = listed.select("who", paid=1.0, item=pl.col("action").list.first())
+    assert reward(tmp_path, clicks, clicked="item").rewarded == 40
+    assert nextbest.read_log(tmp_path).summary()["rows"] == 40
 
 
 def test_a_week_with_no_orders_and_ids_that_match_nothing(good, tmp_path):
@@ -128,7 +204,8 @@ def test_a_control_is_steady_and_shows_the_lead(good, runs, by_column):
     assert first.filter(arm="control")["action"].n_unique() == 1
     reward(good, rows.with_columns(paid=pl.Series(map(worth, rows.to_dicts(), first["action"]))))
     lead = nextbest.monitor(good).to_dict()["experiment"]
-    assert lead["value"] == pytest.approx(1, abs=0.1) and lead["low"] > 0.5
+    assert lead["value"] == pytest.approx(1, abs=0.1)
+    assert lead["low"] > 0.5
 
 
 def test_a_control_counts_in_the_log_only_until_its_customers_return(good):
@@ -146,7 +223,8 @@ def test_a_control_counts_in_the_log_only_until_its_customers_return(good):
 def test_a_limit_is_exact_while_every_action_stays_possible(good):
     listed = decide(good, people(1000), limit="call=0.2", explore=0.2, explain=True)
     assert (listed["action"] == "call").sum() == 200
-    assert set(listed["action"]) == set(OFFERS) and listed["probability"].max() < 1
+    assert set(listed["action"]) == set(OFFERS)
+    assert listed["probability"].max() < 1
     assert listed["explanation"].str.contains("member").mean() > 0.5
 
 
@@ -154,7 +232,8 @@ def test_a_cap_counts_the_services_decisions_and_the_service_a_lists(good):
     shop = Shop(good, explore=0, caps=["call=100/1d"])
     served = sum(answer["action"] == "call" for answer in shop.week(60))
     listed = decide(good, people(400), cap="call=100/1d")
-    assert served > 10 and served + (listed["action"] == "call").sum() == 100
+    assert served > 10
+    assert served + (listed["action"] == "call").sum() == 100
     assert all(answer["action"] != "call" for answer in shop.week(20))
 
 
@@ -199,7 +278,8 @@ def test_no_list_replaces_a_users_file(good, tmp_path):
     (mine := tmp_path / "mine.csv").write_text("a,b\n1,2\n")
     with pytest.raises(InputError, match="mine.csv"):
         decide(good, people(5), out=mine)
-    assert mine.read_text() == "a,b\n1,2\n" and not (good / "journal.sqlite").exists()
+    assert mine.read_text() == "a,b\n1,2\n"
+    assert not (good / "journal.sqlite").exists()
 
 
 def test_a_kill_at_any_statement_leaves_a_campaign_whole_or_absent(good, tmp_path, monkeypatch):
@@ -233,7 +313,8 @@ def test_a_list_that_cannot_be_written_is_in_the_journal_for_the_next_try(good, 
         decide(good, people(20), out=good / "list.csv", explore=0.5)
     listed = decide(good, people(20), out=good / "list.csv")
     assert_frame_equal(pl.read_csv(good / "list.csv"), listed)
-    assert listed["probability"].max() < 1 and stored(good) == [(20,)]
+    assert listed["probability"].max() < 1
+    assert stored(good) == [(20,)]
 
 
 def test_the_commands(good, tmp_path, command):
@@ -241,9 +322,8 @@ def test_the_commands(good, tmp_path, command):
     named = "--id", "who", "--campaign", "May"
     listed = pl.read_csv(command("decide", good, "people.csv", *named).stdout.encode())
     summary = json.loads(command("decide", good, "people.csv", *named, "--json").stdout)
-    assert summary["repeated"] and summary["actions"] == dict(
-        listed["action"].value_counts().rows()
-    )
+    assert summary["repeated"]
+    assert summary["actions"] == dict(listed["action"].value_counts().rows())
     flags = "--reward", "spend", "--metrics", "age", "--json"
     assert (
         json.loads(command("reward", good, "people.csv", *named, *flags).stdout)["rewarded"] == 30

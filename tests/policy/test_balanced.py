@@ -31,7 +31,8 @@ def test_totals_hold_and_frequencies_match(name):
     assert (used <= market.rooms + 1e-9).all()
     if "count" in name:
         assert (used == np.floor(rooms)).all()
-    assert (stated[available] > 0.01).all() and not taken[:, ~available].any()
+    assert (stated[available] > 0.01).all()
+    assert not taken[:, ~available].any()
     errors = (taken.mean(axis=0) - stated)[available] / np.sqrt(stated * (1 - stated))[available]
     assert np.abs(errors).max() * DRAWS**0.5 < 4
     assert 0.6 < (errors**2).mean() * DRAWS < 1.5

@@ -76,7 +76,8 @@ def test_features_and_outcomes_equal_an_sql_query(seed, tmp_path, monkeypatch):
     expected = pl.read_database(ORACLE, sql, infer_schema_length=None).cast(float)
     found = joined(decisions, events, random, tmp_path).select(expected.columns).cast(float)
     assert_frame_equal(found, expected, rel_tol=1e-12, abs_tol=1e-12)
-    assert expected["sales"].null_count() and expected["sales"].sum()
+    assert expected["sales"].null_count()
+    assert expected["sales"].sum()
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -145,8 +146,9 @@ def test_a_run_keeps_its_recipe_and_scores_keys_alone(tmp_path, command):
     policy, keys = nextbest.load(tmp_path / "run"), company.customers.select("customer")
     recent = company.orders.filter(pl.col("ordered_at") >= START - timedelta(30))
     counts = recent.group_by("customer").len("expected")
-    found = policy.predict(keys, at=START, keep="customer,orders_count_30d".split(","))
+    found = policy.predict(keys, at=START, keep=["customer", "orders_count_30d"])
     found = found.join(counts, "customer", "left").fill_null(0)
-    assert (found["orders_count_30d"] == found["expected"]).all() and found["expected"].sum() > 50
+    assert (found["orders_count_30d"] == found["expected"]).all()
+    assert found["expected"].sum() > 50
     assert {"age", "orders_amount_sum_30d"} <= set(policy.manifest.features)
     assert "[[tables]]" in (tmp_path / "run" / "config.toml").read_text()

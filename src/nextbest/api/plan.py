@@ -127,7 +127,7 @@ def plan(
             f"plan compares a few named actions, but this log has {log.actions.noun}. For amounts, "
             "make a random first policy with nextbest init."
         )
-    data = prepare(diagnosed(log, learns=True), spec.gamma_for(log))
+    data = prepare(_understood(log), spec.gamma_for(log))
     compared = _named(actions, log.actions)
     policy = _experiment(data, compared, explore, spec)
     examples = Examples.of(data, MOST_ROWS, spec.seed)
@@ -141,6 +141,16 @@ def plan(
     return Plan(
         sizes[0], abs(detect), shares, *sizes[1:], str(folder) if folder else None, said, policy
     )
+
+
+def _understood(log: Log) -> Log:
+    """Under a fixed rule, a column that gives the action away is the one that the rule went by."""
+    found = diagnosed(log, learns=True)
+    ruling = [each.column for each in found.diagnosis.decided if each.kind == "leaks_action"]
+    if log.has_propensities or not ruling:
+        return found
+    named = log.columns.model_copy(update={"features": (*found.features, *ruling)})
+    return diagnosed(replace(log, columns=named), learns=True)
 
 
 def _texts(choices: Choices) -> list[str]:

@@ -121,6 +121,9 @@ def reward(
         str | None,
         Option(metavar="TIME", help="By when the table is complete; else its last time."),
     ] = None,
+    zone: Annotated[
+        str | None, Option(metavar="NAME", help="Of times that state none; else this machine's.")
+    ] = None,
     metrics: Annotated[str, Option(metavar="COLUMNS", help="Other outcomes to sum.")] = "",
     terminal: Annotated[str | None, _column("True where an episode has ended.")] = None,
     clicked: Annotated[str | None, _column("For slates: the item taken.")] = None,

@@ -52,7 +52,7 @@ def _without_passwords(sources: tuple[str, ...]) -> list[str]:
     return [_PASSWORD.sub(lambda found: found[1] or "", each) for each in sources]
 
 
-def _zone(name: str | None) -> str | None:
+def known_zone(name: str | None) -> str | None:
     if name is not None and name not in {"UTC", *available_timezones()}:
         raise ValueError('name a zone such as "UTC" or "Europe/Lisbon"')
     return name
@@ -69,7 +69,7 @@ class Keyed(Settings):
     key: str
     on: str | None = None  # the log's name for the key, if that is another
     where: dict[str, bool | int | float | str] = Field(default_factory=dict)  # only such rows count
-    zone: Annotated[str | None, AfterValidator(_zone)] = None  # of times that state none
+    zone: Annotated[str | None, AfterValidator(known_zone)] = None  # of times that state none
     query: str | None = None
     encoding: str | None = None
     date_format: str | None = None

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import polars as pl
 
+from nextbest.data.events import DAY
 from nextbest.errors import InputError
 from nextbest.files import locked
 from nextbest.journal.format import explained, open_to_write
@@ -134,7 +135,7 @@ def _replace_rows(journal: LockingConnection, batch: pl.DataFrame, file: Path) -
             journal.execute(f"DELETE FROM {table} WHERE number <= ?", (last,))
         journal.execute("UPDATE campaigns SET members = NULL, list = NULL WHERE last <= ?", (last,))
         oldest = "SELECT coalesce(min(start), 9e18) FROM campaigns WHERE members IS NOT NULL"
-        journal.execute(f"DELETE FROM outcomes WHERE time <= ({oldest})")
+        journal.execute(f"DELETE FROM outcomes WHERE time <= ({oldest}) - {DAY}")  # in any zone
         name = f"{file.parent.name}/{file.name}"
         journal.execute("INSERT INTO archives VALUES (?, ?)", (last, name))
     return True

@@ -37,6 +37,7 @@ class Campaign(NamedTuple):
     single: bool
     start: int
     stop: int
+    zoned: bool
     lag: float
     digest: str
 
@@ -109,6 +110,7 @@ def add_campaign(
     decisions: Iterable[pl.DataFrame],
     policies: Sequence[PolicyRecord],
     single: bool,
+    zoned: bool,
 ) -> None:
     """Store a campaign, inside a transaction.
 
@@ -121,6 +123,7 @@ def add_campaign(
         decisions: Batches with the columns DECIDED and `capped`, and any of SIDES.
         policies: Those that decided.
         single: Whether each decision is a whole episode.
+        zoned: Whether the times are in UTC, or else as a user's clock had them.
     """
     sql, (start, stop) = journal.sql, chosen.select(a=pl.min(TIME), b=pl.max(TIME)).row(0)
     first, when = last_number(sql) + 1, time_for(sql, stop)
@@ -138,7 +141,9 @@ def add_campaign(
         insert(sql, "capped", batch.filter("capped").select(number))
         done += len(batch)
     chosen = chosen.select(KEY, TIME, rows=pl.lit(None, pl.Int64)).with_row_index("number", first)
-    campaign = Campaign(name, first, done - 1, single, start, stop, time.time() - when, digest)
+    campaign = Campaign(
+        name, first, done - 1, single, start, stop, zoned, time.time() - when, digest
+    )
     row = *campaign, _packed(chosen.cast({"number": pl.Int64})), _packed(listed)
     sql.execute(f"INSERT INTO campaigns VALUES ({', '.join('?' * len(row))})", row)
 

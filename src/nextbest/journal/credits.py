@@ -1,8 +1,7 @@
 """The rewards of campaigns, from a table of outcomes that may overlap earlier ones, or be partial.
 
-Nothing is ever added to a stored reward. An id's rows, in one campaign or at one moment, replace
-what was stored for it, unless they are fewer and come to less. So no row counts twice, and a part
-of a table takes nothing away.
+An id's rows, in one campaign or at one moment, replace what was stored for it, unless they may be
+only a part of that. So no row counts twice, and a part of a table takes nothing away.
 
 A frame of outcomes has KEY, `reward`, `terminal`, `clicked`, and a column for each metric.
 """
@@ -10,11 +9,11 @@ A frame of outcomes has KEY, `reward`, `terminal`, `clicked`, and a column for e
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from nextbest.data.events import KEY, credited
+from nextbest.data.events import DAY, KEY, credited
 from nextbest.data.layout import METRIC, ROW, TIME
 from nextbest.errors import InputError
 from nextbest.journal.campaigns import Campaign, campaigns, insert, keep_members, members
@@ -30,17 +29,18 @@ _SUMS = (
     pl.col("clicked").drop_nulls().last(),
     _metrics.sum(),
 )
+UNIT = "unit"  # what each of some like rows earned
+TELLING_ROWS = 20  # a table with so many shows by its first row from when it is complete
 _UPSERT = """ON CONFLICT DO UPDATE SET rows = excluded.rows, reward = excluded.reward,
 terminal = coalesce(excluded.terminal, terminal), clicked = coalesce(excluded.clicked, clicked),
 metrics = coalesce(json_patch(metrics, excluded.metrics), excluded.metrics, metrics)
-WHERE excluded.rows >= rows OR abs(excluded.reward) > abs(reward)"""
+WHERE excluded.rows >= rows"""
 
 
 def summed(outcomes: pl.DataFrame, *by: str) -> pl.DataFrame:
     """Each group's totals, with the number of its `rows`."""
-    rows = (
-        outcomes if "rows" in outcomes.columns else outcomes.with_columns(rows=pl.lit(1, pl.Int64))
-    )
+    filled = pl.col("reward").is_not_null().cast(pl.Int64)
+    rows = outcomes if "rows" in outcomes.columns else outcomes.with_columns(rows=filled)
     return rows.group_by(by).agg(_SUMS)
 
 
@@ -64,31 +64,64 @@ def credit_campaign(
 
 
 def credit_by_time(
-    sql: sqlite3.Connection, outcomes: pl.DataFrame, within: int, until: int
+    sql: sqlite3.Connection,
+    outcomes: pl.DataFrame,
+    within: int,
+    until: int,
+    shift: Callable[[Campaign], int],
 ) -> Counter[str]:
-    """Credit each row to its id's latest decision before it. Those whose window is closed get
-    the sum of all that was ever credited to them. Returns the counts.
-    """
-    events, counts = summed(outcomes.filter(pl.col(TIME) <= until), TIME, KEY), Counter[str]()
-    earliest, known = events.select(pl.min(TIME)).item() or until, campaigns(sql, unarchived=True)
-    for campaign in known:
-        span = pl.col(TIME).is_between(campaign.start + 1, campaign.stop + within)
-        if campaign.stop + within < earliest and _is_settled(sql, campaign):
-            continue
-        near = [x for x in known if x.stop >= campaign.start and x.start <= campaign.stop + within]
-        decisions = pl.concat(members(sql, each) for each in near).rename({"number": ROW})
-        is_own = pl.col(ROW).is_between(campaign.first, campaign.last)
+    """Credit each row to its id's latest decision before it, and return the counts.
 
-        new = credited(decisions, events.filter(span), within).filter(is_own).sort(TIME, KEY)
-        insert(sql, "outcomes", _encoded(new).select(TIME, KEY, "rows", *EARNED), _UPSERT)
-        every = credited(decisions, _events(sql, campaign, within, outcomes), within)
+    Decisions whose window is closed get the sum of all that was ever credited to them. `shift`
+    moves a campaign's times to the clock that the outcomes go by.
+    """
+    rows = outcomes.filter(pl.col(TIME) <= until).with_columns(unit=pl.col("reward").fill_null(0))
+    events, counts = summed(rows, TIME, KEY, UNIT), Counter[str]()
+    earliest, known = events.select(pl.min(TIME)).item() or until, campaigns(sql, unarchived=True)
+    known = [x._replace(start=x.start + shift(x), stop=x.stop + shift(x)) for x in known]
+    for campaign in known:
+        is_before = campaign.stop + within < earliest
+        stored = (
+            None if is_before and _is_settled(sql, campaign) else _events(sql, campaign, within)
+        )
+        if stored is None or (is_before and stored.is_empty() and len(rows) >= TELLING_ROWS):
+            continue  # the latter's outcomes are in a table that has yet to come
+        near = [x for x in known if x.stop >= campaign.start and x.start <= campaign.stop + within]
+        each = (members(sql, x).with_columns(pl.col(TIME) + shift(x)) for x in near)
+        decisions = pl.concat(each).rename({"number": ROW})
+        is_own = pl.col(ROW).is_between(campaign.first, campaign.last)
+        span = pl.col(TIME).is_between(campaign.start + 1, campaign.stop + within)
+        new = credited(decisions, events.filter(span), within).filter(is_own)
+        _keep_events(sql, new, stored, earliest)
+
+        every = pl.concat(
+            [_events(sql, campaign, within), new.select(_metrics)[:0]], how="diagonal"
+        )
         # A reward that was given by --campaign stands.
         own = decisions.filter(is_own, pl.col("rows").is_null()).select(ROW, TIME)
-        rows = own.join(summed(every, ROW), ROW, "left").rename({ROW: "number"})
+        totals = summed(credited(decisions, every, within), ROW)
+        own = own.join(totals, ROW, "left").rename({ROW: "number"})
         is_rewarded = pl.col("number").is_in(_stored(sql, campaign)["number"].implode())
-        closed = rows.filter((pl.col(TIME) + within <= until) | is_rewarded)
+        closed = own.filter((pl.col(TIME) + within <= until) | is_rewarded)
         counts += _store(sql, campaign, closed) + Counter(matched=int(new["rows"].sum()))
     return counts
+
+
+def _keep_events(
+    sql: sqlite3.Connection, new: pl.DataFrame, stored: pl.DataFrame, earliest: int
+) -> None:
+    """An id's rows at a moment correct the stored ones, or join them if they may be only a part.
+
+    They may be where they are fewer, or on the first day of a table that has only days.
+    """
+    now, was = (each.group_by(TIME, KEY).agg(pl.sum("rows")) for each in (new, stored))
+    is_whole = (pl.col(TIME) > earliest) | (pl.col(TIME) % DAY > 0)
+    corrected = now.join(was, [TIME, KEY]).filter(is_whole, pl.col("rows") >= pl.col("rows_right"))
+    gone = stored.join(corrected, [TIME, KEY], "semi").join(new, [TIME, KEY, UNIT], "anti")
+    query = "DELETE FROM outcomes WHERE time = ? AND key = ? AND unit = ?"
+    sql.executemany(query, gone.select(TIME, KEY, UNIT).iter_rows())
+    rows = _encoded(new).select(TIME, KEY, UNIT, "rows", *EARNED).sort(TIME, KEY)
+    insert(sql, "outcomes", rows, _UPSERT)
 
 
 def waiting(sql: sqlite3.Connection) -> int:
@@ -110,18 +143,15 @@ def _archived(sql: sqlite3.Connection) -> int:
     return int(sql.execute("SELECT max(last) FROM archives").fetchone()[0] or 0)
 
 
-def _events(
-    sql: sqlite3.Connection, campaign: Campaign, within: int, like: pl.DataFrame
-) -> pl.DataFrame:
-    """The stored outcomes that may be the campaign's, with at least the metrics of `like`."""
-    kinds = {"time": pl.Int64, "key": pl.String, "rows": pl.Int64, **EARNED}
+def _events(sql: sqlite3.Connection, campaign: Campaign, within: int) -> pl.DataFrame:
+    """The stored outcomes that may be the campaign's."""
+    kinds = {"time": pl.Int64, "key": pl.String, UNIT: pl.Float64, "rows": pl.Int64, **EARNED}
     span = campaign.start, campaign.stop + within
     rows = selected(sql, kinds, "outcomes WHERE time > ? AND time <= ?", span)
     rows = rows.rename({"time": TIME, "key": KEY})
     metrics = rows["metrics"].fill_null("{}").str.json_decode(infer_schema_length=None)
     fields = metrics.struct.unnest() if rows["metrics"].count() else pl.DataFrame()
-    rows = rows.drop("metrics").hstack(fields.select(pl.all().cast(float).name.prefix(METRIC)))
-    return pl.concat([rows, like.select(_metrics).clear()], how="diagonal")
+    return rows.drop("metrics").hstack(fields.select(pl.all().cast(float).name.prefix(METRIC)))
 
 
 def _encoded(rows: pl.DataFrame) -> pl.DataFrame:

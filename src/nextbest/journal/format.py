@@ -111,6 +111,7 @@ SIDE_TABLES = {
     single INTEGER NOT NULL,    -- whether each decision is a whole episode
     start INTEGER NOT NULL,     -- the earliest and the latest time that a row was decided as of,
     stop INTEGER NOT NULL,      -- in microseconds
+    zoned INTEGER NOT NULL,     -- whether those are in UTC, or else as a user's clock had them
     lag REAL NOT NULL,          -- seconds by which the decisions' time is before their storing
     digest TEXT NOT NULL,       -- of the rows that it was asked for
     members BLOB,               -- Parquet: each decision's number, id and time, and the rows behind
@@ -119,12 +120,13 @@ SIDE_TABLES = {
     "outcomes": """(               -- such as orders, that were credited to campaigns by their time
     time INTEGER NOT NULL,      -- in microseconds
     key TEXT NOT NULL,          -- the id in the lists
-    rows INTEGER NOT NULL,      -- of that id at that time, which are summed here
+    unit REAL NOT NULL,         -- what each of them earned
+    rows INTEGER NOT NULL,      -- of that id, time and amount, which are summed here
     reward REAL NOT NULL,
     terminal INTEGER,
     clicked TEXT,
     metrics TEXT,               -- JSON
-    PRIMARY KEY (time, key)
+    PRIMARY KEY (time, key, unit)
 ) WITHOUT ROWID""",
     "archives": """(               -- the oldest decisions, moved out to Parquet
     last INTEGER PRIMARY KEY,   -- the number of the last that the file holds

@@ -16,13 +16,14 @@ from nextbest import memory
 from nextbest.arrays import Indices
 from nextbest.data import spellings
 from nextbest.data.events import KEY
+from nextbest.data.features import ZONE
 from nextbest.data.layout import ROW, TIME
 from nextbest.data.recipe import split_names
 from nextbest.data.table import Table
 from nextbest.display import Output, as_output, check_output
 from nextbest.errors import InputError, counted
 from nextbest.files import PathLike
-from nextbest.journal.campaigns import add_campaign, stored_list, time_for, writing
+from nextbest.journal.campaigns import add_campaign, campaigns, stored_list, time_for, writing
 from nextbest.journal.caps import Caps
 from nextbest.journal.format import (
     CALLER,
@@ -31,6 +32,8 @@ from nextbest.journal.format import (
 )
 from nextbest.operations.deployment import Deployment, journal_path
 from nextbest.operations.list_rows import PLACE, as_requests, check_rows, past_in
+from nextbest.operations.live_folder import LiveFolder
+from nextbest.outputs import CONFIG
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.limits import Limit, Terms
 from nextbest.policy.lists import HELD, LIVE, TRIED, Drawn, ListDraw, Room, Rows
@@ -44,6 +47,7 @@ from nextbest.sources.databases import is_sql_source
 from nextbest.sources.list_tables import ListTable
 from nextbest.sources.registry import open_table
 from nextbest.sources.write import check_table, is_earlier_list, write_table
+from nextbest.spec import read_toml
 
 MOST_NAME = 200  # characters
 ANSWERS = ("action", "probability", "arm", "explanation")
@@ -181,10 +185,11 @@ class Order:
         """The journal comes first, so no list exists that it lacks."""
         if not 0 < len(str(self.campaign).strip()) <= MOST_NAME:
             raise InputError(f"--campaign needs a name of 1 to {MOST_NAME} characters.")
-        write, listed = self._writer(), None
+        listed = None
         if is_journal(self._path):
             with opened_to_read(self._path) as sql:
                 listed = stored_list(sql, self._name, self._digest)
+        write = self._writer(self._columns if listed is None else listed.columns)
         listed, summary = self._decided() if listed is None else self._repeated(listed)
         try:
             write(listed)
@@ -210,12 +215,7 @@ class Order:
         # Each campaign draws anew, or the same rows would be explored every time.
         seed = None if self.seed is None else self.seed * 2**35 + zlib.crc32(self._name.encode())
         shares = self.explore, control, self.share, self.trial
-        mixture = Deployment(Path(self.live), *shares, seed, evenly=True).mixture
-        return (
-            replace(mixture, candidate=None)
-            if mixture.live.policy.lists_whole_episodes
-            else mixture
-        )
+        return Deployment(Path(self.live), *shares, seed, evenly=True).mixture
 
     @property
     def _policy(self) -> Policy:
@@ -235,11 +235,7 @@ class Order:
     @cached_property
     def _members(self) -> pl.DataFrame:
         """Each row's KEY, and the TIME as of which it is decided."""
-        source, column = self._given, time_column(self._given, self._policy.manifest.columns)
-        if self.at is None and column:
-            time = keyed.times(source, column, "--time").cells
-        else:
-            time = pl.lit(self._moment, pl.Int64).alias(TIME)
+        source, time = self._given, self._times.cells
         rows = source.collect(source.frame.select(ROW, keyed.keys(source, self.id, "--id"), time))
         source.forbid(rows, pl.col(KEY).is_null(), f'"{self.id}" is blank, but every row needs it.')
         message = (
@@ -247,6 +243,14 @@ class Order:
         )
         source.forbid(rows, ~pl.col(KEY).is_first_distinct(), message, cell=pl.col(KEY))
         return rows
+
+    @cached_property
+    def _times(self) -> keyed.Times:
+        column = time_column(self._given, self._policy.manifest.columns)
+        if self.at is None and column:
+            return keyed.times(self._given, column, "--time")
+        zoned = self.at is None or bool(ZONE.search(str(self.at)))
+        return keyed.Times(pl.lit(self._moment, pl.Int64).alias(TIME), zoned)
 
     @property
     def _moment(self) -> int:
@@ -270,9 +274,24 @@ class Order:
     def _source(self) -> Table:
         """With every feature that any of the mixture's policies reads."""
         source = self._given
+        tables = self.tables or self._edited.get("columns", {}).get("tables")
         for component in self._components.values():
-            source = completed(component.policy, source, self.at, self.tables)
+            source = completed(component.policy, source, self.at, tables)
         return source
+
+    @cached_property
+    def _edited(self) -> dict[str, Any]:
+        """The live folder's config.toml, if its user has edited it."""
+        folder = LiveFolder(Path(self.live).expanduser())
+        return read_toml(folder.path / CONFIG) if folder.is_edited else {}
+
+    @property
+    def _limits(self) -> list[Limit]:
+        """Those that take the place of the policy's own: an edit's, and then the flags'."""
+        edited = Terms.parse({key: self._edited.get(key) for key in ("budget", "limit", "limits")})
+        asked = Terms.parse({"budget": self.budget, "limit": self.limit})
+        counted = (x for x in edited.all_limits if not x.columns and x.bound is not None)
+        return [*(counted if self._policy.lists_whole_episodes else ()), *asked.all_limits]
 
     @cached_property
     def _components(self) -> dict[int, Component]:
@@ -294,10 +313,13 @@ class Order:
             )
         return names
 
-    def _writer(self) -> Callable[[pl.DataFrame], None]:
-        """What writes the list, once it is known that nothing would be lost by that."""
+    @property
+    def _columns(self) -> list[str]:
         arm = ["arm"] * bool(self._mixture.control_share)
-        columns = [*self._kept, *ANSWERS[:2], *arm, *["explanation"] * self.explain]
+        return [*self._kept, *ANSWERS[:2], *arm, *["explanation"] * self.explain]
+
+    def _writer(self, columns: list[str]) -> Callable[[pl.DataFrame], None]:
+        """What writes the list, once it is known that nothing would be lost by that."""
         if self.table:
             if self.out is None:
                 raise InputError("--table is in a database. Name that with --out.")
@@ -334,7 +356,8 @@ class Order:
         with writing(self._path) as journal:
             if (listed := stored_list(journal.sql, self._name, self._digest)) is not None:
                 return self._repeated(listed)  # another process was first
-            rooms = self._rooms(caps, journal.sql)
+            self._check_order(journal.sql)
+            rooms = self._rooms(caps, journal.sql) if caps.each else []
             drawn = drawn or self._drawn(draw, rooms)
             is_full = any(drawn.used[room.title] >= room.most for room in rooms)
             stored, listed = drawn.stored.with_columns(capped=is_full), kept.hstack(drawn.answers)
@@ -347,9 +370,20 @@ class Order:
                 (each.hstack(stored[each[PLACE]]) for each in requests),
                 [component.record for component in self._components.values()],
                 single,
+                self._times.zoned,
             )
         figures = self._counts(listed), drawn.used, drawn.exploring_cost
         return listed, Summary(self._name, len(listed), False, *figures)
+
+    def _check_order(self, sql: sqlite3.Connection) -> None:
+        """An episode's steps are in the order in which they were stored."""
+        if self.at is None or self._policy.lists_whole_episodes:
+            return
+        for later in (each for each in campaigns(sql) if each.start > self._moment):
+            raise InputError(
+                f'--at is before the campaign "{later.name}", but the steps of an episode must be '
+                "decided in order. Give a later time, or leave it out."
+            )
 
     @property
     def _journalled(self) -> list[str]:
@@ -395,14 +429,14 @@ class Order:
         callers = None
         if self.control_column:
             name = self._source.need(self.control_column, "--control-column")
-            callers = self._source.collect(self._source.frame.select(name)).to_series()
+            is_amount = mixture.actions.is_continuous and not self._source.schema[name].is_nested()
+            cells = keyed.values(self._source, [name]) if is_amount else [name]
+            callers = self._source.collect(self._source.frame.select(cells)).to_series()
         return ListDraw(mixture, self._rows, who, callers, self.explain)
 
     def _drawn(self, draw: ListDraw, rooms: list[Room]) -> Drawn:
         policy = self._policy
-        asked: Sequence[Limit] = Terms.parse(
-            {"budget": self.budget, "limit": self.limit}
-        ).all_limits
+        asked = self._limits
         if not policy.manifest.sampler.explores:
             note(
                 "warning: This policy never explores, so its journal cannot judge another one. "

@@ -54,8 +54,8 @@ from nextbest.sources.registry import each_of
 WAITS = {"reward_wait", "default_reward", "missing_reward"}
 ON_LIVE_COSTS = " Both were judged on the live policy's costs, which stay in force."
 TRIED = (
-    " It is now on trial: a service with --explore gives it a share of the episodes, as evidence "
-    "for the next retrain."
+    " It is now on trial: with --explore, serve and decide give it a share of the episodes, as "
+    "evidence for the next retrain."
 )
 
 # A paired lift is so much keener that it is worth having on this share of the episodes.
@@ -255,7 +255,8 @@ def _tries(folder: LiveFolder, candidate: Policy, evidence: GateEvidence, since:
     Those before a change in the world asked another question, on other episodes.
     """
     serving = folder.serving
-    events = (each for each in folder.events() if each.time.timestamp() > since)
+    # Lists may be dated before they were made, so a try is also told by the period that it had.
+    events = (x for x in folder.events() if x.time.timestamp() > since and (x.since or not since))
     earlier = {
         (each.policy, each.episodes)
         for each in events

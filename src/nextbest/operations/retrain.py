@@ -57,7 +57,7 @@ from nextbest.spec import Spec, merged, parse_spec, read_toml
 BASELINES = ("against", "against_always", "against_choice")
 TRY_IT = (
     " It looks better, but the journal seldom acts as it would. To gather that evidence, serve "
-    "with --control {} --share 0.3, or a higher --explore."
+    "or decide with --control {} --share 0.3, or a higher --explore."
 )
 
 MOST_STAGES = 12  # the latest; older candidates are too unlike the new one to speak for it
@@ -157,7 +157,10 @@ def retrain(
             GateEvidence.of(evaluation.to_dict()),
         )
         out_of_reach = is_out_of_reach(evaluation)
-        trial = (out_of_reach or bool(tried)) and can_be_tried(learned, settings, evidence)
+        # After a change, the live policy's exploring is no longer where the doubt is.
+        is_stale = period.since > folder.since(rival.id)
+        is_needed = is_stale or (learned.size.longest > 1 and (out_of_reach or bool(tried)))
+        trial = is_needed and can_be_tried(learned, settings, evidence)
         result = settle(
             folder, run.policy, rival, evidence, objections, since=period.since, trial=trial
         )
@@ -238,10 +241,9 @@ def _with_reward_renamed(settings: Spec, name: str | None, log: Log) -> Spec:
 
 
 def can_be_tried(log: Log, spec: Spec, evidence: GateEvidence) -> bool:
-    """Whether a trial is the way to judge it. Single steps and cautious ones need none."""
-    several = log.actions.is_labelled and log.size.longest > 1
+    """Whether a trial may judge it. A cautious step needs none."""
     unsafe = evidence.broken or evidence.unchecked
-    return several and not (spec.cautious or unsafe or evidence.verdict == "worse")
+    return log.actions.is_labelled and not (spec.cautious or unsafe or evidence.verdict == "worse")
 
 
 def tried_stages(

@@ -4,8 +4,11 @@ import sqlite3
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import polars as pl
 
@@ -27,6 +30,7 @@ from nextbest.sources import keyed
 from nextbest.sources.registry import open_table
 
 FORMS = "Pass --campaign NAME, or else --time COLUMN with --within, such as 14d."
+FEW_ROWS = 5  # so few may all be of customers who were on no list
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,8 @@ class Rewards:
         said += f" {self.later:,} came after --until, and are left out." * bool(self.later)
         said += f" {counted(self.rewarded, 'decision')} got a reward, {self.revised:,} had theirs "
         said += f"revised, and {self.waiting:,} still wait."
-        partial = f" For {counted(self.kept, 'id')} it has fewer rows than before, so theirs stand."
-        return said + partial * bool(self.kept)
+        stands = f" For {counted(self.kept, 'id')} it has fewer rows than before, so theirs stand."
+        return said + stands * bool(self.kept)
 
 
 def reward(
@@ -65,6 +69,7 @@ def reward(
     time: str | None = None,
     within: Any = None,
     until: Any = None,
+    zone: str | None = None,
     metrics: str | Sequence[str] = (),
     terminal: str | None = None,
     clicked: str | None = None,
@@ -83,6 +88,7 @@ def reward(
         within: How long after a decision a row still counts for it, such as "14d".
         until: By when the table is complete. A decision waits until its window has closed by
             then. By default it is the table's last time.
+        zone: That of times which state none, such as "UTC". By default it is this machine's.
         metrics: Columns of other outcomes, which are summed likewise.
         terminal: Over several steps, the column that is true where an episode has ended.
         clicked: For slates, the column of the item that was taken.
@@ -109,7 +115,8 @@ def reward(
     if not is_journal(path := journal_path(Path(live).expanduser(), journal)):
         raise InputError(f"{path} holds no campaign. Make one with nextbest decide.")
     table = open_table(rows, **keyed.reading("reward", reading), blank_rows=True)
-    outcomes = _outcomes(table, id, reward, split_names(metrics), terminal, clicked, time)
+    outcomes, zoned = _outcomes(table, id, reward, split_names(metrics), terminal, clicked, time)
+    shift = partial(_shift, zoned, keyed.zone_named(zone))
     last = None if until is None else keyed.moment(until, "--until")
     if time and last is None and (last := outcomes.select(pl.max(TIME)).item()) is None:
         raise InputError(f"{table.name} has no rows, so pass --until: by when it is complete.")
@@ -124,12 +131,28 @@ def reward(
             counts = credits.credit_campaign(sql, named, outcomes)
         else:
             assert last is not None
-            counts = credits.credit_by_time(sql, outcomes, length, last)
+            counts = credits.credit_by_time(sql, outcomes, length, last, shift)
             counts += Counter(later=int((outcomes[TIME] > last).sum()))
+        if (
+            counts["rewarded"]
+            and not counts["matched"]
+            and len(outcomes) >= FEW_ROWS + counts["later"]
+        ):
+            raise InputError(
+                f"No row of {table.name} matches a decision by its id{' and time' * bool(time)}, so "
+                "all would earn 0. Check that it is the right table. If nobody earned anything, "
+                "give a table with no rows."
+            )
         counts["waiting"] = credits.waiting(sql)
     unmatched = len(outcomes) - counts["matched"] - counts["later"]
     named_counts = ("matched", "later", "rewarded", "revised", "kept", "waiting")
     return Rewards(len(outcomes), unmatched=unmatched, **{n: counts[n] for n in named_counts})
+
+
+def _shift(zoned: bool, zone: ZoneInfo | None, campaign: Campaign) -> int:
+    """From a campaign's times to those of outcomes, where only one of the two states a zone."""
+    offset = datetime.fromtimestamp(campaign.stop / 1e6, UTC).astimezone(zone).utcoffset()
+    return (campaign.zoned - zoned) * ((offset or timedelta()) // timedelta(microseconds=1))
 
 
 def _length(within: Any) -> int:
@@ -147,8 +170,8 @@ def _outcomes(
     terminal: str | None,
     clicked: str | None,
     time: str | None,
-) -> pl.DataFrame:
-    """As `credits` takes them. A blank adds nothing to a sum."""
+) -> tuple[pl.DataFrame, bool]:
+    """As `credits` takes them, and whether their times state a zone. A blank adds nothing."""
     # A table with no rows is a week with no orders, and so was opened with its blank ones.
     own = pl.col(table.need(id, "--id"), table.need(reward, "--reward"))
     table = replace(table, frame=table.frame.filter(pl.any_horizontal(own.is_not_null())))
@@ -164,12 +187,15 @@ def _outcomes(
         cells["terminal"] = survey(table, {name: "boolean"})[name].value != 0
     if clicked:
         cells["clicked"] = spellings.label(pl.col(table.need(clicked, "--clicked")))
+    zoned = False
     if time:
-        cells[TIME] = keyed.times(table, time, "--time").cells
+        cells[TIME], zoned = keyed.times(table, time, "--time")
     rows = table.collect(table.frame.select(ROW, keyed.keys(table, id, "--id"), **cells))
-    if blanks := rows["reward"].null_count():
+    if (blanks := rows["reward"].null_count()) == len(rows) >= FEW_ROWS:
+        raise InputError(f'{table.name}: "{reward}" is blank in every row. Check --reward.')
+    if blanks:
         note(f'warning: "{reward}" is blank in {counted(blanks, "row")}, which add nothing.')
-    return rows.drop(ROW).cast({"terminal": pl.Int8, "clicked": pl.String})
+    return rows.drop(ROW).cast({"terminal": pl.Int8, "clicked": pl.String}), zoned
 
 
 def _check_ids(

@@ -65,7 +65,7 @@ class ChoicePolicy(Policy):
     @cached_property
     def sampler(self) -> Sampler:
         sampler, prices = self.manifest.sampler, self.manifest.prices
-        if prices and prices.lottery and sampler.random_share:
+        if prices and prices.lottery and sampler.random_share and sampler.draws_evenly:
             return Lottery(**dict(sampler), log_odds=prices.lottery)
         return sampler
 
@@ -217,8 +217,9 @@ class ChoicePolicy(Policy):
 
     def exploring(self, share: float, evenly: bool = False) -> Self:
         even, prices = super().exploring(share), self.manifest.prices
-        # Where a limit binds, only the lottery is known to keep it.
-        if evenly or not (self.can_focus and len(self._gaps)) or (prices and any(prices.each)):
+        # Where a limit binds the policy or an even draw, only the lottery is known to keep it.
+        is_bound = prices and any((*prices.each, *prices.lottery))
+        if evenly or is_bound or not (self.can_focus and len(self._gaps)):
             return even
         return self.revised(sampler=Focused.among(share, self._gaps, len(self.labels)))
 

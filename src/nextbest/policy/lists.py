@@ -15,6 +15,7 @@ import polars as pl
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.data import spellings
 from nextbest.data.actions.choices import Choices
+from nextbest.data.features import unprinted
 from nextbest.data.history import Past
 from nextbest.data.layout import ROW
 from nextbest.data.table import Table
@@ -252,7 +253,8 @@ class ListDraw:
             cells = cells.to_frame().select(spellings.label(pl.col(name))).to_series()
         rows.forbid(cells.is_null(), f'"{name}" is blank, but every row needs your own action.')
         distinct, subject = cells.unique(), f'{rows.source.name}: "{name}"'
-        served = (choices.as_served(each, subject) for each in distinct)
+        given = (unprinted(x) if isinstance(x, str) and x[0] == "{" else x for x in distinct)
+        served = (choices.as_served(each, subject) for each in given)
         places = [choices.named(choices.text_of(each), subject).argmax() for each in served]
         known = pl.DataFrame({name: distinct, "@place": np.array(places, np.intp)})
         found = cells.to_frame().join(known, name, maintain_order="left")["@place"].to_numpy()

@@ -7,6 +7,7 @@ the keys at a time.
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -196,7 +197,10 @@ class Company:
         own, theirs = self._times(other), keyed.times(other, time, "time")
         is_daily = other.collect(other.frame.select((theirs.cells % DAY == 0).all())).item()
         if own is None:
-            own = keyed.Times(pl.lit(self.at or keyed.now(), pl.Int64).alias(TIME), not self.at)
+            # Times with no zone may be ahead of UTC, so "now" is read off this machine's clock.
+            is_local = not (theirs.zoned or entry.zone)
+            now = keyed.moment(datetime.now(), "now") if is_local else keyed.now()
+            own = keyed.Times(pl.lit(self.at or now, pl.Int64).alias(TIME), not self.at)
         elif own.zoned != theirs.zoned and not (entry.zone or (is_daily and own.zoned)):
             zoned, plain = (self.table, other) if own.zoned else (other, self.table)
             raise InputError(

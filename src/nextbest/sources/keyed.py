@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import polars as pl
 
 from nextbest.data import spellings
 from nextbest.data.events import DAY, KEY
 from nextbest.data.layout import TIME
+from nextbest.data.recipe import known_zone
 from nextbest.data.survey import survey
 from nextbest.data.table import Table
 from nextbest.errors import InputError, listing
@@ -68,7 +70,7 @@ def times(table: Table, name: str, purpose: str) -> Times:
             "in order. Write them all one way."
         )
     cells = (reading.value * DAY).round().cast(pl.Int64, strict=False).alias(TIME)
-    message = f'"{name}" is blank, but {purpose} needs the time of every row. Correct the row.'
+    message = f'"{name}" is blank, but every row needs its time. Correct the row.'
     table.forbid(table.frame, cells.is_null(), message)
     return Times(cells, (reading.spelling or "").endswith(spellings.ZONED))
 
@@ -83,6 +85,13 @@ def moment(given: Any, purpose: str) -> int:
             f"{purpose} is {str(given)[:80]!r}. Write a time such as 2025-03-03 or "
             "2025-03-03T09:00."
         ) from None
+
+
+def zone_named(name: str | None) -> ZoneInfo | None:
+    try:
+        return ZoneInfo(known) if (known := known_zone(name)) else None
+    except ValueError as error:
+        raise InputError(f"--zone is {str(name)[:80]!r}: {error}.") from None
 
 
 def now() -> int:

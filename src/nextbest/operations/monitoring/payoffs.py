@@ -73,8 +73,15 @@ def _changes(rows: pl.DataFrame, scans: int) -> list[Change]:
     others, error = _difference(rows.filter(pl.col("action") != action), later)
     alone = abs(shift.size - others) > 2 * math.hypot(shift.size / shift.z, error)
     after = float(own["y"].to_numpy()[shift.at :].mean())
-    change = Change(own["time"][shift.at], str(from_json(action)), after - shift.size, after, alone)
+    time = _nearest_start(own["time"], shift.at)
+    change = Change(time, str(from_json(action)), after - shift.size, after, alone)
     return [change, *_changes(rows.filter(later), scans)]
+
+
+def _nearest_start(times: pl.Series, place: int) -> float:
+    """A list's decisions share one time, and a change comes before them all or after."""
+    first, after = (times.search_sorted(times[place], side) for side in ("left", "right"))
+    return float(times[after if after < len(times) and after - place < place - first else first])
 
 
 def _difference(rows: pl.DataFrame, later: pl.Expr) -> tuple[float, float]:
