@@ -127,8 +127,8 @@ def test_orders_in_local_time_follow_a_list_that_was_made_in_utc(good):
 def test_a_missing_or_wrong_file_gives_nobody_a_reward_of_0(good):
     for day in ("2025-01-06", "2025-03-03"):
         decide(good, people(30), day, at=day)
+    old = paid(*((n, "2024-12-01", 1.0) for n in range(30)))
     with pytest.raises(InputError, match="all would earn 0"):
-        old = paid(*((n, "2024-12-01", 1.0) for n in range(30)))
         nextbest.reward(good, old, until="2025-04-01", **TIMED)
     march = paid(*((n, "2025-03-04", 1.0) for n in range(30)))
     nextbest.reward(good, march, until="2025-04-01", **TIMED)
@@ -164,8 +164,8 @@ def test_a_change_leads_to_a_trial_and_a_new_policy(good):
 
 def test_lists_of_slates(tmp_path):
     log = slates.simulate(600)
-    settings = {"holdout": 0, "learner": {"name": "dqn", "updates": 5}}
-    nextbest.train(log, tmp_path, action_features=slates.items(), **settings, **slates.COLUMNS)
+    settings = {"holdout": 0, "learner": {"name": "slate-q", "updates": 5}}
+    nextbest.train(log, tmp_path, **settings, **slates.COLUMNS)
     rows = log.head(40).with_columns(who=pl.int_range(40))
     listed = decide(tmp_path, rows, explore=0.2)
     clicks = listed.select("who", paid=1.0, item=pl.col("action").list.first())
@@ -276,7 +276,7 @@ def test_a_list_goes_to_a_table_beside_other_campaigns(good, tmp_path, postgres)
 
 def test_no_list_replaces_a_users_file(good, tmp_path):
     (mine := tmp_path / "mine.csv").write_text("a,b\n1,2\n")
-    with pytest.raises(InputError, match="mine.csv"):
+    with pytest.raises(InputError, match="mine"):
         decide(good, people(5), out=mine)
     assert mine.read_text() == "a,b\n1,2\n"
     assert not (good / "journal.sqlite").exists()
@@ -308,9 +308,10 @@ def test_a_list_that_cannot_be_written_is_in_the_journal_for_the_next_try(good, 
     def full(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="the same command"):
+    with monkeypatch.context() as patch:
         patch.setattr(os, "replace", full)
-        decide(good, people(20), out=good / "list.csv", explore=0.5)
+        with pytest.raises(InputError, match="the same command"):
+            decide(good, people(20), out=good / "list.csv", explore=0.5)
     listed = decide(good, people(20), out=good / "list.csv")
     assert_frame_equal(pl.read_csv(good / "list.csv"), listed)
     assert listed["probability"].max() < 1

@@ -81,11 +81,11 @@ def credit_by_time(
     known = [x._replace(start=x.start + shift(x), stop=x.stop + shift(x)) for x in known]
     for campaign in known:
         is_before = campaign.stop + within < earliest
-        stored = (
-            None if is_before and _is_settled(sql, campaign) else _events(sql, campaign, within)
-        )
-        if stored is None or (is_before and stored.is_empty() and len(rows) >= TELLING_ROWS):
-            continue  # the latter's outcomes are in a table that has yet to come
+        if is_before and not _unrewarded(sql, campaign):
+            continue
+        stored = _events(sql, campaign, within)
+        if is_before and stored.is_empty() and len(rows) >= TELLING_ROWS:
+            continue  # its outcomes are in a table that has yet to come
         near = [x for x in known if x.stop >= campaign.start and x.start <= campaign.stop + within]
         each = (members(sql, x).with_columns(pl.col(TIME) + shift(x)) for x in near)
         decisions = pl.concat(each).rename({"number": ROW})
@@ -94,9 +94,8 @@ def credit_by_time(
         new = credited(decisions, events.filter(span), within).filter(is_own)
         _keep_events(sql, new, stored, earliest)
 
-        every = pl.concat(
-            [_events(sql, campaign, within), new.select(_metrics)[:0]], how="diagonal"
-        )
+        blank = new.select(_metrics).clear()
+        every = pl.concat([_events(sql, campaign, within), blank], how="diagonal")
         # A reward that was given by --campaign stands.
         own = decisions.filter(is_own, pl.col("rows").is_null()).select(ROW, TIME)
         totals = summed(credited(decisions, every, within), ROW)
@@ -127,10 +126,6 @@ def _keep_events(
 def waiting(sql: sqlite3.Connection) -> int:
     """How many of the campaigns' decisions have no reward."""
     return sum(_unrewarded(sql, each) for each in campaigns(sql, unarchived=True))
-
-
-def _is_settled(sql: sqlite3.Connection, campaign: Campaign) -> bool:
-    return not _unrewarded(sql, campaign)
 
 
 def _unrewarded(sql: sqlite3.Connection, campaign: Campaign) -> int:

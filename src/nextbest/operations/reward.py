@@ -133,14 +133,11 @@ def reward(
             assert last is not None
             counts = credits.credit_by_time(sql, outcomes, length, last, shift)
             counts += Counter(later=int((outcomes[TIME] > last).sum()))
-        if (
-            counts["rewarded"]
-            and not counts["matched"]
-            and len(outcomes) >= FEW_ROWS + counts["later"]
-        ):
+        is_vain = not counts["matched"] and len(outcomes) - counts["later"] >= FEW_ROWS
+        if is_vain and counts["rewarded"]:
             raise InputError(
-                f"No row of {table.name} matches a decision by its id{' and time' * bool(time)}, so "
-                "all would earn 0. Check that it is the right table. If nobody earned anything, "
+                f"No row of {table.name} matches a decision by its id{' and time' * bool(time)}, "
+                "so all would earn 0. Check that it is the right table. If nobody earned anything, "
                 "give a table with no rows."
             )
         counts["waiting"] = credits.waiting(sql)
