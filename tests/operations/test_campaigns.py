@@ -159,7 +159,7 @@ def test_a_change_leads_to_a_trial_and_a_new_policy(good):
     since = json.loads((good / "history.json").read_text())["events"][-1]["since"]
     assert since == datetime(2025, 1, 12, tzinfo=UTC).timestamp()
     listed = decide(good, people(1000), explore=0.1)
-    assert 0.1 < (listed["action"] == "none").mean() < 0.3
+    assert (listed["action"] == "none").mean() == pytest.approx(0.4 * (0.5 + 0.5 / 3), abs=0.06)
 
 
 def test_lists_of_slates(tmp_path):

@@ -19,6 +19,7 @@ from nextbest.data.events import KEY
 from nextbest.data.features import ZONE
 from nextbest.data.layout import ROW, TIME
 from nextbest.data.recipe import split_names
+from nextbest.data.survey import survey
 from nextbest.data.table import Table
 from nextbest.display import Output, as_output, check_output
 from nextbest.errors import InputError, counted
@@ -247,7 +248,12 @@ class Order:
     @cached_property
     def _times(self) -> keyed.Times:
         column = time_column(self._given, self._policy.manifest.columns)
-        if self.at is None and column:
+        # A --time that counts steps says nothing of when a row is decided.
+        if (
+            self.at is None
+            and column
+            and survey(self._given, {column: "order"})[column].kind == "date"
+        ):
             return keyed.times(self._given, column, "--time")
         zoned = self.at is None or bool(ZONE.search(str(self.at)))
         return keyed.Times(pl.lit(self._moment, pl.Int64).alias(TIME), zoned)

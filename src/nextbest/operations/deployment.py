@@ -1,5 +1,6 @@
 """The mixture of policies in service, loaded from run folders and reloaded when they change."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from nextbest.errors import InputError
@@ -40,10 +41,9 @@ class Deployment:
         self._share = _control_share(control is not None, share)
         if self._control:
             _check_alike(self._control, self.live)
-        self._trial_share = _trial_share(explore, trial)
         self._trial = None
-        if self._trial_share:
-            self._trial = WatchedTrial(self.live.folder, self._trial_share, seeds[2])
+        if shares := [x for scale in (1, 2) if (x := _trial_share(scale * explore, trial))]:
+            self._trial = WatchedTrial(self.live.folder, shares, seeds[2])
         self._watched = [each for each in (self.live, self._control, self._trial) if each]
         self.mixture = self._mixed()
 
@@ -71,7 +71,8 @@ class Deployment:
         candidate = self._trial.component if self._trial else None
         if candidate and candidate.id.run != live.id.run:  # a promotion ends the trial at once
             candidate = None
-        return Mixture(live, control, self._share, candidate, self._trial_share)
+        trial_share = self._trial.share if self._trial else 0.0
+        return Mixture(live, control, self._share, candidate, trial_share)
 
 
 class WatchedRun:
@@ -139,10 +140,14 @@ class WatchedTrial:
 
     Over several steps, random exploration hardly ever follows a new policy for a whole episode, so
     no amount of it shows that the new one is better. A trial follows it on purpose.
+
+    A policy of one step is tried only after a change, when every action is in doubt again. So that
+    trial is a new experiment too: it gets the second of the `shares`, and half of it is at random.
     """
 
-    def __init__(self, folder: Path, share: float, seed: int | None) -> None:
-        self._folder, self._share, self._seed = LiveFolder(folder), share, seed
+    def __init__(self, folder: Path, shares: Sequence[float], seed: int | None) -> None:
+        self._folder, self._shares, self._seed = LiveFolder(folder), shares, seed
+        self.share = shares[0]
         self.component: Component | None = None
         self.reload()
 
@@ -159,9 +164,12 @@ class WatchedTrial:
         except Exception as error:  # whatever is wrong with it, the live policy serves on
             note(f"warning: {error} No candidate is on trial.")
             return
-        self.component = Component(policy, ServedId(str(trials[-1].previous), candidate=policy.id))
-        share = 100 * self._share
-        note(f"{share:g}% of episodes try candidate {policy.id}. --trial 0 stops that.")
+        served = ServedId(str(trials[-1].previous), candidate=policy.id)
+        self.share, is_experiment = self._shares[policy.takes_one_step], policy.takes_one_step
+        self.component = Component(policy.exploring(0.5, True) if is_experiment else policy, served)
+        note(
+            f"{100 * self.share:g}% of episodes try candidate {served.candidate}. --trial 0 stops that."
+        )
 
 
 def journal_path(folder: Path, given: PathLike | None) -> Path:

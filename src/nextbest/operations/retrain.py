@@ -38,7 +38,7 @@ from nextbest.operations.gate import (
     obstacles,
 )
 from nextbest.operations.live_folder import Event, LiveFolder
-from nextbest.operations.promote import WAITS, can_prove, live_folder, settle
+from nextbest.operations.promote import can_prove, live_folder, settle
 from nextbest.operations.review import review
 from nextbest.operations.unseen import Period, current_period, served_since
 from nextbest.outputs import CANDIDATE, KEPT, REPORT
@@ -130,8 +130,7 @@ def retrain(
         whole = baseline.read(without_copies(whole, named))
         settings = _with_reward_renamed(settings, rival.manifest.columns.reward, whole)
         period = current_period(folder, rival, path, whole.columns, keep_old)
-        waits = whole.columns.model_dump(include=WAITS)
-        if rolled_back := review(folder, terms, path, period, waits):
+        if rolled_back := review(folder, terms, path, period, whole):
             return replace(rolled_back, promoted=False)
         learned, unseen = period.of(whole), unseen_by(rival, whole)
         if not whole.has_propensities and can_prove(learned.where(unseen & begun(whole))):

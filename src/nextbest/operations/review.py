@@ -10,19 +10,22 @@ from pathlib import Path
 
 from nextbest.api.evaluate import evaluate_in_sample
 from nextbest.api.read import read_for
+from nextbest.api.verdict import with_choices
+from nextbest.data.log import Log
 from nextbest.errors import InputError
 from nextbest.evaluation.result import figure, span
 from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.operations.gate import GateEvidence, LiveTerms, Promotion, obstacles
 from nextbest.operations.live_folder import LiveFolder
-from nextbest.operations.promote import outcome, step_back
+from nextbest.operations.promote import WAITS, outcome, step_back
 from nextbest.operations.unseen import Period
 from nextbest.policy.learned import unseen_by
 from nextbest.policy.loading import load, stored_verdict
+from nextbest.sources.journals import origin_of
 
 
 def review(
-    folder: LiveFolder, terms: LiveTerms, journal: Path, period: Period, waits: dict[str, object]
+    folder: LiveFolder, terms: LiveTerms, journal: Path, period: Period, whole: Log
 ) -> Promotion | None:
     """Roll the live policy back if it is clearly worse than the one before, and say so.
 
@@ -33,7 +36,9 @@ def review(
         return None
     try:
         before = load(kept := folder.kept(earlier[-1].policy))
-        log = read_for([live, before], journal, waits)
+        runs, waits = [live, before], whole.columns.model_dump(include=WAITS)
+        is_read = (origin := origin_of(whole.table)) and origin.beside is None
+        log = with_choices(whole, runs, []) if is_read else read_for(runs, journal, waits)
     except InputError:  # it was removed, it reads other columns, or no reward has come
         return None
     # The earlier policy returns only on the terms that the gate holds any run to.
