@@ -168,7 +168,8 @@ class WatchedTrial:
         self.share, is_experiment = self._shares[policy.takes_one_step], policy.takes_one_step
         self.component = Component(policy.exploring(0.5, True) if is_experiment else policy, served)
         note(
-            f"{100 * self.share:g}% of episodes try candidate {served.candidate}. --trial 0 stops that."
+            f"{100 * self.share:g}% of episodes try candidate {served.candidate}. "
+            "--trial 0 stops that."
         )
 
 
