@@ -39,5 +39,5 @@ check-wheel check-git: check-%: $(READY)
 
 lock: $(READY)
 	$(BIN)/uv pip compile --quiet pyproject.toml --extra dask --extra networks --group dev \
-		--extra delta --extra postgres --extra s3 --extra stats \
+		--extra delta --extra postgres --extra s3 --extra sklearn --extra stats \
 		--universal --python-version 3.11 --no-header --no-annotate -o requirements.lock

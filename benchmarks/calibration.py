@@ -10,7 +10,7 @@ from functools import lru_cache
 import polars as pl
 
 import nextbest
-from benchmarks import studies
+from benchmarks import effects, studies
 from benchmarks.families import FAMILIES, rows_of, trained, world_of
 from benchmarks.worlds import ROUNDING, Rule
 
@@ -83,8 +83,12 @@ def figures(verdict, lift, truth, unit):
     }
 
 
-CASES = {
-    name: family.case(measure, family.calibration)
-    for name, family in FAMILIES.items()
-    if family.calibration is not None
-} | studies.CALIBRATION
+CASES = (
+    {
+        name: family.case(measure, family.calibration)
+        for name, family in FAMILIES.items()
+        if family.calibration is not None
+    }
+    | studies.CALIBRATION
+    | effects.CALIBRATION
+)

@@ -1,6 +1,6 @@
 """How good is the policy that `train` learns, by its true value?"""
 
-from benchmarks import campaigns, peers, studies
+from benchmarks import campaigns, effects, peers, studies
 from benchmarks.families import FAMILIES, rows_of, trained, world_of
 from benchmarks.processes import clocked
 
@@ -29,4 +29,5 @@ CASES = (
     }
     | studies.QUALITY
     | campaigns.QUALITY
+    | effects.QUALITY
 )

@@ -22,7 +22,7 @@ import psutil
 from scipy.optimize import minimize
 
 import nextbest
-from benchmarks import campaigns
+from benchmarks import campaigns, effects
 from benchmarks.faults import live_shop
 from benchmarks.jobs import Case
 from benchmarks.peer_models import Live, median_seconds
@@ -641,4 +641,4 @@ LEARNING = {
 }
 
 
-CASES = COMMANDS | DECIDING | LEARNING | campaigns.SPEED
+CASES = COMMANDS | DECIDING | LEARNING | campaigns.SPEED | effects.SPEED

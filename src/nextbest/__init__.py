@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, Any
 from nextbest.errors import InputError
 
 if TYPE_CHECKING:
+    from nextbest.api.estimator import PolicyLearner as PolicyLearner
     from nextbest.api.evaluate import evaluate as evaluate
     from nextbest.api.log import Log as Log
     from nextbest.api.online import online as online
@@ -55,6 +56,7 @@ _HOMES = {
     "Evaluation": "evaluation.result",
     "Log": "api.log",
     "Policy": "policy.policy",
+    "PolicyLearner": "api.estimator",
     "Run": "api.run",
     "TrainingData": "learners.own",
     "archive": "operations.archive",
@@ -73,7 +75,7 @@ _HOMES = {
     "rollout": "api.rollout",
     "train": "api.train",
 }
-__all__ = ["InputError", *_HOMES]
+__all__ = ["InputError", *(name for name in _HOMES if name != "PolicyLearner")]  # an extra
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """The errors and findings that users see, and helpers for wording them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -39,6 +40,14 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if near := get_close_matches(name.casefold(), folded, n=1):
         return f'Did you mean "{folded[near[0]]}"?'
     return f"Choose from {listing(folded.values())}." if folded else ""
+
+
+def in_rows(text: str) -> str:
+    """Reword for a log of single decisions, whose users know rows. Quoted text stays as it is."""
+    pieces = re.split(r'("[^"]*")', text)
+    for pattern, plain in ((r"\b([Aa])n episode", r"\1 row"), (r"(?<![\w-])episode", "row")):
+        pieces[::2] = [re.sub(pattern, plain, piece) for piece in pieces[::2]]
+    return "".join(pieces)
 
 
 def counted(count: int, noun: str) -> str:

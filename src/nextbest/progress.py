@@ -12,6 +12,7 @@ Listener = Callable[[str, float, float | None], None]
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 _quiet = ContextVar("quiet", default=False)
 _check: ContextVar[Callable[[], None] | None] = ContextVar("check", default=None)
+_worded: ContextVar[Callable[[str], str]] = ContextVar("worded", default=str)
 _logger = logging.getLogger("nextbest")
 
 
@@ -22,7 +23,7 @@ class Counted(Sized, Protocol[T]):
 def note(message: str) -> None:
     """Say something that a user should be able to read afterwards."""
     if not _quiet.get():
-        _logger.info(message)
+        _logger.info(_worded.get()(message))
 
 
 def advance(phase: str, done: float = 0, total: float | None = None) -> None:
@@ -30,7 +31,7 @@ def advance(phase: str, done: float = 0, total: float | None = None) -> None:
     if check := _check.get():
         check()
     if (listener := _listener.get()) and not _quiet.get():
-        listener(phase, done, total)
+        listener(_worded.get()(phase), done, total)
 
 
 def tracked(phase: str, items: Counted[T]) -> Iterator[T]:
@@ -56,6 +57,15 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         _quiet.reset(token)
+
+
+@contextmanager
+def reworded(change: Callable[[str], str]) -> Iterator[None]:
+    token = _worded.set(change)
+    try:
+        yield
+    finally:
+        _worded.reset(token)
 
 
 def in_background(check: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -41,6 +42,9 @@ class Spec(Terms):
     hidden_bias: float | None = Field(None, ge=1, le=MOST_ODDS)
     history: bool = False
     cautious: bool = False
+    # For the report. They are left out unless given, as an earlier run's request has none.
+    title: str | None = Field(None, max_length=200, exclude_if=not_)
+    units: str | None = Field(None, max_length=30, exclude_if=not_)
     columns: Columns = Columns()
     learner: dict[str, Any] = Field(default_factory=dict)  # checked by the learner that it names
     sampler: Sampler | None = None

@@ -1,4 +1,5 @@
 import ast
+import gzip
 import json
 import zipfile
 from pathlib import Path
@@ -38,6 +39,17 @@ def test_the_example_notebook_runs(tmp_path, monkeypatch):
         nextbest.open_run(run.folder)
     (run.folder / "evaluation.json").unlink()
     assert "no verdict" in nextbest.open_run(run.folder).evaluation.reason
+
+
+def test_the_uplift_notebook_runs(public_data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    packed = (public_data / "hillstrom" / "hillstrom.csv.gz").read_bytes()
+    Path("hillstrom.csv").write_bytes(gzip.decompress(packed))
+    actions, rankings, effects = shown(ROOT / "examples" / "uplift.ipynb")
+    assert actions["effect_low"][1] < 0.0452 < actions["effect_high"][1]  # 15.14% less 10.62%
+    assert rankings["score"].to_list() == ["policy", "two_models"]
+    assert rankings["area_low"][0] > 0
+    assert effects.shape == (5, 6)
 
 
 def test_a_released_run_opens_with_its_verdict_and_says_how_to_get_reasons(tmp_path):

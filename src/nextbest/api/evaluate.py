@@ -1,14 +1,17 @@
 """`evaluate`: judge a run, a function or a simple rule on a log."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
 from nextbest.api.read import noted, paths_read, read_for, refuse_columns, with_outcomes
+from nextbest.api.scored import compared_alone, with_scores
 from nextbest.api.verdict import Baseline, loaded, no_verdict, verdict, with_choices
 from nextbest.data.log import Log
 from nextbest.errors import Finding, InputError, counted
+from nextbest.evaluation.actions import Compared
 from nextbest.evaluation.diagnostics.diagnose import diagnosed, leaks_used
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.kinds.registry import Function, answered
@@ -24,6 +27,7 @@ from nextbest.policy.learned import learned_by, unseen_by
 from nextbest.policy.limits import Costs, Limit, Terms
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import read_metrics
+from nextbest.progress import reworded
 from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
 from nextbest.spec import merged, parse_spec, read_toml
@@ -36,7 +40,8 @@ def evaluate(
     choice: str | None = None,
     always: Any = None,
     uniform: bool = False,
-    against: Policy | PathLike | None = None,
+    score: Any = None,
+    against: Policy | PathLike | Function | None = None,
     against_always: Any = None,
     against_choice: str | None = None,
     hidden_bias: float | None = None,
@@ -46,6 +51,8 @@ def evaluate(
     limits: Sequence[Mapping[str, Any]] | None = None,
     gamma: float | None = None,
     report: PathLike | None = None,
+    title: str | None = None,
+    units: str | None = None,
     config: PathLike | None = None,
     cluster: str | None = None,
     **columns: Any,
@@ -62,7 +69,9 @@ def evaluate(
         choice: The name of a column that holds an action for each row.
         always: One action, taken in every row.
         uniform: Whether to judge choosing among the available actions at random.
-        against: A policy or run folder to take the lift over, in place of the old rule.
+        score: Columns in which other models ranked the rows for treatment, highest first. It may
+            also hold functions from a frame of features to numbers, or map names to either.
+        against: A policy, run folder or function to take the lift over, in place of the old rule.
         against_always: Or one action, taken in every row.
         against_choice: Or the name of a column that holds an action for each row.
         hidden_bias: The most that something unlogged may have changed the odds of an action, as a
@@ -77,6 +86,8 @@ def evaluate(
         gamma: What a reward one step later is worth. By default that is 1 where most episodes end,
             and otherwise 0.99.
         report: An HTML file to write.
+        title: Of the report.
+        units: Of the reward, such as "€" or "days".
         config: A TOML file of settings, which the keywords override.
         cluster: The address of a Dask scheduler to share the work with.
         **columns: The roles of a source's columns, as `read_log` takes them.
@@ -91,9 +102,11 @@ def evaluate(
         >>> found.verdict, round(found.lift.value, 1)
         ('better', 1.0)
     """
-    if sum(each is not None for each in (policy, choice, always)) + uniform != 1:
+    named = sum(each is not None for each in (policy, choice, always)) + uniform
+    if named > 1 or not (named or score):
         raise InputError(
-            "Name one policy to judge: --run RUN, --choice COLUMN, --always ACTION or --uniform."
+            "Name one policy to judge: --run RUN, --choice COLUMN, --always ACTION or --uniform. "
+            "Or name rankings with --score."
         )
     path = None if report is None else check_report(report, [*paths_read(log), config])
     run = None if policy is None or callable(policy) else loaded(policy)
@@ -102,8 +115,8 @@ def evaluate(
     # A baseline that is given replaces the file's, of whatever sort that is.
     if against is None and not merged(given):
         given = {key: file.get(key) for key in ("against", *given)}
-    stated = {"gamma": file.get("gamma"), "hidden_bias": file.get("hidden_bias")}
-    settings = parse_spec(merged(stated, given, {"gamma": gamma, "hidden_bias": hidden_bias}))
+    own = {"gamma": gamma, "hidden_bias": hidden_bias, "title": title, "units": units}
+    settings = parse_spec(merged({key: file.get(key) for key in own}, given, own))
     asked = {"costs": costs, "budget": budget, "limit": limit, "limits": limits}
     terms = Terms.parse(merged({key: file.get(key) for key in asked}, asked))
     baseline = Baseline.asked(settings, against)
@@ -120,6 +133,13 @@ def evaluate(
     hidden = [] if choice is None else [log.table.need(choice, "--choice")]
     log = with_choices(log, runs, [*hidden, *baseline.hidden(log)])
     log, too_few = _new_to(runs, log)
+    compared = Compared(baseline.always, parse_spec({"against_always": always}).against_always)
+    log = with_scores(log, score) if score else log
+    if not named:
+        compared, log = compared_alone(log, baseline.always)
+        always = compared.treatment
+        baseline = Baseline(always=compared.control) if baseline == Baseline() else baseline
+    baseline, log = baseline.asking(log)
     if run:
         target = targets.served(run, log)
     elif callable(policy):
@@ -134,19 +154,25 @@ def evaluate(
     if callable(policy):
         log = log.with_findings(*leaks_used(policy, read, log))
     accounts = _accounts(log, terms, runs, run_limits)
-    with connect(cluster) as executor:
+    with connect(cluster) as executor, reworded(log.worded):
         net, assessment = accounts.net(log), None
         if too_few:
             evaluation = no_verdict(too_few, log, run, [])
         else:
             nuisances = Nuisances(net, gamma, 0, executor, [*hidden, *baseline.hidden(log)])
             scores = Scores(nuisances, target, other)
-            evaluation, assessment = verdict(scores, accounts, hidden_bias=settings.hidden_bias)
+            evaluation, assessment = verdict(
+                scores,
+                accounts,
+                hidden_bias=settings.hidden_bias,
+                units=settings.units,
+                compared=compared,
+            )
         scope = "" if too_few else "episodes"
         contents = path and ReportContents.of(net, scope, target, other, assessment)
     if path and contents:
         records = read_metrics(run.folder) if run and run.folder else []
-        write_report(path, evaluation, contents, records)
+        write_report(path, evaluation, replace(contents, title=settings.title), records)
     return evaluation
 
 

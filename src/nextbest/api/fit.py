@@ -23,6 +23,7 @@ from nextbest.data.layout import AVAILABLE, REWARD
 from nextbest.data.log import Log
 from nextbest.data.past import succeeding, with_history
 from nextbest.errors import InputError
+from nextbest.evaluation.actions import Compared
 from nextbest.evaluation.diagnostics.diagnose import as_released, diagnosed
 from nextbest.evaluation.kinds import registry as targets
 from nextbest.evaluation.kinds.choices import probabilities
@@ -32,6 +33,7 @@ from nextbest.evaluation.result import Evaluation, SmallerStep
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.stages import Stage, lead_over_stages, staged
 from nextbest.learners import learner as learning
+from nextbest.learners.blend.learner import effect_model
 from nextbest.learners.cautious import cautious, cautious_obstacle, is_too_far
 from nextbest.learners.dataset import Dataset, check_learnable, prepare
 from nextbest.learners.history import choose_history, history_hint
@@ -153,7 +155,7 @@ class Recipe:
         released: bool = False,
     ) -> "Recipe":
         succession = succession or Succession()
-        log = baseline.read(log)
+        baseline, log = baseline.asking(baseline.read(log))
         baseline.target(log)  # so that a baseline that cannot be judged is refused before learning
         check_fits(learner.name, log.actions)
         spec = spec.model_copy(update={"gamma": spec.gamma_for(log)})
@@ -241,15 +243,23 @@ def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor =
     advance("Preparing the verdict")
     # Episodes from before a change are not new to the policy, although it did not learn from them.
     seen = recipe.log if split.whole.diagnosis.first("period") else split.learned
-    policy.learned, hint = both(
-        lambda: remembered(recipe.log, seen, policy),
-        lambda: history_hint(split.whole, recipe.spec.gamma),
+    # Under a limit on an outcome, the learner saw rewards less their prices.
+    own = fitted if all(map(recipe.accounts.is_certain, recipe.accounts.limits)) else None
+    effects, others = both(
+        lambda: effect_model(own, Task(data, recipe.spec.seed)),
+        lambda: (
+            remembered(recipe.log, seen, policy),
+            history_hint(split.whole, recipe.spec.gamma),
+        ),
     )
+    policy = policy.revised(effects=effects)
+    policy.learned, hint = others
     remarks = [each for each in (BEYOND * bool(fitted.safer), hint) if each]
     evaluation, contents, is_far = _judge(recipe, policy, stages, executor, remarks)
     settings = recipe.settings | {"learner": fitted.learner.model_dump(mode="json")}
     if not recipe.spec.cautious:  # which sets its own sampler anew for each log
         settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
+    contents = replace(contents, title=recipe.spec.title)
     record = Record(recipe.request, settings, workspace.read(), contents)
     run = Run(None, policy, evaluation, _record=record)
     smaller = _smaller(recipe, fitted, is_far) if evaluation.verdict == "unclear" else None
@@ -354,6 +364,8 @@ def _judge(
         accounts,
         hidden_bias=spec.hidden_bias,
         remarks=remarks,
+        units=spec.units,
+        compared=Compared(spec.against_always),
     )
     if overlap and evaluation.verdict == "worse":  # only a win over a flattered baseline counts
         unjudged = no_verdict(overlap, log, policy, remarks)

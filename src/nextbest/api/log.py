@@ -65,7 +65,8 @@ class Log(log.Log):
     def _repr_html_(self) -> str:
         sizes = counted(self.size.decisions, "decision"), counted(self.size.episodes, "episode")
         decided = (each.message for each in self._diagnosis.decided)
-        said = ["{} in {}.".format(*sizes), *self.notes, *decided, *self._warnings]
+        size = f"{sizes[0]}." if self.size.longest == 1 else "{} in {}.".format(*sizes)
+        said = list(map(self.worded, [size, *self.notes, *decided, *self._warnings]))
         return as_html(f"Log of {self.table.name}", said, self.tables())
 
     @property

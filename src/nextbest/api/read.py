@@ -172,7 +172,7 @@ def refuse_columns(function: str, columns: Mapping[str, Any]) -> None:
 def noted(log: Log) -> Log:
     """Show a log's notes to the user, and return the log."""
     for each in log.notes:
-        note(f"note: {each}")
+        note(f"note: {log.worded(each)}")
     return log
 
 

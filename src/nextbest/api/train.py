@@ -11,6 +11,7 @@ from nextbest.api.run import Run, write_run
 from nextbest.api.verdict import Baseline
 from nextbest.data.log import Log
 from nextbest.errors import InputError
+from nextbest.evaluation.kinds.registry import Function
 from nextbest.files import PathLike
 from nextbest.learners.auto import parse_learner
 from nextbest.learners.own import learner_section, own_learner
@@ -19,6 +20,7 @@ from nextbest.parallel import INLINE, connect
 from nextbest.policy.limits import Costs
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import check_free, claim, stored_request
+from nextbest.progress import reworded
 from nextbest.sources.pieces import is_path
 from nextbest.spec import merged, parse_spec, read_toml, section
 
@@ -38,11 +40,13 @@ def train(
     budget: float | str | None = None,
     limit: str | Sequence[str] | None = None,
     limits: Sequence[Mapping[str, Any]] | None = None,
-    against: Policy | PathLike | None = None,
+    against: Policy | PathLike | Function | None = None,
     against_always: Any = None,
     against_choice: str | None = None,
     hidden_bias: float | None = None,
     seed: int | None = None,
+    title: str | None = None,
+    units: str | None = None,
     config: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -79,6 +83,8 @@ def train(
         hidden_bias: The most that something unlogged may have changed the odds of an action, as a
             factor. The interval is widened to allow for it.
         seed: Makes the result repeatable; 0 by default.
+        title: Of the report.
+        units: Of the reward, such as "€" or "days".
         config: A TOML file of settings, which the keywords override.
         resume: Whether to go on from the checkpoint in `out`.
         overwrite: Whether to replace a run in `out`.
@@ -116,6 +122,8 @@ def train(
         "against_choice": against_choice,
         "hidden_bias": hidden_bias,
         "seed": seed,
+        "title": title,
+        "units": units,
     }
     # What is given overrides the file, which overrides the run that is resumed.
     stored = stored_request(folder) if folder and resume else {}
@@ -132,7 +140,7 @@ def train(
         )
     released = "log" in stored and UNDERSTOOD not in stored["log"]
     recipe = Recipe.of(spec, log, method, baseline, released=released)
-    with connect(cluster) as executor:
+    with connect(cluster) as executor, reworded(log.worded):
         if folder is None:
             return fit(recipe, executor=executor)
         return fit_into(folder, recipe, resume, overwrite, executor)

@@ -10,16 +10,19 @@ from typing import Any
 
 from nextbest.api.read import needs, with_features
 from nextbest.data.history import History
+from nextbest.data.layout import METRIC, REWARD
 from nextbest.data.log import Log
 from nextbest.data.past import with_history
-from nextbest.errors import InputError
+from nextbest.errors import Decided, InputError
 from nextbest.evaluation import wording
+from nextbest.evaluation.actions import Actions, Compared
 from nextbest.evaluation.breakdowns import BREAKDOWNS, group_warnings, over_single
 from nextbest.evaluation.diagnostics.left_out import effect_of_left_out
 from nextbest.evaluation.hidden_bias import HiddenBias
 from nextbest.evaluation.kinds import registry as targets
+from nextbest.evaluation.kinds.registry import Function
 from nextbest.evaluation.power import live_episodes
-from nextbest.evaluation.result import Evaluation, SmallerStep
+from nextbest.evaluation.result import RATE, Evaluation, SmallerStep
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
@@ -40,17 +43,21 @@ from nextbest.spec import Spec
 
 @dataclass(frozen=True)
 class Baseline:
-    """At most one of the three is given."""
+    """At most one of the first four is given."""
 
     run: Policy | None = None
     always: str | None = None
     choice: str | None = None
+    function: Function | None = None
+    answers: Target | None = None  # the function's, once it has been asked
 
     @classmethod
     def asked(cls, spec: Spec, run: Any = None) -> "Baseline":
-        """`run` is a policy or its folder, and overrides the one that the settings name."""
+        """`run` is a policy, its folder or a function. It overrides the settings' own."""
         run = spec.against if run is None else run
-        given = (None if run is None else loaded(run), spec.against_always, spec.against_choice)
+        function, policy = (run, None) if callable(run) else (None, run)
+        policy = None if policy is None else loaded(policy)
+        given = policy, spec.against_always, spec.against_choice, function
         if sum(each is not None for each in given) > 1:
             raise InputError(
                 "Name one baseline: --against RUN, --against-always ACTION or "
@@ -75,13 +82,20 @@ class Baseline:
         spellings = {name: how for name, how in read.spellings.items() if name not in hidden}
         return replace(read, features=features, spellings=spellings, history=log.history)
 
+    def asking(self, log: Log) -> tuple["Baseline", Log]:
+        """Ask a function about each row, once. Return the baseline and the log with its answers."""
+        if self.function is None:
+            return self, log
+        answers, log = targets.answered(self.function, log, "@against")
+        return replace(self, answers=answers), log
+
     def target(self, log: Log) -> Target | None:
         """Return the baseline as a target. The log must come from `with_choices`."""
         if self.always is not None:
             return targets.always(self.always, log, "--against-always")
         if self.run:
             return targets.served(self.run, log)
-        return next((targets.chosen(column, log) for column in self.hidden(log)), None)
+        return next((targets.chosen(column, log) for column in self.hidden(log)), self.answers)
 
 
 def with_choices(log: Log, runs: list[Policy], hidden: list[str]) -> Log:
@@ -112,6 +126,8 @@ def verdict(
     *,
     hidden_bias: float | None = None,
     remarks: Sequence[str] = (),
+    units: str | None = None,
+    compared: Compared | None = None,
 ) -> tuple[Evaluation, Assessment]:
     """Return the verdict on these scores, and the assessment that it puts into words.
 
@@ -120,6 +136,8 @@ def verdict(
         accounts: The costs and limits that the policy is held to.
         hidden_bias: The odds of hidden bias that the verdict must allow for.
         remarks: The caller's own warnings.
+        units: Of the reward, for the sentences.
+        compared: If given, the verdict also says what each action does, and judges rankings.
     """
     plain, bias = Assessment(scores), HiddenBias(scores)
     uses = limit_uses(plain, accounts)
@@ -135,8 +153,15 @@ def verdict(
     else:
         single = over_random(scores) if any(x.price for x in uses) else over_single(scores, odds)
 
+    log = accounts.log
+    units = units or (RATE if not accounts.costs and log.is_rate(REWARD) else None)
+    beside: dict[str, Any] = {}
+    if compared and Actions.suit(scores):
+        actions = Actions(plain, compared)
+        beside = {"control": actions.control, "actions": actions.effects}
+        beside["rankings"] = actions.rankings
     of_limits = list(map(objection, unkept))
-    reasons = of_limits if final.is_vetoed else wording.reasons(final)
+    reasons = of_limits if final.is_vetoed else wording.reasons(final, units)
     warnings = [
         *([] if final.is_vetoed else of_limits),
         *(reasons if final.verdict == "unclear" else []),
@@ -150,11 +175,20 @@ def verdict(
     estimates = final.estimates | {final.estimator: final.estimate("policy")}
     errors = final.standard_errors
     run, rival = scores.target.policy, scores.baseline.policy if scores.baseline else None
+    proviso = wording.proviso(final, bias, odds, breaks_at, balance)
+    is_measured = final.lift.low is not None and (
+        final.direction or not any(final.missing.values())
+    )
+    live = live_episodes(final.lift.value, errors.get("logged"), final.episodes)
     evaluation = Evaluation(
         verdict=final.verdict,
-        reason=reasons[0],
+        reason=log.worded(reasons[0]),
+        next=wording.next_step(final, bool(proviso)),
+        one_step=log.size.longest == 1,
+        units=units,
+        rates=[name for name in breakdowns["metrics"] if log.is_rate(METRIC + name)],
         warnings=_with_the_logs(warnings, accounts.log),
-        decided=accounts.log.diagnosis.decided,
+        decided=_decided(log),
         logged=final.logged,
         policy=estimates[final.estimator],
         against=final.estimate("against") if scores.baseline else None,
@@ -167,19 +201,19 @@ def verdict(
         episodes=final.episodes,
         effective_sample_size=final.effective_sample_size,
         more_episodes=final.more_episodes,
-        live_episodes=live_episodes(final.lift.value, errors.get("logged"), final.episodes),
+        live_episodes=live if is_measured else None,
         unsupported=final.unsupported["policy"],
         propensities="estimated" if estimated else "logged",
         gamma=scores.nuisances.gamma,
         minimize=scores.log.sign < 0,
-        assumptions=wording.assumptions(final),
-        proviso=wording.proviso(final, bias, odds, breaks_at, balance),
+        assumptions=list(map(log.worded, wording.assumptions(final))),
+        proviso=log.worded(proviso),
         hidden_bias=odds,
         breaks_at=breaks_at,
         balance=balance,
         single=single,
         proxies=list(accounts.log.diagnosis.proxies),
-        limits=uses,
+        limits=[replace(use, note=log.worded(use.note)) for use in uses],
         curve=curve(plain, accounts, uses),
         policy_id=run.id if run else None,
         against_policy=rival.id if rival else None,
@@ -188,6 +222,7 @@ def verdict(
         if scores.nuisances.is_whole
         else scores.by_episode,
         **breakdowns,
+        **beside,
     )
     return evaluation, final
 
@@ -197,15 +232,17 @@ def with_step(unclear: Evaluation, smaller: Evaluation, offer: SmallerStep) -> E
     reason = f"{unclear.reason} {wording.smaller_step(smaller, offer.folder)}"
     warnings = [reason if each == unclear.reason else each for each in unclear.warnings]
     step = offer if smaller.verdict == "better" else None
-    return replace(unclear, reason=reason, warnings=warnings, step=step)
+    todo = f"Put the smaller step to use, from {offer.folder}." if step else unclear.next
+    return replace(unclear, reason=reason, warnings=warnings, step=step, next=todo)
 
 
 def no_verdict(reason: str, log: Log, policy: Policy | None, remarks: Sequence[str]) -> Evaluation:
     """Return the evaluation of a policy that no episode could judge."""
     return Evaluation(
         warnings=_with_the_logs([reason, *remarks], log),
-        reason=reason,
-        decided=log.diagnosis.decided,
+        reason=log.worded(reason),
+        decided=_decided(log),
+        one_step=log.size.longest == 1,
         minimize=log.sign < 0,
         proxies=list(log.diagnosis.proxies),
         policy_id=policy.id if policy else None,
@@ -213,4 +250,9 @@ def no_verdict(reason: str, log: Log, policy: Policy | None, remarks: Sequence[s
 
 
 def _with_the_logs(warnings: Sequence[str], log: Log) -> list[str]:
-    return list(dict.fromkeys([*warnings, *log.warnings, *log.diagnosis.warnings]))
+    said = *warnings, *log.warnings, *log.diagnosis.warnings
+    return list(dict.fromkeys(map(log.worded, said)))
+
+
+def _decided(log: Log) -> list[Decided]:
+    return [replace(each, message=log.worded(each.message)) for each in log.diagnosis.decided]

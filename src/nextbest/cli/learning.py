@@ -35,6 +35,8 @@ def _show(summary: dict[str, Any]) -> None:
     from nextbest.cli.terminal import out, print_table
 
     counts = {name: count for name, count in summary.items() if isinstance(count, int)}
+    if summary["episodes"] == summary["terminal"] == summary["transitions"]:  # one row each
+        counts = {name: counts[name] for name in ("rows", "waiting") if name in counts}
     print_table(["", ""], ((n.replace("_", " "), f"{c:,}") for n, c in counts.items()), "lr")
     for title, detail, entries in (
         ("action", "logged", summary["actions"]),
@@ -85,6 +87,8 @@ def train(
     costs: options.Costs = None,
     budget: options.Budget = None,
     limit: options.Limits = None,
+    title: options.Title = None,
+    units: options.Units = None,
     config: options.ConfigFile = None,
     resume: options.Resume = False,
     overwrite: options.Overwrite = False,
@@ -117,6 +121,8 @@ def train(
                 costs=costs,
                 budget=budget,
                 limit=limit or None,
+                title=title,
+                units=units,
                 config=config,
                 resume=resume,
                 overwrite=overwrite,
@@ -147,6 +153,9 @@ def evaluate(
     uniform: Annotated[
         bool, Option("--uniform", help="Or any available action, at random.")
     ] = False,
+    score: Annotated[
+        str | None, Option(metavar="A,B", help="Columns in which other models ranked the rows.")
+    ] = None,
     against: options.Against = None,
     against_always: options.AgainstAlways = None,
     against_choice: options.AgainstChoice = None,
@@ -159,6 +168,8 @@ def evaluate(
     costs: options.Costs = None,
     budget: options.Budget = None,
     limit: options.Limits = None,
+    title: options.Title = None,
+    units: options.Units = None,
     config: options.ConfigFile = None,
     cluster: options.Cluster = None,
     json: options.Json = False,
@@ -177,6 +188,7 @@ def evaluate(
             choice=choice,
             always=always,
             uniform=uniform,
+            score=score,
             against=against,
             against_always=against_always,
             against_choice=against_choice,
@@ -186,6 +198,8 @@ def evaluate(
             costs=costs,
             budget=budget,
             limit=limit or None,
+            title=title,
+            units=units,
             config=config,
             cluster=cluster,
             **columns,

@@ -57,8 +57,10 @@ COLUMN_FLAGS = {
     "segments": ("COLUMNS", "Show the lift by these columns' values, or by quarters of a number."),
     "categorical": ("COLUMNS", "Numbers that are really labels."),
     "lists": ("COLUMNS", "Text that holds lists, such as north|delta."),
+    "text": ("COLUMNS", "Free text, read as words. Most is found without this."),
     "continuous": ("", "The actions are amounts."),
-    "bounds": ("LOW,HIGH", "Of amounts; the logged range by default."),
+    "bounds": ("LOW,HIGH", "Of amounts: numbers, or two columns; the logged range by default."),
+    "step": ("NUMBER", "Amounts come in these steps, such as 0.25."),
     "action_features": ("FILE", "A table that describes each action."),
     "clicked": ("COLUMN", "For slates: the item taken."),
     "default_reward": ("NUMBER", "What a decision earned if its reward is blank after the wait."),
@@ -84,6 +86,8 @@ HiddenBias = Annotated[
     float | None,
     Option(metavar="ODDS", help="Allow for something unlogged that moved an action's odds so far."),
 ]
+Title = Annotated[str | None, Option(metavar="TEXT", help="Of the report.")]
+Units = Annotated[str | None, Option(metavar="TEXT", help="Of the reward, such as € or days.")]
 
 Costs = Annotated[
     str | None,

@@ -22,6 +22,15 @@ def predict(
     scores: Annotated[
         bool, Option("--scores", help="Add each action's score, before any limit's price.")
     ] = False,
+    effects: Annotated[
+        bool, Option("--effects", help="Add what each action changes, with its interval.")
+    ] = False,
+    over: Annotated[
+        str | None, Option(metavar="ACTION", help="For --effects; the log's commonest by default.")
+    ] = None,
+    amounts: Annotated[
+        str | None, Option(metavar="7,9,11", help="Add the expected reward at these amounts.")
+    ] = None,
     allocate: Annotated[
         bool | None,
         Option(
@@ -64,6 +73,9 @@ def predict(
             kept,
             explain=explain,
             scores=scores,
+            effects=effects,
+            over=over,
+            amounts=amounts,
             allocate=allocate,
             available=available,
             drifting=drifting,

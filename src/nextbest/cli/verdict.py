@@ -11,6 +11,8 @@ from nextbest.evaluation.result import (
     figure,
     percent,
     span,
+    worded,
+    worded_span,
 )
 
 MOST_SHOWN = 5  # rows of the balance table; the JSON has more
@@ -26,14 +28,19 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
         return
     said = f"{evaluation.reason} {evaluation.proviso}".rstrip()
     terminal.out.print(f"Verdict: {evaluation.headline}. {said}")
+    if evaluation.next:
+        terminal.out.print(f"Next: {evaluation.next}")
     if evaluation.single:
         terminal.out.print(evaluation.single.reason)
     if evaluation.estimator:
         _show_figures(evaluation)
+        _show_actions(evaluation)
         _show_limits(evaluation)
         _show_segments(evaluation)
         if needed := evaluation.live_episodes:
-            terminal.out.print(f"A live test with equal arms would need about {needed:,} episodes.")
+            terminal.out.print(
+                f"\nA live test with equal arms would need about {needed:,} {evaluation.unit}s."
+            )
         _show_balance(evaluation)
     terminal.warn(decided, "decided")
     terminal.warn(warning for warning in evaluation.warnings if warning != evaluation.reason)
@@ -47,22 +54,55 @@ def _show_figures(evaluation: Evaluation) -> None:
         "policy": evaluation.policy,
         "lift": evaluation.lift,
     }
-    for name, effect in evaluation.metrics.items():
-        rows |= {f"{name}: {side}": found for side, found in vars(effect).items()}
     cells = [
-        _row(name, found)
+        _row(name, found, evaluation.units)
         for name, found in rows.items()
-        if found and (found.low is not None or name.endswith("logged"))
+        if found and (found.low is not None or name == "logged")
     ]
+    for name, effect in evaluation.metrics.items():
+        sides = {"logged": effect.logged, "baseline": effect.against, "policy": effect.policy}
+        cells += [
+            _row(f"{name}: {side}", found, evaluation.units_of(name))
+            for side, found in (sides | {"lift": effect.lift}).items()
+            if found and (found.low is not None or side == "logged")
+        ]
     terminal.out.print()
-    terminal.print_table(["per episode", "value", "95% interval"], cells, "lrr")
+    terminal.print_table([f"per {evaluation.unit}", "value", "95% interval"], cells, "lrr")
     terminal.out.print(
         f"\nBy the {TITLES[evaluation.estimator or '']} estimate, on "
-        f"{counted(evaluation.episodes, 'episode')} "
+        f"{counted(evaluation.episodes, evaluation.unit)} "
         f"(effective sample size {evaluation.effective_sample_size or 0:,.0f})."
         + " Lower is better."
         * evaluation.minimize
     )
+
+
+def _show_actions(evaluation: Evaluation) -> None:
+    """The policy's own ranking is shown only beside another."""
+    units, control = evaluation.units, evaluation.control
+    if any(each.value.low is not None for each in evaluation.actions.values()):
+        cells = [
+            (
+                name,
+                _proved(each.value, units)[0],
+                *_proved(each.effect, units, "+")[: 2 * (name != control)],
+            )
+            for name, each in evaluation.actions.items()
+        ]
+        terminal.out.print()
+        terminal.print_table(
+            ["if all got", "value", f"over {control}", "95% interval"], cells, "lrrr"
+        )
+    if set(evaluation.rankings) - {"policy"}:
+        first, cells = next(iter(evaluation.rankings)), []
+        for name, each in evaluation.rankings.items():
+            lead = each.over_policy or each.over.get(first)
+            paired = _proved(lead, units, "+") if lead else ()
+            cells.append((name, *_proved(each.area, units, "+"), *paired))
+        terminal.out.print()
+        header = ["ranking", "area", "95% interval", f"over {first}", "95% interval"]
+        terminal.print_table(header[: max(map(len, cells))], cells, "lrrrr"[: max(map(len, cells))])
+        terminal.out.print("\nThe area is what a ranking gains over a random order, on average.")
 
 
 def _show_limits(evaluation: Evaluation) -> None:
@@ -95,10 +135,11 @@ def _show_segments(evaluation: Evaluation) -> None:
     for column, segments in evaluation.segments.items():
         cells = []
         for title, each in segments.items():
-            lift = figure(each.lift.value, each.lift, "+") * (each.lift.low is not None)
             share, action = max((own["policy"], name) for name, own in each.actions.items())
             main = f"{action} ({percent(share)})"
-            cells.append((title, percent(each.share), lift, span(each.lift, "+"), main))
+            cells.append(
+                (title, percent(each.share), *_proved(each.lift, evaluation.units, "+"), main)
+            )
         terminal.out.print()
         terminal.print_table(
             [column, "share", "lift", "95% interval", "main action"], cells, "lrrrl"
@@ -115,6 +156,13 @@ def _show_balance(evaluation: Evaluation) -> None:
         terminal.print_table(header, cells, "lrrr")
 
 
-def _row(name: str, found: Estimate) -> tuple[str, str, str]:
-    sign = "+" if name.endswith("lift") else ""
-    return name, figure(found.value, found, sign), span(found, sign)
+def _row(name: str, found: Estimate, units: str | None = None) -> tuple[str, str, str]:
+    return name, *_cells(found, units, "+" if name.endswith("lift") else "")
+
+
+def _cells(found: Estimate, units: str | None, sign: str = "") -> tuple[str, str]:
+    return worded(found.value, found, units, sign), worded_span(found, units, sign)
+
+
+def _proved(found: Estimate, units: str | None, sign: str = "") -> tuple[str, str]:
+    return ("", "no interval") if found.low is None else _cells(found, units, sign)

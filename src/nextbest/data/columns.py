@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from nextbest.data.recipe import Joined, Outcome, seconds_in, split_names
+from nextbest.errors import InputError
 from nextbest.settings import Settings
 
 
@@ -23,6 +24,7 @@ def _text(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(split_names)]
+Bound = Annotated[float | str, Field(union_mode="left_to_right")]  # a number, or else a column
 Text = Annotated[str | None, BeforeValidator(_text)]
 
 
@@ -48,7 +50,7 @@ class Columns(Settings):
     categorical: Names = ()
     lists: Names = ()
     continuous: bool = False
-    bounds: Annotated[tuple[float, ...], BeforeValidator(split_names)] | None = None
+    bounds: Annotated[tuple[Bound, ...], BeforeValidator(split_names)] | None = None
     action_features: Text = None
     clicked: str | None = None
     default_reward: float | None = Field(None, gt=-1e30, lt=1e30)
@@ -71,6 +73,8 @@ class Columns(Settings):
         tuple[Literal["unit", "time", "period"], ...], BeforeValidator(split_names)
     ] = ()
 
+    text: Names = ()
+    step: float | None = Field(None, gt=0, lt=1e30)
     tables: tuple[Joined, ...] = ()
     outcome: Outcome | None = None
 
@@ -99,15 +103,12 @@ class Columns(Settings):
             raise ValueError("--end-marker needs --next-action, the column that holds it")
         if self.bounds is not None and not self.continuous:
             raise ValueError("--bounds is for amounts. Add --continuous, or leave it out")
+        if self.step is not None and not self.continuous:
+            raise ValueError("--step is for amounts. Add --continuous, or leave it out")
         if self.censored is not None and self.horizon is None:
             raise ValueError(
                 f'--censored "{self.censored}" needs --horizon, the time within which durations '
                 "count, in the reward's own unit"
-            )
-        if self.default_reward is not None and self.reward_wait is None:
-            raise ValueError(
-                "--default-reward and --reward-wait go together: the reward that silence stands "
-                "for, and the time after which it does, such as 2h"
             )
         return self
 
@@ -123,7 +124,19 @@ class Columns(Settings):
     def may_wait(self) -> bool:
         """Whether some decisions may be left out for want of their reward."""
         late = self.missing_reward or self.censored or self.outcome
-        return self.reward_wait is not None or bool(late)
+        return self.reward_wait is not None or self.default_reward is not None or bool(late)
+
+    @property
+    def bound_columns(self) -> list[str]:
+        return [end for end in self.bounds or () if isinstance(end, str)]
+
+    def check_wait(self) -> None:
+        """In a journal, the latest rewards may always be on their way."""
+        if self.default_reward is not None and self.reward_wait is None:
+            raise InputError(
+                "For a journal, --default-reward and --reward-wait go together: the reward that "
+                "silence stands for, and the time after which it does, such as 2h."
+            )
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

@@ -7,6 +7,8 @@ none of the encoder's blocks suits it, it also needs one in features/encoder.py.
 
 import json
 import math
+import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -21,11 +23,19 @@ from nextbest.data.labels import labels_in
 from nextbest.data.table import Table
 from nextbest.errors import InputError
 
-Kind = Literal["number", "boolean", "label", "date", "list", "map"]  # as runs and journals store it
-Encoding = Literal["numbers", "date", "bag", "labels"]  # the encoder's blocks
+Kind = Literal["number", "boolean", "label", "date", "list", "map", "text"]  # as runs store it
+Encoding = Literal["numbers", "date", "bag", "words", "labels"]  # the encoder's blocks
 
 MAP = pl.List(pl.Struct({"key": pl.String, "value": pl.Float64}))
 JSON_LABEL = ["string", "number", "boolean"]
+# What lies between spaces and the punctuation of any script. Python's \w would part a word at each
+# vowel sign of Hindi, and this pattern means the same to Polars.
+WORD = re.compile(
+    r"[^\x00-/:-@\x5b-`{-\xbf\u0589\u060c\u061b\u061f\u06d4\u0964\u0965\u0f0b-\u0f0d"
+    r"\u1361-\u1368\u2000-\u200b\u200e-\u2bff\u3000-\u3003\u3008-\u3011\U0001f000-\U0001faff]+"
+)
+# Among its first cells, free text has this many words on average, and more different wordings.
+PREVIEW_CELLS, FEWEST_WORDS, MOST_WORDINGS = 2_000, 3, 64
 
 
 class ColumnKind(ABC):
@@ -202,7 +212,7 @@ class List(ColumnKind):
 
     noun = "a list of labels"
     dtype = pl.List(pl.String)
-    encoding = "bag"
+    encoding: ClassVar[Encoding] = "bag"
     json_schema: ClassVar[dict[str, Any]] = {
         "type": ["array", "null"],
         "items": {"type": JSON_LABEL},
@@ -225,6 +235,35 @@ class List(ColumnKind):
 
     def stratum(self, cell: pl.Expr) -> pl.Expr:
         return _first_labels(cell)
+
+
+class Text(List):
+    """Free text, held as its distinct words in small letters, in the order that they first come."""
+
+    noun = "text"
+    encoding = "words"
+    json_schema: ClassVar[dict[str, Any]] = {"type": ["string", "null"]}
+    flag = "text"
+
+    def read(self, table: Table, name: str, declared: bool) -> pl.Expr | None:
+        cell, dtype = pl.col(name), table.schema[name]
+        if declared and dtype == pl.List(pl.String):
+            cell = cell.list.join(" ")
+        elif not (_is_scalar(dtype) if declared else dtype == pl.String and _is_prose(table, name)):
+            return None
+        plain = cell.cast(pl.String).str.normalize("NFKC").str.to_lowercase()
+        return plain.str.extract_all(WORD.pattern).list.unique(maintain_order=True)
+
+    def parse(self, spelling: str | None, value: Any) -> Any:
+        text = " ".join(value) if isinstance(value, list | tuple) else value
+        text = text if isinstance(text, str) else _parse_label(text)
+        return list(dict.fromkeys(WORD.findall(unicodedata.normalize("NFKC", text).lower())))
+
+    def native(self, cell: pl.Expr) -> pl.Expr:
+        return cell.list.join(" ")
+
+    def to_json(self, cell: Any) -> Any:
+        return " ".join(cell)
 
 
 class Map(ColumnKind):
@@ -311,6 +350,7 @@ UNREADABLE = (TypeError, ValueError, OverflowError, RecursionError)  # what `par
 KINDS: dict[Kind, ColumnKind] = {
     "map": Map(),
     "list": List(),
+    "text": Text(),
     "label": Label(),
     "date": Date(),
     "boolean": Boolean(),
@@ -325,6 +365,14 @@ KIND_FLAGS: dict[str, Kind] = {
 def interchangeable(one: Kind, other: Kind) -> bool:
     """Whether a column that was read as one kind can stand in for the other."""
     return one == other or (KINDS[one].is_quantity and KINDS[other].is_quantity)
+
+
+def _is_prose(table: Table, name: str) -> bool:
+    """Whether cells have several words, and too many wordings for each to be a label."""
+    filled = table.frame.select(pl.col(name).str.head(1_000)).filter(pl.col(name) != "")
+    cells = table.collect(filled.head(PREVIEW_CELLS)).to_series()
+    words = cells.str.count_matches(r"\p{L}\S*").sum()
+    return words >= FEWEST_WORDS * len(cells) and cells.n_unique() > MOST_WORDINGS
 
 
 def _is_scalar(dtype: pl.DataType) -> bool:

@@ -31,7 +31,7 @@ from nextbest.data.layout import (
 )
 from nextbest.data.privacy import CommonLabels, common_labels, common_offers, holds_labels
 from nextbest.data.table import Table, fold
-from nextbest.errors import Decided, Finding
+from nextbest.errors import Decided, Finding, in_rows
 
 NAMING_ROLES = {"action", "reward", "episode", "time", "propensity", "available", "weight", "unit"}
 NAMING_ROLES |= {"count", "censored", "terminal", "truncated", "next_action", "clicked"}
@@ -250,6 +250,18 @@ class Log:
             self,
             features={name: kind for name, kind in self.features.items() if name not in names},
             spellings={name: how for name, how in self.spellings.items() if name not in names},
+        )
+
+    @property
+    def worded(self) -> Callable[[str], str]:
+        """What puts a message into the words of this log's user."""
+        return in_rows if self.size.longest == 1 else str
+
+    def is_rate(self, outcome: str) -> bool:
+        """Whether a column of its rows is only ever 0 or 1, whatever its sign."""
+        is_flag = self.parts.select(pl.col(outcome).abs().is_in([0.0, 1.0]).all()).to_series().all()
+        return bool(
+            is_flag and self.size.longest == 1 and np.ptp(self.parts.extremes(pl.col(outcome))) == 1
         )
 
     def with_cells(self, cells: Mapping[str, pl.Expr]) -> "Log":

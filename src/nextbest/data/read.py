@@ -18,6 +18,10 @@ from nextbest.data.roles import assign_roles, type_rows
 from nextbest.data.table import Table
 from nextbest.errors import InputError, counted
 
+WORDS = (
+    '"{}" is free text, and is read as words. If it was written after the decision, name it in '
+    "--after; if its cells are labels, in --categorical."
+)
 FINDINGS = {
     "unavailable": "{rows} took an action that was not among the available ones, first at {place}. "
     "It counts as available there; check the --available column.",
@@ -64,6 +68,8 @@ def read_table(
         catalogue = catalogue.with_columns(pl.Series(LOGGED, parts.times_taken(len(catalogue))))
     spelled = {name: readings[name].spelling for name in (*roles.features, *roles.confounders)}
     misread = [reading.warning for reading in readings.values() if reading.warning]
+    found = set(roles.features) - {*kinds, *table.matches(columns.text)}
+    texts = [name for name in roles.features if name in found and readings[name].kind == "text"]
     log = Log(
         table=table,
         columns=columns,
@@ -77,7 +83,7 @@ def read_table(
         gapped=counts.gapped,
         spellings={name: how for name, how in spelled.items() if how and how != "plain"},
         counts=({"waiting": 0} if columns.may_wait else {}) | counts.counts,
-        notes=(*roles.notes, *waiting_notes, *_assumptions(columns)),
+        notes=(*roles.notes, *waiting_notes, *_assumptions(columns), *map(WORDS.format, texts)),
         warnings=(
             *waiting_warnings,
             *misread,
@@ -110,7 +116,7 @@ def _assumptions(columns: Columns) -> list[str]:
         limit = " unless it reaches --max-steps" if columns.max_steps else ""
         notes = [f"No column marks endings, so each episode's last row is terminal{limit}."]
     else:
-        notes = ["With no --episode and no ending column, each row is a terminal one-step episode."]
+        notes = ["Each row is taken as a decision by itself, since no column links it to others."]
     if columns.next_prefix:
         notes.append("A terminal row's next state is unused; pass --truncated all if none ended.")
     return notes

@@ -106,7 +106,12 @@ def assign_roles(table: Table, given: Columns, needed: Mapping[str, Kind]) -> Ro
         table.schema if columns.features is None else table.matching(columns.features, "--features")
     )
     features = [name for name in chosen if name not in taken and name not in confounders]
-    features += [name for name in needed if name not in features and name not in confounders]
+    rims = [table.need(name, "--bounds") for name in columns.bound_columns]
+    features += [
+        name
+        for name in dict.fromkeys([*needed, *rims])
+        if name not in features and name not in confounders
+    ]
     if both := [name for name in protected if columns.features and name in chosen]:
         notes.append(f"--protected keeps {listing(both)} out of the features.")
     return Roles(table, columns, features, confounders, groups, successors, notes)
@@ -153,6 +158,7 @@ def _metrics(table: Table, given: Columns, needed: Mapping[str, Kind]) -> tuple[
 def _untouched(table: Table, given: Columns, needed: Mapping[str, Kind]) -> list[str]:
     """Name the columns to keep whole: labels that look like JSON, and ignored columns."""
     labels = [name for name in table.matches(given.categorical) if table.schema[name] == pl.String]
+    labels += table.matches(given.text)
     named = [*needed, *(given.features or ()), *given.confounders, *given.categorical]
     named += [*given.protected, *given.segments]
     named += [value for value in given.given().values() if isinstance(value, str)]
@@ -282,6 +288,8 @@ def _group_cells(roles: Roles, known: Mapping[str, Reading]) -> dict[str, pl.Exp
     others = [name for name in roles.groups if name not in known]
     wanted: dict[str, Wanted] = {name: "label" if name in labels else None for name in others}
     readings = {**known, **(survey(roles.table, wanted) if wanted else {})}
+    if worded := [name for name in roles.groups if readings[name].kind == "text"]:
+        readings |= survey(roles.table, dict.fromkeys(worded, "label"))
     if name := next((n for n in roles.groups if KINDS[readings[n].kind].is_nested), None):
         raise InputError(
             f'{roles.table.name}: "{name}" holds lists, but --segments and --protected need one '

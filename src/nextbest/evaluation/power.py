@@ -11,6 +11,7 @@ from nextbest.models.significance import FEWEST_EFFECTIVE
 
 POWER_ERRORS = 0.84  # the normal quantile of 0.8, so a test finds a lift four times in five
 ALPHA = 0.05
+MOST_GROWTH = 1_000  # times the log; a test that needs more is not worth naming
 TIGHTEST_AT = 3_000  # episodes. From a tenth to a hundred times that, it is within a sixth of this
 
 
@@ -47,4 +48,4 @@ def live_episodes(lift: float | None, error: float | None, episodes: int) -> int
     for _ in range(20):  # the width depends a little on the size
         enough = episodes * growth_needed(errors, standard_errors(needed))
         needed = math.ceil(math.sqrt(needed * max(enough, 2 * FEWEST_EFFECTIVE)))
-    return int(float(f"{needed:.2g}"))
+    return int(float(f"{needed:.2g}")) if needed < MOST_GROWTH * episodes else None

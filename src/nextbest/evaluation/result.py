@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal
@@ -22,7 +23,10 @@ MANY_GROUPS = (
     "Do not read much into one group of many: by chance alone, about 1 interval in 20 misses its "
     "true figure. Test a surprise on new data before acting on it."
 )
-SHOWN = ("figures", "metrics", "limits", "segments")  # the tables that a notebook shows
+# The tables that a notebook shows.
+SHOWN = ("figures", "actions", "rankings", "metrics", "limits", "segments")
+PAIRED = ("against", "over_policy")  # estimates that may have nothing to be paired with
+RATE = "%"  # as the units of an outcome that is 0 or 1
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,35 @@ class Effect:
     logged: Estimate
     policy: Estimate
     lift: Estimate
+    against: Estimate | None = None  # under the baseline, if that is not the old rule
 
     def times(self, sign: int) -> "Effect":
-        return Effect(self.logged.times(sign), self.policy.times(sign), self.lift.times(sign))
+        return Effect(*(each and each.times(sign) for each in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class ActionEffect:
+    """What a row would earn if all got one action, and how much more than under the control."""
+
+    value: Estimate
+    effect: Estimate
+
+
+@dataclass(frozen=True)
+class RankPoint:
+    share: float
+    gain: Estimate  # for each row of the log, from treating this top share
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How well a score puts first the rows that a treatment does most for."""
+
+    area: Estimate  # between its curve and that of a random order
+    curve: list[RankPoint]
+    deciles: list[Estimate]  # the effect in each tenth, from the highest scores down
+    over_policy: Estimate | None = None  # its area less the policy's, paired by row
+    over: dict[str, Estimate] = field(default_factory=dict)  # and less each other score's
 
 
 @dataclass(frozen=True)
@@ -213,6 +243,13 @@ class Evaluation:
     allowances: dict[str, Allowance] = field(default_factory=dict)  # in the lift's, by their cause
     decided: list[Decided] = field(default_factory=list)
     step: SmallerStep | None = None
+    control: str | None = None  # the action that the next two are taken over
+    actions: dict[str, ActionEffect] = field(default_factory=dict)
+    rankings: dict[str, Ranking] = field(default_factory=dict)
+    next: str = ""  # what to do now
+    one_step: bool = False  # whether each row of the log was a decision by itself
+    units: str | None = None  # of the reward; "%" where it is a rate
+    rates: list[str] = field(default_factory=list)  # the metrics that are rates
     episode_scores: SkipValidation[Callable[[], Any] | None] = field(
         default=None, repr=False, compare=False
     )
@@ -253,6 +290,14 @@ class Evaluation:
         return dict(json.loads(strict_json(fields)))
 
     @property
+    def unit(self) -> str:
+        """What its figures are means over."""
+        return "row" if self.one_step else "episode"
+
+    def units_of(self, metric: str) -> str | None:
+        return RATE if metric in self.rates else None
+
+    @property
     def headline(self) -> str:
         return self.verdict + ", on an assumption" * self.is_provisional
 
@@ -263,7 +308,8 @@ class Evaluation:
             output: "polars" or "pandas".
 
         Returns:
-            By name: "figures" and "estimates", and any metrics, limits, segments and curve.
+            By name: "figures" and "estimates", and any actions, rankings, ranking_curves,
+            ranking_deciles, metrics, limits, segments and curve.
         """
         figures = {name: getattr(self, name) for name in ("logged", "against", "policy", "lift")}
         groups = [
@@ -274,6 +320,18 @@ class Evaluation:
         records = {
             "figures": [
                 {"figure": n, **vars(e)} for n, e in figures.items() if e and self.estimator
+            ],
+            "actions": [{"action": n, **_flat(each)} for n, each in self.actions.items()],
+            "rankings": [{"score": n, **_flat(each)} for n, each in self.rankings.items()],
+            "ranking_curves": [
+                {"score": name, **_flat(point)}
+                for name, each in self.rankings.items()
+                for point in each.curve
+            ],
+            "ranking_deciles": [
+                {"score": name, "decile": at, **vars(effect)}
+                for name, each in self.rankings.items()
+                for at, effect in enumerate(each.deciles, start=1)
             ],
             "metrics": [{"metric": n, **_flat(effect)} for n, effect in self.metrics.items()],
             "limits": list(map(_flat, self.limits)),
@@ -295,7 +353,7 @@ class Evaluation:
         tables = {
             n: t for n, t in self.tables().items() if n in SHOWN and self.lift.low is not None
         }
-        said = [self.reason, self.proviso, self.single.reason if self.single else ""]
+        said = [self.reason, self.proviso, self.next, self.single.reason if self.single else ""]
         said += [f"Decided: {each.message}" for each in self.decided]
         said += [f"Warning: {each}" for each in self.warnings if each != self.reason]
         return as_html(f"Verdict: {self.headline}", said, tables)
@@ -307,7 +365,7 @@ def _flat(record: Any) -> dict[str, Any]:
     for name, cell in vars(record).items():
         if isinstance(cell, Estimate):
             row |= {name: cell.value, f"{name}_low": cell.low, f"{name}_high": cell.high}
-        elif not isinstance(cell, dict):
+        elif not isinstance(cell, dict | list) and (cell is not None or name not in PAIRED):
             row[name] = cell
     return row
 
@@ -328,6 +386,26 @@ def span(estimate: Estimate, sign: str = "") -> str:
     if estimate.low is None or estimate.high is None:
         return "no interval"
     return f"{figure(estimate.low, estimate, sign)} to {figure(estimate.high, estimate, sign)}"
+
+
+def worded(value: float | None, beside: Estimate, units: str | None, sign: str = "") -> str:
+    """Write a figure in its units. A rate is in percent, and with a `sign`, in points."""
+    if value is None or not units:
+        return figure(value, beside, sign)
+    if units == RATE:
+        hundredfold = Estimate(*(x and 100 * x for x in vars(beside).values()))
+        return figure(100 * value, hundredfold, sign) + (" points" if sign else RATE)
+    number = figure(value, beside, sign)
+    if unicodedata.category(units[-1]) != "Sc":  # a currency's symbol stands first
+        return f"{number} {units}"
+    return number[0] + units + number[1:] if number[0] in "+-" else units + number
+
+
+def worded_span(estimate: Estimate, units: str | None, sign: str = "") -> str:
+    if estimate.low is None or estimate.high is None:
+        return "no interval"
+    low, high = (worded(end, estimate, units, sign) for end in (estimate.low, estimate.high))
+    return f"{low.removesuffix(' points').removesuffix(f' {units}')} to {high}"
 
 
 def percent(share: float) -> str:

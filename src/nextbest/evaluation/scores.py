@@ -74,8 +74,13 @@ class Scores:
         target: Target,
         against: Target | None = None,
         lead: Lead | None = None,
+        sampled: bool = False,
     ) -> None:
-        """`lead` is that of the saved policy, where the target is its stages."""
+        """`lead` is that of the saved policy, where the target is its stages.
+
+        If they are `sampled`, they leave out the rest of a large log, and take no pass over it.
+        """
+        self._is_sampled = sampled
         self.nuisances, self.target, self.baseline, self.lead = nuisances, target, against, lead
         self.targets = {"policy": target} | ({"against": against} if against else {})
         self.tables = {side: nuisances.table(each) for side, each in self.targets.items()}
@@ -120,7 +125,7 @@ class Scores:
         It must pickle, and return something that `added` can join.
         """
         nuisances = self.nuisances
-        if nuisances.is_whole:
+        if nuisances.is_whole or self._is_sampled:
             with np.errstate(all="ignore"):
                 return sums(self.tables)
         sides = {side: (each, nuisances.fitted(each)[0]) for side, each in self.targets.items()}
@@ -360,6 +365,7 @@ class OutcomeSums:
     lift: Mean
     extremes: list[float]  # the lowest and the highest logged total in each part of the log
     lead: Mean | None = None  # of the saved policy over its stages, if they stand for it
+    against: Mean | None = None  # of the baseline, if that is not the log itself
 
     @classmethod
     def of(cls, scores: Mapping[str, Term], decisions: Decisions, among: Flags | None) -> Self:
@@ -371,6 +377,7 @@ class OutcomeSums:
             scores["lift"].summed(decisions, logged.by_group, among),
             [totals.min(), totals.max()],
             lead.summed(decisions, logged.by_group, among) if lead else None,
+            scores["against"].summed(decisions, among=among) if "against" in scores else None,
         )
 
 

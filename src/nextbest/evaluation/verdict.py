@@ -115,6 +115,11 @@ class Assessment:
         logged = logged if self.episodes >= FEWEST_SHOWN else Estimate(logged.value)
         return self._shown(logged, "logged")
 
+    @property
+    def base(self) -> float:
+        """The value of what the lift is taken over."""
+        return (self.estimate("against") if self.scores.baseline else self.logged).value or 0.0
+
     def estimate(self, figure: str) -> Estimate:
         """Return the "lift", or the value of "policy" or "against", as the verdict shows it."""
         measured = self.measurement(figure)
@@ -182,7 +187,8 @@ class Assessment:
             (untried["policy"] + lead).applied(policy),
             (untried["lift"] + lead).applied(lift),
         )
-        return Effect(logged, policy, lift)
+        against = untried["against"].applied(sums.against.estimate()) if sums.against else None
+        return Effect(logged, policy, lift, against)
 
     @property
     def totals(self) -> Totals:

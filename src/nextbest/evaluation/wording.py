@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from nextbest.errors import counted, listing
 from nextbest.evaluation.estimators import MARGINAL_DR, Estimator
 from nextbest.evaluation.hidden_bias import LONGEST, MOST_LISTED, HiddenBias
-from nextbest.evaluation.result import Balance, Evaluation, figure, percent, span
+from nextbest.evaluation.result import (
+    RATE,
+    Balance,
+    Evaluation,
+    figure,
+    percent,
+    span,
+    worded,
+    worded_span,
+)
 from nextbest.evaluation.verdict import Assessment, Doubt, Obstacle
 from nextbest.models.significance import critical_z
 
@@ -50,14 +59,14 @@ def baseline(assessment: Assessment) -> str:
     return "the other run" if target.policy else target.description
 
 
-def reasons(assessment: Assessment) -> list[str]:
+def reasons(assessment: Assessment, units: str | None = None) -> list[str]:
     """Say why the verdict is what it is. The first sentence is the main reason."""
     said = [_doubt(assessment, doubt) for doubt in assessment.doubts]
     said += [assessment.left_out.question] * assessment.left_out.changes_verdict
     said += [_disagreement(assessment, bolder) for bolder in assessment.contradicting]
     if assessment.is_impossible:
         said.append("The estimate lies outside what the logged rewards allow.")
-    first, *others = said or [_finding(assessment)]
+    first, *others = said or [_finding(assessment, units)]
     if more := assessment.more_episodes:
         first += f" Roughly {counted(more, 'more episode')} might settle it."
     return [first, *others]
@@ -73,11 +82,11 @@ def smaller_step(step: Evaluation, folder: str) -> str:
     )
 
 
-def _finding(assessment: Assessment) -> str:
+def _finding(assessment: Assessment, units: str | None) -> str:
     lift, other = assessment.lift, baseline(assessment)
     if lift.value is None or lift.low is None or lift.high is None:
         return "The weights are too extreme for any estimate to be worked out."
-    ends = span(lift, "+")
+    ends = worded_span(lift, units, "+")
     if assessment.is_hidden_by_untried:
         side = max(assessment.missing, key=assessment.missing.__getitem__)
         logged = not assessment.scores.nuisances.ratios.estimated
@@ -89,11 +98,33 @@ def _finding(assessment: Assessment) -> str:
     if not lift.sign:
         return f"The log cannot tell the policy from {other}: the lift's interval, {ends}, holds 0."
     way = "more" if lift.sign > 0 else "less"
-    amount, verb = (
-        figure(abs(lift.value), lift),
-        "has" if assessment.scores.log.sign < 0 else "earns",
-    )
+    amount, base = worded(abs(lift.value), lift, units, "+").removeprefix("+"), assessment.base
+    if units == RATE:
+        reward = assessment.scores.log.columns.reward
+        share = f", or {percent(abs(lift.value) / base)}," if base > 0 else ""
+        way = "higher" if lift.sign > 0 else "lower"
+        said = f'With the policy, the rate of "{reward}" is about {amount}{share} {way} than with'
+        return f"{said} {other} (95% interval {ends})."
+    verb = "has" if assessment.scores.log.sign < 0 else "earns"
     return f"The policy {verb} about {amount} {way} per episode than {other} (95% interval {ends})."
+
+
+def next_step(assessment: Assessment, is_assumed: bool) -> str:
+    """Say what to do about the verdict. The reason has said what an unclear one lacks."""
+    is_run, other = assessment.scores.target.policy is not None, baseline(assessment)
+    if assessment.verdict == "worse":
+        return f"Keep {other}."
+    if assessment.verdict == "unclear":
+        is_flawed = any(not doubt.growth for doubt in assessment.doubts) or assessment.is_vetoed
+        todo = "mend what is said above" if is_flawed else "log more decisions, some at random"
+        return f"Keep {other} for now, {todo}, and judge again."
+    if is_assumed:
+        return "Confirm it in a live test, where chance decides who gets the policy."
+    if is_run:
+        return (
+            "Put it to use: nextbest predict makes a list, and nextbest promote puts it in service."
+        )
+    return "Put it to use, and keep a small control to confirm it."
 
 
 def _doubt(assessment: Assessment, doubt: Doubt) -> str:

@@ -185,7 +185,7 @@ class FeatureTypes:
             return "list"
         if known == "number" and "str" in sorts:
             return "spelled"
-        if (known and KINDS[known].is_categorical) or "str" in sorts:
+        if (known and KINDS[known].is_categorical) or known == "text" or "str" in sorts:
             return "text"
         alone = {(): "blank", ("bool",): "boolean", ("int",): "integer"}
         return alone.get(tuple(sorts & NUMBERS), "number")

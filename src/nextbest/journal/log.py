@@ -166,6 +166,9 @@ def _roles(journal: JournalTable, table: Table, given: Columns) -> tuple[dict[st
     roles |= {"bounds": None, "propensity": names["probability"], **journal.actions.flags(names)}
     if roles["continuous"] and given.bounds:
         roles["bounds"] = given.bounds
+    elif roles["continuous"] and journal.latest.columns.bound_columns:
+        roles["bounds"] = journal.latest.columns.bounds
+    roles["step"] = (given.step or journal.latest.columns.step) if roles["continuous"] else None
 
     propensity = journal.column("probability").filter(journal.column("reward").is_not_null())
     certain = propensity.is_null() | ((propensity == 1) & (not roles["continuous"]))
@@ -278,6 +281,7 @@ def _read_by_cell(
 
 def settle(journal: JournalTable, columns: Columns) -> Settlement:
     """Find which decisions have their reward, and cut the episodes at those that do not."""
+    columns.check_wait()
     own = ("time", "episode", "reward", "revised", "terminal", "probability")
     # A control that never explored has no propensity. Arms are random, so dropping it is unbiased.
     certain = journal.column("arm").eq_missing(CONTROL) & journal.column("probability").is_null()

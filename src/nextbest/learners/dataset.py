@@ -172,6 +172,8 @@ def check_learnable(log: Log, gamma: float, sampler: Sampler | None) -> None:
             "--gamma is 1, but no episode ends, so values would grow for ever. "
             "Use a gamma below 1, such as 0.99."
         )
+    if sampler and sampler.name == "softmax" and (log.columns.step or log.columns.bound_columns):
+        raise InputError('[sampler] softmax keeps no --step or row\'s --bounds. Use "epsilon".')
     if sampler and (sampler.k or sampler.name == "top-k") and not log.columns.clicked:
         raise InputError("[sampler] top-k and k are for slates. Pass --clicked, or leave them out.")
 
@@ -197,7 +199,9 @@ def prepare(
 
 def _rounded_bounds(log: Log) -> Amounts | None:
     """The least and the largest amount may be one customer's, and are then rounded inwards."""
-    if not isinstance(actions := log.actions, Amounts) or log.columns.bounds is not None:
+    if not isinstance(actions := log.actions, Amounts) or (
+        log.columns.bounds and not log.columns.bound_columns
+    ):
         return None
     fine = np.subtract(actions.high, actions.low) / 10  # a policy may well choose a bound
 

@@ -67,6 +67,7 @@ class Fitted:
     # It should be cheap, and owe nothing to this log's noise.
     stage_learner: Learner | None = None
     safer: Learner | None = None  # one that keeps to what the log tried, where this fit left it
+    effects: Callable[[Graph, str], Outputs] | None = None  # the graph of an `EffectModel`
     rules: Tree | None = None  # where the model is that tree, and nothing more
 
     def manifest(self, problem: Problem, sampler: Sampler | None, **read: Any) -> Manifest:

@@ -192,10 +192,13 @@ def own_learner(own: Any, settings: Mapping[str, Any]) -> OwnLearner:
             "under [learner]."
         ) from error
     try:
-        inspect.signature(learner._own.fit).bind("data")
+        takes_data = "X" not in inspect.signature(learner._own.fit).bind("data").arguments
     except TypeError:
+        takes_data = False
+    if not takes_data:
         raise InputError(
             f"The fit of {learner.name} must take one argument, a nextbest.TrainingData. To use a "
-            "regressor, write a class whose fit(self, data) fits one for each action."
-        ) from None
+            "regressor, write a class whose fit(self, data) fits one for each action. To "
+            "learn a policy at the end of a scikit-learn pipeline, use nextbest.PolicyLearner."
+        )
     return learner

@@ -141,7 +141,7 @@ def _checked(checked: Monitoring, recent: Recent, folder: LiveFolder) -> Monitor
         notes=notes,
         promised=None if promised.low is None else promised,
         reward=reward,
-        rewards=over_time(recent),
+        rewards=over_time(recent, promised.low is not None),
         limits=limits,
         columns=columns,
     )

@@ -18,6 +18,7 @@ from nextbest.policy.reasons.explainer import EXPLANATION, Explanation, cells_of
 # A fixed amount has no density, so a policy that explores spreads even its own choice this wide.
 NUDGE = 0.04  # of the bounds
 
+ROW_BOUNDS = "row bounds"  # beside a model's outputs, as `Amounts.row_bounds` gives them
 STEADY_DEVIATION = 0.2  # of an actor that learned none, under the softmax sampler
 # Amounts that round to an end of their range would have no density.
 FARTHEST_MEAN, EDGE = 10.0, 1 - 1e-15
@@ -89,6 +90,27 @@ class AmountPolicy(Policy):
     def bounds(self) -> Floats:
         return np.array([self.amounts.low, self.amounts.high])
 
+    def beside(self, outputs: Feed, cells: Any) -> Feed:
+        if self.amounts.floor:
+            self.amounts.check_rims(cells)
+        return self._bounded(outputs, cells)
+
+    def outputs(self, rows: pl.DataFrame) -> Feed:
+        """Rows that are made up to probe the policy come here too, so none is refused."""
+        return self._bounded(super().outputs(rows), rows)
+
+    def _bounded(self, outputs: Feed, cells: Any) -> Feed:
+        amounts = self.amounts
+        is_plain = not (amounts.step or amounts.floor or amounts.ceiling)
+        return outputs if is_plain else outputs | {ROW_BOUNDS: amounts.row_bounds(cells)}
+
+    def _bounds(self, outputs: Feed) -> Floats:
+        return outputs.get(ROW_BOUNDS, self.bounds)
+
+    def _own(self, outputs: Feed) -> Floats:
+        """The policy's amounts, before any exploring."""
+        return np.clip(self.amounts.stepped(outputs["action"]), *self._bounds(outputs))
+
     def select(self, outputs: Feed, available: Any) -> Decision:
         if available is not None:
             raise InputError('This policy sets amounts, so it takes no "available". Leave it out.')
@@ -100,6 +122,7 @@ class AmountPolicy(Policy):
         return Decision(action, None if density is None else float(density[0]), {})
 
     def choose(self, rows: pl.DataFrame, explain: bool = False) -> pl.DataFrame:
+        self.amounts.check_rims(rows)
         amounts, density = self.sample(outputs := self.outputs(rows), self.random)
         named = pl.DataFrame(dict(zip(self.amounts.names, amounts.T, strict=True)))
         action = named.to_struct() if self.amounts.named else named.to_series()
@@ -125,14 +148,13 @@ class AmountPolicy(Policy):
         return pl.Series(EXPLANATION, texts, pl.String)
 
     def _explained(self, feed: Feed, outputs: Feed) -> list[list[Explanation]]:
-        own = np.clip(outputs["action"], *self.bounds)
-        return self.explainer.of_amounts(feed, own, self.manifest.sampler.explores)
+        return self.explainer.of_amounts(feed, self._own(outputs), self.manifest.sampler.explores)
 
     def sample(self, outputs: Feed, random: np.random.Generator) -> tuple[Floats, Floats | None]:
         """Amounts for each row of the model's outputs, and their densities if they are random."""
         sampler = self.manifest.sampler
         if not sampler.explores:
-            return np.clip(outputs["action"], *self.bounds), None
+            return self._own(outputs), None
         if sampler.name == "softmax":
             low, high, mean, deviation = self._gaussian(outputs)
             position = np.tanh(mean + deviation * random.standard_normal(mean.shape))
@@ -140,8 +162,9 @@ class AmountPolicy(Policy):
         else:
             amounts = random.uniform(*self._nudged(outputs))
         if share := sampler.random_share:
-            anywhere = random.uniform(self.bounds[0], self.bounds[1], amounts.shape)
+            anywhere = random.uniform(*self._span(outputs), amounts.shape)
             amounts = np.where(random.random((len(amounts), 1)) < share, anywhere, amounts)
+        amounts = np.clip(self.amounts.stepped(amounts), *self._bounds(outputs))
         return amounts, self.density(outputs, amounts)
 
     def density(self, outputs: Feed, amounts: Floats) -> Floats:
@@ -155,7 +178,7 @@ class AmountPolicy(Policy):
             own = _flat(amounts, low, high) * np.where(high > low, squashed, 1)
         else:
             own = _flat(amounts, *self._nudged(outputs))
-        anywhere, share = _flat(amounts, *self.bounds), sampler.random_share
+        anywhere, share = _flat(amounts, *self._span(outputs)), sampler.random_share
         return np.asarray((1 - share) * own.prod(axis=1) + share * anywhere.prod(axis=1))
 
     def _gaussian(self, outputs: Feed) -> tuple[Floats, Floats, Floats, Floats]:
@@ -164,9 +187,16 @@ class AmountPolicy(Policy):
         mean = np.clip(outputs["mean"], -FARTHEST_MEAN, FARTHEST_MEAN).astype(np.float64)
         return low, high, mean, deviation
 
+    def _span(self, outputs: Feed) -> tuple[Floats, Floats]:
+        """Where random amounts fall. A step stands for all that rounds to it."""
+        low, high = self._bounds(outputs)
+        return low - self.amounts.step / 2, high + self.amounts.step / 2
+
     def _nudged(self, outputs: Feed) -> tuple[Floats, Floats]:
         """The narrow window around the policy's own amount, moved inside the bounds."""
-        low, high = self.bounds
+        if half := self.amounts.step / 2:
+            return self._own(outputs) - half, self._own(outputs) + half
+        low, high = self._bounds(outputs)
         half = NUDGE * (high - low) / 2
         middle = np.clip(outputs["action"], low + half, high - half)
         return np.maximum(middle - half, low), np.minimum(middle + half, high)

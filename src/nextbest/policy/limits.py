@@ -240,6 +240,14 @@ def _costs(value: Any) -> Any:
     return costs
 
 
+def _named_limits(value: Any) -> Any:
+    """As texts such as "call=0.3", from one, several or a mapping."""
+    if not isinstance(value, Mapping):
+        return _listed(value)
+    each = ((key if isinstance(key, tuple) else [key], bound) for key, bound in value.items())
+    return [f"{'|'.join(map(label_of, actions))}={bound}" for actions, bound in each]
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | Mapping) else value
 
@@ -249,7 +257,7 @@ class Terms(Settings):
 
     costs: Annotated[dict[str, float | str] | None, BeforeValidator(_costs)] = None
     budget: Bound = None
-    limit: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+    limit: Annotated[tuple[str, ...] | None, BeforeValidator(_named_limits)] = None
     limits: Annotated[tuple[Limit, ...] | None, BeforeValidator(_listed)] = None
 
     @model_validator(mode="before")

@@ -32,6 +32,7 @@ from nextbest.outputs import (
     remove_own,
     write_own,
 )
+from nextbest.policy.effects import EffectModel
 from nextbest.policy.features.encoder import Encoder
 from nextbest.policy.features.profile import Profile
 from nextbest.policy.limits import Limit, Prices
@@ -68,11 +69,14 @@ class Manifest(Settings):
     dotted: tuple[str, ...] = Field((), exclude_if=not_)
     # What it learned from, for reasons and drift. It changes no decision, and so not the id.
     profile: Profile | None = Field(None, exclude_if=lambda kept: kept is None)
+    effects: EffectModel | None = Field(None, exclude_if=lambda kept: kept is None)  # nor does this
 
     @property
     def id(self) -> str:
         """A hash of everything that a decision depends on."""
-        return sha256(self.model_dump_json(exclude={"profile"}).encode()).hexdigest()[:12]
+        return sha256(self.model_dump_json(exclude={"profile", "effects"}).encode()).hexdigest()[
+            :12
+        ]
 
     def sql(self) -> tuple[str | None, str | None]:
         """The rules as SQL, or else the reason why they have none."""
@@ -105,7 +109,11 @@ def rules_of_run(manifest: Manifest) -> list[Rule]:
     if manifest.rules is None:
         return []
     names = [label_of(label) for label in manifest.actions.by_index(None)]
-    return rules_of(manifest.rules, manifest.inputs, names, bool(manifest.columns.available))
+    known = manifest.profile.columns if manifest.profile else {}
+    flags: dict[str, Kind] = {n: "boolean" for n, x in known.items() if set(x.quantiles) == {0, 1}}
+    return rules_of(
+        manifest.rules, manifest.inputs | flags, names, bool(manifest.columns.available)
+    )
 
 
 def rule_files(manifest: Manifest) -> dict[str, str]:

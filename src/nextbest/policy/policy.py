@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import polars as pl
 
+from nextbest.data.actions.choices import Choices
 from nextbest.data.columns import Columns
 from nextbest.data.features import CellReader, flattened, noting_blanks, typed_features
 from nextbest.data.history import Past
@@ -27,6 +28,7 @@ from nextbest.display import Output, as_output, check_output
 from nextbest.errors import InputError, listing, suggestion
 from nextbest.files import PathLike
 from nextbest.forks import Draws
+from nextbest.policy.effects import AddedColumns
 from nextbest.policy.features.blocks import Cells
 from nextbest.policy.features.encoder import run_rows
 from nextbest.policy.features.graph import Feed, Session
@@ -384,6 +386,9 @@ class Policy(ABC):
         *,
         explain: bool = False,
         scores: bool = False,
+        effects: bool = False,
+        over: Any = None,
+        amounts: str | Sequence[float] | None = None,
         allocate: bool | None = None,
         available: str | None = None,
         drifting: str | Sequence[str] = (),
@@ -403,6 +408,9 @@ class Policy(ABC):
             action_features: The items to choose from, in place of the policy's own.
             explain: Whether to add each decision's main reasons.
             scores: Whether to add each action's score.
+            effects: Whether to add what each action changes for the row, with a 95% interval.
+            over: The action that those are taken over; the log's commonest by default.
+            amounts: Adds the expected reward at each of these, for a policy that sets an amount.
             allocate: By default, a one-step list is adjusted where it could pass a limit. True
                 always gives the best list within the limits, and False decides each row alone.
             available: The column of open actions, if it is not the log's. "" opens them all.
@@ -427,6 +435,9 @@ class Policy(ABC):
             keep,
             explain=explain,
             scores=scores,
+            effects=effects,
+            over=over,
+            amounts=amounts,
             allocate=allocate,
             available=available,
             drifting=drifting,
@@ -512,6 +523,9 @@ def predictions(
     *,
     explain: bool = False,
     scores: bool = False,
+    effects: bool = False,
+    over: Any = None,
+    amounts: str | Sequence[float] | None = None,
     allocate: bool | None = None,
     available: str | None = None,
     drifting: str | Sequence[str] = (),
@@ -520,12 +534,13 @@ def predictions(
     """Yield `Policy.predict` a batch at a time. There is always a first, if only empty."""
     policy, manifest = with_available(policy, source, available), policy.manifest
     policy = policy.with_limits(source, **limits)
-    moving = drifting_features(manifest, drifting)
+    moving, more = drifting_features(manifest, drifting), _what_if(manifest, effects, over, amounts)
     kept = source.matching([keep] if isinstance(keep, str) else keep, "--keep")
     # The table's own "action" is the logged one.
     answered = ["action", "probability", *["explanation"] * explain]
     shown = {name: name for name in kept}
-    for name in (n for n in kept if n in answered or (scores and n.startswith("score."))):
+    added = ("score.",) * (scores or amounts is not None) + ("effect.",) * effects
+    for name in (n for n in kept if n in answered or n.startswith(added)):
         while shown[name] in kept:
             shown[name] = f"logged_{shown[name]}"
     source = source.with_columns(pl.col(name).alias(f"@keep {name}") for name in kept)
@@ -534,7 +549,31 @@ def predictions(
     choose = policy.list_chooser(table.batches(query, "Scoring"), scores, allocate) or choose
     for batch in noting_blanks(batches, table, manifest.features):
         beside = (batch[f"@keep {name}"].alias(alias) for name, alias in shown.items())
-        yield pl.DataFrame([*beside, *choose(batch, explain)])
+        yield pl.DataFrame([*beside, *choose(batch, explain), *(more(batch) if more else ())])
+
+
+def _what_if(manifest: Manifest, effects: bool, over: Any, amounts: Any) -> AddedColumns | None:
+    """What adds each action's effect to the answers, or else the reward at each amount."""
+    actions, flag = manifest.actions, "--effects" if effects else "--amounts"
+    if over is not None and not effects:
+        raise InputError("--over names the action that --effects are taken over. Add --effects.")
+    if not effects and amounts is None:
+        return None
+    is_one = actions.is_continuous and actions.count == 1
+    if (effects and not actions.is_labelled) or (amounts is not None and not is_one):
+        raise InputError(
+            "--effects is for a few named actions, and --amounts for one amount, but this policy "
+            f"chooses {actions.noun}. Leave it out."
+        )
+    if manifest.effects is None:
+        raise InputError(
+            f"This run has no model for {flag}, as those of earlier releases have none. Retrain "
+            "it, on 150 rows or more. Over several steps, or with more than 16 actions, pass "
+            "--learner blend."
+        )
+    if isinstance(actions, Choices):
+        return manifest.effects.effects(manifest.encoder, actions, over)
+    return manifest.effects.rewards(manifest.encoder, amounts)
 
 
 def drifting_features(manifest: Manifest, patterns: str | Sequence[str]) -> list[str]:

@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
+import numpy as np
+
 from nextbest.evaluation.kinds.kind import DoseResponse
-from nextbest.evaluation.result import Estimate, Evaluation
+from nextbest.evaluation.result import RATE, Estimate, Evaluation
 from nextbest.report.sketch import RATIO_EDGES, Contrast
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]
 
 OLD, NEW, INK = "#9aa5b1", "#2563eb", "#1f2933"
-PALE = "rgba(37, 99, 235, 0.15)"
+RANKED = NEW, "#d97706", "#0d9488", "#9333ea", "#be123c"
 VERDICT_COLOURS = {"better": "#15803d", "worse": "#b91c1c", "unclear": "#b45309"}
 LONGEST_LABEL, LONGEST_TITLE = 38, 50
 
@@ -39,8 +41,8 @@ def _figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
 
 def _rows(names: Sequence[str]) -> dict[str, Any]:
     """An axis that lists names from the top. Positions keep equal and numeric names apart."""
-    ticks = {"tickvals": list(range(len(names))), "ticktext": [label(n) + " " for n in names]}
-    return ticks | {"range": [len(names) - 0.5, -0.5], "zeroline": False, "showgrid": False}
+    marks = {"tickvals": list(range(len(names))), "ticktext": [label(n) + " " for n in names]}
+    return marks | {"range": [len(names) - 0.5, -0.5], "zeroline": False, "showgrid": False}
 
 
 def _title(text: str) -> dict[str, Any]:
@@ -169,6 +171,41 @@ def budget_curve(evaluation: Evaluation, title: str) -> Figure | None:
     )
 
 
+def rankings(evaluation: Evaluation, title: str) -> Figure | None:
+    """Each ranking's Qini curve, and the line of a random order."""
+    known = {n: x.curve for n, x in evaluation.rankings.items() if x.area.low is not None}
+    traces, nobody = [], Estimate(0.0, 0.0, 0.0)
+    for (name, curve), colour in zip(known.items(), cycle(RANKED), strict=False):
+        shares, gains = [0, *(x.share for x in curve)], [nobody, *(x.gain for x in curve)]
+        traces += _within(shares, gains, label(name), colour)
+    if not traces:
+        return None
+    random = {"x": [0, 1], "y": [0, gains[-1].value], "name": "at random", "mode": "lines"}
+    traces.append(random | {"line": {"dash": "dot", "color": INK}})
+    along = _title("share of cases treated") | {"tickformat": ".0%"}
+    return _figure(traces, 360, xaxis=along, yaxis=_title(title) | rate_ticks(evaluation))
+
+
+def deciles(evaluation: Evaluation, title: str) -> Figure:
+    traces = []
+    for (name, each), colour in zip(evaluation.rankings.items(), cycle(RANKED), strict=False):
+        low, value, high = (
+            np.array([getattr(x, end) or 0 for x in each.deciles])
+            for end in ("low", "value", "high")
+        )
+        arms = {"array": (high - value).tolist(), "arrayminus": (value - low).tolist()}
+        bars = {"type": "bar", "x": list(range(1, len(value) + 1)), "y": value.tolist()}
+        bars |= {"name": label(name), "marker": {"color": colour}}
+        traces.append(bars | {"error_y": arms | {"color": INK, "thickness": 1, "width": 2}})
+    along = _title("tenth of the cases, from the highest score") | {"dtick": 1}
+    return _figure(traces, 280, xaxis=along, yaxis=_title(title) | rate_ticks(evaluation))
+
+
+def rate_ticks(evaluation: Evaluation) -> dict[str, str]:
+    """An axis of the reward shows a rate in percent."""
+    return {"tickformat": ".2~%"} if evaluation.units == RATE else {}
+
+
 def dose_response(response: DoseResponse, reward: str) -> tuple[Figure | None, Figure]:
     """The reward at each amount, and how often the old rule and the policy go there."""
     known = [at for at, each in enumerate(response.rewards) if each.low is not None]
@@ -193,13 +230,15 @@ def dose_response(response: DoseResponse, reward: str) -> tuple[Figure | None, F
     return drawn if known else None, _figure(shares, 280, xaxis=along, yaxis=share)
 
 
-def _within(along: Sequence[float], estimates: Sequence[Estimate], name: str = "") -> list[Trace]:
+def _within(
+    along: Sequence[float], estimates: Sequence[Estimate], name: str = "", colour: str = NEW
+) -> list[Trace]:
     """A line inside the band of its intervals."""
     edge: Trace = {"x": list(along), "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
-    edge["showlegend"] = False
+    edge["showlegend"], pale = False, "rgba({}, {}, {}, 0.15)".format(*bytes.fromhex(colour[1:]))
     middle = {"x": list(along), "y": [each.value for each in estimates], "name": name}
     return [
         edge | {"y": [each.low for each in estimates]},
-        edge | {"y": [each.high for each in estimates], "fill": "tonexty", "fillcolor": PALE},
-        middle | {"mode": "lines+markers", "line": {"color": NEW}},
+        edge | {"y": [each.high for each in estimates], "fill": "tonexty", "fillcolor": pale},
+        middle | {"mode": "lines+markers", "line": {"color": colour}},
     ]

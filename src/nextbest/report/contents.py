@@ -92,6 +92,7 @@ class ReportContents:
     contrast: Contrast | None = None
     responses: list[DoseResponse] = field(default_factory=list)
     technical: list[str] = field(default_factory=list)  # the warnings that only analysts see
+    title: str | None = None
 
     @classmethod
     def of(
@@ -121,7 +122,7 @@ class ReportContents:
             contents,
             contrast=contrast(scores),
             responses=scores.nuisances.ratios.responses(scores.log, scores.sample, target.served),
-            technical=on_estimators(assessment),
+            technical=list(map(log.worded, on_estimators(assessment))),
         )
 
 

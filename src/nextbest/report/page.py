@@ -83,13 +83,19 @@ def _charts(evaluation: Evaluation, about: ReportContents, colour: str) -> dict[
     )
     moved = "of decisions change" if about.sketch.discrete else "of the range, on average"
     shares = {evaluation.over: contrast.old, "the new policy": contrast.new} if contrast else {}
+    if lift := charts.intervals({"lift": evaluation.lift}, [colour], change, 0):
+        lift["layout"]["xaxis"] |= charts.rate_ticks(evaluation)
     return {
-        "lift": charts.intervals({"lift": evaluation.lift}, [colour], change, 0),
+        "lift": lift,
         "drivers": drivers and charts.bars(list(drivers), {"": list(drivers.values())}, moved),
         "actions": contrast and charts.bars(contrast.bars, shares, "share of decisions"),
         "curve": charts.budget_curve(evaluation, change),
+        "rankings": charts.rankings(evaluation, change),
+        "deciles": charts.deciles(evaluation, f"effect on {reward}"),
         "responses": [charts.dose_response(each, reward) for each in about.responses],
-        "estimators": charts.intervals(estimates, colours, f"{reward} per episode", baseline),
+        "estimators": charts.intervals(
+            estimates, colours, f"{reward} per {evaluation.unit}", baseline
+        ),
         "overlap": contrast and charts.overlap(contrast),
     }
 

@@ -34,7 +34,8 @@ def check_table(
 
 def is_earlier_list(now: Sequence[str], there: Sequence[str]) -> bool:
     """By their columns: it ends with the answers, and has no other that the new list lacks."""
-    plain = [n for n in there if n not in ("arm", "explanation") and not n.startswith("score.")]
+    added = "score.", "effect."
+    plain = [n for n in there if n not in ("arm", "explanation") and not n.startswith(added)]
     return plain[-2:] == ["action", "probability"] and set(plain) <= set(now)
 
 

@@ -1,6 +1,7 @@
 """Actions that are amounts, such as prices and doses."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from operator import not_
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,10 @@ from nextbest.data.table import Table
 from nextbest.errors import InputError, counted, listing
 
 FEW_LEVELS = 10  # an amount with no more values than this is probably a list of choices
+BOUNDS = (
+    "--bounds takes LOW,HIGH with LOW below HIGH, once or for each of the {}. For one amount, "
+    "either may be a column."
+)
 METRIC_BINS = 10  # a series for each value would swamp Prometheus
 
 
@@ -28,6 +33,10 @@ class Amounts(ActionSpace):
     low: tuple[float, ...]
     high: tuple[float, ...]
     struct: bool = False  # whether the log held them as the fields of one column
+    # These are left out while they are empty, so a policy without them keeps its id.
+    step: float = Field(0, exclude_if=not_)  # that every amount is a multiple of
+    floor: str = Field("", exclude_if=not_)  # for one amount: the features that hold a row's own
+    ceiling: str = Field("", exclude_if=not_)
 
     noun = "amounts"
     cell_kind = "number"
@@ -61,6 +70,37 @@ class Amounts(ActionSpace):
         """Map the bounds to -1 and 1. An amount that never varied is 0."""
         low, high = np.array(self.low), np.array(self.high)
         return np.asarray((2 * actions - low - high) / np.where(high > low, high - low, 1))
+
+    def row_bounds(self, cells: Any) -> Floats:
+        """[2, row, amount]: the least and the most that may be served, for one row or a frame."""
+        floor, ceiling = self._rims(cells)
+        low, high = np.array([self.low, self.high])
+        ends = self.stepped(low, np.ceil), self.stepped(high, np.floor)
+        return np.array([np.minimum(np.maximum(end, floor), ceiling) for end in ends])
+
+    def check_rims(self, cells: Any) -> None:
+        for at in np.flatnonzero(np.greater(*self._rims(cells)))[:1]:
+            low, high = (np.ravel(cells[name])[at] for name in (self.floor, self.ceiling))
+            cause = "is above" if low > high else f"leaves no step of {self.step:g} below"
+            raise InputError(
+                f'In a row, the floor "{self.floor}" of {low:g} {cause} the ceiling '
+                f'"{self.ceiling}" of {high:g}. Correct that row.'
+            )
+
+    def _rims(self, cells: Any) -> tuple[Floats, Floats]:
+        """Each row's own floor and ceiling, drawn in to whole steps. A blank is none."""
+        floor, ceiling = (
+            np.asarray(cells[name] if name else np.nan, float).reshape(-1, 1)
+            for name in (self.floor, self.ceiling)
+        )
+        floor, ceiling = np.fmax(floor, -np.inf), np.fmin(ceiling, np.inf)
+        return self.stepped(floor, np.ceil), self.stepped(ceiling, np.floor)
+
+    def stepped(self, amounts: Floats, how: Any = np.round) -> Floats:
+        """Round to whole steps, as short decimals: three steps of 0.1 are 0.3."""
+        if not self.step:
+            return amounts
+        return np.asarray(how((amounts.astype(float) / self.step).round(6)) * self.step).round(10)
 
     def column_in(self, action: str | None) -> str | None:
         if self.struct:
@@ -126,19 +166,41 @@ def survey_amounts(table: Table, columns: Columns) -> LoggedActions[Amounts]:
     high = table.collect(table.frame.select(amounts).max()).row(0)
     if None in low:
         raise InputError(f'{table.name}: "{action}" is empty. Name the column of actions.')
+    rims = {}
     if columns.bounds is not None:
         pairs = columns.bounds * len(names) if len(columns.bounds) == 2 else columns.bounds
-        low, high = pairs[::2], pairs[1::2]
-        if len(pairs) != 2 * len(names) or any(a >= b for a, b in zip(low, high, strict=True)):
-            raise InputError(
-                f"--bounds takes LOW,HIGH with LOW below HIGH, once or for each of the "
-                f"{counted(len(names), 'amount')}."
+        if len(pairs) != 2 * len(names) or (columns.bound_columns and len(names) > 1):
+            raise InputError(BOUNDS.format(counted(len(names), "amount")))
+        rims = _rims(table, pairs)
+        low, high = (
+            tuple(
+                own if isinstance(end, str) else end for own, end in zip(logged, ends, strict=True)
             )
+            for logged, ends in ((low, pairs[::2]), (high, pairs[1::2]))
+        )
+        if any(a >= b for a, b in zip(low, high, strict=True)):
+            raise InputError(BOUNDS.format(counted(len(names), "amount")))
     warnings = (_finding(table, *each) for each in zip(amounts, low, high, strict=True))
-    actions = Amounts(names=tuple(names), low=low, high=high, struct=struct)
+    actions = Amounts(
+        names=tuple(names), low=low, high=high, struct=struct, step=columns.step or 0, **rims
+    )
+    if (actions.stepped(np.array(low), np.ceil) > np.array(high)).any():
+        raise InputError(f"--step {actions.step:g} leaves no amount within the bounds. Lower it.")
     taken = pl.when(amounts[0].is_not_null()).then(pl.concat_arr(amounts))
     cells = [taken.alias(ACTION), EVERY_ACTION.alias(AVAILABLE)]
     return LoggedActions(actions, cells, tuple(filter(None, warnings)))
+
+
+def _rims(table: Table, bounds: Sequence[float | str]) -> dict[str, Any]:
+    """The columns that hold each row's floor and ceiling, where --bounds names any."""
+    ends = zip(("floor", "ceiling"), bounds, strict=False)
+    names = {end: table.need(name, "--bounds") for end, name in ends if isinstance(name, str)}
+    readings = survey(table, dict.fromkeys(names.values(), "number")) if names else {}
+    if len(readings) == 2:
+        floor, ceiling = (each.value for each in readings.values())
+        message = 'the floor "{floor}" is above the ceiling "{ceiling}". Correct the row.'
+        table.forbid(table.frame, floor > ceiling, message.format(**names))
+    return names
 
 
 def _finding(table: Table, amount: pl.Expr, low: float, high: float) -> str | None:

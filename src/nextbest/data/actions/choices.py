@@ -322,7 +322,9 @@ def survey_levers(table: Table, columns: Columns) -> LoggedActions[Levers] | Non
     acted = pl.any_horizontal(text.is_not_null() for text in texts)
     for name, text in zip(names, texts, strict=True):
         message = (
-            f'"{name}" is blank, but another lever is set. Write 0 or "none" where it was off.'
+            f'"{name}" is blank, but another lever is set. Write 0 or "none" where it was off. If '
+            "these are stages that follow one another, reshape the table to one row for each "
+            "stage, with one --action column and the person as --episode."
         )
         table.forbid(table.frame, acted & text.is_null(), message)
     combinations = table.collect(

@@ -20,7 +20,7 @@ from nextbest.evaluation.diagnostics.evidence import (
     unused_columns,
 )
 from nextbest.evaluation.diagnostics.fixed_rule import fixed_rule
-from nextbest.evaluation.diagnostics.leaks import Leak, leak
+from nextbest.evaluation.diagnostics.leaks import Leak, leak, telling_words
 from nextbest.evaluation.diagnostics.left_out import suspects
 from nextbest.evaluation.diagnostics.order import in_own_order
 from nextbest.evaluation.diagnostics.periods import (
@@ -156,13 +156,17 @@ def _with_sound_columns(
     explained = bool(misfit and misfit.explains)
     spared |= {misfit.column.name} if misfit and misfit.column and explained else set()
     tried = [each for each in evidence.features if each.name not in spared]
+    tried += telling_words(evidence, log)
     leaks = [each for each in side_by_side(partial(leak, evidence, explained), tried) if each]
+    leaks = list({each.name: each for each in leaks}.values())  # one for each column
     leaks += [Leak.of_unit(each) for each in evidence.features if _only_names_units(each, log)]
     if (origin := origin_of(log.table)) and origin.beside is None:
         leaks = [each for each in leaks if each.kind == "id"]  # a request precedes its decision
 
     flags = (log.columns, *(run.manifest.columns for run in runs))
-    named = log.table.matches(name for each in flags for name in each.features or ())
+    named = log.table.matches(
+        name for each in flags for name in (*(each.features or ()), *each.bound_columns)
+    )
     read = {name for run in runs for name in run.manifest.features}
     findings = [each.finding(each.name in named, each.name in read) for each in leaks]
     out = [each for each in leaks if each.leaves_out and each.name not in named]

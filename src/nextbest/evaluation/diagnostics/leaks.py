@@ -5,6 +5,7 @@ action, or differs by action in a way that the propensities rule out.
 """
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -14,6 +15,7 @@ from scipy.special import chdtri
 
 from nextbest.arrays import Flags, Floats, Indices
 from nextbest.data.layout import ACTION, EPISODE, STEP
+from nextbest.data.log import Log
 from nextbest.errors import Finding
 from nextbest.evaluation.diagnostics.evidence import (
     FEW_VALUES,
@@ -107,6 +109,25 @@ def leak(evidence: Evidence, explained: bool, feature: Feature) -> Leak | None:
         sign = "goes with the reward, and differs by action in a way that the propensities rule out"
         return Leak("follows_action", name, sign, "ask")
     return None
+
+
+def telling_words(evidence: Evidence, log: Log) -> Iterator[Feature]:
+    """Free text may have been written afterwards, and is checked by two of its words.
+
+    They are those that go most with the reward and with the action, as flags under its name.
+    """
+    traits = {"reward": ranked(evidence.reward.codes), "action": ranked(evidence.action)}
+    for name in (name for name, kind in log.features.items() if kind == "text"):
+        words = evidence.rows.select(word=name, **traits).explode("word").drop_nulls("word")
+        spread = (pl.len() * (len(evidence.rows) - pl.len() + 1.0)).sqrt()
+        strengths = words.group_by("word").agg(pl.sum(*traits).abs() / spread).sort("word")
+        for each in traits if len(strengths) else ():
+            has = (
+                evidence.rows[name]
+                .list.contains(strengths["word"][strengths[each].arg_max() or 0])
+                .fill_null(False)
+            )
+            yield Feature(has.cast(pl.Float64), "boolean")
 
 
 SIGNS: dict[How, str] = {

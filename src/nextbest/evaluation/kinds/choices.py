@@ -153,12 +153,12 @@ def _check_named(rule: NamedActions, index: pl.Expr, log: Log) -> None:
         log.table.refuse(row, f"{rule.subject} {fault}")
 
 
-def _greedy(scores: Floats, rows: pl.DataFrame, available: Flags) -> Floats:
+def greedy(scores: Floats, rows: pl.DataFrame, available: Flags) -> Floats:
     return _certainly(np.where(available, scores, -np.inf).argmax(axis=1), available)
 
 
 def _by_tree(tree: Tree, rows: pl.DataFrame, available: Flags) -> Floats:
-    return _greedy(tree.scored(rows), rows, available)
+    return greedy(tree.scored(rows), rows, available)
 
 
 def _certainly(actions: Indices, available: Flags) -> Floats:
@@ -290,7 +290,7 @@ class ChoiceRatios(RatioModel):
         scores = mean_advantages(
             decisions, taken, len(self.labels), advantage, self.propensities(decisions)
         )
-        return self.labels[scores.argmax()], Target(BEST_SINGLE, partial(_greedy, scores))
+        return self.labels[scores.argmax()], Target(BEST_SINGLE, partial(greedy, scores))
 
     def _floored(self, decisions: Decisions, behaviour: Floats) -> Floats:
         propensity = self._taken(decisions, behaviour).clip(

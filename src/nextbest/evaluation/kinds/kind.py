@@ -199,7 +199,9 @@ class Imitator(ABC):
     def _worded(self, tree: Tree, names: Sequence[str], masked: bool, shown: int = 1) -> list[Rule]:
         """A summary need not say where blanks would go, in a column that has none."""
         filled = [name for name in tree.columns if not self.rows[name].has_nulls()]
-        return rules_of(tree, self.kinds, names, masked, shown, filled)
+        numbers = (self.rows[name] for name in tree.columns if self.kinds[name] == "number")
+        flags: dict[str, Kind] = {x.name: "boolean" for x in numbers if x.is_in([0.0, 1.0]).all()}
+        return rules_of(tree, {**self.kinds, **flags}, names, masked, shown, filled)
 
     def _ranked(self, scores: Floats, available: Flags, shape: Shape) -> Tree:
         scored = ScoredRows(self.rows, scores, available, self.rows[WEIGHT].to_numpy())

@@ -70,15 +70,19 @@ def chosen(column: str, log: Log) -> Target:
     return kind_of(log).named(rule, log)
 
 
-def answered(function: Function, log: Log) -> tuple[Target, Log]:
+def name_of(function: Function) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def answered(function: Function, log: Log, column: str = ANSWER) -> tuple[Target, Log]:
     """Ask a function once about each row. Return its target, and the log with its answers."""
     kind, forms = kind_of(log), list[list[str]]()
-    description = f"the function {getattr(function, '__name__', type(function).__name__)}"
+    description = f"the function {name_of(function)}"
 
     def with_answers(part: pl.DataFrame) -> pl.DataFrame:
         rows = part.drop_nulls(ACTION)
         features = as_given(rows, own_features(log))
-        answers = _as_frame(function(features), features)
+        answers = as_frame(function(features), features)
         if len(answers) != len(rows):
             raise InputError(
                 f"The function gave {counted(len(answers), 'answer')} for "
@@ -94,16 +98,16 @@ def answered(function: Function, log: Log) -> tuple[Target, Log]:
             raise InputError(f"The function's columns differ from one call to the next. {EXPECTED}")
         acted = pl.col(ACTION).is_not_null()
         places = part.select(pl.when(acted).then(acted.cum_sum() - 1)).to_series()
-        return part.with_columns(cells.gather(places).alias(ANSWER))
+        return part.with_columns(cells.gather(places).alias(column))
 
     log = log.with_parts(with_answers)
     if kind.stated and forms[0]:
-        return kind.stated(StatedProbabilities(description, ANSWER, forms[0]), log), log
+        return kind.stated(StatedProbabilities(description, column, forms[0]), log), log
     way_out = "Give an available action there, or a column of probabilities for each action."
-    return kind.named(NamedActions(description, "the function's answer", way_out, ANSWER), log), log
+    return kind.named(NamedActions(description, "the function's answer", way_out, column), log), log
 
 
-def _as_frame(answers: Any, features: pl.DataFrame) -> pl.DataFrame:
+def as_frame(answers: Any, features: pl.DataFrame) -> pl.DataFrame:
     """Return one column of actions, or a column for each action or amount."""
     if isinstance(answers, pl.Expr):
         answers = features.with_columns(answers.alias(ANSWER))[ANSWER]

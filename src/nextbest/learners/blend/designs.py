@@ -16,7 +16,8 @@ from nextbest.learners.dataset import Dataset
 from nextbest.learners.examples import FEWEST_TO_HOLD, Examples
 from nextbest.learners.pessimism import Pessimism
 from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_choice_behaviour
-from nextbest.models.effects import FOLDS, Effects
+from nextbest.models.effect_error import squared_error
+from nextbest.models.effects import FOLDS, Effects, RLoss
 from nextbest.models.outcome import Sample, residuals
 from nextbest.models.significance import is_positive
 from nextbest.models.support import TAIL, WIDE_GAP, fit_amount_behaviour
@@ -36,6 +37,9 @@ CRAMPED = 0.1  # of rows; where fewer are held back, a second fit could gain lit
 TIED = 10  # rows with one and the same amount, which is then a cap or an entry in a price list
 # Beyond this position lie 11% of evenly spread amounts, and 3% of those of a bell curve.
 OUTER, THIN = 0.8, 0.07
+# Of an effect's error: the chance below which it stops growing, and the share that goes by size.
+SELDOM, LARGE, TINY = 0.02, 0.25, 1e-9
+COMPARED_ROWS = 3_000
 
 
 class Tensors(NamedTuple):
@@ -48,6 +52,13 @@ class Tensors(NamedTuple):
     level: str  # Q where the action's numbers are 0
     slopes: str  # the networks' own effects
     effects: str
+
+
+class EffectFit(NamedTuple):
+    loss: RLoss
+    residual: Floats  # out of fold, as the next are
+    effects: Floats
+    to_onnx: Callable[[Graph, str], str]  # from the state to the effects that are served
 
 
 ToOutputs = Callable[[Graph, Tensors], Outputs]
@@ -92,6 +103,10 @@ class ActionDesign(ABC):
         An action that was tried once nearby loses `caution` times the deviation of the `noise`.
         `residual` is what the effects leave of each row's outcome, out of fold.
         """
+
+    @abstractmethod
+    def effect_outputs(self, graph: Graph, tensors: Tensors, fit: EffectFit) -> Outputs:
+        """The end of an `EffectModel`."""
 
     @abstractmethod
     def held_back(self, effects: Floats, noise: float) -> float:
@@ -195,6 +210,41 @@ class ChoiceDesign(ActionDesign):
             return {"scores": (scores, (ROWS, "actions"))}
 
         return to_onnx
+
+    def effect_outputs(self, graph: Graph, tensors: Tensors, fit: EffectFit) -> Outputs:
+        """The error goes most to actions that such rows seldom got, and to large effects."""
+        problem, pessimism, count = self.data.problem, self.pessimism, len(self.options)
+        table = (self.options - self.options.mean(axis=0)).T
+        values, known = graph.op("MatMul", tensors.effects, table), fit.effects @ table
+        usual = self._by_state if pessimism else self.probabilities[:1]
+        chances = (
+            pessimism.behaviour.probabilities_to_onnx(graph, tensors.state)
+            if pessimism
+            else graph.op("Add", graph.zeros(values, count), usual)
+        )
+        rarity = graph.op("Pow", graph.op("Add", chances, SELDOM), -0.5)
+        rarity = graph.op("Div", rarity, np.average((usual + SELDOM) ** -0.5, weights=usual))
+        size = graph.op("Pow", graph.op("Sub", values, known.mean(axis=0)), 2.0)
+        size = graph.op("Div", graph.op("Add", size, TINY), known.var(axis=0).mean() + TINY)
+        shape = graph.op("Mul", rarity, graph.op("Add", graph.op("Mul", size, LARGE), 1 - LARGE))
+        each = self._squared_error(fit, table) * (table**2).sum() / (count - 1)
+        errors = graph.op("Sqrt", graph.op("Mul", shape, each))
+        never = np.where(True if problem.tried is None else problem.tried, 0.0, 2)
+        never = never + (pessimism.never if pessimism else 0)
+        outputs = {
+            "values": graph.op("Mul", values, problem.scale * self.data.log.sign),
+            "errors": graph.op("Mul", errors, problem.scale),
+            "untried": graph.cast(graph.op("Less", chances, never), np.float32),
+        }
+        return {name: (tensor, (ROWS, count)) for name, tensor in outputs.items()}
+
+    def _squared_error(self, fit: EffectFit, table: Floats) -> float:
+        some = np.arange(0, self.examples.size, self.examples.size // COMPARED_ROWS + 1)
+        batches = self.examples.outputs(fit.to_onnx, self.examples.block.here[some])
+        moved = sum((((own - fit.effects[some[at]]) @ table) ** 2).sum() for at, own in batches)
+        return squared_error(
+            fit.loss, fit.residual, fit.effects, moved / len(some) / (table**2).sum()
+        )
 
     def held_back(self, effects: Floats, noise: float) -> float:
         if not (pessimism := self._pessimism_at(noise)):
@@ -303,6 +353,19 @@ class AmountDesign(ActionDesign):
             return amounts_to_onnx(graph, actions, mean, deviation, ends, ranges.gaps)
 
         return to_onnx
+
+    def effect_outputs(self, graph: Graph, tensors: Tensors, fit: EffectFit) -> Outputs:
+        problem, usual = self.data.problem, self.expected.mean(axis=0)
+        assert problem.ranges is not None
+        level = graph.op("Add", tensors.level, graph.op("MatMul", tensors.slopes, usual[:, None]))
+        gains = graph.op("MatMul", tensors.effects, (self.options - usual).T)
+        scaled = graph.op("Sum", level, gains, self._detail(fit.residual))
+        curve = graph.op("Add", graph.op("Mul", scaled, problem.scale), problem.offset)
+        ends, zeros = problem.ranges.to_onnx(graph, tensors.state), graph.zeros(level, 1)
+        assert isinstance(problem.served, Amounts)
+        amounts = amounts_to_onnx(graph, problem.served, zeros, zeros, ends)
+        curve = graph.op("Mul", curve, float(self.data.log.sign))
+        return {"curve": (curve, (ROWS, len(POSITIONS)))} | {n: amounts[n] for n in ("low", "high")}
 
     def held_back(self, effects: Floats, noise: float) -> float:
         return float(self._stopped(effects).any(axis=1).mean())

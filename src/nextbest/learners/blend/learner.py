@@ -8,6 +8,7 @@ the baseline, and m and e may use the time and the confounders, which f and the 
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from pydantic import Field
@@ -15,7 +16,7 @@ from pydantic import Field
 from nextbest.arrays import Flags, Floats, Matrix
 from nextbest.data.actions.amounts import Amounts
 from nextbest.errors import InputError, counted
-from nextbest.learners.blend.designs import DESIGNS, ActionDesign, Tensors
+from nextbest.learners.blend.designs import DESIGNS, ActionDesign, EffectFit, Tensors
 from nextbest.learners.blend.sharp import sharp_effects
 from nextbest.learners.blend.values import ServedValues, fit_values
 from nextbest.learners.confounding import Context, bounded, changes_effects
@@ -38,8 +39,9 @@ from nextbest.models.linear import CLIP, NormalEquations, picked, screened_rows
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.returns import returns_to_go
 from nextbest.models.significance import is_positive
+from nextbest.policy.effects import EffectModel
 from nextbest.policy.features.graph import Graph, Outputs
-from nextbest.progress import advance
+from nextbest.progress import advance, quietly
 
 MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most
@@ -120,19 +122,50 @@ class Blend(Learner):
         terms = [each for each in (effects, later, prior) if each]
         finish = design.policy_outputs(caution, deviation, rest - found)
 
-        def to_onnx(graph: Graph, state: str) -> Outputs:
+        def tensors(terms: list[Effects], graph: Graph, state: str) -> Tensors:
             padded, level, slopes, inputs = served.to_onnx(graph, state)
             level = graph.op("Add", level, correction(graph, padded))
             total = graph.op("Sum", *(each.to_onnx(graph, inputs) for each in terms))
-            return finish(graph, Tensors(state, level, slopes, total))
+            return Tensors(state, level, slopes, total)
+
+        def to_onnx(graph: Graph, state: str) -> Outputs:
+            return finish(graph, tensors(terms, graph, state))
+
+        def effects_to_onnx(graph: Graph, state: str) -> Outputs:
+            """The old rule's habits are a prior for deciding, and no evidence of an effect."""
+            plain = terms
+            if prior and problem.one_step:
+                others = {name: more.centred()} if more else {}
+                plain = [stack(loss, advantage, effect_members(loss, advantage) | others)[0]]
+            known, own = np.sum([each.out_of_fold for each in plain], 0), partial(tensors, plain)
+            left = advantage - loss.predicted(known)
+            result = EffectFit(loss, left, known, lambda *given: own(*given).effects)
+            return design.effect_outputs(graph, own(graph, state), result)
 
         curve = [problem.offset + problem.scale * each for each in values.curve]
         curves = {"Mean value of the logged states, by round": curve} if len(curve) > 1 else {}
         summary = _summary(shares, examples.size, bool(later), bool(prior))
         total = np.sum([each.out_of_fold for each in terms], 0)
         summary += held_back(design.held_back(total, deviation))
-        fitted = Fitted(self, to_onnx, summary, details={"shares": shares, "curves": curves})
+        details = {"shares": shares, "curves": curves}
+        fitted = Fitted(self, to_onnx, summary, details=details, effects=effects_to_onnx)
         return fitted, observed.weight * (rest - found) ** 2, design.is_cramped(total)
+
+
+def effect_model(fitted: Fitted | None, task: Task) -> EffectModel | None:
+    """That of this fit, or else of a `blend` of its own, where that is quick."""
+    log, problem = task.data.log, task.data.problem
+    to_onnx = fitted and fitted.effects
+    is_one = isinstance(log.actions, Amounts) and problem.action_count == 1
+    is_few = log.actions.is_labelled and 1 < problem.action_count <= MOST_TREE_OUTPUTS
+    is_enough = log.size.transitions >= FEWEST_TO_HOLD
+    if not to_onnx and problem.one_step and is_enough and (is_one or is_few):
+        with quietly():
+            to_onnx = fit(Blend(), task).effects
+    if not to_onnx:
+        return None
+    commonest = 0 if is_one else int(log.parts.times_taken(problem.action_count).argmax())
+    return EffectModel.of(problem.encoder, to_onnx, commonest)
 
 
 def _take_off_baseline(sample: Sample, target: Floats) -> tuple[Floats, ToOnnx]:

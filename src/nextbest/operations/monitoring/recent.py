@@ -145,6 +145,7 @@ def by_action(policy: Policy, values: Floats) -> pl.Expr:
 
 def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
     """Read as many of the latest decisions as a few seconds allow, or None if there are none."""
+    columns.check_wait()
     kinds = policy.manifest.features
     size = int(np.clip(MOST_CELLS // max(len(kinds), 1), FEWEST_ROWS, MOST_ROWS))
     stored, typed, keys = [], [], Counter[str]()

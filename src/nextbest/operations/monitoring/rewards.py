@@ -67,12 +67,17 @@ def _shortfall(
     return estimates[0], []
 
 
-def over_time(recent: Recent) -> list[Point]:
-    """Return the mean reward of an episode over time, whichever policy or arm decided."""
+def over_time(recent: Recent, own: bool) -> list[Point]:
+    """Return the mean reward of an episode over time, whichever policy or arm decided.
+
+    Beside a promise it is the live policy's `own`, with exploring taken out as in that.
+    """
     episodes = episode_totals(recent, recent.matured("delay"), value=_discounted(recent))
-    count = min(POINTS, len(episodes) // FEWEST_EPISODES)
-    parts = np.array_split(episodes.select("time", "value").to_numpy(), count) if count else []
-    return [Point(stamp(part[-1, 0]), plain_interval(part[:, 1])) for part in parts]
+    episodes = episodes.filter("own") if own else episodes.with_columns(weight=1.0)
+    rows = episodes.filter(pl.col("weight") > 0).select("time", "value", "weight").to_numpy()
+    count = min(POINTS, len(rows) // FEWEST_EPISODES)
+    parts = (part.T for part in np.array_split(rows, count)) if count else ()
+    return [Point(stamp(time[-1]), ratio_interval(x * weight, weight)) for time, x, weight in parts]
 
 
 def episode_totals(recent: Recent, matured: pl.Expr, **each: pl.Expr) -> pl.DataFrame:

@@ -34,6 +34,7 @@ from nextbest.policy.features.labels import (
     fit_bags,
     fit_labels,
     fit_vocabulary,
+    fit_words,
 )
 from nextbest.settings import Settings
 
@@ -189,6 +190,7 @@ def fit_encoder(frame: pl.DataFrame, kinds: Mapping[str, Kind], prefix: str = ""
         blocks.append(fit_numbers(frame, numbers))
     blocks += [fit_date(frame[name]) for name in of("date")]
     blocks += [block for name in of("bag") for block in fit_bags(frame[name])]
+    blocks += [fit_words(frame[name]) for name in of("words")]
     blocks += fit_labels(frame, of("labels"))
     return Encoder(blocks=_in_order(blocks) or (Nothing(),), prefix=prefix)
 

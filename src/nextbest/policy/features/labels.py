@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from nextbest.data.labels import by_loose_form, loose_forms
-from nextbest.data.privacy import rounded
+from nextbest.data.privacy import FEWEST_CUSTOMERS, rounded
 from nextbest.policy.features.blocks import CLIP, Block, Cells, Packed, Slot
 from nextbest.policy.features.graph import ROWS, Graph, buckets, hashes, hashes_to_onnx
 from nextbest.settings import Settings
@@ -28,6 +28,7 @@ MOST_EMBEDDED = 32_768  # labels with a code of their own. Past that, the rest s
 MOST_MULTI_HOT = 256  # the same for the ids of lists and maps; with more, they are pooled
 BESIDE_A_POOL = 64  # the commonest ids stay multi-hot, for learners that have no embeddings
 FEWEST_POOLED, MOST_POOLED = 16, 128  # ids of one cell
+RAREST_WORD = 0.005  # of the rows
 
 # These only pick the quickest way to the same codes.
 FEW_TEXTS = 2_000  # up to here, a dict is quicker than starting a query
@@ -341,6 +342,14 @@ def _entries(cells: pl.Series) -> tuple[pl.Series, pl.Series | None]:
     if flat.dtype == pl.Struct:
         return flat.struct["key"], flat.struct["value"]
     return flat, None
+
+
+def fit_words(cells: pl.Series) -> Bag:
+    """Return a slot for each of the commonest words. A rarer one could show no effect."""
+    counts = _entries(cells)[0].rename("word").value_counts()
+    common = counts.filter(pl.col("count") >= max(FEWEST_CUSTOMERS, RAREST_WORD * len(cells)))
+    ranked = common.sort("count", "word", descending=[True, False])["word"].head(MOST_MULTI_HOT)
+    return Bag(vocabulary=Vocabulary(column=cells.name, labels=tuple(sorted(ranked))))
 
 
 def fit_bags(cells: pl.Series) -> list[Bag | Pool]:

@@ -217,6 +217,6 @@ def _of_numbers(steps: Path, kind: Kind, filled: bool) -> str:
         return "is blank"
     ends = [f"at least {number(low)}"] if low > -np.inf else []
     ends += [f"below {number(high)}"] if high < np.inf else []
-    if kind == "boolean" and ends:
+    if kind == "boolean" and len(ends) == 1 and 0 < (high if low == -np.inf else low) <= 1:
         ends = ["yes" if low > 0 else "no"]
     return f"is {' but '.join(ends) or 'not blank'}{', or blank' * blank}"
