@@ -139,6 +139,8 @@ def verdict(
         units: Of the reward, for the sentences.
         compared: If given, the verdict also says what each action does, and judges rankings.
     """
+    log = accounts.log
+    units = units or (RATE if not accounts.costs and log.is_rate(REWARD) else None)
     plain, bias = Assessment(scores), HiddenBias(scores)
     uses = limit_uses(plain, accounts)
     unkept, odds = objections(uses, accounts), hidden_bias if (hidden_bias or 1) > 1 else None
@@ -151,10 +153,10 @@ def verdict(
     if scores.target.is_single or left_out.changes_verdict or final.doubts:
         single = None
     else:
-        single = over_random(scores) if any(x.price for x in uses) else over_single(scores, odds)
+        single = (
+            over_random(scores) if any(x.price for x in uses) else over_single(scores, odds, units)
+        )
 
-    log = accounts.log
-    units = units or (RATE if not accounts.costs and log.is_rate(REWARD) else None)
     beside: dict[str, Any] = {}
     if compared and Actions.suit(scores):
         actions = Actions(plain, compared)
@@ -176,9 +178,8 @@ def verdict(
     errors = final.standard_errors
     run, rival = scores.target.policy, scores.baseline.policy if scores.baseline else None
     proviso = wording.proviso(final, bias, odds, breaks_at, balance)
-    is_measured = final.lift.low is not None and (
-        final.direction or not any(final.missing.values())
-    )
+    is_blind = left_out.changes_verdict or any(final.missing.values())
+    is_measured = final.lift.low is not None and (final.direction or not is_blind)
     live = live_episodes(final.lift.value, errors.get("logged"), final.episodes)
     evaluation = Evaluation(
         verdict=final.verdict,

@@ -72,7 +72,7 @@ def segments(assessment: Assessment) -> dict[str, dict[str, Segment]]:
 BREAKDOWNS: dict[str, Callable[[Assessment], Any]] = {"metrics": metrics, "segments": segments}
 
 
-def over_single(scores: Scores, hidden_bias: float | None) -> OverSingle | None:
+def over_single(scores: Scores, hidden_bias: float | None, units: str | None) -> OverSingle | None:
     """Set the policy against the best single action. If it does not win, no model is needed.
 
     The action is picked on the episodes that judge it, which errs on its side.
@@ -84,7 +84,9 @@ def over_single(scores: Scores, hidden_bias: float | None) -> OverSingle | None:
         return None
     action, target = best
     paired = HiddenBias(scores.against(target)).allowing(hidden_bias)
-    return OverSingle(action, paired.lift, paired.verdict, wording.over_single(action, paired))
+    return OverSingle(
+        action, paired.lift, paired.verdict, wording.over_single(action, paired, units)
+    )
 
 
 def group_warnings(scores: Scores) -> list[str]:

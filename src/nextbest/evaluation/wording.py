@@ -337,7 +337,7 @@ def assumptions(assessment: Assessment) -> list[str]:
     ]
 
 
-def over_single(action: str, assessment: Assessment) -> str:
+def over_single(action: str, assessment: Assessment, units: str | None) -> str:
     """Say how the policy fares against the best single action."""
     verdict, lift = assessment.verdict, assessment.lift
     best = f'the best single action, "{action}"'
@@ -345,7 +345,8 @@ def over_single(action: str, assessment: Assessment) -> str:
         return f"The log cannot set the policy against {best}."
     if lift.low == lift.high == 0:
         return f"The policy always takes {best}, so no model is needed."
-    figures = f"lift {figure(lift.value, lift, '+')}, 95% interval {span(lift, '+')}"
+    value, ends = worded(lift.value, lift, units, "+"), worded_span(lift, units, "+")
+    figures = f"lift {value}, 95% interval {ends}"
     if verdict == "better":
         return f"The policy beats {best} ({figures})."
     if verdict == "worse":
