@@ -46,7 +46,7 @@ def test_a_verdict_on_too_many_pairs_takes_a_sample(monkeypatch):
     monkeypatch.setattr(item_kind, "MOST_PAIRS", 3000)
     found = evaluate(item_log([1 / 6] * 6), uniform=True)
     assert found.episodes == pytest.approx(500, abs=60)
-    assert any("episodes were judged" in warning for warning in found.warnings)
+    assert any("rows were judged" in warning for warning in found.warnings)
 
 
 @pytest.mark.parametrize("rule", [world.random_rule, world.logging_rule])

@@ -27,7 +27,7 @@ def test_a_minimised_reward_keeps_its_sign():
     assert holds(found.lift, -0.5)
     assert found.logged.value == pytest.approx(rows["r"].mean())
     assert vars(found.policy) == pytest.approx(vars(plain.policy), abs=0.02)
-    assert "less per episode" in found.reason
+    assert "less per row" in found.reason
 
 
 def test_other_policies_and_baselines_are_functions_of_the_same_scores():

@@ -70,7 +70,7 @@ def test_weights_are_unclipped_and_an_impossible_estimate_is_flagged():
     assert found.effective_sample_size == pytest.approx(16 / 10)
     assert said(found, "rewards allow, 0 to 1.00, and so not to be trusted: ips (1.50)")
     assert (found.verdict, found.lift.low) == ("unclear", None)
-    assert "only 2 episodes" in found.reason
+    assert "only 2 rows" in found.reason
 
 
 def test_a_resample_is_normalised_by_its_own_weights():
@@ -164,7 +164,7 @@ def test_a_rare_action_with_enough_rows_is_no_gap():
 def test_a_few_heavy_weights_give_no_interval():
     found = judged(shop(1500, chance=lambda x: 0.01 + 0 * x, effect=5), {"always": "B"})
     assert (found.verdict, found.lift.low) == ("unclear", None)
-    assert "A few episodes carry the weight" in found.reason
+    assert "A few rows carry the weight" in found.reason
     assert found.more_episodes > 1500
 
 
@@ -217,7 +217,7 @@ def test_the_episodes_that_it_asks_for_follow_from_the_interval():
 
 
 @pytest.mark.parametrize(
-    ("reward", "words"), [(0.0, "earned the same"), (np.arange(500) < 3, "Only 3 episodes")]
+    ("reward", "words"), [(0.0, "earned the same"), (np.arange(500) < 3, "Only 3 rows")]
 )
 def test_rewards_that_hardly_vary_give_no_interval(reward, words):
     found = judged(shop(500) | {"r": 1.0 * reward}, {"always": "B"})

@@ -26,13 +26,22 @@ class InTurn(PolicyLearner):
         return super().score(X, y, self._actions(X), 0.5)
 
     def _actions(self, rows):
+        rows = rows.toarray() if hasattr(rows, "toarray") else rows
         try:
             return np.nan_to_num(np.asarray(rows).real[:, 0].astype(float) * 1000).astype(int) % 2
         except (TypeError, ValueError, IndexError, AttributeError):
             return [0]
 
 
-@parametrize_with_checks([InTurn(learner="trees", holdout=0)])
+AS_A_CLASSIFIER = dict.fromkeys(
+    ("check_estimator_sparse_array", "check_estimator_sparse_matrix"),
+    "they take whatever has predict_proba for a classifier of y",
+)
+
+
+@parametrize_with_checks(
+    [InTurn(learner="trees", holdout=0)], expected_failed_checks=lambda _: AS_A_CLASSIFIER
+)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 

@@ -30,7 +30,7 @@ def mailing():
     ("units", "value", "span"),
     [
         (None, "+0.029", "-0.011 to +0.069"),
-        ("%", "+2.9 points", "-1.1 to +6.9 points"),
+        ("rate", "+2.9 points", "-1.1 to +6.9 points"),
         ("€", "+€0.029", "-€0.011 to +€0.069"),
         ("days", "+0.029 days", "-0.011 to +0.069 days"),
     ],
@@ -63,6 +63,7 @@ def test_a_fixed_rule_is_told_of_no_absurd_test(mailing):
     ruled = mailing.filter((pl.col("offer") == "mail") == (pl.col("womens") == 1))
     found = nextbest.evaluate(ruled, always="mail", action="offer", reward="bought")
     assert (found.verdict, found.live_episodes) == ("unclear", None)
+    assert found.actions["none"].value.low is None
 
 
 def test_a_finished_campaign_needs_no_wait(mailing):

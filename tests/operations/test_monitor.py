@@ -36,7 +36,7 @@ def test_exploring_is_no_broken_promise(good):
     found = monitor(good)
     assert found.alerts == []
     assert found.reward.low < 2 < found.reward.high
-    assert np.mean([point.estimate.value for point in found.rewards]) == pytest.approx(1.5, abs=0.1)
+    assert np.mean([point.estimate.value for point in found.rewards]) == pytest.approx(2, abs=0.1)
 
 
 def test_each_fault_is_named_by_its_column(good, tmp_path):

@@ -34,6 +34,19 @@ def test_effects_are_the_true_ones_whatever_decides(settings, sign):
     assert (found["effect.mail.untried"] == (rows["z"] > 1)).mean() > 0.95
 
 
+@pytest.mark.parametrize("seed", [2, 8])
+def test_a_few_rows_at_its_edge_do_not_open_a_region_that_was_never_tried(seed):
+    random = np.random.default_rng(seed)
+    x, z, luck = random.random((3, 3000))
+    mailed, noise = (luck < 0.5) & (z < 0.7), random.normal(size=3000)
+    rows = pl.DataFrame({"x": x, "z": z, "offer": mailed, "paid": mailed * (4 * x - 1) + noise})
+    rows = rows.with_columns(p=np.where(z < 0.7, 0.5, 1))
+    policy = nextbest.train(rows, holdout=0, propensity="p", **ROLES).policy
+    beyond = policy.predict(rows.filter(z > 0.71), effects=True, drifting="*")
+    assert beyond["effect.true.untried"].all()
+    assert not beyond["action"].any()
+
+
 def test_over_and_runs_without_effects(tmp_path, command):
     rows = mailing(400)
     policy = nextbest.train(rows, tmp_path / "run", holdout=0, **ROLES).policy
@@ -82,6 +95,23 @@ def test_exploring_keeps_to_the_steps_and_states_their_densities(stepped):
     assert steps["action"].to_list() == [9, 9.1, 9.2, 9.3, 9.4]
     assert steps["len"].to_list() == pytest.approx([0.6, 0.1, 0.1, 0.1, 0.1], abs=0.03)
     assert steps["probability"].to_list() == pytest.approx([6, 1, 1, 1, 1])
+
+
+def test_a_journal_within_each_rows_bounds_is_monitored_and_judged(prices, stepped, tmp_path):
+    stepped.save(tmp_path)
+    rows = prices.select("x", "least", "most", who=pl.int_range(2000))
+    named = {"id": "who", "campaign": "May"}
+    served = nextbest.decide(tmp_path, rows, explore=0.5, seed=0, **named)["action"]
+    nextbest.reward(
+        tmp_path,
+        rows.with_columns(paid=20 - (served - 10 - rows["x"]) ** 2 / 2),
+        reward="paid",
+        **named,
+    )
+    truth = (20 - (stepped.policy.predict(rows)["action"] - 10 - rows["x"]) ** 2 / 2).mean()
+    assert nextbest.monitor(tmp_path).reward.value == pytest.approx(truth, abs=0.15)
+    judged = nextbest.evaluate(tmp_path, stepped.policy).policy
+    assert truth - 0.5 < judged.low < truth < judged.high < truth + 0.5
 
 
 def test_the_reward_at_each_amount(prices, stepped):

@@ -8,6 +8,7 @@ import io
 import json
 import re
 import tempfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -145,6 +146,9 @@ def _found(name, content):
         graph = onnx.load_model_from_string(content).graph
         arrays = [onnx.numpy_helper.to_array(each) for each in graph.initializer]
         arrays += [np.array(each.floats) for node in graph.node for each in node.attribute]
+    elif packed := re.search(rb'"graph": "([\w+/=]+)"', content):  # the model of effects
+        yield from _found("effects.onnx", zlib.decompress(base64.b64decode(packed[1])))
+        texts = [content := content.replace(packed[1], b"")]
     elif name.endswith(".html"):  # without the charting library, which is the longest script
         texts = [content.replace(max(content.split(b"<script"), key=len), b"")]
     for packed in re.findall(rb"UEFSM[\w+/=]+", content):  # Parquet in base64

@@ -19,10 +19,10 @@ COMMANDS = {  # the folder that each starts from, and what it does there
     "first promote": (None, lambda home, at: nextbest.promote(home / "good", at)),
     "promote": ("flat", lambda home, at: nextbest.promote(home / "good", at, force=True)),
     "rollback": ("live", lambda home, at: nextbest.rollback(at)),
-    "train": (None, lambda home, at: nextbest.train(home / "log.csv", at, **SETTINGS)),
+    "train": (None, lambda home, at: nextbest.train(home / "days/a.csv", at, **SETTINGS)),
     "overwrite": (
         "good",
-        lambda home, at: nextbest.train(home / "log.csv", at, overwrite=True, **SETTINGS),
+        lambda home, at: nextbest.train(home / "days/a.csv", at, overwrite=True, **SETTINGS),
     ),
     "save": ("flat", lambda home, at: nextbest.load(home / "good").save(at)),
     "init": (

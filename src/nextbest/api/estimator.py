@@ -12,6 +12,7 @@ from nextbest.api.evaluate import evaluate
 from nextbest.api.train import train
 from nextbest.data.actions.choices import availability
 from nextbest.data.layout import AVAILABLE
+from nextbest.data.spellings import is_blank, label_of
 from nextbest.errors import InputError
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.policy import typed_query
@@ -114,7 +115,11 @@ class PolicyLearner(BaseEstimator):  # type: ignore[misc]
     def effect(self, X: Any, over: Any = None) -> Any:
         """Give [row, action]: what each changes, `over` one action or else the log's commonest."""
         answers = self._answers(X, effects=True, over=over)
-        return answers[:, 2::4].to_numpy().astype(float)  # each has its low, high and untried
+        names = (
+            f"effect.{label_of(label)}"
+            for label in self.run_.policy.manifest.actions.by_index(None)
+        )
+        return np.column_stack([answers[name] for name in names]).astype(float)
 
     def score(
         self, X: Any, y: Any, action: Any = None, propensity: Any = None, sample_weight: Any = None
@@ -130,7 +135,7 @@ class PolicyLearner(BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.required = tags.input_tags.allow_nan = True
+        tags.target_tags.required = tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def _answers(self, X: Any, **asked: Any) -> pl.DataFrame:
@@ -146,8 +151,11 @@ class PolicyLearner(BaseEstimator):  # type: ignore[misc]
             validate_data(self, X, reset=reset, skip_check_array=True)
             rows = X if isinstance(X, pl.DataFrame) else from_pandas(X.reset_index(drop=True))
         else:
-            numbers = validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
-            rows = pl.DataFrame(numbers.astype(float), orient="row")
+            numbers = validate_data(
+                self, X, reset=reset, accept_sparse="csr", ensure_all_finite="allow-nan"
+            )
+            dense = numbers.toarray() if hasattr(numbers, "toarray") else numbers
+            rows = pl.DataFrame(dense.astype(float), orient="row")
         names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(rows.width)])
         return rows.rename(dict(zip(rows.columns, names, strict=True)))
 
@@ -162,8 +170,12 @@ class PolicyLearner(BaseEstimator):  # type: ignore[misc]
                 "sklearn.set_config(enable_metadata_routing=True), so that it gets here."
             )
         y = check_array(y, ensure_2d=False, input_name="y").ravel()
-        more = (x if x is None else np.broadcast_to(x, len(y)) for x in (propensity, weight))
         check_consistent_length(rows, y, action)
+        if any(np.shape(x) not in ((), y.shape) for x in (propensity, weight)):
+            raise InputError("propensity is one number, or that of its own action for each row.")
+        if any(not isinstance(each, str) and is_blank(each) for each in np.ravel(action).tolist()):
+            raise InputError("action is blank in some rows. Fill it in, or leave those rows out.")
+        more = (x if x is None else np.broadcast_to(x, len(y)) for x in (propensity, weight))
         given = dict(zip(ROLES, (y, np.ravel(action).tolist(), *more), strict=True))
         spare = "_" * any(name.casefold() in ROLES for name in rows.columns)
         roles = {role: spare + role for role, cells in given.items() if cells is not None}

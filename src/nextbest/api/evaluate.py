@@ -26,7 +26,7 @@ from nextbest.parallel import connect
 from nextbest.policy.learned import learned_by, unseen_by
 from nextbest.policy.limits import Costs, Limit, Terms
 from nextbest.policy.policy import Policy
-from nextbest.policy.run_folder import read_metrics
+from nextbest.policy.run_folder import read_metrics, stored_request
 from nextbest.progress import reworded
 from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
@@ -103,7 +103,7 @@ def evaluate(
         ('better', 1.0)
     """
     named = sum(each is not None for each in (policy, choice, always)) + uniform
-    if named > 1 or not (named or score):
+    if named > 1 or (not named and score is None):
         raise InputError(
             "Name one policy to judge: --run RUN, --choice COLUMN, --always ACTION or --uniform. "
             "Or name rankings with --score."
@@ -116,7 +116,9 @@ def evaluate(
     if against is None and not merged(given):
         given = {key: file.get(key) for key in ("against", *given)}
     own = {"gamma": gamma, "hidden_bias": hidden_bias, "title": title, "units": units}
-    settings = parse_spec(merged({key: file.get(key) for key in own}, given, own))
+    stored = stored_request(run.folder).get("settings", {}) if run and run.folder else {}
+    kept = {key: stored.get(key) for key in ("title", "units")}
+    settings = parse_spec(merged(kept, {key: file.get(key) for key in own}, given, own))
     asked = {"costs": costs, "budget": budget, "limit": limit, "limits": limits}
     terms = Terms.parse(merged({key: file.get(key) for key in asked}, asked))
     baseline = Baseline.asked(settings, against)
@@ -128,22 +130,22 @@ def evaluate(
 
     as_the_run = runs and "gamma" not in settings.model_fields_set
     gamma = runs[0].manifest.gamma if as_the_run else settings.gamma_for(log)
+    if uniform and log.columns.bound_columns:
+        raise InputError("--uniform takes the same bounds in every row. Give --bounds as numbers.")
     run_limits = run.manifest.limits if run else ()
     log = with_outcomes(log, terms.all_limits, run_limits)
     hidden = [] if choice is None else [log.table.need(choice, "--choice")]
     log = with_choices(log, runs, [*hidden, *baseline.hidden(log)])
     log, too_few = _new_to(runs, log)
     compared = Compared(baseline.always, parse_spec({"against_always": always}).against_always)
-    log = with_scores(log, score) if score else log
-    if not named:
-        compared, log = compared_alone(log, baseline.always)
-        always = compared.treatment
-        baseline = Baseline(always=compared.control) if baseline == Baseline() else baseline
+    log = log if score is None else with_scores(log, score)
     baseline, log = baseline.asking(log)
     if run:
         target = targets.served(run, log)
     elif callable(policy):
         target, log = answered(policy, log)
+    elif not named:
+        compared, target, log = compared_alone(log, baseline.always)
     elif hidden:
         target = targets.chosen(hidden[0], log)
     else:

@@ -159,7 +159,7 @@ def verdict(
 
     beside: dict[str, Any] = {}
     if compared and Actions.suit(scores):
-        actions = Actions(plain, compared)
+        actions = Actions(final, compared)
         beside = {"control": actions.control, "actions": actions.effects}
         beside["rankings"] = actions.rankings
     of_limits = list(map(objection, unkept))
@@ -171,7 +171,7 @@ def verdict(
         *wording.warnings(final, balance),
         *group_warnings(scores),
         *limit_warnings(scores, uses),
-        *[wording.UNWIDENED] * bool(odds and (uses or any(breakdowns.values()))),
+        *[wording.UNWIDENED] * bool(odds and (uses or beside or any(breakdowns.values()))),
         *remarks,
     ]
     estimates = final.estimates | {final.estimator: final.estimate("policy")}
@@ -179,7 +179,7 @@ def verdict(
     run, rival = scores.target.policy, scores.baseline.policy if scores.baseline else None
     proviso = wording.proviso(final, bias, odds, breaks_at, balance)
     is_blind = left_out.changes_verdict or any(final.missing.values())
-    is_measured = final.lift.low is not None and (final.direction or not is_blind)
+    is_measured = final.lift.low is not None and (final.verdict != "unclear" or not is_blind)
     live = live_episodes(final.lift.value, errors.get("logged"), final.episodes)
     evaluation = Evaluation(
         verdict=final.verdict,

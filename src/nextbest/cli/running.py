@@ -1,5 +1,7 @@
 """The commands that put a policy to use, and keep it up to date in service."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -181,7 +183,7 @@ def promote(
 
     with terminal.working():
         result = promote(run, live, log or None, force=force, journal=journal)
-    _show(result, json)
+    _show(result, live, json)
 
 
 def rollback(live: Live, json: options.Json = False) -> None:
@@ -218,7 +220,7 @@ def retrain(
     flags = {"journal": journal, "learner": learner, "config": config, "keep_old": keep_old}
     with terminal.working():
         result = retrain(live, log or None, **flags, **columns)  # type: ignore[arg-type]
-    _show(result, json)
+    _show(result, live, json)
 
 
 def monitor(
@@ -250,8 +252,8 @@ def monitor(
         terminal.print_json(found.to_dict())
     else:
         alerts = [f"{each.kind}: {each.message}" for each in found.alerts] or ["No alerts."]
-        terminal.out.print("\n".join([*alerts, *findings(found)]))
-    terminal.warn(found.notes, "note")
+        terminal.out.print(_worded(live)("\n".join([*alerts, *findings(found)])))
+    terminal.warn(map(_worded(live), found.notes), "note")
     if report:
         terminal.err.print(f"Wrote the report to {report}.")
 
@@ -276,12 +278,22 @@ def archive(
         terminal.out.print(f"Archived {counted(moved, 'decision')}.")
 
 
-def _show(result: "Promotion", json: bool) -> None:
+def _worded(live: Path) -> Callable[[str], str]:
+    """Where each of a policy's rows is a decision by itself, its user is told of rows."""
+    from nextbest.errors import InputError, in_rows
+    from nextbest.policy.loading import load
+
+    with suppress(InputError):  # a refused first promotion makes no folder
+        return in_rows if load(live).takes_one_step else str
+    return str
+
+
+def _show(result: "Promotion", live: Path, json: bool) -> None:
     from nextbest.cli import terminal
 
     if json:
         terminal.print_json(result.to_dict())
     elif result.promoted:
-        terminal.out.print(f"Promoted policy {result.policy}. {result.reason}")
+        terminal.out.print(f"Promoted policy {result.policy}. {_worded(live)(result.reason)}")
     else:
-        terminal.out.print(f"Not promoted. {result.reason}")
+        terminal.out.print(f"Not promoted. {_worded(live)(result.reason)}")

@@ -102,7 +102,10 @@ def _show_actions(evaluation: Evaluation) -> None:
         terminal.out.print()
         header = ["ranking", "area", "95% interval", f"over {first}", "95% interval"]
         terminal.print_table(header[: max(map(len, cells))], cells, "lrrrr"[: max(map(len, cells))])
-        terminal.out.print("\nThe area is what a ranking gains over a random order, on average.")
+        terminal.out.print(
+            "\nThe area is what a ranking gains over a random order, on average."
+            + " Lower is better." * evaluation.minimize
+        )
 
 
 def _show_limits(evaluation: Evaluation) -> None:

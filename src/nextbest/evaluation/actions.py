@@ -68,7 +68,9 @@ class Actions:
             nuisances, target = self._scores.nuisances, self._always[action]
             own = Assessment(Scores(nuisances, target, control, sampled=True))
             effect = own.lift if control else Estimate(0.0, 0.0, 0.0)
-            found[self._labels[action]] = ActionEffect(own.estimate("policy"), effect)
+            found[self._labels[action]] = ActionEffect(
+                *map(self._vouched, (own.estimate("policy"), effect))
+            )
         return found
 
     @cached_property
@@ -107,6 +109,10 @@ class Actions:
             )
 
         return {name: ranking(name, one) for name, one in ranked.items()}
+
+    def _vouched(self, estimate: Estimate) -> Estimate:
+        """A column that was left out, and may have chosen the action, leaves no interval."""
+        return Estimate(estimate.value) if self._assessment.left_out.question else estimate
 
     def _place(self, action: str) -> int:
         return self._labels.index(

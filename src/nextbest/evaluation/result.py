@@ -26,7 +26,7 @@ MANY_GROUPS = (
 # The tables that a notebook shows.
 SHOWN = ("figures", "actions", "rankings", "metrics", "limits", "segments")
 PAIRED = ("against", "over_policy")  # estimates that may have nothing to be paired with
-RATE = "%"  # as the units of an outcome that is 0 or 1
+RATE = "rate"  # as the units of an outcome that is 0 or 1
 
 
 @dataclass(frozen=True)
@@ -248,7 +248,7 @@ class Evaluation:
     rankings: dict[str, Ranking] = field(default_factory=dict)
     next: str = ""  # what to do now
     one_step: bool = False  # whether each row of the log was a decision by itself
-    units: str | None = None  # of the reward; "%" where it is a rate
+    units: str | None = None  # of the reward; RATE where it is one
     rates: list[str] = field(default_factory=list)  # the metrics that are rates
     episode_scores: SkipValidation[Callable[[], Any] | None] = field(
         default=None, repr=False, compare=False
@@ -394,7 +394,7 @@ def worded(value: float | None, beside: Estimate, units: str | None, sign: str =
         return figure(value, beside, sign)
     if units == RATE:
         hundredfold = Estimate(*(x and 100 * x for x in vars(beside).values()))
-        return figure(100 * value, hundredfold, sign) + (" points" if sign else RATE)
+        return figure(100 * value, hundredfold, sign) + (" points" if sign else "%")
     number = figure(value, beside, sign)
     if unicodedata.category(units[-1]) != "Sc":  # a currency's symbol stands first
         return f"{number} {units}"

@@ -29,9 +29,7 @@ SHARP = (
     "The reward changes sharply near the policy's amounts, so only the nearest logged amounts were "
     "used, and the interval is wider."
 )
-UNWIDENED = (
-    "Only the verdict allows for hidden bias. The intervals of metrics, segments and limits do not."
-)
+UNWIDENED = "Only the verdict allows for hidden bias. The intervals of the other figures do not."
 STAGED = (
     "The policy learned from every episode, so policies that were learned in the same way from "
     "parts of the log were judged in its place. The interval allows for what the rest added, and "

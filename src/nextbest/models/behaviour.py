@@ -19,7 +19,16 @@ from scipy.special import softmax
 from nextbest import memory
 from nextbest.arrays import Flags, Floats, Indices, Matrix
 from nextbest.data.actions.choices import availability
-from nextbest.data.layout import ACTION, AVAILABLE, EPISODE, EVERY_ACTION, PLACE, ROW, STEP
+from nextbest.data.layout import (
+    ACTION,
+    AVAILABLE,
+    EPISODE,
+    EVERY_ACTION,
+    PLACE,
+    PROPENSITY,
+    ROW,
+    STEP,
+)
 from nextbest.data.log import Log
 from nextbest.models.boosting import FEWEST_IN_LEAF, BoostedTrees
 from nextbest.models.crossfit import FOLDS, CrossFit, cross_fit
@@ -35,6 +44,7 @@ ROUGH_ROUNDS, CLOSE_ROUNDS = 12, 40
 # estimate. Noise does not. So stumps go on to pick up effects too faint to be sure of.
 FAINT_ROUNDS = 20
 MOST_SHARPNESS = 2.0  # boosting stops short of certainty, but not by more than this factor
+FLOOR_REACHED = 0.02
 MOST_NEVER = 0.1  # no action that is likelier than this counts as never tried
 # A larger log is cut into more neighbourhoods, which also hold more rows each. Regression in a few
 # dimensions is at its best when a neighbourhood holds about this power of the rows.
@@ -86,7 +96,10 @@ class ChoiceBehaviour:
             return float(-weight @ np.log(probabilities[taken] + 1e-12))
 
         best = minimize_scalar(log_loss, bounds=(0, MOST_SHARPNESS), options={"xatol": 0.03})
-        never = never_taken(softmax(fixed + best.x * clear, axis=1), taken[1])
+        certain = (
+            seen.rows.get_column(PROPENSITY, default=pl.Series(np.zeros(len(seen)))).to_numpy() == 1
+        )
+        never = never_taken(softmax(fixed + best.x * clear, axis=1), taken[1], certain)
         return replace(self, sharpness=float(best.x), never=never)
 
     def gains(self, inputs: int) -> Floats:
@@ -112,10 +125,11 @@ class ChoiceBehaviour:
         return np.where(available, fixed, -np.inf), clear
 
 
-def never_taken(probabilities: Floats, taken: Indices) -> float:
+def never_taken(probabilities: Floats, taken: Indices, certain: Flags) -> float:
     """The probability below which the log all but never took an action, or else 0.
 
-    Boosting only approaches 0, and stops short of it where the behaviour policy was certain.
+    Boosting only approaches 0, and stops short of it where the behaviour policy was certain. Near
+    the edge of such a region it misplaces a few rows, so those that were logged as `certain` count.
     """
     edges = np.append(0, np.geomspace(1e-6, MOST_NEVER, 50))
     expected = np.histogram(probabilities, edges, weights=probabilities)[0]
@@ -124,6 +138,10 @@ def never_taken(probabilities: Floats, taken: Indices) -> float:
     absent = (seen.cumsum() + 0.5 <= 0.15 * expected.cumsum()) & (seen <= 0.3 * expected + 1)
     # Or none was taken, and not one would be expected among a state's neighbours.
     absent |= (seen.cumsum() == 0) & (edges[1:] < len(taken) ** -NEARBY_POWER)
+    # Or it is the floor that boosting stops at, and a third as many were taken as it says.
+    absent |= (seen.cumsum() + 0.5 <= 0.3 * expected.cumsum()) & (edges[1:] < FLOOR_REACHED)
+    ruled_out, every = (np.histogram(x, edges)[0] for x in (probabilities[certain], probabilities))
+    absent |= (ruled_out.cumsum() > 0.9 * every.cumsum()) & (ruled_out >= 0.5 * every)
     return float(edges[1:][absent].max(initial=0))
 
 

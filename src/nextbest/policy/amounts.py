@@ -91,7 +91,7 @@ class AmountPolicy(Policy):
         return np.array([self.amounts.low, self.amounts.high])
 
     def beside(self, outputs: Feed, cells: Any) -> Feed:
-        if self.amounts.floor:
+        if self.amounts.rims:
             self.amounts.check_rims(cells)
         return self._bounded(outputs, cells)
 
@@ -101,7 +101,7 @@ class AmountPolicy(Policy):
 
     def _bounded(self, outputs: Feed, cells: Any) -> Feed:
         amounts = self.amounts
-        is_plain = not (amounts.step or amounts.floor or amounts.ceiling)
+        is_plain = not (amounts.step or amounts.rims)
         return outputs if is_plain else outputs | {ROW_BOUNDS: amounts.row_bounds(cells)}
 
     def _bounds(self, outputs: Feed) -> Floats:
@@ -186,6 +186,11 @@ class AmountPolicy(Policy):
         deviation = outputs["deviation"] * np.sqrt(self.manifest.sampler.temperature)
         mean = np.clip(outputs["mean"], -FARTHEST_MEAN, FARTHEST_MEAN).astype(np.float64)
         return low, high, mean, deviation
+
+    def random_density(self, rows: pl.DataFrame) -> Floats:
+        """That of an amount which --explore draws, in each row."""
+        low, high = self._span(self._bounded({}, rows))
+        return np.broadcast_to(_flat(low, low, high).prod(axis=-1), len(rows))
 
     def _span(self, outputs: Feed) -> tuple[Floats, Floats]:
         """Where random amounts fall. A step stands for all that rounds to it."""

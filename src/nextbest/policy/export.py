@@ -54,7 +54,10 @@ def parse_actions(actions: str, bounds: str | None) -> Choices | Amounts:
     if not bounds:
         return Choices(labels=tuple(typed_labels(pl.Series(labels), pl.String(), typed=False)))
     given = Columns.parse({"continuous": True, "bounds": bounds}).bounds or ()
-    ends = tuple(end for end in given if isinstance(end, float))  # it reads no column
+    if len(ends := tuple(end for end in given if isinstance(end, float))) < len(given):
+        raise InputError(
+            "--bounds takes finite numbers here, since a first policy reads no column."
+        )
     ends = ends * len(names) if len(ends) == 2 else ends
     low, high = ends[::2], ends[1::2]
     if len(ends) != 2 * len(names) or any(a >= b for a, b in zip(low, high, strict=True)):

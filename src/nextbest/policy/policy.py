@@ -567,9 +567,9 @@ def _what_if(manifest: Manifest, effects: bool, over: Any, amounts: Any) -> Adde
         )
     if manifest.effects is None:
         raise InputError(
-            f"This run has no model for {flag}, as those of earlier releases have none. Retrain "
-            "it, on 150 rows or more. Over several steps, or with more than 16 actions, pass "
-            "--learner blend."
+            f"This run has no model for {flag}. Retrain it, if an earlier release made it. That "
+            "takes 150 rows or more, and --learner blend over several steps or with more than 16 "
+            "actions."
         )
     if isinstance(actions, Choices):
         return manifest.effects.effects(manifest.encoder, actions, over)

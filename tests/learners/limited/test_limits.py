@@ -153,7 +153,7 @@ def test_a_broken_limit_withholds_better_from_any_policy():
 def test_a_budget_that_was_meant_as_a_total_is_not_just_said_to_hold():
     [use] = nextbest.evaluate(campaign(600), always="call", costs=COSTS, budget=300, **ROLES).limits
     assert "cannot bind" in use.note
-    assert "more than 2. To allow 300 in all over 600 episodes, write 300/600." in use.note
+    assert "more than 2. To allow 300 in all over 600 rows, write 300/600." in use.note
 
 
 def test_without_limits_a_multiplied_volume_is_named():

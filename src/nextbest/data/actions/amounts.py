@@ -19,8 +19,8 @@ from nextbest.errors import InputError, counted, listing
 
 FEW_LEVELS = 10  # an amount with no more values than this is probably a list of choices
 BOUNDS = (
-    "--bounds takes LOW,HIGH with LOW below HIGH, once or for each of the {}. For one amount, "
-    "either may be a column."
+    "--bounds takes LOW,HIGH with LOW below HIGH, once or for each amount. For a single "
+    "amount, either may be a column."
 )
 METRIC_BINS = 10  # a series for each value would swamp Prometheus
 
@@ -35,8 +35,8 @@ class Amounts(ActionSpace):
     struct: bool = False  # whether the log held them as the fields of one column
     # These are left out while they are empty, so a policy without them keeps its id.
     step: float = Field(0, exclude_if=not_)  # that every amount is a multiple of
-    floor: str = Field("", exclude_if=not_)  # for one amount: the features that hold a row's own
-    ceiling: str = Field("", exclude_if=not_)
+    # For one amount, where a feature holds either: each row's floor and ceiling.
+    rims: tuple[float | str, ...] = Field((), exclude_if=not_)
 
     noun = "amounts"
     cell_kind = "number"
@@ -80,18 +80,19 @@ class Amounts(ActionSpace):
 
     def check_rims(self, cells: Any) -> None:
         for at in np.flatnonzero(np.greater(*self._rims(cells)))[:1]:
-            low, high = (np.ravel(cells[name])[at] for name in (self.floor, self.ceiling))
+            low, high = (np.ravel(cells[x])[at] if isinstance(x, str) else x for x in self.rims)
+            floor, ceiling = (f' "{x}"' * isinstance(x, str) for x in self.rims)
             cause = "is above" if low > high else f"leaves no step of {self.step:g} below"
             raise InputError(
-                f'In a row, the floor "{self.floor}" of {low:g} {cause} the ceiling '
-                f'"{self.ceiling}" of {high:g}. Correct that row.'
+                f"The floor{floor} of {low:g} {cause} the ceiling{ceiling} of {high:g}. Correct "
+                "the row that has them."
             )
 
     def _rims(self, cells: Any) -> tuple[Floats, Floats]:
         """Each row's own floor and ceiling, drawn in to whole steps. A blank is none."""
         floor, ceiling = (
-            np.asarray(cells[name] if name else np.nan, float).reshape(-1, 1)
-            for name in (self.floor, self.ceiling)
+            np.asarray(cells[end] if isinstance(end, str) else end, float).reshape(-1, 1)
+            for end in self.rims or (np.nan, np.nan)
         )
         floor, ceiling = np.fmax(floor, -np.inf), np.fmin(ceiling, np.inf)
         return self.stepped(floor, np.ceil), self.stepped(ceiling, np.floor)
@@ -166,12 +167,12 @@ def survey_amounts(table: Table, columns: Columns) -> LoggedActions[Amounts]:
     high = table.collect(table.frame.select(amounts).max()).row(0)
     if None in low:
         raise InputError(f'{table.name}: "{action}" is empty. Name the column of actions.')
-    rims = {}
+    rims: tuple[float | str, ...] = ()
     if columns.bounds is not None:
         pairs = columns.bounds * len(names) if len(columns.bounds) == 2 else columns.bounds
         if len(pairs) != 2 * len(names) or (columns.bound_columns and len(names) > 1):
-            raise InputError(BOUNDS.format(counted(len(names), "amount")))
-        rims = _rims(table, pairs)
+            raise InputError(BOUNDS)
+        rims = _rims(table, pairs) if columns.bound_columns else ()
         low, high = (
             tuple(
                 own if isinstance(end, str) else end for own, end in zip(logged, ends, strict=True)
@@ -179,10 +180,10 @@ def survey_amounts(table: Table, columns: Columns) -> LoggedActions[Amounts]:
             for logged, ends in ((low, pairs[::2]), (high, pairs[1::2]))
         )
         if any(a >= b for a, b in zip(low, high, strict=True)):
-            raise InputError(BOUNDS.format(counted(len(names), "amount")))
+            raise InputError(BOUNDS)
     warnings = (_finding(table, *each) for each in zip(amounts, low, high, strict=True))
     actions = Amounts(
-        names=tuple(names), low=low, high=high, struct=struct, step=columns.step or 0, **rims
+        names=tuple(names), low=low, high=high, struct=struct, step=columns.step or 0, rims=rims
     )
     if (actions.stepped(np.array(low), np.ceil) > np.array(high)).any():
         raise InputError(f"--step {actions.step:g} leaves no amount within the bounds. Lower it.")
@@ -191,16 +192,14 @@ def survey_amounts(table: Table, columns: Columns) -> LoggedActions[Amounts]:
     return LoggedActions(actions, cells, tuple(filter(None, warnings)))
 
 
-def _rims(table: Table, bounds: Sequence[float | str]) -> dict[str, Any]:
-    """The columns that hold each row's floor and ceiling, where --bounds names any."""
-    ends = zip(("floor", "ceiling"), bounds, strict=False)
-    names = {end: table.need(name, "--bounds") for end, name in ends if isinstance(name, str)}
-    readings = survey(table, dict.fromkeys(names.values(), "number")) if names else {}
-    if len(readings) == 2:
-        floor, ceiling = (each.value for each in readings.values())
-        message = 'the floor "{floor}" is above the ceiling "{ceiling}". Correct the row.'
-        table.forbid(table.frame, floor > ceiling, message.format(**names))
-    return names
+def _rims(table: Table, bounds: Sequence[float | str]) -> tuple[float | str, ...]:
+    """The bounds with their columns' own names, once no row's floor is above its ceiling."""
+    rims = tuple(table.need(end, "--bounds") if isinstance(end, str) else end for end in bounds)
+    readings = survey(table, {end: "number" for end in rims if isinstance(end, str)})
+    floor, ceiling = (readings[end].value if isinstance(end, str) else pl.lit(end) for end in rims)
+    message = 'the floor "{}" is above the ceiling "{}". Correct the row.'.format(*rims)
+    table.forbid(table.frame, floor > ceiling, message)
+    return rims
 
 
 def _finding(table: Table, amount: pl.Expr, low: float, high: float) -> str | None:

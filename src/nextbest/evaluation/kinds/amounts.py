@@ -55,6 +55,7 @@ FARTHEST = 1.5  # half-widths from its window's middle, beyond which a target is
 HALVINGS = 3  # of a window, to show its bias; an eighth of one holds too few rows to halve again
 COARSE = 0.005  # amounts in steps this large are spread over their step, to give them a density
 MISFIT = (0.5, 1.15)  # logged densities may be this far from the log's own
+SNAPPED = 0.1  # of a row's own range; a modelled end that is so near to one of its ends is that
 STRETCHES = 10  # of an amount's range, in the report's curve
 TREE_LEVELS = 8  # amounts that a small tree's search picks among, before each leaf gets its mean
 
@@ -175,6 +176,12 @@ class AmountRatios(RatioModel):
         steps = np.array([np.median(np.diff(each)) if len(each) > 1 else 0 for each in self.levels])
         repeated = np.array([len(each) for each in self.levels]) <= len(sample) / 5
         self.steps = steps * (repeated & (steps > COARSE))
+        self.is_rimmed = False  # whether the old rule kept to each row's floor and ceiling
+        if self.actions.rims:
+            low, high = self.actions.row_bounds(sample)
+            self.is_rimmed = (
+                np.mean(np.clip(own := sample[ACTION].to_numpy(), low, high) == own) > 0.98
+            )
         edges = np.linspace(self.actions.low[0], self.actions.high[0], BARS + 1)
         self.bars = [f"{self.actions.names[0]} {a:.4g} to {b:.4g}" for a, b in pairwise(edges)]
 
@@ -358,6 +365,11 @@ class AmountRatios(RatioModel):
                     density[held, index] = behaviour.density(
                         decisions.state[held], taken[held, index]
                     )
+        if self.is_rimmed:  # a model only blurs the ends that each row states
+            low, high = self.actions.scaled(self.actions.row_bounds(decisions.rows))
+            low, high = low - self.steps / 2, high + self.steps / 2
+            near = SNAPPED * (high - low)
+            ends = np.where(ends < low + near, low, np.where(ends > high - near, high, ends))
         density = np.where(ends[1] - ends[0] > 2 * POINT, density, 1).prod(axis=1)
         return LoggedRange(taken, ends[0], ends[1], ends[2:], density)
 

@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
 
 from nextbest.arrays import Floats
-from nextbest.data.actions.amounts import Amounts
 from nextbest.data.actions.choices import availability
 from nextbest.data.columns import Columns
 from nextbest.data.kinds import KINDS
@@ -28,6 +27,7 @@ from nextbest.errors import InputError
 from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
 from nextbest.journal.rows import episode_starts, last_number, narrow_batches, stored_batches
 from nextbest.models.significance import critical_z
+from nextbest.policy.amounts import AmountPolicy
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.items import ItemPolicy
 from nextbest.policy.limits import ROW_COSTS, cost_of, labelled
@@ -190,7 +190,9 @@ def _ratio(policy: Policy, batch: pl.DataFrame, features: pl.DataFrame) -> pl.Ex
         own = policy.probabilities(features, availability(listed, len(policy.labels)))
         ratio = pl.lit(pl.Series(_of_actions(policy, batch, own))) / served
     else:
-        at_random = pl.lit(pl.Series(_random_probabilities(policy, batch), dtype=pl.Float64))
+        at_random = pl.lit(
+            pl.Series(_random_probabilities(policy, batch, features), dtype=pl.Float64)
+        )
         ratio = (
             pl.when(share == 1).then(0).otherwise((1 - share * at_random / served) / (1 - share))
         )
@@ -203,11 +205,12 @@ def _open_indices(policy: ChoicePolicy, available: str) -> list[int]:
     return []
 
 
-def _random_probabilities(policy: Policy, batch: pl.DataFrame) -> list[float]:
+def _random_probabilities(
+    policy: Policy, batch: pl.DataFrame, features: pl.DataFrame
+) -> list[float]:
     """The probability, or density, that a decision at random would have given each action."""
-    actions = policy.manifest.actions
-    if isinstance(actions, Amounts):
-        return [1 / math.prod(high - low or 1 for _, low, high in actions.bounds)] * len(batch)
+    if isinstance(policy, AmountPolicy):
+        return list(policy.random_density(features if features.width else batch))
     if isinstance(policy, ChoicePolicy):
         offers = batch.select("available", "action")
         known = {offer: _at_random(policy, *offer) for offer in offers.unique().iter_rows()}
