@@ -108,7 +108,7 @@ def notes(job, _):
     log, rows, action = customers(job.size), customers(4000), random.integers(2, size=job.size)
 
     def effect(rows):
-        return (3 * rows["leaving"] - 0.5 + 0.2 * rows["x0"]).to_numpy()
+        return (3 * rows["leaving"].cast(float) - 0.5 + 0.2 * rows["x0"]).to_numpy()
 
     log = log.with_columns(
         action=action, reward=action * effect(log) + random.normal(size=job.size)
