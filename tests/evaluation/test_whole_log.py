@@ -243,7 +243,7 @@ def test_hidden_bias_at_the_true_odds_reaches_the_truth_and_little_further():
     found = nextbest.evaluate(rows, **roles, hidden_bias=2)
     assert holds(found.lift, 0)
     assert sharp < half_width(found.lift) < 1.3 * sharp
-    assert not any("Only the verdict" in each for each in found.warnings)
+    assert any("Only the verdict" in each for each in found.warnings)  # and not `actions`
     found = nextbest.evaluate(rows.with_columns(m="reward"), **roles, hidden_bias=2, metrics="m")
     assert any("Only the verdict allows for hidden bias" in each for each in found.warnings)
 
