@@ -18,6 +18,8 @@ from pathlib import Path
 from threading import Semaphore, Thread
 from typing import Any, TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from nextbest.plugins import missing_extra
 from nextbest.progress import in_background
 
@@ -44,6 +46,13 @@ def allowed() -> int:
     """The cores, or fewer if OpenMP's variable asks for that, as other libraries take it."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(cores(), int(asked) or 1) if asked.isdecimal() else cores()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """NumPy's own threads would fight `side_by_side` for the cores, and wait for each other."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 _idle = Semaphore(allowed() - 1)

@@ -18,6 +18,9 @@ REQUIREMENTS = {
     "s3": "boto3>=1.36",
     "stats": "pyreadstat>=1.3.9",
 }
+# LightGBM imports scikit-learn and pandas where it finds them, which takes longer than a small log
+# does. The command names them here, since nothing else in its process needs that of LightGBM.
+spared: set[str] = set()
 
 
 def missing_extra(extra: str, purpose: str) -> InputError:
@@ -35,6 +38,17 @@ def from_extra(module: str, extra: str, purpose: str) -> Any:
         raise missing_extra(extra, purpose) from None
 
 
+def import_sparing(module: str) -> ModuleType:
+    """Import a library as if the `spared` ones were not installed."""
+    hidden = spared - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        return import_module(module)
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 def name_of(code: Any) -> str:
     code = getattr(code, "func", code)  # of a partial
     code = code if hasattr(code, "__qualname__") else type(code)
@@ -43,6 +57,7 @@ def name_of(code: Any) -> str:
 
 def import_own(module: str) -> ModuleType:
     """An installed module, one in the working folder, or a file. The search path is put back."""
+    spared.clear()  # their code may use all of LightGBM
     path = Path(module.removesuffix(".py"))
     sys.path.append(folder := str(path.parent.resolve()))
     try:

@@ -22,7 +22,7 @@ from nextbest.files import PathLike
 from nextbest.learners.limited.accounts import Accounts
 from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.outputs import check_report
-from nextbest.parallel import connect
+from nextbest.parallel import connect, one_blas_thread
 from nextbest.policy.learned import learned_by, unseen_by
 from nextbest.policy.limits import Costs, Limit, Terms
 from nextbest.policy.policy import Policy
@@ -156,7 +156,7 @@ def evaluate(
     if callable(policy):
         log = log.with_findings(*leaks_used(policy, read, log))
     accounts = _accounts(log, terms, runs, run_limits)
-    with connect(cluster) as executor, reworded(log.worded):
+    with connect(cluster) as executor, reworded(log.worded), one_blas_thread():
         net, assessment = accounts.net(log), None
         if too_few:
             evaluation = no_verdict(too_few, log, run, [])

@@ -41,7 +41,7 @@ from nextbest.learners.learner import Fitted, Learner, Task
 from nextbest.learners.limited.accounts import Accounts
 from nextbest.learners.limited.learn import check_limits, learn_within
 from nextbest.learners.registry import check_fits
-from nextbest.parallel import INLINE, both
+from nextbest.parallel import INLINE, both, one_blas_thread
 from nextbest.policy.learned import content_digest, overlap_warning, remembered
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import Workspace
@@ -223,6 +223,7 @@ class Stages(NamedTuple):
     failure: str = ""  # why there are none, if they could not be learned
 
 
+@one_blas_thread()
 def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor = INLINE) -> Run:
     """The run, in memory. Only a `workspace` with a folder writes anything, to resume from."""
     workspace, split = workspace or Workspace(), recipe.split

@@ -1,6 +1,8 @@
 """The `nextbest` command. Its modules import what they need only when they run."""
 
+import atexit
 import errno
+import gc
 import io
 import os
 import signal
@@ -14,9 +16,10 @@ import nextbest
 from nextbest.cli import campaigns, learning, running, simulation
 from nextbest.errors import InputError
 from nextbest.parallel import cores
+from nextbest.plugins import spared
 
-# OpenMP's (LightGBM), OpenBLAS's, Polars' and XLA's. Not all of them see a container's quota.
-POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS", "NPROC")
+# OpenMP's (LightGBM), Polars' and XLA's. Not all of them see a container's quota.
+POOL_SIZES = ("OMP_NUM_THREADS", "POLARS_MAX_THREADS", "NPROC")
 
 app = typer.Typer(
     help="Turn a table of past decisions into a better policy, judge it, and serve it.",
@@ -63,6 +66,10 @@ def _options(
 
 def main() -> None:
     settle_environment()
+    spared.update(("sklearn", "pandas"))
+    # Imports make many objects that last, and looking through them for garbage is wasted.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may have letters that a terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     # Unwind as Ctrl-C does, so that a checkpoint is saved and scratch files are removed.
@@ -84,10 +91,9 @@ def settle_environment() -> None:
     """Set the libraries' variables before they are imported. The user's own settings win."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     settings = dict.fromkeys(POOL_SIZES, str(cores())) | {
-        # A thread that spins while it waits takes the core from the thread that it waits for, as
-        # soon as anything else is running. These make idle threads sleep.
+        # A thread that spins while it waits takes the core from the thread that it waits for.
         "OMP_WAIT_POLICY": "passive",
-        "OPENBLAS_THREAD_TIMEOUT": "4",  # the least: 2^4 cycles
+        "OPENBLAS_NUM_THREADS": "1",  # nextbest shares the cores among its models instead
         # Logs of about one size share a compiled loop, which takes seconds to make.
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
     }

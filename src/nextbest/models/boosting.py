@@ -7,14 +7,18 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
 
-import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.plugins import import_sparing
 from nextbest.policy.features.graph import Graph
+
+if TYPE_CHECKING:
+    from lightgbm import Booster
 
 FEWEST_IN_LEAF = 20  # rows; fewer would let one lucky episode make a leaf
 # Where losses are log-likelihoods, a split's gain is a chi-squared statistic. Asking for this much
@@ -38,7 +42,7 @@ class BoostedTrees:
     `fit` is for a fixed target. `start` and `grow` are for one that moves between rounds.
     """
 
-    booster: lightgbm.Booster | None
+    booster: "Booster | None"
     outputs: int = 1
     fitted: Floats = field(default_factory=lambda: np.empty(0))  # on the rows that `start` took
 
@@ -63,14 +67,14 @@ class BoostedTrees:
             "min_data_in_bin": 1,
             "cat_smooth": 1,
         } | settings
-        data = lightgbm.Dataset(
+        data = _lightgbm().Dataset(
             rows, target, weight=weight, categorical_feature=[*categorical], params=settings
         )
         if held is None:
-            return cls(lightgbm.train(settings | {"early_stopping_round": 0}, data, rounds))
+            return cls(_lightgbm().train(settings | {"early_stopping_round": 0}, data, rounds))
         learned, checked = (data.subset(np.flatnonzero(part).tolist()) for part in (~held, held))
         patient = {"early_stopping_round": PATIENCE} | settings
-        return cls(lightgbm.train(patient, learned, rounds, valid_sets=[checked]))
+        return cls(_lightgbm().train(patient, learned, rounds, valid_sets=[checked]))
 
     @classmethod
     def start(
@@ -94,10 +98,10 @@ class BoostedTrees:
             "max_bin": 63,
             "bin_construct_sample_cnt": BINNED_ROWS * (3 if len(categorical) else 1),
         } | settings
-        data = lightgbm.Dataset(rows, params=settings, categorical_feature=[*categorical])
+        data = _lightgbm().Dataset(rows, params=settings, categorical_feature=[*categorical])
         data.construct()
         if any(data.feature_num_bin(column) > 1 for column in range(rows.shape[1])):
-            trees.booster = lightgbm.Booster(settings, data)
+            trees.booster = _lightgbm().Booster(settings, data)
         return trees
 
     def twin(self, seed: int) -> Self:
@@ -105,7 +109,7 @@ class BoostedTrees:
         if self.booster is None:
             return self
         settings = self.booster.params | dict.fromkeys(("extra_seed", "bagging_seed"), seed % 2**31)
-        return replace(self, booster=lightgbm.Booster(settings, self.booster.train_set))
+        return replace(self, booster=_lightgbm().Booster(settings, self.booster.train_set))
 
     @property
     def rounds(self) -> int:
@@ -156,10 +160,16 @@ class BoostedTrees:
         return sum_to_onnx(graph, [self], inputs, places)
 
 
+@cache
+def _lightgbm() -> Any:
+    """Imported on first use, by when it is known whether a user's own code shares the process."""
+    return import_sparing("lightgbm")
+
+
 def _hush() -> None:
     """Each thread has a log level of its own, and prints to stdout until it is given settings."""
     if not getattr(_thread, "hushed", False):
-        lightgbm.Dataset(np.zeros((1, 1)), params=REPEATABLE).construct()
+        _lightgbm().Dataset(np.zeros((1, 1)), params=REPEATABLE).construct()
         _thread.hushed = True
 
 

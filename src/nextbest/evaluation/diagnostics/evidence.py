@@ -116,7 +116,9 @@ class Feature:
 
     def is_steady(self, within: Indices) -> bool:
         """Whether it has one value in each of these groups."""
-        return len(np.unique(within * len(self.counts) + self.codes)) == len(np.unique(within))
+        one_of_each = np.zeros(within.max() + 1, np.intp)
+        one_of_each[within] = self.codes
+        return bool((one_of_each[within] == self.codes).all())
 
     def bearing_on(self, values: Floats) -> float:
         """Return how clearly the values' mean varies with it, as the z of a one-sided test.

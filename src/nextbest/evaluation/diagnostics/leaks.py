@@ -140,11 +140,13 @@ SIGNS: dict[How, str] = {
 
 def _identifies(feature: Feature, evidence: Evidence) -> str:
     """Return "row" or "episode" if the column only tells those apart, and otherwise nothing."""
+    if feature.is_measured:
+        return ""
     starts = evidence.rows[EPISODE].is_first_distinct().to_numpy()
     steady = evidence.sequential and not np.diff(feature.codes)[~starts[1:]].any()
     cells = feature.cells.filter(starts if steady else np.ones(len(starts), bool)).drop_nulls()
     distinct = (1 if feature.ordered else 0.95) * len(cells)
-    if len(cells) < FEWEST_EFFECTIVE or cells.n_unique() < distinct or feature.is_measured:
+    if len(cells) < FEWEST_EFFECTIVE or cells.n_unique() < distinct:
         return ""
     if feature.ordered and not (feature.is_named_id or is_crowded(cells)):
         return ""
@@ -296,9 +298,9 @@ def shows_action(feature: Feature, evidence: Evidence) -> bool:
         return False
     if propensity is None:
         # Any other pattern may be the old rule at work, and is reported as that.
-        kinds = len(np.unique(action))
-        return len(np.unique(codes)) <= kinds and _looks_up(codes, action)
-    if feature.ordered and feature.distinct > 10 * len(np.unique(action)):
+        kinds = _distinct(action)
+        return _distinct(codes) <= kinds and _looks_up(codes, action)
+    if feature.ordered and feature.distinct > 10 * _distinct(action):
         counts = np.bincount(codes)
         codes = ((counts.cumsum() - counts)[codes] * 400 // len(codes)).astype(np.int16)
     return _looks_up(codes, action, 0.98) or any(
@@ -307,6 +309,10 @@ def shows_action(feature: Feature, evidence: Evidence) -> bool:
         and propensity[open_rows][side[open_rows]].mean() < 0.85
         for side in feature.sides()
     )
+
+
+def _distinct(codes: Indices) -> int:
+    return int(np.count_nonzero(np.bincount(codes)))
 
 
 def _looks_up(codes: Indices, action: Indices, share: float = NEARLY_ALL) -> bool:

@@ -72,7 +72,7 @@ def find_clock(evidence: Evidence) -> Clock | None:
     for each in (each for each in complete if each.kind != "date"):
         value = pl.col(each.name)
         value = value if each.ordered else value.str.extract(COUNTER).cast(pl.Float64)
-        if len(np.unique(each.codes[evidence.firsts])) == len(evidence.firsts):
+        if not each.is_measured and np.bincount(each.codes[evidence.firsts]).max() == 1:
             number = Feature(each.cells.to_frame().select(value).to_series())
             if _counts_up(number, each, evidence):
                 options.append((each, number, value))
@@ -115,7 +115,7 @@ def _counts_up(number: Feature, column: Feature, evidence: Evidence) -> bool:
 def is_sorted_by(codes: Indices, number: Feature) -> bool:
     """Whether the rows were sorted by these codes, alone or within blocks, and then numbered."""
     steps = np.diff(codes[np.argsort(number.codes, kind="stable")])
-    distinct = len(np.unique(codes))
+    distinct = np.count_nonzero(np.bincount(codes))
     in_blocks = np.count_nonzero(steps) < distinct <= len(codes) / 2
     return bool(in_blocks or min((steps > 0).sum(), (steps < 0).sum()) < MOST_COMPARED)
 
