@@ -21,14 +21,13 @@ from nextbest.policy.features.encoder import CHUNK_ROWS, Encoder
 from nextbest.policy.features.graph import Feed
 from nextbest.policy.features.profile import ColumnProfile, Profile
 
-# Runs of the model for one row, which take a few milliseconds. Each further column that matters
-# gets some more, up to the most.
-STEPS, STEPS_A_COLUMN, MOST_STEPS = 160, 16, 256
+# Pairs of walks through the columns that matter, and the most runs of the model that they may take
+# for one row. With fewer, interactions begin to change the leading reason (`quality reasons`).
+PAIRS, MOST_STEPS = 8, 256
 MOST_EXPLAINED = 2_000  # columns; a walk's cells grow with their square
 # Rows of the wide background that columns are tried on, at most, and its runs of the model.
-WIDE_ROWS, WIDE_STEPS = 1_000, 15_000
+WIDE_ROWS, WIDE_STEPS = 1_000, 30_000
 MINOR = 0.1  # of the largest sway; a column with less is hardly ever a leading reason
-FEWEST_MINOR = 4  # fewer save too few steps to be walked apart
 
 # From the packed steps of some rows, and those rows' places, to [row, step, figure].
 Figures = Callable[[Feed, Indices], Floats]
@@ -58,33 +57,37 @@ class Background:
     def rows(self, count: int, columns: Sequence[int]) -> Feed:
         return self._encoder.pack(background_rows(self._profile, self._kinds, count, columns))
 
-    def changes(self, model: Model, starts: int, columns: Sequence[int]) -> Floats:
-        """[column, row, output]: in a wide background, when one takes the cells of a few rows."""
-        count = max(1, min(WIDE_ROWS, WIDE_STEPS // len(columns)) // starts) * starts
-        wide, again = self.rows(count, columns), np.arange(count) % starts
-        few = {name: cells[again] for name, cells in self.rows(starts, columns).items()}
+    def sways(self, model: Model, columns: Sequence[int]) -> Floats:
+        """The root mean square change of the outputs, when each column takes another row's cell."""
+        wide = self.rows(
+            count := int(np.clip(WIDE_STEPS // 2 // len(columns), 2, WIDE_ROWS)), columns
+        )
+        before = model(wide)
 
         def swapped(column: int) -> Feed:
             return {
-                name: np.where(owners == column, *_padded(few[name], wide[name]))
+                name: np.where(owners == column, np.roll(wide[name], count // 2, 0), wide[name])
                 for name, owners in self.owners.items()
             }
 
-        return np.array([model(swapped(column)) for column in columns]) - model(wide)
+        changes = np.array([model(swapped(column)) for column in columns]) - before
+        return np.asarray(np.sqrt((changes**2).mean(axis=(1, 2))))
 
 
 class Walks:
     """Walks through some of the columns, while the others keep the real row's cells."""
 
-    def __init__(self, background: Background, columns: Sequence[int], steps: int) -> None:
+    def __init__(self, background: Background, columns: Sequence[int], walks: int) -> None:
+        """The second half of the `walks` go back through the orders of the first."""
         self._background, self.columns, width = background, list(columns), len(columns)
-        self._pairs = pairs = max(1, steps // (2 * width - 1))
+        pairs = -(-walks // 2)
         random = np.random.RandomState(1)
         ranks = np.array([random.permutation(width) for _ in range(pairs)], np.intp)
-        self._ranks = np.vstack([ranks, width - 1 - ranks])  # [walk, column]: the column's step
+        self._ranks = np.vstack([ranks, width - 1 - ranks])[:walks]  # [walk, column]: its step
         # A pair of walks shares its first step, and all share their last, so each is run once.
-        self._steps = np.arange(2 * pairs * (width + 1)).reshape(2 * pairs, width + 1)
-        self._steps[pairs:, 0], self._steps[:, -1] = self._steps[:pairs, 0], self._steps[0, -1]
+        self._steps = np.arange(walks * (width + 1)).reshape(walks, width + 1)
+        self._steps[:, 0] = self._steps[np.arange(walks) % pairs, 0]
+        self._steps[:, -1] = self._steps[0, -1]
         run, self._steps = np.unique(self._steps, return_inverse=True)
         walk, step = np.divmod(run, width + 1)
         taken = np.ones((len(run), background.width), bool)
@@ -111,12 +114,14 @@ class Walks:
             return np.concatenate(list(pool.map(of, chunks)))
 
     def bias(self, model: Model) -> Floats:
-        """[own column, output]: how far a column's few starting cells move the mean output.
+        """[own column, output]: what the few starting rows take off every row's effects.
 
-        Added to the effects, it makes them as exact for an additive model as a wide background
-        would, at no cost for each row.
+        Over rows like the background's, effects should average 0. So adding this makes them nearly
+        as exact as a wide background would, at no cost for each row.
         """
-        return np.asarray(self._background.changes(model, self._pairs, self.columns).mean(axis=1))
+        count = int(np.clip(WIDE_STEPS // (self._steps.max() + 1), 2, WIDE_ROWS))
+        wide = self._background.rows(count, self.columns)
+        return np.asarray(-self.effects(wide, lambda steps, _: model(steps)).mean(axis=0))
 
     def _mixed(self, own: Feed) -> Feed:
         """Every step of every walk, for each of these rows."""
@@ -129,16 +134,17 @@ class Walks:
 
 
 def planned(background: Background, columns: Sequence[int], model: Model | None) -> list[Walks]:
-    """Plan many walks through the columns that move the model, and one pair through the rest."""
+    """Plan many walks through the columns that move the model, and one through the rest.
+
+    Without a model there is no `bias` to correct them by, so the walks take all the steps they may.
+    """
     minor: list[int] = []
-    if model and len(columns) > FEWEST_MINOR:
-        starts = min(WIDE_STEPS // len(columns), WIDE_ROWS) // 2
-        sway = np.sqrt((background.changes(model, starts, columns) ** 2).mean(axis=(1, 2)))
+    if model:
+        sway = background.sways(model, columns)
         minor = [c for c, own in zip(columns, sway, strict=True) if own < MINOR * sway.max()]
-    minor = minor if len(minor) >= FEWEST_MINOR else []
     major = sorted(set(columns) - set(minor))
-    steps = int(np.clip(STEPS_A_COLUMN * len(major), STEPS if minor else MOST_STEPS, MOST_STEPS))
-    return [Walks(background, own, n) for own, n in ((major, steps), (minor, 0)) if own]
+    pairs = int(np.clip(MOST_STEPS // (2 * len(major) - 1), 1, PAIRS if model else None))
+    return [Walks(background, own, n) for own, n in ((major, 2 * pairs), (minor, 1)) if own]
 
 
 def _padded(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
