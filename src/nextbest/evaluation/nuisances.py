@@ -48,6 +48,7 @@ from nextbest.progress import advance
 M = TypeVar("M")
 
 SAMPLE_ROWS = 200_000  # with more, the models' errors are already small beside the noise
+ROUGH_ROWS = 30_000  # for the models of what only stands beside the verdict
 
 
 class TargetModels(NamedTuple):
@@ -166,25 +167,28 @@ class Nuisances:
         self.ratios.fit(self.sample, executor)
 
     def fitted(
-        self, target: Target, like: Target | None = None
+        self, target: Target, like: Target | None = None, rows: int = SAMPLE_ROWS
     ) -> tuple[TargetModels, DecisionTable]:
-        """Return the target's models and its table of the sample. It may borrow those of `like`."""
+        """Return the target's models and its table of the sample.
+
+        It borrows the models of `like`, or else has its own fitted on about this many `rows`.
+        """
         if target not in self._fitted:
             actions = self.scorer.actions(self.sample, target)
             if like:
                 models = self.fitted(like)[0]
                 self._fitted[target] = models, self.scorer.table(self.sample, actions, models)
             else:
-                self._fitted[target] = self._fit(actions)
+                self._fitted[target] = self._fit(actions, rows)
         return self._fitted[target]
 
-    def _fit(self, actions: TargetActions) -> tuple[TargetModels, DecisionTable]:
+    def _fit(self, actions: TargetActions, rows: int) -> tuple[TargetModels, DecisionTable]:
         """Weights keep the last action's exact ratio, unless that leaves too few to judge by.
 
         The choice reads no reward, and the verdict still checks its estimate against that ratio.
         """
         advance("Modelling the policy's values")
-        folds = self._cross_fit(fit_nuisances, self.sample, actions, self.gamma).models
+        folds = self._cross_fit(fit_nuisances, self.sample, actions, self.gamma, rows).models
         values, state_ratios = map(CrossFit, zip(*folds, strict=True))
         models = TargetModels(values, state_ratios, self._memory)
         table = self.scorer.table(self.sample, actions, models)
@@ -206,7 +210,9 @@ class Nuisances:
     ) -> CrossFit[ValueModel]:
         """Fit the target's Q for another outcome than the reward."""
         decisions = self.sample.earning(outcome)
-        return self._cross_fit(fit_outcome, decisions, self.table(target).actions, gamma)
+        return self._cross_fit(
+            fit_outcome, decisions, self.table(target).actions, gamma, ROUGH_ROWS
+        )
 
     @np.errstate(all="ignore")
     def lifts(self, target: Target, estimator: Estimator) -> Floats:
@@ -220,9 +226,17 @@ class Nuisances:
         return self.log.parts.extremes(pl.col(REWARD).filter(pl.col(ACTION).is_not_null()))
 
     def _cross_fit(
-        self, fit: Callable[..., M], decisions: Decisions, actions: TargetActions, gamma: float
+        self,
+        fit: Callable[..., M],
+        decisions: Decisions,
+        actions: TargetActions,
+        gamma: float,
+        rows: int,
     ) -> CrossFit[M]:
+        drawn = decisions.groups(len(decisions)) < rows
+
         def subset(kept: Flags) -> tuple[Decisions, TargetActions]:
+            kept = kept & drawn if 4 * (kept & drawn).sum() >= rows else kept  # units may be huge
             return decisions.where(kept), actions.where(kept)
 
         fit = partial(fit, gamma=gamma, categorical=self.ratios.categorical)

@@ -36,7 +36,7 @@ from nextbest.evaluation.estimators import (
     effective_size,
 )
 from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, ONE_ERROR, SURE, Mean, Term, added
-from nextbest.evaluation.nuisances import Nuisances, Scorer, TargetModels, predicted
+from nextbest.evaluation.nuisances import ROUGH_ROWS, Nuisances, Scorer, TargetModels, predicted
 from nextbest.evaluation.stages import Lead
 from nextbest.evaluation.target import Target, meets
 from nextbest.evaluation.value_models import ValueModel
@@ -115,8 +115,8 @@ class Scores:
 
     def _borrowing(self, target: Target) -> Target:
         """With one step no model depends on the policy, so those of this one will do."""
-        if self.log.size.longest == 1:
-            self.nuisances.fitted(target, like=self.target)
+        like = self.target if self.log.size.longest == 1 else None
+        self.nuisances.fitted(target, like, ROUGH_ROWS)
         return target
 
     def summed(self, sums: Callable[[Tables], S], executor: Executor | None = None) -> S:

@@ -6,9 +6,11 @@ for each input, that is automatic relevance determination, which drops the usele
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 
 from nextbest.arrays import Floats, Indices, Matrix
 from nextbest.models.significance import critical_square
@@ -50,10 +52,24 @@ class NormalEquations(NamedTuple):
         groups = [np.arange(len(target))] if group is None else by_group(group, count)
         for at, rows in enumerate(groups):
             for part in np.array_split(rows, len(rows) // SUMMED_ROWS + 1):
-                weighted = inputs[part].T * weight[part]
-                grams[at] += weighted @ inputs[part]
-                moments[at] += weighted @ target[part]
+                root = np.sqrt(weight[part])
+                scaled = inputs[part] * root[:, None]
+                grams[at] += scaled.T @ scaled
+                moments[at] += (root * target[part]) @ scaled
         return cls(grams, moments, float(weight @ target**2), int(np.count_nonzero(weight)))
+
+    def pooled(self, grouping: Indices) -> Self:
+        """With the groups that share a number in `grouping` taken as one."""
+        grams, moments = (np.zeros((grouping.max() + 1, *x.shape[1:])) for x in self[:2])
+        np.add.at(grams, grouping, self.grams)
+        np.add.at(moments, grouping, self.moments)
+        return self._replace(grams=grams, moments=moments)
+
+    def less(self, weights: Floats) -> Self:
+        """Those of the residuals that these weights, [group, input], leave."""
+        moments = self.moments - np.einsum("gij,gj->gi", self.grams, weights)
+        total = self.total - float((weights * (self.moments + moments)).sum())
+        return self._replace(moments=moments, total=max(total, 0))
 
     def solve(self, penalty: Floats) -> tuple[Floats, Floats, float]:
         """Ridge regression.
@@ -61,13 +77,11 @@ class NormalEquations(NamedTuple):
         Returns the weights [group, input], the effective degrees of freedom of each (MacKay's
         gamma), and the variance of the noise.
         """
-        grams, moments, total, rows = self
+        grams, moments, _, rows = self
         inverse = np.linalg.inv(grams + np.eye(grams.shape[1]) * penalty[..., None, :])
         weights = np.einsum("gij,gj->gi", inverse, moments)
         freedom = np.maximum(np.einsum("gij,gji->gi", inverse, grams), 1e-12)
-        fitted = (weights[:, None] @ grams @ weights[..., None]).sum()
-        residual = total - 2 * (weights * moments).sum() + fitted
-        return weights, freedom, max(residual, 0) / max(rows - freedom.sum(), 1)
+        return weights, freedom, self.less(weights).total / max(rows - freedom.sum(), 1)
 
     def evidence_penalties(
         self,
@@ -119,6 +133,21 @@ def score_test(inputs: Matrix, scores: Gradients) -> Floats:
     return np.asarray((sums**2 / (variances + 1e-12)).max(axis=0))
 
 
+def product_test(factors: Matrix, scores: Gradients) -> Floats:
+    """`score_test` of each product of two factors, as [factor, factor], without forming any."""
+    mean = factors.T @ factors / len(factors)
+    strength, by_output = np.zeros(mean.shape), sparse.csc_array(scores)
+    for start, stop in pairwise(by_output.indptr):
+        some, score = factors[by_output.indices[start:stop]], by_output.data[start:stop]
+        scored = some * score[:, None]
+        sums, squares = scored.T @ some - mean * score.sum(), scored * some
+        variances = squares.T @ squares - 2 * mean * (scored.T @ scored) + mean**2 * (score @ score)
+        # Where a product hardly varies, all that is left of its variance is rounding.
+        floor = 1e-4 * mean**2 * (score @ score) + 1e-12
+        strength = np.maximum(strength, sums**2 / np.maximum(variances, floor))
+    return strength
+
+
 def screened_rows(count: int) -> Indices | slice:
     """The rows on which inputs are screened: all of them, or a fixed sample."""
     if count <= SCREENED_ROWS:
@@ -146,9 +175,7 @@ class LinearTerms:
         factors = state[rows][:, self.columns[:MOST_FACTORS]].clip(-CLIP, CLIP)
         if not (count := factors.shape[1]):
             return self
-        products = ((factors[:, [at]] * factors[:, at:]).clip(-CLIP, CLIP) for at in range(count))
-        scores = scores[rows]
-        strength = np.concatenate([score_test(each, scores) for each in products])
+        strength = product_test(factors, scores[rows])[np.triu_indices(count)]
         passed = int((strength > critical_square(len(strength) * scores.shape[1])).sum())
         best = np.argsort(-strength)[: min(passed, MOST_PRODUCTS)]
         return replace(self, pairs=np.array(np.triu_indices(count))[:, best])

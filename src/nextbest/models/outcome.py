@@ -104,7 +104,8 @@ class LinearModel:
 
     def __call__(self, state: Matrix, action: Indices) -> Floats:
         """The prediction for each row's action."""
-        return np.asarray(np.einsum("rt,rt->r", self.terms(state), self.weights.T[action]))
+        weights = self.weights.T.astype(np.float32)[action]
+        return np.einsum("rt,rt->r", self.terms(state), weights).astype(float)
 
     def to_onnx(self, graph: Graph, state: str) -> str:
         """A column for each action."""
@@ -142,16 +143,13 @@ def _solved(sample: Sample, terms: LinearTerms, target: Floats, sceptical: bool)
     inputs, mean = terms(sample.state), sample.weight @ target / (sample.weight.sum() or 1)
     centre = np.append(0, inputs[:, 1:].mean(axis=0)).astype(np.float32)
     inputs -= centre
-    weights, residual = np.zeros((sample.action_count, inputs.shape[1])), target - mean
     *levers, each = sample.groupings
+    weights = np.zeros((len(each), inputs.shape[1]))
+    equations = NormalEquations.of(inputs, target - mean, sample.weight, sample.taken, len(each))
     for grouping in (0 * each, *levers, each) if len(each) > 1 else [each]:
-        group, groups = grouping[sample.taken], grouping.max() + 1
         # A combination is taken to be the sum of its levers, until it clearly is not.
-        doubted = groups > 1 and (sceptical or (grouping is each and len(levers) > 1))
-        equations = NormalEquations.of(inputs, residual, sample.weight, group, groups)
-        step = equations.sparse_weights(doubted)
-        weights += step[grouping]
-        residual = residual - np.einsum("rt,rt->r", inputs, step.astype(np.float32)[group])
+        doubted = grouping.any() and (sceptical or (grouping is each and len(levers) > 1))
+        weights += equations.less(weights).pooled(grouping).sparse_weights(bool(doubted))[grouping]
     weights[:, 0] += mean - weights @ centre
     return LinearModel(terms, weights.T)
 
