@@ -221,27 +221,30 @@ tables = [{ source = "events", key = "customer", time = "at", windows = ["30d", 
 outcome = { source = "events", key = "customer", time = "at", value = "paid", within = "14d" }"""
 
 
+def company_tables(folder, size):
+    """A file of decisions, and the config that joins 20 times as many events to them."""
+    (events := folder / "events").mkdir(parents=True)
+    random = np.random.default_rng(0)
+
+    def some(days):
+        at = pl.Series(random.integers(days * 86_400, size=size))
+        customer = pl.format("C{}", pl.Series(random.integers(size // 2, size=size)))
+        ends = START + timedelta(days // 10)
+        return pl.select(customer=customer, at=pl.lit(ends) - pl.duration(seconds=at))
+
+    for part in range(20):
+        some(730).with_columns(paid=random.random(size)).write_parquet(events / f"{part}.parquet")
+    offers = pl.Series(OFFERS)[random.integers(3, size=size)]
+    some(90).with_columns(offer=offers).write_parquet(log := folder / "log.parquet")
+    (config := folder / "company.toml").write_text(RECIPE)
+    return log, config
+
+
 def joins(job, folder):
     """`inspect` on `size` decisions with 20 times the events, and on a tenth of each."""
-    random, found = np.random.default_rng(0), []
-    for size in (job.size // 10, job.size):
-        (events := folder / str(size) / "events").mkdir(parents=True)
-
-        def some(days, size=size):
-            at = pl.Series(random.integers(days * 86_400, size=size))
-            customer = pl.format("C{}", pl.Series(random.integers(size // 2, size=size)))
-            ends = START + timedelta(days // 10)
-            return pl.select(customer=customer, at=pl.lit(ends) - pl.duration(seconds=at))
-
-        for part in range(20):
-            some(730).with_columns(paid=random.random(size)).write_parquet(
-                events / f"{part}.parquet"
-            )
-        offers = pl.Series(OFFERS)[random.integers(3, size=size)]
-        some(90).with_columns(offer=offers).write_parquet(log := events.parent / "log.parquet")
-        (config := events.parent / "company.toml").write_text(RECIPE)
-        found.append(timed("inspect", log, "--config", config, "--json"))
-    return found[1].figures() | {"over a tenth's seconds": found[1].seconds / found[0].seconds}
+    tables = (company_tables(folder / str(size), size) for size in (job.size // 10, job.size))
+    tenth, whole = (timed("inspect", log, "--config", config, "--json") for log, config in tables)
+    return whole.figures() | {"over a tenth's seconds": whole.seconds / tenth.seconds}
 
 
 def _limited(most):

@@ -159,12 +159,19 @@ def median_seconds(call, times=2000):
     return float(np.median([clocked(call, time.perf_counter)[1] for _ in range(times)]))
 
 
-def time_causal_forest(x, action, reward):
-    """With EconML's default settings."""
+def time_econml(log):
+    """The seconds of each fit: the forest with its defaults, and both as `econml` has them."""
     from econml.dml import CausalForestDML
 
-    forest = CausalForestDML(discrete_treatment=True, random_state=0)
-    return clocked(lambda: forest.fit(reward, action, X=x), time.perf_counter)[1]
+    def default():
+        CausalForestDML(discrete_treatment=True, random_state=0).fit(
+            log.reward, log.action, X=log.x
+        )
+
+    fits = {name: partial(econml, name, log) for name in ("x-learner", "causal-forest")}
+    fits["x-learner"]()  # for the imports
+    fits["the default causal-forest"] = default
+    return {name: clocked(each, time.perf_counter)[1] for name, each in fits.items()}
 
 
 def time_d3rlpy(table, width, batch, updates):

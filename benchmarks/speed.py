@@ -10,8 +10,9 @@ import subprocess
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,8 @@ from benchmarks import campaigns, effects
 from benchmarks.faults import live_shop
 from benchmarks.jobs import Case
 from benchmarks.peer_models import Live, median_seconds
-from benchmarks.processes import Worker, clocked, environment, timed
+from benchmarks.peers import Coding
+from benchmarks.processes import DATA, Worker, clocked, environment, timed
 from benchmarks.studies import explained
 from benchmarks.worlds import ROLES, control, frame
 from harness.postgres import execute, running_postgres
@@ -74,18 +76,19 @@ def train(make, job, folder):
     return found.figures() | {"the interval's width": lift["low"] and lift["high"] - lift["low"]}
 
 
-def forest(job, folder):
-    """With --peers, beside fitting EconML's CausalForestDML alone."""
-    log = one_step(folder, job.size)
-    found = timed("train", *log, "--out", folder / "run").figures()
+def acic(job, folder):
+    """With --peers, beside the fits alone of EconML's models. No side's imports are counted."""
+    rows = pl.read_parquet(DATA / "acic2016/acic2016.parquet")
+    rows = rows.select("^x_.*$", action=f"z_{job.seed % 10 + 1}", reward=f"y_{job.seed % 10 + 1}")
+    roles = {"action": "action", "reward": "reward"}
+    nextbest.train(rows.head(500), folder / "first", **roles)
+    seconds = clocked(lambda: nextbest.train(rows, folder / "run", **roles), time.perf_counter)[1]
+    found = {"seconds": seconds}
     if job.peers:
-        rows = pl.read_parquet(log[0])
-        arrays = (
-            each.to_numpy() for each in (rows.select("^x.*$"), rows["action"], rows["reward"])
-        )
+        arrays = Coding(rows, roles).arrays(rows, 1)
         with Worker(environment("econml")) as peer:
-            seconds = peer.call("benchmarks.peer_models:time_causal_forest", *arrays)
-        found["over the forest's seconds"] = found["seconds"] / seconds
+            theirs = peer.call("benchmarks.peer_models:time_econml", arrays)
+        found |= {f"over {name}": seconds / each for name, each in theirs.items()}
     return found
 
 
@@ -152,20 +155,68 @@ def write_log(folder, rows):
 
 
 def scale(shape, job, folder):
-    """Each command, on 50 columns of Parquet."""
+    """Each command, on 50 columns of Parquet; and `train` again on a tenth of the rows."""
     write_log(log := folder / "log", job.size)
+    write_log(tenth := folder / "tenth", job.size // 10)
     columns, run = [*FLAGS, *SHAPES[shape]], folder / "run"
     commands = {
-        "inspect": [log, *columns],
         "train": [log, *columns, "--out", run],
-        "evaluate": [log, "--run", run],
         "predict": [run, log, "--out", folder / "answers.csv"],
     }
     found = {}
     for name, arguments in commands.items():
-        (run / "learned.json").unlink(missing_ok=True)  # so that every row judges
         found |= timed(name, *arguments).figures(f"{name}: ")
-    return found
+    less = timed("train", tenth, *columns, "--out", folder / "less").seconds
+    return found | {"train: over a tenth's seconds": found["train: seconds"] / less}
+
+
+@contextmanager
+def dask_cluster():
+    """The address of a scheduler on loopback, with two workers that are processes."""
+    from distributed import Client, LocalCluster
+
+    asked = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None, "host": HOST}
+    with LocalCluster(**asked) as cluster, Client(cluster) as client:
+        client.run(import_module, "nextbest.api.evaluate")
+        yield cluster.scheduler_address
+
+
+def clustered(make, job, folder):
+    """A command on one core; on two; and on one, beside two workers that may use both.
+
+    That is as near as one machine comes to a small computer that borrows a cluster.
+    """
+    command, every = make(folder, job.size), os.sched_getaffinity(0)
+
+    def seconds(cores, *more):
+        os.sched_setaffinity(0, cores)  # which the command inherits
+        try:
+            return timed(*command, *more).seconds
+        finally:
+            os.sched_setaffinity(0, every)
+
+    one, both = seconds({min(every)}), seconds(every)
+    with dask_cluster() as address:
+        shared = seconds({min(every)}, "--cluster", address)
+    return {"seconds on one core": one, "on two cores": both, "with two workers": shared}
+
+
+def judging(folder, rows):
+    write_log(folder / "log", rows)
+    columns = ROLES | {"episode": "customer", "time": "step", "propensity": "chance"}
+    write_log(folder / "earlier", 20_000)
+    nextbest.train(folder / "earlier", folder / "run", holdout=0, **columns)
+    (folder / "run/learned.json").unlink()  # so that every row judges
+    return "evaluate", folder / "log", "--run", folder / "run"
+
+
+def training(folder, rows):
+    return "train", *one_step(folder, rows), "--out", folder / "run", "--overwrite"
+
+
+def joining(folder, rows):
+    log, config = campaigns.company_tables(folder, rows)
+    return "train", log, "--config", config, "--out", folder / "run", "--overwrite"
 
 
 def sources(job, folder):
@@ -226,16 +277,19 @@ def allocate(job, folder):
 
 
 COMMANDS = {
-    "train/one-step": Case(partial(train, one_step), 10_000, 3),
-    "train/one-step-large": Case(partial(train, one_step), 100_000),
-    "train/lending": Case(partial(train, loans), 5000, 3),  # episodes
-    "train/lending-large": Case(partial(train, loans), 57_000),
-    "forest": Case(forest, 50_000),
+    "train/one-step": Case(partial(train, one_step), 4000, 3),
+    "train/one-step-large": Case(partial(train, one_step), 200_000, 2),
+    "train/lending": Case(partial(train, loans), 3000, 3),  # episodes
+    "train/lending-large": Case(partial(train, loans), 30_000, 2),
+    "train/acic": Case(acic, runs=3, needs=("acic2016/",)),
     "together": Case(together, 5000),
     "growth": Case(growth, 10_000),
     "demo": Case(demo, runs=2),
     "evaluate": Case(evaluate, 100_000),
-    **{f"scale/{shape}": Case(partial(scale, shape), 1_000_000) for shape in SHAPES},
+    **{f"scale/{shape}": Case(partial(scale, shape), 10**7) for shape in SHAPES},
+    "cluster/evaluate": Case(partial(clustered, judging), 10**6),
+    "cluster/train": Case(partial(clustered, training), 10**6),
+    "cluster/tables": Case(partial(clustered, joining), 200_000),
     "sources": Case(sources, 5_000_000, needs=("psql",)),
     "allocate": Case(allocate, 1_000_000),
 }
@@ -532,6 +586,7 @@ def updates(width, batch, job, folder):
         with Worker(environment("d3rlpy"), one_thread=True) as peer:
             theirs = peer.call("benchmarks.peer_models:time_d3rlpy", table, width, batch, job.size)
         found |= {"times d3rlpy's rate": rate / theirs[0], "d3rlpy's µs": 1e6 * theirs[1]}
+        found["a decision, over d3rlpy's"] = seconds / theirs[1]
     return found
 
 
@@ -632,6 +687,7 @@ LEARNING = {
         f"updates/{width}x{width}-{batch}": Case(partial(updates, width, batch), 1000)
         for width, batch in [(64, 64), (256, 32), (256, 256)]
     },
+    "updates/256x256-long": Case(partial(updates, 256, 32), 8500),
     # The first two are Stable-Baselines3's defaults.
     "live/dqn": Case(partial(live, Live("dqn", "CartPole-v1", 64, 32, 4)), 4000),
     "live/sac-256": Case(partial(live, Live("sac", "Pendulum-v1", 256, 256, 1)), 200),

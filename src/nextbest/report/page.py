@@ -66,6 +66,7 @@ def render(template: str, **values: Any) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # a page is drawn once, and optimising it would take longer
     )
     pages.filters["plain"], pages.globals["words"] = plain, result
     return pages.get_template(template).render(plotly=get_plotlyjs(), **values)
