@@ -4,13 +4,14 @@ Within a process, `side_by_side` shares tasks among whatever cores are idle. Wor
 take goes through an Executor, which is this process by default, or a Dask cluster.
 """
 
+import functools
 import math
 import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from importlib.util import find_spec
 from operator import call
@@ -106,11 +107,19 @@ def side_by_side(task: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return [results[place] for place in sorted(results)]
 
 
-def both(first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
+def both(first: Callable[[], T], second: Callable[[], R], at_once: bool = True) -> tuple[T, R]:
     """As `side_by_side`, for two tasks of different kinds."""
     tasks: list[Callable[[], Any]] = [first, second]
-    one, other = side_by_side(call, tasks)
+    one, other = (side_by_side if at_once else map)(call, tasks)
     return one, other
+
+
+class cached_property(functools.cached_property[R]):  # noqa: N801
+    """Python 3.11's has one lock for all instances, so threads would wait for each other's."""
+
+    def __init__(self, func: Callable[[Any], R]) -> None:
+        super().__init__(func)
+        self.lock = nullcontext()
 
 
 def _taken(queue: deque[T]) -> T | None:

@@ -223,57 +223,80 @@ class Stages(NamedTuple):
     failure: str = ""  # why there are none, if they could not be learned
 
 
+class Learned(NamedTuple):
+    """What is kept of a fit, whose arrays would only take memory from the verdict."""
+
+    policy: Policy
+    learner: Learner
+    safer: Learner | None
+    stages: Stages
+
+
 @one_blas_thread()
 def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor = INLINE) -> Run:
     """The run, in memory. Only a `workspace` with a folder writes anything, to resume from."""
     workspace, split = workspace or Workspace(), recipe.split
-    data = _dataset(recipe, split.learned, executor)
-    # A spare core learns the stages meanwhile, if their learner is known and memory holds two fits.
-    likely = recipe.learner.likely_stage_learner(data) if len(data.log.parts) == 1 else None
-    learned, stages = both(
-        lambda: _learn(recipe, recipe.learner, data, workspace),
-        lambda: _learn_stages(recipe, likely, executor) if likely else Stages(),
-    )
-    policy, fitted = learned
-    policy = policy.with_gaps(split.learned)
-    if fitted.stopped:
-        note(fitted.stopped)
-    if (stage_learner := fitted.stage_learner or recipe.learner) != likely:
-        stages = _learn_stages(recipe, stage_learner, executor)
-
-    advance("Preparing the verdict")
-    # Episodes from before a change are not new to the policy, although it did not learn from them.
-    seen = recipe.log if split.whole.diagnosis.first("period") else split.learned
-    # Under a limit on an outcome, the learner saw rewards less their prices.
-    own = fitted if all(map(recipe.accounts.is_certain, recipe.accounts.limits)) else None
-    effects, others = both(
-        lambda: effect_model(own, Task(data, recipe.spec.seed)),
+    (policy, learner, safer, stages), (nuisances, hint) = both(
+        lambda: _learn_all(recipe, workspace, executor),
         lambda: (
-            remembered(recipe.log, seen, policy),
+            split.held and _nuisances(recipe, split.held, executor),
             history_hint(split.whole, recipe.spec.gamma),
         ),
+        at_once=len(split.whole.parts) == 1 and not split.stages,  # else no core or memory is spare
     )
-    policy = policy.revised(effects=effects)
-    policy.learned, hint = others
-    remarks = [each for each in (BEYOND * bool(fitted.safer), hint) if each]
-    evaluation, contents, is_far = _judge(recipe, policy, stages, executor, remarks)
-    settings = recipe.settings | {"learner": fitted.learner.model_dump(mode="json")}
+    remarks = [each for each in (BEYOND * bool(safer), hint) if each]
+    evaluation, contents, is_far = _judge(recipe, policy, stages, nuisances, remarks)
+    settings = recipe.settings | {"learner": learner.model_dump(mode="json")}
     if not recipe.spec.cautious:  # which sets its own sampler anew for each log
         settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
     contents = replace(contents, title=recipe.spec.title)
     record = Record(recipe.request, settings, workspace.read(), contents)
     run = Run(None, policy, evaluation, _record=record)
-    smaller = _smaller(recipe, fitted, is_far) if evaluation.verdict == "unclear" else None
+    smaller = _smaller(recipe, safer, is_far) if evaluation.verdict == "unclear" else None
     return _offering(run, smaller, executor) if smaller else run
 
 
-def _smaller(recipe: Recipe, fitted: Fitted, is_far: bool) -> Recipe | None:
+def _learn_all(recipe: Recipe, workspace: Workspace, executor: Executor) -> Learned:
+    """The policy with its effects and fingerprints, and its stages."""
+    split = recipe.split
+    data = _dataset(recipe, split.learned, executor)
+    # A spare core learns the stages meanwhile, if their learner is known and memory holds two fits.
+    likely = recipe.learner.likely_stage_learner(data) if len(data.log.parts) == 1 else None
+    (policy, fitted), stages = both(
+        lambda: _learn(recipe, recipe.learner, data, workspace),
+        lambda: _learn_stages(recipe, likely, executor) if likely else Stages(),
+    )
+    policy = policy.with_gaps(split.learned)
+    if fitted.stopped:
+        note(fitted.stopped)
+    if (stage_learner := fitted.stage_learner or recipe.learner) != likely:
+        stages = _learn_stages(recipe, stage_learner, executor)
+    advance("Preparing the verdict")
+    # Episodes from before a change are not new to the policy, although it did not learn from them.
+    seen = recipe.log if split.whole.diagnosis.first("period") else split.learned
+    # Under a limit on an outcome, the learner saw rewards less their prices.
+    own = fitted if all(map(recipe.accounts.is_certain, recipe.accounts.limits)) else None
+    effects, fingerprints = both(
+        lambda: effect_model(own, Task(data, recipe.spec.seed)),
+        lambda: remembered(recipe.log, seen, policy),
+    )
+    policy = policy.revised(effects=effects)
+    policy.learned = fingerprints
+    return Learned(policy, fitted.learner, fitted.safer, stages)
+
+
+def _nuisances(recipe: Recipe, judged: Log, executor: Executor) -> Nuisances:
+    spec, hidden = recipe.spec, recipe.baseline.hidden(recipe.split.whole)
+    return Nuisances(recipe.accounts.net(judged), spec.gamma, spec.seed, executor, hidden)
+
+
+def _smaller(recipe: Recipe, safer: Learner | None, is_far: bool) -> Recipe | None:
     """The recipe of a step that the log may prove. `retrain` takes such steps by itself."""
     spec, whole = recipe.spec, recipe.split.whole
     if recipe.succession.fresh is not None or not recipe.split.held or spec.cautious:
         return None
-    if fitted.safer:
-        return replace(recipe, learner=fitted.safer)
+    if safer:
+        return replace(recipe, learner=safer)
     if not is_far or cautious_obstacle(spec, recipe.learner, whole.actions):
         return None
     spec = spec.model_copy(update={"cautious": True})
@@ -334,7 +357,7 @@ def _learn_stages(recipe: Recipe, learner: Learner, executor: Executor) -> Stage
 
 
 def _judge(
-    recipe: Recipe, policy: Policy, stages: Stages, executor: Executor, remarks: list[str]
+    recipe: Recipe, policy: Policy, stages: Stages, nuisances: Nuisances | None, remarks: list[str]
 ) -> tuple[Evaluation, ReportContents, bool]:
     """Return the verdict, the report's contents, and whether the policy `is_too_far`."""
     spec, split, accounts, baseline = recipe.spec, recipe.split, recipe.accounts, recipe.baseline
@@ -344,19 +367,18 @@ def _judge(
         overlap_warning(held, baseline.run) if held and baseline.run and not is_fresh else None
     )
     remarks = [overlap, *remarks] if overlap else remarks
-    if held is None or stages.failure:
+    if held is None or nuisances is None or stages.failure:
         evaluation = no_verdict(split.reason or stages.failure, log, policy, remarks)
         return evaluation, ReportContents.of(log, "", targets.served(policy, log), against), False
 
     target, in_stages = targets.served(policy, held), bool(split.stages)
     if in_stages and not baseline.run and _is_one_action(policy, log):
         # There are so few such policies that the whole log can both pick one and judge it.
-        held, in_stages = log, False
+        held, in_stages, nuisances = log, False, _nuisances(recipe, log, nuisances.executor)
         target = replace(targets.served(policy, log), picked_from=log.actions.count)
     if in_stages:
         each = (targets.served(own, held) for own in stages.policies)
         target = staged(target, list(zip(split.stages, each, strict=True)))
-    nuisances = Nuisances(accounts.net(held), spec.gamma, spec.seed, executor, baseline.hidden(log))
     lead = (
         lead_over_stages(nuisances, target, split.stages, accounts.net(log)) if in_stages else None
     )

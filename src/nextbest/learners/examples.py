@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from nextbest.learners.dataset import Dataset, to_block
 from nextbest.learners.problem import Block, Problem
 from nextbest.models.outcome import Sample
 from nextbest.models.returns import returns_to_go
+from nextbest.parallel import cached_property
 from nextbest.policy.features.graph import ROWS, Graph, Session
 
 ToOnnx = Callable[[Graph, str], str]  # from the encoded state to a column for each action

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -15,6 +14,7 @@ from nextbest.data.log import Log, episode_uniform, unit_uniform
 from nextbest.data.weeks import day_length
 from nextbest.models.crossfit import FOLDS
 from nextbest.models.returns import returns_to_go
+from nextbest.parallel import cached_property
 from nextbest.policy.features.encoder import fit_encoder
 
 MOST_CODES = 250  # of a column with many labels; the rarer ones share a code

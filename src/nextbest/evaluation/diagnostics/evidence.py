@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -34,6 +34,7 @@ from nextbest.data.survey import survey
 from nextbest.data.table import Table
 from nextbest.errors import InputError
 from nextbest.models.significance import FEWEST_EFFECTIVE
+from nextbest.parallel import cached_property, side_by_side
 
 FEW_VALUES = 12  # a column with more is a measure, and one with fewer is a set of labels
 FEWEST_ROWS = 100  # that must agree, before agreement is more than luck
@@ -247,7 +248,8 @@ def evidence_of(log: Log) -> Evidence | None:
         return None
 
     def varied(columns: Iterable[Feature]) -> list[Feature]:
-        return [each for each in columns if not each.cells.dtype.is_nested() and each.distinct > 1]
+        plain = [each for each in columns if not each.cells.dtype.is_nested()]
+        return list(compress(plain, side_by_side(lambda each: each.distinct > 1, plain)))
 
     context = [Feature(rows[n], kind) for n, kind in log.confounders.items() if n != log.time]
     context += [Feature(rows[TIME].alias(log.time))] if log.time else []

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from nextbest.models.effects import FOLDS, Effects, RLoss
 from nextbest.models.outcome import Sample, residuals
 from nextbest.models.significance import is_positive
 from nextbest.models.support import TAIL, WIDE_GAP, fit_amount_behaviour
+from nextbest.parallel import cached_property
 from nextbest.policy.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policy.features.graph import ROWS, Graph, Outputs
 
@@ -40,6 +40,7 @@ OUTER, THIN = 0.8, 0.07
 # Of an effect's error: the chance below which it stops growing, and the share that goes by size.
 SELDOM, LARGE, TINY = 0.02, 0.25, 1e-9
 COMPARED_ROWS = 3_000
+CENTRING_ROWS = 20_000  # for the model of e, whose errors the R-loss forgives
 
 
 class Tensors(NamedTuple):
@@ -296,7 +297,7 @@ class ChoiceDesign(ActionDesign):
         decisions = encoded_decisions(
             examples.rows[examples.block.here], observed.state, len(observed.numeric)
         )
-        some = decisions.where(decisions.uniforms < MOST_FITTED_ROWS / examples.size)
+        some = decisions.where(decisions.uniforms < CENTRING_ROWS / examples.size)
         behaviour = fit_choice_behaviour(some, len(self.options), rough=True)
         return behaviour.probabilities(decisions, examples.available)
 

@@ -4,6 +4,8 @@ Wide networks share what they learn among the actions, which lines and trees can
 logistic over the range of the rewards. That suits clicks, and is nearly straight for bell curves.
 """
 
+from functools import cache
+
 import numpy as np
 from scipy.special import expit, logit
 
@@ -61,12 +63,17 @@ def sharp_effects(design: ActionDesign, loss: RLoss, residual: Floats) -> Effect
     networks.flat[:] = best
     numbers = design.effects_of(span * np.eye(len(design.options)))
     out_of_fold = held_out(everyone) @ numbers
-    # As many updates again, on all rows, while the rate falls to 0.
-    networks.rows, more = [everyone] * FOLDS, UPDATES * int(1 + np.argmin(errors))
-    networks.train(targets, more, networks.done + more)
+    more = UPDATES * int(1 + np.argmin(errors))
+
+    @cache
+    def finished() -> Perceptrons:
+        """As many updates again, on all rows, while the rate falls to 0, if they are served."""
+        networks.rows = [everyone] * FOLDS
+        networks.train(targets, more, networks.done + more)
+        return networks
 
     def to_onnx(graph: Graph, state: str) -> str:
-        found = networks.to_onnx(
+        found = finished().to_onnx(
             graph, graph.op("Clip", picked(graph, state, columns), -CLIP, CLIP)
         )
         return graph.op("MatMul", graph.op("Sigmoid", found), numbers)
