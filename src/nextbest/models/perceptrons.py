@@ -44,7 +44,7 @@ class Perceptrons:
         how: Training,
     ) -> None:
         """`rows` are those that each net learns from."""
-        self.inputs, self.rows, self.how = inputs, rows, how
+        self.inputs, self.rows, self.how = np.ascontiguousarray(inputs), rows, how
         self.zeros = np.zeros((RUN_ROWS, how.width), np.float32)  # quicker than a scalar
         self.design, self.weight = design.astype(np.float32), weight.astype(np.float32)
         self.random = np.random.default_rng(seed)

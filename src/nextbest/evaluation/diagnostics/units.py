@@ -229,7 +229,8 @@ class _Search:
 
     def repeats(self, key: Key) -> bool:
         least = LEAST_SHARED * len(key.codes) * self.evidence.share
-        return len(key.pairs[0]) >= max(FEWEST_PAIRS, least)
+        repeated = np.maximum(np.bincount(key.codes)[1:] - 1, 0).sum()  # its pairs, without a sort
+        return bool(repeated >= max(FEWEST_PAIRS, least))
 
     def strength(self, key: Key) -> float:
         """Return rho_a sqrt(m - 1), which is largest for the true unit, and not a part or a mix.
