@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from benchmarks import answers, table
+from benchmarks import answers, figures, table
 from benchmarks.jobs import RUNNERS, Contender, Job, cases_of, run
 from benchmarks.processes import cache, snapshot
 from benchmarks.variants import VARIANTS
@@ -77,6 +77,7 @@ def parser():
     add("--full", action="store_true", help="every figure")
     add("--totals", action="store_true", help="only the rows over all families")
     add("--each", action="store_true", help="a row for each run")
+    add("--publish", action="store_true", help="also record them in docs/figures.md")
     return found
 
 
@@ -185,6 +186,8 @@ def main(arguments):
             table.each_run(jobs) if asked.each else table.scoreboard(jobs, asked.full, asked.totals)
         )
     print("", *table.notes(jobs), *skipped, sep="\n")
+    if asked.publish:
+        figures.publish(jobs)
     own = (job for job in jobs if job.who.label not in asked.beside)
     failed = any(job.failure() and not job.path.exists() for job in own)
     return int(failed or (asked.runner == "answers" and not answers.are_same(jobs)))

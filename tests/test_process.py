@@ -35,3 +35,15 @@ def test_the_command_settles_thread_pools_before_any_is_made_and_the_users_setti
         [sys.executable, "-c", program], env=given | {"OMP_NUM_THREADS": "7"}, text=True
     )
     assert printed == "passive 7 set()\n"
+
+
+@pytest.mark.parametrize("own_code", [False, True])
+def test_the_command_spares_lightgbm_its_imports_unless_a_users_code_runs(own_code):
+    program = (
+        "import sys; from nextbest import plugins; plugins.spared.update(('sklearn', 'pandas'));"
+        + "plugins.import_own('json');" * own_code
+        + "whole = plugins.import_sparing('lightgbm').compat.SKLEARN_INSTALLED;"
+        "print(whole, 'sklearn' in sys.modules); import pandas"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed == f"{own_code} {own_code}\n"

@@ -1,6 +1,7 @@
 """The scoreboard still runs, and its own sums are right. Nothing here is timed."""
 
 import ast
+import json
 import re
 import shlex
 from functools import partial
@@ -12,7 +13,7 @@ import polars as pl
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import answers, calibration, jobs, peers, processes, table
+from benchmarks import answers, calibration, figures, jobs, peers, processes, table
 from benchmarks.families import FAMILIES, Family
 from benchmarks.jobs import Case, Contender, Job
 from benchmarks.processes import ROOT
@@ -242,3 +243,25 @@ def test_a_peer_sees_features_alone_and_keeps_to_what_is_available():
     assert (log.action.tolist(), log.last.tolist()) == ([0, 1, 0], [False, True, True])
     liking_b = peers.Greedy(coding, lambda x: np.tile([0, 1], (len(x), 1)))
     assert liking_b.predict(rows)["action"].to_list() == ["b", "b", "a"]
+
+
+def test_the_page_of_figures_and_the_readme_show_what_was_recorded():
+    for path, text in figures.written(json.loads(figures.RECORDS.read_text())).items():
+        assert path.read_text() == text, "Run the scoreboard with --show --publish."
+
+
+def test_published_figures_are_means_beside_the_best_peer():
+    jobs = planned("quality small/smooth --report --runs 2 --peers lightgbm one-action")[0]
+    with pytest.raises(SystemExit, match="no result"):
+        figures.recorded(jobs)
+    for job, gain in zip(jobs, [0.9, 0.5, 0.1, 0.7, 0.6, 0.3], strict=True):
+        job.path.write_text(json.dumps({"gain": gain}))
+    row = figures.Cases(figures.recorded(jobs)).gains("small/*").splitlines()[-1]
+    assert row == "| `small/smooth` | 2 | 0.80 | 0.70 | 0.55 | lightgbm |"
+
+
+def test_seeds_that_guide_the_design_are_not_published():
+    [job] = planned("quality small/smooth --runs 1")[0]
+    job.path.write_text(json.dumps({"gain": 1.0}))
+    with pytest.raises(SystemExit, match="guide the design"):
+        figures.recorded([job])

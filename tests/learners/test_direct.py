@@ -11,7 +11,7 @@ from nextbest.learners.examples import distinct
 from nextbest.learners.learner import Task, fit, to_policy
 from nextbest.learners.table.learner import in_order
 from nextbest.learners.trees import first_share
-from nextbest.models.linear import NormalEquations
+from nextbest.models.linear import NormalEquations, product_test, score_test
 from nextbest.worlds import lending
 
 ALL = pytest.mark.parametrize("name", ["trees", "table", "single", "clone"])
@@ -206,3 +206,22 @@ def test_a_noisy_future_does_not_drown_what_an_action_pays_at_once():
     columns["reward"] = 10 + 0.5 * x * action + 0.1 * random.normal(size=2000)
     policy = learned("trees", columns, 0.99, {"rounds": 3}, episode="id")
     assert [policy.decide({"x": x}).action for x in (-2, 2)] == [0, 1]
+
+
+def test_the_test_of_products_equals_that_of_the_products_written_out():
+    random = np.random.default_rng(0)
+    factors = random.normal(0.5, 1, size=(500, 4))
+    scores = random.normal(size=(500, 3)) * (random.random((500, 3)) < 0.5)
+    written = (factors[:, :, None] * factors[:, None]).reshape(500, -1)
+    assert product_test(factors, scores).ravel() == pytest.approx(score_test(written, scores))
+
+
+def test_pooled_equations_of_residuals_equal_those_summed_anew():
+    random = np.random.default_rng(0)
+    inputs, target, weight = random.normal(size=(90, 3)), random.normal(size=90), random.random(90)
+    group, grouping, slopes = np.arange(90) % 3, np.array([1, 0, 1]), random.normal(size=(3, 3))
+    found = NormalEquations.of(inputs, target, weight, group, 3).less(slopes).pooled(grouping)
+    residual = target - (inputs * slopes[group]).sum(axis=1)
+    anew = NormalEquations.of(inputs, residual, weight, grouping[group], 2)
+    for one, other in zip(found, anew, strict=True):
+        assert one == pytest.approx(other)
