@@ -5,7 +5,7 @@ from types import ModuleType
 
 from nextbest.errors import InputError, suggestion
 
-WORLDS = ("lending", "capped-lending", "chain", "pendulum", "pricing", "slates")
+WORLDS = ("offers", "lending", "capped-lending", "chain", "pendulum", "pricing", "slates")
 
 
 def world(name: str) -> ModuleType:
