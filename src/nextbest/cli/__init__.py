@@ -12,6 +12,7 @@ import typer
 
 import nextbest
 from nextbest.cli import campaigns, learning, running, simulation
+from nextbest.cli.help import FIRST, Command, Commands
 from nextbest.errors import InputError
 from nextbest.parallel import cores
 
@@ -19,31 +20,17 @@ from nextbest.parallel import cores
 POOL_SIZES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS", "NPROC")
 
 app = typer.Typer(
+    cls=Commands,
     help="Turn a table of past decisions into a better policy, judge it, and serve it.",
+    epilog="Start with train. nextbest COMMAND --help lists a command's flags.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # drawing panels would double the time of --help
 )
-app.command()(learning.inspect)
-app.command()(learning.train)
-app.command()(learning.evaluate)
-app.command()(running.predict)
-app.command()(campaigns.plan)
-app.command()(campaigns.decide)
-app.command()(campaigns.reward)
-app.command()(running.catalogue)
-app.command()(running.init)
-app.command()(running.serve)
-app.command()(running.promote)
-app.command()(running.rollback)
-app.command()(running.retrain)
-app.command()(running.monitor)
-app.command()(running.archive)
-app.command()(simulation.online)
-app.command()(simulation.rollout)
-app.command()(simulation.simulate)
-app.command()(simulation.demo)
+_DEFINED = vars(campaigns) | vars(learning) | vars(running) | vars(simulation)
+for _name in FIRST:
+    app.command(cls=Command)(_DEFINED[_name])
 
 
 def _print_version(asked: bool) -> None:

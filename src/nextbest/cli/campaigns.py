@@ -6,12 +6,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from nextbest.cli import options
+from nextbest.cli.options import column
 
-Id = Annotated[str, Option(metavar="COLUMN", help="Whose row it is, such as a customer's id.")]
-
-
-def _column(meaning: str) -> Any:
-    return Option(metavar="COLUMN", help=meaning)
+Id = Annotated[str, column("Whose row it is, such as a customer's id.")]
 
 
 @options.with_columns
@@ -21,13 +18,13 @@ def plan(
         float, Option(metavar="LIFT", help="The least difference between two actions to find.")
     ],
     actions: Annotated[
-        str | None, Option(metavar="A,B", help="Those to compare; the log's by default.")
+        str | None, Option(metavar="A,B", help="The actions to compare; the log's by default.")
     ] = None,
     out: Annotated[
         Path | None, Option(metavar="RUN", help="Where to write the policy that runs it.")
     ] = None,
     explore: Annotated[
-        float, Option(metavar="SHARE", help="Of random decisions; the old rule makes the others.")
+        float, Option(metavar="SHARE", help="The random share; the old rule decides the rest.")
     ] = 1.0,
     costs: options.Costs = None,
     budget: options.Budget = None,
@@ -39,14 +36,13 @@ def plan(
     columns: dict[str, Any],
 ) -> None:
     """Size a first experiment from past decisions, even those of a fixed rule."""
+    given = options.keywords(locals())
     from nextbest.api.plan import plan
     from nextbest.cli import terminal
 
-    terms: dict[str, Any] = {"costs": costs, "budget": budget, "limit": limit or None}
-    asked: dict[str, Any] = {"detect": detect, "actions": actions, "explore": explore}
     with terminal.working():
-        planned = plan(log, out, **asked, **terms, config=config, overwrite=overwrite, **columns)
-    terminal.print_json(planned.to_dict()) if json else terminal.out.print(str(planned))
+        planned = plan(**given)
+    terminal.print_result(str(planned), planned.to_dict(), json)
     terminal.warn(planned.warnings, "note")
     if out:
         terminal.err.print(f"Saved its policy in {out}. Run it with nextbest decide or serve.")
@@ -54,10 +50,10 @@ def plan(
 
 def decide(
     live: options.Live,
-    rows: Annotated[list[str], Argument(metavar="TABLE...", help="The rows to decide on.")],
+    rows: options.Rows,
     id: Id,
     campaign: Annotated[
-        str, Option(metavar="NAME", help="Of this list. The same name again gives the same list.")
+        str, Option(metavar="NAME", help="The list's name. The same name gives the same list.")
     ],
     out: Annotated[
         str | None, Option(metavar="FILE", help="A file or a database; CSV is printed by default.")
@@ -71,7 +67,9 @@ def decide(
     control: Annotated[
         str | None, Option(metavar="RUN", help="Hold a share of the ids out for this run.")
     ] = None,
-    control_column: Annotated[str | None, _column("Or for your own rule's action.")] = None,
+    control_column: Annotated[
+        str | None, column("Hold a share of the ids out for your own rule, whose action is here.")
+    ] = None,
     share: options.Share = None,
     trial: options.Trial = None,
     cap: options.Caps = None,
@@ -81,13 +79,13 @@ def decide(
     drifting: options.Drifting = "",
     config: options.Tables = None,
     journal: options.Journal = None,
-    seed: Annotated[int | None, Option(min=0, help="Makes the random choices repeatable.")] = None,
+    seed: options.Draws = None,
     encoding: options.Encoding = "utf-8",
     query: options.Query = None,
     date_format: options.DateFormat = None,
     json: Annotated[bool, Option("--json", help="Print a summary, in place of the list.")] = False,
 ) -> None:
-    """Make a campaign's list: decide for every row of a table, and journal the decisions."""
+    """Make a campaign's list, and record its decisions in the journal."""
     given: dict[str, Any] = dict(locals())
     from nextbest.cli import terminal
     from nextbest.operations.decide import Order
@@ -109,11 +107,11 @@ def reward(
     live: options.Live,
     rows: Annotated[list[str], Argument(metavar="TABLE...", help="The outcomes, such as orders.")],
     id: Id,
-    reward: Annotated[str, _column("What each row earned.")],
+    reward: Annotated[str, column("What each row earned.")],
     campaign: Annotated[
         str | None, Option(metavar="NAME", help="Sum each id's rows as its reward in this one.")
     ] = None,
-    time: Annotated[str | None, _column("Or credit rows to the latest decision before.")] = None,
+    time: Annotated[str | None, column("Or credit rows to the latest decision before.")] = None,
     within: Annotated[
         str | None, Option(metavar="TIME", help="How long a decision takes credit, such as 14d.")
     ] = None,
@@ -122,22 +120,25 @@ def reward(
         Option(metavar="TIME", help="By when the table is complete; else its last time."),
     ] = None,
     zone: Annotated[
-        str | None, Option(metavar="NAME", help="Of times that state none; else this machine's.")
+        str | None, Option(metavar="NAME", help="The zone of times with none; else this machine's.")
     ] = None,
     metrics: Annotated[str, Option(metavar="COLUMNS", help="Other outcomes to sum.")] = "",
-    terminal: Annotated[str | None, _column("True where an episode has ended.")] = None,
-    clicked: Annotated[str | None, _column("For slates: the item taken.")] = None,
+    terminal: Annotated[str | None, column("True where an episode has ended.")] = None,
+    clicked: Annotated[str | None, column("For slates: the item taken.")] = None,
     journal: options.Journal = None,
     encoding: options.Encoding = "utf-8",
     query: options.Query = None,
     date_format: options.DateFormat = None,
     json: options.Json = False,
 ) -> None:
-    """Give the decisions of campaigns their rewards, from a table of outcomes."""
-    given = {name: value for name, value in locals().items() if name != "json"}
-    from nextbest.cli.terminal import out, print_json, working
+    """Give the decisions of campaigns their rewards, from a table of outcomes.
+
+    Pass either --campaign, or --time and --within.
+    """
+    given = options.keywords(locals())
+    from nextbest.cli.terminal import print_result, working
     from nextbest.operations import reward as rewarding
 
     with working():
         done = rewarding.reward(**given)
-    print_json(done.to_dict()) if json else out.print(str(done))
+    print_result(str(done), done.to_dict(), json)

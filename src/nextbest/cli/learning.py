@@ -67,7 +67,7 @@ def train(
         float | None,
         Option(
             metavar="SHARE",
-            help="Keep these episodes for the verdict. By default, all are learned from.",
+            help="Keep this share of episodes for the verdict alone; 0 skips the verdict.",
         ),
     ] = None,
     holdout_by: Annotated[
@@ -97,41 +97,18 @@ def train(
     *,
     columns: dict[str, Any],
 ) -> None:
-    """Learn a policy from a log, and say whether it is better."""
+    """Learn a policy from a log, and say whether it is better.
+
+    A log is a table with a row for each past decision. It needs --action and --reward, and
+    columns with no role are the features that the policy goes by.
+    """
+    given = options.keywords(locals())
     from nextbest.api.train import train
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
 
-    try:
-        with terminal.working():
-            run = train(
-                log,
-                out,
-                learner=learner,
-                gamma=gamma,
-                holdout=holdout,
-                holdout_by=holdout_by,
-                history=history or None,  # a flag that is left out does not overrule the config
-                cautious=cautious or None,
-                against=against,
-                against_always=against_always,
-                against_choice=against_choice,
-                hidden_bias=hidden_bias,
-                seed=seed,
-                costs=costs,
-                budget=budget,
-                limit=limit or None,
-                title=title,
-                units=units,
-                config=config,
-                resume=resume,
-                overwrite=overwrite,
-                cluster=cluster,
-                **columns,
-            )
-    except KeyboardInterrupt:
-        terminal.err.print("Stopped. Add --resume to go on.")
-        raise
+    with terminal.working(resumable=True):
+        run = train(**given)
     show_verdict(run.evaluation, json)
     terminal.err.print(f"Saved the policy in {out}.")
     if run.step:
@@ -144,17 +121,15 @@ def evaluate(
     run: Annotated[
         Path | None, Option("--run", metavar="RUN", help="Judge a run, with its columns.")
     ] = None,
-    choice: Annotated[
-        str | None, Option(metavar="COLUMN", help="Or the actions in this column.")
-    ] = None,
+    choice: Annotated[str | None, options.column("Judge the actions in this column.")] = None,
     always: Annotated[
-        str | None, Option(metavar="ACTION", help="Or one action, in every row.")
+        str | None, Option(metavar="ACTION", help="Judge one action, taken in every row.")
     ] = None,
     uniform: Annotated[
-        bool, Option("--uniform", help="Or any available action, at random.")
+        bool, Option("--uniform", help="Judge picking an available action at random.")
     ] = False,
     score: Annotated[
-        str | None, Option(metavar="A,B", help="Columns in which other models ranked the rows.")
+        str | None, Option(metavar="A,B", help="Judge columns in which models ranked rows.")
     ] = None,
     against: options.Against = None,
     against_always: options.AgainstAlways = None,
@@ -162,7 +137,7 @@ def evaluate(
     hidden_bias: options.HiddenBias = None,
     gamma: Annotated[
         float | None,
-        Option(help="What a reward one step later is worth; the run's, or as for train."),
+        Option(metavar="DISCOUNT", help="As for train; by default the run's."),
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE", help="An HTML report to write.")] = None,
     costs: options.Costs = None,
@@ -176,34 +151,17 @@ def evaluate(
     *,
     columns: dict[str, Any],
 ) -> None:
-    """Say whether a policy beats the rule that made a log."""
+    """Say whether a policy beats the rule that made a log.
+
+    Name what to judge with --run, --choice, --always, --uniform or --score.
+    """
+    given = options.keywords(locals(), "run")
     from nextbest.api.evaluate import evaluate
     from nextbest.cli import terminal
     from nextbest.cli.verdict import show_verdict
 
     with terminal.working():
-        evaluation = evaluate(
-            log,
-            run,
-            choice=choice,
-            always=always,
-            uniform=uniform,
-            score=score,
-            against=against,
-            against_always=against_always,
-            against_choice=against_choice,
-            hidden_bias=hidden_bias,
-            gamma=gamma,
-            report=report,
-            costs=costs,
-            budget=budget,
-            limit=limit or None,
-            title=title,
-            units=units,
-            config=config,
-            cluster=cluster,
-            **columns,
-        )
+        evaluation = evaluate(policy=run, **given)
     show_verdict(evaluation, json)
     if report:
         terminal.err.print(f"Wrote the report to {report}.")

@@ -15,13 +15,20 @@ LogPath = Annotated[
         help="Past decisions: a file, folder, glob, journal, database or s3:// path, or several.",
     ),
 ]
-RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+Rows = Annotated[list[str], Argument(metavar="TABLE...", help="The rows to decide on.")]
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder, as train writes it.")]
 Out = Annotated[Path, Option(metavar="RUN", help="The run folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Seed = Annotated[int | None, Option(min=0, help="Makes the result repeatable; 0 by default.")]
+Seed = Annotated[
+    int | None, Option(min=0, metavar="N", help="Makes the result repeatable; 0 by default.")
+]
+Draws = Annotated[int | None, Option(min=0, metavar="N", help="Makes random choices repeatable.")]
 Gamma = Annotated[
     float | None,
-    Option(help="What a reward one step later is worth; 1 if a log's episodes end, else 0.99."),
+    Option(
+        metavar="DISCOUNT",
+        help="What a reward one step later is worth; 1 if a log's episodes end, else 0.99.",
+    ),
 ]
 ConfigFile = Annotated[
     Path | None, Option(metavar="FILE.toml", help="Settings. A flag overrides the file.")
@@ -31,11 +38,11 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the
 Cluster = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to work on.")]
 
 COLUMN_FLAGS = {
-    "action": ("COLUMN", "What was done."),
-    "reward": ("COLUMN", "What it earned."),
-    "episode": ("COLUMN", "Whose history the row belongs to."),
-    "time": ("COLUMN", "Order within an episode; file order by default."),
-    "propensity": ("COLUMN|P", "The chance that the logged action had; otherwise estimated."),
+    "action": ("COLUMN", "What was done. Several columns make one combined action."),
+    "reward": ("COLUMN", "What it earned: the number that you want more of."),
+    "episode": ("COLUMN", "Links the decisions about one case, if there are several."),
+    "time": ("COLUMN", "When the decision was made. It also orders an episode's rows."),
+    "propensity": ("COLUMN|P", "The logged action's chance, such as 1/3; otherwise estimated."),
     "available": ("COLUMN", "The actions allowed in the row, as a list or as a|b."),
     "weight": ("COLUMN", "A sampling weight: how many cases the row stands for."),
     "count": ("COLUMN", "The row stands for this many equal cases, as if it were repeated."),
@@ -55,11 +62,11 @@ COLUMN_FLAGS = {
     "confounders": ("COLUMNS", "Seen by the old rule and the verdict, but not by the policy."),
     "protected": ("COLUMNS", "Never features. Results are shown by their groups."),
     "segments": ("COLUMNS", "Show the lift by these columns' values, or by quarters of a number."),
-    "categorical": ("COLUMNS", "Numbers that are really labels."),
+    "categorical": ("COLUMNS", "Numbers that are really labels, such as postcodes."),
     "lists": ("COLUMNS", "Text that holds lists, such as north|delta."),
     "text": ("COLUMNS", "Free text, read as words. Most is found without this."),
-    "continuous": ("", "The actions are amounts."),
-    "bounds": ("LOW,HIGH", "Of amounts: numbers, or two columns; the logged range by default."),
+    "continuous": ("", "The actions are amounts, such as prices."),
+    "bounds": ("LOW,HIGH", "The amounts allowed: numbers or columns; else the logged range."),
     "step": ("NUMBER", "Amounts come in these steps, such as 0.25."),
     "action_features": ("FILE", "A table that describes each action."),
     "clicked": ("COLUMN", "For slates: the item taken."),
@@ -70,24 +77,34 @@ COLUMN_FLAGS = {
     "horizon": ("NUMBER", "Durations count up to this length, in the reward's own unit."),
     "query": ("SQL", "Selects the rows of a database."),
     "date_format": ("FORMAT", "Settles dates such as 03/04/2025: DD/MM/YYYY, or %m/%d/%Y."),
-    "encoding": ("NAME", "Of a text file; UTF-8 by default."),
+    "encoding": ("NAME", "The encoding of a text file; UTF-8 by default."),
 }
+
+
+def column_flag(name: str) -> Any:
+    metavar, meaning = COLUMN_FLAGS[name]
+    return Option("--" + name.replace("_", "-"), metavar=metavar or None, help=meaning)
+
+
+def column(meaning: str) -> Any:
+    return Option(metavar="COLUMN", help=meaning)
+
 
 Against = Annotated[
     Path | None, Option(metavar="RUN", help="Take the lift over this run, not over the log.")
 ]
 AgainstAlways = Annotated[
-    str | None, Option(metavar="ACTION", help="Or over one action, in every row.")
+    str | None, Option(metavar="ACTION", help="Take the lift over one action, in every row.")
 ]
 AgainstChoice = Annotated[
-    str | None, Option(metavar="COLUMN", help="Or over the actions in this column.")
+    str | None, Option(metavar="COLUMN", help="Take the lift over the actions in this column.")
 ]
 HiddenBias = Annotated[
     float | None,
-    Option(metavar="ODDS", help="Allow for something unlogged that moved an action's odds so far."),
+    Option(metavar="ODDS", help="Allow for an unlogged cause that moved odds by this factor."),
 ]
-Title = Annotated[str | None, Option(metavar="TEXT", help="Of the report.")]
-Units = Annotated[str | None, Option(metavar="TEXT", help="Of the reward, such as € or days.")]
+Title = Annotated[str | None, Option(metavar="TEXT", help="The report's heading.")]
+Units = Annotated[str | None, Option(metavar="TEXT", help="The reward's unit, such as € or days.")]
 
 Costs = Annotated[
     str | None,
@@ -106,7 +123,7 @@ Limits = Annotated[
 
 
 Live = Annotated[Path, Argument(metavar="LIVE", help="The folder of the policy in use.")]
-Journal = Annotated[Path | None, Option(metavar="FILE", help="LIVE/journal.sqlite by default.")]
+Journal = Annotated[Path | None, Option(metavar="FILE", help="If not LIVE/journal.sqlite.")]
 Keep = Annotated[str, Option(metavar="COLUMNS", help="Columns to copy beside the answers.")]
 Explain = Annotated[bool, Option("--explain", help="Add each decision's three main reasons.")]
 Available = Annotated[
@@ -116,12 +133,12 @@ Available = Annotated[
 Drifting = Annotated[
     str, Option(metavar="COLUMNS", help="Columns that may be unlike those of the log.")
 ]
-Encoding = Annotated[str, Option(metavar="NAME", help="Of a text file.", show_default=False)]
-Query = Annotated[str | None, Option(metavar="SQL", help=COLUMN_FLAGS["query"][1])]
-DateFormat = Annotated[str | None, Option(metavar="FORMAT", help=COLUMN_FLAGS["date_format"][1])]
-Explore = Annotated[float, Option(metavar="EPSILON", help="The share of decisions to explore on.")]
+Encoding = Annotated[str, Option(metavar="NAME", help="The encoding of a text file.")]
+Query = Annotated[str | None, column_flag("query")]
+DateFormat = Annotated[str | None, column_flag("date_format")]
+Explore = Annotated[float, Option(metavar="SHARE", help="The share of decisions to explore on.")]
 Share = Annotated[
-    float | None, Option(help="The share of episodes that the control gets. 0.1 by default.")
+    float | None, Option("--share", metavar="SHARE", help="The control's share; 0.1 by default.")
 ]
 Trial = Annotated[
     float | None,
@@ -158,6 +175,20 @@ def tables_in(config: Path | None) -> Any:
     return read_toml(config).get("columns", {}).get("tables")
 
 
+def keywords(arguments: dict[str, Any], *own: str) -> dict[str, Any]:
+    """A command's `locals()`, less its `own`, as the keywords of the function that it calls.
+
+    A flag that was left out is left out here too, so that it does not overrule a config file.
+    """
+    given = arguments | arguments.get("columns", {})
+    left_out = {"columns", "json", *own}
+    return {
+        name: value
+        for name, value in given.items()
+        if name not in left_out and value is not None and value is not False and value != []
+    }
+
+
 def with_columns(command: Callable[..., None]) -> Callable[..., None]:
     """Add the column flags to a command, which gets those that were given as `columns`."""
 
@@ -175,11 +206,8 @@ def with_columns(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _parameter(name: str) -> inspect.Parameter:
-    metavar, meaning = COLUMN_FLAGS[name]
-    flag = "--" + name.replace("_", "-")
-    option = Option(flag, metavar=metavar or None, help=meaning)
-    annotation: Any = Annotated[str | None, option] if metavar else Annotated[bool, option]
-    default = None if metavar else False
+    kind, default = (str | None, None) if COLUMN_FLAGS[name][0] else (bool, False)
+    annotation: Any = Annotated[kind, column_flag(name)]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

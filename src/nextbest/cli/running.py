@@ -12,10 +12,13 @@ from typer import Argument, Option
 from nextbest.cli import options
 from nextbest.cli.options import Budget, Journal, Limits, Live, Out, Overwrite, RunPath, Seed
 
+if TYPE_CHECKING:
+    from nextbest.operations.gate import Promotion
+
 
 def predict(
     run: RunPath,
-    table: Annotated[list[str], Argument(metavar="TABLE...", help="The rows to decide on.")],
+    table: options.Rows,
     keep: options.Keep = "",
     action_features: Annotated[
         str | None, Option(metavar="FILE", help="The items to choose from, in place of the run's.")
@@ -28,7 +31,7 @@ def predict(
         bool, Option("--effects", help="Add what each action changes, with its interval.")
     ] = False,
     over: Annotated[
-        str | None, Option(metavar="ACTION", help="For --effects; the log's commonest by default.")
+        str | None, Option(metavar="ACTION", help="What effects are over; else the commonest.")
     ] = None,
     amounts: Annotated[
         str | None, Option(metavar="7,9,11", help="Add the expected reward at these amounts.")
@@ -124,16 +127,14 @@ def init(
 
 
 def serve(
-    run: RunPath,
+    run: Annotated[Path, Argument(metavar="LIVE", help="A live folder, or any run folder.")],
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Any but loopback needs a token in NEXTBEST_TOKEN.")
     ] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    journal: Annotated[
-        Path | None, Option(metavar="FILE", help="RUN/journal.sqlite by default.")
-    ] = None,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free port.")] = 8000,
+    journal: Journal = None,
     explore: options.Explore = 0.0,
-    seed: Annotated[int | None, Option(min=0, help="Makes the random choices repeatable.")] = None,
+    seed: options.Draws = None,
     evenly: options.Evenly = False,
     control: Annotated[
         str | None,
@@ -149,7 +150,10 @@ def serve(
     ] = 1,
     cap: options.Caps = None,
 ) -> None:
-    """Answer decisions over HTTP and journal them. A new policy in RUN is taken up at once."""
+    """Answer decisions over HTTP, and record them in the journal.
+
+    A new policy in the folder is taken up at once.
+    """
     from nextbest.serving import server
 
     server.configure_logging()
@@ -158,22 +162,13 @@ def serve(
     server.serve(server.ServeOptions(*given, evenly))
 
 
-if TYPE_CHECKING:
-    from nextbest.operations.gate import Promotion
-
-
-def _flag(name: str) -> Any:
-    metavar, meaning = options.COLUMN_FLAGS[name]
-    return Option(metavar=metavar, help=meaning)
-
-
 def promote(
     run: options.RunPath,
     live: Live,
     log: Annotated[
         list[str] | None, Argument(metavar="[LOG]...", help="Episodes to judge it on.")
     ] = None,
-    force: Annotated[bool, Option("--force", help="Whatever the verdict.")] = False,
+    force: Annotated[bool, Option("--force", help="Promote it whatever the verdict.")] = False,
     journal: Journal = None,
     json: options.Json = False,
 ) -> None:
@@ -192,7 +187,7 @@ def rollback(live: Live, json: options.Json = False) -> None:
     from nextbest.operations.promote import rollback
 
     result = rollback(live)
-    terminal.print_json(result.to_dict()) if json else terminal.out.print(result.reason)
+    terminal.print_result(result.reason, result.to_dict(), json)
 
 
 @options.with_columns
@@ -203,7 +198,7 @@ def retrain(
     ] = None,
     journal: Journal = None,
     learner: Annotated[
-        str | None, Option(metavar="NAME", help="In place of the live policy's.")
+        str | None, Option(metavar="NAME", help="A learner in place of the live policy's.")
     ] = None,
     config: options.ConfigFile = None,
     keep_old: Annotated[
@@ -214,12 +209,12 @@ def retrain(
     columns: dict[str, Any],
 ) -> None:
     """Train again with the live policy's settings and journal, and promote what is better."""
+    given = options.keywords(locals())
     from nextbest.cli import terminal
     from nextbest.operations.retrain import retrain
 
-    flags = {"journal": journal, "learner": learner, "config": config, "keep_old": keep_old}
     with terminal.working():
-        result = retrain(live, log or None, **flags, **columns)  # type: ignore[arg-type]
+        result = retrain(**given)
     _show(result, live, json)
 
 
@@ -230,24 +225,18 @@ def monitor(
     ignore: Annotated[
         str | None, Option(metavar="COLUMNS", help="Columns that are expected to drift.")
     ] = None,
-    default_reward: Annotated[float | None, _flag("default_reward")] = None,
-    reward_wait: Annotated[str | None, _flag("reward_wait")] = None,
+    default_reward: Annotated[float | None, options.column_flag("default_reward")] = None,
+    reward_wait: Annotated[str | None, options.column_flag("reward_wait")] = None,
     json: options.Json = False,
 ) -> None:
     """Check the live policy for drift, lost reward and broken limits, and compare its arms."""
+    given = options.keywords(locals())
     from nextbest.cli import terminal
     from nextbest.operations.monitor import monitor
     from nextbest.operations.monitoring.result import findings
 
     with terminal.working():
-        found = monitor(
-            live,
-            report=report,
-            journal=journal,
-            ignore=ignore,
-            default_reward=default_reward,
-            reward_wait=reward_wait,
-        )
+        found = monitor(**given)
     if json:
         terminal.print_json(found.to_dict())
     else:
@@ -272,10 +261,7 @@ def archive(
 
     with terminal.working():
         moved = archive(live, older_than)
-    if json:
-        terminal.print_json({"archived": moved})
-    else:
-        terminal.out.print(f"Archived {counted(moved, 'decision')}.")
+    terminal.print_result(f"Archived {counted(moved, 'decision')}.", {"archived": moved}, json)
 
 
 def _worded(live: Path) -> Callable[[str], str]:

@@ -1,5 +1,8 @@
 """The commands that work in a simulated world: online, rollout, simulate and demo."""
 
+import shlex
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,9 +40,7 @@ def online(
     json: options.Json = False,
 ) -> None:
     """Learn a policy in a Gymnasium environment."""
-    import sys
-    from contextlib import redirect_stdout
-
+    given = options.keywords(locals())
     import jax
 
     from nextbest.api.online import online
@@ -47,22 +48,8 @@ def online(
 
     # Handing each small decision to another thread takes longer than making it.
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
-    try:
-        with terminal.working(), redirect_stdout(sys.stderr):  # environments print
-            run = online(
-                env,
-                out,
-                learner=learner,
-                steps=steps,
-                gamma=gamma,
-                seed=seed,
-                config=config,
-                resume=resume,
-                overwrite=overwrite,
-            )
-    except KeyboardInterrupt:
-        terminal.err.print("Stopped. Add --resume to go on.")
-        raise
+    with terminal.working(resumable=True), redirect_stdout(sys.stderr):  # environments print
+        run = online(**given)
     if json:
         keys = ("steps", "episodes", "best_step", "mean_return", "returns")
         terminal.print_json({key: getattr(run, key) for key in keys})
@@ -84,7 +71,7 @@ def rollout(
     episodes: Annotated[int, Option(min=1, metavar="N", help="How many to play.")] = 10,
     seed: Seed = None,
     explore: Annotated[
-        float, Option(metavar="EPSILON", help="The share of decisions made at random.")
+        float, Option(metavar="SHARE", help="The share of decisions made at random.")
     ] = 0.0,
     max_steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Cut episodes off after this many steps.")
@@ -95,24 +82,12 @@ def rollout(
     json: Json = False,
 ) -> None:
     """Play a policy in a Gymnasium environment."""
-    import sys
-    from contextlib import redirect_stdout
-
+    given = options.keywords(locals())
     from nextbest.api.rollout import rollout
     from nextbest.cli import terminal
 
     with terminal.working(), redirect_stdout(sys.stderr):  # environments print
-        played = rollout(
-            run,
-            env,
-            observation=observation,
-            actions=actions,
-            episodes=episodes,
-            seed=seed or 0,
-            explore=explore,
-            max_steps=max_steps,
-            log=log,
-        )
+        played = rollout(**given)
     if json:
         figures = {"mean_return": played.mean_return, "returns": played.returns}
         terminal.print_json(figures | ({"columns": played.columns} if log else {}))
@@ -132,8 +107,6 @@ def described(returns: list[float]) -> str:
 
 
 def _flags(columns: dict[str, Any]) -> str:
-    import shlex
-
     from nextbest.data.columns import flag
 
     words: list[str] = []
@@ -151,7 +124,6 @@ def simulate(
 ) -> None:
     """Write a log from a built-in world."""
     from nextbest.cli.terminal import err
-    from nextbest.data.columns import flag
     from nextbest.sources.write import check_table, write_table
     from nextbest.worlds import world
 
@@ -159,8 +131,7 @@ def simulate(
     check_table(out, lambda columns: columns == simulator.simulate(1, 0).columns)
     rows = simulator.simulate(episodes, seed or 0)
     write_table([rows], out.expanduser())
-    flags = (flag(k) + ("" if v is True else f" {v}") for k, v in simulator.COLUMNS.items())
-    err.print(f"Wrote {len(rows):,} rows to {out}. Read them with:\n  {' '.join(flags)}")
+    err.print(f"Wrote {len(rows):,} rows to {out}. Read them with:\n  {_flags(simulator.COLUMNS)}")
 
 
 def demo(

@@ -25,7 +25,7 @@ class _Notes(logging.Handler):
 
 
 @contextmanager
-def working() -> Iterator[None]:
+def working(resumable: bool = False) -> Iterator[None]:
     """Show the library's notes and progress."""
     logger, handler = logging.getLogger("nextbest"), _Notes()
     logger.setLevel(logging.INFO)
@@ -33,6 +33,10 @@ def working() -> Iterator[None]:
     try:
         with _bar() if err.is_terminal else _lines():
             yield
+    except KeyboardInterrupt:
+        if resumable:
+            err.print("Stopped. Add --resume to go on.")
+        raise
     finally:
         logger.removeHandler(handler)
 
@@ -76,6 +80,10 @@ def _status(phase: str, done: float, total: float | None) -> str:
 
 def print_json(value: Any) -> None:
     print(strict_json(value, indent=1))
+
+
+def print_result(text: str, fields: Any, json: bool) -> None:
+    print_json(fields) if json else out.print(text)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> None:
