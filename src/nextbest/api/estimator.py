@@ -91,7 +91,14 @@ class PolicyLearner(BaseEstimator):  # type: ignore[misc]
     }
 
     def fit(self, X: Any, y: Any, action: Any = None, propensity: Any = None) -> Self:
-        """Learn from each row's `action`, its reward `y`, and its `propensity` if that is known."""
+        """Learn a policy. The other methods take these arguments in the same way.
+
+        Args:
+            X: A frame with any kinds of column, or an array of numbers.
+            y: Each row's reward.
+            action: Each row's logged action.
+            propensity: The chance that it had, as one number or one for each row.
+        """
         log, roles = self._log(self._rows(X, reset=True), y, action, propensity)
         given = {k: v for k, v in self.get_params(deep=False).items() if v is not None}
         self.run_ = train(log, **given, **roles)

@@ -42,7 +42,7 @@ RESERVED = re.compile(
 EVERY_ACTION = pl.lit(None, pl.List(pl.Int32))  # as AVAILABLE holds it
 
 
-# Limits on input, well above real use. docs/sources.md states them.
+# Limits on input, well above real use. docs/reference/data.md states them.
 MOST_COLUMNS = 10_000
 MOST_ACTIONS = 5_000  # without --action-features
 MOST_SHOWN = 100  # items in a slate

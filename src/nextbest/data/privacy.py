@@ -2,7 +2,7 @@
 
 A label is common if many customers share it. A customer is a unit, or else an episode. But one
 person can have hundreds of episodes, so the shape of the whole column is also taken into account.
-docs/privacy.md states these rules for users.
+docs/reference/outputs.md states these rules for users.
 """
 
 import re
@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from nextbest.arrays import Floats
 from nextbest.data.layout import AVAILABLE, EPISODE, ROW, UNIT
 
-# These thresholds are promises that docs/privacy.md makes, and not estimates. They decide what a
+# These thresholds are promises that the manual makes, and not estimates. They decide what a
 # run may show as text, while a hashed label is learned just as well. tests/privacy plants personal
 # values and searches every output for them.
 FEWEST_CUSTOMERS = 10  # who must share a label for it to be shown: the k of k-anonymity

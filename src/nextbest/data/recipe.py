@@ -63,7 +63,19 @@ Sources = Annotated[tuple[str, ...], BeforeValidator(_sources), PlainSerializer(
 
 
 class Keyed(Settings):
-    """A table whose rows belong to the log's by a key."""
+    """A table whose rows belong to the log's by a key.
+
+    Attributes:
+        source: Any source of a table. A path starts at the config file.
+        key: The column of ids.
+        on: The log's name for that column, if it has another.
+        where: Only rows with these values count, as in `{ status = "paid" }`.
+        zone: That of times which state none. It is needed if only one side states zones.
+        query: Selects the rows of a database. A URL's password is not kept, so use `PGPASSWORD`.
+        encoding: That of a text file.
+        date_format: Settles dates such as 03/04/2025.
+        as_of: The log's column of decision times. It is filled in from `time` under `[columns]`.
+    """
 
     source: Sources
     key: str
@@ -78,7 +90,14 @@ class Keyed(Settings):
 
 
 class Joined(Keyed):
-    """Without `time` it has a row for each key. With it, its rows are events to be summarised."""
+    """Without `time` it has a row for each key. With it, its rows are events to be summarised.
+
+    Attributes:
+        time: The column of when each row happened.
+        windows: Spans before a decision, such as "30d"; by default, all of the past.
+        columns: Those to take. By default all are, or for events every quantity that is no id.
+        name: How the names of its features begin.
+    """
 
     time: str | None = None
     windows: Annotated[tuple[Window, ...], BeforeValidator(split_names)] = ()
@@ -100,7 +119,15 @@ class Joined(Keyed):
 
 
 class Outcome(Keyed):
-    """A decision's reward is the sum of `value` over the rows that follow it `within` a time."""
+    """A decision's reward is the sum of `value` over the rows that follow it `within` a time.
+
+    Attributes:
+        time: The column of when each row happened.
+        within: For how long after a decision a row counts, such as "14d".
+        value: The column to sum. Without it, rows are counted.
+        until: By when the table is complete; by default, its last time.
+        name: That of the column it makes, if `[columns]` names no reward.
+    """
 
     time: str
     within: Window

@@ -267,7 +267,8 @@ class Evaluation:
         Returns:
             A frame of `episode`, `unit`, `weight`, `baseline` and `policy`. The weighted mean of
             `policy - baseline` is the lift before any allowance. Without an episode column,
-            `episode` is the row's place in the source, from 0.
+            `episode` is the row's place in the source, from 0. A run folder keeps no scores. Past
+            about 200,000 rows they are worked out on request, from the log's temporary files.
         """
         if not self.episodes:
             raise InputError(f"There are no scores, since no episode was judged. {self.reason}")
@@ -309,7 +310,8 @@ class Evaluation:
 
         Returns:
             By name: "figures" and "estimates", and any actions, rankings, ranking_curves,
-            ranking_deciles, metrics, limits, segments and curve.
+            ranking_deciles, metrics, limits, segments, segment_actions, proxies, curve and balance.
+            An estimate takes three columns, such as `lift`, `lift_low` and `lift_high`.
         """
         figures = {name: getattr(self, name) for name in ("logged", "against", "policy", "lift")}
         groups = [

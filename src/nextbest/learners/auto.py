@@ -61,6 +61,13 @@ class Candidates(NamedTuple):
 
 
 class Auto(Learner):
+    """Picks a learner by the shape of the log.
+
+    Attributes:
+        time_budget: Seconds for the race between candidates.
+        candidates: Learners to race, favourite first, as in `["blend", {name = "dqn"}]`.
+    """
+
     name: str = "auto"
     records_start = True  # as the winner's
     allows_for_confounding = True  # as each candidate does

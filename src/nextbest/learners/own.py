@@ -40,6 +40,16 @@ class TrainingData:
     Rewards and amounts keep their units. `fit` returns an ONNX model, an `Approximator`, or a list
     with a LightGBM model for each action.
 
+    Attributes:
+        state: The encoded features, whose columns `inputs` names. `next_state` is what followed.
+        action: A place in `actions`. For amounts, a column for each amount.
+        reward: What the decision earned.
+        discount: Gamma, or 0 where the episode ended.
+        available: A flag for each action, or None for amounts. So is `next_available`.
+        weight: How much the row counts.
+        propensity: The chance of the logged action, or NaN where the log has none.
+        seed: The run's.
+
     Example:
         >>> class Regression:
         ...     def fit(self, data):

@@ -35,6 +35,13 @@ FEWEST_TAKEN = 5  # nor of one that the whole log took less often
 
 
 class Rules(Learner):
+    """One small decision tree.
+
+    Attributes:
+        depth: The most conditions on the way to an action, up to 4.
+        evidence: Standard errors of gain that a split must add; 0 keeps any that adds something.
+    """
+
     name: str = "rules"
     allows_for_confounding = True
     clips_outliers = True

@@ -123,6 +123,16 @@ def parts(examples: Examples, target: Floats) -> list[tuple[Floats, bool]]:
 
 
 class Trees(Learner):
+    """Linear terms and boosted trees.
+
+    Attributes:
+        rounds: Of fitted Q iteration; 1 learns from logged returns. By default it suits the log.
+        trees: The most trees in a model.
+        leaves: The most leaves in a tree.
+        pessimism: Standard errors off a rarely tried action: 0.5, or 1 on long episodes.
+        trace: How far targets follow what the log really earned: 0, or 0.8 on long episodes.
+    """
+
     name: str = "trees"
     clips_outliers = True
     rounds: int | None = Field(None, ge=1)  # without it, by the length of episodes and of the log

@@ -64,7 +64,16 @@ Bound = Annotated[float | Literal["logged"] | None, BeforeValidator(_bound)]
 
 
 class Limit(Settings):
-    """A bound on an episode's mean total, or on a ratio of two totals. Nothing is discounted."""
+    """A bound on an episode's mean total, or on a ratio of two totals. Nothing is discounted.
+
+    Attributes:
+        name: What results call it; by default, a name made from the other keys.
+        actions: Only decisions with these actions count; by default, all do.
+        of: An outcome column, or "cost" for the costs. By default, decisions are counted.
+        per: Another such total. The limit is then on the ratio of the two.
+        at_most: A number, a fraction such as "45/200", or "logged" for what the old rule had.
+        at_least: The same, for a lower bound.
+    """
 
     name: str | None = Field(None, min_length=1)
     actions: Annotated[tuple[str, ...] | None, BeforeValidator(_actions)] = None  # all by default

@@ -408,7 +408,7 @@ class Policy(ABC):
             action_features: The items to choose from, in place of the policy's own.
             explain: Whether to add each decision's main reasons.
             scores: Whether to add each action's score.
-            effects: Whether to add what each action changes for the row, with a 95% interval.
+            effects: Whether to add what each action changes for the row, with its interval.
             over: The action that those are taken over; the log's commonest by default.
             amounts: Adds the expected reward at each of these, for a policy that sets an amount.
             allocate: By default, a one-step list is adjusted where it could pass a limit. True

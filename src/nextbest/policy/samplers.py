@@ -22,6 +22,16 @@ SlatePlaces = NDArray[np.intp]  # places in a row's scores, and -1 where too few
 
 
 class Sampler(Settings):
+    """How scores become a choice.
+
+    Attributes:
+        name: "greedy" takes the best, "epsilon" is sometimes random, "softmax" draws by score, and
+            "top-k" fills a slate. By default the learner picks, and mostly picks "greedy".
+        epsilon: The share of decisions made at random; 0.1 under "epsilon".
+        temperature: That of "softmax", in the units of the scores.
+        k: How many items a slate has; by default, the most that the log showed.
+    """
+
     name: Literal["greedy", "epsilon", "softmax", "top-k"] = "greedy"
     epsilon: float | None = Field(None, ge=0, le=1)  # the share of decisions made at random
     temperature: float = Field(1.0, gt=0)  # of softmax, in the units of the scores

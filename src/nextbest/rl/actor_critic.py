@@ -70,6 +70,16 @@ class Proposal(NamedTuple):
 
 
 class ActorCritic(GroupLasso, Prioritised, GradientLearner):
+    """An actor that sets amounts, and critics that value them.
+
+    Attributes:
+        critics: How many there are.
+        tau: How far target networks move in an update.
+        delay: Updates of the critics for each of the actor.
+        cloning: The pull towards the logged amounts; by default 0.5 on logs of several steps.
+        loss: The critics' loss: "squared", "huber" or your own.
+    """
+
     random: ClassVar[bool] = False  # whether the actor also gives deviations
 
     critics: int = Field(2, ge=1, le=16)
@@ -261,7 +271,12 @@ def _logged(batch: Transitions) -> Rows:
 
 
 class SteadyActorCritic(ActorCritic):
-    """The actor is deterministic. Noise is in halves of the range."""
+    """The actor is deterministic. Noise is in halves of the range.
+
+    Attributes:
+        target_noise: The noise on a target's amount, in halves of the range.
+        noise_clip: The most that this noise may be.
+    """
 
     target_noise: float = Field(0.0, ge=0)
     noise_clip: float = Field(0.5, ge=0)
@@ -296,7 +311,13 @@ class TD3(SteadyActorCritic):
 
 
 class SAC(ActorCritic):
-    """Haarnoja and others (2018): a Gaussian actor, squashed by tanh and paid for its entropy."""
+    """Haarnoja and others (2018): a Gaussian actor, squashed by tanh and paid for its entropy.
+
+    Attributes:
+        temperature: What entropy is worth at the start.
+        tune_temperature: Whether that is tuned.
+        entropy: What the tuning aims at, for each amount.
+    """
 
     name: str = "sac"
     random: ClassVar[bool] = True

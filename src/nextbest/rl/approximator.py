@@ -186,14 +186,17 @@ class Approximator:
 
     Its methods take `states`: one state, or a row for each. `actions` pick one output for each
     row, or with `action_inputs` are amounts that enter beside the state. `targets` are what the
-    outputs should be, and `weights` multiply each row's loss.
+    outputs should be, and `weights` multiply each row's loss. Nothing is scaled, so keep states
+    and targets near 1. An update that is not finite raises `InputError`, and changes nothing.
 
     Args:
         inputs: How many numbers a state has.
         outputs: How many numbers the network gives.
         module: Your own Equinox module, or a function from (inputs, outputs, key) to one.
-        **settings: `action_inputs`, `hidden`, `loss`, `learning_rate`, `half_life`, `betas`,
-            `max_gradient_norm` and `seed`.
+        **settings: `hidden` has the widths of the ReLU layers, (64, 64) by default. `loss` is
+            "squared", "huber" or your own. `half_life` is the updates in which the learning rate
+            halves. There are also `action_inputs`, `seed`, and a network learner's
+            `learning_rate`, `betas` and `max_gradient_norm`.
 
     Example:
         >>> line = nextbest.Approximator(inputs=1, hidden=[])

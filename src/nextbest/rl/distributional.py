@@ -29,6 +29,12 @@ SMOOTHING = 0.05  # of the spread of returns; a wide threshold pulls quantiles t
 
 
 class Distributional(QLearner):
+    """A network that learns the spread of each action's returns.
+
+    Attributes:
+        worst_share: Actions are ranked by the mean of this worst share of their returns.
+    """
+
     worst_share: float = Field(1.0, gt=0, le=1)  # rank by the mean of this share of returns
 
     @abstractmethod
@@ -55,7 +61,13 @@ class Distributional(QLearner):
 
 
 class C51(Distributional):
-    """Bellemare and others (2017). An action's atoms are the logits of evenly spaced returns."""
+    """Bellemare and others (2017). An action's atoms are the logits of evenly spaced returns.
+
+    Attributes:
+        atoms: How many such returns there are.
+        support: The lowest and the highest, in the reward's units; by default, the log's.
+        loss: "cross-entropy", "kl", or your own, of logits and target chances.
+    """
 
     name: str = "c51"
     atoms: int = Field(51, ge=2, le=1024)
@@ -119,6 +131,11 @@ class QRDQN(Distributional):
     An action's first atom is its mean, and the rest place equally likely returns around it.
     Quantiles alone would miss a reward that is rarer than the last of them. Here the outermost one
     stands for that tail.
+
+    Attributes:
+        quantiles: How many such returns there are.
+        threshold: That of Huber's smoothing, in the reward's units; by default it suits them.
+        loss: "tilted", or your own, of quantiles and target quantiles.
     """
 
     name: str = "qr-dqn"

@@ -73,7 +73,14 @@ class TargetLearner(GradientLearner):
 
 
 class QLearner(GroupLasso, Prioritised, TargetLearner):
-    """A subclass says what the atoms of an action mean."""
+    """A subclass says what the atoms of an action mean.
+
+    Attributes:
+        dueling: Whether a state's value and each action's advantage are learned apart.
+        conservative: The penalty on actions that the log did not take.
+        double: Whether one network picks the next action, and the other values it.
+        target_every: Updates between copies to the target network.
+    """
 
     dueling: bool = True
     conservative: float = Field(0.0, ge=0)
@@ -172,6 +179,12 @@ LASSO_PRIOR = 300
 
 
 class DQN(QLearner):
+    """A network that learns each action's value.
+
+    Attributes:
+        loss: "squared", your own, or "huber", which misses the mean of rare, large rewards.
+    """
+
     name: str = "dqn"
     # Huber misses the mean of rare, large rewards. A user's own takes (prediction, target).
     loss: Literal["squared", "huber"] | Code = "squared"

@@ -33,7 +33,16 @@ class Stats(NamedTuple):
 
 
 class GradientLearner(Learner, Adam, ABC):
-    """Batches come as `Problem.scaled` gives them. The settings are a static argument of jit."""
+    """Batches come as `Problem.scaled` gives them. The settings are a static argument of jit.
+
+    Attributes:
+        hidden: The widths of the layers.
+        module: Your own network, in place of those layers, as "module:name".
+        batch_size: How many rows an update takes.
+        updates: Exactly this many are made. By default, training stops once it has converged.
+        decay: The last share of a run, in which the learning rate falls to 0.
+        n_step: How many rewards a target sums.
+    """
 
     records_start = True
     on_policy: ClassVar[bool] = False  # whether, live, it learns only from its own latest episodes

@@ -19,6 +19,14 @@ Moments = tuple[optax.EmptyState, optax.ScaleByAdamState]  # the optimiser's sta
 
 
 class Adam(Settings):
+    """Settings of the optimiser.
+
+    Attributes:
+        learning_rate: Adam's step size.
+        betas: How slowly its two averages move.
+        max_gradient_norm: Longer gradients are cut to this.
+    """
+
     learning_rate: float = Field(1e-3, gt=0)
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     # Loose: tight clipping would hide rare, large rewards.
@@ -49,7 +57,11 @@ ONSET = 500  # updates; at full strength from the start, a weak column would nev
 
 
 class GroupLasso(Settings):
-    """Settings of Yuan and Lin's (2006) penalty, with a group for each column."""
+    """Settings of Yuan and Lin's (2006) penalty, with a group for each column.
+
+    Attributes:
+        lasso: The penalty that drops useless columns. By default it suits the log's size.
+    """
 
     module: OwnModule | None = None
     lasso: float | None = Field(None, ge=0)  # by default it suits a log's size, and is 0 live

@@ -58,7 +58,14 @@ def _depth(tree: Tree) -> int:
 
 
 class Prioritised(Settings):
-    """The tree holds each row's mass. A row without mass is never drawn."""
+    """The tree holds each row's mass. A row without mass is never drawn.
+
+    Attributes:
+        priorities: Whether rows are replayed by how much is left to learn from them.
+        priority_alpha: A row is drawn by its priority to this power.
+        priority_beta: How far weights undo that bias at first. It rises to 1.
+        priority_floor: The least priority, in scaled units.
+    """
 
     priorities: bool = False
     priority_alpha: float = Field(0.6, ge=0, le=1)  # 0 draws every row alike

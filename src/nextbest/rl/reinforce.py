@@ -44,6 +44,13 @@ class ReinforceState(eqx.Module):
 
 
 class Reinforce(GradientLearner):
+    """A policy gradient with a baseline.
+
+    Attributes:
+        entropy: The reward for staying undecided, in scaled units.
+        max_ratio: The most that a log's row may count for.
+    """
+
     on_policy = True
 
     name: str = "reinforce"

@@ -49,6 +49,13 @@ class SlateNetwork(eqx.Module):
 
 
 class SlateQ(GroupLasso, TargetLearner):
+    """Learns who clicks what, and what each click is worth.
+
+    Attributes:
+        double: Whether one network picks the next slate, and the other values it.
+        target_every: Updates between copies to the target network.
+    """
+
     name: str = "slate-q"
     double: bool = True
     target_every: int = Field(100, ge=1)  # updates between copies to the target network

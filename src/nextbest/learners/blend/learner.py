@@ -54,6 +54,15 @@ LATER_TRACE = 0.9  # how far ahead a trace is sought of an action that no column
 
 
 class Blend(Learner):
+    """Mixes several models of what actions change.
+
+    Attributes:
+        pessimism: Standard errors taken off a label that like rows rarely got. By default 0.15, or
+            0.4 over several steps, and more under a good old rule.
+        extrapolate: Whether a row may get an amount that only other rows got. By default the log
+            decides.
+    """
+
     name: str = "blend"
     allows_for_confounding = True
     clips_outliers = True

@@ -29,6 +29,13 @@ def in_order(values: Floats, ranks: Floats) -> Floats:
 
 
 class Tabular(Learner):
+    """Counts what each action earned in states that repeat.
+
+    Attributes:
+        pessimism: Standard errors taken off each value, at least.
+        shrinkage: The pull toward a model of the effects; 1 is plain empirical Bayes.
+    """
+
     name: str = "table"
     pessimism: float = Field(0.5, ge=0)  # standard errors taken off each pair's value, at least
     shrinkage: float = Field(0.5, ge=0)  # toward the prior; 1 is plain empirical Bayes

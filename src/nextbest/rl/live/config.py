@@ -12,7 +12,15 @@ FAINTEST = 1e-3  # an exponential fall never reaches 0
 
 
 class Exploration(Settings):
-    """For choices, the share made at random. For amounts, the noise, in halves of the range."""
+    """For choices, the share made at random. For amounts, the noise, in halves of the range.
+
+    Attributes:
+        start: How much there is at first. `sac` and `reinforce` draw from their own policy instead.
+        end: How much there is in the end.
+        steps: Over how many it falls; by default, a fifth of the run.
+        shape: "linear" or "exponential".
+        hold: Steps for which a random draw is kept. It helps where progress needs momentum.
+    """
 
     start: float = Field(1.0, ge=0, le=1)
     end: float = Field(0.05, ge=0, le=1)
@@ -30,6 +38,18 @@ class Exploration(Settings):
 
 
 class Live(Settings):
+    """The loop of a live run.
+
+    Attributes:
+        warmup: Random steps at the start; by default a tenth of the run, up to 1,000.
+        replay: Steps remembered; by default 1,000,000, or what fits in 128 MB.
+        train_every: Steps between bursts of updates. `reinforce` also waits for an episode's end.
+        updates_per_step: How many updates are made, on average.
+        evaluate_every: Steps between evaluations; by default a tenth of the run, at least 1,000.
+        evaluate_episodes: By default 10; more if they are short, and fewer if very long.
+        max_steps: Cuts an episode off; by default, the environment's own limit does.
+    """
+
     warmup: int = Field(ge=0)  # random steps, from which observations and rewards are scaled
     replay: int | None = Field(None, ge=1)  # steps remembered; by default, as many as fit
     train_every: int = Field(16, ge=1, le=100_000)

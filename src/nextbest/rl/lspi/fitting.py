@@ -29,6 +29,22 @@ from nextbest.rl.lspi.terms import select
 
 
 class LSPISettings(Learner, ABC):
+    """Settings of least-squares policy iteration.
+
+    Attributes:
+        basis: "auto", "one-hot", "polynomial", "radial" or "tiles".
+        degree: That of a polynomial.
+        resolution: Centres or tiles along each number; by default it suits the columns.
+        tilings: How many shifted grids of tiles there are.
+        damping: What is added to the system's diagonal. Raise it if the system is singular.
+        iterations: The most that are made; by default it suits the basis.
+        solver: "auto", "dense", "direct" or "iterative".
+        workers: Threads that build the system; by default, one for each core.
+        rmax: The highest reward. On a log, giving it turns on the optimism of R-max.
+        visits: After how many R-max knows a state and action; 10 at first by default.
+        explore: How a live run explores: "rmax" or "epsilon".
+    """
+
     name: str = "lspi"
     basis: BasisKind = "auto"
     degree: int = Field(2, ge=0, le=20)  # of a polynomial
