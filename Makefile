@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test scoreboard lint check-wheel check-git lock
+.PHONY: setup demo test scoreboard lint docs serve-docs reference check-wheel check-git lock
 
 setup: $(READY)
 
@@ -33,6 +33,17 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link or anchor fails the build.
+docs: $(READY)
+	$(BIN)/zensical build --strict --clean
+
+serve-docs: $(READY)
+	$(BIN)/zensical serve
+
+# The pages of docs/reference/ that are made from --help and the docstrings.
+reference: $(READY)
+	$(BIN)/python tools/reference.py
 
 check-wheel check-git: check-%: $(READY)
 	VENV=$(VENV) .ci/check-install $*

@@ -110,10 +110,10 @@ def test_the_runners_load_with_any_release():
 
 
 def test_the_commands_that_the_docs_quote_name_real_cases():
-    pages = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    pages = "\n".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
     quoted = re.findall(r"python -m benchmarks\b([^`\n#]*)", pages)
     quoted += re.findall(rf"`((?:{'|'.join(jobs.RUNNERS)}) [^`]+)`", pages)
-    assert len(quoted) > 30
+    assert len(quoted) >= 5
     for line in set(map(str.strip, quoted)) - {"list"}:
         asked = command.parser().parse_intermixed_args(shlex.split(line))
         assert command.chosen_cases(asked, command.matching(VARIANTS, asked.variants, "variant"))

@@ -12,11 +12,14 @@ from pathlib import Path
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def follow(page, folder):
+def follow(page, folder, section=None):
     """Its shell blocks as one script, with the service on a free port. Gives what it printed."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    script = "".join(re.findall(r"```bash\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+    text = (DOCS / "guides" / page).read_text()
+    if section:
+        text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
+    script = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL))
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with (folder / "printed").open("w") as printed:
         shell = subprocess.Popen(

@@ -11,7 +11,7 @@ def test_the_command_and_the_package_give_one_version(command):
 
 def test_the_architecture_names_files_that_exist():
     source = Path(nextbest.__file__).parent
-    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "contributing" / "architecture.md").read_text()
     named = set(re.findall(r"`((?!tests/)\w+/[\w/]+\.py)`", page))
     assert len(named) > 20
     assert [name for name in named if not (source / name).exists()] == []

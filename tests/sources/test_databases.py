@@ -191,7 +191,7 @@ def test_the_advice_installs_what_the_extra_does_and_never_this_name_from_pypi()
     declared = tomllib.loads((root / "pyproject.toml").read_text())["project"]
     for extra, requirement in plugins.REQUIREMENTS.items():
         assert declared["optional-dependencies"][extra] == [requirement]
-    texts = [*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("src/**/*.py")]
+    texts = [*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("src/**/*.py")]
     assert not [path for path in texts if 'install "nextbest' in path.read_text()]
 
 
