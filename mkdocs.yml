@@ -5,6 +5,7 @@ use_directory_urls: false  # so that the pages also open from a disk
 theme:
   font: false  # nothing is fetched from elsewhere
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+extra_css: [site.css]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
