@@ -1,1 +1,1 @@
-"""The scoreboard. `python -m benchmarks --help` and docs/benchmarks.md say how to use it."""
+"""The scoreboard. `python -m benchmarks --help` and the manual say how to use it."""

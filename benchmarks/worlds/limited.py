@@ -89,7 +89,7 @@ class LimitedWorld(World):
     def attainable(self, policy):
         """The most that any policy could gain, if it aimed as far inside the limits as this one."""
         errors = np.array(policy.manifest.prices.errors or [0.0] * len(self.limits))
-        inside = (1.28 * errors - 0.04).clip(0, 0.25)  # as docs/constraints.md states it
+        inside = (1.28 * errors - 0.04).clip(0, 0.25)  # as docs/methods/limits.md states it
         pairs = zip(self.limits, self.bounds * (1 - inside), strict=True)
         tighter = replace(self, limits=[limit | {"at_most": aim} for limit, aim in pairs])
         return share(tighter.optimum[0], self.old, self.best)

@@ -1,4 +1,4 @@
-"""Benchmarks that other people defined. docs/benchmarks.md credits their data."""
+"""Benchmarks that other people defined. docs/contributing/scoreboard.md credits their data."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property

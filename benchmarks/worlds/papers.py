@@ -1,4 +1,4 @@
-"""One-step benchmarks that are written from their papers. docs/benchmarks.md cites them."""
+"""One-step benchmarks that are written from their papers, which the manual's scoreboard cites."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -16,6 +16,7 @@ REQUIREMENTS = {
     "networks": "jax2onnx>=0.10",
     "postgres": "adbc-driver-postgresql>=1.8",
     "s3": "boto3>=1.36",
+    "sklearn": "scikit-learn>=1.6",
     "stats": "pyreadstat>=1.3.9",
 }
 # LightGBM imports scikit-learn and pandas where it finds them, which takes longer than a small log

@@ -14,6 +14,7 @@ from nextbest.data.actions.choices import availability
 from nextbest.data.layout import AVAILABLE
 from nextbest.data.spellings import is_blank, label_of
 from nextbest.errors import InputError
+from nextbest.plugins import missing_extra
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.policy import typed_query
 from nextbest.sources.pieces import from_pandas
@@ -28,7 +29,7 @@ try:
         validate_data,
     )
 except ModuleNotFoundError:
-    raise InputError("PolicyLearner needs scikit-learn: pip install 'nextbest[sklearn]'.") from None
+    raise missing_extra("sklearn", "PolicyLearner") from None
 
 ROLES = ("reward", "action", "propensity", "weight")
 

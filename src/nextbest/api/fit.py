@@ -236,14 +236,15 @@ class Learned(NamedTuple):
 def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor = INLINE) -> Run:
     """The run, in memory. Only a `workspace` with a folder writes anything, to resume from."""
     workspace, split = workspace or Workspace(), recipe.split
-    (policy, learner, safer, stages), (nuisances, hint) = both(
+    learned, meanwhile = both(
         lambda: _learn_all(recipe, workspace, executor),
         lambda: (
-            split.held and _nuisances(recipe, split.held, executor),
+            _nuisances(recipe, split.held, executor) if split.held else None,
             history_hint(split.whole, recipe.spec.gamma),
         ),
         at_once=len(split.whole.parts) == 1 and not split.stages,  # else no core or memory is spare
     )
+    (policy, learner, safer, stages), (nuisances, hint) = learned, meanwhile
     remarks = [each for each in (BEYOND * bool(safer), hint) if each]
     evaluation, contents, is_far = _judge(recipe, policy, stages, nuisances, remarks)
     settings = recipe.settings | {"learner": learner.model_dump(mode="json")}
@@ -262,10 +263,11 @@ def _learn_all(recipe: Recipe, workspace: Workspace, executor: Executor) -> Lear
     data = _dataset(recipe, split.learned, executor)
     # A spare core learns the stages meanwhile, if their learner is known and memory holds two fits.
     likely = recipe.learner.likely_stage_learner(data) if len(data.log.parts) == 1 else None
-    (policy, fitted), stages = both(
+    learned, stages = both(
         lambda: _learn(recipe, recipe.learner, data, workspace),
         lambda: _learn_stages(recipe, likely, executor) if likely else Stages(),
     )
+    policy, fitted = learned
     policy = policy.with_gaps(split.learned)
     if fitted.stopped:
         note(fitted.stopped)

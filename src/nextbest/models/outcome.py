@@ -105,7 +105,7 @@ class LinearModel:
     def __call__(self, state: Matrix, action: Indices) -> Floats:
         """The prediction for each row's action."""
         weights = self.weights.T.astype(np.float32)[action]
-        return np.einsum("rt,rt->r", self.terms(state), weights).astype(float)
+        return np.asarray(np.einsum("rt,rt->r", self.terms(state), weights), float)
 
     def to_onnx(self, graph: Graph, state: str) -> str:
         """A column for each action."""
