@@ -69,9 +69,10 @@ def recorded(jobs):
 
 def publish(jobs):
     records = json.loads(RECORDS.read_text()) | recorded(jobs)
+    texts = written(records)
     lines = (f"{json.dumps(case)}: {json.dumps(records[case])}" for case in sorted(records))
     RECORDS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    for path, text in written(records).items():
+    for path, text in texts.items():
         path.write_text(text)
 
 
@@ -79,7 +80,8 @@ def written(records):
     """What the page and the README should hold."""
     cases = Cases(records)
     page = SLOT.sub(lambda slot: getattr(cases, slot[1])(*slot[2].split()), TEXT.read_text())
-    return {PAGE: page, README: HEADLINES.sub(cases.headlines() + "\n", README.read_text())}
+    readme = HEADLINES.sub(cases.headlines() + "\n", README.read_text())
+    return {PAGE: page, README: readme}
 
 
 class Cases:

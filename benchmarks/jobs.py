@@ -125,7 +125,7 @@ def _code(module):
             imported += [node.module, *(f"{node.module}.{each.name}" for each in node.names)]
         else:
             own.append(ast.dump(node))
-    followed = ("benchmarks.worlds", "benchmarks.peer_models", "harness.", "nextbest.worlds.")
+    followed = ("benchmarks.worlds", "benchmarks.peer_", "harness.", "nextbest.worlds.")
     followed += ("examples.",)
     return digest(own, [_code(each) for each in imported if each.startswith(followed)])
 

@@ -26,7 +26,7 @@ import nextbest
 from benchmarks import campaigns, effects
 from benchmarks.faults import live_shop
 from benchmarks.jobs import Case
-from benchmarks.peer_models import Live, median_seconds
+from benchmarks.peer_timings import Live, median_seconds
 from benchmarks.peers import Coding
 from benchmarks.processes import DATA, Worker, clocked, environment, timed
 from benchmarks.studies import explained
@@ -87,7 +87,7 @@ def acic(job, folder):
     if job.peers:
         arrays = Coding(rows, roles).arrays(rows, 1)
         with Worker(environment("econml")) as peer:
-            theirs = peer.call("benchmarks.peer_models:time_econml", arrays)
+            theirs = peer.call("benchmarks.peer_timings:time_econml", arrays)
         found |= {f"over {name}": seconds / each for name, each in theirs.items()}
     return found
 
@@ -584,7 +584,7 @@ def updates(width, batch, job, folder):
     found = {"updates a second": rate, "µs for a decision": 1e6 * seconds}
     if job.peers:
         with Worker(environment("d3rlpy"), one_thread=True) as peer:
-            theirs = peer.call("benchmarks.peer_models:time_d3rlpy", table, width, batch, job.size)
+            theirs = peer.call("benchmarks.peer_timings:time_d3rlpy", table, width, batch, job.size)
         found |= {"times d3rlpy's rate": rate / theirs[0], "d3rlpy's µs": 1e6 * theirs[1]}
         found["a decision, over d3rlpy's"] = seconds / theirs[1]
     return found
@@ -626,7 +626,9 @@ def live(settings, job, folder):
     found = {"steps a second": (rate := settings.steps_a_second(learn, job.size))}
     for library in ("stable_baselines3", "sbx") if job.peers else ():
         with Worker(environment("sb3")) as peer:
-            theirs = peer.call("benchmarks.peer_models:time_baselines", library, settings, job.size)
+            theirs = peer.call(
+                "benchmarks.peer_timings:time_baselines", library, settings, job.size
+            )
         found[f"times {library}"] = rate / theirs
     return found
 
@@ -651,7 +653,7 @@ def lspi_fits(job, _):
             given |= {key: (given[key][:, None] - 10.5) / 9.5 for key in ("state", "next_state")}
         given = {key: np.asarray(value).tolist() for key, value in (given | shapes).items()}
         with Worker(environment("mushroom")) as peer:
-            theirs, choices = peer.call("benchmarks.peer_models:time_mushroom", name, given)
+            theirs, choices = peer.call("benchmarks.peer_timings:time_mushroom", name, given)
         found[f"{name}: times as fast as MushroomRL"] = theirs / seconds
         found[f"{name}: share of like choices"] = np.mean(fit().act(samples.state[:500]) == choices)
     return found

@@ -3,6 +3,7 @@ from concurrent.futures import CancelledError
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from nextbest import parallel, train
 from nextbest.models.boosting import BoostedTrees
@@ -83,3 +84,18 @@ def test_openmps_variable_limits_the_threads(monkeypatch, asked, allowed):
     monkeypatch.setattr(parallel, "cores", lambda: 4)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert parallel.allowed() == allowed
+
+
+def test_overlapping_calls_give_numpy_its_threads_back(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    with threadpool_limits(2, "blas"):
+        first, second = parallel.one_blas_thread(), parallel.one_blas_thread()
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        assert threads() == {1}
+        second.__exit__(None, None, None)
+        assert threads() == {2}

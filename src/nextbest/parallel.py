@@ -16,7 +16,7 @@ from contextvars import copy_context
 from importlib.util import find_spec
 from operator import call
 from pathlib import Path
-from threading import Semaphore, Thread
+from threading import Lock, Semaphore, Thread
 from typing import Any, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -49,11 +49,24 @@ def allowed() -> int:
     return min(cores(), int(asked) or 1) if asked.isdecimal() else cores()
 
 
+_blas_lock, _blas_limits = Lock(), list[Any]()
+
+
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """NumPy's own threads would fight `side_by_side` for the cores, and wait for each other."""
-    with threadpool_limits(1, "blas"):
+    """NumPy's own threads would fight `side_by_side` for the cores. A user's own number stands.
+
+    The limit is the whole process's, so the last of several callers to leave lifts it.
+    """
+    with _blas_lock:
+        asked = "OPENBLAS_NUM_THREADS" in os.environ
+        _blas_limits.append(None if asked or _blas_limits else threadpool_limits(1, "blas"))
+    try:
         yield
+    finally:
+        with _blas_lock:
+            if limit := _blas_limits.pop():
+                limit.restore_original_limits()
 
 
 _idle = Semaphore(allowed() - 1)

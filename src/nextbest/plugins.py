@@ -3,6 +3,7 @@
 import sys
 from importlib import import_module
 from pathlib import Path
+from threading import Lock
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,7 @@ REQUIREMENTS = {
 # LightGBM imports scikit-learn and pandas where it finds them, which takes longer than a small log
 # does. The command names them here, since nothing else in its process needs that of LightGBM.
 spared: set[str] = set()
+_importing = Lock()
 
 
 def missing_extra(extra: str, purpose: str) -> InputError:
@@ -41,13 +43,14 @@ def from_extra(module: str, extra: str, purpose: str) -> Any:
 
 def import_sparing(module: str) -> ModuleType:
     """Import a library as if the `spared` ones were not installed."""
-    hidden = spared - sys.modules.keys()
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        return import_module(module)
-    finally:
-        for name in hidden:
-            del sys.modules[name]
+    with _importing:
+        hidden = spared - sys.modules.keys()
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+        try:
+            return import_module(module)
+        finally:
+            for name in hidden:
+                del sys.modules[name]
 
 
 def name_of(code: Any) -> str:

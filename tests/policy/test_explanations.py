@@ -202,3 +202,19 @@ def test_pandas_output_keeps_the_index(network):
     assert answers.to_dict("list") == network.predict(rows, keep=["a"]).to_dict(as_series=False)
     with pytest.raises(nextbest.InputError, match='"polars" or "pandas"'):
         network.predict(rows, output="arrow")
+
+
+def test_a_minor_columns_interaction_is_counted_once():
+    """So the usual lead is the same in every row: that of the usual row, which is about 0."""
+    x = np.random.default_rng(0).normal(size=(3000, 2))
+    rows = pl.DataFrame(x, ["x", "z"]).with_columns(offer=pl.int_range(3000) % 2, paid=0)
+
+    def scores(graph, state):
+        x, z = graph.columns(state, 0, 1), graph.columns(state, 1, 2)
+        lead = graph.op("Mul", x, graph.op("Add", graph.op("Mul", z, 0.4), 5))
+        return graph.join([lead, graph.zeros(state, 1)])
+
+    policy = policy_for(nextbest.read_log(rows, action="offer", reward="paid"), scores)
+    each = [policy.decide({"x": 2, "z": z}, explain=True).explanation for z in (-2, 0, 2)]
+    assert [len(walks.columns) for walks in policy.explainer._walks] == [1, 1]
+    assert [found["usual"] for found in each] == pytest.approx([0, 0, 0], abs=0.1)

@@ -236,17 +236,19 @@ class Learned(NamedTuple):
 def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor = INLINE) -> Run:
     """The run, in memory. Only a `workspace` with a folder writes anything, to resume from."""
     workspace, split = workspace or Workspace(), recipe.split
+    # Without stages a core is spare, and with a small log so is memory.
+    early = split.held if len(split.whole.parts) == 1 and not split.stages else None
     learned, meanwhile = both(
         lambda: _learn_all(recipe, workspace, executor),
         lambda: (
-            _nuisances(recipe, split.held, executor) if split.held else None,
+            _nuisances(recipe, early, executor) if early else None,
             history_hint(split.whole, recipe.spec.gamma),
         ),
-        at_once=len(split.whole.parts) == 1 and not split.stages,  # else no core or memory is spare
+        at_once=early is not None,
     )
     (policy, learner, safer, stages), (nuisances, hint) = learned, meanwhile
     remarks = [each for each in (BEYOND * bool(safer), hint) if each]
-    evaluation, contents, is_far = _judge(recipe, policy, stages, nuisances, remarks)
+    evaluation, contents, is_far = _judge(recipe, policy, stages, nuisances, executor, remarks)
     settings = recipe.settings | {"learner": learner.model_dump(mode="json")}
     if not recipe.spec.cautious:  # which sets its own sampler anew for each log
         settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
@@ -359,7 +361,12 @@ def _learn_stages(recipe: Recipe, learner: Learner, executor: Executor) -> Stage
 
 
 def _judge(
-    recipe: Recipe, policy: Policy, stages: Stages, nuisances: Nuisances | None, remarks: list[str]
+    recipe: Recipe,
+    policy: Policy,
+    stages: Stages,
+    nuisances: Nuisances | None,
+    executor: Executor,
+    remarks: list[str],
 ) -> tuple[Evaluation, ReportContents, bool]:
     """Return the verdict, the report's contents, and whether the policy `is_too_far`."""
     spec, split, accounts, baseline = recipe.spec, recipe.split, recipe.accounts, recipe.baseline
@@ -369,18 +376,19 @@ def _judge(
         overlap_warning(held, baseline.run) if held and baseline.run and not is_fresh else None
     )
     remarks = [overlap, *remarks] if overlap else remarks
-    if held is None or nuisances is None or stages.failure:
+    if held is None or stages.failure:
         evaluation = no_verdict(split.reason or stages.failure, log, policy, remarks)
         return evaluation, ReportContents.of(log, "", targets.served(policy, log), against), False
 
     target, in_stages = targets.served(policy, held), bool(split.stages)
     if in_stages and not baseline.run and _is_one_action(policy, log):
         # There are so few such policies that the whole log can both pick one and judge it.
-        held, in_stages, nuisances = log, False, _nuisances(recipe, log, nuisances.executor)
+        held, in_stages = log, False
         target = replace(targets.served(policy, log), picked_from=log.actions.count)
     if in_stages:
         each = (targets.served(own, held) for own in stages.policies)
         target = staged(target, list(zip(split.stages, each, strict=True)))
+    nuisances = nuisances or _nuisances(recipe, held, executor)
     lead = (
         lead_over_stages(nuisances, target, split.stages, accounts.net(log)) if in_stages else None
     )

@@ -48,7 +48,7 @@ from nextbest.progress import advance
 M = TypeVar("M")
 
 SAMPLE_ROWS = 200_000  # with more, the models' errors are already small beside the noise
-ROUGH_ROWS = 30_000  # for the models of what only stands beside the verdict
+ROUGH_ROWS = 30_000  # for models of other outcomes and baselines, which only take noise off
 
 
 class TargetModels(NamedTuple):

@@ -172,7 +172,8 @@ class LinearTerms:
     def with_products(self, state: Matrix, scores: Gradients) -> Self:
         """With the squares and products of columns that pass the score test."""
         rows = screened_rows(len(state))
-        factors = state[rows][:, self.columns[:MOST_FACTORS]].clip(-CLIP, CLIP)
+        reach = CLIP**0.5  # so that products level off about where the model's do
+        factors = state[rows][:, self.columns[:MOST_FACTORS]].clip(-reach, reach)
         if not (count := factors.shape[1]):
             return self
         strength = product_test(factors, scores[rows])[np.triu_indices(count)]

@@ -104,8 +104,7 @@ class LinearModel:
 
     def __call__(self, state: Matrix, action: Indices) -> Floats:
         """The prediction for each row's action."""
-        weights = self.weights.T.astype(np.float32)[action]
-        return np.asarray(np.einsum("rt,rt->r", self.terms(state), weights), float)
+        return np.asarray(np.einsum("rt,rt->r", self.terms(state), self.weights.T[action]))
 
     def to_onnx(self, graph: Graph, state: str) -> str:
         """A column for each action."""

@@ -98,7 +98,7 @@ class Blend(Learner):
         design = DESIGNS[problem.actions.kind](data, examples, observed)
 
         values = fit_values(design, states)
-        advance("Taking the baseline off")
+        advance("Learning what rows earn anyway")
         observed = replace(observed, relevant=np.flatnonzero(values.relevant).tolist())
         noise, correction = _take_off_baseline(observed, values.target - values.taken)
         advantage = noise + values.taken - values.mean  # y - m

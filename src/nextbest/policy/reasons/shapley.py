@@ -75,9 +75,14 @@ class Background:
 
 
 class Walks:
-    """Walks through some of the columns, while the others keep the real row's cells."""
+    """Walks through some of the columns. The others keep the real row's cells, but for the `later`.
 
-    def __init__(self, background: Background, columns: Sequence[int], walks: int) -> None:
+    Those stay where their own one walk will start, so that no interaction is counted twice.
+    """
+
+    def __init__(
+        self, background: Background, columns: Sequence[int], walks: int, later: Sequence[int] = ()
+    ) -> None:
         """The second half of the `walks` go back through the orders of the first."""
         self._background, self.columns, width = background, list(columns), len(columns)
         pairs = -(-walks // 2)
@@ -92,9 +97,15 @@ class Walks:
         walk, step = np.divmod(run, width + 1)
         taken = np.ones((len(run), background.width), bool)
         taken[:, self.columns] = self._ranks[walk] < step[:, None]
+        taken[:, list(later)] = False
         self._masks = {name: taken[:, owners] for name, owners in background.owners.items()}
-        starts = background.rows(pairs, columns)
-        self._behind = {name: cells[walk % pairs] for name, cells in starts.items()}
+        starts, middle = background.rows(pairs, columns), background.rows(1, later)
+        self._behind = {
+            name: np.where(np.isin(owners, later), *_padded(middle[name], starts[name]))[
+                walk % pairs
+            ]
+            for name, owners in background.owners.items()
+        }
 
     def effects(self, feed: Feed, figures: Figures) -> Floats:
         """[row, own column, figure], for rows as the encoder packs them."""
@@ -144,7 +155,8 @@ def planned(background: Background, columns: Sequence[int], model: Model | None)
         minor = [c for c, own in zip(columns, sway, strict=True) if own < MINOR * sway.max()]
     major = sorted(set(columns) - set(minor))
     pairs = int(np.clip(MOST_STEPS // (2 * len(major) - 1), 1, PAIRS if model else None))
-    return [Walks(background, own, n) for own, n in ((major, 2 * pairs), (minor, 1)) if own]
+    last = [Walks(background, minor, 1)] if minor else []
+    return [Walks(background, major, 2 * pairs, minor), *last]
 
 
 def _padded(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
