@@ -120,10 +120,10 @@ def side_by_side(task: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return [results[place] for place in sorted(results)]
 
 
-def both(first: Callable[[], T], second: Callable[[], R], at_once: bool = True) -> tuple[T, R]:
+def both(first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
     """As `side_by_side`, for two tasks of different kinds."""
     tasks: list[Callable[[], Any]] = [first, second]
-    one, other = (side_by_side if at_once else map)(call, tasks)
+    one, other = side_by_side(call, tasks)
     return one, other
 
 

@@ -236,19 +236,10 @@ class Learned(NamedTuple):
 def fit(recipe: Recipe, workspace: Workspace | None = None, executor: Executor = INLINE) -> Run:
     """The run, in memory. Only a `workspace` with a folder writes anything, to resume from."""
     workspace, split = workspace or Workspace(), recipe.split
-    # Without stages a core is spare, and with a small log so is memory.
-    early = split.held if len(split.whole.parts) == 1 and not split.stages else None
-    learned, meanwhile = both(
-        lambda: _learn_all(recipe, workspace, executor),
-        lambda: (
-            _nuisances(recipe, early, executor) if early else None,
-            history_hint(split.whole, recipe.spec.gamma),
-        ),
-        at_once=early is not None,
-    )
-    (policy, learner, safer, stages), (nuisances, hint) = learned, meanwhile
+    policy, learner, safer, stages = _learn_all(recipe, workspace, executor)
+    hint = history_hint(split.whole, recipe.spec.gamma)
     remarks = [each for each in (BEYOND * bool(safer), hint) if each]
-    evaluation, contents, is_far = _judge(recipe, policy, stages, nuisances, executor, remarks)
+    evaluation, contents, is_far = _judge(recipe, policy, stages, executor, remarks)
     settings = recipe.settings | {"learner": learner.model_dump(mode="json")}
     if not recipe.spec.cautious:  # which sets its own sampler anew for each log
         settings["sampler"] = policy.manifest.sampler.model_dump(mode="json")
@@ -264,7 +255,8 @@ def _learn_all(recipe: Recipe, workspace: Workspace, executor: Executor) -> Lear
     split = recipe.split
     data = _dataset(recipe, split.learned, executor)
     # A spare core learns the stages meanwhile, if their learner is known and memory holds two fits.
-    likely = recipe.learner.likely_stage_learner(data) if len(data.log.parts) == 1 else None
+    is_spare = split.stages and len(data.log.parts) == 1
+    likely = recipe.learner.likely_stage_learner(data) if is_spare else None
     learned, stages = both(
         lambda: _learn(recipe, recipe.learner, data, workspace),
         lambda: _learn_stages(recipe, likely, executor) if likely else Stages(),
@@ -287,11 +279,6 @@ def _learn_all(recipe: Recipe, workspace: Workspace, executor: Executor) -> Lear
     policy = policy.revised(effects=effects)
     policy.learned = fingerprints
     return Learned(policy, fitted.learner, fitted.safer, stages)
-
-
-def _nuisances(recipe: Recipe, judged: Log, executor: Executor) -> Nuisances:
-    spec, hidden = recipe.spec, recipe.baseline.hidden(recipe.split.whole)
-    return Nuisances(recipe.accounts.net(judged), spec.gamma, spec.seed, executor, hidden)
 
 
 def _smaller(recipe: Recipe, safer: Learner | None, is_far: bool) -> Recipe | None:
@@ -361,12 +348,7 @@ def _learn_stages(recipe: Recipe, learner: Learner, executor: Executor) -> Stage
 
 
 def _judge(
-    recipe: Recipe,
-    policy: Policy,
-    stages: Stages,
-    nuisances: Nuisances | None,
-    executor: Executor,
-    remarks: list[str],
+    recipe: Recipe, policy: Policy, stages: Stages, executor: Executor, remarks: list[str]
 ) -> tuple[Evaluation, ReportContents, bool]:
     """Return the verdict, the report's contents, and whether the policy `is_too_far`."""
     spec, split, accounts, baseline = recipe.spec, recipe.split, recipe.accounts, recipe.baseline
@@ -388,7 +370,7 @@ def _judge(
     if in_stages:
         each = (targets.served(own, held) for own in stages.policies)
         target = staged(target, list(zip(split.stages, each, strict=True)))
-    nuisances = nuisances or _nuisances(recipe, held, executor)
+    nuisances = Nuisances(accounts.net(held), spec.gamma, spec.seed, executor, baseline.hidden(log))
     lead = (
         lead_over_stages(nuisances, target, split.stages, accounts.net(log)) if in_stages else None
     )

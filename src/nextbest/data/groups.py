@@ -16,6 +16,7 @@ from nextbest.errors import listing
 
 MOST_GROUPS = 20  # labels; the rarer ones are taken together
 MOST_STRATA = 6  # likewise, where each group must be large enough for a check of its own
+STRATA_ROWS = 10_000  # place a quartile to within a hundredth of the rows
 FEW_NUMBERS = 8  # a column with no more is shown by its values, and any other by quarters
 NAMED_DIGITS = 5  # as in a price or a postcode; a longer number may be one customer's
 BLANK, OTHERS = "(blank)", "(the others)"
@@ -63,7 +64,7 @@ def groups_of(
 def strata_of(cells: pl.Series, kind: Kind) -> tuple[list[str], Indices]:
     """Return the names of a few groups, and each row's group. Dates go by their weekday."""
     column = pl.select(value=KINDS[kind].stratum(pl.lit(cells)))
-    groups = groups_of(column["value"], MOST_STRATA)
+    groups = groups_of(column["value"].sample(min(len(cells), STRATA_ROWS), seed=0), MOST_STRATA)
     codes = pl.coalesce(pl.when(held).then(code) for code, held in enumerate(groups.values()))
     return list(groups), column.select(codes).to_series().to_numpy().astype(np.intp)
 

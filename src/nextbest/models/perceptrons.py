@@ -19,6 +19,7 @@ EASING = 3.0  # the norm of a column's weights at which the lasso presses half a
 ONSET = 0.3  # of the updates; at full strength from the start, a weak column would never get going
 MOMENTUM, MEMORY = 0.9, 0.99  # Adam's
 RUN_ROWS = 512  # at a time, so that the layers stay in cache
+EVERY = slice(None)
 
 
 class Training(NamedTuple):
@@ -62,19 +63,26 @@ class Perceptrons:
         parts = np.split(flat, ends[:-1], axis=1)
         return [part.reshape(-1, *shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def _forward(self, inputs: Matrix) -> list[Matrix]:
+    def _forward(self, inputs: Matrix, nets: slice = EVERY) -> list[Matrix]:
         found = [inputs]
         for layer in self.layers:
-            found.append(found[-1] @ layer[:, :-1])
-            found[-1] += layer[:, -1:]
+            found.append(found[-1] @ layer[nets, :-1])
+            found[-1] += layer[nets, -1:]
             if layer is not self.layers[-1]:
                 np.maximum(found[-1], self.zeros[: inputs.shape[-2]], out=found[-1])
         return found
 
-    def __call__(self, inputs: Matrix) -> NDArray[Any]:
-        """The outputs of every network, as [net, row, output]."""
+    def __call__(self, inputs: Matrix, nets: slice = EVERY) -> NDArray[Any]:
+        """The outputs of these networks, as [net, row, output]."""
         parts = np.array_split(inputs, len(inputs) // RUN_ROWS + 1)
-        return np.concatenate([self._forward(part)[-1] for part in parts], axis=1)
+        return np.concatenate([self._forward(part, nets)[-1] for part in parts], axis=1)
+
+    def out_of_fold(self, inputs: Matrix, fold: Indices) -> Matrix:
+        """Each row's outputs, by the network that is blind to its fold."""
+        outputs = np.empty((len(inputs), self.design.shape[1]), np.float32)
+        for net in range(len(self.rows)):
+            [outputs[fold == net]] = self(inputs[fold == net], slice(net, net + 1))
+        return outputs
 
     def train(self, targets: Floats, updates: int, total: int) -> None:
         """Make some of the `total` updates. The targets, [net, row], have a spread of about 1."""

@@ -48,7 +48,7 @@ def sharp_effects(design: ActionDesign, loss: RLoss, residual: Floats) -> Effect
     targets, best, errors = np.tile(target, (FOLDS, 1)), networks.flat.copy(), list[float]()
 
     def held_out(rows: Indices) -> Floats:
-        return np.asarray(expit(networks(inputs[rows])[sample.fold[rows], np.arange(len(rows))]))
+        return np.asarray(expit(networks.out_of_fold(inputs[rows], sample.fold[rows])))
 
     some = everyone[:: len(sample) // CHECKED_ROWS + 1]
     others = design.observed.weight[some] @ (residual[some] / span) ** 2
