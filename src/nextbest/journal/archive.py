@@ -20,7 +20,7 @@ from nextbest.data.events import DAY
 from nextbest.errors import InputError
 from nextbest.files import locked
 from nextbest.journal.format import explained, open_to_write
-from nextbest.journal.rows import last_number, narrow_batches, unarchived
+from nextbest.journal.rows import last_archived, last_number, scan, unarchived
 from nextbest.journal.sqlite import LockingConnection, create_private, share_like
 from nextbest.progress import advance
 
@@ -55,12 +55,9 @@ def archive_journal(path: Path, before: float) -> int:
 
 def _last_before(journal: sqlite3.Connection, path: Path, before: float) -> int:
     """The number of the last decision to move."""
-    last = last_number(journal)
-    until = archived = journal.execute("SELECT max(last) FROM archives").fetchone()[0] or 0
-    for batch in narrow_batches(journal, path, ["number", "time"], archived, last):
-        if len(old := batch.filter(pl.col("time") < before)):
-            until = old["number"][-1]
-    return int(min(until, last - 1))
+    archived, last, is_old = last_archived(journal), last_number(journal), pl.col("time") < before
+    olds = pl.concat(scan(path, ["time"], archived, last, lambda x: x.filter(is_old).tail(1)))
+    return min(max(olds["number"], default=archived), last - 1)
 
 
 def _move(journal: LockingConnection, path: Path, folder: Path, until: int) -> int:

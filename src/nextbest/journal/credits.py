@@ -19,7 +19,7 @@ from nextbest.errors import InputError
 from nextbest.journal.campaigns import Campaign, campaigns, insert, keep_members, members
 from nextbest.journal.format import json_cells
 from nextbest.journal.journal import FIRST
-from nextbest.journal.rows import selected
+from nextbest.journal.rows import last_archived, selected
 
 EARNED = {"reward": pl.Float64, "terminal": pl.Int8, "clicked": pl.String, "metrics": pl.String}
 _metrics = pl.selectors.starts_with(METRIC)
@@ -129,13 +129,9 @@ def waiting(sql: sqlite3.Connection) -> int:
 
 
 def _unrewarded(sql: sqlite3.Connection, campaign: Campaign) -> int:
-    first = max(campaign.first, _archived(sql) + 1)
+    first = max(campaign.first, last_archived(sql) + 1)
     query = "SELECT count(*) FROM rewards WHERE number BETWEEN ? AND ?"
     return int(campaign.last + 1 - first - sql.execute(query, (first, campaign.last)).fetchone()[0])
-
-
-def _archived(sql: sqlite3.Connection) -> int:
-    return int(sql.execute("SELECT max(last) FROM archives").fetchone()[0] or 0)
 
 
 def _events(sql: sqlite3.Connection, campaign: Campaign, within: int) -> pl.DataFrame:
@@ -164,7 +160,7 @@ def _stored(sql: sqlite3.Connection, campaign: Campaign) -> pl.DataFrame:
 
 def _store(sql: sqlite3.Connection, campaign: Campaign, rows: pl.DataFrame) -> Counter[str]:
     """Write these decisions' outcomes. One that differs from the stored one is a revision."""
-    rows = _encoded(rows.filter(pl.col("number") > _archived(sql))).select("number", *EARNED)
+    rows = _encoded(rows.filter(pl.col("number") > last_archived(sql))).select("number", *EARNED)
     rows = rows.join(_stored(sql, campaign), "number", "left", suffix=" stored").sort("number")
     rows = rows.with_columns(pl.coalesce(name, f"{name} stored") for name in EARNED)
     if campaign.single:

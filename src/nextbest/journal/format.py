@@ -1,7 +1,7 @@
 """The journal as SQLite stores it. Every later release must open what this writes."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -147,15 +147,17 @@ class ServedId(NamedTuple):
             return f"{self.run}-trial-{self.candidate}"
         return f"{self.run}-explore-{self.explore:g}" if self.explore else self.run
 
-    def is_of(self, run: str) -> bool:
-        """Whether this run decided, and not a candidate in its place."""
-        return self.run == run and self.candidate is None
-
     @classmethod
     def parse(cls, text: str) -> "ServedId":
         served, _, candidate = text.partition("-trial-")
         run, _, explore = served.partition("-explore-")
         return cls(run, float(explore or 0), candidate or None)
+
+
+def decided_by(run: str, known: Iterable[str], ids: pl.Expr) -> pl.Expr:
+    """Whether this run decided, and no candidate in its place. `known` are all that `ids` hold."""
+    served = {text: ServedId.parse(text) for text in known}
+    return ids.is_in([text for text, x in served.items() if x.run == run and not x.candidate])
 
 
 class Description(BaseModel):

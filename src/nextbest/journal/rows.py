@@ -7,69 +7,76 @@ propensities of the mixture that served are worked out.
 import sqlite3
 import time
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
 
 from nextbest.errors import InputError
-from nextbest.journal.format import CONTROL
+from nextbest.journal.format import CONTROL, opened_to_read
+from nextbest.parallel import side_by_side
 
 BATCH_ROWS, BATCH_BYTES = 20_000, 8_000_000  # read in one transaction
-NARROW_ROWS = 200_000  # the same, where only a few short columns are read
+NARROW_ROWS = 100_000  # the same, where only a few short columns are read
 SKEW_SECONDS = 86_400  # how far a reward's date may be ahead of the reader's clock
-# Each column's type and its SQL. An archive holds the same columns.
-COLUMNS = {
-    "number": (pl.Int64, "number"),
-    "id": (pl.String, "id"),
-    "time": (pl.Float64, "decisions.time"),
-    "policy": (pl.String, "policy"),
-    "episode": (pl.String, "episode"),
-    "action": (pl.String, "action"),
-    "probability": (pl.Float64, "probability"),
-    "available": (pl.String, "available"),
-    "reward": (pl.Float64, "reward"),
-    "first": (  # the reward before any revision
-        pl.Float64,
-        "coalesce((SELECT reward FROM revisions WHERE number = decisions.number "
-        "ORDER BY rowid LIMIT 1), reward)",
-    ),
-    "delay": (pl.Float64, "rewards.time - decisions.time"),
-    "revised": (  # how long after the decision its reward last changed
-        pl.Float64,
-        "(SELECT max(time) FROM revisions WHERE number = decisions.number) - decisions.time",
-    ),
-    "terminal": (pl.Int8, "terminal"),
-    "clicked": (pl.String, "clicked"),
-    "metrics": (pl.String, "metrics"),
-    "arm": (pl.String, "arm"),
-    "control": (pl.String, "control"),
-    "share": (pl.Float64, "share"),
-    "other": (pl.Float64, "other"),
-    "trial_share": (pl.Float64, "trial_share"),
-    "live": (pl.Float64, "live"),
-    "tried": (pl.Float64, "tried"),
-    "capped": (pl.Int8, "EXISTS (SELECT 1 FROM capped WHERE number = decisions.number)"),
-    "features": (pl.String, "features"),
-    "candidates": (pl.String, "candidates"),
+# The columns of a stored row, which an archive holds too. Most are those of format.py's tables.
+STORED: dict[str, Any] = {
+    "number": pl.Int64,
+    "id": pl.String,
+    "time": pl.Float64,
+    "policy": pl.String,
+    "episode": pl.String,
+    "action": pl.String,
+    "probability": pl.Float64,
+    "available": pl.String,
+    "reward": pl.Float64,
+    "first": pl.Float64,  # the reward before any revision
+    "delay": pl.Float64,  # how long after the decision its first reward came
+    "revised": pl.Float64,  # and how long after it that last changed
+    "terminal": pl.Int8,
+    "clicked": pl.String,
+    "metrics": pl.String,
+    "arm": pl.String,
+    "control": pl.String,
+    "share": pl.Float64,
+    "other": pl.Float64,
+    "trial_share": pl.Float64,
+    "live": pl.Float64,
+    "tried": pl.Float64,
+    "capped": pl.Int8,
+    "features": pl.String,
+    "candidates": pl.String,
 }
-STORED = {name: dtype for name, (dtype, _) in COLUMNS.items()}
-# Enough for `narrow_batches`. In an aggregate, SQLite makes even the joins that nothing reads.
-NARROW = "decisions LEFT JOIN rewards USING (number) LEFT JOIN arms USING (number)"
-JOINED = f"{NARROW} LEFT JOIN metrics USING (number) LEFT JOIN trials USING (number)"
-SELECT = f"SELECT {', '.join(sql for _, sql in COLUMNS.values())} FROM {JOINED}"
+SPAN = "WHERE number > ? AND number <= ?"
+# What a decision has in the other tables. `delay` and `revised` are still times here.
+SIDES = (
+    f"SELECT number, time AS delay, reward, terminal, clicked FROM rewards {SPAN}",
+    "SELECT number, max(time) AS revised, (SELECT reward FROM revisions WHERE number = own.number "
+    f"ORDER BY rowid LIMIT 1) AS first FROM revisions AS own {SPAN} GROUP BY number",
+    f"SELECT number, 1 AS capped FROM capped {SPAN}",
+    *(f"SELECT * FROM {table} {SPAN}" for table in ("metrics", "arms", "trials")),
+)
+# The tables that `scan` reads. In an aggregate, SQLite makes even the joins that nothing reads.
+NARROW = f"decisions LEFT JOIN rewards USING (number) LEFT JOIN arms USING (number) {SPAN}"
+STEADY = ("control", "share")  # only a restart of the service changes these
 
 PROPENSITY_COLUMNS = (
     *("episode", "terminal", "probability", "arm", "control", "share", "other"),
     *("trial_share", "live", "tried"),
 )
 
+T = TypeVar("T")
+
 
 def last_number(journal: sqlite3.Connection) -> int:
     """The newest decision's number, or 0. That one is never archived, so numbers only rise."""
     return int(journal.execute("SELECT max(number) FROM decisions").fetchone()[0] or 0)
+
+
+def last_archived(journal: sqlite3.Connection) -> int:
+    return int(journal.execute("SELECT max(last) FROM archives").fetchone()[0] or 0)
 
 
 def stored_batches(
@@ -80,11 +87,11 @@ def stored_batches(
     Each batch is read in its own transaction, since a long one makes a service's log file grow.
     """
     last = last_number(journal)
-    corrections = time_corrections(journal, path, after, last)
+    corrections = _time_corrections(path, after, last)
     while after < last:
         with journal:
             journal.execute("BEGIN")  # so that no row is archived between the two looks
-            archive = archive_after(journal, path, after)
+            archive = _archive_after(journal, path, after)
             batch = unarchived(journal, after, last) if archive is None else None
         if archive is not None:
             batch = archive.filter(pl.col("number") > after).select(list(STORED)).collect()
@@ -95,15 +102,16 @@ def stored_batches(
         yield from batch.iter_slices(BATCH_ROWS)
 
 
-def narrow_batches(
-    journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
-) -> Iterator[pl.DataFrame]:
-    """Read only these columns, for numbers above `after` and up to `last`. It is faster."""
-    if "time" not in names:
-        return _narrow(journal, path, names, after, last)
-    corrections = time_corrections(journal, path, after, last)
-    batches = _narrow(journal, path, list({*names, "number"}), after, last)
-    return (_retimed(batch, corrections).select(names) for batch in batches)
+def scan(
+    path: Path, names: Sequence[str], after: int, last: int, task: Callable[[pl.DataFrame], T]
+) -> list[T]:
+    """What `task` gives for each batch of the decisions above number `after` and up to `last`.
+
+    A batch has only `number` and these columns, and may be empty; there is always one. This is
+    many times quicker than `stored_batches`, and uses every core.
+    """
+    corrections = _time_corrections(path, after, last) if "time" in names else pl.DataFrame()
+    return _scan(path, names, after, last, lambda batch: task(_retimed(batch, corrections)))
 
 
 def episode_starts(episodes: pl.Series, terminal: pl.Series) -> pl.Series:
@@ -119,18 +127,20 @@ def episode_starts(episodes: pl.Series, terminal: pl.Series) -> pl.Series:
     return rows.select(start=start.sort_by("place")).to_series()
 
 
-def time_corrections(
-    journal: sqlite3.Connection, path: Path, after: int, last: int
-) -> pl.DataFrame:
+def _time_corrections(path: Path, after: int, last: int) -> pl.DataFrame:
     """The `number` and the corrected `time` of each decision that a wrong clock has dated."""
-    now, latest = time.time(), 0.0
-    for batch in _narrow(journal, path, ["time"], after, last):
-        times = pl.concat([pl.Series([latest]), batch["time"]])
-        if not times.is_sorted() or (latest := times[-1]) > now:
-            rows = pl.concat(_narrow(journal, path, ["number", "time"], after, last))
-            right = corrected_times(rows["time"], now)
-            return rows.with_columns(right).filter(right != rows["time"])
-    return pl.DataFrame(schema={name: STORED[name] for name in ("number", "time")})
+
+    def telling(batch: pl.DataFrame) -> pl.Series:
+        """Of times that are in order, only the ends can be out of order with others."""
+        times = batch["time"]
+        return times[[0, -1]] if len(times) and times.is_sorted() else times
+
+    times, now = pl.concat(_scan(path, ["time"], after, last, telling)), time.time()
+    if times.is_sorted() and not (times > now).any():
+        return pl.DataFrame()
+    rows = pl.concat(_scan(path, ["time"], after, last, lambda batch: batch))
+    right = corrected_times(rows["time"], now)
+    return rows.with_columns(right).filter(right != rows["time"])
 
 
 def corrected_times(times: pl.Series, now: float) -> pl.Series:
@@ -177,28 +187,48 @@ def _with_possible_delays(batch: pl.DataFrame) -> pl.DataFrame:
     return batch.with_columns(pl.when(impossible).then(0.0).otherwise(delays).name.keep())
 
 
-def _narrow(
-    journal: sqlite3.Connection, path: Path, names: Sequence[str], after: int, last: int
-) -> Iterator[pl.DataFrame]:
-    """Read columns as they are stored."""
-    kinds, cells = {name: STORED[name] for name in names}, [COLUMNS[name][1] for name in names]
-    while after < last:
-        until = min(after + NARROW_ROWS, last)
-        with journal:
+def _scan(
+    path: Path, names: Sequence[str], after: int, last: int, task: Callable[[pl.DataFrame], T]
+) -> list[T]:
+    """As `scan`, with the times as they are stored."""
+
+    def run(start: int) -> T:
+        stop, parts = min(start + NARROW_ROWS, last), []
+        with opened_to_read(path) as journal, journal:  # a connection serves one thread
             journal.execute("BEGIN")
-            if (archive := archive_after(journal, path, after)) is None:
-                source = f"{NARROW} WHERE number > ? AND number <= ?"
-                batch = selected(journal, kinds, source, (after, until), cells)
-        if archive is None:
-            yield batch
-        else:
-            until = min(archive.select(pl.max("number")).collect().item(), last)
-            yield (
-                archive.filter(pl.col("number").is_between(after + 1, until))
-                .select(names)
-                .collect()
-            )
-        after = until
+            while start < stop and (archive := _archive_after(journal, path, start)) is not None:
+                within = archive.filter(pl.col("number").is_between(start + 1, stop))
+                parts.append(within.select("number", *names).collect())
+                start = archive.select(pl.max("number")).collect().item()
+            parts.append(_narrow(journal, names, start, stop))
+        return task(pl.concat(parts))
+
+    return side_by_side(run, range(after, last, NARROW_ROWS) or [last])
+
+
+def _narrow(
+    journal: sqlite3.Connection, names: Sequence[str], after: int, last: int
+) -> pl.DataFrame:
+    """SQLite's time goes on printing cells. So this first tries without those that it can guess.
+
+    Usually no number is missing, and the STEADY columns hold one value throughout.
+    """
+
+    def read(own: Sequence[str], condition: str = "", *values: Any) -> pl.DataFrame:
+        cells = ["decisions.time" if name == "time" else name for name in own]
+        kinds = {name: STORED[name] for name in own}
+        return selected(journal, kinds, NARROW + condition, (after, last, *values), cells)
+
+    query = f"SELECT {', '.join(STEADY)} FROM {NARROW} LIMIT 1"
+    first = dict(zip(STEADY, journal.execute(query, (after, last)).fetchone() or (), strict=False))
+    usual = {name: value for name, value in first.items() if name in names}
+    condition = "".join(f" AND {name} IS ?" for name in usual)
+    rows = read([name for name in names if name not in usual], condition, *usual.values())
+    if len(rows) != last - after:
+        return read(["number", *names])
+    guessed = (pl.lit(value, STORED[name]).alias(name) for name, value in usual.items())
+    numbers = pl.int_range(after + 1, last + 1)
+    return rows.with_columns(*guessed, number=numbers).select("number", *names)
 
 
 def selected(
@@ -221,21 +251,36 @@ def selected(
 
 
 def unarchived(journal: sqlite3.Connection, after: int, last: int) -> pl.DataFrame:
-    """One batch of the decisions that follow number `after`."""
+    """One batch of the decisions that follow number `after`. Call it inside a transaction.
+
+    Python pays for every cell, so the tables are read apart: most hold few rows, or none.
+    """
     rows, size = [], 0
-    cursor = journal.execute(
-        f"{SELECT} WHERE number > ? AND number <= ? ORDER BY number", (after, last)
-    )
+    cursor = journal.execute(f"SELECT * FROM decisions {SPAN} ORDER BY number", (after, last))
     for row in cursor:
         rows.append(row)
         size += len(row[-2]) + len(row[-1] or "")
         if size > BATCH_BYTES or len(rows) == BATCH_ROWS:
             break
+    batch, span = _frame(cursor, rows), (after, rows[-1][0] if rows else after)
     cursor.close()
-    return pl.DataFrame(dict(zip(STORED, zip(*rows, strict=True), strict=False)) or None, STORED)
+    for query in SIDES:
+        side = _frame(cursor := journal.execute(query, span), cursor.fetchall())
+        batch = batch.join(side, "number", "left", maintain_order="left")
+    return batch.with_columns(
+        pl.col("delay", "revised") - pl.col("time"),
+        pl.col("first").fill_null(pl.col("reward")),
+        pl.col("capped").fill_null(0),
+    ).select(list(STORED))
 
 
-def archive_after(journal: sqlite3.Connection, path: Path, after: int) -> pl.LazyFrame | None:
+def _frame(cursor: sqlite3.Cursor, rows: list[Any]) -> pl.DataFrame:
+    """Unlike the JSON of `selected`, these rows have every digit of their floats."""
+    kinds = {name: STORED[name] for name, *_ in cursor.description}
+    return pl.DataFrame(dict(zip(kinds, zip(*rows, strict=True), strict=False)) or None, kinds)
+
+
+def _archive_after(journal: sqlite3.Connection, path: Path, after: int) -> pl.LazyFrame | None:
     """The archive that holds the decision after this number, if one does."""
     query = "SELECT file FROM archives WHERE last > ? ORDER BY last LIMIT 1"
     if (found := journal.execute(query, (after,)).fetchone()) is None:

@@ -29,7 +29,7 @@ from nextbest.errors import NotYetError
 from nextbest.files import Scratch
 from nextbest.journal.campaigns import in_campaigns
 from nextbest.journal.features import TEXTS, FeatureTypes, Form, MetricCells
-from nextbest.journal.format import CONTROL, Description, ServedId, opened_to_read, parsed
+from nextbest.journal.format import CONTROL, Description, decided_by, opened_to_read, parsed
 from nextbest.journal.rows import PROPENSITY_COLUMNS, mixture_propensities, stored_batches
 from nextbest.progress import advance
 
@@ -65,10 +65,9 @@ class ActionCells(Protocol):
         """The table for --action-features."""
 
 
-def taken(batch: pl.DataFrame, policies: Mapping[str, Any]) -> list[Any]:
-    """The actions that these policies took, and None for the others' rows."""
-    theirs = pl.when(pl.col("policy").is_in(list(policies))).then("action")
-    return parsed(batch.select(theirs).to_series())
+def taken(batch: pl.DataFrame, policies: Mapping[str, Any]) -> pl.Series:
+    """The JSON of the actions that these policies took, and null for the others' rows."""
+    return batch.select(pl.when(pl.col("policy").is_in(list(policies))).then("action")).to_series()
 
 
 def label_series(labels: list[Any], types: Iterable[type]) -> pl.Series:
@@ -93,7 +92,10 @@ class ChoiceCells:
         self.seen.update(map(self._text, parsed(batch["action"].unique())))
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
-        action = self._series(taken(batch, self.labels)).alias("action")
+        # There are few distinct actions, so each is converted once.
+        texts = taken(batch, self.labels)
+        distinct = texts.unique().sort()
+        action = self._series(parsed(distinct))[distinct.search_sorted(texts)].alias("action")
         if not self._listed:
             return [action]
         every = batch["policy"].replace_strict(self._texts, default=None, return_dtype=TEXTS)
@@ -155,7 +157,7 @@ class AmountCells:
         return None
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
-        names, actions = self._last.names, taken(batch, self.amounts)
+        names, actions = self._last.names, parsed(taken(batch, self.amounts))
         if len(names) == 1:  # one policy may have given it bare, and another by name
             actions = [next(iter(a.values())) if isinstance(a, dict) else a for a in actions]
             action = pl.Series(names[0], actions, pl.Float64)
@@ -234,7 +236,7 @@ class ItemCells:
         }
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
-        actions, slates = taken(batch, self._keys), self._slates
+        actions, slates = parsed(taken(batch, self._keys)), self._slates
         each = [action if slates or action is None else [action] for action in actions]
         flat = [item for items in each for item in items or ()]
         items = label_series(flat, self._types) if self._last.key else self._structs(flat)
@@ -354,9 +356,7 @@ class JournalTable:
 
     def decided_by(self, run: str) -> pl.Expr:
         """Whether this run made a decision, exploring or not."""
-        ids = {text: ServedId.parse(text) for text in self.policies}
-        texts = [text for text, served in ids.items() if served.is_of(run)]
-        return self.column("policy").is_in(texts)
+        return decided_by(run, self.policies, self.column("policy"))
 
     def with_action_named(self, name: str) -> "JournalTable":
         if name in self.table.schema:

@@ -16,7 +16,7 @@ from nextbest.data.kinds import KINDS
 from nextbest.data.layout import ROW
 from nextbest.data.table import find_name
 from nextbest.journal.format import is_journal, json_cells, opened_to_read, parsed
-from nextbest.journal.rows import STORED, last_number, narrow_batches
+from nextbest.journal.rows import STORED, last_number, scan
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.likeness import checked
 from nextbest.policy.lists import Rows
@@ -89,8 +89,8 @@ def past_in(journal: Path, policy: Policy, ids: pl.Series) -> Past | None:
     rows = pl.DataFrame(schema={name: STORED[name] for name in names})
     if is_journal(journal):
         with opened_to_read(journal) as sql:
-            for batch in narrow_batches(sql, journal, names, 0, last_number(sql)):
-                rows = pl.concat([rows, batch.filter(pl.col("episode").is_in(ids.implode()))])
+            last, is_listed = last_number(sql), pl.col("episode").is_in(ids.implode())
+        rows = pl.concat(scan(journal, names, 0, last, lambda batch: batch.filter(is_listed)))
     # An id that is used again after an ending starts a new episode.
     ended = pl.col("terminal").fill_null(0).cum_sum(reverse=True).over("episode") > 0
     places = pl.DataFrame({"episode": ids}).with_row_index(PLACE)

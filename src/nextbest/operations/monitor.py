@@ -18,7 +18,6 @@ from nextbest.journal.format import opened_to_read
 from nextbest.operations.live_folder import LiveFolder
 from nextbest.operations.monitoring.arms import compare_arms
 from nextbest.operations.monitoring.drift import drift
-from nextbest.operations.monitoring.page import write_monitor_page
 from nextbest.operations.monitoring.payoffs import latest_change
 from nextbest.operations.monitoring.recent import Recent, read_recent, stamp
 from nextbest.operations.monitoring.result import Alert, Monitoring
@@ -83,6 +82,8 @@ def monitor(
     with suppress(PermissionError):  # who may only read the folder still gets the result
         write_whole(folder.path / MONITOR, strict_json(checked.to_dict()) + "\n")
     if page:
+        from nextbest.operations.monitoring.page import write_monitor_page  # slow to import
+
         write_monitor_page(page, checked, folder.events())
     return checked
 

@@ -17,8 +17,8 @@ from nextbest.data.columns import Columns
 from nextbest.evaluation.power import anytime_interval
 from nextbest.evaluation.result import Estimate
 from nextbest.journal.campaigns import in_campaigns
-from nextbest.journal.format import CONTROL, POLICY, ServedId, opened_to_read
-from nextbest.journal.rows import last_number, narrow_batches
+from nextbest.journal.format import CONTROL, POLICY, decided_by, opened_to_read
+from nextbest.journal.rows import last_archived, last_number, scan
 from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.operations.monitoring.recent import net_reward, stamp, with_costs
 from nextbest.operations.monitoring.result import ArmTotal, Point
@@ -50,10 +50,11 @@ def compare_arms(
             return None
         if not (batches := _batch_totals(journal, path, latest[0], policy, columns, alone)):
             return None
-        first, last = batches[0]["number"].to_numpy().min(), batches[-1]["number"].to_numpy().max()
-        ends = np.unique(np.linspace(first, last, LOOKS + 1)[1:].round().astype(int))
-        times = [_time_of(journal, path, int(end)) for end in ends]
-    cells = pl.concat(_cells(batches, partition, ends) for partition in range(PARTITIONS))
+    first, last = batches[0]["number"].to_numpy().min(), batches[-1]["number"].to_numpy().max()
+    ends = np.unique(np.linspace(first, last, LOOKS + 1)[1:].round().astype(int))
+    times = [scan(path, ["time"], end - 1, end, lambda x: x["time"][0])[0] for end in ends.tolist()]
+    totals = pl.concat(batches)
+    cells = pl.concat(_cells(totals, partition, ends) for partition in range(PARTITIONS))
     so_far = [
         Point(stamp(time), difference(cells.filter(pl.col("look") <= look)))
         for look, time in enumerate(times)
@@ -73,20 +74,19 @@ def _batch_totals(
     alone: bool,
 ) -> list[pl.DataFrame]:
     """For each batch of decisions, its episodes' totals. An episode may span several."""
-    names = ["number", "episode", "reward", "arm", "control", "share"] + ["policy"] * alone
-    restarts = pl.col("control") != control
+    names = ["episode", "reward", "arm", "control", "share"] + ["policy"] * alone
     names += ["action"] * bool(policy.manifest.costs) + ["time"] * bool(columns.reward_wait)
     names += ["features"] * varies_by_row(policy.manifest.costs)
-    archived = journal.execute("SELECT count(*) FROM archives").fetchone()[0]
-    start = 0 if archived else journal.execute("SELECT min(number) - 1 FROM arms").fetchone()[0]
-    batches: list[pl.DataFrame] = []
-    listed = in_campaigns(journal, single=True)
-    for batch in narrow_batches(journal, path, names, start, last_number(journal)):
+    listed, reward = in_campaigns(journal, single=True), net_reward(columns)
+
+    def totalled(batch: pl.DataFrame) -> tuple[bool, pl.DataFrame]:
+        """Whether the comparison starts anew in this batch, and the totals since."""
+        restarts = pl.col("control") != control
         if alone:
-            others = [x for x in batch["policy"].unique() if not ServedId.parse(x).is_of(policy.id)]
-            restarts |= (pl.col("arm") == POLICY) & pl.col("policy").is_in(others)
+            own = decided_by(policy.id, batch["policy"].unique(), pl.col("policy"))
+            restarts |= (pl.col("arm") == POLICY) & ~own
         if len(other := batch.filter(restarts)):
-            batch, batches = batch.filter(pl.col("number") > other["number"][-1]), []
+            batch = batch.filter(pl.col("number") > other["number"][-1])
         key = pl.when(pl.col("episode").is_null()).then(pl.col("number").hash())
         batch = with_costs(policy, batch.drop_nulls("arm"))
         # A customer who is on every list always has a decision that waits.
@@ -95,11 +95,15 @@ def _batch_totals(
             pl.col("share").cast(pl.Float32),
             key=key.otherwise(pl.col("episode").hash()),
             held=pl.col("arm") == CONTROL,
-            reward=net_reward(columns).fill_null(math.nan),
+            reward=reward.fill_null(math.nan),
         )
-        if len(rows):
-            batches.append(_by_episode(rows))
-    return batches
+        return len(other) > 0, _by_episode(rows)
+
+    first = journal.execute("SELECT min(number) FROM arms").fetchone()[0]
+    after = 0 if last_archived(journal) else first - 1
+    batches = scan(path, names, after, last_number(journal), totalled)
+    start = max((at for at, (restarted, _) in enumerate(batches) if restarted), default=0)
+    return [totals for _, totals in batches[start:] if len(totals)]
 
 
 def _by_episode(rows: pl.DataFrame) -> pl.DataFrame:
@@ -107,11 +111,9 @@ def _by_episode(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.group_by("key").agg(first, pl.sum("reward"))
 
 
-def _cells(batches: list[pl.DataFrame], partition: int, ends: np.ndarray) -> pl.DataFrame:
+def _cells(totals: pl.DataFrame, partition: int, ends: np.ndarray) -> pl.DataFrame:
     """The moments of one partition's episodes, by share, arm and the first look they are in."""
-    episodes = _by_episode(
-        pl.concat(p.filter(pl.col("key") % PARTITIONS == partition) for p in batches)
-    )
+    episodes = _by_episode(totals.filter(pl.col("key") % PARTITIONS == partition))
     look = pl.Series("look", np.searchsorted(ends, episodes["number"].to_numpy()))
     return moments_of(episodes.with_columns(look))
 
@@ -175,7 +177,3 @@ def _notes(arms: dict[str, ArmTotal]) -> list[str]:
         "control's. They are left out, which may bias the comparison. If silence means failure, "
         "pass --default-reward 0 with --reward-wait."
     ]
-
-
-def _time_of(journal: sqlite3.Connection, path: Path, number: int) -> float:
-    return float(next(narrow_batches(journal, path, ["time"], number - 1, number)).item())

@@ -4,12 +4,12 @@ The newest are still waiting for their rewards. A scan for a change of mean find
 """
 
 import math
-import sqlite3
 import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ from nextbest.data.columns import Columns
 from nextbest.data.kinds import KINDS
 from nextbest.data.outcomes import is_young, known_reward, only_successes
 from nextbest.errors import InputError
-from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
-from nextbest.journal.rows import episode_starts, last_number, narrow_batches, stored_batches
+from nextbest.journal.format import CONTROL, ServedId, decided_by, opened_to_read, parsed
+from nextbest.journal.rows import episode_starts, last_number, scan, stored_batches
 from nextbest.models.significance import critical_z
 from nextbest.policy.amounts import AmountPolicy
 from nextbest.policy.choices import ChoicePolicy
@@ -157,21 +157,17 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
             keys = Counter(key for request in requests[-KEYS_FROM:] for key in request)
             batch = with_costs(policy, batch).with_columns(ratio=_ratio(policy, batch, typed[-1]))
             stored.append(batch.drop("features", "candidates", "id", "available"))
-        if not stored:
-            return None
-        rows = _with_served_ids(pl.concat(stored), policy)
-        if policy.takes_one_step:  # then an episode's id only keeps a customer in one arm
-            rows = rows.with_columns(episode=pl.lit(None, pl.String))
-        begun = _begun_earlier(journal, path, rows["episode"].drop_nulls().unique(), after)
+    if not stored:
+        return None
+    rows = pl.concat(stored)
+    own = decided_by(policy.id, rows["policy"].unique(), pl.col("policy"))
+    rows = rows.with_columns(own=own & pl.col("arm").ne_missing(CONTROL))
+    if policy.takes_one_step:  # then an episode's id only keeps a customer in one arm
+        rows = rows.with_columns(episode=pl.lit(None, pl.String))
+    begun = _begun_earlier(path, rows["episode"].drop_nulls().unique(), after)
     if only_successes(rows, columns):
         columns = columns.model_copy(update={"default_reward": 0.0})
     return Recent(policy, columns, _in_episodes(rows, begun), pl.concat(typed), keys, last)
-
-
-def _with_served_ids(rows: pl.DataFrame, policy: Policy) -> pl.DataFrame:
-    """Add `own`."""
-    ids = [text for text in rows["policy"].unique() if ServedId.parse(text).is_of(policy.id)]
-    return rows.with_columns(own=pl.col("policy").is_in(ids) & pl.col("arm").ne_missing(CONTROL))
 
 
 def _ratio(policy: Policy, batch: pl.DataFrame, features: pl.DataFrame) -> pl.Expr:
@@ -237,26 +233,25 @@ def _at_random(policy: ChoicePolicy, available: str | None, action: str) -> floa
 
 def _as_read(policy: Policy, requests: list[dict[str, Any]]) -> pl.DataFrame:
     def read(request: dict[str, Any]) -> dict[str, Any]:
-        with suppress(InputError):  # an earlier policy may have taken what this one would refuse
+        try:
             return policy.cells.read(request)
-        return policy.cells.read({})
+        except InputError:  # an earlier policy may have taken what this one would refuse
+            return policy.cells.read({})
 
     rows, kinds = list(map(read, requests)), policy.manifest.features
-    columns = [
-        KINDS[kind].series(name, (row[name] for row in rows)) for name, kind in kinds.items()
-    ]
+    columns = [KINDS[kind].series(n, map(itemgetter(n), rows)) for n, kind in kinds.items()]
     return pl.DataFrame([pl.Series("@row", [None] * len(rows)), *columns])
 
 
-def _begun_earlier(
-    journal: sqlite3.Connection, path: Path, episodes: pl.Series, until: int
-) -> pl.Series:
+def _begun_earlier(path: Path, episodes: pl.Series, until: int) -> pl.Series:
     """Return those of these episodes that were under way at decision number `until`."""
-    latest = pl.DataFrame(schema={"episode": pl.String, "terminal": pl.Int8})
-    for batch in narrow_batches(journal, path, latest.columns, 0, until * bool(len(episodes))):
-        theirs = batch.filter(pl.col("episode").is_in(episodes.implode()))
-        latest = pl.concat([latest, theirs]).unique("episode", keep="last")
-    return latest.filter(pl.col("terminal").ne_missing(1))["episode"]
+
+    def latest(rows: pl.DataFrame) -> pl.DataFrame:
+        theirs = rows.filter(pl.col("episode").is_in(episodes.implode()))
+        return theirs.unique("episode", keep="last")
+
+    batches = scan(path, ["episode", "terminal"], 0, until if len(episodes) else 0, latest)
+    return latest(pl.concat(batches)).filter(pl.col("terminal").ne_missing(1))["episode"]
 
 
 def _in_episodes(rows: pl.DataFrame, begun: pl.Series) -> pl.DataFrame:
