@@ -90,7 +90,7 @@ def test_rows_tables_and_plain_onnx_runtime_agree(fitted, copies):
 def test_the_exported_stem_pools_as_the_trained_one_does(fitted):
     encoder, log = fitted
     random, rows = np.random.default_rng(0), pl.concat(log.parts).head(5)
-    stem = jax.tree.map(lambda t: random.random(t.shape, np.float32), Stem(encoder.slots, None))
+    stem = jax.tree.map(lambda t: random.random(t.shape, np.float32), Stem(encoder.slots))
     served = Session(model(encoder, stem.to_onnx)).run(encoder.pack(rows))["out"]
     assert served.shape[1] == encoder.dense + 3 * 8
     np.testing.assert_allclose(served, jax.jit(Stem.__call__)(stem, encoder.encode(rows)), 1e-5)

@@ -1,7 +1,9 @@
 import jax
 import numpy as np
+import onnx
 import pytest
 
+import nextbest
 from nextbest.rl.layers import product
 from tests.hasty import jit
 
@@ -15,3 +17,12 @@ def test_the_products_own_gradient_is_that_of_a_matrix_product(rows, before, aft
     assert np.asarray(found[0]) == pytest.approx(slope @ weight.T, abs=1e-5)
     by_weight = np.tensordot(values, slope, [range(len(rows))] * 2)
     assert np.asarray(found[1]) == pytest.approx(by_weight, abs=1e-5)
+
+
+def test_weights_whose_products_could_be_subnormal_are_exported_as_zero(tmp_path):
+    line = nextbest.Approximator(inputs=3, hidden=[])
+    line.set_weights([2.0**-40, -(2.0**-100), 3, 1])
+    line.export(tmp_path / "line.onnx")
+    constants = onnx.load(tmp_path / "line.onnx").graph.initializer
+    found = [onnx.numpy_helper.to_array(each).ravel().tolist() for each in constants]
+    assert found == [[2.0**-40, 0, 3], [1]]

@@ -6,6 +6,7 @@ the amounts that were tried in such states, which a batch holds as `ranges`.
 
 from abc import abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import equinox as eqx
@@ -119,7 +120,7 @@ class ActorCritic(GroupLasso, Prioritised, GradientLearner):
         inputs = count * (1 if problem.ranges is None else 2)
         networks = Networks(
             Actor(slots, self.hidden, count * (1 + self.random), first, self.module),
-            tuple(Critic(slots, self.hidden, inputs, key, self.module) for key in others),
+            tuple(Critic(slots, self.hidden, 1, key, self.module, inputs) for key in others),
         )
         log_temperature = jnp.log(jnp.float32(self.first_temperature()))
         return ActorState(
@@ -196,9 +197,8 @@ class ActorCritic(GroupLasso, Prioritised, GradientLearner):
         if self.delay == 1:
             return self.improve(state, batch, rate_factor, draws), stats
         due = state.updates % self.delay == 0
-        return jax.lax.cond(
-            due, self.improve, lambda *_: state, state, batch, rate_factor, draws
-        ), stats
+        improved = partial(self.improve, state, batch, rate_factor, draws)
+        return jax.lax.cond(due, improved, lambda: state), stats
 
     def improve(
         self, state: ActorState, batch: Transitions, rate_factor: Scalar, draws: Rows
@@ -325,9 +325,5 @@ class SAC(ActorCritic):
     ) -> tuple[Scalar, Any]:
         surplus = -proposal.log_density.mean() - self.entropy * proposal.mean.shape[1]
         rate_factor = rate_factor * TEMPERATURE_RATE * self.tune_temperature
-        return self.descend(
-            state.log_temperature,
-            surplus.astype(jnp.float32),
-            state.temperature_moments,
-            rate_factor,
-        )
+        moments = state.temperature_moments
+        return self.descend(state.log_temperature, jnp.float32(surplus), moments, rate_factor)

@@ -75,10 +75,8 @@ class C51(Distributional):
         margin = max(MARGIN * (problem.highest - problem.lowest), problem.scale / 2)
         low, high = self.support or (problem.lowest - margin, problem.highest + margin)
         suited = self.model_copy()
-        suited._ends = (
-            (low - problem.offset) / problem.scale,
-            (high - problem.offset) / problem.scale,
-        )
+        low, high = ((end - problem.offset) / problem.scale for end in (low, high))
+        suited._ends = low, high
         return suited
 
     @property

@@ -11,15 +11,52 @@ from nextbest.policy.features.blocks import Slot
 from nextbest.policy.features.encoder import CANDIDATES, ENCODED
 from nextbest.policy.features.graph import Graph
 from nextbest.rl.layers import MLP, Body, Maker, Stem, make_body
-from nextbest.rl.losses import dueling, group_lasso
+from nextbest.rl.losses import dueling
 
 
-class QNetwork(eqx.Module):
-    """Each action has `atoms` outputs: one for its mean, or many for a distribution."""
+class Network(eqx.Module):
+    """A stem, and a body that also takes `beside` numbers which describe an action."""
 
     stem: Stem
     body: Body
-    columns: tuple[int, ...] = eqx.field(static=True)
+    outputs: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        hidden: Sequence[int],
+        outputs: int,
+        key: PRNGKeyArray,
+        module: Maker | None = None,
+        beside: int = 0,
+    ) -> None:
+        self.stem, self.outputs = Stem(slots), outputs
+        sizes = [self.stem.width + beside, *hidden, outputs]
+        self.body = make_body(sizes, jax.random.split(key)[1], module)
+
+    def lasso(self) -> Float[Array, ""]:
+        """Of the state's columns. An action is never left out."""
+        return self.stem.lasso(self.body.weights[0])
+
+    def to_onnx(self, graph: Graph, state: str) -> str:
+        return self.body.to_onnx(graph, self.stem.to_onnx(graph, state))
+
+
+class Actor(Network):
+    def __call__(self, state: Float[Array, "row slot"]) -> Float[Array, "row output"]:
+        return self.body(self.stem(state))
+
+
+class Critic(Network):
+    def __call__(
+        self, state: Float[Array, "row slot"], action: Float[Array, "row beside"]
+    ) -> Float[Array, "row"]:
+        return self.body(jnp.concatenate([self.stem(state), action], axis=1))[:, 0]
+
+
+class QNetwork(Network):
+    """Each action has `atoms` outputs: one for its mean, or many for a distribution."""
+
     actions: int = eqx.field(static=True)
     atoms: int = eqx.field(static=True)
     duels: bool = eqx.field(static=True)
@@ -34,11 +71,7 @@ class QNetwork(eqx.Module):
         key: PRNGKeyArray,
         module: Maker | None = None,
     ) -> None:
-        stem_key, body_key = jax.random.split(key)
-        self.stem = Stem(slots, stem_key)
-        sizes = [self.stem.width, *hidden, (duels + actions) * atoms]
-        self.body = make_body(sizes, body_key, module)
-        self.columns = column_numbers(slots)
+        super().__init__(slots, hidden, (duels + actions) * atoms, key, module)
         self.actions, self.atoms, self.duels = actions, atoms, duels
 
     def __call__(
@@ -47,12 +80,9 @@ class QNetwork(eqx.Module):
         outputs = self.body(self.stem(state)).reshape(len(state), -1, self.atoms)
         return dueling(outputs[:, :1], outputs[:, 1:]) if self.duels else outputs
 
-    def lasso(self) -> Float[Array, ""]:
-        return column_lasso(self.stem, self.body.weights[0], self.columns)
-
     def to_onnx(self, graph: Graph, state: str) -> str:
         """A tensor of rows, actions and atoms."""
-        flat = self.body.to_onnx(graph, self.stem.to_onnx(graph, state))
+        flat = super().to_onnx(graph, state)
         shape = graph.integers([-1, self.duels + self.actions, self.atoms])
         outputs = graph.op("Reshape", flat, shape)
         if not self.duels:
@@ -62,77 +92,6 @@ class QNetwork(eqx.Module):
         )
         mean = graph.op("ReduceMean", advantages, graph.integers([1]))
         return graph.op("Add", advantages, graph.op("Sub", value, mean))
-
-
-def column_numbers(slots: Sequence[Slot]) -> tuple[int, ...]:
-    """The column behind each dense slot."""
-    names = [slot.column for slot in slots if not slot.ids]
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    return tuple(numbers[name] for name in names)
-
-
-def column_lasso(
-    stem: Stem, weight: Float[Array, "input unit"], columns: Sequence[int]
-) -> Float[Array, ""]:
-    """The group lasso of the layer after a stem, by column. Embeddings shrink themselves."""
-    if not columns:
-        return jnp.zeros(())
-    return group_lasso(jnp.square(weight[: stem.dense]).sum(axis=1), columns)
-
-
-class Actor(eqx.Module):
-    stem: Stem
-    body: Body
-    outputs: int = eqx.field(static=True)
-
-    def __init__(
-        self,
-        slots: Sequence[Slot],
-        hidden: Sequence[int],
-        outputs: int,
-        key: PRNGKeyArray,
-        module: Maker | None = None,
-    ) -> None:
-        stem_key, body_key = jax.random.split(key)
-        self.stem = Stem(slots, stem_key)
-        self.body = make_body([self.stem.width, *hidden, outputs], body_key, module)
-        self.outputs = outputs
-
-    def __call__(self, state: Float[Array, "row slot"]) -> Float[Array, "row output"]:
-        return self.body(self.stem(state))
-
-    def to_onnx(self, graph: Graph, state: str) -> str:
-        return self.body.to_onnx(graph, self.stem.to_onnx(graph, state))
-
-
-class Critic(eqx.Module):
-    """`inputs` is how many numbers describe an action."""
-
-    stem: Stem
-    body: Body
-    columns: tuple[int, ...] = eqx.field(static=True)
-
-    def __init__(
-        self,
-        slots: Sequence[Slot],
-        hidden: Sequence[int],
-        inputs: int,
-        key: PRNGKeyArray,
-        module: Maker | None = None,
-    ) -> None:
-        stem_key, body_key = jax.random.split(key)
-        self.stem = Stem(slots, stem_key)
-        self.body = make_body([self.stem.width + inputs, *hidden, 1], body_key, module)
-        self.columns = column_numbers(slots)
-
-    def __call__(
-        self, state: Float[Array, "row slot"], action: Float[Array, "row input"]
-    ) -> Float[Array, "row"]:
-        return self.body(jnp.concatenate([self.stem(state), action], axis=1))[:, 0]
-
-    def lasso(self) -> Float[Array, ""]:
-        """Of the state's columns. The action is never left out."""
-        return column_lasso(self.stem, self.body.weights[0], self.columns)
 
 
 USUAL_UNITS = 64
@@ -145,21 +104,17 @@ class Tower(eqx.Module):
     stem: Stem
     terms: MLP
     factors: MLP
-    columns: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, slots: Sequence[Slot], units: int, key: PRNGKeyArray) -> None:
-        keys = jax.random.split(key, 3)
-        self.stem = Stem(slots, keys[0])
+        self.stem, keys = Stem(slots), jax.random.split(key, 3)
         self.terms, self.factors = (MLP([self.stem.width, units], key) for key in keys[1:])
-        self.columns = column_numbers(slots)
 
     def __call__(self, encoded: Float[Array, "*row slot"]) -> tuple[Array, Array]:
         inputs = self.stem(encoded)
         return self.terms(inputs), self.factors(inputs)
 
     def lasso(self) -> Float[Array, ""]:
-        weight = jnp.hstack([self.terms.weights[0], self.factors.weights[0]])
-        return column_lasso(self.stem, weight, self.columns)
+        return self.stem.lasso(jnp.hstack([self.terms.weights[0], self.factors.weights[0]]))
 
     def to_onnx(self, graph: Graph, encoded: str) -> tuple[str, str]:
         inputs = self.stem.to_onnx(graph, encoded)
@@ -189,10 +144,8 @@ class PairNetwork(eqx.Module):
         module: Maker | None = None,
     ) -> None:
         keys, sizes = jax.random.split(key, 4), [*(hidden or [USUAL_UNITS]), atoms]
-        self.state, self.item = (
-            Tower(slots, sizes[0], keys[0]),
-            Tower(item_slots, sizes[0], keys[1]),
-        )
+        self.state = Tower(slots, sizes[0], keys[0])
+        self.item = Tower(item_slots, sizes[0], keys[1])
         self.body = make_body(sizes, keys[2], module)
         self.value = MLP(sizes, keys[3]) if duels else None
         self.atoms = atoms

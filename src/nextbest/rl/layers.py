@@ -20,6 +20,7 @@ from nextbest.errors import InputError
 from nextbest.plugins import missing_extra, name_of
 from nextbest.policy.features.blocks import Slot
 from nextbest.policy.features.graph import OPSETS, Graph
+from nextbest.rl.losses import group_lasso
 
 
 @jax.custom_vjp
@@ -40,6 +41,11 @@ def _slopes(given: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
 
 
 product.defvjp(lambda rows, weight: (rows @ weight, (rows, weight)), _slopes)
+
+
+# The lasso shrinks unused weights without end. Smaller ones are exported as 0, since their products
+# can be subnormal numbers, on which some processors are very slow.
+FAINTEST = 1e-18
 
 
 class MLP(eqx.Module):
@@ -63,9 +69,10 @@ class MLP(eqx.Module):
         return product(values, self.weights[-1]) + self.biases[-1]
 
     def to_onnx(self, graph: Graph, tensor: str) -> str:
-        for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
+        *hidden, last = (np.where(np.abs(each) < FAINTEST, 0, each) for each in self.weights)
+        for weight, bias in zip(hidden, self.biases[:-1], strict=True):
             tensor = graph.op("Relu", graph.op("Gemm", tensor, weight, bias))
-        return graph.op("Gemm", tensor, self.weights[-1], self.biases[-1])
+        return graph.op("Gemm", tensor, last, self.biases[-1])
 
 
 Maker = Callable[..., Any]  # (inputs, outputs, key=key) -> a module that takes one row
@@ -210,10 +217,14 @@ shrinking.defvjp(lambda table, strength: (table, (table, strength)), _pulled)
 class Stem(eqx.Module):
     tables: tuple[Float[Array, "code embedding"], ...]
     dense: int = eqx.field(static=True)
+    columns: tuple[int, ...] = eqx.field(static=True)  # the one behind each dense slot
     spans: tuple[Span, ...] = eqx.field(static=True)
 
-    def __init__(self, slots: Sequence[Slot], key: PRNGKeyArray) -> None:
-        self.dense = start = sum(not slot.ids for slot in slots)
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        names = [slot.column for slot in slots if not slot.ids]
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        self.columns = tuple(numbers[name] for name in names)
+        self.dense = start = len(names)
         spans = []
         for slot, run in groupby(slots[self.dense :]):
             spans.append(
@@ -242,6 +253,12 @@ class Stem(eqx.Module):
                 vectors *= coded[..., span.stop : span.end, None]
             parts.append(vectors.sum(axis=-2))
         return jnp.concatenate(parts, axis=-1)
+
+    def lasso(self, weight: Float[Array, "input unit"]) -> Float[Array, ""]:
+        """The group lasso of the layer that follows, by column. Embeddings shrink themselves."""
+        if not self.dense:
+            return jnp.zeros(())
+        return group_lasso(jnp.square(weight[: self.dense]).sum(axis=1), self.columns)
 
     def to_onnx(self, graph: Graph, state: str) -> str:
         if not self.tables:

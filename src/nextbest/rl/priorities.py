@@ -23,10 +23,6 @@ def sum_tree(masses: Float[Array, "leaf"]) -> Tree:
     return jnp.concatenate([jnp.zeros(1), *levels])
 
 
-def leaf_masses(tree: Tree) -> Float[Array, "leaf"]:
-    return tree[len(tree) // 2 :]
-
-
 def with_masses(tree: Tree, at: Int[Array, "pick"], masses: Float[Array, "pick"]) -> Tree:
     """Sums are made afresh from their children, so rounding errors never build up."""
     nodes = at + len(tree) // 2

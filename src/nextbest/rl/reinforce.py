@@ -88,9 +88,8 @@ class Reinforce(GradientLearner):
         self, state: ReinforceState, batch: Transitions, rate_factor: Scalar, key: PRNGKeyArray
     ) -> tuple[ReinforceState, Stats]:
         gradients, stats = jax.grad(self.batch_loss, has_aux=True)(state.networks, batch)
-        return ReinforceState(
-            *self.descend(state.networks, gradients, state.moments, rate_factor)
-        ), stats
+        networks, moments = self.descend(state.networks, gradients, state.moments, rate_factor)
+        return ReinforceState(networks, moments), stats
 
     def act(
         self, state: ReinforceState, observed: Rows, available: Rows, noise: Rows, key: PRNGKeyArray

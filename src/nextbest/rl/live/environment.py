@@ -41,9 +41,8 @@ Reader = Callable[[Any], list[Any]]
 def columns_of(space: spaces.Space[Any], name: str = "") -> tuple[list[Column], Reader]:
     """The columns, and a function that gives an observation's value in each."""
     if isinstance(space, spaces.Discrete):
-        return [_label(name or "state", space.start, space.start + space.n - 1)], lambda seen: [
-            int(seen)
-        ]
+        column = _label(name or "state", space.start, space.start + space.n - 1)
+        return [column], lambda seen: [int(seen)]
     if isinstance(space, spaces.Tuple | spaces.Dict):
         keys: list[Any] = [*(space if isinstance(space, spaces.Dict) else range(len(space)))]
         parts = {key: columns_of(space[key], _part_name(name, key)) for key in keys}

@@ -91,11 +91,8 @@ class Walk:
         trail.steps += 1
         trail.earned += outcome.reward
         trail.actions.append(trail.chosen)
-        self.observation, trail.values, trail.chosen = (
-            outcome.observation,
-            outcome.observation.values,
-            None,
-        )
+        self.observation = outcome.observation
+        trail.values, trail.chosen = outcome.observation.values, None
         if outcome.last:
             trail.recent.append(trail.earned)
             trail.episodes += 1
@@ -253,12 +250,10 @@ class Loop:
             walk.count(outcome)
             self._tick()
         columns = self.environment.columns
-        seen = np.array([observation.values for observation, *_ in taken], float).reshape(
-            -1, len(columns)
-        )
+        seen = np.array([observation.values for observation, *_ in taken], float)
         flow = np.array([outcome[1:] for *_, outcome in taken], float).reshape(-1, 3)
         scale = reward_scale(flow[:, 0], flow[:, 1] > 0, flow[:, 2] > 0, self.config.gamma)
-        self._set_up(encoder_for(columns, seen), scale)
+        self._set_up(encoder_for(columns, seen.reshape(-1, len(columns))), scale)
         for observation, action, outcome in taken:
             self.agent.observe(self._step(observation, self._encode(observation), action, outcome))
 
@@ -285,10 +280,8 @@ class Loop:
 
     def _learn(self) -> None:
         walk, trail, agent, config = self.walk, self.walk.trail, self.agent, self.config
-        state, every = (
-            walk.observation and self._encode(walk.observation),
-            config.live.evaluate_every,
-        )
+        every = config.live.evaluate_every
+        state = walk.observation and self._encode(walk.observation)
         while trail.steps < config.steps:
             if (observation := walk.observation) is None or state is None:
                 # One environment serves for trials too, so they wait for an episode to end.

@@ -167,13 +167,9 @@ class Recorder:
         done = [*taken, move.probability, outcome.reward, outcome.terminal]
         self._rows.append([episode, step, *move.seen.values, self._listed(move.available), *done])
         if outcome.last and not outcome.terminal:
-            listed, blank = (
-                self._listed(player.available(outcome.observation)),
-                [None] * (len(done) - 1),
-            )
-            self._rows.append(
-                [episode, step + 1, *outcome.observation.values, listed, *blank, False]
-            )
+            last, blank = outcome.observation, [None] * (len(done) - 1)
+            listed = self._listed(player.available(last))
+            self._rows.append([episode, step + 1, *last.values, listed, *blank, False])
         if len(self._rows) >= BATCH_ROWS:
             self._compact()
 

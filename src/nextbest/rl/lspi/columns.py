@@ -11,7 +11,7 @@ from nextbest.errors import InputError
 from nextbest.policy.features.blocks import Date
 from nextbest.policy.features.encoder import Encoder
 from nextbest.policy.features.labels import Labels
-from nextbest.rl.lspi.basis import Basis, Features, Joined, Lookup, OneHot
+from nextbest.rl.lspi.basis import Basis, Joined, Lookup, OneHot
 from nextbest.rl.lspi.numbers import Polynomial, Products, Radial, Ramp, Tiles
 from nextbest.rl.lspi.samples import States
 
@@ -86,7 +86,7 @@ class StateColumns:
         return Joined(parts)
 
 
-class Cells(Basis):
+class Cells(OneHot):
     """One feature for each combination of labels, seen or not, and of coarse bins of the rest."""
 
     def __init__(self, columns: StateColumns) -> None:
@@ -107,15 +107,8 @@ class Cells(Basis):
         self._bins = int(np.clip(round(100 ** (1 / max(len(self._binned), 1))), 2, 8))
         self._low, high = np.quantile(columns.states[:, self._binned], [0.01, 0.99], axis=0)
         self._scale = self._bins / np.where(high > self._low, high - self._low, 1)
-        self._one_hot = OneHot(*counts.values(), *[self._bins] * len(self._binned), 1)
-        self.size = self._one_hot.size
-
-    def _coordinates(self, states: States) -> Floats:
-        bins = np.floor((states[:, self._binned] - self._low) * self._scale).clip(0, self._bins - 1)
-        return np.hstack([states @ self._to_codes, bins, np.zeros((len(states), 1))])
-
-    def __call__(self, states: States) -> Features:
-        return self._one_hot(self._coordinates(states))
+        super().__init__(*counts.values(), *[self._bins] * len(self._binned), 1)
 
     def cells(self, states: States) -> Indices:
-        return self._one_hot.cells(self._coordinates(states))
+        bins = np.floor((states[:, self._binned] - self._low) * self._scale).clip(0, self._bins - 1)
+        return super().cells(np.hstack([states @ self._to_codes, bins, np.zeros((len(states), 1))]))

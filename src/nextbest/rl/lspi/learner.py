@@ -97,11 +97,8 @@ class Explorer:
         standing.steps += 1
         if standing.steps >= 2 * standing.surveyed_at:
             standing.kept += 1
-            standing.surveyed, standing.surveyed_at, standing.planned = (
-                standing.kept,
-                standing.steps,
-                0,
-            )
+            standing.surveyed, standing.surveyed_at = standing.kept, standing.steps
+            standing.planned = 0
             self._survey()
             return
         pair = self._cells.cells(step.state[None])[0], step.action
@@ -135,11 +132,8 @@ class Explorer:
         standing, rising = self._standing, self._optimistic and self._settings.visits is None
         quiet = standing.steps - standing.news_at > max(PATIENCE, standing.news_at)
         if rising and quiet and standing.kept < KEPT_STEPS:
-            standing.visits, standing.news_at, standing.planned = (
-                2 * standing.visits,
-                standing.steps,
-                0,
-            )
+            standing.visits *= 2
+            standing.news_at, standing.planned = standing.steps, 0
         urgent = self._optimistic and standing.news_at > standing.planned_at
         due = standing.steps - standing.planned_at >= 5 + standing.steps // (50 if urgent else 10)
         if not standing.planned or (due and standing.kept > standing.planned):
