@@ -5,7 +5,6 @@ leaves each decision in the journal or in an archive that the journal names, and
 next run removes a file that a killed one had not yet named.
 """
 
-import io
 import os
 import sqlite3
 import sys
@@ -18,7 +17,7 @@ import polars as pl
 
 from nextbest.data.events import DAY
 from nextbest.errors import InputError
-from nextbest.files import locked
+from nextbest.files import locked, replacing, sweep_drafts
 from nextbest.journal.format import explained, open_to_write
 from nextbest.journal.rows import last_archived, last_number, scan, unarchived
 from nextbest.journal.sqlite import LockingConnection, create_private, share_like
@@ -45,6 +44,7 @@ def archive_journal(path: Path, before: float) -> int:
                 folder.mkdir(0o700)
                 share_like(path, folder)
             with locked(folder):
+                sweep_drafts(folder)
                 return _move(journal, path, folder, _last_before(journal, path, before))
         except OSError as error:
             raise InputError(
@@ -79,7 +79,6 @@ def _move(journal: LockingConnection, path: Path, folder: Path, until: int) -> i
 
 def _remove_unfinished(file: Path, first_id: str) -> None:
     """Remove an earlier attempt at this file, whose decisions are all still in the journal."""
-    _draft_of(file).unlink(missing_ok=True)
     if not os.path.lexists(file):
         return
     with suppress(OSError, pl.exceptions.PolarsError):
@@ -89,22 +88,12 @@ def _remove_unfinished(file: Path, first_id: str) -> None:
     raise InputError(f"{file} is not this journal's archive, but needs that name. Move it away.")
 
 
-def _draft_of(file: Path) -> Path:
-    return file.with_name(f".{file.name}.part")
-
-
 def _write(batch: pl.DataFrame, file: Path, journal: Path) -> None:
-    batch.write_parquet(content := io.BytesIO())
-    create_private(draft := _draft_of(file))
-    try:
+    with replacing(file) as draft:
+        create_private(draft)
         share_like(journal, draft)
         with draft.open("wb") as out:
-            out.write(content.getbuffer())
-            out.flush()
-            os.fsync(out.fileno())
-        draft.rename(file)
-    finally:
-        draft.unlink(missing_ok=True)
+            batch.write_parquet(out)
     _sync(file.parent)
 
 

@@ -14,6 +14,7 @@ from nextbest.data.actions.kinds import Actions
 from nextbest.data.columns import Columns
 from nextbest.data.kinds import Kind
 from nextbest.errors import InputError
+from nextbest.files import check_version
 from nextbest.journal.sqlite import (
     PATIENCE,
     LockingConnection,
@@ -302,11 +303,8 @@ def _add_side_tables(journal: sqlite3.Connection, kind: str = "") -> None:
 def _check(journal: sqlite3.Connection, path: Path) -> None:
     if journal.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise _not_a_journal(path)
-    if (found := journal.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {found}, but this nextbest reads up to version "
-            f"{FORMAT_VERSION}. Upgrade nextbest."
-        )
+    version = journal.execute("PRAGMA user_version").fetchone()[0]
+    check_version(path, version or 1, FORMAT_VERSION)  # a new file has none until it is migrated
 
 
 def _not_a_journal(path: Path) -> InputError:

@@ -85,8 +85,8 @@ class Journal:
             self._reopen()
         counts = dict(self._caps.counts)
         try:
-            with self._sql.transaction():
-                self._writing, self._last_number = True, last_number(self._sql)
+            with self.sql.transaction():
+                self._writing, self._last_number = True, last_number(self.sql)
                 yield
         except BaseException:
             self._stored_policies.clear()
@@ -95,16 +95,11 @@ class Journal:
         finally:
             self._writing = False
 
-    @property
-    def sql(self) -> sqlite3.Connection:
-        """For the modules of this package that store whole frames. It may change on a reopening."""
-        return self._sql
-
     def answer_to(self, question: Question) -> Answer | None:
         """Return the stored answer, if the question repeats one with the caller's own id."""
         if question.id is None:
             return None
-        if answer := stored_answer(self._sql, question):
+        if answer := stored_answer(self.sql, question):
             return answer
         for path in filter(Path.exists, reversed(self._moved)):
             with opened_to_read(path) as moved:
@@ -114,7 +109,7 @@ class Journal:
 
     def history(self, episode: str, steps: int) -> list[dict[str, Any]]:
         """Return an episode's last actions and rewards, oldest first. It needs the index."""
-        latest = self._sql.execute(
+        latest = self.sql.execute(
             "SELECT action, reward, terminal FROM decisions LEFT JOIN rewards USING (number) "
             "WHERE episode = ? ORDER BY number DESC LIMIT ?",
             (episode, steps),
@@ -126,17 +121,17 @@ class Journal:
     @property
     def has_episode_index(self) -> bool:
         query = "SELECT 1 FROM sqlite_master WHERE name = 'by_episode'"
-        return bool(self._sql.execute(query).fetchone())
+        return bool(self.sql.execute(query).fetchone())
 
     def index_episodes(self) -> None:
         """Make `history` fast, inside a transaction. Only policies with history need the index."""
-        self._sql.execute(
+        self.sql.execute(
             "CREATE INDEX IF NOT EXISTS by_episode ON decisions (episode) WHERE episode IS NOT NULL"
         )
 
     def touch(self) -> None:
         """Make a write that changes nothing, inside a transaction, to test that commits work."""
-        self._sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        self.sql.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     @property
     def location(self) -> Path:
@@ -169,22 +164,22 @@ class Journal:
         if not caps.each:
             return Receipt(self._store(entry, False), False)
         # Decide again even if the action is still open, since its probability has changed.
-        if still_open := caps.narrowed(self._sql, entry.chooser):
+        if still_open := caps.narrowed(self.sql, entry.chooser):
             entry = entry.chooser.decide(still_open)
         answer = self._store(entry, bool(caps.full))
-        caps.count(self._sql, entry.chooser.actions)
+        caps.count(self.sql, entry.chooser.actions)
         return Receipt(answer, False)
 
     def _store(self, entry: Entry, capped: bool) -> Answer:
         if entry.policy.id not in self._stored_policies:
-            store_policy(self._sql, entry.policy)
+            store_policy(self.sql, entry.policy)
             self._stored_policies.add(entry.policy.id)
         self._last_number += 1
-        return store_decision(self._sql, self._last_number, entry, capped)
+        return store_decision(self.sql, self._last_number, entry, capped)
 
     def _add_outcome(self, outcome: Outcome) -> bool:
         outcome.check()
-        sql, name = self._sql, str(outcome.id)
+        sql, name = self.sql, str(outcome.id)
         if number := number_of(sql, name):
             return store_reward(sql, number, outcome)
         for path in filter(Path.exists, reversed(self._moved)):
@@ -200,9 +195,9 @@ class Journal:
 
     def _open(self) -> None:
         recover(self.path)
-        self._sql = open_to_write(self.path)
-        self._sql.wait_at_most(self._patience)
-        self._sql.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
+        self.sql = open_to_write(self.path)  # this package's other modules store frames through it
+        self.sql.wait_at_most(self._patience)
+        self.sql.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         self._pin = Pin(self.path)
         self._stored_policies.clear()
 
@@ -227,11 +222,11 @@ class Journal:
     def _checkpoint(self) -> bool:
         """Move every commit from SQLite's side file into the journal itself."""
         with suppress(LockedError):
-            return self._sql.checkpoint()
+            return self.sql.checkpoint()
         return False
 
     def _release(self, pin: Pin) -> None:
-        self._sql.close()
+        self.sql.close()
         self._pin = None
         if fate := pin.release():
             self._warn(f"{self.path} {fate}")

@@ -42,20 +42,7 @@ LAYOUT = (*ROLES, "clicked", "next_action", "end_marker", "next_prefix", "contin
 LASTING = ("features", "ignore", "confounders", "protected", "segments", "after")
 NAMING = (*LASTING, *KIND_FLAGS, "metrics")
 SINGLE = ("weight", "unit", "count", "censored")
-
-
-@dataclass(frozen=True)
-class JournalRows:
-    """The decisions that have their reward, and the arguments that `read_table` needs for them."""
-
-    table: Table
-    columns: Columns
-    spellings: dict[str, str]
-    items: Table | None
-    counts: dict[str, int]
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
-    findings: tuple[Finding, ...]
+COUNTS = ("rows", "waiting", "lost")  # of a settlement, that a log shows
 
 
 @dataclass(frozen=True)
@@ -66,7 +53,27 @@ class Settlement:
     counts: dict[str, int]
     notes: list[str]
     warnings: list[str]
-    findings: tuple[Finding, ...]
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class JournalRows:
+    """The decisions that have their reward, and the arguments that `read_table` needs for them."""
+
+    journal: JournalTable
+    table: Table
+    columns: Columns
+    kinds: Mapping[str, Kind]
+    spellings: dict[str, str]
+    items: Table | None
+    settled: Settlement
+    warnings: list[str]
+
+    def read(self, table: Table, columns: Columns) -> Log:
+        """Read a table that holds these rows, with the flags that describe it."""
+        columns = _without_absent(columns, self.journal, table, self.items)
+        log = read_table(table, columns, self.kinds, self.spellings, self.items)
+        return log.with_findings(*self.settled.findings)
 
 
 def read_journal(
@@ -79,17 +86,15 @@ def read_journal(
     """Read a journal as a log. The other arguments are those of `read_table`."""
     lasting = inherited_flags(journal, given)
     rows = journal_rows(journal, lasting, kinds, spellings, items)
-    columns = without_absent(rows.columns, journal, rows.table, rows.items)
-    log = read_table(rows.table, columns, kinds, rows.spellings, rows.items)
-
-    notes = [*rows.notes, *inherited_notes(log, given, lasting)]
+    log = rows.read(rows.table, columns := rows.columns)
+    notes = [*rows.settled.notes, *inherited_notes(log, given, lasting)]
     moved = [r for r in LAYOUT if getattr(given, r) and getattr(given, r) != getattr(columns, r)]
     if moved:
         notes.append(f"A journal has its own columns in place of {', '.join(map(flag, moved))}.")
     return replace(
-        log.with_findings(*rows.findings),
+        log,
         columns=log.columns.model_copy(update={role: getattr(lasting, role) for role in LASTING}),
-        counts=log.counts | rows.counts,
+        counts=log.counts | {name: rows.settled.counts[name] for name in COUNTS},
         notes=(*notes, *log.notes),
         warnings=(*rows.warnings, *log.warnings),
     )
@@ -121,9 +126,7 @@ def journal_rows(
     table, columns, odd = _with_readable_text(journal, table, columns, kinds, known)
     warnings = [*settled.warnings, *role_warnings, *journal.feature_types.warnings()]
     warnings += [*journal.metrics.warnings(), *odd]
-    counts = {name: settled.counts[name] for name in ("rows", "waiting", "lost")}
-    said = (*settled.notes,), (*warnings,), settled.findings
-    return JournalRows(table, columns, known, items, counts, *said)
+    return JournalRows(journal, table, columns, kinds, known, items, settled, warnings)
 
 
 def _settled_rows(journal: JournalTable, settled: Settlement) -> Table:
@@ -329,7 +332,7 @@ def settle(journal: JournalTable, columns: Columns) -> Settlement:
             f"Left out: {counted(counts['certain'], 'decision')} of a control that never explored."
         )
     kept = rows.select("reward", "lost", "kept", "stretch")
-    return Settlement(kept, counts, notes, _warnings(counts, columns), (*findings,))
+    return Settlement(kept, counts, notes, _warnings(counts, columns), findings)
 
 
 def _in_stretches(rows: pl.DataFrame) -> pl.DataFrame:
@@ -437,13 +440,8 @@ def _non_features(columns: Columns, journal: JournalTable) -> list[str]:
     names = [name for name in names if name not in journal.names.values()]
     twins = [f"{columns.next_prefix}*"] if columns.next_prefix else []
     numbers = {str(columns.propensity)} if str(columns.propensity)[0] in ".0123456789" else set()
-    return [
-        *columns.ignore,
-        *columns.after,
-        *columns.metrics,
-        *twins,
-        *(n for n in names if n not in {"all", *numbers}),
-    ]
+    names = [name for name in names if name not in {"all", *numbers}]
+    return [*columns.ignore, *columns.after, *columns.metrics, *twins, *names]
 
 
 def _covers(patterns: tuple[str, ...], name: str) -> bool:
@@ -453,7 +451,7 @@ def _covers(patterns: tuple[str, ...], name: str) -> bool:
     )
 
 
-def without_absent(
+def _without_absent(
     columns: Columns, journal: JournalTable, table: Table, items: Table | None
 ) -> Columns:
     """The flags, less the names of columns that a served policy's log had and this table lacks.

@@ -5,11 +5,12 @@ them, and `open_journals` at the end puts the table together.
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -46,23 +47,28 @@ DTYPES = {
 }
 
 
-class ActionCells(Protocol):
+class ActionCells(ABC):
     """Sees every batch of stored rows with `count`, and then converts each with `columns`."""
 
     @property
     def width(self) -> int:
         """How many actions a row may come to list."""
+        return 1
 
-    def count(self, batch: pl.DataFrame) -> None: ...
+    def count(self, batch: pl.DataFrame) -> None:  # noqa: B027 (amounts need none)
+        """Note what decides the columns' types."""
 
+    @abstractmethod
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
         """`action`, null where a policy of another kind decided, and `available` if need be."""
 
+    @abstractmethod
     def flags(self, names: Mapping[str, str]) -> dict[str, Any]:
         """The column flags that read them, given what the table calls its columns."""
 
     def items(self) -> pl.DataFrame | None:
         """The table for --action-features."""
+        return None
 
 
 def taken(batch: pl.DataFrame, policies: Mapping[str, Any]) -> pl.Series:
@@ -77,7 +83,7 @@ def label_series(labels: list[Any], types: Iterable[type]) -> pl.Series:
     return pl.Series(values=[None if x is None else label_of(x) for x in labels], dtype=pl.String)
 
 
-class ChoiceCells:
+class ChoiceCells(ActionCells):
     def __init__(self, actions: Mapping[str, Choices], catalogues: Mapping[str, str]) -> None:
         self.labels = {policy: choices.labels for policy, choices in actions.items()}
         self.narrowed = False  # whether any request ruled something out
@@ -105,9 +111,6 @@ class ChoiceCells:
 
     def flags(self, names: Mapping[str, str]) -> dict[str, Any]:
         return {"available": names["available"] if self._listed else None}
-
-    def items(self) -> None:
-        return None
 
     def _series(self, actions: list[Any]) -> pl.Series:
         return label_series(actions, {type(one) for each in self.labels.values() for one in each})
@@ -144,17 +147,9 @@ class LeverCells(ChoiceCells):
         return self.levers[-1].text_of(action)
 
 
-class AmountCells:
-    width = 1
-
+class AmountCells(ActionCells):
     def __init__(self, actions: Mapping[str, Amounts], catalogues: Mapping[str, str]) -> None:
         self.amounts, self._last = actions, list(actions.values())[-1]
-
-    def count(self, batch: pl.DataFrame) -> None:
-        pass
-
-    def items(self) -> None:
-        return None
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
         names, actions = self._last.names, parsed(taken(batch, self.amounts))
@@ -181,7 +176,7 @@ def _places(names: tuple[str, ...], among: tuple[str, ...]) -> list[int]:
     return [among.index(name) for name in names] if len(names) > 1 else [0]
 
 
-class ItemCells:
+class ItemCells(ActionCells):
     """Rows list their items by key, or as records once any request brought its own candidates."""
 
     def __init__(
@@ -190,22 +185,15 @@ class ItemCells:
         self._last = list(actions.values())[-1]
         self._slates = self._last.cell_kind == "list"
         self._catalogues = {p: _as_logged(unpacked(catalogues[p]), a) for p, a in actions.items()}
-        self._keys = {
-            policy: catalogue.to_series().to_list()
-            for policy, catalogue in self._catalogues.items()
-        }
+        self._keys = {p: each.to_series().to_list() for p, each in self._catalogues.items()}
         known = {name: kind for each in actions.values() for name, kind in each.features.items()}
-        self._feature_types = FeatureTypes(
-            known | ({self._last.key: "label"} if self._last.key else {})
-        )
+        self._traits = FeatureTypes(known | ({self._last.key: "label"} if self._last.key else {}))
         self._types: set[type] = set()
         self._named: set[str] = set()  # every key that a request listed
         self._records = self._narrowed = False
         if self._last.key is None:
             self._records = True
-            self._feature_types.count(
-                [row for keys in self._keys.values() for row in _records(keys)]
-            )
+            self._traits.count([row for keys in self._keys.values() for row in _records(keys)])
 
     @property
     def width(self) -> int:
@@ -216,9 +204,7 @@ class ItemCells:
         batch = batch.filter(pl.col("policy").is_in(list(self._keys)))
         self._records |= batch["candidates"].count() > 0
         self._narrowed |= batch["available"].count() > 0
-        self._feature_types.count(
-            [row for rows in parsed(batch["candidates"]) for row in rows or ()]
-        )
+        self._traits.count([row for rows in parsed(batch["candidates"]) for row in rows or ()])
         self._named.update(
             batch["available"].str.json_decode(TEXTS).explode().drop_nulls().unique()
         )
@@ -231,9 +217,7 @@ class ItemCells:
 
     @cached_property
     def _forms(self) -> dict[str, Form]:
-        return {
-            key: form for key, form in self._feature_types.forms().items() if form.dtype != pl.Null
-        }
+        return {key: form for key, form in self._traits.forms().items() if form.dtype != pl.Null}
 
     def columns(self, batch: pl.DataFrame) -> list[pl.Series]:
         actions, slates = parsed(taken(batch, self._keys)), self._slates
@@ -262,7 +246,7 @@ class ItemCells:
         return _lists(self._structs([row for each in rows for row in each]), rows)
 
     def _structs(self, records: list[Any]) -> pl.Series:
-        return pl.DataFrame(self._feature_types.columns(records, self._forms)).to_struct()
+        return pl.DataFrame(self._traits.columns(records, self._forms)).to_struct()
 
     def flags(self, names: Mapping[str, str]) -> dict[str, Any]:
         kinds = self._last.features
@@ -343,7 +327,7 @@ class JournalTable:
     @property
     def served_features(self) -> dict[str, Kind]:
         """Every feature that a served policy read, as the latest of them read it."""
-        return {n: kind for each in self.policies.values() for n, kind in each.features.items()}
+        return _served_features(self.policies)
 
     def column(self, own: str) -> pl.Expr:
         """One of the journal's own columns, by its name in OWN."""
@@ -404,9 +388,7 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
         )
 
     policies = {policy: policies[policy] for policy in sorted(latest, key=latest.__getitem__)}
-    feature_types = FeatureTypes(
-        {n: kind for each in policies.values() for n, kind in each.features.items()}
-    )
+    feature_types = FeatureTypes(_served_features(policies))
     actions, metrics = _action_cells(policies, items), MetricCells()
     for copy in copies:
         batch = pl.read_ipc(copy.read_bytes())
@@ -442,6 +424,10 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
     frame = pl.scan_ipc(typed, glob=False).with_row_index(ROW).cast({ROW: pl.Int64})
     table = Table(name, frame, tuple(pieces), scratch)
     return JournalTable(table, names, policies, feature_types, actions, metrics, pl.concat(listed))
+
+
+def _served_features(policies: Mapping[str, Description]) -> dict[str, Kind]:
+    return {name: kind for each in policies.values() for name, kind in each.features.items()}
 
 
 def _own_columns(batch: pl.DataFrame, actions: ActionCells, one_step: bool) -> pl.DataFrame:

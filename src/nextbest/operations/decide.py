@@ -26,12 +26,8 @@ from nextbest.errors import InputError, counted
 from nextbest.files import PathLike
 from nextbest.journal.campaigns import add_campaign, campaigns, stored_list, time_for, writing
 from nextbest.journal.caps import Caps
-from nextbest.journal.format import (
-    CALLER,
-    is_journal,
-    opened_to_read,
-)
-from nextbest.operations.deployment import Deployment, journal_path
+from nextbest.journal.format import CALLER, is_journal, opened_to_read
+from nextbest.operations.deployment import NEVER_EXPLORES, Deployment, journal_path
 from nextbest.operations.list_rows import PLACE, as_requests, check_rows, past_in
 from nextbest.operations.live_folder import LiveFolder
 from nextbest.outputs import CONFIG
@@ -247,13 +243,9 @@ class Order:
 
     @cached_property
     def _times(self) -> keyed.Times:
-        column = time_column(self._given, self._policy.manifest.columns)
+        column = self.at is None and time_column(self._given, self._policy.manifest.columns)
         # A --time that counts steps says nothing of when a row is decided.
-        if (
-            self.at is None
-            and column
-            and survey(self._given, {column: "order"})[column].kind == "date"
-        ):
+        if column and survey(self._given, {column: "order"})[column].kind == "date":
             return keyed.times(self._given, column, "--time")
         zoned = self.at is None or bool(ZONE.search(str(self.at)))
         return keyed.Times(pl.lit(self._moment, pl.Int64).alias(TIME), zoned)
@@ -405,14 +397,11 @@ class Order:
     def _rooms(self, caps: Caps, sql: sqlite3.Connection) -> list[Room]:
         actions, now = self._mixture.actions, time_for(sql, self._members[TIME].to_numpy().max())
         labels = [spellings.label_of(label) for label in actions.by_index(None)]
-        return [
-            Room(
-                f"the cap on {'|'.join(cap.actions)}",
-                np.isin([labels], [*covered]).astype(float),
-                room,
-            )
-            for cap, covered, room in caps.rooms(sql, actions, now)
-        ]
+        rooms = []
+        for cap, covered, left in caps.rooms(sql, actions, now):
+            uses = np.isin([labels], [*covered]).astype(float)
+            rooms.append(Room(f"the cap on {'|'.join(cap.actions)}", uses, left))
+        return rooms
 
     @cached_property
     def _rows(self) -> dict[int, Rows]:
@@ -441,20 +430,14 @@ class Order:
         return ListDraw(mixture, self._rows, who, callers, self.explain)
 
     def _drawn(self, draw: ListDraw, rooms: list[Room]) -> Drawn:
-        policy = self._policy
-        asked = self._limits
+        policy, asked = self._policy, self._limits
         if not policy.manifest.sampler.explores:
-            note(
-                "warning: This policy never explores, so its journal cannot judge another one. "
-                "Pass --explore 0.1."
-            )
+            note(f"warning: {NEVER_EXPLORES}.")
         if not isinstance(policy, ChoicePolicy):
             if asked:
                 raise policy.only_for_labels("Setting a limit without training")
             return draw.of_others()
         # As `can_focus`, for a policy whose sampler has had --explore added.
-        sampler = policy.manifest.sampler
-        can_focus = policy.takes_one_step and vars(sampler) == vars(
-            Sampler().exploring(self.explore)
-        )
+        is_plain = vars(policy.manifest.sampler) == vars(Sampler().exploring(self.explore))
+        can_focus = policy.takes_one_step and is_plain
         return draw.of_labels(asked, rooms, self.explore if can_focus and not self.evenly else None)

@@ -17,6 +17,9 @@ USUAL_CONTROL_SHARE = 0.1
 USUAL_TRIAL_TIMES = 2
 MOST_TRIAL_SHARE = 0.5  # beyond it, the live policy would be the one that is short of episodes
 LOAD_ATTEMPTS = 5  # a folder that is being copied to is broken for a moment
+NEVER_EXPLORES = (
+    "This policy never explores, so its journal cannot judge another one. Pass --explore 0.1"
+)
 
 
 class Deployment:
@@ -113,10 +116,7 @@ class WatchedRun:
         manifest = self.component.policy.manifest
         note(f"Serving policy {self.component.id} ({manifest.learner}) from {self.folder}.")
         if not manifest.sampler.explores:
-            note(
-                "warning: This policy never explores, so its journal cannot judge another one. "
-                "Pass --explore 0.1 to explore on one decision in ten."
-            )
+            note(f"warning: {NEVER_EXPLORES} to explore on one decision in ten.")
         if cost := self.component.policy.exploring_cost:
             note(f"Exploring gives up about {cost:.2g} a decision, by the policy's own scores.")
         prices = manifest.prices

@@ -26,6 +26,7 @@ from nextbest.journal.rows import last_number, stored_batches
 from nextbest.operations.live_folder import LiveFolder
 from nextbest.outputs import CONFIG, LEARNED, UNEDITED
 from nextbest.policy.limits import COST, Costs, Limit, Terms, labelled
+from nextbest.policy.loading import stored_verdict
 from nextbest.policy.manifest import Manifest
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import stored_request
@@ -75,9 +76,7 @@ def _trained_with(policy: Policy) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the policy's config.toml, and the learner that was asked for."""
     folder = policy.folder
     assert folder is not None
-    manifest = (
-        policy.manifest
-    )  # all that is known of one that came by `init`, or as two files alone
+    manifest = policy.manifest  # all that is known of one from `init`, or of two files alone
     trained = manifest.model_dump(mode="json", include={"gamma", "limits"})
     trained["columns"] = manifest.columns.given()
     for name in (CONFIG, UNEDITED):
@@ -143,11 +142,9 @@ class LiveTerms:
                 continue
             if limit.bound is None and other.bound is None:  # both are what the old rule had
                 return True
-            if (
-                bound is not None
-                and other_bound is not None
-                and limit.sign * (other_bound - bound) <= 0
-            ):
+            if bound is None or other_bound is None:
+                continue
+            if limit.sign * (other_bound - bound) <= 0:
                 return True
         return False
 
@@ -232,6 +229,11 @@ class GateEvidence:
         """Return how far the interval would clear 0 if it were this many standard errors wide."""
         clearance = min(abs(self.lift.low or 0), abs(self.lift.high or 0))
         return clearance - (errors - errors_needed(1)) * self.standard_error
+
+
+def verdict_of(policy: Policy) -> dict[str, Any]:
+    """Return the policy's stored evaluation, or nothing if it has none."""
+    return stored_verdict(policy.folder) if policy.folder else {}
 
 
 def stored_error(evaluation: dict[str, Any], name: str) -> float:

@@ -13,10 +13,9 @@ from nextbest.data.columns import Columns
 from nextbest.evaluation.result import VERDICTS, Estimate
 from nextbest.journal.format import CALLER
 from nextbest.models.significance import FEWEST_EFFECTIVE
-from nextbest.operations.gate import GateEvidence
+from nextbest.operations.gate import GateEvidence, verdict_of
 from nextbest.operations.monitoring.arms import compare_arms
 from nextbest.operations.monitoring.recent import read_recent
-from nextbest.policy.loading import stored_verdict
 from nextbest.policy.policy import Policy
 
 TOO_FEW = f"Its live test needs at least {FEWEST_EFFECTIVE} episodes with rewards in each arm."
@@ -42,12 +41,11 @@ def live_test(
     caller's own rule. `columns` say how late and missing rewards are read.
     """
     served, control = (rival, run.id) if rival else (run, CALLER)
-    if not (recent := journal.exists() and read_recent(journal, served, columns)):
+    if not (recent := read_recent(journal, served, columns)):
         return None
     columns = recent.columns
-    young = recent.rows.filter(~recent.matured("delay", "revised"))
-    if len(young) and columns.reward_wait is None:
-        columns = columns.model_copy(update={"reward_wait": time.time() - young["time"][0]})
+    if len(young := recent.unsettled):
+        columns = columns.model_copy(update={"reward_wait": time.time() - young[0]})
     compared = compare_arms(journal, served, columns, alone=True)
     if compared is None or compared.control != control:
         return None
@@ -61,7 +59,7 @@ def live_test(
         " ".join(compared.notes) or TOO_FEW * (lift.low is None),
         [],
     )
-    if not (stored := stored_verdict(run.folder) if run.folder else {}):
+    if not (stored := verdict_of(run)):
         return evidence
     own = GateEvidence.of(stored)
     return replace(evidence, broken=own.broken, unchecked=own.unchecked)

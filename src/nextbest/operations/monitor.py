@@ -66,7 +66,7 @@ def monitor(
     columns = Columns.parse(policy.manifest.columns.given() | given, "columns")
 
     checked = Monitoring(policy.id, stamp(time.time()), minimize=columns.minimize)
-    if recent := path.exists() and read_recent(path, policy, columns):
+    if recent := read_recent(path, policy, columns):
         checked = _checked(checked, recent, folder)
     if recent and (compared := compare_arms(path, policy, recent.columns)):
         checked = replace(
@@ -77,7 +77,7 @@ def monitor(
             experiment_so_far=compared.so_far,
             notes=[*checked.notes, *compared.notes],
         )
-    if silence := _silence(checked, recent or None, folder, path):
+    if silence := _silence(checked, recent, folder, path):
         checked = replace(checked, alerts=[*checked.alerts, Alert("unchecked", None, silence)])
     with suppress(PermissionError):  # who may only read the folder still gets the result
         write_whole(folder.path / MONITOR, strict_json(checked.to_dict()) + "\n")

@@ -28,14 +28,11 @@ from nextbest.operations.gate import (
     decide,
     obstacles,
     stored_error,
+    verdict_of,
 )
 from nextbest.operations.live_folder import Event, LiveFolder
 from nextbest.operations.live_test import live_test, way_to_test
-from nextbest.operations.unseen import (
-    Period,
-    current_period,
-    rows_until,
-)
+from nextbest.operations.unseen import Period, current_period, rows_until
 from nextbest.outputs import REPORT
 from nextbest.policy.learned import (
     begun,
@@ -45,7 +42,7 @@ from nextbest.policy.learned import (
     learned_by,
     unseen_by,
 )
-from nextbest.policy.loading import load, read_manifest, rehearse, stored_verdict
+from nextbest.policy.loading import load, read_manifest, rehearse
 from nextbest.policy.policy import Policy
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.pieces import is_path
@@ -119,11 +116,10 @@ def promote(
         columns = rival.manifest.columns.model_copy(update=waits(candidate, rival))
         period = current_period(folder, rival, path, columns)
         evidence = contest(candidate, terms, log, path, period, page)
-        if evidence.assumed or evidence.lift.low is None:
-            tested_live = live_test(candidate, rival, path, columns)
-            evidence = tested_live or evidence
-            if tested_live:
-                page.unlink(missing_ok=True)
+        is_unproved = evidence.assumed or evidence.lift.low is None
+        if is_unproved and (in_service := live_test(candidate, rival, path, columns)):
+            evidence = in_service
+            page.unlink(missing_ok=True)
         shown = page if page.exists() else None
         costs = dict(terms.costs) if terms.costs != candidate.manifest.costs else None
         return settle(
@@ -299,14 +295,11 @@ def contest(
     If it is judged on unseen episodes, the report goes to `page`. `period` is the journal's.
     Both are judged on the live policy's costs, or on the run's where the live policy has none.
     """
-    live, stored = terms.live, _verdict(run)
+    live, stored = terms.live, verdict_of(run)
     costs = dict(terms.costs or run.manifest.costs)
     on_live_costs = stored if costs == run.manifest.costs else {}
-    paired = (
-        GateEvidence.of(on_live_costs)
-        if on_live_costs.get("against_policy") == live.id and source is None
-        else None
-    )
+    is_paired = on_live_costs.get("against_policy") == live.id and source is None
+    paired = GateEvidence.of(on_live_costs) if is_paired else None
     learned = None if paired else learned_by(run)  # then its own log has had its say
     paths = [journal, *([Path(learned.source)] if learned and learned.source else [])]
     logs, faults = _logs(run, live, source, paths)
@@ -339,15 +332,9 @@ def contest(
         flattered = GateEvidence.of(evaluate_in_sample(log, run, live, costs).to_dict())
         if flattered.verdict == "worse":
             return flattered
-    return _unjudged(
-        " ".join(
-            [
-                f"Only {count} episodes are at hand that neither learned from.",
-                *faults,
-                "Name a newer log after LIVE, train with --against LIVE, or use nextbest retrain.",
-            ]
-        )
-    )
+    few_new = f"Only {count} episodes are at hand that neither learned from."
+    way_out = "Name a newer log after LIVE, train with --against LIVE, or use nextbest retrain."
+    return _unjudged(" ".join([few_new, *faults, way_out]))
 
 
 def can_prove(log: Log) -> bool:
@@ -361,7 +348,7 @@ def over_old_rule(run: Policy, source: Any, journal: Path) -> GateEvidence:
     That is a live test in `journal`, its own verdict, or the episodes of `source` that are new.
     """
     own = None
-    if stored := _verdict(run):
+    if stored := verdict_of(run):
         own = GateEvidence.of(stored)
         if stored.get("against") is not None:
             own = _between(stored, "policy", stored, "logged", run)
@@ -406,7 +393,7 @@ def _indirect(run: Policy, live: Policy, logs: list[Log]) -> GateEvidence | None
 
     If the live policy learned from a part of that log, that only raises the bar.
     """
-    of_run, of_live, learned = _verdict(run), _verdict(live), learned_by(run)
+    of_run, of_live, learned = verdict_of(run), verdict_of(live), learned_by(run)
     if not of_run or learned is None:
         return None
     if not (of_live and _had_one_log(run, live, logs)):
@@ -455,10 +442,6 @@ def _between(
     error = stored_error(stored, figure) + stored_error(rival, rival_figure)
     evidence = replace(evidence, assumed=evidence.assumed or GateEvidence.of(rival).assumed)
     return replace(evidence, verdict=VERDICTS[sign], lift=lift, reason=APART, standard_error=error)
-
-
-def _verdict(policy: Policy) -> dict[str, Any]:
-    return stored_verdict(policy.folder) if policy.folder else {}
 
 
 def _unjudged(reason: str) -> GateEvidence:

@@ -117,7 +117,7 @@ def retrain(
         settings = parse_spec(values | {"columns": {}})
         if terms.costs and settings.costs != terms.costs:
             raise InputError(f"--config {config} has other costs than the live policy. {TO_CHANGE}")
-        new_items = "action_features" in merged(file.get("columns", {}), columns)
+        new_items = "action_features" in (flags := merged(file.get("columns", {}), columns))
         method = (
             own_learner(custom, settings.learner) if custom else parse_learner(settings.learner)
         )
@@ -126,7 +126,7 @@ def retrain(
             whole = noted(_read(log, path, values["columns"]))
         except NotYetError as error:
             return Promotion(False, f"There is nothing to learn from yet: {error}", rival.id)
-        named = _named_features(folder, rival, merged(file.get("columns", {}), columns), whole)
+        named = _named_features(folder, rival, flags, whole)
         whole = baseline.read(without_copies(whole, named))
         settings = _with_reward_renamed(settings, rival.manifest.columns.reward, whole)
         period = current_period(folder, rival, path, whole.columns, keep_old)
@@ -150,11 +150,8 @@ def retrain(
         run = fit_into(out, recipe, resume=False, overwrite=True)
         if run.policy.id == rival.id:
             return Promotion(False, "Training gave the live policy again.", rival.id, rival.id)
-        evaluation = run.evaluation
-        objections, evidence = (
-            obstacles(run.policy, terms, path, new_items),
-            GateEvidence.of(evaluation.to_dict()),
-        )
+        evaluation, objections = run.evaluation, obstacles(run.policy, terms, path, new_items)
+        evidence = GateEvidence.of(evaluation.to_dict())
         out_of_reach = is_out_of_reach(evaluation)
         # After a change, the live policy's exploring is no longer where the doubt is.
         is_stale = period.since > folder.since(rival.id)
@@ -165,15 +162,11 @@ def retrain(
         )
         if result.promoted:
             return result
-        looks_better = (
-            evaluation.verdict == "unclear" and (evaluation.lift.value or 0) * learned.sign > 0
-        )
-        advice = (
-            TRY_IT.format(out)
-            if out_of_reach and looks_better and not (trial or evidence.assumed)
-            else ""
-        )
-        return replace(result, reason=result.reason + advice, report=str(out / REPORT))
+        gain = (evaluation.lift.value or 0) * learned.sign
+        looks_better = evaluation.verdict == "unclear" and gain > 0
+        if out_of_reach and looks_better and not (trial or evidence.assumed):
+            result = replace(result, reason=result.reason + TRY_IT.format(out))
+        return replace(result, report=str(out / REPORT))
 
 
 def _named_features(
@@ -268,12 +261,7 @@ def tried_stages(
         return ()
     total = sum(size for *_, size, _ in tried)
     return tuple(
-        Stage(
-            learned,
-            judged,
-            size / total,
-            load(folder.kept(policy)),
-        )
+        Stage(learned, judged, size / total, load(folder.kept(policy)))
         for learned, judged, size, policy in tried
     )
 

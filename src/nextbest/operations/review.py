@@ -15,12 +15,12 @@ from nextbest.data.log import Log
 from nextbest.errors import InputError
 from nextbest.evaluation.result import figure, span
 from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
-from nextbest.operations.gate import GateEvidence, LiveTerms, Promotion, obstacles
+from nextbest.operations.gate import GateEvidence, LiveTerms, Promotion, obstacles, verdict_of
 from nextbest.operations.live_folder import LiveFolder
 from nextbest.operations.promote import WAITS, outcome, step_back
 from nextbest.operations.unseen import Period
 from nextbest.policy.learned import unseen_by
-from nextbest.policy.loading import load, stored_verdict
+from nextbest.policy.loading import load
 from nextbest.sources.journals import origin_of
 
 
@@ -35,14 +35,16 @@ def review(
     if not (earlier and last.event == "promoted" and journal.exists()):
         return None
     try:
-        before = load(kept := folder.kept(earlier[-1].policy))
+        before = load(folder.kept(earlier[-1].policy))
         runs, waits = [live, before], whole.columns.model_dump(include=WAITS)
         is_read = (origin := origin_of(whole.table)) and origin.beside is None
         log = with_choices(whole, runs, []) if is_read else read_for(runs, journal, waits)
     except InputError:  # it was removed, it reads other columns, or no reward has come
         return None
     # The earlier policy returns only on the terms that the gate holds any run to.
-    if obstacles(before, terms, journal) or _breaks_limit(stored_verdict(kept)):
+    if obstacles(before, terms, journal):
+        return None
+    if (its := verdict_of(before)) and GateEvidence.of(its).broken:
         return None
     log = period.of(log.where(unseen_by(before, log)))
     if log.size.episodes < FEWEST_EFFECTIVE or not log.has_propensities:
@@ -62,7 +64,3 @@ def review(
             folder, found, verdict="worse", lift=asdict(lift), episodes=evidence.episodes
         )
     return outcome(folder, event)
-
-
-def _breaks_limit(verdict: dict[str, object]) -> bool:
-    return bool(verdict and GateEvidence.of(verdict).broken)

@@ -50,7 +50,7 @@ def current_period(
     folder: LiveFolder, live: Policy, journal: Path, columns: Columns, keep_old: bool = False
 ) -> Period:
     since, until = 0 if keep_old else folder.since(live.id), math.inf
-    if not (recent := journal.exists() and read_recent(journal, live, columns)):
+    if not (recent := read_recent(journal, live, columns)):
         return Period(since)
     if not keep_old and (change := latest_change(recent, since)) and change.alone:
         since = change.time
@@ -58,9 +58,8 @@ def current_period(
             f'What "{change.action[:80]}" earns changed at {stamp(since)}, so only later episodes '
             "count. retrain --keep-old uses them all."
         )
-    young = recent.rows.filter(~recent.matured("delay", "revised"))
-    if len(young) and columns.reward_wait is None:
-        until = young["time"][0]
+    if len(young := recent.unsettled):
+        until = young[0]
         note(
             f"The latest {len(young):,} decisions are left for later, since their rewards are "
             "still coming in. Set the wait yourself with --reward-wait, in train or retrain."

@@ -43,11 +43,15 @@ class Network(eqx.Module):
 
 
 class Actor(Network):
+    __init__ = Network.__init__  # in place of a dataclass's own
+
     def __call__(self, state: Float[Array, "row slot"]) -> Float[Array, "row output"]:
         return self.body(self.stem(state))
 
 
 class Critic(Network):
+    __init__ = Network.__init__
+
     def __call__(
         self, state: Float[Array, "row slot"], action: Float[Array, "row beside"]
     ) -> Float[Array, "row"]:

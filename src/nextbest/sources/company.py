@@ -106,11 +106,8 @@ class Company:
     def _typed(self, other: Table, names: Sequence[str]) -> list[pl.Expr]:
         """Numbers and dates are read here, where their own file's way to write them is known."""
         flags = self.columns
-        kept = set(
-            other.matches(
-                (*flags.categorical, *flags.lists, *flags.text, *flags.ignore, *flags.after)
-            )
-        )
+        patterns = *flags.categorical, *flags.lists, *flags.text, *flags.ignore, *flags.after
+        kept = set(other.matches(patterns))
         kept |= {name for name, kind in (self.kinds or {}).items() if not KINDS[kind].is_numeric}
         texts = [name for name in names if other.schema[name] == pl.String and name not in kept]
         typed = {

@@ -23,13 +23,13 @@ from nextbest.plugins import from_extra
 from nextbest.progress import advance
 from nextbest.sources.pieces import (
     ReadOptions,
-    alike,
     column_of,
     is_path,
     passwords_in,
     piece_of,
     scheme_of,
     shown,
+    spooled,
 )
 
 POSTGRES = ("postgresql", "postgres")
@@ -91,7 +91,7 @@ def open_database(source: Any, options: ReadOptions) -> list[Piece] | None:
         batches = postgres_batches(source, options.query)
     else:
         batches = _sqlite_batches(sqlite_path(source), options.query)
-    return [piece_of(name, _copied(name, batches, options))]
+    return [piece_of(name, spooled(_counted(name, batches, options), options.scratch))]
 
 
 def sqlite_path(source: Any) -> Path:
@@ -99,16 +99,15 @@ def sqlite_path(source: Any) -> Path:
     return Path(re.sub(r"^sqlite(\+\w+)?:///?", "", str(source))).expanduser()
 
 
-def _copied(name: str, batches: Iterable[pl.DataFrame], options: ReadOptions) -> pl.LazyFrame:
-    """Nothing is returned until the last batch has come, so a part never passes for the whole."""
-    copies, rows = [], 0
+def _counted(
+    name: str, batches: Iterable[pl.DataFrame], options: ReadOptions
+) -> Iterator[pl.DataFrame]:
+    rows, batch = 0, None
     for batch in batches:
-        batch.write_ipc(path := options.scratch.file(".arrow"), compression="lz4")
-        copies.append(pl.scan_ipc(path, glob=False))
+        yield batch
         advance("Reading the database", rows := rows + len(batch))
-    if not rows and not (options.blank_rows and copies):
+    if not rows and (batch is None or not options.blank_rows):
         raise InputError(f"{name}: the query gave no rows. Check its table and its conditions.")
-    return pl.concat(alike(copies), how="vertical_relaxed")
 
 
 @contextmanager

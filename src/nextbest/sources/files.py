@@ -45,12 +45,12 @@ from nextbest.sources.formats import (
 )
 from nextbest.sources.pieces import (
     ReadOptions,
-    alike,
     column_of,
     is_path,
     piece_of,
     scheme_of,
     shown,
+    spooled,
 )
 from nextbest.sources.text import (
     CHUNK,
@@ -273,16 +273,12 @@ def statistical_piece(path: Path, name: str, kind: str, options: ReadOptions) ->
         keywords["encoding"] = options.encoding
     try:
         _, about = read(path, metadataonly=True, **keywords)
-        copies = []
-        for batch in _batches(read, path, about, keywords):
-            batch.write_ipc(copy := options.scratch.file(".arrow"), compression="lz4")
-            copies.append(pl.scan_ipc(copy, glob=False))
+        rows = spooled(_batches(read, path, about, keywords), options.scratch)
     except (library.ReadstatError, library.PyreadstatError, UnicodeError, OverflowError) as error:
         raise InputError(
             f"{name} cannot be read: {str(error).rstrip('.')}. Save it again, or if its text is "
             "not UTF-8, name the encoding, as in --encoding cp1252."
         ) from None
-    rows = pl.concat(alike(copies), how="vertical_relaxed")
     return _labelled(piece_of(name, rows), about.variable_value_labels)
 
 

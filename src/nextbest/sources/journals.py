@@ -19,7 +19,6 @@ from nextbest.data.episodes import has_endings
 from nextbest.data.kinds import KIND_FLAGS, MAP, Kind
 from nextbest.data.layout import PROPENSITY, ROW
 from nextbest.data.log import Log
-from nextbest.data.read import read_table
 from nextbest.data.roles import EVERY_EPISODE, assign_roles, episode_key, time_order
 from nextbest.data.survey import survey
 from nextbest.data.table import Table, fold, reading
@@ -32,7 +31,6 @@ from nextbest.journal.log import (
     inherited_flags,
     inherited_notes,
     journal_rows,
-    without_absent,
 )
 from nextbest.journal.sqlite import SIDE_FILES
 from nextbest.journal.table import JournalTable, open_journals
@@ -100,9 +98,7 @@ def read_joined(
     table, layout = _resolved(journal, table, given, kinds)
     later = journal_rows(journal, given, kinds, known, items)
     both, inner = in_one_layout(table, layout, later)
-    columns = without_absent(given.model_copy(update=inner), journal, both, later.items)
-    log = read_table(both, columns, kinds, later.spellings, later.items)
-
+    log = later.read(both, given.model_copy(update=inner))
     if layout.propensity is None and later.columns.propensity:
         log = _with_propensities(log, later, table.rows)
     lost = isinstance(layout.propensity, str) and not log.columns.propensity
@@ -111,10 +107,10 @@ def read_joined(
     ignored = [name for name in given.ignore if name not in outer.values()]
     outer["ignore"] = tuple(dict.fromkeys([*ignored, *[layout.propensity] * lost]))
     return replace(
-        log.with_findings(*later.findings),
+        log,
         columns=log.columns.model_copy(update=outer),
         counts=log.counts | _counts(log, later),
-        notes=(*later.notes, *inherited_notes(log, asked, given), *log.notes),
+        notes=(*later.settled.notes, *inherited_notes(log, asked, given), *log.notes),
         warnings=(*later.warnings, *_differences(log, table, layout, later), *log.warnings),
     )
 
@@ -159,10 +155,10 @@ def _with_propensities(log: Log, later: JournalRows, start: int) -> Log:
 
 def _counts(log: Log, later: JournalRows) -> dict[str, int]:
     """Count rows and waiting decisions. One that is kept only as a last state is no row."""
-    states = later.table.collect(later.table.frame.select(pl.len())).item() - later.counts["rows"]
-    lost = later.counts["lost"]  # which the log has counted as waiting too
-    waiting = log.counts.get("waiting", 0) + later.counts["waiting"] - lost
-    return {"rows": log.counts["rows"] - states + lost, "waiting": waiting}
+    own = later.settled.counts  # the log has counted its `lost` decisions as waiting too
+    states = later.table.collect(later.table.frame.select(pl.len())).item() - own["rows"]
+    waiting = log.counts.get("waiting", 0) + own["waiting"] - own["lost"]
+    return {"rows": log.counts["rows"] - states + own["lost"], "waiting": waiting}
 
 
 def _differences(log: Log, table: Table, layout: Columns, later: JournalRows) -> list[str]:
@@ -218,26 +214,16 @@ def in_one_layout(
     }
     actions = _actions(table, layout, journal, own)
     rewritten = [cell.alias(names[role]) for role, (_, cell) in cells.items()]
-    used = {
-        *(getattr(own, role) for role in LAYOUT),
-        *journal.matches(tuple(str(own.action).split(","))),
-        *(
-            name
-            for name in table.schema
-            if name in (layout.terminal, layout.truncated, layout.propensity)
-        ),
-    }
+    used = {getattr(own, role) for role in LAYOUT}
+    used |= {*journal.matches(tuple(str(own.action).split(",")))}
+    used |= table.schema.keys() & {layout.terminal, layout.truncated, layout.propensity}
     kept = [name for name in journal.schema if name not in {*used, *names.values(), *actions}]
     frame = journal.frame.select(ROW, *kept, *rewritten, *(c.alias(n) for n, c in actions.items()))
 
     shared = (name for name in kept if name in table.schema)
     maps: dict[str, Kind] = {name: "map" for name in shared if journal.schema[name] == MAP}
-    table = table.with_columns(
-        [
-            *(cell.alias(names[role]) for role, (cell, _) in cells.items()),
-            *(each.value.alias(name) for name, each in survey(table, maps).items()),
-        ]
-    )
+    entries = [each.value.alias(name) for name, each in survey(table, maps).items()]
+    table = table.with_columns([*(x.alias(names[r]) for r, (x, _) in cells.items()), *entries])
     both = below(table, replace(journal, frame=frame))
     inner: dict[str, Any] = {role: getattr(layout, role) for role in LAYOUT} | names
     inner |= {role: getattr(own, role) for role in (*KIND_FLAGS, "metrics")}
@@ -297,10 +283,8 @@ def _episodes(table: Table, layout: Columns, own: Columns) -> Cells:
         cells["terminal"] = pl.col(str(layout.terminal)) if told else pl.lit(False), ended
     else:
         last = pl.col(ROW) == pl.col(ROW).sort_by(str(own.time), ROW).last().over(stretch)
-        cells["truncated"] = (
-            pl.col(layout.truncated) if layout.truncated else pl.lit(False),
-            last & ~ended,
-        )
+        cut = pl.col(layout.truncated) if layout.truncated else pl.lit(False)
+        cells["truncated"] = cut, last & ~ended
     if layout.next_action:
         following = spellings.label(pl.col(str(own.action))).shift(-1)
         named = following.over(stretch, order_by=[str(own.time), ROW]).fill_null(OWN)
@@ -341,11 +325,9 @@ def _available(table: Table, layout: Columns, later: JournalRows) -> Cells:
         plain = columns.model_copy(update={"available": None})
         if later.items is None and (levers := survey_levers(side, plain)):
             return list(map(str, levers.space.labels))
-        source, name = (
-            (side, str(columns.action))
-            if later.items is None
-            else (later.items, later.items.need(str(layout.action), "--action"))
-        )
+        source, name = side, str(columns.action)
+        if later.items is not None:
+            source, name = later.items, later.items.need(str(layout.action), "--action")
         distinct = source.frame.select(spellings.label(pl.col(name))).drop_nulls().unique()
         return sorted(source.collect(distinct).to_series())
 

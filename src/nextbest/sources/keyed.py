@@ -14,8 +14,8 @@ from nextbest.data.recipe import known_zone
 from nextbest.data.survey import survey
 from nextbest.data.table import Table
 from nextbest.errors import InputError, listing
+from nextbest.journal.records import MOST_REWARD
 
-MOST_VALUE = 1e30  # as for rewards
 # Under this share of the fewer keys, two tables hardly match. Many customers may have no event.
 FEWEST_MATCHED, FEWEST_MATCHED_EVENTS = 0.1, 0.02
 TELLING_KEYS = 20  # so few may all be new customers
@@ -99,9 +99,8 @@ def now() -> int:
 
 
 def shown_time(microseconds: int) -> str:
-    return f"{datetime.fromtimestamp(microseconds / 1e6, UTC):%Y-%m-%d %H:%M}".removesuffix(
-        " 00:00"
-    )
+    when = datetime.fromtimestamp(microseconds / 1e6, UTC)
+    return f"{when:%Y-%m-%d %H:%M}".removesuffix(" 00:00")
 
 
 def values(table: Table, names: Sequence[str]) -> list[pl.Expr]:
@@ -109,7 +108,7 @@ def values(table: Table, names: Sequence[str]) -> list[pl.Expr]:
     readings = survey(table, dict.fromkeys(names, "number"))
     for name, reading in readings.items():
         message = f'"{name}" is <cell>, but it must be a finite number. Correct the row.'
-        table.forbid(table.frame, reading.value.abs() >= MOST_VALUE, message, cell=pl.col(name))
+        table.forbid(table.frame, reading.value.abs() >= MOST_REWARD, message, cell=pl.col(name))
     return [reading.value.alias(name) for name, reading in readings.items()]
 
 

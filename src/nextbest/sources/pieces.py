@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -22,6 +22,7 @@ from nextbest.data.layout import MOST_EXACT, RESERVED, ROW
 from nextbest.data.table import Piece, Table, check_width, fold, reading
 from nextbest.errors import InputError, listing
 from nextbest.files import Scratch
+from nextbest.journal.format import json_cells
 
 _SCHEME = re.compile(r"(?:jdbc:)?([a-z][a-z0-9]+)(?:\+\w+)?://", re.IGNORECASE)
 # Up to the last @ before any settings, since people leave / and @ in a password unescaped.
@@ -133,6 +134,15 @@ def alike(frames: Sequence[pl.LazyFrame]) -> list[pl.LazyFrame]:
     return [frame.with_columns(change) for frame, change in zip(frames, changes, strict=True)]
 
 
+def spooled(batches: Iterable[pl.DataFrame], scratch: Scratch) -> pl.LazyFrame:
+    """One or more batches as a frame on the disk. All must come, so no part passes for a whole."""
+    copies = []
+    for batch in batches:
+        batch.write_ipc(path := scratch.file(".arrow"), compression="lz4")
+        copies.append(pl.scan_ipc(path, glob=False))
+    return pl.concat(alike(copies), how="vertical_relaxed")
+
+
 def _family(dtype: pl.DataType) -> object:
     if dtype.is_numeric() or dtype == pl.Boolean:
         return "number"
@@ -157,8 +167,7 @@ def text_of(name: str, dtype: pl.DataType) -> pl.Expr:
     """A column as text that reads back as the same values. What is nested becomes JSON."""
     cell = pl.col(name)
     if dtype.is_nested():
-        text = pl.struct(cell.alias("_")).struct.json_encode()
-        return pl.when(cell.is_not_null()).then(text.str.slice(5).str.head(-1)).alias(name)
+        return json_cells(cell).alias(name)
     if dtype == pl.Binary:
         return cell.bin.encode("hex")
     return cell.dt.to_string() if dtype in (pl.Duration, pl.Time) else cell.cast(pl.String)

@@ -15,7 +15,7 @@ from nextbest.errors import InputError
 from nextbest.files import PathLike, Scratch, replacing
 from nextbest.outputs import check_file
 from nextbest.sources.formats import DELIMITED, JSON_LINES, PARQUET, format_of
-from nextbest.sources.pieces import text_of
+from nextbest.sources.pieces import spooled, text_of
 
 MOST_HEADER = 10_000_000  # characters that are read of a file that is in the way
 _NUMBER = r"^ *[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
@@ -67,22 +67,14 @@ def write_table(batches: Iterable[pl.DataFrame], path: Path | None = None) -> No
     if path is None:
         _write_delimited(batches, sys.stdout.buffer, ",")
         return
-    kind = format_of(path)
+    kind, scratch = format_of(path), Scratch()
     with replacing(path) as draft, _opener(path)(draft, "wb") as file:
         if kind in PARQUET:
-            _write_parquet(batches, file)
+            spooled(batches, scratch).sink_parquet(file)
         elif kind in JSON_LINES:
             file.writelines(batch.write_ndjson().encode() for batch in batches)
         else:
             _write_delimited(batches, file, _separator(path))
-
-
-def _write_parquet(batches: Iterable[pl.DataFrame], file: IO[bytes]) -> None:
-    scratch, pieces = Scratch(), []
-    for batch in batches:
-        batch.write_ipc(piece := scratch.file(".arrow"))
-        pieces.append(piece)
-    pl.scan_ipc(pieces).sink_parquet(file)
 
 
 def _write_delimited(batches: Iterable[pl.DataFrame], file: IO[bytes], separator: str) -> None:

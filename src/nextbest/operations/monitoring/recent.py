@@ -105,6 +105,12 @@ class Recent:
                 end = shift.at
         return pl.int_range(pl.len()) < end
 
+    @property
+    def unsettled(self) -> pl.Series:
+        """The times of the decisions whose rewards are still coming, if no wait says which."""
+        young = self.rows.filter(~self.matured("delay", "revised"))["time"]
+        return young if self.columns.reward_wait is None else young.clear()
+
 
 def net_reward(columns: Columns, name: str = "reward") -> pl.Expr:
     """Return a decision's reward with its `cost` counted, or null while it waits."""
@@ -126,9 +132,8 @@ def with_costs(policy: Policy, batch: pl.DataFrame) -> pl.DataFrame:
 
 def _of_actions(policy: Policy, batch: pl.DataFrame, values: Floats) -> Floats:
     """From [row, action], each row's value of its own action, or 0 for one that is unknown."""
-    places = batch.select(
-        by_action(policy, np.arange(1, values.shape[1] + 1, dtype=float))
-    ).to_series()
+    numbers = np.arange(1, values.shape[1] + 1, dtype=float)
+    places = batch.select(by_action(policy, numbers)).to_series()
     return np.pad(values, ((0, 0), (1, 0)))[np.arange(len(batch)), places.cast(int)]
 
 
@@ -145,6 +150,8 @@ def by_action(policy: Policy, values: Floats) -> pl.Expr:
 
 def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
     """Read as many of the latest decisions as a few seconds allow, or None if there are none."""
+    if not path.exists():
+        return None
     columns.check_wait()
     kinds = policy.manifest.features
     size = int(np.clip(MOST_CELLS // max(len(kinds), 1), FEWEST_ROWS, MOST_ROWS))
@@ -173,10 +180,8 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
 def _ratio(policy: Policy, batch: pl.DataFrame, features: pl.DataFrame) -> pl.Expr:
     """See `Recent`. Exploring that may have been uneven is undone by asking the policy again."""
     shares = {text: ServedId.parse(text).explore for text in batch["policy"].unique()}
-    share, served = (
-        pl.col("policy").replace_strict(shares, return_dtype=pl.Float64),
-        pl.col("probability"),
-    )
+    share = pl.col("policy").replace_strict(shares, return_dtype=pl.Float64)
+    served = pl.col("probability")
     if not any(shares.values()):
         return pl.lit(1.0)
     if isinstance(policy, ChoicePolicy) and policy.takes_one_step and not policy.manifest.history:
@@ -186,12 +191,9 @@ def _ratio(policy: Policy, batch: pl.DataFrame, features: pl.DataFrame) -> pl.Ex
         own = policy.probabilities(features, availability(listed, len(policy.labels)))
         ratio = pl.lit(pl.Series(_of_actions(policy, batch, own))) / served
     else:
-        at_random = pl.lit(
-            pl.Series(_random_probabilities(policy, batch, features), dtype=pl.Float64)
-        )
-        ratio = (
-            pl.when(share == 1).then(0).otherwise((1 - share * at_random / served) / (1 - share))
-        )
+        at_random = pl.Series(_random_probabilities(policy, batch, features), dtype=pl.Float64)
+        undone = (1 - share * pl.lit(at_random) / served) / (1 - share)
+        ratio = pl.when(share == 1).then(0).otherwise(undone)
     return pl.when(share > 0).then(ratio.round(9).clip(0)).fill_null(1)
 
 
@@ -212,15 +214,11 @@ def _random_probabilities(
         known = {offer: _at_random(policy, *offer) for offer in offers.unique().iter_rows()}
         return [known[offer] for offer in offers.iter_rows()]
     assert isinstance(policy, ItemPolicy)
-    stored = zip(
-        *(parsed(batch[name]) for name in ("available", "candidates", "action")), strict=True
-    )
-    chances = []
-    for available, candidates, action in stored:
+    chances, stored = [], (parsed(batch[name]) for name in ("available", "candidates", "action"))
+    for available, candidates, action in zip(*stored, strict=True):
         options = len(available or candidates or ()) or len(policy.catalogue)
-        chances.append(
-            1 / max(math.perm(options, len(action) if isinstance(action, list) else 1), 1)
-        )
+        shown = len(action) if isinstance(action, list) else 1
+        chances.append(1 / max(math.perm(options, shown), 1))
     return chances
 
 
