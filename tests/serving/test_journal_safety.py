@@ -118,7 +118,7 @@ def test_an_archive_that_failed_is_finished_by_the_next(path, tmp_path, monkeypa
     for file, content in foreign.items():
         file.write_bytes(content)
     with monkeypatch.context() as patch:
-        places = {"fsync": "os.fsync", "rename": "pathlib.Path.rename"}
+        places = {"fsync": "os.fsync", "rename": "pathlib.Path.replace"}
         patch.setattr(places.get(step, "nextbest.journal.archive._sync"), full)
         patch.setattr("pathlib.Path.unlink", lambda *_, **__: None)  # as after a kill
         with pytest.raises(InputError, match=r"journal-archive cannot be written: No space"):
