@@ -19,6 +19,12 @@ def runs(tmp_path_factory):
 
 
 @pytest.fixture
+def without_effects(monkeypatch):
+    """Spares each run a second learner, which only `predict --effects` reads. `runs` have it."""
+    monkeypatch.setattr("nextbest.api.fit.effect_model", lambda *_: None)
+
+
+@pytest.fixture
 def good(runs, tmp_path):
     """A live folder that serves the good policy."""
     return shutil.copytree(runs / "promoted", tmp_path / "live")

@@ -11,6 +11,8 @@ import nextbest
 from harness.shop import COLUMNS, Shop, simulate
 from nextbest import InputError, load, promote, retrain
 
+pytestmark = pytest.mark.usefixtures("without_effects")
+
 
 def train(log, out, **settings):
     return nextbest.train(log, out, **{"learner": "trees", "holdout": 0.4} | COLUMNS | settings)

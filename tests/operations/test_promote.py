@@ -16,6 +16,8 @@ from nextbest import InputError, load, promote, rollback
 from nextbest.api.evaluate import evaluate_in_sample
 from nextbest.operations.gate import GateEvidence, decide, errors_needed
 
+pytestmark = pytest.mark.usefixtures("without_effects")
+
 
 def history(live):
     return json.loads((live / "history.json").read_text())["events"]

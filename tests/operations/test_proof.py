@@ -8,6 +8,7 @@ import pytest
 from harness.shop import COLUMNS, Shop, simulate, worth
 from nextbest import evaluate, load, promote, retrain, train
 
+pytestmark = pytest.mark.usefixtures("without_effects")
 UNLOGGED = {"action": "offer", "reward": "paid", "learner": "trees", "holdout": 0.4}
 
 

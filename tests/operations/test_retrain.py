@@ -45,12 +45,14 @@ def test_an_older_log_and_the_settings_carry_on(runs, flat):
     assert "@journal" not in (flat / "evaluation.json").read_text()  # it is no column of the user's
 
 
+@pytest.mark.usefixtures("without_effects")
 def test_a_table_that_grew_judges_by_its_new_rows(runs, flat):
     grown = pl.concat([pl.read_parquet(runs / "log.parquet"), simulate(500, seed=5)])
     assert retrain(flat, grown, learner="trees").promoted
     assert last_event(flat)["episodes"] == 0.4 * (500 + 600)
 
 
+@pytest.mark.usefixtures("without_effects")
 def test_after_a_change_only_what_followed_is_learned_from(good):
     shop = Shop(good, explore=0.3)
     shop.week(2500)
@@ -66,6 +68,7 @@ def test_a_second_retrain_at_once_steps_aside(good):
     assert (result.promoted, "Another retrain" in result.reason) == (False, True)
 
 
+@pytest.mark.usefixtures("without_effects")
 def test_an_older_log_without_propensities_leaves_the_journals_in_use(tmp_path):
     old, live = simulate(400), tmp_path / "live"
     train(old, live, learner="single", action="offer", reward="paid", holdout=0.3)
@@ -75,6 +78,7 @@ def test_an_older_log_without_propensities_leaves_the_journals_in_use(tmp_path):
     assert (result.promoted, verdict["propensities"], verdict["proviso"]) == (True, "logged", "")
 
 
+@pytest.mark.usefixtures("without_effects")
 @pytest.mark.parametrize("with_table", [False, True])
 def test_the_column_of_available_actions_keeps_its_name(tmp_path, with_table):
     old, live = simulate(300).with_columns(open=pl.lit("call|email|none")), tmp_path / "live"
