@@ -105,6 +105,32 @@ def test_an_archived_journal_reads_as_it_did(shop, command):
     assert "such as" in command("archive", shop.live, "--older-than", "old", status=2).stderr
 
 
+def test_a_scan_reads_each_cell_across_archives_gaps_and_changes_of_share(shop, monkeypatch):
+    monkeypatch.setattr(journal_rows, "NARROW_ROWS", 7)
+    with closing(sqlite3.connect(path := shop.live / "journal.sqlite")) as sql, sql:
+        sql.execute("DELETE FROM decisions WHERE number = 108")
+        sql.execute("DELETE FROM arms WHERE number = 101")
+        sql.execute("UPDATE arms SET share = 0.25 WHERE number > 115")
+    archive(shop.live, "7d")
+    found = pl.concat(journal_rows.scan(path, ["reward", "share"], 3, 120, lambda batch: batch))
+    numbers = [number for number in range(4, 121) if number != 108]
+    assert found.to_dict(as_series=False) == {
+        "number": numbers,
+        "reward": [50 if number == 6 else number - 1 for number in numbers],
+        "share": [None if n == 101 else 0.25 if n > 115 else 0.5 for n in numbers],
+    }
+
+
+def test_an_experiment_starts_anew_in_whichever_batch_its_control_changed(shop, monkeypatch):
+    with closing(sqlite3.connect(shop.live / "journal.sqlite")) as sql, sql:
+        sql.execute("UPDATE arms SET control = 'another' WHERE number IN (3, 31)")
+    for size in (7, 31, 1000):
+        monkeypatch.setattr(journal_rows, "NARROW_ROWS", size)
+        arms = monitor(shop.live).arms.values()
+        assert sum(arm.episodes for arm in arms) == 89
+        assert sum(arm.episodes * arm.reward for arm in arms) == pytest.approx(sum(range(31, 120)))
+
+
 def test_a_reward_or_a_kill_while_a_file_is_written_loses_nothing(shop, monkeypatch):
     def interrupt(_):
         if (step := next(steps)) == "reward":

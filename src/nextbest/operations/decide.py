@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from hashlib import blake2b
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -149,34 +150,8 @@ def decide(
     return as_output(Order(**given, reading=reading).listed()[0], output)
 
 
-@dataclass(frozen=True)
-class Order:
-    """The arguments of `decide`, and the steps that carry it out."""
-
-    live: PathLike
-    rows: Any
-    id: str
-    campaign: str
-    out: PathLike | None
-    table: str | None
-    at: Any
-    budget: float | str | None
-    limit: str | Sequence[str] | None
-    explore: float
-    evenly: bool
-    control: PathLike | None
-    control_column: str | None
-    share: float | None
-    trial: float | None
-    cap: str | Sequence[str] | None
-    explain: bool
-    keep: str | Sequence[str]
-    available: str | None
-    drifting: str | Sequence[str]
-    tables: Sequence[Row] | None
-    journal: PathLike | None
-    seed: int | None
-    reading: dict[str, Any]
+class Order(SimpleNamespace):
+    """The steps that carry out `decide`. Its attributes are that function's arguments."""
 
     def listed(self) -> tuple[pl.DataFrame, Summary]:
         """The journal comes first, so no list exists that it lacks."""
