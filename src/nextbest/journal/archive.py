@@ -5,7 +5,6 @@ leaves each decision in the journal or in an archive that the journal names, and
 next run removes a file that a killed one had not yet named.
 """
 
-import io
 import os
 import sqlite3
 import sys
@@ -18,9 +17,9 @@ import polars as pl
 
 from nextbest.data.events import DAY
 from nextbest.errors import InputError
-from nextbest.files import locked
+from nextbest.files import locked, replacing, sweep_drafts
 from nextbest.journal.format import explained, open_to_write
-from nextbest.journal.rows import last_number, narrow_batches, unarchived
+from nextbest.journal.rows import last_archived, last_number, scan, unarchived
 from nextbest.journal.sqlite import LockingConnection, create_private, share_like
 from nextbest.progress import advance
 
@@ -45,6 +44,7 @@ def archive_journal(path: Path, before: float) -> int:
                 folder.mkdir(0o700)
                 share_like(path, folder)
             with locked(folder):
+                sweep_drafts(folder)
                 return _move(journal, path, folder, _last_before(journal, path, before))
         except OSError as error:
             raise InputError(
@@ -55,12 +55,9 @@ def archive_journal(path: Path, before: float) -> int:
 
 def _last_before(journal: sqlite3.Connection, path: Path, before: float) -> int:
     """The number of the last decision to move."""
-    last = last_number(journal)
-    until = archived = journal.execute("SELECT max(last) FROM archives").fetchone()[0] or 0
-    for batch in narrow_batches(journal, path, ["number", "time"], archived, last):
-        if len(old := batch.filter(pl.col("time") < before)):
-            until = old["number"][-1]
-    return int(min(until, last - 1))
+    archived, last, is_old = last_archived(journal), last_number(journal), pl.col("time") < before
+    olds = pl.concat(scan(path, ["time"], archived, last, lambda x: x.filter(is_old).tail(1)))
+    return min(max(olds["number"], default=archived), last - 1)
 
 
 def _move(journal: LockingConnection, path: Path, folder: Path, until: int) -> int:
@@ -82,7 +79,6 @@ def _move(journal: LockingConnection, path: Path, folder: Path, until: int) -> i
 
 def _remove_unfinished(file: Path, first_id: str) -> None:
     """Remove an earlier attempt at this file, whose decisions are all still in the journal."""
-    _draft_of(file).unlink(missing_ok=True)
     if not os.path.lexists(file):
         return
     with suppress(OSError, pl.exceptions.PolarsError):
@@ -92,22 +88,12 @@ def _remove_unfinished(file: Path, first_id: str) -> None:
     raise InputError(f"{file} is not this journal's archive, but needs that name. Move it away.")
 
 
-def _draft_of(file: Path) -> Path:
-    return file.with_name(f".{file.name}.part")
-
-
 def _write(batch: pl.DataFrame, file: Path, journal: Path) -> None:
-    batch.write_parquet(content := io.BytesIO())
-    create_private(draft := _draft_of(file))
-    try:
+    with replacing(file) as draft:
+        create_private(draft)
         share_like(journal, draft)
         with draft.open("wb") as out:
-            out.write(content.getbuffer())
-            out.flush()
-            os.fsync(out.fileno())
-        draft.rename(file)
-    finally:
-        draft.unlink(missing_ok=True)
+            batch.write_parquet(out)
     _sync(file.parent)
 
 

@@ -1,7 +1,7 @@
 """The journal as SQLite stores it. Every later release must open what this writes."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from nextbest.data.actions.kinds import Actions
 from nextbest.data.columns import Columns
 from nextbest.data.kinds import Kind
 from nextbest.errors import InputError
+from nextbest.files import check_version
 from nextbest.journal.sqlite import (
     PATIENCE,
     LockingConnection,
@@ -147,15 +148,17 @@ class ServedId(NamedTuple):
             return f"{self.run}-trial-{self.candidate}"
         return f"{self.run}-explore-{self.explore:g}" if self.explore else self.run
 
-    def is_of(self, run: str) -> bool:
-        """Whether this run decided, and not a candidate in its place."""
-        return self.run == run and self.candidate is None
-
     @classmethod
     def parse(cls, text: str) -> "ServedId":
         served, _, candidate = text.partition("-trial-")
         run, _, explore = served.partition("-explore-")
         return cls(run, float(explore or 0), candidate or None)
+
+
+def decided_by(run: str, known: Iterable[str], ids: pl.Expr) -> pl.Expr:
+    """Whether this run decided, and no candidate in its place. `known` are all that `ids` hold."""
+    served = {text: ServedId.parse(text) for text in known}
+    return ids.is_in([text for text, x in served.items() if x.run == run and not x.candidate])
 
 
 class Description(BaseModel):
@@ -300,11 +303,8 @@ def _add_side_tables(journal: sqlite3.Connection, kind: str = "") -> None:
 def _check(journal: sqlite3.Connection, path: Path) -> None:
     if journal.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise _not_a_journal(path)
-    if (found := journal.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {found}, but this nextbest reads up to version "
-            f"{FORMAT_VERSION}. Upgrade nextbest."
-        )
+    version = journal.execute("PRAGMA user_version").fetchone()[0]
+    check_version(path, version or 1, FORMAT_VERSION)  # a new file has none until it is migrated
 
 
 def _not_a_journal(path: Path) -> InputError:

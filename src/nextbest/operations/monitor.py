@@ -18,7 +18,6 @@ from nextbest.journal.format import opened_to_read
 from nextbest.operations.live_folder import LiveFolder
 from nextbest.operations.monitoring.arms import compare_arms
 from nextbest.operations.monitoring.drift import drift
-from nextbest.operations.monitoring.page import write_monitor_page
 from nextbest.operations.monitoring.payoffs import latest_change
 from nextbest.operations.monitoring.recent import Recent, read_recent, stamp
 from nextbest.operations.monitoring.result import Alert, Monitoring
@@ -67,7 +66,7 @@ def monitor(
     columns = Columns.parse(policy.manifest.columns.given() | given, "columns")
 
     checked = Monitoring(policy.id, stamp(time.time()), minimize=columns.minimize)
-    if recent := path.exists() and read_recent(path, policy, columns):
+    if recent := read_recent(path, policy, columns):
         checked = _checked(checked, recent, folder)
     if recent and (compared := compare_arms(path, policy, recent.columns)):
         checked = replace(
@@ -78,11 +77,13 @@ def monitor(
             experiment_so_far=compared.so_far,
             notes=[*checked.notes, *compared.notes],
         )
-    if silence := _silence(checked, recent or None, folder, path):
+    if silence := _silence(checked, recent, folder, path):
         checked = replace(checked, alerts=[*checked.alerts, Alert("unchecked", None, silence)])
     with suppress(PermissionError):  # who may only read the folder still gets the result
         write_whole(folder.path / MONITOR, strict_json(checked.to_dict()) + "\n")
     if page:
+        from nextbest.operations.monitoring.page import write_monitor_page  # slow to import
+
         write_monitor_page(page, checked, folder.events())
     return checked
 

@@ -4,12 +4,12 @@ The newest are still waiting for their rewards. A scan for a change of mean find
 """
 
 import math
-import sqlite3
 import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ from nextbest.data.columns import Columns
 from nextbest.data.kinds import KINDS
 from nextbest.data.outcomes import is_young, known_reward, only_successes
 from nextbest.errors import InputError
-from nextbest.journal.format import CONTROL, ServedId, opened_to_read, parsed
-from nextbest.journal.rows import episode_starts, last_number, narrow_batches, stored_batches
+from nextbest.journal.format import CONTROL, ServedId, decided_by, opened_to_read, parsed
+from nextbest.journal.rows import episode_starts, last_number, scan, stored_batches
 from nextbest.models.significance import critical_z
 from nextbest.policy.amounts import AmountPolicy
 from nextbest.policy.choices import ChoicePolicy
@@ -105,6 +105,12 @@ class Recent:
                 end = shift.at
         return pl.int_range(pl.len()) < end
 
+    @property
+    def unsettled(self) -> pl.Series:
+        """The times of the decisions whose rewards are still coming, if no wait says which."""
+        young = self.rows.filter(~self.matured("delay", "revised"))["time"]
+        return young if self.columns.reward_wait is None else young.clear()
+
 
 def net_reward(columns: Columns, name: str = "reward") -> pl.Expr:
     """Return a decision's reward with its `cost` counted, or null while it waits."""
@@ -126,9 +132,8 @@ def with_costs(policy: Policy, batch: pl.DataFrame) -> pl.DataFrame:
 
 def _of_actions(policy: Policy, batch: pl.DataFrame, values: Floats) -> Floats:
     """From [row, action], each row's value of its own action, or 0 for one that is unknown."""
-    places = batch.select(
-        by_action(policy, np.arange(1, values.shape[1] + 1, dtype=float))
-    ).to_series()
+    numbers = np.arange(1, values.shape[1] + 1, dtype=float)
+    places = batch.select(by_action(policy, numbers)).to_series()
     return np.pad(values, ((0, 0), (1, 0)))[np.arange(len(batch)), places.cast(int)]
 
 
@@ -145,6 +150,8 @@ def by_action(policy: Policy, values: Floats) -> pl.Expr:
 
 def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
     """Read as many of the latest decisions as a few seconds allow, or None if there are none."""
+    if not path.exists():
+        return None
     columns.check_wait()
     kinds = policy.manifest.features
     size = int(np.clip(MOST_CELLS // max(len(kinds), 1), FEWEST_ROWS, MOST_ROWS))
@@ -157,30 +164,24 @@ def read_recent(path: Path, policy: Policy, columns: Columns) -> Recent | None:
             keys = Counter(key for request in requests[-KEYS_FROM:] for key in request)
             batch = with_costs(policy, batch).with_columns(ratio=_ratio(policy, batch, typed[-1]))
             stored.append(batch.drop("features", "candidates", "id", "available"))
-        if not stored:
-            return None
-        rows = _with_served_ids(pl.concat(stored), policy)
-        if policy.takes_one_step:  # then an episode's id only keeps a customer in one arm
-            rows = rows.with_columns(episode=pl.lit(None, pl.String))
-        begun = _begun_earlier(journal, path, rows["episode"].drop_nulls().unique(), after)
+    if not stored:
+        return None
+    rows = pl.concat(stored)
+    own = decided_by(policy.id, rows["policy"].unique(), pl.col("policy"))
+    rows = rows.with_columns(own=own & pl.col("arm").ne_missing(CONTROL))
+    if policy.takes_one_step:  # then an episode's id only keeps a customer in one arm
+        rows = rows.with_columns(episode=pl.lit(None, pl.String))
+    begun = _begun_earlier(path, rows["episode"].drop_nulls().unique(), after)
     if only_successes(rows, columns):
         columns = columns.model_copy(update={"default_reward": 0.0})
     return Recent(policy, columns, _in_episodes(rows, begun), pl.concat(typed), keys, last)
 
 
-def _with_served_ids(rows: pl.DataFrame, policy: Policy) -> pl.DataFrame:
-    """Add `own`."""
-    ids = [text for text in rows["policy"].unique() if ServedId.parse(text).is_of(policy.id)]
-    return rows.with_columns(own=pl.col("policy").is_in(ids) & pl.col("arm").ne_missing(CONTROL))
-
-
 def _ratio(policy: Policy, batch: pl.DataFrame, features: pl.DataFrame) -> pl.Expr:
     """See `Recent`. Exploring that may have been uneven is undone by asking the policy again."""
     shares = {text: ServedId.parse(text).explore for text in batch["policy"].unique()}
-    share, served = (
-        pl.col("policy").replace_strict(shares, return_dtype=pl.Float64),
-        pl.col("probability"),
-    )
+    share = pl.col("policy").replace_strict(shares, return_dtype=pl.Float64)
+    served = pl.col("probability")
     if not any(shares.values()):
         return pl.lit(1.0)
     if isinstance(policy, ChoicePolicy) and policy.takes_one_step and not policy.manifest.history:
@@ -190,12 +191,9 @@ def _ratio(policy: Policy, batch: pl.DataFrame, features: pl.DataFrame) -> pl.Ex
         own = policy.probabilities(features, availability(listed, len(policy.labels)))
         ratio = pl.lit(pl.Series(_of_actions(policy, batch, own))) / served
     else:
-        at_random = pl.lit(
-            pl.Series(_random_probabilities(policy, batch, features), dtype=pl.Float64)
-        )
-        ratio = (
-            pl.when(share == 1).then(0).otherwise((1 - share * at_random / served) / (1 - share))
-        )
+        at_random = pl.Series(_random_probabilities(policy, batch, features), dtype=pl.Float64)
+        undone = (1 - share * pl.lit(at_random) / served) / (1 - share)
+        ratio = pl.when(share == 1).then(0).otherwise(undone)
     return pl.when(share > 0).then(ratio.round(9).clip(0)).fill_null(1)
 
 
@@ -216,15 +214,11 @@ def _random_probabilities(
         known = {offer: _at_random(policy, *offer) for offer in offers.unique().iter_rows()}
         return [known[offer] for offer in offers.iter_rows()]
     assert isinstance(policy, ItemPolicy)
-    stored = zip(
-        *(parsed(batch[name]) for name in ("available", "candidates", "action")), strict=True
-    )
-    chances = []
-    for available, candidates, action in stored:
+    chances, stored = [], (parsed(batch[name]) for name in ("available", "candidates", "action"))
+    for available, candidates, action in zip(*stored, strict=True):
         options = len(available or candidates or ()) or len(policy.catalogue)
-        chances.append(
-            1 / max(math.perm(options, len(action) if isinstance(action, list) else 1), 1)
-        )
+        shown = len(action) if isinstance(action, list) else 1
+        chances.append(1 / max(math.perm(options, shown), 1))
     return chances
 
 
@@ -237,26 +231,25 @@ def _at_random(policy: ChoicePolicy, available: str | None, action: str) -> floa
 
 def _as_read(policy: Policy, requests: list[dict[str, Any]]) -> pl.DataFrame:
     def read(request: dict[str, Any]) -> dict[str, Any]:
-        with suppress(InputError):  # an earlier policy may have taken what this one would refuse
+        try:
             return policy.cells.read(request)
-        return policy.cells.read({})
+        except InputError:  # an earlier policy may have taken what this one would refuse
+            return policy.cells.read({})
 
     rows, kinds = list(map(read, requests)), policy.manifest.features
-    columns = [
-        KINDS[kind].series(name, (row[name] for row in rows)) for name, kind in kinds.items()
-    ]
+    columns = [KINDS[kind].series(n, map(itemgetter(n), rows)) for n, kind in kinds.items()]
     return pl.DataFrame([pl.Series("@row", [None] * len(rows)), *columns])
 
 
-def _begun_earlier(
-    journal: sqlite3.Connection, path: Path, episodes: pl.Series, until: int
-) -> pl.Series:
+def _begun_earlier(path: Path, episodes: pl.Series, until: int) -> pl.Series:
     """Return those of these episodes that were under way at decision number `until`."""
-    latest = pl.DataFrame(schema={"episode": pl.String, "terminal": pl.Int8})
-    for batch in narrow_batches(journal, path, latest.columns, 0, until * bool(len(episodes))):
-        theirs = batch.filter(pl.col("episode").is_in(episodes.implode()))
-        latest = pl.concat([latest, theirs]).unique("episode", keep="last")
-    return latest.filter(pl.col("terminal").ne_missing(1))["episode"]
+
+    def latest(rows: pl.DataFrame) -> pl.DataFrame:
+        theirs = rows.filter(pl.col("episode").is_in(episodes.implode()))
+        return theirs.unique("episode", keep="last")
+
+    batches = scan(path, ["episode", "terminal"], 0, until if len(episodes) else 0, latest)
+    return latest(pl.concat(batches)).filter(pl.col("terminal").ne_missing(1))["episode"]
 
 
 def _in_episodes(rows: pl.DataFrame, begun: pl.Series) -> pl.DataFrame:
