@@ -79,9 +79,9 @@ class Keyed(Settings):
 
     source: Sources
     key: str
-    on: str | None = None  # the log's name for the key, if that is another
-    where: dict[str, bool | int | float | str] = Field(default_factory=dict)  # only such rows count
-    zone: Annotated[str | None, AfterValidator(known_zone)] = None  # of times that state none
+    on: str | None = None
+    where: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    zone: Annotated[str | None, AfterValidator(known_zone)] = None
     query: str | None = None
     encoding: str | None = None
     date_format: str | None = None
@@ -102,7 +102,7 @@ class Joined(Keyed):
     time: str | None = None
     windows: Annotated[tuple[Window, ...], BeforeValidator(split_names)] = ()
     columns: Annotated[tuple[str, ...], BeforeValidator(split_names)] | None = None
-    name: str | None = Field(None, min_length=1)  # with which its summaries' names begin
+    name: str | None = Field(None, min_length=1)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -131,8 +131,8 @@ class Outcome(Keyed):
 
     time: str
     within: Window
-    value: str | None = None  # without it, rows are counted
+    value: str | None = None
     until: Annotated[str | None, BeforeValidator(lambda moment: moment and str(moment))] = (
         None  # by when the table is complete
     )
-    name: str | None = None  # of the column that it makes, which is the log's --reward
+    name: str | None = None

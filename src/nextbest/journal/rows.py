@@ -4,6 +4,7 @@ Two things are derived as they are read: times that a wrong clock gave are corre
 propensities of the mixture that served are worked out.
 """
 
+import os
 import sqlite3
 import time
 from bisect import bisect_right
@@ -203,7 +204,11 @@ def _scan(
             parts.append(_narrow(journal, names, start, stop))
         return task(pl.concat(parts))
 
-    return side_by_side(run, range(after, last, NARROW_ROWS) or [last])
+    file = path.stat()
+    results = side_by_side(run, range(after, last, NARROW_ROWS) or [last])
+    if not os.path.samestat(file, path.stat()):
+        raise InputError(f"{path} was replaced while it was being read. Run the command again.")
+    return results
 
 
 def _narrow(

@@ -411,7 +411,7 @@ def open_journals(name: str, paths: Sequence[Path]) -> JournalTable:
 
     typed, size = [], max(1, memory.SMALL_BATCH // (len(forms) + actions.width))
     for done, copy in enumerate(copies):
-        advance("Typing the journal's features", done, len(copies))
+        advance("Reading the journal's features", done, len(copies))
         for batch in pl.read_ipc(copy.read_bytes()).iter_slices(size):
             if propensities is not None:
                 batch = batch.with_columns(propensities[: len(batch)])

@@ -71,8 +71,8 @@ class Auto(Learner):
     name: str = "auto"
     records_start = True  # as the winner's
     allows_for_confounding = True  # as each candidate does
-    time_budget: float = Field(300, ge=0)  # seconds for the race; the refit comes after
-    candidates: tuple[str | dict[str, Any], ...] = ()  # in place of the usual; the favourite first
+    time_budget: float = Field(300, ge=0)
+    candidates: tuple[str | dict[str, Any], ...] = ()
 
     def fit(self, task: Task) -> Fitted:
         data, (entries, reason, in_race) = task.data, self._candidates(task.data)

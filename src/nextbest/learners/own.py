@@ -62,15 +62,15 @@ class TrainingData:
         'email'
     """
 
-    state: NDArray[Any]  # [row, input]: the features, encoded as they will be when served
-    action: NDArray[Any]  # a place in `actions`; for amounts, [row, amount]
+    state: NDArray[Any]
+    action: NDArray[Any]
     reward: NDArray[Any]
-    discount: NDArray[Any]  # gamma, or 0 where the episode ended
+    discount: NDArray[Any]
     next_state: NDArray[Any]
-    available: NDArray[Any] | None  # [row, action]; None for amounts
+    available: NDArray[Any] | None
     next_available: NDArray[Any] | None
     weight: NDArray[Any]
-    propensity: NDArray[Any]  # NaN where the log has none
+    propensity: NDArray[Any]
     actions: tuple[Any, ...]  # the labels, or the amounts' names
     inputs: tuple[str, ...]  # what each column of `state` holds
     seed: int

@@ -45,8 +45,8 @@ class Rules(Learner):
     name: str = "rules"
     allows_for_confounding = True
     clips_outliers = True
-    depth: int = Field(3, ge=1, le=MOST_DEPTH)  # conditions on the way to an action, at most
-    evidence: float = Field(2.5, ge=0)  # standard errors of gain that a split must add to be kept
+    depth: int = Field(3, ge=1, le=MOST_DEPTH)
+    evidence: float = Field(2.5, ge=0)
 
     def fit(self, task: Task) -> Fitted:
         scored = self.scored(task)

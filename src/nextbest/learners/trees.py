@@ -135,11 +135,11 @@ class Trees(Learner):
 
     name: str = "trees"
     clips_outliers = True
-    rounds: int | None = Field(None, ge=1)  # without it, by the length of episodes and of the log
-    trees: int = Field(300, ge=1)  # at most, in each model
+    rounds: int | None = Field(None, ge=1)
+    trees: int = Field(300, ge=1)
     leaves: int = Field(8, ge=2, le=256)
-    pessimism: float | None = Field(None, ge=0)  # standard errors off a rarely tried action
-    trace: float | None = Field(None, ge=0, le=1)  # how far targets follow what was really earned
+    pessimism: float | None = Field(None, ge=0)
+    trace: float | None = Field(None, ge=0, le=1)
 
     def fit(self, task: Task) -> Fitted:
         data, seed = task.data, task.seed

@@ -73,10 +73,11 @@ class Summary:
             f"{':,'[bool(at)]} {n:,} {a}" for at, (a, n) in enumerate(self.actions.items())
         )
         said += "." + "".join(
-            f' It uses {use:,.6g} of "{name}".' for name, use in self.used.items()
+            f' Under "{name}", it uses {use:,.6g} in all.' for name, use in self.used.items()
         )
         if self.exploring_cost:
-            said += f" By the policy's own scores, exploring gives up {self.exploring_cost:,.3g}."
+            said += f" By the policy's own scores, exploring gives up {self.exploring_cost:,.3g}"
+            said += " of the reward in all."
         return said
 
 

@@ -26,9 +26,11 @@ def way_to_test(run: Path, live: Path, has_rival: bool) -> str:
     its, served = quote(str(run)), quote(str(live))
     serve = f"{served} --control {its}" if has_rival else f"{its} --control {CALLER}"
     own = "" if has_rival else ', and send your own choice as "control" in each request'
+    lists = "the same flags" if has_rival else "--control-column"
     return (
-        f" To prove it, test it live: run `nextbest serve {serve} --share 0.5`{own}. Once rewards "
-        f"have come, run `nextbest promote {its} {served}`. --force skips the proof."
+        f" To prove it, test it live: run `nextbest serve {serve} --share 0.5`{own}. For lists, "
+        f"use `nextbest decide` with {lists}. Once rewards have come, run "
+        f"`nextbest promote {its} {served}`. --force skips the proof."
     )
 
 

@@ -51,7 +51,8 @@ class Rewards:
 
     def __str__(self) -> str:
         said = f"Credited {self.matched:,} of {counted(self.rows, 'row')} to a decision."
-        said += f" {self.unmatched:,} matched no decision." * bool(self.unmatched)
+        if self.unmatched:
+            said += f" {self.unmatched:,} matched no decision, by their id or by their time."
         said += f" {self.later:,} came after --until, and are left out." * bool(self.later)
         said += f" {counted(self.rewarded, 'decision')} got a reward, {self.revised:,} had theirs "
         said += f"revised, and {self.waiting:,} still wait."

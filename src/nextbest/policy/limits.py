@@ -76,8 +76,8 @@ class Limit(Settings):
     """
 
     name: str | None = Field(None, min_length=1)
-    actions: Annotated[tuple[str, ...] | None, BeforeValidator(_actions)] = None  # all by default
-    of: str | None = None  # an outcome column, or COST; by default the count of decisions
+    actions: Annotated[tuple[str, ...] | None, BeforeValidator(_actions)] = None
+    of: str | None = None
     per: str | None = None
     at_most: Bound = None
     at_least: Bound = None

@@ -33,9 +33,9 @@ class Sampler(Settings):
     """
 
     name: Literal["greedy", "epsilon", "softmax", "top-k"] = "greedy"
-    epsilon: float | None = Field(None, ge=0, le=1)  # the share of decisions made at random
-    temperature: float = Field(1.0, gt=0)  # of softmax, in the units of the scores
-    k: int | None = Field(None, ge=1, le=MOST_SHOWN)  # items in a slate; the log's by default
+    epsilon: float | None = Field(None, ge=0, le=1)
+    temperature: float = Field(1.0, gt=0)
+    k: int | None = Field(None, ge=1, le=MOST_SHOWN)
 
     draws_evenly: ClassVar[bool] = True  # when it explores
 

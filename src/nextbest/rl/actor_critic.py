@@ -84,11 +84,11 @@ class ActorCritic(GroupLasso, Prioritised, GradientLearner):
     random: ClassVar[bool] = False  # whether the actor also gives deviations
 
     critics: int = Field(2, ge=1, le=16)
-    tau: float = Field(0.01, gt=0, le=1)  # how far targets move towards the networks
-    delay: int = Field(1, ge=1)  # updates of the critics for each of the actor
+    tau: float = Field(0.01, gt=0, le=1)
+    delay: int = Field(1, ge=1)
     # Keeps the actor, on average, within 1 / (4 cloning) of the range from the logged amounts.
     cloning: float | None = Field(None, ge=0)
-    loss: Literal["squared", "huber"] | Code = "squared"  # a user's own takes (prediction, target)
+    loss: Literal["squared", "huber"] | Code = "squared"
 
     @property
     def lag(self) -> int:
@@ -321,9 +321,9 @@ class SAC(ActorCritic):
 
     name: str = "sac"
     random: ClassVar[bool] = True
-    temperature: float = Field(0.1, gt=0)  # what entropy is worth at the start
+    temperature: float = Field(0.1, gt=0)
     tune_temperature: bool = True
-    entropy: float = -1.0  # that tuning aims at, for each amount
+    entropy: float = -1.0
 
     def propose(self, actor: Any, observed: Rows, draws: Rows) -> Proposal:
         mean, log_deviation = jnp.split(actor(observed), 2, axis=1)

@@ -35,7 +35,7 @@ class Distributional(QLearner):
         worst_share: Actions are ranked by the mean of this worst share of their returns.
     """
 
-    worst_share: float = Field(1.0, gt=0, le=1)  # rank by the mean of this share of returns
+    worst_share: float = Field(1.0, gt=0, le=1)
 
     @abstractmethod
     def distribution_to_onnx(self, graph: Graph, atoms: str) -> tuple[str, str]:
@@ -71,8 +71,8 @@ class C51(Distributional):
 
     name: str = "c51"
     atoms: int = Field(51, ge=2, le=1024)
-    support: tuple[float, float] | None = None  # the lowest and highest, in the reward's units
-    loss: Literal["cross-entropy", "kl"] | Code = "cross-entropy"  # or (logits, target chances)
+    support: tuple[float, float] | None = None
+    loss: Literal["cross-entropy", "kl"] | Code = "cross-entropy"
     loss_slack = 0.015  # nats; distributions go on sharpening long after their means have settled
     _ends: tuple[float, float] = PrivateAttr((-1.0, 1.0))  # the support, scaled
 
@@ -138,8 +138,8 @@ class QRDQN(Distributional):
 
     name: str = "qr-dqn"
     quantiles: int = Field(32, ge=1, le=1024)
-    threshold: float | None = Field(None, ge=0)  # of Huber's smoothing, in the reward's units
-    loss: Literal["tilted"] | Code = "tilted"  # or (quantiles, target quantiles)
+    threshold: float | None = Field(None, ge=0)
+    loss: Literal["tilted"] | Code = "tilted"
     _threshold: float = PrivateAttr(SMOOTHING)  # scaled
 
     def suited_to(self, problem: Problem) -> Self:

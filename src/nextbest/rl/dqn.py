@@ -85,7 +85,7 @@ class QLearner(GroupLasso, Prioritised, TargetLearner):
     dueling: bool = True
     conservative: float = Field(0.0, ge=0)
     double: bool = True
-    target_every: int = Field(100, ge=1)  # updates between copies to the target network
+    target_every: int = Field(100, ge=1)
 
     @property
     def lag(self) -> int:

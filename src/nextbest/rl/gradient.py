@@ -48,11 +48,11 @@ class GradientLearner(Learner, Adam, ABC):
     on_policy: ClassVar[bool] = False  # whether, live, it learns only from its own latest episodes
 
     hidden: tuple[PositiveInt, ...] = (64, 64)
-    module: OwnModule | None = None  # a user's own network, in place of the hidden layers
+    module: OwnModule | None = None
     batch_size: int = Field(128, ge=1)
-    updates: int | None = Field(None, ge=1)  # without it, training stops when it has converged
+    updates: int | None = Field(None, ge=1)
     loss_slack: ClassVar[float] = 0.0  # a fall in the loss that is no reason to train on
-    decay: float = Field(0.25, ge=0, le=1)  # the last share of a run, where the rate falls to 0
+    decay: float = Field(0.25, ge=0, le=1)
     n_step: int = Field(1, ge=1)
 
     @property

@@ -64,7 +64,7 @@ class GroupLasso(Settings):
     """
 
     module: OwnModule | None = None
-    lasso: float | None = Field(None, ge=0)  # by default it suits a log's size, and is 0 live
+    lasso: float | None = Field(None, ge=0)
 
     @model_validator(mode="after")
     def _has_input_layer(self) -> Self:

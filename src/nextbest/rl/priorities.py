@@ -64,9 +64,9 @@ class Prioritised(Settings):
     """
 
     priorities: bool = False
-    priority_alpha: float = Field(0.6, ge=0, le=1)  # 0 draws every row alike
-    priority_beta: float = Field(0.4, ge=0, le=1)  # rises to 1, where weights undo the bias
-    priority_floor: float = Field(0.01, gt=0)  # in scaled units, so that every row comes up
+    priority_alpha: float = Field(0.6, ge=0, le=1)
+    priority_beta: float = Field(0.4, ge=0, le=1)
+    priority_floor: float = Field(0.01, gt=0)
 
     def mass(self, priority: Float[Array, "row"]) -> Float[Array, "row"]:
         return jnp.maximum(priority, self.priority_floor) ** self.priority_alpha

@@ -56,8 +56,8 @@ class Reinforce(GradientLearner):
     name: str = "reinforce"
     # The whole episode. Where one is cut off, the baseline stands in for the rest.
     n_step: int = Field(1000, ge=1)
-    entropy: float = Field(0.01, ge=0)  # the reward for staying undecided, in scaled units
-    max_ratio: float = Field(20.0, ge=1)  # no row of a log counts for more
+    entropy: float = Field(0.01, ge=0)
+    max_ratio: float = Field(20.0, ge=1)
 
     def fit(self, task: Task) -> Fitted:
         return fit_on_log(self, replace(task, data=task.data.with_propensities(task.seed)))

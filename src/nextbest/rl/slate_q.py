@@ -58,7 +58,7 @@ class SlateQ(GroupLasso, TargetLearner):
 
     name: str = "slate-q"
     double: bool = True
-    target_every: int = Field(100, ge=1)  # updates between copies to the target network
+    target_every: int = Field(100, ge=1)
 
     @property
     def lag(self) -> int:

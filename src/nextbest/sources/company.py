@@ -169,7 +169,8 @@ class Company:
         return replace(other, frame=frame)
 
     def _keys(self, entry: Keyed, other: Table) -> pl.DataFrame:
-        key = keyed.keys(self.table, entry.on or entry.key, f"the key of {other.name}")
+        purpose = f"the key of {other.name}; if it has another name here, give that as `on`"
+        key = keyed.keys(self.table, entry.on or entry.key, purpose)
         return self.table.collect(self.table.frame.select(ROW, key))
 
     def _checked(

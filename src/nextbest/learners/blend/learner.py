@@ -66,7 +66,7 @@ class Blend(Learner):
     name: str = "blend"
     allows_for_confounding = True
     clips_outliers = True
-    pessimism: float | None = Field(None, ge=0)  # standard errors off a rarely tried action
+    pessimism: float | None = Field(None, ge=0)
     # Whether an amount may lie beyond what like rows were given. By default the log decides.
     extrapolate: bool | None = None
 

@@ -37,8 +37,8 @@ class Tabular(Learner):
     """
 
     name: str = "table"
-    pessimism: float = Field(0.5, ge=0)  # standard errors taken off each pair's value, at least
-    shrinkage: float = Field(0.5, ge=0)  # toward the prior; 1 is plain empirical Bayes
+    pessimism: float = Field(0.5, ge=0)
+    shrinkage: float = Field(0.5, ge=0)
 
     def fit(self, task: Task) -> Fitted:
         data, seed = task.data, task.seed

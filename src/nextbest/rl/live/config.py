@@ -26,7 +26,7 @@ class Exploration(Settings):
     end: float = Field(0.05, ge=0, le=1)
     steps: int = Field(ge=0)
     shape: Literal["linear", "exponential"] = "linear"
-    hold: int = Field(1, ge=1)  # steps that share a random draw, so that exploring gains momentum
+    hold: int = Field(1, ge=1)
 
     def at(self, step: int) -> float:
         if step >= self.steps:
@@ -50,13 +50,13 @@ class Live(Settings):
         max_steps: Cuts an episode off; by default, the environment's own limit does.
     """
 
-    warmup: int = Field(ge=0)  # random steps, from which observations and rewards are scaled
-    replay: int | None = Field(None, ge=1)  # steps remembered; by default, as many as fit
+    warmup: int = Field(ge=0)
+    replay: int | None = Field(None, ge=1)
     train_every: int = Field(16, ge=1, le=100_000)
     updates_per_step: float = Field(0.5, ge=1e-4, le=1000)
     evaluate_every: int = Field(ge=1)
-    evaluate_episodes: int | None = Field(None, ge=1)  # by default, more where they are short
-    max_steps: int | None = Field(None, ge=1)  # of an episode, beside the environment's own limit
+    evaluate_episodes: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(None, ge=1)
 
 
 class Outline(Settings):
