@@ -18,6 +18,16 @@ PAGE, README = ROOT / "docs/figures.md", ROOT / "README.md"
 OWN = "nextbest"
 SLOT = re.compile(r"^\{(\w+): (.*)\}$", re.MULTILINE)  # in TEXT: a kind of table, and its cases
 HEADLINES = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- /figures -->)", re.DOTALL)
+# The README's headlines.
+GAIN = "[share of the possible gain](docs/figures.md#policies)"
+HELD = "[95% intervals that held the true lift](docs/figures.md#verdicts), on simulated logs"
+WAIT = "[from a file of 200,000 rows to a verdict](docs/figures.md#speed), on two cores"
+JUDGED = "trained/* fixed/* mishaps/* strains/* traps/*"
+OUTSIDE = {
+    "one decision for each row": "outside/acic outside/letters* outside/warfarin papers/* "
+    "aside/led aside/waveform aside/setup-* aside/dose-*",
+    "several decisions in turn": "outside/*sepsis* tasks/* aside/acrobot-* aside/cliff-*",
+}
 
 
 @dataclass(frozen=True)
@@ -149,31 +159,16 @@ class Cases:
         return table.markdown(["case", "figure", "result"], rows)
 
     def headlines(self):
-        def gains(*patterns):
-            each = [x["gain"] for x in self._matching("quality", patterns).values()]
-            pairs = [(x[OWN].mean, _best_peer(x)[1]) for x in each]
-            own, peers = (_share(median(side)) for side in zip(*pairs, strict=True))
-            return len(pairs), f"{own}, where the best of the plain peers gets {peers}"
-
-        one_step = "outside/acic", "outside/letters*", "outside/warfarin", "papers/*"
-        one_step += "aside/led", "aside/waveform", "aside/setup-*", "aside/dose-*"
-        steps = "outside/*sepsis*", "tasks/*", "aside/acrobot-*", "aside/cliff-*"
-        (singles, single), (episodic, several) = gains(*one_step), gains(*steps)
-        seconds = self._records["speed train/one-step-large"]["seconds"][OWN]
-        gain = "[share of the possible gain](docs/figures.md#policies), as the median of"
-        rows = [
-            (f"{gain} {singles} outside benchmarks with one decision for each row", single),
-            (f"the same, of {episodic} outside benchmarks with several decisions in turn", several),
-            (
-                "[95% intervals that held the true lift](docs/figures.md#verdicts), on simulated "
-                "logs, many of them made to mislead",
-                self._total(["trained/*", "fixed/*", "mishaps/*", "strains/*"], "held the truth"),
-            ),
-            (
-                "[from a file of 200,000 rows to a verdict](docs/figures.md#speed), on two cores",
-                f"{seconds.mean:.1f} seconds",
-            ),
-        ]
+        rows = []
+        for kind, patterns in OUTSIDE.items():
+            gains = [each["gain"] for each in self._matching("quality", patterns.split()).values()]
+            if pairs := [(each[OWN].mean, _best_peer(each)[1] or 0) for each in gains]:
+                own, peers = (_share(median(side)) for side in zip(*pairs, strict=True))
+                what = f"the median of {len(pairs)} outside benchmarks with {kind}"
+                rows.append((f"{GAIN}: {what}", f"{own}; the best plain peer of each gets {peers}"))
+        rows.append((HELD, self._total(JUDGED.split(), "held the truth")))
+        for figures in self._matching("speed", ["train/one-step-large"]).values():
+            rows.append((WAIT, f"{figures['seconds'][OWN].mean:.0f} seconds"))
         return table.markdown(["figure", "result"], rows)
 
 

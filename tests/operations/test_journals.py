@@ -1,6 +1,7 @@
 """Journals over time: the migration from format 1, and archives."""
 
 import json
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -119,6 +120,17 @@ def test_a_scan_reads_each_cell_across_archives_gaps_and_changes_of_share(shop, 
         "reward": [50 if number == 6 else number - 1 for number in numbers],
         "share": [None if n == 101 else 0.25 if n > 115 else 0.5 for n in numbers],
     }
+
+
+def test_a_journal_that_is_replaced_during_a_scan_gives_no_partial_result(shop):
+    path = shop.live / "journal.sqlite"
+
+    def replace(batch):
+        shutil.copy(path, other := path.with_name("other.sqlite"))
+        other.replace(path)
+
+    with pytest.raises(InputError, match="was replaced while it was being read"):
+        journal_rows.scan(path, ["reward"], 0, 120, replace)
 
 
 def test_an_experiment_starts_anew_in_whichever_batch_its_control_changed(shop, monkeypatch):
