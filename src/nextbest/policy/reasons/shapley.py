@@ -21,9 +21,10 @@ from nextbest.policy.features.encoder import CHUNK_ROWS, Encoder
 from nextbest.policy.features.graph import Feed
 from nextbest.policy.features.profile import ColumnProfile, Profile
 
-# Pairs of walks through the columns that matter, and the most runs of the model that they may take
-# for one row. With fewer, interactions begin to change the leading reason (`quality reasons`).
-PAIRS, MOST_STEPS = 8, 256
+# The most runs of the model for one row, on the columns that matter. A few pairs of walks do
+# where their effects are this close to those, as a share of their size. Steps and rules need more.
+MOST_STEPS, FEW_PAIRS, CLOSE = 256, 8, 0.05
+TRIED_ROWS = 128  # on which that is tried
 MOST_EXPLAINED = 2_000  # columns; a walk's cells grow with their square
 # Rows of the wide background that columns are tried on, at most, and its runs of the model.
 WIDE_ROWS, WIDE_STEPS = 1_000, 30_000
@@ -145,18 +146,23 @@ class Walks:
 
 
 def planned(background: Background, columns: Sequence[int], model: Model | None) -> list[Walks]:
-    """Plan many walks through the columns that move the model, and one through the rest.
-
-    Without a model there is no `bias` to correct them by, so the walks take all the steps they may.
-    """
+    """Plan many walks through the columns that move the model, and one through the rest."""
     minor: list[int] = []
     if model:
         sway = background.sways(model, columns)
         minor = [c for c, own in zip(columns, sway, strict=True) if own < MINOR * sway.max()]
     major = sorted(set(columns) - set(minor))
-    pairs = int(np.clip(MOST_STEPS // (2 * len(major) - 1), 1, PAIRS if model else None))
-    last = [Walks(background, minor, 1)] if minor else []
-    return [Walks(background, major, 2 * pairs, minor), *last]
+    pairs = max(1, MOST_STEPS // (2 * len(major) - 1))
+    first = Walks(background, major, 2 * pairs, minor)
+    if model and pairs > FEW_PAIRS:
+        few, rows = (
+            Walks(background, major, 2 * FEW_PAIRS, minor),
+            background.rows(TRIED_ROWS, major),
+        )
+        rough, fine = (each.effects(rows, lambda steps, _: model(steps)) for each in (few, first))
+        is_close = (rough - fine).var(axis=0).sum() <= CLOSE**2 * fine.var(axis=0).sum()
+        first = few if is_close else first
+    return [first, *([Walks(background, minor, 1)] if minor else [])]
 
 
 def _padded(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
