@@ -19,8 +19,6 @@ from pathlib import Path
 from threading import Lock, Semaphore, Thread
 from typing import Any, TypeVar
 
-from threadpoolctl import threadpool_limits
-
 from nextbest.plugins import missing_extra
 from nextbest.progress import in_background
 
@@ -58,6 +56,8 @@ def one_blas_thread() -> Iterator[None]:
 
     The limit is the whole process's, so the last of several callers to leave lifts it.
     """
+    from threadpoolctl import threadpool_limits  # which serving and --help do without
+
     with _blas_lock:
         asked = "OPENBLAS_NUM_THREADS" in os.environ
         _blas_limits.append(None if asked or _blas_limits else threadpool_limits(1, "blas"))
