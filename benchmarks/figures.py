@@ -154,9 +154,10 @@ class Cases:
             for figure, each in figures.items():
                 peers = "".join(f"; {who}: {x}" for who, x in each.items() if who != OWN)
                 if "CPU seconds" not in figure:
-                    rows.append([name and f"`{name}`", figure, f"{each[OWN]}{peers}"])
+                    case = [f"`{name}`", each[OWN].runs] if name else ["", ""]
+                    rows.append([*case, figure, f"{each[OWN]}{peers}"])
                     name = ""
-        return table.markdown(["case", "figure", "result"], rows)
+        return table.markdown(["case", "runs", "figure", "result"], rows)
 
     def headlines(self):
         rows = []
