@@ -53,10 +53,12 @@ class Spec(Terms):
         """Return the discount that was stated, or else the default for this log.
 
         Where most episodes end, a user means the plain total. Where they do not, only a discount
-        keeps the values finite. With one step it plays no part.
+        keeps the values finite. Where all earn the same in the end, only a discount tells sooner
+        from later. With one step it plays no part.
         """
         ends = log.size.longest > 1 and 2 * log.size.terminal >= log.size.episodes
-        return 1.0 if ends and "gamma" not in self.model_fields_set else self.gamma
+        is_plain = ends and "gamma" not in self.model_fields_set and not log.ends_alike
+        return 1.0 if is_plain else self.gamma
 
 
 def parse_spec(values: Layer) -> Spec:

@@ -225,3 +225,14 @@ def test_pooled_equations_of_residuals_equal_those_summed_anew():
     anew = NormalEquations.of(inputs, residual, weight, grouping[group], 2)
     for one, other in zip(found, anew, strict=True):
         assert one == pytest.approx(other)
+
+
+@pytest.mark.parametrize(("total", "best"), [(-1, "wait"), (1, "end")])
+def test_where_every_episode_earns_the_same_a_loss_is_put_off_and_a_gain_hastened(total, best):
+    ends = np.append(np.random.default_rng(0).random(1999) < 0.5, True)
+    rows = pl.DataFrame({"action": np.where(ends, "end", "wait"), "reward": total * ends, "x": 1})
+    roles = {"action": "action", "reward": "reward", "terminal": "ends", "propensity": 0.5}
+    policy = nextbest.train(
+        rows.with_columns(ends=ends), learner="table", holdout=0, **roles
+    ).policy
+    assert (policy.manifest.gamma, policy.decide({"x": 1}).action) == (0.99, best)

@@ -83,8 +83,8 @@ def evaluate(
             a list of such texts.
         limits: Limits in their general form: mappings with `actions`, `of`, `per`, and `at_most`
             or `at_least`.
-        gamma: What a reward one step later is worth. By default that is 1 where most episodes end,
-            and otherwise 0.99.
+        gamma: What a reward one step later is worth. By default that is 1 where most episodes end
+            and their totals differ, and otherwise 0.99.
         report: An HTML file to write.
         title: Of the report.
         units: Of the reward, such as "€" or "days".

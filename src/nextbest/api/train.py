@@ -62,8 +62,8 @@ def train(
             method `fit`. By default, `auto` picks one.
         sampler: How scores become a choice: "greedy", "epsilon", "softmax" or "top-k", or a
             mapping of settings.
-        gamma: What a reward one step later is worth. By default that is 1 where most episodes end,
-            and otherwise 0.99.
+        gamma: What a reward one step later is worth. By default that is 1 where most episodes end
+            and their totals differ, and otherwise 0.99.
         holdout: The share of episodes kept for evaluation. By default the policy learns from all
             of them, and forward validation judges it; but a large log, a split by time and
             `cautious` each keep a share.

@@ -1,5 +1,6 @@
 """A log of decisions, held as parts that each fit in memory."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,6 +24,7 @@ from nextbest.data.layout import (
     LEARNED,
     PLACE,
     PROPENSITY,
+    REWARD,
     ROW,
     STEP,
     TERMINAL,
@@ -151,6 +153,13 @@ class Log:
         )
         total = each.select(pl.exclude("longest").cast(pl.Int64).sum(), pl.col("longest").max())
         return Size(**total.row(0, named=True))
+
+    @cached_property
+    def ends_alike(self) -> bool:
+        """Whether all episodes that end earn one total other than 0, as if each ends in a fall."""
+        totals = pl.col(REWARD).sum().over(EPISODE).filter(TERMINAL)
+        low, high = self.parts.extremes(totals)
+        return bool(low) and math.isclose(low, high)
 
     @property
     def sign(self) -> int:
