@@ -1,10 +1,12 @@
 """The errors and findings that users see, and helpers for wording them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Literal
+
+QUOTED = re.compile(r'("[^"]*")')
 
 
 class InputError(ValueError):
@@ -42,12 +44,17 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Choose from {listing(folded.values())}." if folded else ""
 
 
-def in_rows(text: str) -> str:
-    """Reword for a log of single decisions, whose users know rows. Quoted text stays as it is."""
-    pieces = re.split(r'("[^"]*")', text)
-    for pattern, plain in ((r"\b([Aa])n episode", r"\1 row"), (r"(?<![\w-])episode", "row")):
+def outside_quotes(text: str, changes: Mapping[str, str]) -> str:
+    """Replace each pattern in turn. Quoted text is the user's own, and stays as it is."""
+    pieces = QUOTED.split(text)
+    for pattern, plain in changes.items():
         pieces[::2] = [re.sub(pattern, plain, piece) for piece in pieces[::2]]
     return "".join(pieces)
+
+
+def in_rows(text: str) -> str:
+    """Reword for a log of single decisions, whose users know rows."""
+    return outside_quotes(text, {r"\b([Aa])n episode": r"\1 row", r"(?<![\w-])episode": "row"})
 
 
 def counted(count: int, noun: str) -> str:

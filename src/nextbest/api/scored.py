@@ -15,7 +15,7 @@ from nextbest.data.recipe import split_names
 from nextbest.data.spellings import label_of
 from nextbest.data.survey import survey
 from nextbest.errors import Finding, InputError
-from nextbest.evaluation.actions import POLICY, SCORE, Compared
+from nextbest.evaluation.actions import POLICY, SCORE, Actions, Compared
 from nextbest.evaluation.kinds.choices import greedy
 from nextbest.evaluation.kinds.registry import as_frame, name_of
 from nextbest.evaluation.target import Target
@@ -23,7 +23,7 @@ from nextbest.evaluation.target import Target
 
 def with_scores(log: Log, score: Any) -> Log:
     """`score` names columns. It may also hold functions, or map names to either."""
-    if not (log.actions.is_labelled and log.actions.count > 1 and log.size.longest == 1):
+    if not Actions.suit(log):
         raise InputError(
             "--score ranks rows for a treatment, so it needs a log of single decisions among a "
             "few actions. Leave it out."

@@ -158,7 +158,7 @@ def verdict(
         )
 
     beside: dict[str, Any] = {}
-    if compared and Actions.suit(scores):
+    if compared and Actions.suit(scores.log):
         actions = Actions(final, compared)
         beside = {"control": actions.control, "actions": actions.effects}
         beside["rankings"] = actions.rankings

@@ -237,12 +237,13 @@ def monitor(
 
     with terminal.working():
         found = monitor(**given)
+    worded = _worded(live)
     if json:
         terminal.print_json(found.to_dict())
     else:
         alerts = [f"{each.kind}: {each.message}" for each in found.alerts] or ["No alerts."]
-        terminal.out.print(_worded(live)("\n".join([*alerts, *findings(found)])))
-    terminal.warn(map(_worded(live), found.notes), "note")
+        terminal.out.print(worded("\n".join([*alerts, *findings(found)])))
+    terminal.warn(map(worded, found.notes), "note")
     if report:
         terminal.err.print(f"Wrote the report to {report}.")
 

@@ -268,10 +268,10 @@ class Log:
 
     def is_rate(self, outcome: str) -> bool:
         """Whether a column of its rows is only ever 0 or 1, whatever its sign."""
+        if self.size.longest != 1:
+            return False
         is_flag = self.parts.select(pl.col(outcome).abs().is_in([0.0, 1.0]).all()).to_series().all()
-        return bool(
-            is_flag and self.size.longest == 1 and np.ptp(self.parts.extremes(pl.col(outcome))) == 1
-        )
+        return bool(is_flag and np.ptp(self.parts.extremes(pl.col(outcome))) == 1)
 
     def with_cells(self, cells: Mapping[str, pl.Expr]) -> "Log":
         """Return the log with more columns in its rows, which are read from the source's."""

@@ -12,6 +12,7 @@ import numpy as np
 from nextbest.arrays import Floats, Indices
 from nextbest.data.actions.choices import Choices, availability
 from nextbest.data.layout import ACTION, AVAILABLE
+from nextbest.data.log import Log
 from nextbest.data.spellings import label_of
 from nextbest.evaluation.estimators import DR
 from nextbest.evaluation.intervals import Term
@@ -51,8 +52,7 @@ class Actions:
         self._control = self._place(named.control) if named.control else int(self._counts.argmax())
 
     @staticmethod
-    def suit(scores: Scores) -> bool:
-        log = scores.log
+    def suit(log: Log) -> bool:
         return log.actions.is_labelled and log.actions.count > 1 and log.size.longest == 1
 
     @property

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from nextbest.data.columns import flag
+from nextbest.errors import QUOTED, outside_quotes
 from nextbest.evaluation import result
 from nextbest.evaluation.estimators import ESTIMATORS, TITLES
 from nextbest.evaluation.result import MANY_GROUPS, Estimate, Evaluation, Segment
@@ -19,7 +20,6 @@ from nextbest.report.contents import Record, ReportContents, summarise
 
 MOST_ACTIONS, LEAST_SHARE = 5, 0.005  # in a group's row
 
-QUOTED = re.compile(r'("[^"]*")')  # users' own words, which stay as they are
 COMMAND = re.compile(r"(?<![\w-])--[a-z]|`|\bnextbest [a-z]|\.json\b")
 EVERYDAY = {
     r"\b([Aa])n episode": r"\1 case",
@@ -121,7 +121,4 @@ def plain(text: str) -> str:
     """
     first, *others = re.split(r'(?<=[.?]) (?=[A-Z"])(?=(?:[^"]*"[^"]*")*[^"]*$)', text)
     kept = [first, *(each for each in others if not COMMAND.search(QUOTED.sub("", each)))]
-    pieces = QUOTED.split(" ".join(kept))
-    for pattern, everyday in EVERYDAY.items():
-        pieces[::2] = [re.sub(pattern, everyday, piece) for piece in pieces[::2]]
-    return "".join(pieces)
+    return outside_quotes(" ".join(kept), EVERYDAY)

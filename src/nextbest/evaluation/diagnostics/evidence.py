@@ -52,6 +52,10 @@ def codes_of(cells: pl.Series) -> Indices:
     return cells.rank("dense").fill_null(0).to_numpy().astype(np.intp)
 
 
+def count_distinct(codes: Indices) -> int:
+    return int(np.count_nonzero(np.bincount(codes)))
+
+
 def standardised(values: NDArray[np.number]) -> Floats:
     centred = values - values.mean()
     return np.asarray(centred / (centred.std() or 1))
@@ -129,7 +133,7 @@ class Feature:
         groups, values = self.codes, standardised(values)
         if self.ordered and self.distinct > BINS:
             groups = (self.counts.cumsum() - self.counts)[groups] * BINS // len(groups)
-        free = max(np.count_nonzero(np.bincount(groups)) - 1, 1)
+        free = max(count_distinct(groups) - 1, 1)
         explained = (group_means(groups, values) ** 2).sum()
         trend = (ranked(self.codes) @ values) ** 2 / len(values) * self.ordered
         chance = 2 * min(chdtrc(free, explained), chdtrc(1, trend))

@@ -24,6 +24,7 @@ from nextbest.evaluation.diagnostics.evidence import (
     Evidence,
     Feature,
     codes_of,
+    count_distinct,
     group_means,
     ranked,
     standardised,
@@ -252,7 +253,7 @@ def _action_matters(left: Floats, evidence: Evidence) -> bool:
 
 def _varies_with_action(values: Floats, evidence: Evidence, share: float = 0) -> bool:
     """Whether a chi-squared test finds means that differ by action, and explain this `share`."""
-    free = np.count_nonzero(np.bincount(evidence.action)) - 1
+    free = count_distinct(evidence.action) - 1
     explained = (group_means(evidence.action, standardised(values)) ** 2).sum()
     return bool(free and explained > max(chdtri(free, FALSE_ALARMS), share * len(values)))
 
@@ -298,9 +299,9 @@ def shows_action(feature: Feature, evidence: Evidence) -> bool:
         return False
     if propensity is None:
         # Any other pattern may be the old rule at work, and is reported as that.
-        kinds = _distinct(action)
-        return _distinct(codes) <= kinds and _looks_up(codes, action)
-    if feature.ordered and feature.distinct > 10 * _distinct(action):
+        kinds = count_distinct(action)
+        return count_distinct(codes) <= kinds and _looks_up(codes, action)
+    if feature.ordered and feature.distinct > 10 * count_distinct(action):
         counts = np.bincount(codes)
         codes = ((counts.cumsum() - counts)[codes] * 400 // len(codes)).astype(np.int16)
     return _looks_up(codes, action, 0.98) or any(
@@ -309,10 +310,6 @@ def shows_action(feature: Feature, evidence: Evidence) -> bool:
         and propensity[open_rows][side[open_rows]].mean() < 0.85
         for side in feature.sides()
     )
-
-
-def _distinct(codes: Indices) -> int:
-    return int(np.count_nonzero(np.bincount(codes)))
 
 
 def _looks_up(codes: Indices, action: Indices, share: float = NEARLY_ALL) -> bool:

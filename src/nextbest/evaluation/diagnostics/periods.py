@@ -19,6 +19,7 @@ from nextbest.evaluation.diagnostics.evidence import (
     Evidence,
     Feature,
     codes_of,
+    count_distinct,
     partialled,
     ranked,
     standardised,
@@ -115,7 +116,7 @@ def _counts_up(number: Feature, column: Feature, evidence: Evidence) -> bool:
 def is_sorted_by(codes: Indices, number: Feature) -> bool:
     """Whether the rows were sorted by these codes, alone or within blocks, and then numbered."""
     steps = np.diff(codes[np.argsort(number.codes, kind="stable")])
-    distinct = np.count_nonzero(np.bincount(codes))
+    distinct = count_distinct(codes)
     in_blocks = np.count_nonzero(steps) < distinct <= len(codes) / 2
     return bool(in_blocks or min((steps > 0).sum(), (steps < 0).sum()) < MOST_COMPARED)
 

@@ -67,7 +67,6 @@ class Blend(Learner):
     allows_for_confounding = True
     clips_outliers = True
     pessimism: float | None = Field(None, ge=0)
-    # Whether an amount may lie beyond what like rows were given. By default the log decides.
     extrapolate: bool | None = None
 
     def fit(self, task: Task) -> Fitted:
