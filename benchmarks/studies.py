@@ -193,7 +193,8 @@ def equal_arms(job, _):
 
     def is_false(draw, held):
         rows = {"reward": draw(random, 10_000), "held": random.random(10_000) < held}
-        cells = moments_of(pl.DataFrame(rows | {"share": held, "look": np.arange(10_000) // 200}))
+        rows |= {"share": held, "look": np.arange(10_000) // 200, "decisions": 1}
+        cells = moments_of(pl.DataFrame(rows))
         return any(difference(cells.filter(pl.col("look") <= look)).sign for look in range(50))
 
     random = np.random.default_rng(job.seed + 1)

@@ -146,7 +146,9 @@ def test_a_limit_that_does_not_bind_leaves_the_service_free_to_explore(good):
     assert len({answer["action"] for answer in Shop(good / "loose", 0.5).week(100)}) == 3
 
 
-def test_a_change_leads_to_a_trial_and_a_new_policy(good):
+def test_a_change_leads_to_a_trial_and_a_new_policy(good, monkeypatch, caplog):
+    caplog.set_level("INFO", "nextbest")
+
     def turned(customer, offer):
         return 2 * (offer == "none") + worth(customer, offer) * (offer != "call")
 
@@ -160,6 +162,29 @@ def test_a_change_leads_to_a_trial_and_a_new_policy(good):
     assert since == datetime(2025, 1, 12, tzinfo=UTC).timestamp()
     listed = decide(good, people(1000), explore=0.1)
     assert (listed["action"] == "none").mean() == pytest.approx(0.4 * (0.5 + 0.5 / 3), abs=0.06)
+    assert "on 1,200 rows" in caplog.text  # both lists since the change, less a holdout of 0.4
+
+    monkeypatch.setattr("nextbest.operations.unseen.latest_change", lambda *_: None)  # it has faded
+    assert "on trial" in nextbest.retrain(good).reason
+    assert json.loads((good / "history.json").read_text())["events"][-1]["since"] == since
+
+
+def test_rows_that_lack_the_date_of_the_decision_are_decided_as_of_now(tmp_path, caplog):
+    random = np.random.default_rng(0)
+    days, offer = np.datetime64("2025-01-06") + random.integers(56, size=2000), random.random(2000)
+    log = pl.DataFrame({"sent": days, "age": random.normal(size=2000), "mail": offer < 0.5})
+    paid = pl.col("mail") * (4 * (pl.col("sent").dt.weekday() > 5) - 2) + pl.col("age")
+    roles = {"action": "mail", "reward": "paid", "propensity": 0.5, "holdout": 0}
+    policy = nextbest.train(log.with_columns(paid=paid), tmp_path, **roles).policy
+    rows = log.select("age", who=pl.int_range(2000)).head(50)
+    assert decide(tmp_path, rows, at="2025-03-08")["action"].all()  # a Saturday
+    assert not policy.predict(rows, at="2025-03-05")["action"].any()
+    with caplog.at_level("INFO", "nextbest"):
+        assert len(policy.predict(rows)) == 50
+    assert (
+        f'"sent", the time of each decision, so that is taken to be {datetime.now():%Y}'
+        in caplog.text
+    )
 
 
 def test_lists_of_slates(tmp_path):
@@ -202,10 +227,13 @@ def test_a_control_is_steady_and_shows_the_lead(good, runs, by_column):
     assert first["arm"].equals(second["arm"])
     assert (first["arm"] == "control").mean() == pytest.approx(0.3, abs=0.04)
     assert first.filter(arm="control")["action"].n_unique() == 1
-    reward(good, rows.with_columns(paid=pl.Series(map(worth, rows.to_dicts(), first["action"]))))
-    lead = nextbest.monitor(good).to_dict()["experiment"]
-    assert lead["value"] == pytest.approx(1, abs=0.1)
-    assert lead["low"] > 0.5
+    paid = rows.with_columns(paid=pl.Series(map(worth, rows.to_dicts(), first["action"])))
+    for lists, name in enumerate(("May", "June"), 1):  # a second list does not double the lead
+        reward(good, paid, name)
+        found = nextbest.monitor(good)
+        assert found.decisions_per_id == lists
+        assert found.experiment.value == pytest.approx(1, abs=0.1)
+        assert found.experiment.low > 0.5
 
 
 def test_a_control_counts_in_the_log_only_until_its_customers_return(good):

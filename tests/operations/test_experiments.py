@@ -113,7 +113,8 @@ def test_episodes_are_compared_by_their_totals_in_the_latest_experiment(good, ru
         pairs = zip(rows, answers, strict=True)
         shop.reward({"id": each["id"], "reward": worth(row, each["action"])} for row, each in pairs)
     found = monitor(good)
-    assert (found.experiment.value, found.control) == (pytest.approx(3 * (2 - 1)), "caller")
+    assert (found.experiment.value, found.control) == (pytest.approx(2 - 1), "caller")
+    assert found.decisions_per_id == 3
     assert sum(arm.episodes for arm in found.arms.values()) == 200
     with closing(sqlite3.connect(good / "journal.sqlite")) as journal, journal:
         journal.execute("DELETE FROM rewards WHERE number > 600 AND reward = 1")

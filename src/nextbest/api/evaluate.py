@@ -20,7 +20,6 @@ from nextbest.evaluation.result import Evaluation
 from nextbest.evaluation.scores import Scores
 from nextbest.files import PathLike
 from nextbest.learners.limited.accounts import Accounts
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.outputs import check_report
 from nextbest.parallel import connect, one_blas_thread
 from nextbest.policy.learned import learned_by, unseen_by
@@ -30,6 +29,7 @@ from nextbest.policy.run_folder import read_metrics, stored_request
 from nextbest.progress import reworded
 from nextbest.report.contents import ReportContents
 from nextbest.report.page import write_report
+from nextbest.significance import FEWEST_EFFECTIVE
 from nextbest.spec import merged, parse_spec, read_toml
 
 

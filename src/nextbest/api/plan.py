@@ -32,13 +32,13 @@ from nextbest.learners.learner import Fitted, to_policy
 from nextbest.learners.limited.accounts import Accounts
 from nextbest.models.behaviour import fit_behaviour
 from nextbest.models.outcome import OutcomeModel, Sample
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.outputs import MANIFEST, MODEL, check_folder
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.export import parse_actions, start_run
 from nextbest.policy.features.graph import ROWS, Graph, Outputs
 from nextbest.policy.limits import Costs
 from nextbest.policy.samplers import Sampler
+from nextbest.significance import FEWEST_EFFECTIVE
 from nextbest.spec import Spec, merged, parse_spec, read_toml
 
 MOST_ROWS = 100_000  # tell the noise to within a percent, unless rewards are very rare

@@ -27,7 +27,8 @@ Gamma = Annotated[
     float | None,
     Option(
         metavar="DISCOUNT",
-        help="What a reward one step later is worth; 1 if a log's episodes end, else 0.99.",
+        help="What a reward one step later is worth; 1 if a log's episodes end and their totals "
+        "differ, else 0.99.",
     ),
 ]
 ConfigFile = Annotated[

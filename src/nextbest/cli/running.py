@@ -59,7 +59,7 @@ def predict(
     seed: Seed = None,
 ) -> None:
     """Choose an action for each row of a table."""
-    from nextbest.cli.terminal import working
+    from nextbest.cli.terminal import err, working
     from nextbest.policy.loading import load
     from nextbest.policy.policy import completed, predictions
     from nextbest.sources.registry import open_table
@@ -90,6 +90,8 @@ def predict(
         first = next(answers)
         out = out and check_table(out, partial(is_earlier_list, first.columns))
         write_table(chain([first], answers), out)
+    if out:
+        err.print(f"Wrote the list to {out}.")
 
 
 def catalogue(
@@ -241,7 +243,7 @@ def monitor(
     if json:
         terminal.print_json(found.to_dict())
     else:
-        alerts = [f"{each.kind}: {each.message}" for each in found.alerts] or ["No alerts."]
+        alerts = [f"Alert ({each.kind}): {each.message}" for each in found.alerts] or ["No alerts."]
         terminal.out.print(worded("\n".join([*alerts, *findings(found)])))
     terminal.warn(map(worded, found.notes), "note")
     if report:

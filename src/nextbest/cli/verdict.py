@@ -39,7 +39,7 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
         _show_segments(evaluation)
         if needed := evaluation.live_episodes:
             terminal.out.print(
-                f"\nA live test with equal arms would need about {needed:,} {evaluation.unit}s."
+                f"\nA live test, split in half, would need about {needed:,} {evaluation.unit}s."
             )
         _show_balance(evaluation)
     terminal.warn(decided, "decided")
@@ -69,9 +69,10 @@ def _show_figures(evaluation: Evaluation) -> None:
     terminal.out.print()
     terminal.print_table([f"per {evaluation.unit}", "value", "95% interval"], cells, "lrr")
     terminal.out.print(
-        f"\nBy the {TITLES[evaluation.estimator or '']} estimate, on "
-        f"{counted(evaluation.episodes, evaluation.unit)} "
-        f"(effective sample size {evaluation.effective_sample_size or 0:,.0f})."
+        f"\nThe old rule earned what was logged. The rest is the "
+        f"{TITLES[evaluation.estimator or '']} estimate, from "
+        f"{counted(evaluation.episodes, evaluation.unit)} that count as "
+        f"{evaluation.effective_sample_size or 0:,.0f} once weighted."
         + " Lower is better."
         * evaluation.minimize
     )

@@ -90,7 +90,10 @@ def mark_waiting(table: Table, columns: Columns, rows: pl.LazyFrame, dated: bool
     if count["young"] + count["lost"] == count["acted"]:
         way_out = "Name the column of outcomes with --reward"
         if columns.outcome:
-            way_out = "Shorten within under [outcome], or give it later rows, or its until"
+            way_out = (
+                'Under [outcome], say by when that table is complete, as until = "2025-03-31", or '
+                "shorten within"
+            )
         elif count["young"]:
             way_out = "Shorten --reward-wait, or log for longer. " + " ".join(notes)
         elif columns.censored:

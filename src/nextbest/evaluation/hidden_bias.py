@@ -20,7 +20,7 @@ from nextbest.evaluation.result import Allowance, Balance
 from nextbest.evaluation.scores import Scores, terms
 from nextbest.evaluation.verdict import Assessment, Obstacle
 from nextbest.models.boosting import BoostedTrees
-from nextbest.models.significance import FEWEST_EFFECTIVE
+from nextbest.significance import FEWEST_EFFECTIVE
 
 LONGEST = 8  # steps; the bound compounds, so on longer episodes it says nothing
 # These four only make the bound sharper. It is valid with any cells.

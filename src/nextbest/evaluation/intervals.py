@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 from nextbest.arrays import Flags, Floats
 from nextbest.evaluation.result import Estimate
 from nextbest.models.decisions import Decisions
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, FALSE_ALARMS
+from nextbest.significance import CHEAP_FALSE_ALARMS, FALSE_ALARMS
 
 # Levels of intervals: the verdict's, those of the two kinds of check, and one standard error.
 USUAL, SURE, LIKELY, ONE_ERROR = 0.95, 1 - FALSE_ALARMS, 1 - CHEAP_FALSE_ALARMS, 0.68

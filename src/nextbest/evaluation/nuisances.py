@@ -41,9 +41,9 @@ from nextbest.evaluation.value_models import (
 )
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions, Describer, clock_of
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.parallel import INLINE
 from nextbest.progress import advance
+from nextbest.significance import FEWEST_EFFECTIVE
 
 M = TypeVar("M")
 

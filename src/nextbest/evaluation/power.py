@@ -6,8 +6,8 @@ normal mixture (1970) with an estimated variance.
 
 import math
 
-from nextbest.evaluation.result import USUAL_ERRORS, Estimate
-from nextbest.models.significance import FEWEST_EFFECTIVE
+from nextbest.evaluation.result import Estimate
+from nextbest.significance import FEWEST_EFFECTIVE, USUAL_ERRORS
 
 POWER_ERRORS = 0.84  # the normal quantile of 0.8, so a test finds a lift four times in five
 ALPHA = 0.05

@@ -16,7 +16,7 @@ from nextbest.files import strict_json
 
 Verdict = Literal["better", "worse", "unclear"]
 VERDICTS: dict[int, Verdict] = {1: "better", -1: "worse", 0: "unclear"}  # by a lift's sign
-USUAL_ERRORS = 1.96  # the half-width of a 95% interval, in standard errors
+
 ROUNDING = 1e-15  # what is left of a figure that is 0, such as the lift of the old rule itself
 
 MANY_GROUPS = (

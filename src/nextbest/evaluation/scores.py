@@ -42,9 +42,9 @@ from nextbest.evaluation.target import Target, meets
 from nextbest.evaluation.value_models import ValueModel
 from nextbest.models.crossfit import CrossFit
 from nextbest.models.decisions import Decisions
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.parallel import INLINE, stream
 from nextbest.progress import advance, tracked
+from nextbest.significance import FEWEST_EFFECTIVE
 
 S = TypeVar("S")
 K = TypeVar("K", bound=Hashable)

@@ -31,10 +31,10 @@ from nextbest.data.log import Log
 from nextbest.evaluation.estimators import MARGINAL_DR
 from nextbest.evaluation.intervals import USUAL, Mean, Term
 from nextbest.evaluation.nuisances import Nuisances
-from nextbest.evaluation.result import USUAL_ERRORS, Allowance, Estimate
+from nextbest.evaluation.result import Allowance, Estimate
 from nextbest.evaluation.target import Target, meets
-from nextbest.models.significance import critical_z
 from nextbest.policy.policy import Policy
+from nextbest.significance import USUAL_ERRORS, critical_z
 
 
 class Stage(NamedTuple):

@@ -17,7 +17,7 @@ from nextbest.models.boosting import LEAST_GAIN, BoostedTrees
 from nextbest.models.decisions import Decisions, carried
 from nextbest.models.outcome import LinearModel, Sample, fit_linear
 from nextbest.models.returns import returns_to_go
-from nextbest.models.significance import critical_z
+from nextbest.significance import critical_z
 
 # These bound the time that a fit takes.
 FITTED_OPTIONS = 2  # of a decision, drawn at random, that a fit's targets average over

@@ -17,12 +17,12 @@ from nextbest.evaluation.estimators import DR, Estimator
 from nextbest.evaluation.intervals import FEWEST_SHOWN, LIKELY, SURE, Mean
 from nextbest.evaluation.kinds.kind import MOST_EXCESS
 from nextbest.evaluation.power import growth_needed
-from nextbest.evaluation.result import USUAL_ERRORS, VERDICTS, Allowance, Effect, Estimate, Verdict
+from nextbest.evaluation.result import VERDICTS, Allowance, Effect, Estimate, Verdict
 from nextbest.evaluation.scores import OutcomeSums, Scores, Totals
 from nextbest.evaluation.stages import for_selection
 from nextbest.evaluation.unseen.bounds import unseen_allowance
 from nextbest.evaluation.value_models import return_bounds
-from nextbest.models.significance import FEWEST_EFFECTIVE, ROUNDED_PROPENSITY
+from nextbest.significance import FEWEST_EFFECTIVE, ROUNDED_PROPENSITY, USUAL_ERRORS
 
 FEWEST_REWARDED = 10  # episodes; the usual rule of thumb for the events behind a rate
 FEWEST_JUDGING = 20  # units; with fewer, intervals that cluster by them are known to be too short

@@ -19,7 +19,7 @@ from nextbest.evaluation.result import (
     worded_span,
 )
 from nextbest.evaluation.verdict import Assessment, Doubt, Obstacle
-from nextbest.models.significance import critical_z
+from nextbest.significance import critical_z
 
 STRAINED = (
     "The estimate moves when it follows episodes further back, so the rows may hide something "

@@ -33,8 +33,8 @@ from nextbest.learners.registry import LEARNERS, build_learner, check_fits
 from nextbest.models.effects import MOST_TREE_OUTPUTS
 from nextbest.models.linear import SCREENED_ROWS
 from nextbest.models.outcome import MOST_CODES, Sample, fit_linear
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.progress import note
+from nextbest.significance import FEWEST_EFFECTIVE
 from nextbest.spec import section
 
 # The visits to a typical row's state and action from which `table` is the favourite. With one step

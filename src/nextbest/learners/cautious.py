@@ -29,12 +29,12 @@ from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
 from nextbest.learners.learner import Fitted, Learner, Task
 from nextbest.models.behaviour import as_decisions, fit_choice_behaviour, imitate
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.policy.features.encoder import Encoder, run_rows
 from nextbest.policy.features.graph import Graph, Outputs, Session
 from nextbest.policy.policy import Policy
 from nextbest.policy.samplers import Sampler
 from nextbest.progress import advance
+from nextbest.significance import FEWEST_EFFECTIVE
 from nextbest.spec import Spec
 
 SAMPLE_ROWS = 40_000  # the steps are coarse, so a larger rehearsal would pick the same one

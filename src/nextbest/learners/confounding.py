@@ -21,9 +21,9 @@ from nextbest.data.log import Log
 from nextbest.learners.dataset import Dataset, to_block
 from nextbest.models.behaviour import encoded_decisions, fit_choice_behaviour
 from nextbest.models.outcome import Sample, residuals
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, critical_square, is_positive
 from nextbest.models.support import fit_amount_behaviour
 from nextbest.policy.features.encoder import Encoder, fit_encoder
+from nextbest.significance import CHEAP_FALSE_ALARMS, critical_square, is_positive
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ import numpy as np
 from scipy import sparse
 
 from nextbest.arrays import Floats, Indices, Matrix
-from nextbest.models.significance import critical_square
 from nextbest.policy.features.graph import Graph
+from nextbest.significance import critical_square
 
 # Multiplies each learned penalty. At 1, a third of the useless inputs stay (Tipping, 2001).
 STRICTNESS = 1.5

@@ -24,8 +24,8 @@ from nextbest.models.linear import (
     score_test,
     screened_rows,
 )
-from nextbest.models.significance import critical_square
 from nextbest.policy.features.graph import Graph
+from nextbest.significance import critical_square
 
 # Small trees, stopped early on held-out rows. The model only takes noise off, so it may be rough.
 BOOSTING: dict[str, Any] = {

@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from hashlib import blake2b
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -151,8 +150,34 @@ def decide(
     return as_output(Order(**given, reading=reading).listed()[0], output)
 
 
-class Order(SimpleNamespace):
-    """The steps that carry out `decide`. Its attributes are that function's arguments."""
+@dataclass(frozen=True)
+class Order:
+    """The steps that carry out `decide`. Its fields are that function's arguments."""
+
+    live: PathLike
+    rows: Any
+    id: str
+    campaign: str
+    out: PathLike | None
+    table: str | None
+    at: Any
+    budget: float | str | None
+    limit: str | Sequence[str] | None
+    explore: float
+    evenly: bool
+    control: PathLike | None
+    control_column: str | None
+    share: float | None
+    trial: float | None
+    cap: str | Sequence[str] | None
+    explain: bool
+    keep: str | Sequence[str]
+    available: str | None
+    drifting: str | Sequence[str]
+    tables: Sequence[Row] | None
+    journal: PathLike | None
+    seed: int | None
+    reading: dict[str, Any]
 
     def listed(self) -> tuple[pl.DataFrame, Summary]:
         """The journal comes first, so no list exists that it lacks."""

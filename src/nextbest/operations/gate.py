@@ -19,7 +19,7 @@ from nextbest.data.kinds import interchangeable
 from nextbest.data.spellings import label_of
 from nextbest.data.table import fold
 from nextbest.errors import InputError, listing
-from nextbest.evaluation.result import USUAL_ERRORS, Estimate, figure, span
+from nextbest.evaluation.result import Estimate, figure, span
 from nextbest.journal.features import FeatureTypes
 from nextbest.journal.format import opened_to_read, parsed
 from nextbest.journal.rows import last_number, stored_batches
@@ -30,6 +30,7 @@ from nextbest.policy.loading import stored_verdict
 from nextbest.policy.manifest import Manifest
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import stored_request
+from nextbest.significance import USUAL_ERRORS
 from nextbest.spec import merged, read_toml
 
 LIMIT_KEYS = ("budget", "limit", "limits")

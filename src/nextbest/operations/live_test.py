@@ -12,11 +12,11 @@ from shlex import quote
 from nextbest.data.columns import Columns
 from nextbest.evaluation.result import VERDICTS, Estimate
 from nextbest.journal.format import CALLER
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.operations.gate import GateEvidence, verdict_of
 from nextbest.operations.monitoring.arms import compare_arms
 from nextbest.operations.monitoring.recent import read_recent
 from nextbest.policy.policy import Policy
+from nextbest.significance import FEWEST_EFFECTIVE
 
 TOO_FEW = f"Its live test needs at least {FEWEST_EFFECTIVE} episodes with rewards in each arm."
 

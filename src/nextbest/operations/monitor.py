@@ -74,6 +74,7 @@ def monitor(
             experiment=compared.so_far[-1].estimate,
             control=compared.control,
             arms=compared.arms,
+            decisions_per_id=compared.decisions_per_id,
             experiment_so_far=compared.so_far,
             notes=[*checked.notes, *compared.notes],
         )

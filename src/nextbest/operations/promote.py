@@ -20,7 +20,6 @@ from nextbest.data.log import Log
 from nextbest.errors import InputError
 from nextbest.evaluation.result import VERDICTS, Estimate
 from nextbest.files import PathLike, copy_whole
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.operations.gate import (
     GateEvidence,
     LiveTerms,
@@ -44,6 +43,7 @@ from nextbest.policy.learned import (
 )
 from nextbest.policy.loading import load, read_manifest, rehearse
 from nextbest.policy.policy import Policy
+from nextbest.significance import FEWEST_EFFECTIVE
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.pieces import is_path
 from nextbest.sources.registry import each_of

@@ -28,7 +28,6 @@ from nextbest.learners.auto import parse_learner
 from nextbest.learners.cautious import is_out_of_reach
 from nextbest.learners.learner import Learner
 from nextbest.learners.own import learner_section, own_learner
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.operations.gate import (
     TO_CHANGE,
     GateEvidence,
@@ -49,6 +48,7 @@ from nextbest.policy.loading import load
 from nextbest.policy.policy import Policy
 from nextbest.policy.run_folder import check_free, stored_request
 from nextbest.progress import note
+from nextbest.significance import FEWEST_EFFECTIVE
 from nextbest.sources.journals import journal_paths
 from nextbest.sources.registry import each_of
 from nextbest.spec import Spec, merged, parse_spec, read_toml

@@ -14,13 +14,13 @@ from nextbest.api.verdict import with_choices
 from nextbest.data.log import Log
 from nextbest.errors import InputError
 from nextbest.evaluation.result import figure, span
-from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.operations.gate import GateEvidence, LiveTerms, Promotion, obstacles, verdict_of
 from nextbest.operations.live_folder import LiveFolder
 from nextbest.operations.promote import WAITS, outcome, step_back
 from nextbest.operations.unseen import Period
 from nextbest.policy.learned import unseen_by
 from nextbest.policy.loading import load
+from nextbest.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.sources.journals import origin_of
 
 

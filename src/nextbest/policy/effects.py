@@ -18,8 +18,8 @@ from nextbest.errors import InputError
 from nextbest.policy.features.encoder import Encoder, run_rows
 from nextbest.policy.features.graph import Graph, Outputs, Session
 from nextbest.settings import Settings
+from nextbest.significance import USUAL_ERRORS
 
-USUAL_ERRORS = 1.96
 OVERHANG = 0.075  # of a row's range of amounts; the log had a few that far beyond each end
 AddedColumns = Callable[[pl.DataFrame], pl.DataFrame]  # from typed rows, to columns of an answer
 

@@ -25,7 +25,7 @@ from nextbest.policy.manifest import Manifest
 from nextbest.progress import note
 
 # The thresholds are judgements, and no learned policy or verdict depends on them. They must refuse
-# a change of units and pass a narrow table; tests/policies/test_likeness.py holds cases of both.
+# a change of units and pass a narrow table; tests/policy/test_likeness.py holds cases of both.
 SAMPLE = 2_000  # rows of each batch that are looked at; a share is then known to about 2 points
 # A number is far out at this many times the size of the log's outermost stored quantile. In one
 # row alone, it must be an order of magnitude, the least that a change of metric units makes.

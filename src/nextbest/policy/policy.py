@@ -36,7 +36,7 @@ from nextbest.policy.likeness import NoticeLog, Notices, RowCheck, checked
 from nextbest.policy.limits import Limit, Terms
 from nextbest.policy.manifest import Manifest, save_policy
 from nextbest.policy.reasons.explainer import Explainer
-from nextbest.sources.company import with_features
+from nextbest.sources.company import dated, with_features
 from nextbest.sources.registry import open_table
 
 Row = Mapping[str, Any]
@@ -418,8 +418,8 @@ class Policy(ABC):
             output: "polars", or "pandas", which keeps the index of a pandas table.
             query: Selects the rows of a database.
             date_format: Settles dates such as 03/04/2025.
-            at: The time as of which features are worked out from the run's other tables. By
-                default that is each row's own time, or else now.
+            at: The time as of which features are worked out from the run's other tables, and
+                the date of rows that lack theirs. By default each row's own time, or else now.
             tables: Those tables, as `[[tables]]` states them, if they have moved.
             **limits: As `with_limits` takes them.
 
@@ -584,8 +584,10 @@ def drifting_features(manifest: Manifest, patterns: str | Sequence[str]) -> list
 def completed(
     policy: Policy, source: Table, at: Any = None, tables: Sequence[Row] | None = None
 ) -> Table:
-    """Return the table with the features that the policy's other tables give. See `predict`."""
-    columns = policy.manifest.columns
+    """Return the table with the features that its time and other tables give. See `predict`."""
+    columns, clock = policy.manifest.columns, policy.manifest.clock
+    if clock and not (source.origin or source.flattened().find(clock)):
+        source = dated(source, clock, policy.manifest.spellings.get(clock), at)
     if tables is not None:
         stated = Columns.parse({"tables": tables, "time": columns.time}).tables
         columns = columns.model_copy(update={"tables": stated})

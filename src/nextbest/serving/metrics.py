@@ -26,7 +26,7 @@ from nextbest.policy.policy import Row
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5)
 SHARED_COUNTS = "PROMETHEUS_MULTIPROC_DIR"  # names the folder where workers keep their counts
 MOST_ACTIONS = 500  # named one by one; a catalogue would make too many series
-ALERT_KINDS = ("drift", "missing", "reward", "limit")
+ALERT_KINDS = ("drift", "missing", "reward", "limit", "unchecked")
 ESTIMATES = {
     "reward": "An episode's reward, where the policy does not explore.",
     "promised": "An episode's reward, as the policy's verdict promised it.",

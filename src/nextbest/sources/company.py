@@ -7,7 +7,7 @@ the keys at a time.
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ from nextbest.data.events import DAY, KEY, credited, summaries, summary_names
 from nextbest.data.kinds import KINDS, Kind
 from nextbest.data.layout import ROW, TIME
 from nextbest.data.recipe import Joined, Keyed, Outcome, microseconds_in
+from nextbest.data.spellings import ZONED
 from nextbest.data.survey import survey
 from nextbest.data.table import Table
 from nextbest.errors import InputError, listing
@@ -50,6 +51,17 @@ def with_features(table: Table, columns: Columns, kinds: Mapping[str, Kind], at:
         if not all(map(company.table.find, kinds)):
             company = company.joined(entry)
     return company.table
+
+
+def dated(table: Table, name: str, spelling: str | None, at: Any) -> Table:
+    """Rows to decide on, with the column that dated the log's decisions: `at`, or else now."""
+    zone = "UTC" if (spelling or "").endswith(ZONED) else None
+    moment = keyed.moment(datetime.now(UTC if zone else None) if at is None else at, "--at")
+    note(
+        f'note: {table.name} lacks "{name}", the time of each decision, so that is taken to be '
+        f"{keyed.shown_time(moment)}. Set it with --at."
+    )
+    return table.with_columns([pl.lit(moment).cast(pl.Datetime("us", zone)).alias(name)])
 
 
 def time_column(table: Table, columns: Columns) -> str | None:

@@ -7,6 +7,7 @@ import codecs
 import csv
 import io
 import json
+import logging
 import mmap
 import re
 from bisect import bisect_left
@@ -246,6 +247,7 @@ def long_cells() -> Iterator[None]:
 def scan_workbook(path: Path, name: str) -> Sheet:
     import fastexcel
 
+    logging.getLogger("fastexcel").setLevel(logging.ERROR)  # it warns of each blank column
     try:
         book = fastexcel.read_excel(path)
         sheets = (

@@ -33,8 +33,8 @@ from nextbest.data.spellings import label
 from nextbest.data.survey import survey
 from nextbest.data.table import Table
 from nextbest.errors import InputError
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.parallel import cached_property, side_by_side
+from nextbest.significance import FEWEST_EFFECTIVE
 
 FEW_VALUES = 12  # a column with more is a measure, and one with fewer is a set of labels
 FEWEST_ROWS = 100  # that must agree, before agreement is more than luck

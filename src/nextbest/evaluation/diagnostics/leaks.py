@@ -29,7 +29,7 @@ from nextbest.evaluation.diagnostics.evidence import (
     ranked,
     standardised,
 )
-from nextbest.models.significance import FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z
+from nextbest.significance import FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z
 
 # The correlation from which a column may be a copy of the reward. Last year's spend reaches 0.995.
 COPY = 0.999

@@ -26,7 +26,7 @@ from nextbest.evaluation.nuisances import Nuisances
 from nextbest.evaluation.result import Allowance, span
 from nextbest.evaluation.scores import Scores
 from nextbest.evaluation.verdict import Assessment, LeftOut
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, critical_z
+from nextbest.significance import CHEAP_FALSE_ALARMS, critical_z
 
 LEAST_UNTRIED = 0.05  # the share of rows whose action they must fix, to leave no second answer
 MOST_SUSPECTS = 8  # that the verdict is worked out with; a question about more is not answered

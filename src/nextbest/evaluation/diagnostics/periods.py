@@ -25,7 +25,7 @@ from nextbest.evaluation.diagnostics.evidence import (
     standardised,
 )
 from nextbest.evaluation.diagnostics.leaks import is_crowded
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, CUTS, FEWEST_EFFECTIVE, critical_z
+from nextbest.significance import CHEAP_FALSE_ALARMS, CUTS, FEWEST_EFFECTIVE, critical_z
 
 PERIODS = 4  # of the log, whose means are compared
 LEAST_SHIFT = 0.15  # standard deviations of a row; a smaller drift is not worth a remark

@@ -20,7 +20,7 @@ from nextbest.data.privacy import common_labels, customers_of
 from nextbest.errors import Finding
 from nextbest.evaluation.diagnostics.evidence import MOST_COMPARED, Evidence, Feature
 from nextbest.evaluation.diagnostics.leaks import is_outcome
-from nextbest.models.significance import FEWEST_EFFECTIVE, ROUNDED_PROPENSITY, critical_z
+from nextbest.significance import FEWEST_EFFECTIVE, ROUNDED_PROPENSITY, critical_z
 
 WAY_OUT = "Correct --propensity, or leave it out to have the probabilities estimated."
 

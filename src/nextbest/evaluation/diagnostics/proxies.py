@@ -18,7 +18,7 @@ from nextbest.data.layout import GROUP
 from nextbest.data.log import Log
 from nextbest.models.boosting import BoostedTrees
 from nextbest.models.decisions import Describer
-from nextbest.models.significance import FALSE_ALARMS, critical_z
+from nextbest.significance import FALSE_ALARMS, critical_z
 
 FEWEST_IN_GROUP, FEWEST_FOR_TREES = 20, 500  # episodes
 STRONG = 0.08  # a correlation of nearly 0.3, or a yes/no column that agrees on two rows in three

@@ -20,7 +20,7 @@ from nextbest.errors import Finding, listing
 from nextbest.evaluation.diagnostics.evidence import NEARLY_ALL, Evidence, Feature, codes_of, ranked
 from nextbest.evaluation.diagnostics.fixed_rule import MOST_CLASSES, fitted_rule, rule_inputs
 from nextbest.evaluation.diagnostics.leaks import copies_amount
-from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z, is_positive
+from nextbest.significance import FEWEST_EFFECTIVE, critical_z, is_positive
 
 # A column is a unit if the action never varies within it. tests/evaluation/test_traps.py and
 # tests/data/test_suspects.py hold the logs on either side of these.

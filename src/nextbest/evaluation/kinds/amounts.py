@@ -38,14 +38,14 @@ from nextbest.evaluation.kinds.kind import (
     mean_advantages,
     sample_mean,
 )
-from nextbest.evaluation.result import USUAL_ERRORS, Estimate
+from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.target import Target, TargetActions, describe
 from nextbest.models.crossfit import CrossFit, cross_fit
 from nextbest.models.decisions import Decisions
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.models.support import AmountSupport, fit_support
 from nextbest.policy.amounts import AmountPolicy
 from nextbest.policy.reasons.tree import Rule, Tree, number
+from nextbest.significance import FEWEST_EFFECTIVE, USUAL_ERRORS
 
 BARS = 12  # in the report
 POINT = 1e-5  # amounts this close are the same

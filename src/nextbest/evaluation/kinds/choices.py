@@ -42,9 +42,9 @@ from nextbest.evaluation.kinds.kind import (
 from nextbest.evaluation.target import Target, TargetActions, describe, joined
 from nextbest.models.behaviour import fit_choice_behaviour
 from nextbest.models.decisions import Decisions
-from nextbest.models.significance import ROUNDED_PROPENSITY
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.reasons.tree import Rule, Tree
+from nextbest.significance import ROUNDED_PROPENSITY
 
 MOST_MARKED = 10  # actions that a history counts one by one
 MOST_MASKED = 32  # actions whose availability the models see

@@ -45,11 +45,11 @@ from nextbest.models.behaviour import CLOSE_ROUNDS, ROUGH_ROUNDS
 from nextbest.models.decisions import Decisions, Describer
 from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_item_behaviour
 from nextbest.models.rankings import MOST_OPTIONS as MOST_IN_TREE
-from nextbest.models.significance import ROUNDED_PROPENSITY
 from nextbest.policy.features.graph import Feed
 from nextbest.policy.items import ItemPolicy
 from nextbest.policy.reasons.tree import Rule, Tree
 from nextbest.policy.samplers import Sampler, top
+from nextbest.significance import ROUNDED_PROPENSITY
 
 MOST_PAIRS = 200_000_000  # of a row and a candidate, that a verdict scores
 MOST_IMITATED = 200_000  # the same, for the report's small tree

@@ -20,8 +20,8 @@ from nextbest.evaluation.result import Estimate
 from nextbest.evaluation.target import Target, TargetActions
 from nextbest.models.decisions import Decisions
 from nextbest.models.rankings import ScoredRows
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.policy.reasons.tree import Rule, Tree, rules_of
+from nextbest.significance import FEWEST_EFFECTIVE
 
 MOST_OPTIONS = 8  # a decision with more is judged on a random draw of them, which biases no mean
 MOST_EXCESS = 0.1  # how far ratios may average from 1 by a model's error; more is a fault

@@ -25,7 +25,7 @@ from nextbest.evaluation.kinds.kind import MOST_OPTIONS
 from nextbest.evaluation.target import Target, TargetActions
 from nextbest.models.decisions import Decisions
 from nextbest.models.pairs import Descriptions, Offers, PairTrees, fit_pair_trees
-from nextbest.models.significance import FEWEST_EFFECTIVE
+from nextbest.significance import FEWEST_EFFECTIVE
 
 ASSUMPTIONS = (
     "The reward, and what happens next, depend on the item that the user took, and not on the "

@@ -22,8 +22,8 @@ from nextbest.evaluation.unseen.bounds import arms_of
 from nextbest.models.crossfit import FOLDS
 from nextbest.models.decisions import Describer
 from nextbest.models.outcome import Sample, cross_fit_outcome
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, FEWEST_EFFECTIVE, is_positive
 from nextbest.policy.learned import mixed
+from nextbest.significance import CHEAP_FALSE_ALARMS, FEWEST_EFFECTIVE, is_positive
 
 MOST_FITTED = 100_000  # rows
 MOST_GROUPS = 50  # of equal size, that a ranking is cut into before any are pooled

@@ -19,14 +19,14 @@ from nextbest.data.roles import EVERY_EPISODE
 from nextbest.data.weeks import weekdays
 from nextbest.errors import Finding, counted
 from nextbest.evaluation.unseen.bounds import arms_of, with_slack
-from nextbest.models.significance import (
+from nextbest.policy.learned import journal_of, journal_start
+from nextbest.significance import (
     CHEAP_FALSE_ALARMS,
     CUTS,
     FALSE_ALARMS,
     FEWEST_EFFECTIVE,
     critical_z,
 )
-from nextbest.policy.learned import journal_of, journal_start
 
 MOST_LEFT = 0.75  # of the episodes, that may be left for later
 STILL_RUNNING = 0.01  # the chance of running on, at the age from which episodes are kept

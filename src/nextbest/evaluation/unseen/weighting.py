@@ -30,8 +30,8 @@ from nextbest.data.outcomes import UNKNOWN
 from nextbest.errors import Finding, InputError, counted
 from nextbest.evaluation.unseen.bounds import trimming_shifts, with_slack
 from nextbest.evaluation.unseen.chances import Losses
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z
 from nextbest.policy.learned import journal_start
+from nextbest.significance import CHEAP_FALSE_ALARMS, FEWEST_EFFECTIVE, critical_z
 
 MOST_WEIGHT = 20  # rows that one may stand for; the rest of a class is bounded
 MOST_LOST_STEPS = 0.01  # of the decisions in longer episodes; so few only cut their episodes off

@@ -18,11 +18,11 @@ from nextbest.models.behaviour import MOST_FITTED_ROWS, encoded_decisions, fit_c
 from nextbest.models.effect_error import squared_error
 from nextbest.models.effects import FOLDS, Effects, RLoss
 from nextbest.models.outcome import Sample, residuals
-from nextbest.models.significance import is_positive
 from nextbest.models.support import TAIL, WIDE_GAP, fit_amount_behaviour
 from nextbest.parallel import cached_property
 from nextbest.policy.amounts import STEADY_DEVIATION, amounts_to_onnx
 from nextbest.policy.features.graph import ROWS, Graph, Outputs
+from nextbest.significance import is_positive
 
 MOST_UNTRIED = 2 / 3  # of the actions beside a row's usual one
 COMBINATION = 0.5  # what is expected of a combination of levers, beside what each lever does

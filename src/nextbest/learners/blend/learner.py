@@ -38,10 +38,10 @@ from nextbest.models.effects import (
 from nextbest.models.linear import CLIP, NormalEquations, picked, screened_rows
 from nextbest.models.outcome import Sample, cross_fit_outcome, out_of_fold
 from nextbest.models.returns import returns_to_go
-from nextbest.models.significance import is_positive
 from nextbest.policy.effects import EffectModel
 from nextbest.policy.features.graph import Graph, Outputs
 from nextbest.progress import advance, quietly
+from nextbest.significance import is_positive
 
 MOST_ROWS = 200_000
 MOST_CELLS = 2_000_000  # rows times actions, so that a fit takes half a minute at most

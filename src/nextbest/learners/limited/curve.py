@@ -28,11 +28,11 @@ from nextbest.evaluation.verdict import Assessment
 from nextbest.learners.limited.accounts import Accounts
 from nextbest.learners.limited.uses import limit_use, untargeted
 from nextbest.models.decisions import Decisions
-from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.policy.amounts import AmountPolicy
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.market import Market
 from nextbest.progress import tracked
+from nextbest.significance import FEWEST_EFFECTIVE, critical_z
 
 LEVELS = 11  # where a level costs only a sum
 JUDGED_LEVELS = 4  # beside the run's own, where each needs the verdict's models fitted again

@@ -20,16 +20,16 @@ from nextbest.evaluation.scores import OutcomeSums, Scores, Tables
 from nextbest.evaluation.target import Target
 from nextbest.evaluation.verdict import Assessment
 from nextbest.learners.limited.accounts import Accounts
-from nextbest.models.significance import critical_z
 from nextbest.policy.limits import COST, MOST_MARGIN, Limit, margin
 from nextbest.policy.manifest import Manifest
+from nextbest.significance import critical_z
 
 # A price puts a policy right on its limit, so chance alone would often put it past. For such a
 # policy, a limit holds if the use is within this share of it.
 TOLERANCE = 0.05
 ROUNDING = 1e-9  # the same, for any other policy
 NOTICED_MARGIN = 0.02  # a smaller one costs too little to mention
-MULTIPLIED = 2.0  # either action of an even split can double, which residuals nobody
+MULTIPLIED = 2.0  # either action of an even split can double, which surprises nobody
 FEWEST_MORE = 0.02  # of decisions; a rarer action's volume hardly matters
 MOST_NAMED = 3
 OVER_RANDOM = {

@@ -18,7 +18,7 @@ from nextbest.learners.table.counts import EmpiricalModel
 from nextbest.learners.table.landmarks import Landmarks
 from nextbest.models.effects import FOLDS, RLoss, fit_effects
 from nextbest.models.outcome import Sample
-from nextbest.models.significance import CHEAP_FALSE_ALARMS, is_positive
+from nextbest.significance import CHEAP_FALSE_ALARMS, is_positive
 
 # The prior counts for at most so many visits for each pair that it was learned from, and in all.
 PRIOR_VISITS, MOST_PRIOR_VISITS = 10, 100

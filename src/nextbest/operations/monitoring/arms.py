@@ -2,7 +2,8 @@
 
 Episodes are compared only with those that had the same --share, so a share that was raised as the
 rewards rose does not pass for an effect. All decisions with one episode id count as one episode,
-even past an ending, because the id is what was randomised.
+even past an ending, because the id is what was randomised. A policy of one step is judged by the
+decision, so there both arms' totals are divided by the mean number of decisions that an id has.
 """
 
 import math
@@ -19,11 +20,11 @@ from nextbest.evaluation.result import Estimate
 from nextbest.journal.campaigns import in_campaigns
 from nextbest.journal.format import CONTROL, POLICY, decided_by, opened_to_read
 from nextbest.journal.rows import last_archived, last_number, scan
-from nextbest.models.significance import FEWEST_EFFECTIVE, critical_z
 from nextbest.operations.monitoring.recent import net_reward, stamp, with_costs
 from nextbest.operations.monitoring.result import ArmTotal, Point
 from nextbest.policy.limits import varies_by_row
 from nextbest.policy.policy import Policy
+from nextbest.significance import FEWEST_EFFECTIVE, critical_z
 
 LOOKS = 26  # the times at which the chart shows the estimate so far
 PARTITIONS = 8  # episodes are totalled one partition at a time, to bound the memory
@@ -35,6 +36,7 @@ class ArmComparison:
     arms: dict[str, ArmTotal]
     so_far: list[Point]  # the last is the estimate as it stands
     notes: list[str]
+    decisions_per_id: float  # by which every reward here was divided
 
 
 def compare_arms(
@@ -55,6 +57,9 @@ def compare_arms(
     times = [scan(path, ["time"], end - 1, end, lambda x: x["time"][0])[0] for end in ends.tolist()]
     totals = pl.concat(batches)
     cells = pl.concat(_cells(totals, partition, ends) for partition in range(PARTITIONS))
+    ids = int(cells["count"].sum())
+    each = int(cells["decisions"].sum()) / ids if ids and policy.takes_one_step else 1.0
+    cells = cells.with_columns(pl.col("mean") / each, pl.col("spread") / each**2)
     so_far = [
         Point(stamp(time), difference(cells.filter(pl.col("look") <= look)))
         for look, time in enumerate(times)
@@ -62,7 +67,7 @@ def compare_arms(
     arms = {
         arm: _total(cells.filter(pl.col("held") == (arm == CONTROL))) for arm in (POLICY, CONTROL)
     }
-    return ArmComparison(latest[0], arms, so_far, _notes(arms))
+    return ArmComparison(latest[0], arms, so_far, _notes(arms), each)
 
 
 def _batch_totals(
@@ -96,6 +101,7 @@ def _batch_totals(
             key=key.otherwise(pl.col("episode").hash()),
             held=pl.col("arm") == CONTROL,
             reward=reward.fill_null(math.nan),
+            decisions=pl.lit(1, pl.UInt32),
         )
         return len(other) > 0, _by_episode(rows)
 
@@ -108,7 +114,7 @@ def _batch_totals(
 
 def _by_episode(rows: pl.DataFrame) -> pl.DataFrame:
     first = pl.col("number", "share", "held").first()
-    return rows.group_by("key").agg(first, pl.sum("reward"))
+    return rows.group_by("key").agg(first, pl.sum("reward", "decisions"))
 
 
 def _cells(totals: pl.DataFrame, partition: int, ends: np.ndarray) -> pl.DataFrame:
@@ -123,6 +129,7 @@ def moments_of(episodes: pl.DataFrame) -> pl.DataFrame:
     reward = pl.col("reward").fill_nan(None)
     return episodes.group_by("share", "held", "look").agg(
         count=reward.count().cast(pl.Int64),
+        decisions=(pl.col("decisions") * reward.is_not_null()).sum().cast(pl.Int64),
         waiting=reward.null_count(),
         mean=reward.mean().fill_null(0),
         spread=(reward.var(ddof=0) * reward.count()).fill_null(0),

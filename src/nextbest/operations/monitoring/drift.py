@@ -19,11 +19,11 @@ from nextbest.data.layout import EPISODE, ROW
 from nextbest.data.privacy import ADDRESS, FEWEST_CUSTOMERS, common_labels, labels_by_row
 from nextbest.errors import listing
 from nextbest.evaluation.result import percent
-from nextbest.models.significance import FEWEST_EFFECTIVE
 from nextbest.operations.monitoring.recent import Recent
 from nextbest.operations.monitoring.result import Alert, ColumnDrift
 from nextbest.policy.features.labels import Vocabulary
 from nextbest.policy.features.profile import ColumnProfile, Profile, fit_profile
+from nextbest.significance import FEWEST_EFFECTIVE
 
 WINDOWS = (1_000, 250, 5_000)  # the latest rows: short ones react fast, long ones see small gaps
 FALSE_ALARMS = 0.01  # of runs of `monitor`, over all columns and windows

@@ -26,12 +26,12 @@ from nextbest.data.outcomes import is_young, known_reward, only_successes
 from nextbest.errors import InputError
 from nextbest.journal.format import CONTROL, ServedId, decided_by, opened_to_read, parsed
 from nextbest.journal.rows import episode_starts, last_number, scan, stored_batches
-from nextbest.models.significance import critical_z
 from nextbest.policy.amounts import AmountPolicy
 from nextbest.policy.choices import ChoicePolicy
 from nextbest.policy.items import ItemPolicy
 from nextbest.policy.limits import ROW_COSTS, cost_of, labelled
 from nextbest.policy.policy import Policy
+from nextbest.significance import critical_z
 
 FEWEST_ON_A_SIDE = 50  # so that each side's mean is near enough to normal
 

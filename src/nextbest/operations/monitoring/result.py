@@ -54,6 +54,7 @@ class Monitoring:
     experiment: Estimate | None = None  # policy less control, per episode
     control: str | None = None
     arms: dict[str, ArmTotal] = field(default_factory=dict)
+    decisions_per_id: float = 1.0  # a one-step policy's arms count ids, but earn by the decision
     experiment_so_far: list[Point] = field(default_factory=list)
     promised: Estimate | None = None
     reward: Estimate | None = None  # as the policy earns it without --explore
@@ -85,7 +86,8 @@ def experiment(checked: Monitoring) -> str | None:
     if (lift := checked.experiment) is None:
         return None
     control = "your own rule" if checked.control == CALLER else f"policy {checked.control}"
-    sizes = f"{checked.arms[POLICY].episodes:,} episodes against {checked.arms[CONTROL].episodes:,}"
+    unit = "ids" if checked.decisions_per_id > 1 else "episodes"
+    sizes = f"{checked.arms[POLICY].episodes:,} {unit} against {checked.arms[CONTROL].episodes:,}"
     if lift.low is None:
         return f"The test against {control} has too few episodes so far: {sizes}."
     sign = -lift.sign if checked.minimize else lift.sign
@@ -95,7 +97,7 @@ def experiment(checked: Monitoring) -> str | None:
 
 def limit(use: LimitUse) -> str:
     bound = f"at least {use.at_least:.4g}" if use.at_most is None else f"at most {use.at_most:.4g}"
-    return f'The limit "{use.name}" is {bound}, and stands at {_shown(use.policy)}.'
+    return f'The limit "{use.name}" is {bound}; the latest episodes are at {_shown(use.policy)}.'
 
 
 def _shown(estimate: Estimate, sign: str = "") -> str:

@@ -5,12 +5,12 @@ import polars as pl
 
 from nextbest.arrays import Floats
 from nextbest.evaluation.intervals import plain_interval
-from nextbest.evaluation.result import USUAL_ERRORS, Estimate, LimitUse, figure
+from nextbest.evaluation.result import Estimate, LimitUse, figure
 from nextbest.journal.format import parsed
-from nextbest.models.significance import critical_z
 from nextbest.operations.monitoring.recent import Recent, by_action, largest_shift, stamp
 from nextbest.operations.monitoring.result import Alert, Point
 from nextbest.policy.limits import COST, Limit
+from nextbest.significance import USUAL_ERRORS, critical_z
 
 WINDOWS = (1_000, 250, 4_000, 16_000)  # the latest episodes
 FEWEST_EPISODES = 50

@@ -1,4 +1,4 @@
-"""How often a check may raise a false alarm, and the thresholds that follow from that."""
+"""How often an interval or a check may be wrong, and the thresholds that follow from that."""
 
 from statistics import NormalDist
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from nextbest.arrays import Floats
 
+USUAL_ERRORS = 1.96  # the half-width of a 95% interval, in standard errors
 # The chance that one check accuses a sound log, withholds its verdict, or calls for a person.
 FALSE_ALARMS = 0.001
 # The same for a check whose alarm only makes an estimate more careful. With the rate above in its
