@@ -212,7 +212,7 @@ def test_weights_that_stray_from_one_by_chance_draw_no_warning():
 def test_without_an_interval_the_terminal_shows_no_lift(command, tmp_path):
     pl.DataFrame(shop(20)).write_csv(tmp_path / "log.csv")
     shown = command("evaluate", "log.csv", "--action", "a", "--reward", "r", "--always", "B").stdout
-    assert "logged" in shown
+    assert "old rule  " in shown
     assert "lift" not in shown
 
 

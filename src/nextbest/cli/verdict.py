@@ -49,7 +49,7 @@ def show_verdict(evaluation: Evaluation, json: bool = False) -> None:
 def _show_figures(evaluation: Evaluation) -> None:
     """A figure without an interval would be read as a finding, so it is left out."""
     rows = {
-        "logged": evaluation.logged,
+        "old rule": evaluation.logged,
         "other run" if evaluation.against_policy else "baseline": evaluation.against,
         "policy": evaluation.policy,
         "lift": evaluation.lift,
@@ -57,20 +57,19 @@ def _show_figures(evaluation: Evaluation) -> None:
     cells = [
         _row(name, found, evaluation.units)
         for name, found in rows.items()
-        if found and (found.low is not None or name == "logged")
+        if found and (found.low is not None or name == "old rule")
     ]
     for name, effect in evaluation.metrics.items():
-        sides = {"logged": effect.logged, "baseline": effect.against, "policy": effect.policy}
+        sides = {"old rule": effect.logged, "baseline": effect.against, "policy": effect.policy}
         cells += [
             _row(f"{name}: {side}", found, evaluation.units_of(name))
             for side, found in (sides | {"lift": effect.lift}).items()
-            if found and (found.low is not None or side == "logged")
+            if found and (found.low is not None or side == "old rule")
         ]
     terminal.out.print()
     terminal.print_table([f"per {evaluation.unit}", "value", "95% interval"], cells, "lrr")
     terminal.out.print(
-        f"\nThe old rule earned what was logged. The rest is the "
-        f"{TITLES[evaluation.estimator or '']} estimate, from "
+        f"\nThat is the {TITLES[evaluation.estimator or '']} estimate, from "
         f"{counted(evaluation.episodes, evaluation.unit)} that count as "
         f"{evaluation.effective_sample_size or 0:,.0f} once weighted."
         + " Lower is better."

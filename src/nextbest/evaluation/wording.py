@@ -350,6 +350,6 @@ def over_single(action: str, assessment: Assessment, units: str | None) -> str:
     if verdict == "worse":
         return f"The policy does worse than {best} ({figures}). Take that action, with no model."
     return (
-        f"The log cannot tell whether the policy beats {best} ({figures}). Only if even the "
-        "interval's best end is too small to matter is no model needed."
+        f"The log cannot tell whether the policy beats {best} ({figures}). Keep the model, "
+        "unless even the best end of that interval is too small to matter."
     )
