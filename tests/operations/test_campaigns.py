@@ -165,6 +165,8 @@ def test_a_change_leads_to_a_trial_and_a_new_policy(good, monkeypatch, caplog):
     assert "on 1,200 rows" in caplog.text  # both lists since the change, less a holdout of 0.4
 
     monkeypatch.setattr("nextbest.operations.unseen.latest_change", lambda *_: None)  # it has faded
+    nextbest.promote(good / "candidate", good, force=True)
+    nextbest.rollback(good)
     assert "on trial" in nextbest.retrain(good).reason
     assert json.loads((good / "history.json").read_text())["events"][-1]["since"] == since
 
@@ -185,6 +187,14 @@ def test_rows_that_lack_the_date_of_the_decision_are_decided_as_of_now(tmp_path,
         f'"sent", the time of each decision, so that is taken to be {datetime.now():%Y}'
         in caplog.text
     )
+
+
+@pytest.mark.parametrize("name", ["signed_up", "last_contact"])
+def test_a_customers_own_date_is_never_made_up(name):
+    log = simulate(300).with_columns(pl.date(2024, 1 + pl.int_range(300) % 12, 1).alias(name))
+    policy = nextbest.train(log, learner="trees", holdout=0, **COLUMNS).policy
+    with pytest.raises(InputError, match=f'lacks "{name}"'):
+        policy.predict(people(5))
 
 
 def test_lists_of_slates(tmp_path):

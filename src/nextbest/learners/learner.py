@@ -105,7 +105,6 @@ def fit(learner: Learner, task: Task) -> Fitted:
 def to_policy(fitted: Fitted, data: Dataset, sampler: Sampler | None = None) -> Policy:
     log, problem = data.log, data.problem
     read = {"columns": log.columns, "features": own_features(log), "spellings": log.spellings}
-    read["clock"] = log.time if own_features(log).get(log.time or "") == "date" else None
     manifest = fitted.manifest(
         problem, sampler, **read, history=log.history, profile=profile_of(log, problem.encoder)
     )

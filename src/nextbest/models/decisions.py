@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices, Matrix
+from nextbest.data.dates import day_length
 from nextbest.data.history import windows
 from nextbest.data.kinds import Kind
 from nextbest.data.layout import ACTION, EPISODE, REWARD, STEP, TIME, UNIT, WEIGHT
 from nextbest.data.log import Log, episode_uniform, unit_uniform
-from nextbest.data.weeks import day_length
 from nextbest.models.crossfit import FOLDS
 from nextbest.models.returns import returns_to_go
 from nextbest.parallel import cached_property

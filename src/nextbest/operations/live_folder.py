@@ -105,10 +105,9 @@ class LiveFolder:
         its = (each for each in self.events() if (each.policy, each.event) == (policy, "promoted"))
         return max((each.since or 0 for each in its), default=0)
 
-    def known_change(self, policy: str) -> float:
-        """The same, or that of a later change which the latest retrain against it went by."""
-        tries = [x for x in self.events() if x.previous == policy and x.trial is not None]
-        return max([self.since(policy), *(each.since or 0 for each in tries[-1:])])
+    def known_change(self) -> float:
+        """The time of the last change in the world that any run was judged by, or 0."""
+        return max((each.since or 0 for each in self.events()), default=0)
 
     def events(self) -> list[Event]:
         return [*self._history().events, *filter(None, [self.unfinished()])]

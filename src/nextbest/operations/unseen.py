@@ -43,15 +43,15 @@ class Period:
         if self == Period():
             return log
         tables = (pl.col(EPISODE) < journal_start(log)) & pl.lit(not self.since)
-        # A whole list may share the moment of the change, and is the first to follow it.
-        return log.where(tables | begun(log, math.nextafter(self.since, 0), self.until))
+        # A whole list may share the moment of the change, and a log rounds that to microseconds.
+        return log.where(tables | begun(log, max(self.since - 2e-6, 0), self.until))
 
 
 def current_period(
     folder: LiveFolder, live: Policy, journal: Path, columns: Columns, keep_old: bool = False
 ) -> Period:
     """A change that was found stays known, since it fades as later rewards join the model."""
-    since, until = 0 if keep_old else folder.known_change(live.id), math.inf
+    since, until = 0 if keep_old else folder.known_change(), math.inf
     if not (recent := read_recent(journal, live, columns)):
         return Period(since)
     if not keep_old and (change := latest_change(recent, since)) and change.alone:

@@ -70,13 +70,13 @@ class Manifest(Settings):
     # What it learned from, for reasons and drift. It changes no decision, and so not the id.
     profile: Profile | None = Field(None, exclude_if=lambda kept: kept is None)
     effects: EffectModel | None = Field(None, exclude_if=lambda kept: kept is None)  # nor does this
-    clock: str | None = Field(None, exclude_if=not_)  # nor this: the feature that dates a decision
 
     @property
     def id(self) -> str:
         """A hash of everything that a decision depends on."""
-        deciding = self.model_dump_json(exclude={"profile", "effects", "clock"})
-        return sha256(deciding.encode()).hexdigest()[:12]
+        return sha256(self.model_dump_json(exclude={"profile", "effects"}).encode()).hexdigest()[
+            :12
+        ]
 
     def sql(self) -> tuple[str | None, str | None]:
         """The rules as SQL, or else the reason why they have none."""

@@ -585,13 +585,12 @@ def completed(
     policy: Policy, source: Table, at: Any = None, tables: Sequence[Row] | None = None
 ) -> Table:
     """Return the table with the features that its time and other tables give. See `predict`."""
-    columns, clock = policy.manifest.columns, policy.manifest.clock
-    if clock and not (source.origin or source.flattened().find(clock)):
-        source = dated(source, clock, policy.manifest.spellings.get(clock), at)
+    manifest, columns = policy.manifest, policy.manifest.columns
     if tables is not None:
         stated = Columns.parse({"tables": tables, "time": columns.time}).tables
         columns = columns.model_copy(update={"tables": stated})
-    return with_features(source, columns, policy.manifest.features, at)
+    source = with_features(source, columns, manifest.features, at)
+    return dated(source, columns, manifest.features, manifest.spellings, at)
 
 
 def with_available(policy: Policy, table: Table, column: str | None) -> Policy:

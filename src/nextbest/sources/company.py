@@ -16,6 +16,7 @@ import polars as pl
 from nextbest import memory
 from nextbest.data import spellings
 from nextbest.data.columns import Columns
+from nextbest.data.dates import dates_decisions
 from nextbest.data.events import DAY, KEY, credited, summaries, summary_names
 from nextbest.data.kinds import KINDS, Kind
 from nextbest.data.layout import ROW, TIME
@@ -53,9 +54,17 @@ def with_features(table: Table, columns: Columns, kinds: Mapping[str, Kind], at:
     return company.table
 
 
-def dated(table: Table, name: str, spelling: str | None, at: Any) -> Table:
-    """Rows to decide on, with the column that dated the log's decisions: `at`, or else now."""
-    zone = "UTC" if (spelling or "").endswith(ZONED) else None
+def dated(
+    table: Table, columns: Columns, kinds: Mapping[str, Kind], spelt: Mapping[str, str], at: Any
+) -> Table:
+    """Rows to decide on, as of `at` or now, if they lack the one feature that dates a decision."""
+    dates = [name for name, kind in kinds.items() if kind == "date"]
+    names = [name for name in dates if name == columns.time or dates_decisions(name)]
+    if len(names) != 1 or "time" in columns.overrule or table.origin:
+        return table
+    if table.flattened().find(name := names[0]):
+        return table
+    zone = "UTC" if spelt.get(name, "").endswith(ZONED) else None
     moment = keyed.moment(datetime.now(UTC if zone else None) if at is None else at, "--at")
     note(
         f'note: {table.name} lacks "{name}", the time of each decision, so that is taken to be '

@@ -1,6 +1,5 @@
 """When each decision was made, what drifted meanwhile, and whether the actions' effects changed."""
 
-import re
 import shlex
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats, Indices
+from nextbest.data.dates import OF_CUSTOMER, dates_decisions, weekdays
 from nextbest.data.layout import EPISODE, STEP, TIME
 from nextbest.data.log import Log
-from nextbest.data.weeks import weekdays
 from nextbest.errors import Finding, counted
 from nextbest.evaluation.diagnostics.evidence import (
     FEWEST_ROWS,
@@ -31,14 +30,6 @@ PERIODS = 4  # of the log, whose means are compared
 LEAST_SHIFT = 0.15  # standard deviations of a row; a smaller drift is not worth a remark
 LONGEST_DAYS = 15 * 365  # dates that span more are of births, and not of decisions
 MOST_BLANK = 0.05  # of a date's cells; they count as the middle of the log
-# No row is dropped by a date unless its name says that it is the decision's. Nothing is asked about
-# one whose name says that it is not.
-OF_DECISION = re.compile(
-    r"^(date|day|time|timestamp|datetime|ts|week|month)$|(^|[\W_])(sent|send|decid|decision|offer"
-    r"|mail|campaign|treat|assign|expos|fund|contact|call|shown|served)",
-    re.IGNORECASE,
-)
-OF_CUSTOMER = re.compile(r"birth|dob|last|prev|since|expir|renew|(^|[\W_])(end|due)", re.IGNORECASE)
 COUNTER = r"^\D*(\d{1,15})$"  # as in "ORD-00123"
 
 BASELINE_STEPS = 10  # periods in each of which the reward and the old rule have their own level
@@ -91,7 +82,7 @@ def find_clock(evidence: Evidence) -> Clock | None:
         "--overrule time."
     )
     may_be = not OF_CUSTOMER.search(column.name)
-    is_sure = is_date and may_be and bool(OF_DECISION.search(column.name))
+    is_sure = is_date and dates_decisions(column.name)
     return Clock(column, value, Finding("time", said, column.name, "decided"), is_sure, may_be)
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import polars as pl
 
 from nextbest.arrays import Flags, Floats
+from nextbest.data.dates import weekdays
 from nextbest.data.episodes import has_endings
 from nextbest.data.layout import ACTION, EPISODE, REWARD, ROW, STEP, TERMINAL, TIME
 from nextbest.data.log import Log
 from nextbest.data.roles import EVERY_EPISODE
-from nextbest.data.weeks import weekdays
 from nextbest.errors import Finding, counted
 from nextbest.evaluation.unseen.bounds import arms_of, with_slack
 from nextbest.policy.learned import journal_of, journal_start
