@@ -134,6 +134,7 @@ def test_the_contrast_finds_what_changes():
     found = contrast(Scores(Nuisances(log, 0.99, hidden=["pick"]), chosen("pick", log)))
     assert (found.old, found.new, found.changed) == ([0.5, 0.5], [0.75, 0.25], 0.5)
     assert found.moves == [("1", "0", 0.375), ("0", "1", 0.125)]
+    assert (found.other_moves, replace(found, moves=found.moves[:1]).other_moves) == (0, 0.125)
 
 
 def test_the_sketch_is_the_policy_without_its_exception(reported):

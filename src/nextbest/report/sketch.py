@@ -98,6 +98,10 @@ class Contrast:
     ratio_rows: list[float]  # the share of decisions between each pair of RATIO_EDGES
     ratio_weight: list[float]  # and their share of the weight
 
+    @property
+    def other_moves(self) -> float:
+        return self.changed - sum(share for *_, share in self.moves)
+
 
 def contrast(scores: Scores) -> Contrast:
     """Return where the policy departs from its baseline, in the sample."""
